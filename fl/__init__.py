@@ -1,0 +1,1 @@
+"""Federated learning rounds. Knows no radio."""

@@ -1,0 +1,30 @@
+"""All that the round loop knows of the network."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+
+class Aggregate(Protocol):
+    @property
+    def estimate(self) -> Tensor:
+        """[d]: the weighted mean of the updates, as received."""
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """JSON-ready figures of the round, on both links."""
+
+
+class Link(Protocol):
+    def start_round(self, index: int, weights: np.ndarray | None = None) -> None:
+        """Key the round's randomness. weights: [clients], in any unit; 0 for those who sit it out."""
+
+    def broadcast(self, model: Tensor) -> Tensor:
+        """[d] -> [clients, d], as each client received it. The result must not be written to."""
+
+    def reached(self) -> np.ndarray:
+        """[clients] bool: who holds a usable copy and is expected to train."""
+
+    def aggregate(self, updates: Tensor, weights: np.ndarray | None = None) -> Aggregate:
+        """updates: [clients, d], each the trained model less that client's copy."""

@@ -1,0 +1,28 @@
+"""Over-the-air federated learning, in simulation and on radios.
+
+Names load on first use, so that the command line and the radio node start without torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Config": "otafl_hw.config.schema",
+    "load_config": "otafl_hw.config.load",
+    "InputError": "phy.errors",
+    "LinkError": "phy.errors",
+    "open_link": "otafl_hw.links",
+    "measure_link": "otafl_hw.measure",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'otafl_hw' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Radio nodes, their controller and the virtual lab."""

@@ -1,0 +1,29 @@
+"""Users' own parts, named `module:name` in a config."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from phy.errors import InputError
+
+
+def find(key: str, name: str) -> Any:
+    """The object that `module:name` stands for. As with `python -m`, the working folder is searched too."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise InputError(f"{key}: cannot load {name!r}: {error}") from error
+
+
+def build(key: str, factory: Callable[..., Any], options: Mapping[str, Any], *arguments: Any) -> Any:
+    """`factory(*arguments, **options)`; options that it does not take are an error under `key`."""
+    try:
+        inspect.signature(factory).bind(*arguments, **options)
+    except TypeError as error:
+        raise InputError(f"{key}: {getattr(factory, '__name__', factory)}: {error}") from error
+    return factory(*arguments, **options)

@@ -1,0 +1,1 @@
+"""Over-the-air schemes and the OFDM modem. Knows no backend."""

@@ -1,0 +1,98 @@
+"""The config sections that describe the links. Light to import."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Clock = Literal["shared", "gpsdo", "free"]
+Csi = Literal["perfect", "additive", "mmse"]
+Direction = Literal["uplink", "downlink"]
+Decibels = Annotated[float, Field(ge=-200, le=200)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Ofdm(Section):
+    tones: Annotated[int, Field(ge=1, le=65536)] | Literal["model"] = Field(
+        52, description="Used subcarriers. `model`: as many as put the whole model in one symbol."
+    )
+    downlink_tones: int | None = Field(
+        None, ge=1, le=65536, description="Subcarriers of the downlink, if not `tones`. Rayleigh model only."
+    )
+    fft_size: int = Field(64, ge=8, le=4096, description="Bins that `tones` leaves over are guards.")
+    dc_tones: int = Field(1, ge=1, le=63, description="Empty subcarriers at the carrier; an odd number.")
+    cyclic_prefix: int = Field(16, ge=0, le=1024, description="In samples.")
+    subcarrier_spacing_hz: float = Field(
+        15625, ge=1, le=1e7, description="The sample rate is this times `fft_size`."
+    )
+    carrier_hz: float = Field(915e6, ge=1e6, le=1e11, description="Centre frequency.")
+    backoff_db: float = Field(12, ge=0, le=60, description="Mean power stays this far under full scale.")
+    tracking_period: int = Field(16, ge=1, le=4096, description="Data symbols between tracking pilots.")
+    burst_symbols: int = Field(
+        256, ge=4, le=4096, description="Most data symbols in a burst; a longer payload is sounded again."
+    )
+
+    @property
+    def sample_rate_hz(self) -> float:
+        return self.subcarrier_spacing_hz * self.fft_size
+
+    @property
+    def symbol_s(self) -> float:
+        return (self.fft_size + self.cyclic_prefix) / self.sample_rate_hz
+
+
+class Uplink(Section):
+    scheme: str = Field(
+        "mrc",
+        description="`ideal`, `paper-mrc`, `mrc`, `local-mmse`, `mmse`, `aligned`, `truncated-inversion`, "
+        "`digital`, or `module:name`.",
+    )
+    options: dict[str, Any] = Field({}, description="Keyword arguments of the scheme.")
+    csi: Csi = Field("mmse", description="Channel knowledge; `additive` is the cell-free paper's eq. 9.")
+    power_dbm: Decibels = Field(
+        10, description="A client's limit: summed over a symbol's subcarriers, averaged over a burst's data."
+    )
+    alpha: float | None = Field(
+        None, ge=1e-12, le=1e12, description="A fixed scale in sqrt(mW); replaces `power_dbm`."
+    )
+    pilot_boost_db: Decibels = Field(3, description="Pilots over the data's power per subcarrier.")
+    pilot_power_dbm: Decibels | None = Field(None, description="Per subcarrier; replaces `pilot_boost_db`.")
+    noise_figure_db: Decibels = Field(7, description="Of the APs' receivers, in simulation.")
+    scramble: bool = Field(True, description="Spread each entry over the whole payload, on both links.")
+    payload: Literal["differences", "models"] | None = Field(
+        None, description="Default: `models` under the slides' beam designs, else `differences`."
+    )
+
+
+class Downlink(Section):
+    scheme: Literal["ideal", "multicast"] = Field("ideal", description="How the model reaches the clients.")
+    csi: Literal["perfect", "mmse"] | None = Field(
+        None, description="Default: `perfect` if the uplink's is, else `mmse`."
+    )
+    power_dbm: Decibels = Field(10, description="Each AP's limit, summed over its antennas and subcarriers.")
+    pilot_boost_db: Decibels = Field(3, description="Pilots over the data's power per subcarrier.")
+    noise_figure_db: Decibels = Field(7, description="Of the clients' receivers, in simulation.")
+    full_model_every: int = Field(
+        1, ge=1, description="Rounds between whole models; the rounds between them send differences."
+    )
+
+
+class Beams(Section):
+    design: Literal["unbiased", "joint", "separate", "random"] = Field(
+        "unbiased", description="For `aligned` and `multicast`. Only `unbiased` keeps the clients' weights."
+    )
+    drift_weight: float = Field(0.25, ge=0, le=1e6, description="c in H: x / (1 - x), x = 2 eta J L.")
+    smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")
+
+
+class Faults(Section):
+    on_missing: Literal["retry", "proceed"] = Field(
+        "retry", description="`retry` waits for a missing client for `retries` attempts; `proceed` does not."
+    )
+    retries: int = Field(3, ge=0, le=100, description="Further attempts after a spoiled transmission.")
+    min_clients: int = Field(1, ge=1, description="With fewer clients present, the run stops.")
+    error_floor_db: Decibels = Field(
+        -15, description="Error beyond the receiver's prediction, over the signal, that spoils a burst."
+    )

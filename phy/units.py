@@ -1,0 +1,26 @@
+"""Decibels, and thermal noise."""
+
+import math
+
+THERMAL_NOISE_DBM_PER_HZ = -174.0
+EXACT_DB = -300.0
+"""Stands for minus infinity, which JSON cannot hold."""
+
+
+def from_db(level_db: float) -> float:
+    """dB to a power ratio, and dBm to mW."""
+    return 10 ** (level_db / 10)
+
+
+def to_db(ratio: float) -> float:
+    """A power ratio to dB, and mW to dBm."""
+    return max(10 * math.log10(ratio), EXACT_DB) if ratio > 0 else EXACT_DB
+
+
+def ratio_db(energy: float, reference: float) -> float:
+    """`energy` over `reference` in dB, finite even where either is zero."""
+    return min(to_db(energy / reference), -EXACT_DB) if reference > 0 else -EXACT_DB if energy else EXACT_DB
+
+
+def thermal_noise_mw(bandwidth_hz: float, noise_figure_db: float) -> float:
+    return from_db(THERMAL_NOISE_DBM_PER_HZ + noise_figure_db) * bandwidth_hz

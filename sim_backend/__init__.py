@@ -1,0 +1,1 @@
+"""Simulated networks, channels and radios, on Sionna."""

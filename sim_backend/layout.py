@@ -1,0 +1,121 @@
+"""Where the radios stand, and the large-scale statistics that follow."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import jv
+
+from phy.errors import InputError
+from phy.streams import stream
+from phy.units import to_db
+from sim_backend.settings import Network
+
+
+@dataclass(frozen=True)
+class Layout:
+    correlation: np.ndarray
+    """R = E[h h^H]: [clients, aps, antennas, antennas], linear power gain."""
+    client_xy: np.ndarray | None = None
+    ap_xy: np.ndarray | None = None
+
+    @property
+    def gain(self) -> np.ndarray:
+        """[clients, aps]: mean power gain to one antenna."""
+        return np.einsum("nlaa->nl", self.correlation).real / self.correlation.shape[-1]
+
+    def describe(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"best_gain_db": [to_db(gain) for gain in self.gain.max(1)]}
+        if self.client_xy is not None and self.ap_xy is not None:
+            facts |= {"client_positions_m": self.client_xy.tolist(), "ap_positions_m": self.ap_xy.tolist()}
+        return facts
+
+
+def make_layout(network: Network, seed: int) -> Layout:
+    if network.file:
+        return Layout(read_correlation(network.file))
+    if network.client_gain_db:
+        gain_db = stream(seed, "client gains").uniform(*network.client_gain_db, (network.clients, 1, 1, 1))
+        uncorrelated = np.eye(network.antennas, dtype=complex)
+        return Layout(np.repeat(10 ** (gain_db / 10) * uncorrelated, network.aps, axis=1))
+    client_xy, ap_xy = _place_clients(network, seed), _place_aps(network, seed)
+    shadow_db = stream(seed, "shadowing").normal(0, network.shadowing_db, (network.clients, network.aps))
+    return Layout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy)
+
+
+def correlation_of(
+    network: Network, client_xy: np.ndarray, ap_xy: np.ndarray, shadow_db: np.ndarray
+) -> np.ndarray:
+    """R = path gain x shadowing x local scattering: [clients, aps, antennas, antennas]."""
+    offset = client_xy[:, None] - ap_xy
+    if network.wrap:
+        offset = (offset + network.side_m / 2) % network.side_m - network.side_m / 2
+    distance_m = np.sqrt((offset**2).sum(-1) + network.height_m**2)
+    gain_db = network.gain_at_1m_db - 10 * network.path_loss_exponent * np.log10(distance_m) + shadow_db
+    gain = 10 ** (gain_db[..., None, None] / 10)
+    if network.angular_spread_deg is None:
+        return gain * np.eye(network.antennas, dtype=complex)
+    azimuth = np.arctan2(offset[..., 1], offset[..., 0])
+    return gain * local_scattering(azimuth, np.radians(network.angular_spread_deg), network.antennas)
+
+
+def local_scattering(azimuth: np.ndarray, spread: float, antennas: int) -> np.ndarray:
+    """R[a, b] = E exp(j pi (b - a) sin(azimuth + delta)), delta ~ N(0, spread^2).
+
+    Exact at any spread, by the series sum_k J_k(pi (b - a)) exp(j k azimuth - (k spread)^2 / 2).
+    """
+    reach = int(min(np.pi * antennas * 1.1 + 25, 9 / max(spread, 1e-9)))
+    orders, lags = np.arange(-reach, reach + 1), np.arange(antennas)
+    terms = jv(orders[:, None], np.pi * lags) * np.exp(-((orders[:, None] * spread) ** 2) / 2)
+    first_row = np.stack([np.exp(1j * row[..., None] * orders) @ terms for row in azimuth])
+    lag = lags - lags[:, None]
+    matrix = first_row[..., abs(lag)]
+    return np.conjugate(matrix, out=matrix, where=lag < 0)
+
+
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """B with B B^H = covariance. By eigenvalues, since Cholesky fails on a large array's singular R."""
+    values, vectors = np.linalg.eigh(covariance)
+    return vectors * np.sqrt(values.clip(0))[..., None, :]
+
+
+def read_correlation(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            correlation = arrays["correlation"].astype(complex)
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"network.file: cannot read `correlation` from {path}: {error}") from error
+    if not np.isfinite(correlation).all():
+        raise InputError(f"network.file: {path} holds NaN or infinite values")
+    tolerance = 1e-5 * abs(correlation).max((-2, -1))
+    skew = abs(correlation - correlation.conj().swapaxes(-1, -2)).max((-2, -1))
+    wrong = (skew > tolerance) | (np.linalg.eigvalsh(correlation)[..., 0] < -tolerance)
+    if wrong.any():
+        client, ap = np.argwhere(wrong)[0]
+        raise InputError(
+            f"network.file: in {path}, the matrix of client {client} at AP {ap} is not Hermitian "
+            "positive semidefinite. Gains are linear, not in dB"
+        )
+    return correlation
+
+
+def _place_clients(network: Network, seed: int) -> np.ndarray:
+    if network.client_positions_m:
+        return np.array(network.client_positions_m)
+    draw = stream(seed, "client positions").random((network.clients, 2))
+    if not network.ring_m:
+        return draw * network.side_m
+    near_m, far_m = network.ring_m
+    radius_m, angle = near_m + (far_m - near_m) * draw[:, :1], 2 * np.pi * draw[:, 1]
+    return network.side_m / 2 + radius_m * np.stack([np.cos(angle), np.sin(angle)], axis=1)
+
+
+def _place_aps(network: Network, seed: int) -> np.ndarray:
+    if network.ap_positions_m:
+        return np.array(network.ap_positions_m)
+    if network.ap_layout == "random" and network.aps > 1:
+        return stream(seed, "ap positions").random((network.aps, 2)) * network.side_m
+    across = int(np.ceil(np.sqrt(network.aps)))
+    return (np.stack(np.divmod(np.arange(network.aps), across), axis=1) + 0.5) * network.side_m / across
