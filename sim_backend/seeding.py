@@ -17,14 +17,7 @@ def seeded(rng: np.random.Generator, device: str = "cpu") -> Iterator[None]:
     """Sionna's blocks on `device` draw from `rng` inside this context."""
     generator = config.torch_rng(str(torch.empty(0, device=device).device))
     state = generator.get_state()
-    # manual_seed keeps only 32 bits on the CPU: among a long run's million draws, some would repeat.
-    if generator.device.type == "cpu":
-        generator.manual_seed(0)
-        fresh = generator.get_state()
-        fresh[24 : 24 + 624 * 8] = torch.from_numpy(rng.integers(2**32, size=624).view(np.uint8))
-        generator.set_state(fresh)
-    else:
-        generator.manual_seed(int(rng.integers(2**63)))
+    generator.manual_seed(int(rng.integers(2**63)))
     try:
         yield
     finally:
