@@ -1,11 +1,11 @@
 """The config sections that describe the simulated network and its channels. Light to import."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from phy.settings import Decibels, Section
+from phy.settings import Clock, Decibels, Section
 
 Metres = Annotated[float, Field(ge=-1e7, le=1e7)]
 
@@ -53,6 +53,22 @@ class Channel(Section):
         "rayleigh", description="`rayleigh`, `taps`, `tdl`, `umi`, `indoor`, `file`, or `module:name`."
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of a user's model.")
+    tap_delays_samples: list[Annotated[float, Field(ge=0, le=4096)]] = Field(
+        [0, 1, 2], min_length=1, max_length=256, description="`taps`: may be fractional."
+    )
+    tap_powers_db: list[Decibels] = Field(
+        [0, -4, -8], min_length=1, max_length=256, description="`taps`: one a delay; scaled to a sum of 1."
+    )
+    tdl_profile: Literal["A", "B", "C", "D", "E"] = Field(
+        "A", description="`tdl`: the profile of TR 38.901. D and E have a line of sight."
+    )
+    delay_spread_s: float = Field(100e-9, ge=0, le=1e-3, description="`tdl`: root mean square.")
+    speed_m_s: float = Field(
+        0, ge=0, le=500, description="Of the clients. At 0 the channel is fixed within a round."
+    )
+    file: Path | None = Field(
+        None, description="`file`: an .npz with path gains `a` and delays `tau`, as Sionna RT gives them."
+    )
     static: bool = Field(False, description="Keep one channel for all rounds, as on a quiet bench.")
     reciprocal: bool = Field(False, description="The downlink sees the uplink's propagation.")
     snr_db: Decibels | None = Field(
@@ -67,3 +83,80 @@ class Channel(Section):
         None, ge=1, description="`rayleigh` on `sionna`: symbols that fade together; `null` for a round."
     )
     shortcuts: bool = Field(True, description="Use the exact shortcuts; `false` forces Sionna's full path.")
+
+
+class Oscillator(NamedTuple):
+    frequency_offset_ppm: float
+    phase_walk_deg_sqrt_s: float
+    frequency_walk_hz_sqrt_s: float
+    jitter_deg: float
+    drift_deg_s: float
+    clock_offset_s: float
+
+
+OSCILLATORS: dict[Clock, Oscillator] = {
+    "shared": Oscillator(0, 3, 0, 0.5, 3, 0),
+    "gpsdo": Oscillator(1e-3, 3, 0.05, 0.5, 3, 50e-9),
+    "free": Oscillator(2, 10, 1, 0.5, 3, 2e-3),
+}
+"""Assumed, not measured."""
+
+
+class Impairments(Section):
+    enabled: bool = Field(True, description="`false`: perfect radios, without clipping or quantisation.")
+    timing_offset_samples: float = Field(
+        3, ge=0, le=1024, description="Each radio's fixed, fractional timing error is within +- this."
+    )
+    latency_samples: float = Field(
+        0,
+        ge=0,
+        le=4096,
+        description="Pipeline delay of every link, both ends summed.",
+    )
+    clock_offset_s: float | None = Field(
+        None, ge=0, le=0.01, description="Each radio's time is off by up to +- this. Default: by `clock`."
+    )
+    frequency_offset_ppm: float | None = Field(
+        None, ge=0, le=100, description="Up to +- this, on carrier and sample clock. Default: by `clock`."
+    )
+    phase_walk_deg_sqrt_s: float | None = Field(
+        None, ge=0, le=1e4, description="Random walk of an oscillator's phase. Default: by `clock`."
+    )
+    frequency_walk_hz_sqrt_s: float | None = Field(
+        None, ge=0, le=1e3, description="Random walk of an oscillator's frequency. Default: by `clock`."
+    )
+    jitter_deg: float | None = Field(
+        None, ge=0, le=90, description="White phase noise, root mean square. Default: by `clock`."
+    )
+    drift_deg_s: float | None = Field(
+        None, ge=0, le=1e5, description="A steady turn of the phase, up to +- this. Default: by `clock`."
+    )
+    chain_phase_deg: float = Field(
+        180, ge=0, le=180, description="Each transmit and receive chain's own phase is within +- this."
+    )
+    chain_gain_db: float = Field(
+        0, ge=0, le=20, description="Each transmit and receive chain's gain error is within +- this."
+    )
+    iq_gain_db: float = Field(0, ge=0, le=6, description="Each chain's Q over I gain is within +- this.")
+    iq_phase_deg: float = Field(0, ge=0, le=45, description="A chain's quadrature error is within +- this.")
+    amplifier_saturation_dbfs: float | None = Field(
+        None, ge=-60, le=60, description="Where a Rapp amplifier saturates; `null` for a linear one."
+    )
+    amplifier_smoothness: float = Field(2, ge=0.5, le=10, description="p of the Rapp model.")
+    converter_bits: int | None = Field(12, ge=2, le=24, description="`null` for no quantisation.")
+    clipping: bool = Field(True, description="Converters limit I and Q to full scale.")
+    full_scale_dbm: Decibels = Field(22, description="Nominal power of a full-scale sample, at each antenna.")
+    rx_full_scale_dbm: Decibels | None = Field(
+        None, description="Default: each receiver is levelled once, from its mean received power."
+    )
+    gap_s: float = Field(0.05, ge=0, le=60, description="Time between one burst and the next.")
+    noise_dbm: dict[Annotated[str, Field(pattern=r"^(ue|ap)(0|[1-9]\d{0,3})$")], Decibels] = Field(
+        {}, description="Noise per subcarrier of named radios, such as `ap0`, in place of the channel's."
+    )
+
+    def oscillator(self, clock: Clock) -> Oscillator:
+        """The clock's figures, with those that are set here in their place."""
+        if not self.enabled:
+            return Oscillator(0, 0, 0, 0, 0, 0)
+        given = {name: getattr(self, name) for name in Oscillator._fields}
+        return OSCILLATORS[clock]._replace(**{k: value for k, value in given.items() if value is not None})

@@ -1,0 +1,95 @@
+"""What cannot be simulated, found before a run. Light to import."""
+
+import math
+
+from phy.settings import Clock, Ofdm
+from sim_backend.settings import Channel, Impairments, Network
+
+MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "file")
+SPEED_OF_LIGHT_M_S = 299_792_458.0
+TDL_REACH = {"A": 9.6586, "B": 4.7834, "C": 8.6523, "D": 12.525, "E": 20.6519}
+"""Each profile's last delay over its delay spread (TR 38.901, tables 7.7.2)."""
+
+
+def problems(
+    network: Network,
+    channel: Channel,
+    ofdm: Ofdm,
+    impairments: Impairments,
+    sample_level: bool,
+    clock: Clock = "shared",
+) -> list[str]:
+    """One line for each reason why this channel cannot be simulated.
+
+    sample_level: the backend passes samples through simulated radios.
+    """
+    found = _model_problems(network, channel, ofdm, sample_level)
+    spread = 0.0
+    if channel.model == "taps":
+        spread = max(channel.tap_delays_samples) - min(channel.tap_delays_samples)
+    elif channel.model == "tdl":
+        spread = TDL_REACH[channel.tdl_profile] * channel.delay_spread_s * ofdm.sample_rate_hz
+    timing = timing_span(impairments, clock, ofdm) if sample_level else 0
+    if spread + timing > ofdm.cyclic_prefix:
+        found.append(prefix_problem(spread, timing, ofdm))
+    if sample_level:
+        counts = {"ue": network.clients, "ap": network.aps}
+        found += [
+            f"impairments.noise_dbm: the network has no radio {name}"
+            for name in impairments.noise_dbm
+            if int(name[2:]) >= counts[name[:2]]
+        ]
+    return found
+
+
+def timing_span(impairments: Impairments, clock: Clock, ofdm: Ofdm) -> float:
+    """Samples between the earliest and the latest link: both ends may be early, or both late.
+
+    A free clock's offset does not count, since a beacon takes it out.
+    """
+    if not impairments.enabled:
+        return 0
+    clock_offset_s = 0 if clock == "free" else impairments.oscillator(clock).clock_offset_s
+    return 4 * (impairments.timing_offset_samples + clock_offset_s * ofdm.sample_rate_hz)
+
+
+def prefix_problem(spread: float, timing: float, ofdm: Ofdm) -> str:
+    offsets = f" and the timing offsets of a link's two radios {timing:.3g}" if timing else ""
+    return (
+        f"ofdm.cyclic_prefix: {ofdm.cyclic_prefix} samples are too few: the channel's delays span "
+        f"{spread:.3g}{offsets}. Set it to {math.ceil(spread + timing)} or more"
+        + (", or lower impairments.timing_offset_samples" if timing else "")
+    )
+
+
+def _model_problems(network: Network, channel: Channel, ofdm: Ofdm, sample_level: bool) -> list[str]:
+    model, found = channel.model, []
+    if model not in MODELS and ":" not in model:
+        found.append(f"channel.model: {model!r} is none of {', '.join(MODELS)}, nor `module:name`")
+    if model in MODELS and channel.options:
+        found.append(f"channel.options: only a `module:name` model takes them, not `{model}`")
+    if model == "taps" and len(channel.tap_delays_samples) != len(channel.tap_powers_db):
+        found.append(
+            f"channel.tap_powers_db: {len(channel.tap_powers_db)} powers for the "
+            f"{len(channel.tap_delays_samples)} delays of channel.tap_delays_samples"
+        )
+    if model == "file" and not channel.file:
+        found.append("channel.file: the `file` model needs an .npz with `a` and `tau`")
+    if model != "file" and channel.file:
+        found.append(f"channel.file: the model `{model}` would ignore it; set channel.model to `file`")
+    if model == "file" and channel.speed_m_s:
+        found.append("channel.speed_m_s: a file's motion comes from its `doppler` array; leave this at 0")
+    if model in ("umi", "indoor"):
+        if network.file or network.client_gain_db:
+            found.append(f"channel.model: `{model}` needs positions; unset network.file and client_gain_db")
+        if ofdm.carrier_hz < 0.5e9:
+            found.append(f"ofdm.carrier_hz: `{model}` is defined from 0.5 to 100 GHz")
+    if ofdm.tones == "model" and (sample_level or model != "rayleigh"):
+        found.append("ofdm.tones: `model` needs channel.model `rayleigh` on the `sionna` backend")
+    doppler_hz = channel.speed_m_s * ofdm.carrier_hz / SPEED_OF_LIGHT_M_S
+    if doppler_hz > ofdm.subcarrier_spacing_hz / 10:
+        found.append(
+            f"channel.speed_m_s: a Doppler shift of {doppler_hz:.3g} Hz is over a tenth of "
+            "ofdm.subcarrier_spacing_hz, so the subcarriers would not stay apart"
+        )
+    return found
