@@ -1,0 +1,25 @@
+"""The commands that run on a radio host."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def node(file: Annotated[Path, typer.Argument(help="The node file: device, address and limits.")]) -> None:
+    """Serve one radio to a controller, within the limits in FILE."""
+    from otafl_hw.hardware.node.server import serve
+
+    serve(file)
+
+
+def keys(
+    names: Annotated[list[str], typer.Argument(help="Such as: controller ap0 ue0 ue1")],
+    out: Annotated[Path, typer.Option(help="The folder for the key files.")] = Path("keys"),
+) -> None:
+    """Make a key pair for each name: NAME.key to hand out, and NAME.key_secret to keep."""
+    from otafl_hw.hardware.keys import make_keys
+
+    for public, secret in make_keys(names, out):
+        typer.echo(f"{public}  {secret}")
+    typer.echo("Each host gets its own secret key. Nodes and controller get each other's public keys.")

@@ -1,0 +1,140 @@
+"""The config sections that describe a lab. Light to import."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from phy.air import ap_name, client_name
+from phy.settings import Decibels, Section
+
+if TYPE_CHECKING:
+    from otafl_hw.config.schema import Config
+
+MAX_RADIOS = 256
+MAX_VIRTUAL_RADIOS = 64
+MAX_ANTENNAS = 16
+
+DriverName = Literal["uhd", "gnuradio"]
+ModelName = Literal["b210", "x310"]
+SetUpFault = Literal[
+    "no-pps", "no-reference", "no-gps", "second-off", "clipping", "dead-antenna", "wrong-carrier"
+]
+
+
+def _address(address: str) -> str:
+    match = re.fullmatch(r"tcp://(?:[\w.*-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})|ipc://.{1,100}", address)
+    if not match or not 0 < int(match[1] or 1) < 65536:
+        raise ValueError("write it as tcp://HOST:PORT, or as ipc://PATH with at most 100 characters")
+    return address
+
+
+Address = Annotated[str, AfterValidator(_address)]
+
+
+def is_local(address: str) -> bool:
+    """Whether only this host can reach the address."""
+    return bool(re.fullmatch(r"ipc://.*|tcp://(127(\.[0-9]{1,3}){3}|\[::1\]):[0-9]+", address))
+
+
+class Usrp(Section):
+    driver: DriverName = Field("uhd", description="For every radio that names none.")
+    key: Path | None = Field(None, description="The controller's secret key file, from `otafl keys`.")
+    lead_time_s: float = Field(
+        0.05, ge=0.003, le=1, description="From planning a burst to its start. `otafl check` measures it."
+    )
+    timeout_s: float = Field(5, ge=0.1, le=600, description="A node that is silent this long is missing.")
+    setup_timeout_s: float = Field(
+        90, ge=1, le=3600, description="Longest wait for a node to open its radio, which may load an FPGA."
+    )
+    rejoin_s: float = Field(
+        20, ge=0, le=86400, description="How long after losing an AP, or a client under `retry`, to wait."
+    )
+    virtual: bool = Field(False, description="Run on virtual USRPs, whose nodes start and stop with the run.")
+    virtual_model: ModelName = Field("b210", description="The USRP that the virtual ones imitate.")
+    virtual_faults: dict[str, list[SetUpFault]] = Field(
+        {}, description="Set-up faults to plant in virtual radios, such as `{ap1: [no-pps]}`."
+    )
+    virtual_python: Path | None = Field(
+        None, description="An interpreter with UHD and GNU Radio, to run the virtual nodes on their bindings."
+    )
+    virtual_air: Path | None = Field(
+        None, description="Start no nodes: serve the simulated air at this socket to nodes started by hand."
+    )
+
+
+class Radio(Section):
+    address: Address | None = Field(None, description="Where its node listens: `tcp://HOST:PORT`.")
+    key: Path | None = Field(None, description="The node's public key file. Needed beyond loopback.")
+    driver: DriverName | None = Field(None, description="Default: `usrp.driver`.")
+    tx_gain_db: Decibels | None = Field(
+        None, description="Needed on a real radio, except on an AP that only listens."
+    )
+    rx_gain_db: Decibels | None = Field(None, description="Needed on a real radio.")
+    full_scale_dbm: Decibels | None = Field(
+        None, description="Measured output for a sample of magnitude 1 at `tx_gain_db`. Default: nominal."
+    )
+    rx_full_scale_dbm: Decibels | None = Field(
+        None, description="Measured input for a sample of magnitude 1 at `rx_gain_db`. Default: nominal."
+    )
+
+
+def antennas_of(config: "Config") -> dict[str, int]:
+    """The radios that the network needs, APs first, with their numbers of antennas."""
+    network = config.network
+    return {ap_name(index): network.antennas for index in range(network.aps)} | {
+        client_name(index): 1 for index in range(network.clients)
+    }
+
+
+def problems(config: "Config") -> list[str]:
+    """What keeps `usrp` and `radios` from serving this network. Radios beyond it are left unused."""
+    usrp, network = config.usrp, config.network
+    most = MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
+    if network.clients + network.aps > most:
+        return [f"network: {network.clients + network.aps} radios are more than this lab's limit of {most}"]
+    needed = antennas_of(config)
+    found = [
+        f"radios.{name}: radios are named ue0, ue1, ... and ap0, ap1, ..."
+        for name in config.radios
+        if not re.fullmatch(r"(ue|ap)(0|[1-9][0-9]*)", name)
+    ]
+    if network.antennas > (most := 2 if usrp.virtual else MAX_ANTENNAS):
+        found.append(f"network.antennas: a {'virtual ' * usrp.virtual}radio has at most {most}")
+    found += [
+        f"usrp.virtual_faults.{name}: the network has no such radio"
+        for name in usrp.virtual_faults
+        if name not in needed
+    ]
+    by_hand = not usrp.virtual or usrp.virtual_air is not None
+    missing = [name for name in needed if name not in config.radios]
+    if missing and by_hand:
+        hint = "" if usrp.virtual else ", or set usrp.virtual: true"
+        found.append(f"radios: the network needs {', '.join(missing)}: list each with its address{hint}")
+    listed = {name: config.radios[name] for name in needed if name in config.radios}
+    if by_hand:
+        found += _reach_problems(usrp, listed)
+    if not usrp.virtual:
+        aps_send = config.clock == "free" or config.downlink.scheme != "ideal"
+        for name, radio in listed.items():
+            if radio.tx_gain_db is None and (aps_send or name.startswith("ue")):
+                found.append(f"radios.{name}.tx_gain_db: this radio transmits, so give it a gain; start low")
+            if radio.rx_gain_db is None:
+                found.append(f"radios.{name}.rx_gain_db: give it a gain; `otafl check` proposes a better one")
+    return found
+
+
+def _reach_problems(usrp: Usrp, radios: dict[str, Radio]) -> list[str]:
+    found = []
+    owners: dict[str, str] = {}
+    for name, radio in radios.items():
+        if radio.address is None:
+            found.append(f"radios.{name}.address: say where its node listens, as tcp://HOST:PORT")
+        elif (owner := owners.setdefault(radio.address, name)) != name:
+            found.append(f"radios.{name}.address: {owner} has it too, and a node serves one radio")
+        elif radio.key is None and not is_local(radio.address):
+            found.append(f"radios.{name}.key: any address but 127.0.0.1 needs the node's public key")
+    if usrp.key is None and any(radio.key for radio in radios.values()):
+        found.append("usrp.key: radios with keys need the controller's secret key; see `otafl keys`")
+    return found
