@@ -1,0 +1,169 @@
+"""Presets, `extends` and overrides, merged into one config."""
+
+import zipfile
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+
+import testbed_configs
+from otafl_hw.config.reading import (
+    parse_yaml,
+    read_yaml,
+    refusal,
+    section_in,
+    suggestion,
+    validate,
+    write_yaml,
+)
+from otafl_hw.config.rules import problems
+from otafl_hw.config.schema import Config
+from phy.errors import InputError
+
+PRESETS = Path(testbed_configs.__file__).parent
+MAX_EXTENDS = 16
+_REPLACED_BY = {"power_dbm": "alpha", "pilot_boost_db": "pilot_power_dbm"}
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+
+
+def load_config(
+    source: str | PathLike[str] | Config = "demo", overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """A preset or a file, with overrides such as `{"training.rounds": 10}`. Raises InputError."""
+    if isinstance(source, Config):
+        data, label = source.model_dump(mode="json"), source.name
+    else:
+        data, label = _read(_locate(source, Path.cwd()), ()), str(source)
+    layer: dict[str, Any] = {}
+    for key, value in (overrides or {}).items():
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        layer = _overlay(layer, value)
+    config = validate(Config, _merge(data, _prepare(layer, Path.cwd())), label)
+    if found := problems(config):
+        raise refusal(label, found)
+    return config
+
+
+def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
+    """`["a.b=1"]` as `{"a.b": 1}`. Values are YAML."""
+    overrides = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip() or not value.strip():
+            raise InputError(f"--set {setting}: expected KEY=VALUE, such as training.rounds=10")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def dump_config(config: Config) -> str:
+    return write_yaml(config.model_dump(mode="json"))
+
+
+def _locate(source: str | PathLike[str], folder: Path) -> Path:
+    if isinstance(source, str) and source in presets():
+        return presets()[source]
+    path = _absolute(source, folder)
+    if not path.exists():
+        hint = "" if path.suffix else f" or preset; {suggestion(str(source), presets())}"
+        raise InputError(f"{source}: no such file{hint}")
+    return path
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise InputError(f"{path}: `extends` leads back to this file")
+    if len(children) >= MAX_EXTENDS:
+        raise InputError(f"{path}: `extends` goes deeper than the limit of {MAX_EXTENDS} files")
+    layer = {"name": path.stem[:200]} | _prepare(read_yaml(path), path.parent)
+    parent = layer.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise InputError(f"{path}: extends: should be one preset's name or one file")
+    try:
+        base = _locate(parent, path.parent) if parent else None
+    except InputError as error:
+        raise InputError(f"{path}: extends: {error}") from None
+    return _merge(_read(base, (*children, path)) if base else {}, layer)
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """Overlay, less what the layer outdates: another part's options, and a key that would override its own."""
+    for name, section in layer.items():
+        old = base.get(name)
+        if isinstance(old, dict) and isinstance(section, dict):
+            outdated = {_REPLACED_BY.get(key) for key in section}
+            if any(section.get(key, old.get(key)) != old.get(key) for key in ("scheme", "name", "model")):
+                outdated.add("options")
+            base = base | {name: {key: value for key, value in old.items() if key not in outdated}}
+    # A section whose lines are all commented out reads as null.
+    sections = {name for name, field in Config.model_fields.items() if section_in(field.annotation)}
+    return _overlay(base, {k: v for k, v in layer.items() if v is not None or k not in sections})
+
+
+def _overlay(base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in layer.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), dict)
+        merged[key] = _overlay(base[key], value) if both else value
+    return merged
+
+
+def _prepare(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the layer's paths absolute, and count the radios that it places."""
+    layer = anchor_paths(Config, layer, folder)
+    network = layer.get("network")
+    if not isinstance(network, dict):
+        return layer
+    counts = {
+        count: len(network[key])
+        for count, key in (("clients", "client_positions_m"), ("aps", "ap_positions_m"))
+        if isinstance(network.get(key), list | tuple)
+    }
+    if isinstance(network.get("file"), Path):
+        counts = _counts_in(network["file"])
+    return layer | {"network": counts | network}
+
+
+def anchor_paths(model: type[BaseModel], data: Any, folder: Path) -> Any:
+    """`data` with each of the model's path fields taken relative to `folder`."""
+    if not isinstance(data, Mapping):
+        return data
+    anchored = dict(data)
+    for key, value in data.items():
+        annotation = model.model_fields[key].annotation if key in model.model_fields else None
+        section = section_in(annotation)
+        if section and get_origin(annotation) is dict and isinstance(value, Mapping):
+            anchored[key] = {name: anchor_paths(section, item, folder) for name, item in value.items()}
+        elif section:
+            anchored[key] = anchor_paths(section, value, folder)
+        elif Path in (annotation, *get_args(annotation)) and isinstance(value, str | PathLike):
+            anchored[key] = _absolute(value, folder)
+    return anchored
+
+
+def _absolute(path: str | PathLike[str], folder: Path) -> Path:
+    try:
+        return (folder / Path(path).expanduser()).resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path!r} is not a usable path: {error}") from error
+
+
+def _counts_in(path: Path) -> dict[str, int]:
+    from numpy.lib import format as npy
+
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open("correlation.npy") as member:
+            npy.read_magic(member)
+            shape = npy.read_array_header_1_0(member)[0]
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"network.file: cannot read `correlation` from {path}: {error}") from error
+    if len(shape) != 4 or shape[2] != shape[3]:
+        raise InputError(
+            f"network.file: `correlation` in {path} has shape {shape}, not [clients, aps, antennas, antennas]"
+        )
+    return dict(zip(("clients", "aps", "antennas"), shape, strict=False))

@@ -1,0 +1,49 @@
+"""The experiment file. Each section is defined by the package that uses it."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from fl.settings import Data, Model, Training
+from otafl_hw.hardware.settings import Radio, Usrp
+from phy.settings import Beams, Clock, Downlink, Faults, Ofdm, Section, Uplink
+from sim_backend.settings import Channel, Impairments, Network
+
+
+class Replay(Section):
+    dir: Path | None = Field(None, description="A run's folder, or its `recordings`.")
+    combiner: str | None = Field(
+        None,
+        description="`paper-mrc`, `mrc`, `local-mmse`, `mmse` or `module:name`. Default: the recorded scheme.",
+    )
+    options: dict[str, object] = Field({}, description="Keyword arguments of the combiner.")
+
+
+class Config(Section):
+    name: str = Field("experiment", max_length=200, description="Shown in reports. Default: the file's name.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Keys every random draw.")
+    backend: Literal["sionna", "sionna-waveform", "usrp", "replay"] = Field(
+        "sionna", description="What carries the signals."
+    )
+    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$", description="`cpu`, `cuda` or `cuda:N`.")
+    clock: Clock = Field("shared", description="`shared` 10 MHz and PPS, a `gpsdo` each, or `free`-running.")
+    record: bool = Field(False, description="Keep every burst and capture as SigMF, in the run's folder.")
+    data: Data = Data()
+    model: Model = Model()
+    training: Training = Training()
+    network: Network = Network()
+    channel: Channel = Channel()
+    ofdm: Ofdm = Ofdm()
+    uplink: Uplink = Uplink()
+    downlink: Downlink = Downlink()
+    beams: Beams = Beams()
+    faults: Faults = Faults()
+    impairments: Impairments = Impairments()
+    usrp: Usrp = Usrp()
+    radios: dict[str, Radio] = Field({}, description="By name: ue0, ue1, ... and ap0, ap1, ...")
+    replay: Replay = Replay()
+
+    @property
+    def sample_level(self) -> bool:
+        return self.backend != "sionna"
