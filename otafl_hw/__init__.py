@@ -11,6 +11,13 @@ _HOMES = {
     "load_config": "otafl_hw.config.load",
     "InputError": "phy.errors",
     "LinkError": "phy.errors",
+    "design_beams": "phy.beams",
+    "MrcUplink": "phy.bounds",
+    "mrc_error_bound": "phy.bounds",
+    "mrc_distance_bound": "phy.bounds",
+    "mrc_distance_floor": "phy.bounds",
+    "mrc_loss_bound": "phy.bounds",
+    "beamforming_loss_bound": "phy.bounds",
     "open_link": "otafl_hw.links",
     "measure_link": "otafl_hw.measure",
 }

@@ -1,0 +1,142 @@
+"""The joint design of Zhang, Dong, Liang, Afana and Ahmed: both beams and the powers that minimise
+
+H = (L D / 2) [c sum rho_k d_k + sum rho_k^2 d_k + sigma_u^2 / (2 S^2)].
+
+Client k arrives with amplitude a_k = sqrt(p_k) |h_k^H w_ul|; S = sum a_k, rho_k = a_k / S, and
+d_k = sigma_d^2 / |h_k^H w_dl|^2 is the noise in its copy of the model.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from phy.beams.descent import TINY, best, descend, inner, squared, steer, total, unit
+from phy.beams.links import full_power
+from phy.beams.multicast import norm_of_costs
+from phy.errors import InputError
+from phy.streams import complex_normal, stream
+
+GROUP_SIZES = (1, 2, 3, 4, 6, 8, 16)
+STAGES = ((16, 6), (4, 10), (1, 10))
+"""How many starts go on, and for how many sweeps over the three blocks."""
+STEPS = 6
+
+
+@dataclass(frozen=True)
+class Beams:
+    downlink: np.ndarray
+    """w_dl, [bands, antennas]."""
+    uplink: np.ndarray
+    """w_ul, [bands, antennas], of norm 1."""
+    powers: np.ndarray
+    """p, [bands, clients]."""
+
+
+def objective(
+    rho: np.ndarray,
+    downlink_noise_per_client: np.ndarray,
+    uplink_noise_in_aggregate: np.ndarray | float,
+    drift_weight: float,
+) -> np.ndarray:
+    """The bracket of H, from rho_k and d_k, [..., clients], sigma_u^2 / S^2, [...], and c.
+
+    A client with rho_k = 0 adds nothing, even if its d_k is infinite.
+    """
+    noise = np.where(rho != 0, downlink_noise_per_client, 0)
+    return np.sum((drift_weight + rho) * rho * noise, -1) + uplink_noise_in_aggregate / 2
+
+
+def joint_beams(
+    uplink: np.ndarray,
+    downlink: np.ndarray,
+    uplink_noise: float,
+    downlink_noise: np.ndarray | float,
+    uplink_budgets: np.ndarray,
+    downlink_budget: float,
+    drift_weight: float,
+    aps: int,
+) -> Beams:
+    """Minimise H in each band, by alternating projected gradient descent from several starts.
+
+    Every band gets the whole budget. The result is the same on every call; a silenced client has p = 0.
+    """
+    budgets = full_power(np.broadcast_to(np.asarray(uplink_budgets, float), uplink.shape[1]))
+    up = np.asarray(uplink, complex) * np.sqrt(budgets / uplink_noise)[:, None]
+    down = np.asarray(downlink, complex) * np.sqrt(downlink_budget / np.asarray(downlink_noise))[..., None]
+    usable = np.logical_and(up.any(-1), down.any(-1))[:, None]
+    if not usable.any(-1).all():
+        raise InputError("uplink, downlink: no client has a channel on both links")
+    # One factor on both links only scales H.
+    scale = np.minimum(inner(up, up), inner(down, down)).max(1, keepdims=True) ** -0.5
+    up, down = (h * scale * usable.mT for h in (up, down))
+
+    w_down, w_up, amplitudes = _starts(up, down, usable, drift_weight, aps)
+    value = np.zeros_like(amplitudes[..., :1])
+    for count, sweeps in STAGES:
+        w_down, w_up, amplitudes = (best(block, value, count) for block in (w_down, w_up, amplitudes))
+        for _ in range(sweeps):
+            w_down, w_up, amplitudes, value = _sweep(
+                up, down, w_down, w_up, amplitudes, usable, drift_weight, aps
+            )
+    powers = np.minimum(amplitudes[:, 0], 1) ** 2 * budgets
+    return Beams(w_down[:, 0] * np.sqrt(downlink_budget), w_up[:, 0], powers)
+
+
+def _starts(
+    up: np.ndarray, down: np.ndarray, usable: np.ndarray, drift_weight: float, aps: int
+) -> tuple[np.ndarray, ...]:
+    """Both beams aimed at the 1, 2, 3, ... and all strongest clients, under two sets of phases."""
+    clients = up.shape[1]
+    alone = (1 + drift_weight) / (inner(down, down) + TINY) + 0.5 / (inner(up, up) + TINY)
+    rank = alone[..., 0].argsort(-1).argsort(-1)
+    sizes = np.array([size for size in GROUP_SIZES if size < clients] + [clients]).repeat(2)
+    amplitudes = ((rank[:, None] < sizes[:, None]) & usable).astype(float)
+    phases = np.exp(1j * np.angle(complex_normal(stream(0, "beam starts"), len(sizes), clients)))
+    w_down, w_up = (unit((amplitudes * phases) @ unit(h), groups) for h, groups in ((down, aps), (up, 1)))
+    return w_down, w_up, amplitudes
+
+
+def _log_h(arrivals: np.ndarray, noise: np.ndarray, drift_weight: float) -> tuple[np.ndarray, np.ndarray]:
+    """The log of the bracket, and its gradient in the amplitudes a_k. The uplink's noise is 1."""
+    inverse = 1 / (total(arrivals) + TINY)
+    rho = arrivals * inverse
+    weighted = rho * noise
+    drift = drift_weight * total(weighted)
+    direct = total(rho * weighted) + inverse**2 / 2
+    slope = drift_weight * noise + 2 * weighted - (drift + 2 * direct)
+    return np.log(drift + direct), slope * (inverse / (drift + direct))
+
+
+def _sweep(
+    up: np.ndarray,
+    down: np.ndarray,
+    w_down: np.ndarray,
+    w_up: np.ndarray,
+    amplitudes: np.ndarray,
+    usable: np.ndarray,
+    drift_weight: float,
+    aps: int,
+) -> tuple[np.ndarray, ...]:
+    """A few steps on w_dl, then on w_ul, then on sqrt(p / budget). Returns the three, and log H."""
+    arrivals = amplitudes * np.abs(w_up @ up.conj().mT)
+    rho = arrivals / (total(arrivals) + TINY)
+    w_down, _ = steer(norm_of_costs((drift_weight + rho) * rho, 1), down, w_down, STEPS, aps)
+    noise = 1 / (squared(w_down @ down.conj().mT) + TINY)
+
+    def of_gains(gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        magnitudes = np.sqrt(gains)
+        value, slope = _log_h(amplitudes * magnitudes, noise, drift_weight)
+        return value, slope * amplitudes / (2 * magnitudes)
+
+    w_up, value = steer(of_gains, up, w_up, STEPS)
+
+    # In these units of a_k, log H curves alike for all clients, however unequal their channels.
+    reach = np.abs(w_up @ up.conj().mT) + TINY
+    units = total(amplitudes * reach) * np.sqrt(np.exp(value) / noise)
+
+    def of_arrivals(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, slope = _log_h(x * units, noise, drift_weight)
+        return value, slope * units
+
+    x, value = descend(of_arrivals, amplitudes * reach / units, STEPS, ceiling=usable * reach / units)
+    return w_down, w_up, x * units / reach, value
