@@ -1,0 +1,1 @@
+"""Impulse responses, shared by the frequency-domain and the time-domain simulator."""

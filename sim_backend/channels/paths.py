@@ -1,0 +1,58 @@
+"""What a channel model gives, and what it must offer."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from phy.settings import Direction
+from sim_backend.limits import SPEED_OF_LIGHT_M_S
+from sim_backend.scene import Scene
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Paths:
+    """h(t, f) = sum over paths of gain exp(2j pi (doppler t - f delay)), and y = h x in either direction.
+
+    gains: [clients, aps, antennas, paths], complex amplitudes with path loss.
+    delays_s and doppler_hz broadcast against them, so [paths] will do.
+    """
+
+    gains: np.ndarray
+    delays_s: np.ndarray
+    doppler_hz: np.ndarray | float = 0.0
+
+    @property
+    def max_doppler_hz(self) -> float:
+        return float(np.abs(self.doppler_hz).max())
+
+    def gains_at(self, times_s: np.ndarray, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
+        """[times, clients, aps, antennas, paths], with a single time if nothing moves."""
+        gains = self.gains[None, clients, aps]
+        if not np.any(self.doppler_hz):
+            return gains
+        doppler_hz = self._cut(self.doppler_hz, clients, aps)
+        return gains * np.exp(2j * np.pi * np.multiply.outer(times_s, doppler_hz)).astype(np.complex64)
+
+    def delays_of(self, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
+        """[clients, aps, antennas, paths]; an axis along which the delays are the same may have size 1."""
+        return self._cut(self.delays_s, clients, aps)
+
+    def _cut(self, values: np.ndarray | float, clients: slice, aps: slice) -> np.ndarray:
+        full = np.array(values, float, copy=None, ndmin=4)
+        full = np.broadcast_to(full, (*full.shape[:3], self.gains.shape[-1]))
+        return full[clients if len(full) > 1 else ALL, aps if full.shape[1] > 1 else ALL]
+
+
+class ChannelModel(Protocol):
+    def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
+        """[clients, aps]: linear power gain to one antenna, averaged over the fading."""
+
+    def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
+        """The paths of round `index`. All randomness must come from `rng`."""
+
+
+def max_doppler_hz(scene: Scene) -> float:
+    return scene.channel.speed_m_s * scene.ofdm.carrier_hz / SPEED_OF_LIGHT_M_S

@@ -1,0 +1,154 @@
+"""One network's channel, round by round, whichever model draws it."""
+
+from typing import Any, get_args
+
+import numpy as np
+
+from phy.errors import InputError
+from phy.settings import Direction
+from phy.streams import stream
+from phy.units import to_db
+from sim_backend.channels.files import ResponseFile
+from sim_backend.channels.paths import ChannelModel, Paths
+from sim_backend.channels.taps import Taps
+from sim_backend.limits import prefix_problem
+from sim_backend.scene import Scene
+
+DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+MAX_DELAY_SAMPLES = 8192
+NEGLIGIBLE_ENERGY = 1e-3
+"""The share of a client's energy that may fall outside the cyclic prefix, at each end."""
+CHUNK_VALUES = 2**21
+
+
+class Propagation:
+    def __init__(self, scene: Scene, model: ChannelModel | None = None, timing_span: float = 0) -> None:
+        """timing_span: the samples of the cyclic prefix that the radios' timing errors take."""
+        self.scene = scene
+        self._name = scene.channel.model if model is None else type(model).__name__
+        self._model = _built_in(scene) if model is None else model
+        if isinstance(self._model, type) or not all(hasattr(self._model, m) for m in ("mean_gain", "draw")):
+            raise InputError(f"channel: {model!r} is not an object with the methods `mean_gain` and `draw`")
+        self._gains = {direction: self._mean_gain(self._source(direction)) for direction in DIRECTIONS}
+        self.mean_gain = self._gains["uplink"]
+        """[clients, aps]: linear power gain to one antenna."""
+        if model is not None or scene.channel.model in ("umi", "indoor", "file"):
+            self._check_prefix(timing_span)
+        self.start_round(0)
+
+    def gain(self, direction: Direction) -> np.ndarray:
+        """`mean_gain`, for a model whose two directions may differ."""
+        return self._gains[direction]
+
+    def noise_mw(self, direction: Direction) -> float:
+        """Per subcarrier, at one antenna."""
+        return self.scene.noise_mw(direction, float(self.mean_gain.sum(0).mean()))
+
+    def describe(self) -> dict[str, Any]:
+        facts = {"model": self._name, "best_gain_db": [to_db(gain) for gain in self.mean_gain.max(1)]}
+        return facts | {f"{direction}_noise_dbm": to_db(self.noise_mw(direction)) for direction in DIRECTIONS}
+
+    def start_round(self, index: int) -> None:
+        self._index = 0 if self.scene.channel.static else index
+        self._drawn: dict[Direction, Paths] = {}
+
+    def paths(self, direction: Direction) -> Paths:
+        direction = self._source(direction)
+        if direction not in self._drawn:
+            rng = stream(self.scene.seed, "paths", direction, self._index)
+            self._drawn[direction] = self._checked(self._model.draw(self.scene, direction, self._index, rng))
+        return self._drawn[direction]
+
+    def response(self, direction: Direction, times_s: np.ndarray, frequencies_hz: np.ndarray) -> np.ndarray:
+        """h(t, f): [times, frequencies, aps * antennas, clients], with a single time if nothing moves.
+
+        Times count from the round's start, and frequencies from the carrier.
+        """
+        paths, times_s = self.paths(direction), np.atleast_1d(times_s)
+        times = len(times_s) if paths.max_doppler_hz else 1
+        clients, aps, antennas, count = paths.gains.shape
+        response = np.empty((times, len(frequencies_hz), aps, antennas, clients), np.complex64)
+        step = max(1, CHUNK_VALUES // (aps * antennas * count * max(times, len(frequencies_hz))))
+        for first in range(0, clients, step):
+            some = slice(first, first + step)
+            ramps = np.exp(-2j * np.pi * paths.delays_of(some)[..., None] * frequencies_hz)
+            gains = np.moveaxis(paths.gains_at(times_s, some), 0, -2)
+            response[..., some] = (gains @ ramps.astype(np.complex64)).transpose(3, 4, 1, 2, 0)
+        return response.reshape(times, len(frequencies_hz), aps * antennas, clients)
+
+    def _source(self, direction: Direction) -> Direction:
+        return "uplink" if self.scene.channel.reciprocal else direction
+
+    def _mean_gain(self, direction: Direction) -> np.ndarray:
+        gain, network = np.asarray(self._model.mean_gain(self.scene, direction)), self.scene.network
+        if gain.shape != (network.clients, network.aps):
+            raise InputError(
+                f"channel {self._name}: `mean_gain` has the shape {list(gain.shape)}, "
+                f"not [clients, aps] = {[network.clients, network.aps]}"
+            )
+        if gain.dtype.kind not in "fiu" or not np.isfinite(gain).all() or gain.min() < 0 or not gain.any():
+            raise InputError(
+                f"channel {self._name}: mean gains must be finite, linear (not dB) and not all 0"
+            )
+        return gain.astype(float)
+
+    def _checked(self, paths: Paths) -> Paths:
+        network, source = self.scene.network, f"channel {self._name}"
+        if not isinstance(paths, Paths) or not isinstance(paths.gains, np.ndarray):
+            raise InputError(f"{source}: `draw` must return Paths of numpy arrays")
+        shape, links = paths.gains.shape, (network.clients, network.aps, network.antennas)
+        if shape[:-1] != links or not shape[-1]:
+            raise InputError(
+                f"{source}: `gains` has the shape {list(shape)}, not [clients, aps, antennas, paths] "
+                f"with {list(links)} first"
+            )
+        for name in ("gains", "delays_s", "doppler_hz"):
+            values = np.asarray(getattr(paths, name))
+            pairs = zip(values.shape[::-1], shape[::-1], strict=False)
+            if values.ndim > 4 or any(size not in (1, full) for size, full in pairs):
+                raise InputError(
+                    f"{source}: `{name}` {list(values.shape)} does not fit `gains` {list(shape)}"
+                )
+            if not np.isfinite(values).all():
+                raise InputError(f"{source}: `{name}` holds NaN or infinite values")
+        if np.abs(paths.delays_s).max() * self.scene.ofdm.sample_rate_hz > MAX_DELAY_SAMPLES:
+            raise InputError(f"{source}: a delay is over {MAX_DELAY_SAMPLES} samples. Delays are in seconds")
+        if paths.max_doppler_hz > self.scene.ofdm.subcarrier_spacing_hz / 10:
+            raise InputError(f"{source}: a Doppler shift is over a tenth of ofdm.subcarrier_spacing_hz")
+        return paths
+
+    def _check_prefix(self, timing_span: float) -> None:
+        ofdm, spread = self.scene.ofdm, 0.0
+        for index in range(self._model.draws if isinstance(self._model, ResponseFile) else 1):
+            self.start_round(index)
+            spread = max(spread, *(delay_span_s(self.paths(d)) * ofdm.sample_rate_hz for d in DIRECTIONS))
+        if spread + timing_span > ofdm.cyclic_prefix + 1e-6:
+            raise InputError(prefix_problem(spread, timing_span, ofdm))
+
+
+def delay_span_s(paths: Paths) -> float:
+    """From the earliest to the latest arrival of any client, leaving out its negligible paths."""
+    clients = len(paths.gains)
+    delays_s = np.broadcast_to(paths.delays_of(), paths.gains.shape).reshape(clients, -1)
+    energy = abs(paths.gains.astype(complex)).reshape(clients, -1) ** 2
+    heard = energy.any(1)
+    if not heard.any():
+        return 0
+    shares = [NEGLIGIBLE_ENERGY, 1 - NEGLIGIBLE_ENERGY]
+    first, last = np.quantile(delays_s[heard], shares, axis=1, weights=energy[heard], method="inverted_cdf")
+    return float(last.max() - first.min())
+
+
+def _built_in(scene: Scene) -> ChannelModel:
+    channel = scene.channel
+    if channel.model == "rayleigh":
+        return Taps(scene, [0], [0])
+    if channel.model == "taps":
+        return Taps(scene, channel.tap_delays_samples, channel.tap_powers_db)
+    if channel.model == "file" and channel.file:
+        return ResponseFile(channel.file, scene.network)
+    if channel.model in ("tdl", "umi", "indoor"):
+        from sim_backend.channels import tr38901  # Sionna takes seconds to import
+
+        return tr38901.Tdl(scene) if channel.model == "tdl" else tr38901.SystemLevel(scene)
+    raise InputError(f"channel.model: {channel.model!r} needs channel.file, or an object that implements it")

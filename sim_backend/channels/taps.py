@@ -1,0 +1,36 @@
+"""Rayleigh taps on the layout's gains and correlation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from phy.settings import Direction
+from phy.streams import complex_normal
+from sim_backend.channels.paths import Paths, max_doppler_hz
+from sim_backend.layout import square_root
+from sim_backend.scene import Scene
+
+RAYS = 24
+
+
+class Taps:
+    """Tap p is CN(0, power_p R). In motion it is a sum of Gaussian rays, with Clarke's spectrum."""
+
+    def __init__(self, scene: Scene, delays_samples: Sequence[float], powers_db: Sequence[float]) -> None:
+        powers = 10 ** (np.array(powers_db) / 10)
+        self._rays = RAYS if scene.channel.speed_m_s else 1
+        self._amplitudes = np.sqrt(powers / powers.sum() / self._rays).repeat(self._rays).astype(np.float32)
+        self._delays_s = np.repeat(delays_samples, self._rays) / scene.ofdm.sample_rate_hz
+        self._root = square_root(scene.layout.correlation).astype(np.complex64)
+
+    def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
+        return scene.layout.gain
+
+    def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
+        clients, aps, antennas = self._root.shape[:3]
+        paths = len(self._delays_s)
+        gains = self._root @ (complex_normal(rng, clients, aps, antennas, paths) * self._amplitudes)
+        if self._rays == 1:
+            return Paths(gains, self._delays_s)
+        angles = (np.arange(paths) + rng.random((clients, aps, 1, paths))) * np.pi / self._rays
+        return Paths(gains, self._delays_s, max_doppler_hz(scene) * np.cos(angles))

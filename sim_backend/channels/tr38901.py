@@ -1,0 +1,149 @@
+"""Sionna's 3GPP TR 38.901 models. They are drawn on the CPU, so that a seed gives one channel anywhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from phy.settings import Direction
+from phy.streams import complex_normal, stream
+from sim_backend.channels.paths import ALL, Paths, max_doppler_hz
+from sim_backend.layout import square_root
+from sim_backend.scene import Scene
+from sim_backend.seeding import channel, seeded
+
+CPU = {"precision": "double", "device": "cpu"}
+CLIENT_HEIGHT_M = 1.5
+KNOTS_PER_CYCLE = 8
+NEIGHBOURS = np.arange(-3, 5)
+LAGRANGE = np.linalg.inv(np.vander(NEIGHBOURS))
+CACHE_BYTES = 2**28
+
+Sampler = Callable[[int, float], tuple[np.ndarray, np.ndarray]]
+"""(time steps, steps a second) -> the gains at the last step, and the delays."""
+
+
+@dataclass(frozen=True)
+class MovingPaths(Paths):
+    """Gains that are known at knots in time and interpolated between them, to -70 dB.
+
+    `doppler_hz` is only the largest shift.
+    """
+
+    at_knot: Callable[[int], np.ndarray] = field(kw_only=True)
+
+    def gains_at(self, times_s: np.ndarray, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
+        knots, shares = np.divmod(times_s * KNOTS_PER_CYCLE * self.max_doppler_hz, 1)
+        gains = np.empty((len(times_s), *self.gains[clients, aps].shape), np.complex64)
+        for knot in np.unique(knots):
+            near = np.stack([self.at_knot(int(knot + step))[clients, aps] for step in NEIGHBOURS])
+            weights = np.vander(shares[knots == knot], len(NEIGHBOURS)) @ LAGRANGE
+            gains[knots == knot] = np.tensordot(weights, near, 1)
+        return gains
+
+
+def in_time(sample: Sampler, doppler_hz: float, rng: np.random.Generator) -> Paths:
+    """Sionna draws new paths on every call, from time 0. The same seed and one long step reach any time."""
+    seed = rng.integers(2**63)
+
+    def replay(time_s: float) -> tuple[np.ndarray, np.ndarray]:
+        with seeded(np.random.default_rng(seed)):
+            return sample(2, 1 / time_s) if time_s else sample(1, 1.0)
+
+    gains, delays_s = replay(0)
+    if not doppler_hz:
+        return Paths(gains, delays_s)
+
+    @lru_cache(int(np.clip(CACHE_BYTES // gains.nbytes, 16, 1024)))
+    def at_knot(knot: int) -> np.ndarray:
+        return replay(knot / KNOTS_PER_CYCLE / doppler_hz)[0]
+
+    return MovingPaths(gains, delays_s, doppler_hz, at_knot=at_knot)
+
+
+class Tdl:
+    """An independent TDL for each link, with the layout's gain and correlation."""
+
+    def __init__(self, scene: Scene) -> None:
+        settings, layout = scene.channel, scene.layout
+        self._tdl = channel.tr38901.TDL(
+            settings.tdl_profile,
+            settings.delay_spread_s,
+            scene.ofdm.carrier_hz,
+            min_speed=settings.speed_m_s,
+            num_rx_ant=scene.network.antennas,
+            **CPU,
+        )
+        self._root = square_root(layout.correlation)
+        # Sionna's line of sight has one phase on all antennas, which would put every client in one direction.
+        arrival = self._root @ complex_normal(stream(scene.seed, "line of sight"), *self._root.shape[:3], 1)
+        self._sight = np.sqrt(layout.gain)[..., None] * np.exp(1j * np.angle(arrival[..., 0]))
+
+    def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
+        return scene.layout.gain
+
+    def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
+        return in_time(self._sample, max_doppler_hz(scene), rng)
+
+    def _sample(self, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
+        clients, aps, antennas = self._sight.shape
+        a, tau = self._tdl(clients * aps, steps, rate_hz)
+        white = a[..., -1].reshape(clients, aps, antennas, -1).numpy()
+        gains = self._root @ white
+        if self._tdl.los:
+            gains[..., 0] = self._sight * white[..., 0]
+        return gains.astype(np.complex64), tau[0, 0, 0].numpy()
+
+
+class SystemLevel:
+    """Urban micro or indoor office. Path loss, shadowing, line of sight and spreads are fixed by the seed."""
+
+    def __init__(self, scene: Scene) -> None:
+        network, carrier_hz = scene.network, scene.ofdm.carrier_hz
+        client_xy, ap_xy = scene.layout.client_xy, scene.layout.ap_xy
+        assert client_xy is not None and ap_xy is not None, (
+            "limits.problems refuses a layout without positions"
+        )
+        offset = ap_xy[:, None] - client_xy
+        if network.wrap:
+            offset = (offset + network.side_m / 2) % network.side_m - network.side_m / 2
+        heading = stream(scene.seed, "headings").uniform(0, 2 * np.pi, network.clients)
+        velocity = scene.channel.speed_m_s * np.stack([np.cos(heading), np.sin(heading)], axis=1)
+        indoor, ap_height_m = scene.channel.model == "indoor", CLIENT_HEIGHT_M + network.height_m
+
+        def array(antennas: int) -> object:
+            return channel.tr38901.AntennaArray(1, antennas, "single", "V", "omni", carrier_hz, **CPU)
+
+        ends = {"ut_array": array(1), "bs_array": array(network.antennas), "direction": "uplink"}
+        with seeded(stream(scene.seed, "large scale")):
+            if indoor:
+                self._model = channel.tr38901.InH(carrier_hz, **ends, **CPU)
+            else:
+                self._model = channel.tr38901.UMi(carrier_hz, "low", **ends, **CPU)
+            self._model.set_topology(
+                ut_loc=_at_height(client_xy, CLIENT_HEIGHT_M),
+                bs_loc=_at_height(ap_xy, ap_height_m),
+                bs_virtual_loc=_at_height(client_xy + offset, ap_height_m),
+                ut_orientations=_at_height(0 * client_xy, 0),
+                bs_orientations=_at_height(0 * ap_xy, 0),
+                ut_velocities=_at_height(velocity, 0),
+                in_state=torch.full((1, network.clients), indoor),
+            )
+
+    def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
+        drawn = self._model._lsp  # `sample_lsp` would draw others than those in use
+        return (10 ** (-drawn.pathloss / 10) * drawn.sf)[0].T.numpy()
+
+    def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
+        return in_time(self._sample, max_doppler_hz(scene), rng)
+
+    def _sample(self, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
+        a, tau = self._model(steps, rate_hz)
+        gains = a[0, :, :, :, 0, :, -1].permute(2, 0, 1, 3)
+        return gains.numpy().astype(np.complex64, order="C"), tau[0].transpose(0, 1)[:, :, None].numpy()
+
+
+def _at_height(xy: np.ndarray, height_m: float) -> torch.Tensor:
+    return torch.from_numpy(np.insert(xy.astype(float), 2, height_m, axis=-1))[None]

@@ -1,0 +1,1 @@
+"""The time-domain simulator: imperfect radios around a channel."""

@@ -1,0 +1,59 @@
+"""The reference bench, and a channel that a test writes down."""
+
+import numpy as np
+
+from phy.settings import Downlink, Ofdm, Uplink
+from sim_backend.channels.paths import Paths
+from sim_backend.scene import Scene
+from sim_backend.settings import Channel, Impairments, Network
+
+RATE_HZ = 1e6
+TONES_HZ = np.r_[-26:0, 1:27] * RATE_HZ / 64
+BENCH = {"clients": 4, "aps": 2, "antennas": 2, "client_gain_db": (-65, -55)}
+CLEAN = {
+    "timing_offset_samples": 0,
+    "clock_offset_s": 0,
+    "frequency_offset_ppm": 0,
+    "phase_walk_deg_sqrt_s": 0,
+    "frequency_walk_hz_sqrt_s": 0,
+    "jitter_deg": 0,
+    "drift_deg_s": 0,
+    "chain_phase_deg": 0,
+    "converter_bits": None,
+    "clipping": False,
+    "full_scale_dbm": 0,
+    "rx_full_scale_dbm": 0,
+}
+
+
+def scene(seed=0, network=BENCH, ofdm=None, **channel):
+    channel = Channel(**{"model": "taps", "snr_db": 200} | channel)
+    return Scene(seed, Network(**network), channel, Ofdm(**ofdm or {}), Uplink(), Downlink())
+
+
+def only(**impairments):
+    return Impairments(**CLEAN | impairments)
+
+
+class Wire:
+    """Every link is one path of gain 1."""
+
+    def __init__(self, delay_s=0.0, doppler_hz=0.0):
+        self.delay_s, self.doppler_hz = delay_s, doppler_hz
+
+    def mean_gain(self, scene, direction):
+        return np.ones((scene.network.clients, scene.network.aps))
+
+    def draw(self, scene, direction, index, rng):
+        shape = scene.network.clients, scene.network.aps, scene.network.antennas, 1
+        return Paths(np.ones(shape), np.array([self.delay_s]), self.doppler_hz)
+
+
+def multitone(positions, seed=0):
+    """A signal that fills the used band, at any positions in samples."""
+    phases = np.random.default_rng(seed).random(len(TONES_HZ))
+    return 0.02 * np.exp(2j * np.pi * (np.multiply.outer(positions, TONES_HZ / RATE_HZ) + phases)).sum(-1)
+
+
+def error_db(got, wanted):
+    return 10 * np.log10(np.mean(abs(got - wanted) ** 2) / np.mean(abs(wanted) ** 2) + 1e-30)
