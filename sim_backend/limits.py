@@ -7,6 +7,7 @@ from sim_backend.settings import Channel, Impairments, Network
 
 MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "file")
 SPEED_OF_LIGHT_M_S = 299_792_458.0
+MAX_3GPP_LINKS = 50_000
 TDL_REACH = {"A": 9.6586, "B": 4.7834, "C": 8.6523, "D": 12.525, "E": 20.6519}
 """Each profile's last delay over its delay spread (TR 38.901, tables 7.7.2)."""
 
@@ -84,6 +85,12 @@ def _model_problems(network: Network, channel: Channel, ofdm: Ofdm, sample_level
             found.append(f"channel.model: `{model}` needs positions; unset network.file and client_gain_db")
         if ofdm.carrier_hz < 0.5e9:
             found.append(f"ofdm.carrier_hz: `{model}` is defined from 0.5 to 100 GHz")
+    links = network.clients * network.aps * network.antennas
+    if model in ("tdl", "umi", "indoor") and links > MAX_3GPP_LINKS:
+        found.append(
+            f"channel.model: `{model}` takes at most {MAX_3GPP_LINKS:,} pairs of antennas, "
+            f"not {links:,}; `taps` has no such limit"
+        )
     if ofdm.tones == "model" and (sample_level or model != "rayleigh"):
         found.append("ofdm.tones: `model` needs channel.model `rayleigh` on the `sionna` backend")
     doppler_hz = channel.speed_m_s * ofdm.carrier_hz / SPEED_OF_LIGHT_M_S

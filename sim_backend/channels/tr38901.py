@@ -141,8 +141,9 @@ class SystemLevel:
 
     def _sample(self, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
         a, tau = self._model(steps, rate_hz)
-        gains = a[0, :, :, :, 0, :, -1].permute(2, 0, 1, 3)
-        return gains.numpy().astype(np.complex64, order="C"), tau[0].transpose(0, 1)[:, :, None].numpy()
+        gains = a[0, :, :, :, 0, :, -1].permute(2, 0, 1, 3).numpy()
+        used = gains.any(2, keepdims=True)  # Sionna pads with empty clusters, at a huge delay
+        return gains.astype(np.complex64, order="C"), used * tau[0].transpose(0, 1)[:, :, None].numpy()
 
 
 def _at_height(xy: np.ndarray, height_m: float) -> torch.Tensor:
