@@ -14,6 +14,8 @@ from phy.streams import stream
 
 DESIGNS = ("unbiased", "joint", "separate", "random")
 MAX_ENTRIES = 2**24
+MAX_UNKNOWNS = 2**20
+"""Bands times the sum of clients and antennas. Each start holds that many numbers."""
 RANGE = 1e30
 """Noises, budgets and channel amplitudes other than zero lie within this factor of 1."""
 
@@ -118,8 +120,11 @@ def _channels(name: str, value: ArrayLike) -> np.ndarray:
     h = _numbers(name, value, "iufc")
     if h.ndim not in (2, 3) or not h.size:
         raise InputError(f"{name} must be [clients, antennas] or [bands, clients, antennas], not {h.shape}")
-    if h.size > MAX_ENTRIES:
-        raise InputError(f"{name} has {h.size:,} entries, and the limit is {MAX_ENTRIES:,}")
+    if h.size > MAX_ENTRIES or h[..., 0].size + h[..., 0, :].size > MAX_UNKNOWNS:
+        raise InputError(
+            f"{name} has shape {h.shape}: the limits are {MAX_ENTRIES:,} entries, "
+            f"and {MAX_UNKNOWNS:,} for bands * (clients + antennas)"
+        )
     h = h.astype(complex)
     peak = np.abs(h).max(-1)
     bad = np.unique(np.nonzero((peak != 0) & ~((peak >= 1 / RANGE) & (peak <= RANGE)))[-1])

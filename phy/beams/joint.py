@@ -14,10 +14,10 @@ from phy.beams.descent import TINY, best, descend, inner, squared, steer, total,
 from phy.beams.links import full_power
 from phy.beams.multicast import norm_of_costs
 from phy.errors import InputError
-from phy.streams import complex_normal, stream
+from phy.streams import stream
 
 GROUP_SIZES = (1, 2, 3, 4, 6, 8, 16)
-STAGES = ((16, 6), (4, 10), (1, 10))
+STAGES = ((24, 6), (8, 12), (2, 10))
 """How many starts go on, and for how many sweeps over the three blocks."""
 STEPS = 6
 
@@ -78,20 +78,23 @@ def joint_beams(
             w_down, w_up, amplitudes, value = _sweep(
                 up, down, w_down, w_up, amplitudes, usable, drift_weight, aps
             )
-    powers = np.minimum(amplitudes[:, 0], 1) ** 2 * budgets
-    return Beams(w_down[:, 0] * np.sqrt(downlink_budget), w_up[:, 0], powers)
+    w_down, w_up, amplitudes = (best(block, value, 1)[:, 0] for block in (w_down, w_up, amplitudes))
+    return Beams(w_down * np.sqrt(downlink_budget), w_up, np.minimum(amplitudes, 1) ** 2 * budgets)
 
 
 def _starts(
     up: np.ndarray, down: np.ndarray, usable: np.ndarray, drift_weight: float, aps: int
 ) -> tuple[np.ndarray, ...]:
-    """Both beams aimed at the 1, 2, 3, ... and all strongest clients, under two sets of phases."""
+    """Both beams aimed at the 1, 2, 3, ... and all strongest clients, then at groups much like them."""
     clients = up.shape[1]
+    sizes = [size for size in GROUP_SIZES if size < clients] + [clients]
+    rng = stream(0, "beam starts")
+    blur = rng.lognormal(0, 0.5, (3 * len(sizes), clients))
+    blur[: len(sizes)] = 1
     alone = (1 + drift_weight) / (inner(down, down) + TINY) + 0.5 / (inner(up, up) + TINY)
-    rank = alone[..., 0].argsort(-1).argsort(-1)
-    sizes = np.array([size for size in GROUP_SIZES if size < clients] + [clients]).repeat(2)
-    amplitudes = ((rank[:, None] < sizes[:, None]) & usable).astype(float)
-    phases = np.exp(1j * np.angle(complex_normal(stream(0, "beam starts"), len(sizes), clients)))
+    rank = (alone.mT * blur).argsort(-1).argsort(-1)
+    amplitudes = ((rank < np.tile(sizes, 3)[:, None]) & usable).astype(float)
+    phases = np.exp(2j * np.pi * rng.random(blur.shape))
     w_down, w_up = (unit((amplitudes * phases) @ unit(h), groups) for h, groups in ((down, aps), (up, 1)))
     return w_down, w_up, amplitudes
 

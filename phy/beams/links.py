@@ -99,9 +99,8 @@ def _loudest(h: np.ndarray) -> np.ndarray:
     """Maximise sum_k |h_k^H w|. Aligning the clients to the beam, then the beam to them, never lowers it."""
     h = unit(h.reshape(len(h), -1)).reshape(h.shape)
     adjoint = h.conj().mT
-    principal = np.linalg.svd(h, full_matrices=False).Vh[:, :1]
-    beams = np.concatenate([principal, unit(best(h, -inner(h, h), 7))], 1)
+    beams = unit(best(h, -inner(h, h), 8))
     for _ in range(60):
         gains = beams @ adjoint
-        beams = unit((gains / (np.abs(gains) + TINY)) @ h + TINY * principal)
+        beams = unit((gains / (np.abs(gains) + TINY)) @ h + TINY)
     return best(beams, -total(np.abs(beams @ adjoint)), 1)[:, 0]

@@ -6,7 +6,7 @@ Channels are [bands, clients, antennas] with rows of norm 1. `need`, [bands, cli
 import numpy as np
 
 from phy.beams.descent import TINY, Loss, best, squared, steer, total, unit
-from phy.streams import complex_normal, stream
+from phy.streams import stream
 
 DRAWS = 32
 STAGES = ((8, 5), (3, 6), (3, 6), (1, 6), (1, 6), (1, 6), (1, 6))
@@ -37,7 +37,7 @@ def norm_of_costs(need: np.ndarray, order: float) -> Loss:
 
 def starts(h: np.ndarray, need: np.ndarray, aps: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Sums of the channels under fixed pseudo-random phases, leaning to the needy, and their total costs."""
-    phases = np.exp(1j * np.angle(complex_normal(stream(0, "beam starts"), DRAWS, h.shape[1])))
+    phases = np.exp(2j * np.pi * stream(0, "beam starts").random((DRAWS, h.shape[1])))
     beams = unit(phases @ (h * need[..., None] ** 0.25), aps)
     return beams, (1 / (squared(beams @ h.conj().mT) + TINY)) @ need[..., None]
 
