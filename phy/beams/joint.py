@@ -12,7 +12,7 @@ import numpy as np
 
 from phy.beams.descent import TINY, best, descend, inner, squared, steer, total, unit
 from phy.beams.links import full_power
-from phy.beams.multicast import norm_of_costs
+from phy.beams.multicast import norm_of_costs, power_gains
 from phy.errors import InputError
 from phy.streams import stream
 
@@ -20,6 +20,8 @@ GROUP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 STAGES = ((24, 6), (8, 12), (2, 10))
 """How many starts go on, and for how many sweeps over the three blocks."""
 STEPS = 6
+LEAST_WEIGHT = 1e-9
+"""A client left with less is silenced."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ def joint_beams(
                 up, down, w_down, w_up, amplitudes, usable, drift_weight, aps
             )
     w_down, w_up, amplitudes = (best(block, value, 1)[:, 0] for block in (w_down, w_up, amplitudes))
+    arrivals = amplitudes * np.sqrt(power_gains(up, w_up))
+    amplitudes = amplitudes * (arrivals > LEAST_WEIGHT * total(arrivals))
     return Beams(w_down * np.sqrt(downlink_budget), w_up, np.minimum(amplitudes, 1) ** 2 * budgets)
 
 
