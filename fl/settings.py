@@ -96,7 +96,8 @@ class Training(Section):
         1, ge=1, le=10**6, description="Rounds between evaluations. The last round is always evaluated."
     )
     precision: Literal["float32", "bfloat16"] = Field(
-        "float32", description="Of local training's arithmetic. Weights and evaluation stay in float32."
+        "float32",
+        description="Of local training's arithmetic. `bfloat16` is slower where the processor lacks it.",
     )
 
     @field_validator("scheduler")

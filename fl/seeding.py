@@ -1,0 +1,36 @@
+"""Keyed randomness for code that draws from global generators: initialisers, dropout, augmentation."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+class Streams(Protocol):
+    def __call__(self, *key: str | int) -> np.random.Generator:
+        """The generator for one purpose, such as ("batches", round, client)."""
+
+
+@contextmanager
+def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators of torch, numpy and Python from `rng`, and restore them afterwards."""
+    seed = int(rng.integers(2**63))
+    gpus = [device] if device.type == "cuda" else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(gpus):
+        try:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
