@@ -20,6 +20,10 @@ _HOMES = {
     "beamforming_loss_bound": "phy.bounds",
     "open_link": "otafl_hw.links",
     "measure_link": "otafl_hw.measure",
+    "run": "otafl_hw.runs.training",
+    "Run": "otafl_hw.runs.record",
+    "load_run": "otafl_hw.runs.record",
+    "Scheduler": "fl.schedulers",
 }
 
 __all__ = list(_HOMES)

@@ -1,0 +1,89 @@
+"""One HTML file that needs no other: no script, no font, no request."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from otafl_hw.runs.folder import replace
+
+Rows = Sequence[Mapping[str, Any]]
+WIDE_INCHES = 6.5
+"""A wider figure gets a row of its own."""
+
+
+def write_page(
+    path: Path,
+    title: str,
+    paragraphs: Sequence[str] = (),
+    tables: Mapping[str, Rows] | None = None,
+    figures: Mapping[str, Figure] | None = None,
+    *,
+    cautions: Sequence[str] = (),
+    details: Mapping[str, Rows] | None = None,
+    files: Sequence[str] = (),
+) -> Path:
+    """All text is escaped. A table is a list of rows, each a dict by column title; empty ones are left out.
+
+    cautions: highlighted, under the title. details: tables after the figures. files: names beside the page.
+    """
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("otafl_hw.reports", "."), autoescape=True, trim_blocks=True
+    )
+    page = environment.get_template("page.html.jinja").render(
+        title=title,
+        cautions=cautions,
+        paragraphs=paragraphs,
+        tables=_tables(tables or {}),
+        figures=[
+            (name, base64.b64encode(rendered(figure, "svg")).decode(), figure.get_figwidth() > WIDE_INCHES)
+            for name, figure in (figures or {}).items()
+        ],
+        details=_tables(details or {}),
+        files=files,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace(path, page)
+    return path
+
+
+def rendered(figure: Figure, format: str) -> bytes:
+    buffer = io.BytesIO()
+    # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+    with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format=format, bbox_inches="tight")
+    return buffer.getvalue()
+
+
+def cell(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "\N{EN DASH}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(cell, value))
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {cell(item)}" for key, item in value.items())
+    return str(value)
+
+
+def _tables(tables: Mapping[str, Rows]) -> list[dict[str, Any]]:
+    prepared = []
+    for title, rows in tables.items():
+        columns = list({column: None for row in rows for column in row})
+        numeric = [all(isinstance(row.get(column), Real | None) for row in rows) for column in columns]
+        cells = [[cell(row.get(column)) for column in columns] for row in rows]
+        if rows:
+            prepared.append({"title": title, "columns": columns, "numeric": numeric, "rows": cells})
+    return prepared

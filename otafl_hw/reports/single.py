@@ -1,0 +1,155 @@
+"""The report of one run."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+
+from otafl_hw.reports.page import write_page
+from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
+from otafl_hw.runs.folder import DIAGNOSTICS, read_json
+from otafl_hw.runs.record import Run, flatten
+from phy.units import EXACT_DB
+
+CURVES = {
+    "Accuracy": ("test_accuracy", {"test_accuracy": "test"}),
+    "Loss": ("Loss", {"test_loss": "test", "train_loss": "local training"}),
+    "Aggregation error": (
+        "NMSE (dB)",
+        {"uplink_nmse_db": "uplink", "predicted_nmse_db": "predicted", "downlink_nmse_db": "downlink"},
+    ),
+    "Power of the strongest transmitter": ("tx_power_dbm", {"tx_power_dbm": ""}),
+    "Effective clients": ("effective_clients", {"effective_clients": ""}),
+    "Beam design": ("objective_h", {"objective_h": ""}),
+}
+
+
+def write_run_report(run: Run) -> Path:
+    config, link = run.manifest["config"], run.manifest.get("link", {})
+    figures = {title: _curves(run, *what) for title, what in CURVES.items()}
+    figures |= {"Clients' weights": _weights(run), "Network": network_map(link)}
+    if (run.folder / DIAGNOSTICS).exists():
+        from otafl_hw.reports import signals
+
+        figures |= signals.figures(read_json(run.folder / DIAGNOSTICS))
+    summary = {
+        TITLES[key]: value * scale(key)
+        for key, value in run.summary().items()
+        if key in TITLES and value is not None
+    }
+    cautions = link_cautions(link)
+    if run.status != "finished":
+        cautions.insert(0, run.outcome())
+    return write_page(
+        run.report,
+        config["name"],
+        _introduction(run),
+        {"Summary": [summary]},
+        {title: figure for title, figure in figures.items() if figure},
+        cautions=cautions,
+        details={
+            "Events": _events(run),
+            "Link budget": link.get("link_budget", []),
+            "Radios": [{"radio": name, **flatten(facts)} for name, facts in link.get("radios", {}).items()],
+            "Config": [{"key": key, "value": _setting(value)} for key, value in flatten(config).items()],
+            "Software": [run.manifest.get("versions", {})],
+        },
+    )
+
+
+def link_cautions(link: Mapping[str, Any]) -> list[str]:
+    """What a reader must know before taking the figures for measurements. link: `describe()`'s facts."""
+    cautions = []
+    if link.get("virtual"):
+        cautions.append("The radios were virtual: these figures are simulated, not measured.")
+    radios = flatten(link.get("radios", {}))
+    if any(key.endswith("calibrated") and not value for key, value in radios.items()):
+        cautions.append("Not all radios are calibrated: powers and energies are nominal.")
+    return cautions + list(link.get("notes", []))
+
+
+def network_map(link: Mapping[str, Any]) -> Figure | None:
+    if link.get("client_positions_m") is None or link.get("ap_positions_m") is None:
+        return None
+    clients, aps = np.array(link["client_positions_m"])[:, :2], np.array(link["ap_positions_m"])[:, :2]
+    figure, axes = new_axes("x (m)", "y (m)")
+    pairs = [(clients[n], aps[ap]) for n, serving in enumerate(link.get("serving") or []) for ap in serving]
+    if pairs:
+        opacity = float(np.clip(40 / len(pairs), 0.08, 0.6))
+        lines = LineCollection(pairs, colors="grey", linewidths=0.5, alpha=opacity, label="serves")
+        lines.set_rasterized(len(pairs) > 2000)
+        axes.add_collection(lines)
+    size = float(np.clip(1500 / (len(clients) + len(aps)), 3, 30))
+    axes.scatter(aps[:, 0], aps[:, 1], s=size, marker="^", color=COLOURS[1], label="AP", zorder=2)
+    axes.scatter(clients[:, 0], clients[:, 1], s=size, color=COLOURS[0], label="client", zorder=3)
+    if len(clients) <= 30:
+        for index, position in enumerate(clients):
+            axes.annotate(str(index), position, xytext=(3, 3), textcoords="offset points", fontsize=7)
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return figure
+
+
+def _introduction(run: Run) -> list[str]:
+    config, task = run.manifest["config"], run.manifest["task"]
+    scheme = "a Python object" if "scheme" in run.manifest["objects"] else config["uplink"]["scheme"]
+    return [
+        f"Data: {task['data']} ({task['train_samples']:,} for training, {task['test_samples']:,} for "
+        f"testing), dealt {config['data']['partition']} to {len(task['client_samples'])} clients. "
+        f"Model: {config['model']['name']}, {task['parameters']:,} parameters. Uplink: {scheme}; "
+        f"downlink: {config['downlink']['scheme']}; backend: {config['backend']}; seed {config['seed']}.",
+        "NMSE is the error's energy over that of the true weighted mean, averaged over the rounds; an "
+        "error-free link has none to show. P is the largest of the clients' data powers, each averaged over "
+        "all rounds. Airtime and energy are totals over both links, pilots included.",
+    ]
+
+
+def _curves(run: Run, y: str, labels: dict[str, str]) -> Figure | None:
+    figure, axes = new_axes("round", y)
+    for key, label in labels.items():
+        records = [each for each in run.metrics if each.get(key) is not None and each[key] > EXACT_DB]
+        if records:
+            values = [record[key] * scale(key) for record in records]
+            style = ("--" if key == "predicted_nmse_db" else "-") + ("." if len(records) < 20 else "")
+            axes.plot([record["round"] for record in records], values, style, label=label)
+    if not axes.lines:
+        return None
+    low, high = axes.dataLim.intervaly
+    if y == "effective_clients":
+        axes.set_ylim(0, 1.1 * high + 0.1)
+    elif y in ("Loss", "objective_h") and high > 100 * low > 0:
+        axes.set_yscale("log")
+    elif y == "tx_power_dbm" and high - low < 2:
+        axes.set_ylim(low - 1, high + 1)
+    if len(labels) > 1:
+        axes.legend(frameon=False)
+    return figure
+
+
+def _weights(run: Run) -> Figure | None:
+    actual, intended = (np.array(run.column(key), float) for key in ("client_weights", "intended_weights"))
+    if not actual.size:
+        return None
+    figure, axes = new_axes("Client", "Weight, mean over rounds")
+    edges = np.arange(actual.shape[1] + 1) - 0.5
+    axes.stairs(actual.mean(axis=0), edges, fill=True, color=COLOURS[5], label="actual")
+    axes.stairs(intended.mean(axis=0), edges, baseline=None, color="black", label="intended")
+    axes.locator_params(axis="x", integer=True)
+    axes.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return figure
+
+
+def _events(run: Run) -> list[dict[str, Any]]:
+    rounds = defaultdict(list)
+    for record in run.metrics:
+        for note in record.get("notes", []):
+            rounds[note].append(record["round"])
+    return [{"event": note, "times": len(when), "first round": when[0]} for note, when in rounds.items()]
+
+
+def _setting(value: Any) -> Any:
+    return repr(value) if isinstance(value, float) else value

@@ -1,0 +1,58 @@
+"""What all figures and tables share: sizes, colours and the titles of quantities."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+"""Okabe and Ito's, which colour-blind readers can tell apart."""
+
+TITLES = {
+    "round": "Round",
+    "rounds": "Rounds",
+    "test_accuracy": "Test accuracy (%)",
+    "test_loss": "Test loss",
+    "train_loss": "Training loss",
+    "uplink_nmse_db": "Uplink NMSE (dB)",
+    "predicted_nmse_db": "Predicted NMSE (dB)",
+    "downlink_nmse_db": "Downlink NMSE (dB)",
+    "power_dbm": "Mean power P (dBm)",
+    "tx_power_dbm": "Transmit power (dBm)",
+    "uplink.power_dbm": "Power limit (dBm)",
+    "effective_clients": "Effective clients",
+    "objective_h": "Objective H",
+    "airtime_s": "Airtime (s)",
+    "pilot_airtime_s": "Pilots' airtime (s)",
+    "energy_mj": "Energy (mJ)",
+    "pilot_energy_mj": "Pilots' energy (mJ)",
+    "side_channel_bytes": "Side channel (bytes)",
+    "wall_s": "Wall time (s)",
+    "cdf": "Fraction of seeds",
+}
+
+
+def scale(quantity: str) -> float:
+    return 100 if quantity == "test_accuracy" else 1
+
+
+def literal(text: object) -> str:
+    """Users' text for matplotlib, which reads `$` as maths and hides labels that begin with `_`."""
+    escaped = "".join(each if each.isprintable() else " " for each in str(text)).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def label_axes(axes: Axes, x: str, y: str) -> None:
+    axes.set_xlabel(literal(TITLES.get(x, x)))
+    axes.set_ylabel(literal(TITLES.get(y, y)))
+    axes.set_prop_cycle(color=COLOURS)
+    axes.grid(alpha=0.3, linewidth=0.6)
+    axes.spines[["top", "right"]].set_visible(False)
+    if x == "round":
+        axes.locator_params(axis="x", integer=True)
+
+
+def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
+    """x, y: keys of TITLES, or titles."""
+    figure = Figure(figsize=(4.4, 3.1))
+    axes = figure.subplots()
+    label_axes(axes, x, y)
+    return figure, axes

@@ -1,0 +1,148 @@
+"""A run's files, written so that a kill at any moment leaves a state to resume from. Light to import."""
+
+import itertools
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from phy.errors import InputError
+
+FORMAT_VERSION = 1
+CONFIG = "config.yaml"
+MANIFEST = "manifest.json"
+METRICS = "metrics.jsonl"
+TIMING = "timing.jsonl"
+CHECKPOINT = "checkpoint.safetensors"
+DIAGNOSTICS = "diagnostics.json"
+REPORT = "report.html"
+LOCK = ".lock"
+PARTIAL = ".partial"
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's types. JSON has no NaN or infinity, so they become None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def replace(path: Path, content: str | bytes) -> None:
+    """Afterwards, or after a crash, `path` holds all of its old content or all of the new."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    with partial.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    replace(path, json.dumps(plain(value), indent=1) + "\n")
+
+
+def read_json(path: Path, *required: str) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged or unreadable: {error}") from error
+    if not isinstance(value, dict) or not value.keys() >= set(required):
+        raise InputError(f"{path} is damaged, or was not written by otafl")
+    if value.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError(f"{path} has format {value['format_version']}; this otafl reads {FORMAT_VERSION}")
+    return value
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} holds no run: it has no {MANIFEST}")
+    return read_json(folder / MANIFEST, "format_version", "status", "config")
+
+
+def stored_config(folder: Path) -> Path:
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} has no {CONFIG} to resume from; name the run's CONFIG as well")
+    return folder / CONFIG
+
+
+def append(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(plain(record)) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_rounds(path: Path) -> list[dict[str, Any]]:
+    """A record a round. A last line that a kill cut short is left out."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    records = []
+    for number, line in enumerate((line for line in lines if line.strip()), 1):
+        try:
+            records.append(json.loads(line))
+            if records[-1]["round"] != number:
+                raise ValueError(f"it is for round {records[-1]['round']}")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(f"{path} is damaged at record {number}: {error}") from error
+    return records
+
+
+def keep_rounds(path: Path, count: int) -> None:
+    """Drop what was written after the checkpoint of round `count`."""
+    records = read_rounds(path)
+    if len(records) < count:
+        raise InputError(f"{path} is damaged: it has {len(records)} rounds, and the checkpoint {count}")
+    replace(path, "".join(json.dumps(record) + "\n" for record in records[:count]))
+
+
+def is_unused(folder: Path) -> bool:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, not a folder")
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return all(name == LOCK or (name.startswith(".") and name.endswith(PARTIAL)) for name in names)
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:60].strip("-") or "run"
+
+
+def new_folder(name: str) -> Path:
+    """Create a folder under ./runs that no one else has."""
+    stem = f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folders = (Path("runs", stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+    while True:
+        folder = next(folders)
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"cannot create {folder}: {error.strerror}; choose one with --out") from error
+        return folder
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Create `folder` if need be, and hold its lock. The system frees the lock of a killed process."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
