@@ -56,8 +56,8 @@ class Usrp(Section):
     virtual_faults: dict[str, list[SetUpFault]] = Field(
         {}, description="Set-up faults to plant in virtual radios, such as `{ap1: [no-pps]}`."
     )
-    virtual_python: Path | None = Field(
-        None, description="An interpreter with UHD and GNU Radio, to run the virtual nodes on their bindings."
+    virtual_environment: Path | None = Field(
+        None, description="A Python environment with UHD and GNU Radio, for the virtual nodes to run in."
     )
     virtual_air: Path | None = Field(
         None, description="Start no nodes: serve the simulated air at this socket to nodes started by hand."

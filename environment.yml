@@ -1,0 +1,21 @@
+# A radio host: UHD, GNU Radio, and the few packages that `otafl node` needs. No torch, no Sionna.
+#   micromamba create -y -p ./.venv-radio -f environment.yml      (or: conda env create -p ... -f ...)
+#   .venv-radio/bin/pip install --no-deps .
+name: otafl-radio
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - uhd>=4.3
+  - gnuradio-core>=3.10
+  - gnuradio-uhd
+  - gnuradio-zeromq
+  - numpy
+  - pydantic>=2.7
+  - pyyaml
+  - pyzmq
+  - rich
+  - typer>=0.15
+  - pip
+  - pytest

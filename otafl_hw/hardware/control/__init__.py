@@ -1,0 +1,1 @@
+"""The controller: many nodes, one time, one `Air`."""

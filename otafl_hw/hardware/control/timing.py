@@ -1,0 +1,103 @@
+"""Brings radios to the lab's time, and verifies it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from otafl_hw.hardware import wire
+from otafl_hw.hardware.clock import LabClock
+from otafl_hw.hardware.control.peer import Peer
+from otafl_hw.hardware.wire import Command, Fault, Reply
+
+Ask = Callable[[Sequence[Peer], Command], dict[Peer, Reply]]
+"""The good replies. Whoever gives none is dropped."""
+
+ROUGH_S = 0.002
+"""How well the network must set a free-running clock for the first beacon to be found."""
+PROBES = 8
+
+
+class LabTime:
+    def __init__(self, rate_hz: float, clock: LabClock, ask: Ask) -> None:
+        self._rate, self._clock, self._ask = rate_hz, clock, ask
+        self._tolerance = max(2, 2e-6 * rate_hz)
+        self._origin = rate_hz * (1 - clock.now())
+        self.read_at = clock.now()
+
+    def now(self) -> int:
+        """The lab's tick, from the last reading and the time since."""
+        return round(self._origin + self._clock.now() * self._rate)
+
+    def read(self, peer: Peer) -> None:
+        if reading := self._probe(peer, 2):
+            self._origin += reading[0] - peer.offset
+        self.read_at = self._clock.now()
+
+    def _probe(self, peer: Peer, tries: int) -> tuple[int, float] | None:
+        """How far its clock is ahead of `now`, and the doubt in seconds, from the quickest round trip."""
+        readings = []
+        for _ in range(tries):
+            before = self.now()
+            if (reply := self._ask([peer], wire.Status()).get(peer)) is None or reply.now is None:
+                return None
+            after = self.now()
+            readings.append((reply.now - (before + after) // 2, (after - before) / 2 / self._rate))
+        return min(readings, key=lambda reading: reading[1])
+
+    def set_roughly(self, joining: Sequence[Peer]) -> list[Peer]:
+        """Returns those whose time is now good, as `set_on_pps` does."""
+        good = []
+        for peer in self._ask(joining, wire.SetTime(tick=self.now(), at_pps=False)):
+            if reading := self._probe(peer, PROBES):
+                peer.offset, doubt_s = reading
+                peer.facts["time"] = {"set": "over the network", "within_s": doubt_s}
+                if doubt_s <= ROUGH_S:
+                    good.append(peer)
+                else:
+                    words = f"the network sets its time only to {1e3 * doubt_s:.1f} ms, and 2 ms are needed"
+                    peer.drop(Fault(kind="time", message=f"{words}: use a wired network"))
+        return good
+
+    def set_on_pps(self, joining: Sequence[Peer], running: Sequence[Peer]) -> list[Peer]:
+        """Every step begins just after an edge, so that no order straddles one."""
+        joining = list(self._ask(joining, wire.AwaitPps()))
+        if not joining:
+            return []
+        witnesses = [*running, *joining]
+        edge = self._await_edge(witnesses)
+        if edge is not None and edge[0] in running:
+            second = round(edge[1] / self._rate) + 1
+        else:
+            second = math.ceil(self.now() / self._rate) + 1
+        joining = list(self._ask(joining, wire.SetTime(tick=round(second * self._rate), at_pps=True)))
+        # Some radios show the new time only at the edge after the one that set it.
+        self._await_edge(witnesses)
+        self._await_edge(witnesses)
+        replies = self._ask([peer for peer in witnesses if peer in running or peer in joining], wire.Status())
+        edges = {peer: reply.last_pps or 0 for peer, reply in replies.items()}
+        trusted = [tick for peer, tick in edges.items() if peer in running] or edges.values()
+        truth = min(trusted, key=lambda tick: abs(tick - (second + 1) * self._rate), default=0)
+        good = []
+        for peer in (peer for peer in joining if peer in edges):
+            error_s = (edges[peer] - truth) / self._rate
+            peer.facts["time"] = {"set": "on a PPS edge", "error_s": error_s}
+            if abs(edges[peer] - truth) <= self._tolerance:
+                good.append(peer)
+            else:
+                words = f"its time is {error_s:+.6g} s off the other radios'"
+                peer.drop(Fault(kind="time", message=f"{words}: check its PPS cable, and its host's load"))
+        return good
+
+    def _await_edge(self, witnesses: list[Peer]) -> tuple[Peer, int] | None:
+        """The first witness that sees one, and its time then. Those that see none leave the list."""
+        while witnesses:
+            if reply := self._ask(witnesses[:1], wire.AwaitPps()).get(witnesses[0]):
+                return witnesses[0], reply.last_pps or 0
+            del witnesses[0]
+        return None
+
+    def slip(self, reply: Reply) -> Fault | None:
+        """A radio that keeps step sees every PPS edge on a whole second."""
+        ticks = math.remainder(reply.last_pps or 0, self._rate)
+        if abs(ticks) <= self._tolerance:
+            return None
+        return Fault(kind="time", message=f"its time slipped by {ticks:.0f} samples: check the 10 MHz cable")

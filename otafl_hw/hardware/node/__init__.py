@@ -1,0 +1,1 @@
+"""The process that owns one radio. It imports neither torch nor Sionna."""

@@ -1,0 +1,85 @@
+"""What a node needs of UHD's Python API or of GNU Radio."""
+
+import contextlib
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from otafl_hw.hardware.wire import RadioError
+
+Way = Literal["tx", "rx"]
+
+STREAM_OPTIONS = "underflow_policy=next_burst"
+"""Without it, a B2x0 or N2x0 sends the rest of a spoiled burst."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    carrier_hz: float
+    gain_db: float
+    antenna: str
+
+
+class Driver(Protocol):
+    """One USRP. Ticks count samples at the rate that `start` returned."""
+
+    board: Any
+    """Has the calls for sources, time and motherboard sensors, which both libraries name alike."""
+    time_spec: Any
+    """The library's class for times."""
+
+    def start(self, sample_rate_hz: float) -> float:
+        """Create the streamers, once. Returns the rate that the device gave."""
+
+    def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
+        """Tune the synthesiser, with the digital mixer at rest. Returns what the device gave."""
+
+    def lo_locked(self, way: Way, channel: int) -> bool: ...
+
+    def gain_range(self, way: Way) -> tuple[float, float]: ...
+
+    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> None:
+        """Returns once the device has confirmed the whole burst."""
+
+    def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
+        """The tick of the first sample, and [channels, count] without gaps."""
+
+    def facts(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+def import_library(name: str) -> Any:
+    # Bindings that were built for another numpy only complain, and crash at the first burst.
+    with contextlib.redirect_stderr(io.StringIO()) as complaints:
+        try:
+            library = import_module(name)
+        except ImportError as error:
+            raise RadioError(
+                "no_driver", f"its Python cannot import {name} ({error}): install it as docs/lab.md shows"
+            ) from error
+    if "numpy" in complaints.getvalue().lower() and "Error" in complaints.getvalue():
+        raise RadioError("no_driver", f"its {name} was built for another numpy: install 'numpy<2' there")
+    return library
+
+
+def judge_burst(events: Iterable[str], channels: int) -> None:
+    """events: the names of a burst's async messages. An acknowledgement does not undo an error."""
+    events = list(events)
+    if "time_error" in events:
+        raise RadioError("late", "its burst reached the radio late and was dropped: raise usrp.lead_time_s")
+    if errors := sorted(set(events) - {"burst_ack"}):
+        raise RadioError(
+            "underflow",
+            f"its burst broke off ({', '.join(errors)}): lower the sample rate, or check the host and cable",
+        )
+    if len(events) < channels:
+        raise RadioError("no_ack", "the radio did not confirm its burst: check its USB or network cable")
+
+
+def overflow() -> RadioError:
+    return RadioError("overflow", "it lost samples: lower the sample rate, or check the host and cable")

@@ -1,0 +1,210 @@
+"""The driver on a GNU Radio flowgraph, which runs for as long as the radio is open.
+
+feeder -> tx_block -> usrp_sink        usrp_source -> rx_block -> collector
+                  \\\\-> tx_tap                                  \\\\-> rx_tap
+"""
+
+import math
+from queue import Empty, SimpleQueue
+from threading import Event, Lock
+from typing import Any
+
+import numpy as np
+import pmt
+from gnuradio import gr
+
+from otafl_hw.hardware.clock import NodeClock
+from otafl_hw.hardware.node.driver import STREAM_OPTIONS, Tuning, Way, import_library, judge_burst, overflow
+from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.wire import RadioError
+from otafl_hw.plugins import find
+
+LENGTH_TAG = "burst_length"
+IDLE_S = 0.05
+
+
+class Feeder(gr.sync_block):
+    """Streams each burst that is put in `bursts`, with the tags that time it."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__("feeder", None, [np.complex64] * channels)
+        self.bursts: SimpleQueue[tuple[tuple[int, float], np.ndarray]] = SimpleQueue()
+        self._rest = np.zeros((channels, 0), np.complex64)
+
+    def work(self, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> int:
+        if not self._rest.size:
+            try:
+                (seconds, fraction), self._rest = self.bursts.get(timeout=IDLE_S)
+            except Empty:
+                return 0
+            time = pmt.make_tuple(pmt.from_uint64(seconds), pmt.from_double(fraction))
+            for key, value in (("tx_time", time), (LENGTH_TAG, pmt.from_long(self._rest.shape[1]))):
+                self.add_item_tag(0, self.nitems_written(0), pmt.intern(key), value)
+        count = min(len(outputs[0]), self._rest.shape[1])
+        for output, samples in zip(outputs, self._rest, strict=True):
+            output[:count] = samples[:count]
+        self._rest = self._rest[:, count:]
+        return count
+
+
+class Collector(gr.sync_block):
+    """Gathers one capture at a time. The source tags its first sample, and the first after a gap."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__("collector", [np.complex64] * channels, None)
+        self._lock = Lock()
+        self.expect(0, 0, 1.0)
+
+    def expect(self, tick: int, count: int, rate_hz: float) -> None:
+        with self._lock:
+            self._tick, self._count, self._rate = tick, count, rate_hz
+            self.done = Event()
+            self.parts: list[np.ndarray] = []
+            self.first: int | None = None
+            self.received, self.gap = 0, False
+
+    def work(self, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> int:
+        available = len(inputs[0])
+        tags = self.get_tags_in_window(0, 0, available, pmt.intern("rx_time"))
+        times = {tag.offset - self.nitems_read(0): pmt.to_python(tag.value) for tag in tags}
+        count = min((offset for offset in times if offset), default=available)
+        with self._lock:
+            if 0 in times:
+                seconds, fraction = times[0]
+                tick = round(seconds * self._rate + fraction * self._rate)
+                if self.first is None and abs(tick - self._tick) < self._count:
+                    self.first = tick
+                self.gap |= self.first is not None and tick != self.first + self.received
+            if self.first is not None and not self.done.is_set():
+                self.parts.append(np.array([samples[:count] for samples in inputs]))
+                self.received += count
+                if self.gap or self.received >= self._count:
+                    self.done.set()
+        return count
+
+
+class Reports(gr.basic_block):
+    """Gathers the sink's async messages about one burst."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__("reports", None, None)
+        self._channels = channels
+        self.message_port_register_in(pmt.intern("in"))
+        self.set_msg_handler(pmt.intern("in"), self.note)
+        self.clear()
+
+    def clear(self) -> None:
+        self.events: list[str] = []
+        self.done = Event()
+
+    def note(self, message: Any) -> None:
+        codes = pmt.dict_ref(pmt.cdr(message), pmt.intern("event_code"), pmt.PMT_NIL)
+        self.events += [pmt.symbol_to_string(pmt.nth(index, codes)) for index in range(pmt.length(codes))]
+        if self.events.count("burst_ack") >= self._channels:
+            self.done.set()
+
+
+class GnuRadioDriver:
+    def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
+        self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
+        self.time_spec = uhd.time_spec_t
+
+        def stream(options: str) -> Any:
+            return uhd.stream_args(cpu_format="fc32", args=options, channels=list(range(channels)))
+
+        self.board = uhd.usrp_source(file.device, stream(""), False)
+        self._ends = {"rx": self.board}
+        if transmits:
+            self._ends["tx"] = uhd.usrp_sink(file.device, stream(STREAM_OPTIONS), LENGTH_TAG)
+        self._graph = gr.top_block("otafl node")
+        self._blocks: list[Any] = []
+        """A block written in Python dies with its last Python reference."""
+        self._feeder, self._collector = Feeder(channels), Collector(channels)
+        self._reports = Reports(channels)
+        self._fed = 0
+
+    def start(self, sample_rate_hz: float) -> float:
+        for end in self._ends.values():
+            end.set_samp_rate(sample_rate_hz)
+        self._connect("rx", self.board, self._collector)
+        if sink := self._ends.get("tx"):
+            self._connect("tx", self._feeder, sink)
+            self._graph.msg_connect((sink, "async_msgs"), (self._reports, "in"))
+        self._graph.start()
+        rates = [end.get_samp_rate() for end in self._ends.values()]
+        self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
+        return self._rate
+
+    def _connect(self, way: Way, source: Any, sink: Any) -> None:
+        name, tap = getattr(self._options, f"{way}_block"), getattr(self._options, f"{way}_tap")
+        for channel in range(self._channels):
+            output = source, channel
+            if name:
+                self._blocks.append(find(f"gnuradio.{way}_block", name)())
+                self._graph.connect(output, (self._blocks[-1], 0))
+                output = self._blocks[-1], 0
+            self._graph.connect(output, (sink, channel))
+            if tap and channel == 0:
+                publisher = import_library("gnuradio.zeromq").pub_sink(gr.sizeof_gr_complex, 1, tap)
+                self._graph.connect(output, (publisher, 0))
+
+    def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
+        end, request = self._ends[way], self._uhd.tune_request_t(asked.carrier_hz)
+        request.dsp_freq_policy, request.dsp_freq = self._uhd.tune_request_t.POLICY_MANUAL, 0.0
+        end.set_antenna(asked.antenna, channel)
+        end.set_center_freq(request, channel)
+        end.set_gain(asked.gain_db, channel)
+        return Tuning(end.get_center_freq(channel), end.get_gain(channel), end.get_antenna(channel))
+
+    def lo_locked(self, way: Way, channel: int) -> bool:
+        end = self._ends[way]
+        return (
+            "lo_locked" not in end.get_sensor_names(channel) or end.get_sensor("lo_locked", channel).to_bool()
+        )
+
+    def gain_range(self, way: Way) -> tuple[float, float]:
+        limits = self._ends[way].get_gain_range(0)
+        return limits.start(), limits.stop()
+
+    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> None:
+        seconds = math.floor(tick / self._rate)
+        self._reports.clear()
+        self._fed += samples.shape[1]
+        self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
+        confirmed = self._clock.wait(self._reports.done, wait_s)
+        # What is stuck in the flowgraph would go out with the next burst. This fault closes the radio.
+        if not confirmed and self._ends["tx"].nitems_read(0) != self._fed:
+            raise RadioError("device", "its burst is stuck: gnuradio.tx_block must pass every sample at once")
+        judge_burst(self._reports.events, self._channels)
+
+    def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
+        collector = self._collector
+        collector.expect(tick, count, self._rate)
+        command = self._uhd.stream_cmd_t(self._uhd.stream_mode_t.STREAM_MODE_NUM_SAMPS_AND_DONE)
+        command.num_samps = count
+        command.stream_now = False
+        command.time_spec = self.time_spec.from_ticks(tick, self._rate)
+        self.board.issue_stream_cmd(command)
+        complete = self._clock.wait(collector.done, wait_s)
+        if collector.first is None:  # The source only logs a late command.
+            raise RadioError("late", "its capture never began: raise usrp.lead_time_s")
+        if collector.gap or not complete:
+            raise overflow()
+        return collector.first, np.concatenate(collector.parts, axis=1)[:, :count]
+
+    def facts(self) -> dict[str, Any]:
+        info = self.board.get_usrp_info(0)
+        return {
+            "model": info["mboard_id"],
+            "serial": info["mboard_serial"],
+            "master_clock_hz": self.board.get_clock_rate(),
+            "uhd": self._uhd.get_version_string(),
+            "gnuradio": gr.version(),
+        }
+
+    def close(self) -> None:
+        self._graph.stop()
+        self._graph.wait()
+        self._graph.disconnect_all()
+        self._ends.clear()
+        self.board = None

@@ -1,0 +1,230 @@
+"""An open radio: locked, tuned, and ready for timed bursts. The same for both drivers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from otafl_hw.hardware.clock import NodeClock
+from otafl_hw.hardware.node.driver import Driver, Tuning, Way
+from otafl_hw.hardware.node.limits import Guard
+from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.wire import MAX_SAMPLES, Load, Open, RadioError
+
+SOURCES = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
+POLL_S = 0.05
+LOCK_WAIT_S = 5.0
+PPS_WAIT_S = 1.5
+GRACE_S = 0.5
+MIN_LEAD_S = 0.0005
+PAD_S, MIN_PAD = 100e-6, 64
+"""Zeros at both ends of a burst, and spare samples at both ends of a capture, for the transients."""
+MAX_RESIDUAL = 0.01
+"""Of the sample rate: how far the synthesiser's nearest step may lie from the carrier."""
+CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
+
+
+@dataclass(frozen=True)
+class Job:
+    """A burst or a capture that has passed every check, with its padding."""
+
+    tick: int
+    count: int
+    samples: np.ndarray | None
+
+
+class Radio:
+    def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
+        self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
+        self._time_is_set = False
+        self._tuned: dict[Way, list[Tuning]] = {}
+        self._lock_to_reference()
+        self._rate = driver.start(asked.sample_rate_hz)
+        if abs(self._rate / asked.sample_rate_hz - 1) > 1e-7:
+            raise RadioError(
+                "coerced",
+                f"it gave {self._rate:.7g} samples/s for {asked.sample_rate_hz:.7g}: choose a rate that "
+                "divides its master clock, or set master_clock_rate in its node file's `device`",
+            )
+        self._pad = max(MIN_PAD, round(PAD_S * self._rate))
+        self._tune("rx", Tuning(asked.carrier_hz, asked.rx_gain_db, file.rx_antenna))
+        if asked.tx_gain_db is not None:
+            self._tune("tx", Tuning(asked.carrier_hz, asked.tx_gain_db, file.tx_antenna))
+            for got in self._tuned["tx"]:
+                guard.check_tuning(got.carrier_hz, self._rate, got.gain_db)
+
+    def _lock_to_reference(self) -> None:
+        board, clock = self._driver.board, self._asked.clock
+        board.set_clock_source(SOURCES[clock])
+        if clock != "free":
+            board.set_time_source(SOURCES[clock])
+        sensors = board.get_mboard_sensor_names()
+        # On its own oscillator, a B2x0 reports no lock.
+        self._has_reference = clock != "free" and "ref_locked" in sensors
+        if clock == "gpsdo" and not (
+            "gps_locked" in sensors and board.get_mboard_sensor("gps_locked").to_bool()
+        ):
+            raise RadioError("unlocked", "no GPS lock: give the antenna a view of the sky, and 15 minutes")
+        if not self._poll(self._reference_locked, LOCK_WAIT_S):
+            raise RadioError(
+                "unlocked", "no lock to the 10 MHz reference: check the cable to REF IN, or set clock: free"
+            )
+
+    def _reference_locked(self) -> bool:
+        return not self._has_reference or self._driver.board.get_mboard_sensor("ref_locked").to_bool()
+
+    def _lo_locked(self, way: Way) -> bool:
+        return all(self._driver.lo_locked(way, channel) for channel in range(self._asked.antennas))
+
+    def _poll(self, condition: Callable[[], bool], wait_s: float) -> bool:
+        for _ in range(round(wait_s / POLL_S)):
+            if condition():
+                return True
+            self._clock.sleep(POLL_S)
+        return condition()
+
+    def _tune(self, way: Way, asked: Tuning) -> None:
+        self._tuned[way] = [self._driver.tune(way, channel, asked) for channel in range(self._asked.antennas)]
+        for got in self._tuned[way]:
+            if abs(got.carrier_hz - asked.carrier_hz) > MAX_RESIDUAL * self._rate:
+                raise RadioError(
+                    "coerced",
+                    f"wrong carrier: it tuned to {got.carrier_hz / 1e6:.4f} MHz for "
+                    f"{asked.carrier_hz / 1e6:.4f}: choose an ofdm.carrier_hz that it covers",
+                )
+            if abs(got.gain_db - asked.gain_db) > 1:
+                low, high = self._driver.gain_range(way)
+                raise RadioError(
+                    "coerced",
+                    f"it gave {got.gain_db:g} dB for {asked.gain_db:g}: "
+                    f"choose a {way}_gain_db from {low:g} to {high:g}",
+                )
+        if not self._poll(lambda: self._lo_locked(way), 1.0):
+            raise RadioError("unlocked", f"its {way} synthesiser does not lock: check the 10 MHz level")
+
+    def check_locks(self, way: Way = "rx") -> None:
+        if not self._reference_locked():
+            raise RadioError("unlocked", "it lost its lock to the 10 MHz reference: check the cable")
+        if not self._lo_locked(way):
+            raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
+
+    def facts(self) -> dict[str, Any]:
+        asked = self._asked
+        facts = self._driver.facts() | {
+            "driver": asked.driver,
+            "clock_source": SOURCES[asked.clock],
+            "reference_locked": self._has_reference or None,
+            "sample_rate_hz": {"asked": asked.sample_rate_hz, "got": self._rate},
+        }
+        for way, (got, *_) in self._tuned.items():
+            facts |= {
+                f"{way}_carrier_hz": {"asked": asked.carrier_hz, "got": got.carrier_hz},
+                f"{way}_gain_db": {"asked": getattr(asked, f"{way}_gain_db"), "got": got.gain_db},
+                f"{way}_gain_range_db": list(self._driver.gain_range(way)),
+                f"{way}_antenna": got.antenna,
+            }
+        return facts
+
+    def now(self) -> int:
+        return self._driver.board.get_time_now().to_ticks(self._rate)
+
+    def last_pps(self) -> int:
+        return self._driver.board.get_time_last_pps().to_ticks(self._rate)
+
+    def await_pps(self) -> None:
+        before = self.last_pps()
+        if not self._poll(lambda: self.last_pps() != before, PPS_WAIT_S):
+            raise RadioError(
+                "no_pps", f"no PPS edge in {PPS_WAIT_S} s: check the cable to PPS IN, or set clock: free"
+            )
+
+    def set_time(self, tick: int, at_pps: bool) -> None:
+        if self._time_is_set:
+            raise RadioError("out_of_order", "time is set once: open the radio again first")
+        self._time_is_set = True
+        board = self._driver.board
+        (board.set_time_next_pps if at_pps else board.set_time_now)(
+            self._driver.time_spec.from_ticks(tick, self._rate)
+        )
+
+    def prepare(self, load: Load, samples: np.ndarray) -> Job:
+        antennas = self._asked.antennas
+        if not self._time_is_set:
+            raise RadioError("out_of_order", "its time has not been set")
+        if load.way not in self._tuned:
+            raise RadioError("limit", "it was opened only to listen: give it a tx_gain_db")
+        if antennas * load.count > MAX_SAMPLES:
+            raise RadioError("oversized", f"over {MAX_SAMPLES} samples at once: lower ofdm.burst_symbols")
+        if samples.size != (expected := antennas * load.count if load.way == "tx" else 0):
+            raise RadioError("malformed", f"{samples.size} samples came where {expected} belong")
+        tick, count = load.tick - self._pad, load.count + 2 * self._pad
+        lead_s = self._lead_s(tick, count)
+        self.check_locks(load.way)
+        if load.way == "rx":
+            return Job(tick, count, None)
+        self._guard.check_samples(samples)
+        self._guard.check_airtime(self._clock.now() + lead_s, count / self._rate)
+        burst = np.zeros((antennas, count), np.complex64)
+        burst[:, self._pad : -self._pad] = samples.reshape(antennas, -1)
+        burst *= self._residual("tx", tick, count)
+        np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
+        return Job(tick, count, burst)
+
+    def _lead_s(self, tick: int, count: int) -> float:
+        lead_s = (tick - self.now()) / self._rate
+        if lead_s < MIN_LEAD_S:
+            raise RadioError(
+                "late", f"its order came {1e3 * (MIN_LEAD_S - lead_s):.1f} ms late: raise usrp.lead_time_s"
+            )
+        if (ahead_s := lead_s + count / self._rate) > self._guard.limits.max_ahead_s:
+            raise RadioError(
+                "too_far",
+                f"its order ends {ahead_s:.3g} s ahead, over its limits.max_ahead_s of "
+                f"{self._guard.limits.max_ahead_s:g}",
+            )
+        return lead_s
+
+    def _residual(self, way: Way, tick: int, count: int) -> np.ndarray:
+        """[antennas, count]: the rotation from the synthesiser's frequency to the carrier.
+
+        The device's own mixer starts again at each burst, which would make the phase depend on the start
+        time. This one runs on device time.
+        """
+        cycles = np.array([self._asked.carrier_hz - got.carrier_hz for got in self._tuned[way]]) / self._rate
+        return rotation(cycles, tick, count)
+
+    def send(self, job: Job, **labels: Any) -> None:
+        assert job.samples is not None
+        lead_s, duration_s = self._lead_s(job.tick, job.count), job.count / self._rate
+        start_s, tuned = self._clock.now() + lead_s, self._tuned["tx"][0]
+        self._guard.book(
+            start_s,
+            duration_s,
+            **labels,
+            tick=job.tick + self._pad,
+            carrier_hz=tuned.carrier_hz,
+            sample_rate_hz=self._rate,
+            gain_db=tuned.gain_db,
+        )
+        self._driver.send(job.tick, job.samples, lead_s + duration_s + GRACE_S)
+        self.check_locks("tx")
+
+    def receive(self, job: Job) -> np.ndarray:
+        wait_s = self._lead_s(job.tick, job.count) + job.count / self._rate + GRACE_S
+        first, samples = self._driver.receive(job.tick, job.count, wait_s)
+        self.check_locks("rx")
+        if abs(first - job.tick) > self._pad // 2:
+            raise RadioError("late", f"its capture began {first - job.tick} samples off its time")
+        tick, count = job.tick + self._pad, job.count - 2 * self._pad
+        samples = samples[:, tick - first : tick - first + count]
+        if (clipped := (np.abs(samples) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
+            raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: lower rx_gain_db")
+        return samples * self._residual("rx", tick, count).conj()
+
+
+def rotation(cycles: np.ndarray, tick: int, count: int) -> np.ndarray:
+    """exp(j 2 pi c t) for t = tick, tick + 1, ...; cycles: [n], a sample. Returns [n, count] complex64."""
+    turns = (cycles * tick % 1)[:, None] + cycles[:, None] * np.arange(count)
+    angles = (2 * np.pi * (turns - np.rint(turns))).astype(np.float32)
+    return (np.cos(angles) + 1j * np.sin(angles)).astype(np.complex64, copy=False)

@@ -1,0 +1,97 @@
+"""The node file, which the radio's operator writes. No message changes what it says."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from otafl_hw.config.reading import read_yaml, validate
+from otafl_hw.hardware.settings import Address, is_local
+from phy.settings import Decibels, Section
+
+
+def _ascending(band: tuple[float, float]) -> tuple[float, float]:
+    if not 0 < band[0] < band[1]:
+        raise ValueError("write a band as [lowest, highest], in Hz")
+    return band
+
+
+def _local(address: str) -> str:
+    if not is_local(address):
+        raise ValueError("a tap is not encrypted, so it stays on 127.0.0.1; reach it with `ssh -L`")
+    return address
+
+
+Band = Annotated[tuple[float, float], AfterValidator(_ascending)]
+Tap = Annotated[Address, AfterValidator(_local)]
+
+
+class Limits(Section):
+    bands_hz: list[Band] = Field([], description="Where it may transmit. With none, it only listens.")
+    max_tx_gain_db: Decibels = Field(0, description="The highest transmit gain.")
+    max_burst_s: float = Field(0.1, gt=0, le=10, description="The longest burst.")
+    max_duty_cycle: float = Field(0.5, gt=0, le=1, description="Most time on air, in any `duty_window_s`.")
+    duty_window_s: float = Field(10, gt=0, le=3600, description="The span that the duty cycle is taken over.")
+    max_ahead_s: float = Field(2, gt=0, le=60, description="A burst or capture must end within this time.")
+    lease_s: float = Field(5, ge=1, le=600, description="The node disarms after this long without a message.")
+
+    @model_validator(mode="after")
+    def _no_burst_outlives_the_lease(self) -> Self:
+        if self.max_ahead_s > self.lease_s:
+            raise ValueError("max_ahead_s must not exceed lease_s, or a burst could outlive the lease")
+        return self
+
+
+class Flowgraph(Section):
+    tx_block: str | None = Field(
+        None, description="`module:name` that makes a block, one sample out for each in, before the sink."
+    )
+    rx_block: str | None = Field(None, description="The same, after the source.")
+    tx_tap: Tap | None = Field(None, description="Publish the first antenna's bursts here, over gr-zeromq.")
+    rx_tap: Tap | None = Field(None, description="Publish the first antenna's captures here.")
+
+
+class Virtual(Section):
+    air: Path = Field(description="The experiment's `usrp.virtual_air`.")
+    name: str = Field(description="The radio that it plays: ue0, ap0, ...")
+    bindings: bool = Field(False, description="Give the UHD driver the installed UHD's own types.")
+
+
+class NodeFile(Section):
+    listen: Address = Field("tcp://127.0.0.1:5600", description="Beyond loopback, it needs `key`.")
+    key: Path | None = Field(None, description="This node's secret key file.")
+    allow: list[Path] = Field([], description="Public key files of the controllers that may connect.")
+    device: str = Field("", description="UHD's device arguments: `serial=...` or `addr=...`, and more.")
+    tx_antenna: str = Field("TX/RX", description="The port that sends.")
+    rx_antenna: str = Field("TX/RX", description="The port that listens.")
+    limits: Limits = Field(Limits(), description="What the transmitter may do.")
+    log: Path | None = Field(None, description="The emission log. Default: FILE.emissions.jsonl.")
+    gnuradio: Flowgraph = Field(Flowgraph(), description="Additions to the GNU Radio driver's flowgraph.")
+    virtual: Virtual | None = Field(None, description="Serve a virtual USRP in place of `device`.")
+
+    @model_validator(mode="after")
+    def _closed_to_strangers(self) -> Self:
+        if not is_local(self.listen) and self.key is None:
+            raise ValueError(f"to listen on {self.listen}, set `key` and `allow`; `otafl keys` makes keys")
+        if bool(self.key) != bool(self.allow):
+            raise ValueError("`key` and `allow` go together: the node's secret key, and who may connect")
+        if not self.device and self.virtual is None:
+            raise ValueError("`device` must name the radio, as `serial=...`; `uhd_find_devices` lists them")
+        return self
+
+
+def read_node_file(path: Path) -> NodeFile:
+    """Its paths are taken from the file's own folder."""
+    file = validate(NodeFile, read_yaml(path), str(path))
+
+    def beside(other: Path) -> Path:
+        return path.parent / other.expanduser()
+
+    return file.model_copy(
+        update={
+            "key": file.key and beside(file.key),
+            "allow": [beside(key) for key in file.allow],
+            "log": beside(file.log) if file.log else path.with_suffix(".emissions.jsonl"),
+            "virtual": file.virtual and file.virtual.model_copy(update={"air": beside(file.virtual.air)}),
+        }
+    )

@@ -1,0 +1,131 @@
+"""The driver on UHD's Python API."""
+
+from typing import Any
+
+import numpy as np
+
+from otafl_hw.hardware.node.driver import STREAM_OPTIONS, Tuning, Way, judge_burst, overflow
+from otafl_hw.hardware.wire import RadioError
+
+QUIET_S = 0.05
+"""After an error, this long a silence means that no more will follow."""
+
+
+class UhdDriver:
+    def __init__(self, uhd: Any, device: str, channels: int, transmits: bool) -> None:
+        self._uhd, self._channels, self._transmits = uhd, channels, transmits
+        self.board = uhd.usrp.MultiUSRP(device)
+        self.time_spec = uhd.types.TimeSpec
+        self._rx: Any = None
+        self._tx: Any = None
+
+    def start(self, sample_rate_hz: float) -> float:
+        if (available := self.board.get_rx_num_channels()) < self._channels:
+            raise RadioError("device", f"it has only {available} channels: lower network.antennas")
+        arguments = self._uhd.usrp.StreamArgs("fc32", "sc16")
+        arguments.channels = list(range(self._channels))
+        self.board.set_rx_rate(sample_rate_hz)
+        if self._transmits:
+            self.board.set_tx_rate(sample_rate_hz)
+        self._rx = self.board.get_rx_stream(arguments)
+        rates = [self.board.get_rx_rate()]
+        if self._transmits:
+            arguments.args = STREAM_OPTIONS
+            self._tx = self.board.get_tx_stream(arguments)
+            rates.append(self.board.get_tx_rate())
+        self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
+        return self._rate
+
+    def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
+        request = self._uhd.types.TuneRequest(asked.carrier_hz)
+        request.dsp_freq_policy = self._uhd.types.TuneRequestPolicy.manual
+        request.dsp_freq = 0.0
+        settings = {"antenna": asked.antenna, "freq": request, "gain": asked.gain_db}
+        for name, value in settings.items():
+            getattr(self.board, f"set_{way}_{name}")(value, channel)
+        got = {name: getattr(self.board, f"get_{way}_{name}")(channel) for name in settings}
+        return Tuning(got["freq"], got["gain"], got["antenna"])
+
+    def lo_locked(self, way: Way, channel: int) -> bool:
+        if "lo_locked" not in getattr(self.board, f"get_{way}_sensor_names")(channel):
+            return True
+        return getattr(self.board, f"get_{way}_sensor")("lo_locked", channel).to_bool()
+
+    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> None:
+        event = self._uhd.types.TXAsyncMetadata()
+        while self._tx.recv_async_msg(event, 0.0):
+            pass
+        metadata = self._uhd.types.TXMetadata()
+        metadata.has_time_spec = metadata.end_of_burst = True
+        sent = 0
+        while sent < samples.shape[1]:
+            # The rest of a burst carries its own time, or it would go at once after a late start.
+            metadata.time_spec = self.time_spec.from_ticks(tick + sent, self._rate)
+            metadata.start_of_burst = sent == 0
+            taken = self._tx.send(np.ascontiguousarray(samples[:, sent:], np.complex64), metadata, wait_s)
+            if not taken:
+                raise RadioError("device", "the radio takes no more samples: check its USB or network cable")
+            sent += taken
+        events: list[str] = []
+        while self._tx.recv_async_msg(event, wait_s):
+            events.append(event.event_code.name)
+            if events.count("burst_ack") >= self._channels:
+                wait_s = 0.0
+            elif events[-1] != "burst_ack":
+                wait_s = sent / self._rate + QUIET_S
+        judge_burst(events, self._channels)
+
+    def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
+        types = self._uhd.types
+        command = types.StreamCMD(types.StreamMode.num_done)
+        command.num_samps = count
+        command.stream_now = False
+        command.time_spec = self.time_spec.from_ticks(tick, self._rate)
+        self._rx.issue_stream_cmd(command)
+        samples = np.empty((self._channels, count), np.complex64)
+        metadata = types.RXMetadata()
+        first = received = 0
+        while received < count:
+            # A slice of `samples` is strided, and some versions of UHD would fill a copy of it.
+            part = np.empty((self._channels, count - received), np.complex64)
+            got = self._rx.recv(part, metadata, wait_s)
+            error, at = metadata.error_code.name, metadata.time_spec.to_ticks(self._rate)
+            first = first if received else at
+            if error != "none" or not got or at != first + received:
+                self._flush()
+                if error == "late":
+                    raise RadioError("late", "its capture reached the radio late: raise usrp.lead_time_s")
+                if error == "timeout":
+                    raise RadioError("device", "the radio gave no samples: check its USB or network cable")
+                raise overflow()
+            samples[:, received : received + got] = part[:, :got]
+            received += got
+        return first, samples
+
+    def _flush(self) -> None:
+        """Leave nothing of a spoiled capture for the next one."""
+        types = self._uhd.types
+        self._rx.issue_stream_cmd(types.StreamCMD(types.StreamMode.stop_cont))
+        spare, metadata = np.empty((self._channels, 65536), np.complex64), types.RXMetadata()
+        for _ in range(1000):
+            self._rx.recv(spare, metadata, QUIET_S)
+            if metadata.error_code.name == "timeout":
+                return
+        raise RadioError("device", "the radio does not stop streaming")
+
+    def facts(self) -> dict[str, Any]:
+        info = self.board.get_usrp_rx_info(0)
+        return {
+            "model": info["mboard_id"],
+            "serial": info["mboard_serial"],
+            "master_clock_hz": self.board.get_master_clock_rate(),
+            "uhd": getattr(self._uhd, "__version__", "unknown"),
+        }
+
+    def gain_range(self, way: Way) -> tuple[float, float]:
+        limits = getattr(self.board, f"get_{way}_gain_range")(0)
+        return limits.start(), limits.stop()
+
+    def close(self) -> None:
+        """UHD lets go of the device with its last reference."""
+        self._rx = self._tx = self.board = None

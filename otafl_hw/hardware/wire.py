@@ -1,0 +1,161 @@
+"""What controller and node say to each other: a JSON header, then raw samples. See docs/protocol.md."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from otafl_hw.hardware.settings import MAX_ANTENNAS, DriverName
+from phy.settings import Clock, Decibels
+
+VERSION = 1
+SAMPLE = np.dtype("<c8")
+MAX_HEADER_BYTES = 65536
+MAX_SAMPLES = 2**23
+"""In one message, over all antennas."""
+MAX_FRAME_BYTES = 2 * MAX_SAMPLES * SAMPLE.itemsize
+"""A larger frame is not even read: ZeroMQ drops the connection."""
+
+Tick = Annotated[int, Field(gt=-(2**62), lt=2**62)]
+Token = Annotated[str, Field(max_length=64)]
+
+FaultKind = Literal[
+    "malformed", "oversized", "version", "busy", "no_lease", "stale", "out_of_order",
+    "no_driver", "device", "coerced", "no_pps", "unlocked",
+    "limit", "bad_samples", "late", "too_far", "underflow", "overflow", "no_ack", "clipping",
+    "silent", "time", "mismatch",
+]  # fmt: skip
+
+
+class RadioError(Exception):
+    """A typed fault of one radio. The message says what to do."""
+
+    def __init__(self, kind: FaultKind, message: str) -> None:
+        super().__init__(message)
+        self.fault = Fault(kind=kind, message=message[:2000])
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Fault(Message):
+    kind: FaultKind
+    message: str
+
+
+class Claim(Message):
+    op: Literal["claim"] = "claim"
+    controller: Token
+
+
+class Renew(Message):
+    op: Literal["renew"] = "renew"
+
+
+class Release(Message):
+    op: Literal["release"] = "release"
+
+
+class Open(Message):
+    op: Literal["open"] = "open"
+    driver: DriverName
+    clock: Clock
+    antennas: int = Field(ge=1, le=MAX_ANTENNAS)
+    carrier_hz: float = Field(gt=0, le=1e12)
+    sample_rate_hz: float = Field(ge=1, le=1e11)
+    tx_gain_db: Decibels | None
+    rx_gain_db: Decibels
+
+
+class Status(Message):
+    op: Literal["status"] = "status"
+
+
+class AwaitPps(Message):
+    op: Literal["await_pps"] = "await_pps"
+
+
+class SetTime(Message):
+    op: Literal["set_time"] = "set_time"
+    tick: Tick
+    at_pps: bool
+
+
+class Load(Message):
+    op: Literal["load"] = "load"
+    way: Literal["tx", "rx"]
+    tick: Tick
+    count: int = Field(ge=1)
+
+
+class Fire(Message):
+    op: Literal["fire"] = "fire"
+    load: int
+
+
+Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | Load | Fire
+
+
+class Envelope(Message):
+    """The part of a header that every version keeps."""
+
+    model_config = ConfigDict(extra="ignore")
+    version: int = VERSION
+    id: int = Field(ge=0, lt=2**63)
+
+
+class Request(Envelope):
+    model_config = ConfigDict(extra="forbid")
+    session: Token = ""
+    command: Annotated[Command, Field(discriminator="op")]
+
+
+class Reply(Envelope):
+    fault: Fault | None = None
+    session: Token | None = None
+    retry_s: float | None = Field(None, ge=0, le=3600)
+    facts: dict[str, Any] | None = None
+    now: Tick | None = None
+    last_pps: Tick | None = None
+
+
+Header = TypeVar("Header", Request, Reply)
+_OBJECT = TypeAdapter(dict[str, Any])
+
+
+def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[bytes]:
+    payload = b"" if samples is None else np.asarray(samples, SAMPLE).tobytes()
+    return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), payload]
+
+
+def id_of(frames: Sequence[bytes]) -> int:
+    """The id to answer a bad message with: its own if that can be read, else 0."""
+    try:
+        return Envelope.model_validate_json(frames[0][:MAX_HEADER_BYTES]).id
+    except (ValidationError, IndexError):
+        return 0
+
+
+def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndarray]:
+    """The header, and the samples as a flat, read-only array."""
+    if len(frames) != 2:
+        raise RadioError("malformed", f"a message has 2 frames, not {len(frames)}")
+    header, payload = frames
+    if len(header) > MAX_HEADER_BYTES or len(payload) > MAX_SAMPLES * SAMPLE.itemsize:
+        raise RadioError("oversized", f"at most {MAX_HEADER_BYTES} header bytes and {MAX_SAMPLES} samples")
+    try:
+        if (version := _OBJECT.validate_json(header).get("version")) != VERSION:
+            raise RadioError(
+                "version",
+                f"protocol version {version!r:.20} met version {VERSION}: "
+                "install the same otafl-hw on the controller and on every node",
+            )
+        parsed = kind.model_validate_json(header)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RadioError("malformed", f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+    if len(payload) % SAMPLE.itemsize:
+        raise RadioError("malformed", f"{len(payload)} bytes are no whole number of complex64 samples")
+    return parsed, np.frombuffer(payload, SAMPLE)
