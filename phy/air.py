@@ -57,6 +57,9 @@ class Air(Protocol):
     def start_round(self, index: int) -> set[str]:
         """Returns the radios whose clock or phase has been reset since the last call."""
 
+    def recover(self) -> set[str]:
+        """After a fault, bring back the radios that can be. Returns those whose clock or phase was reset."""
+
     def next_tick(self) -> int:
         """The earliest tick that leaves time to prepare and load an exchange."""
 

@@ -35,6 +35,9 @@ class WaveformAir:
         self.medium.reset(index, self._first_tick)
         return set(self.levels)
 
+    def recover(self) -> set[str]:
+        return set()
+
     def next_tick(self) -> int:
         return self._next_tick
 

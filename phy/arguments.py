@@ -1,0 +1,46 @@
+"""Checks on what callers hand to a link."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy.errors import InputError
+
+
+def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
+    """Finite float32 values: [rows, d], or [d] without `rows`."""
+    try:
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
+            given = torch.stack(list(given))
+        values = given.detach() if isinstance(given, Tensor) else torch.from_numpy(np.array(given, order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name}: should be an array of real numbers ({error})") from error
+    leading = () if rows is None else (rows,)
+    if values.ndim == 0 or values.shape[:-1] != leading or not values.shape[-1]:
+        wanted = "[d]" if rows is None else f"[{rows}, d], a row for each of network.clients"
+        raise InputError(f"{name}: has shape {list(values.shape)}, but should be {wanted}")
+    if values.is_complex():
+        raise InputError(f"{name}: should be real, not complex")
+    values = values.to(device, torch.float32)
+    finite = values.isfinite().all(-1)
+    if not finite.all():
+        whose = "" if rows is None else f" from clients {torch.nonzero(~finite).flatten().tolist()}"
+        raise InputError(f"{name}: NaN or infinite values{whose}")
+    return values
+
+
+def as_weights(given: Any, clients: int) -> np.ndarray:
+    """[clients], summing to 1."""
+    if given is None:
+        return np.full(clients, 1 / clients)
+    try:
+        weights = np.array(given.tolist() if isinstance(given, Tensor) else given, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"weights: should be numbers ({error})") from error
+    if weights.shape != (clients,):
+        raise InputError(f"weights: has shape {list(weights.shape)}, but there are {clients} clients")
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise InputError("weights: should be finite, none negative, and not all zero")
+    return weights / weights.sum()

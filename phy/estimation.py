@@ -1,0 +1,79 @@
+"""Channel estimation from known statistics, with shared pilots."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from phy.settings import Csi
+
+
+def hermitian(matrices: np.ndarray) -> np.ndarray:
+    return matrices.conj().swapaxes(-1, -2)
+
+
+def trace(matrices: np.ndarray) -> np.ndarray:
+    return np.einsum("...aa->...", matrices).real
+
+
+def members_of(labels: np.ndarray) -> list[np.ndarray]:
+    """The indices that share each label, in the labels' order."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def sum_over(groups: list[np.ndarray], values: np.ndarray) -> np.ndarray:
+    return np.stack([values[members].sum(0) for members in groups])
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """hhat_nl = T_nl r_tl, where r_tl, of covariance Psi_tl, is what AP l observes of client n's group t.
+
+    mmse      a group is a pilot: r = the sum of its channels + noise, T = R Psi^-1
+    additive  a group is a client: r = h + an independent error of covariance C, T = I (the paper's eq. 9)
+    perfect   a group is a client: r = h, T = I
+    """
+
+    correlation: np.ndarray
+    """R: [clients, aps, antennas, antennas]"""
+    serve: np.ndarray
+    """[clients, aps] bool"""
+    pilot: np.ndarray
+    """[clients]"""
+    noise_mw: float
+    pilot_noise: float
+    """Noise over the pilot's energy."""
+    csi: Csi
+
+    @cached_property
+    def groups(self) -> list[np.ndarray]:
+        return members_of(self.pilot if self.csi == "mmse" else np.arange(len(self.pilot)))
+
+    @cached_property
+    def matrices(self) -> np.ndarray:
+        """T: [clients, aps, antennas, antennas]"""
+        if self.csi == "mmse":
+            return self._mmse
+        return np.broadcast_to(np.eye(self.correlation.shape[-1], dtype=complex), self.correlation.shape)
+
+    @cached_property
+    def error(self) -> np.ndarray:
+        """C = R - R Psi^-1 R: [clients, aps, antennas, antennas]"""
+        if self.csi == "perfect":
+            return np.zeros_like(self.correlation)
+        return self.correlation - self._mmse @ self.correlation
+
+    @cached_property
+    def cross(self) -> np.ndarray:
+        """E[r hhat^H] = Psi T^H: [clients, aps, antennas, antennas]"""
+        return self.correlation + self.error if self.csi == "additive" else self.correlation
+
+    @cached_property
+    def _mmse(self) -> np.ndarray:
+        matrices = np.empty_like(self.correlation)
+        noise = self.pilot_noise * np.eye(self.correlation.shape[-1])
+        for members in members_of(self.pilot):
+            shared = self.correlation[members]
+            matrices[members] = shared @ np.linalg.inv(shared.sum(0) + noise)
+        return matrices

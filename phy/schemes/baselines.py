@@ -1,0 +1,92 @@
+"""The yardsticks: no channel at all, and the field's two usual alternatives."""
+
+import numpy as np
+import torch
+
+from phy.errors import InputError
+from phy.interface import Aim, Transmission
+from phy.schemes.base import Outcome, Scheme
+from phy.transfer import Transfer
+from phy.units import from_db
+
+
+class Ideal(Scheme):
+    """The exact weighted mean, at no cost."""
+
+    linear = False
+
+    def send(self, transfer: Transfer) -> Outcome:
+        return Outcome(transfer.tensor(transfer.weights) @ transfer.symbols, mse=0.0, noise=0.0)
+
+
+class TruncatedInversion(Scheme):
+    """Each client inverts its channel, and stays silent where that fades under `cutoff` times its mean.
+
+    As published (Zhu, Wang and Huang, 2020), the receiver does not make up for the silent ones, so the mean
+    shrinks. Several antennas are first joined into one, by the clients' strongest common direction.
+    """
+
+    sounds = True
+
+    def __init__(self, cutoff: float = 0.2) -> None:
+        if not 0 <= cutoff < np.inf:
+            raise InputError("uplink.options.cutoff: should be 0 or more")
+        self.cutoff = cutoff
+
+    def send(self, transfer: Transfer) -> Outcome:
+        transfer.estimator()
+        channel, _ = transfer.sound()
+        assert transfer.strength is not None
+        relative = channel / np.sqrt(transfer.strength)[:, None]
+        beam = np.linalg.svd(relative, full_matrices=False)[2][:, 0]
+        gain = np.einsum("ba,bka->bk", beam.conj(), channel)
+        active = abs(gain) ** 2 > self.cutoff * transfer.strength
+        precoder = transfer.tensor(np.where(active, transfer.weights / np.where(active, gain, 1), 0))
+        if not transfer.power_mw(precoder).any():
+            return Outcome(torch.zeros_like(transfer.symbols[0]), np.zeros(len(transfer.clients)))
+        scale = transfer.headroom(precoder)
+        aim = Aim(transfer.tensor(beam / scale), transfer.tensor(active * transfer.weights))
+        return self.combine(transfer, transfer.transmit(scale * precoder, aim))
+
+    def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        aim = sent.burst.aim
+        assert aim is not None
+        estimate = transfer.gather(
+            sent, lambda chunk: (aim.beam[chunk.subband, :, None].conj() * chunk.received).sum(1)
+        )
+        return Outcome(estimate, aim.gains.real.mean(0).double().cpu().numpy())
+
+
+class Digital(Scheme):
+    """Clients take turns, each at its Shannon rate with MRC over all antennas, less `gap_db`.
+
+    Only the sounding goes on air. The bits are quantised, assumed to arrive, and charged at that rate.
+    """
+
+    linear = False
+
+    def __init__(self, bits: int = 32, gap_db: float = 0.0) -> None:
+        if not 1 <= bits <= 32 or not 0 <= gap_db <= 100:
+            raise InputError("uplink.options: bits should be 1 to 32, and gap_db 0 to 100")
+        self.bits, self.gap_db = bits, gap_db
+
+    def send(self, transfer: Transfer) -> Outcome:
+        route = transfer.route
+        if route.power.alpha:
+            raise InputError("uplink.alpha: `digital` has no analog scale; set uplink.power_dbm")
+        chunk = next(transfer.sounding())  # enough sub-bands for an ergodic rate
+        tone_mw = route.power.limit_mw / route.band.tones
+        missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
+        snr = (tone_mw * chunk.channel.abs().square() / (chunk.noise_mw[:, None] + tone_mw * missed)).sum(1)
+        rate = route.band.tones * np.log2(1 + snr.double().cpu().numpy() / from_db(self.gap_db)).mean(0)
+        transfer.blame(~(rate > 0), "no usable channel")
+        values = torch.view_as_real(transfer.symbols)
+        seconds = route.band.symbol_s * values[0].numel() * self.bits / rate
+        transfer.spend(float(seconds.sum()), np.full(len(rate), route.power.limit_mw), seconds)
+        if self.bits < 32:  # stochastic rounding over each client's own range
+            values = values.double()
+            low = values.amin((1, 2), keepdim=True)
+            step = (values.amax((1, 2), keepdim=True) - low).clamp(min=1e-300) / (2**self.bits - 1)
+            dither = torch.from_numpy(route.rng.random(values.shape)).to(values)
+            values = (low + step * ((values - low) / step + dither).floor()).float()
+        return Outcome(transfer.tensor(transfer.weights) @ torch.view_as_complex(values))

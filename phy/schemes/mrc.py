@@ -1,0 +1,88 @@
+"""Maximum-ratio combining: no transmit CSI, and each AP works from its own estimates."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy import mrc_design
+from phy.closed_form import predict, served_gain
+from phy.combining import Reception, apply_combiner, weigh_over_band
+from phy.estimation import Estimator
+from phy.interface import Combiner, KnownStatistics, Transmission
+from phy.schemes.base import Outcome, Scheme
+from phy.transfer import Transfer
+
+
+class PaperMrc(Scheme):
+    """Sifaou and Li's receiver: v = (1 / N) sum_n D_n hhat_n / c_n, with c_n = tr(D_n R_n).
+
+    As published, it weighs all clients alike, whatever their data sizes, and is biased by MMSE estimates.
+    """
+
+    def send(self, transfer: Transfer) -> Outcome:
+        transfer.shared_pilots = True
+        return super().send(transfer)
+
+    def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        count = len(transfer.clients)
+        estimator = transfer.estimator()
+        if estimator is None:
+            return weigh_over_band(transfer, sent, lambda seen: seen.channel, plain=np.full(count, 1 / count))
+        weights = estimator.serve / (count * transfer.scale * served_gain(estimator))[:, None]
+        return _combine(transfer, sent, estimator, Combiner(weights))
+
+
+class Mrc(Scheme):
+    """MRC with weights that give every client its due, whitening at each AP, and power control."""
+
+    def __init__(self, whiten: bool = True, power_control: bool = True) -> None:
+        self.whiten, self.power_control = whiten, power_control
+
+    def send(self, transfer: Transfer) -> Outcome:
+        estimator = choose_pilots(transfer, self.whiten)
+        if estimator is None:
+            return super().send(transfer)
+        goal = mrc_design.Goal(estimator, transfer.weights, transfer.energy, self.whiten)
+        if self.power_control and not transfer.route.power.alpha:
+            design = mrc_design.control_power(goal, transfer.budgets)
+        else:
+            design = mrc_design.design(goal, np.full(len(transfer.clients), transfer.scale**2))
+        return _combine(transfer, transfer.transmit(np.sqrt(design.powers)), estimator, design.combiner)
+
+    def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        """On a channel that may stand still, the cross terms are a bias, and are removed over the band."""
+        return weigh_over_band(transfer, sent, self._beams)
+
+    def _beams(self, seen: Reception) -> Tensor:
+        if not self.whiten:
+            return seen.channel
+        local = seen.channel.unflatten(1, (len(seen.disturbance), -1))
+        heard = torch.einsum("blan,blcn->lac", local * seen.energy, local.conj()) / len(local)
+        return seen.at_aps(torch.linalg.inv(heard + seen.disturbance), seen.channel)
+
+
+def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
+    """Share pilots as the network says, unless no receiver could then keep the clients' weights."""
+    transfer.shared_pilots = True
+    estimator = transfer.estimator()
+    if estimator is None:
+        return None
+    goal = mrc_design.Goal(estimator, transfer.weights, transfer.energy, whiten)
+    if not mrc_design.contaminated(goal, np.full(len(transfer.clients), transfer.scale**2)):
+        return estimator
+    transfer.route.ledger.note(
+        "clients that share a pilot cannot be told apart here, so each was given its own"
+    )
+    transfer.shared_pilots = False
+    return transfer.estimator()
+
+
+def _combine(transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner) -> Outcome:
+    phy, precoder = transfer.route.phy, sent.burst.precoder
+    assert isinstance(phy, KnownStatistics) and precoder is not None
+    estimate = phy.shortcut(sent, combiner)
+    if estimate is None:
+        estimate = apply_combiner(transfer, sent, combiner)
+    prediction = predict(estimator, combiner, precoder[0].real.double().cpu().numpy(), transfer.energy)
+    bias = (transfer.tensor(prediction.gains - transfer.weights) @ transfer.symbols).abs().square().mean()
+    return Outcome(estimate, prediction.gains.real, prediction.variance + float(bias), prediction.noise)

@@ -1,0 +1,93 @@
+"""What the controller believes about a radio's clock, and how a beacon measures it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import fft
+
+from phy.settings import Ofdm
+from phy.waveform.ofdm import Sync, Waveform
+
+BEACON_S = 5e-3
+"""Long enough to leave a frequency error that two soundings can resolve without aliasing."""
+SEARCH_PPM = 10
+"""The largest difference between two radios' references that a beacon is searched over."""
+SEARCH_SAMPLES = 480
+FOUND_FACTOR = 30
+
+
+@dataclass(frozen=True)
+class Track:
+    """A radio's clock and oscillator, as straight lines through their values at a reference tick."""
+
+    ofdm: Ofdm
+    tick: int = 0
+    ahead: float = 0.0
+    """The radio's ticks less the reference's."""
+    phase: float = 0.0
+    offset_hz: float = 0.0
+
+    def at(self, tick: int) -> "Track":
+        cycles = self.offset_hz * (tick - self.tick) / self.ofdm.sample_rate_hz
+        ahead = self.ahead + cycles * self.ofdm.sample_rate_hz / self.ofdm.carrier_hz
+        return replace(self, tick=tick, ahead=ahead, phase=(self.phase + 2 * np.pi * cycles) % (2 * np.pi))
+
+    def shifted(self, tick: int, samples: float, hz: float) -> "Track":
+        """Corrected from `tick` on, with no jump in phase."""
+        now = self.at(tick)
+        return replace(now, ahead=now.ahead + samples, offset_hz=now.offset_hz + hz)
+
+    def place(self, tick: int, early: int = 0) -> tuple[int, Sync]:
+        """For a burst at a reference tick: the radio's own tick, `early` samples before it, and the rest."""
+        now = self.at(tick)
+        whole = round(now.ahead)
+        return tick + whole - early, Sync(early + now.ahead - whole, now.phase, now.offset_hz)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    samples: float
+    """How late the beacon came."""
+    hz: float
+    """How much faster the listener's oscillator is."""
+    quality: float
+
+
+class Beacon:
+    def __init__(self, waveform: Waveform) -> None:
+        self._waveform = waveform
+        samples = max(BEACON_S * waveform.ofdm.sample_rate_hz, 8 * waveform.length, 2 * SEARCH_SAMPLES)
+        self.symbols = waveform.known_symbols("beacon", int(samples))
+        self._samples = waveform.modulate(self.symbols[None], Sync(0, 0, 0))[0]
+
+    def find(self, capture: np.ndarray, sync: Sync) -> Sighting | None:
+        waveform, ofdm = self._waveform, self._waveform.ofdm
+        samples, length = waveform.derotate(capture, sync), len(self._samples)
+        peak, quality = self._search(samples[:, : -length - waveform.length + SEARCH_SAMPLES])
+        if quality < FOUND_FACTOR:
+            return None
+        # With the beacon's own modulation taken off, a tone at minus the offset is left.
+        size = fft.next_fast_len(4 * length)
+        tone = (abs(fft.fft(samples[:, peak : peak + length] * self._samples.conj(), size)) ** 2).sum(0)
+        hz = -float(fft.fftfreq(size, 1 / ofdm.sample_rate_hz)[tone.argmax()])
+        # That is a fraction of a turn from the truth; the subcarriers' phases from symbol to symbol give the rest.
+        coarse = replace(sync, offset_hz=sync.offset_hz + hz)
+        grid = waveform.demodulate(waveform.derotate(capture, coarse), len(self.symbols), peak, coarse)
+        channel = grid * self.symbols.conj()
+        phases = np.angle((channel * channel.mean(1, keepdims=True).conj()).sum((0, 2)))
+        slope = np.polyfit(np.arange(len(phases)), np.unwrap(phases), 1)[0]
+        return Sighting(peak - sync.delay, hz - float(slope) / (2 * np.pi * ofdm.symbol_s), quality)
+
+    def _search(self, samples: np.ndarray) -> tuple[int, float]:
+        """Match the beacon's start over lags and frequencies. Returns the best lag, and its peak over the mean."""
+        ofdm, size = self._waveform.ofdm, fft.next_fast_len(samples.shape[1])
+        spectrum, template = fft.fft(samples, size), fft.fft(self._samples[:SEARCH_SAMPLES], size).conj()
+        step = max(1, size // (2 * SEARCH_SAMPLES))
+        reach = int(
+            np.ceil(min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1) * size / step)
+        )
+        shifted = np.stack([np.roll(template, step * shift) for shift in range(-reach, reach + 1)])
+        match = (abs(fft.ifft(spectrum[:, None] * shifted)) ** 2).sum(0)[
+            :, : samples.shape[1] - SEARCH_SAMPLES
+        ]
+        return max(1, int(match.max(0).argmax())), float(match.max() / match.mean()) if match.any() else 0.0

@@ -1,0 +1,86 @@
+"""Where pilots and data lie in a burst.
+
+    pilots 1..P  pilots P..1  two blank symbols  data  tracking  data  tracking ...
+
+Each input sends two full-band pilots alone, in mirrored order, so that all estimates refer to one instant.
+The blanks show the noise. In a tracking symbol, each input has a comb of subcarriers to itself.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+BLANKS = 2
+COMB_TONES = 4
+"""The fewest subcarriers that an input has in a tracking symbol."""
+BEAM_PILOTS = 3
+"""Pairs of pilots through a beam. These cannot be smoothed over the band, so they are repeated."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    tones: int
+    streams: int
+    """The inputs that have pilots of their own."""
+    data_symbols: int
+    tracking_period: int
+    precoded: bool
+
+    @property
+    def slots(self) -> int:
+        return BEAM_PILOTS if self.precoded else self.streams
+
+    @property
+    def blanks(self) -> slice:
+        return slice(2 * self.slots, 2 * self.slots + BLANKS)
+
+    @cached_property
+    def chirps(self) -> np.ndarray:
+        """[2, tones]: the first and second pilot. Both have low peaks, and neither looks like the other."""
+        chirp = np.exp(1j * np.pi * np.arange(self.tones) ** 2 / self.tones).astype(np.complex64)
+        return np.stack([chirp, chirp.conj()])
+
+    @cached_property
+    def combs(self) -> np.ndarray:
+        """[streams, symbols of one tracking group, tones]: each comb has the energy of a full-band pilot."""
+        symbols = -(-self.streams // (self.tones // COMB_TONES))
+        teeth = -(-self.streams // symbols)
+        stream = np.arange(self.streams)[:, None, None]
+        mask = (np.arange(symbols)[:, None] == stream // teeth) & (
+            np.arange(self.tones) % teeth == stream % teeth
+        )
+        return (mask * np.sqrt(self.tones / mask.sum((1, 2), keepdims=True)) * self.chirps[0]).astype(
+            np.complex64
+        )
+
+    @cached_property
+    def data_rows(self) -> np.ndarray:
+        symbol = np.arange(self.data_symbols)
+        return self.blanks.stop + symbol + symbol // self.tracking_period * self.combs.shape[1]
+
+    @cached_property
+    def tracking_rows(self) -> np.ndarray:
+        """[groups, symbols of one group]. The last group ends the burst."""
+        ends = np.minimum(
+            np.arange(0, self.data_symbols, self.tracking_period) + self.tracking_period, self.data_symbols
+        )
+        return self.data_rows[ends - 1, None] + 1 + np.arange(self.combs.shape[1])
+
+    @property
+    def symbols(self) -> int:
+        return self.blanks.stop + self.data_symbols + self.tracking_rows.size
+
+    def pilot_grid(self) -> np.ndarray:
+        """[streams, symbols, tones], at unit power, with the data left empty."""
+        grid = np.zeros((self.streams, self.symbols, self.tones), np.complex64)
+        slot = np.arange(self.slots)
+        grid[slot % self.streams, slot], grid[slot % self.streams, 2 * self.slots - 1 - slot] = self.chirps
+        grid[:, self.tracking_rows] = self.combs[:, None]
+        return grid
+
+    def pilot_pairs(self, grid: np.ndarray) -> np.ndarray:
+        """Least-squares estimates from the first and the second pilots: [2, outputs, streams, tones]."""
+        pairs = np.stack([grid[:, : self.slots], grid[:, self.slots : 2 * self.slots][:, ::-1]])
+        pairs = pairs * self.chirps.conj()[:, None, None]
+        return pairs.mean(2, keepdims=True) if self.precoded else pairs
