@@ -1,0 +1,114 @@
+"""Which pilot each client uses, and which APs serve it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+SWEEPS = 6
+
+
+@dataclass(frozen=True)
+class Association:
+    pilot: np.ndarray
+    """[clients]"""
+    serve: np.ndarray
+    """[clients, aps] bool"""
+
+
+def scalable(gain: np.ndarray, pilots: int, threshold: float) -> Association:
+    """Bjornson and Sanguinetti's scheme. gain: [clients, aps], and threshold: linear.
+
+    Clients join in turn, each on the pilot with the least power at its best AP, its master. An AP that is
+    nobody's master on a pilot serves that pilot's strongest client, if within `threshold` of its master.
+    """
+    master = gain.argmax(1)
+    pilot, load = np.zeros(len(gain), int), np.zeros((pilots, gain.shape[1]))
+    for client in range(len(gain)):
+        pilot[client] = client if client < pilots else load[:, master[client]].argmin()
+        load[pilot[client]] += gain[client]
+    serve = np.zeros(gain.shape, bool)
+    for index in np.unique(pilot):
+        shared = gain[pilot == index]
+        serve[pilot == index] = _serving(shared, shared, threshold)
+    return Association(pilot, serve)
+
+
+def _serving(gain: np.ndarray, claim: np.ndarray, threshold: float) -> np.ndarray:
+    """For the clients of one pilot: masters serve, and each other AP serves the best claim."""
+    mastered = np.arange(gain.shape[1]) == gain.argmax(1)[:, None]
+    best = np.arange(len(gain))[:, None] == claim.argmax(0)
+    return mastered | (best & ~mastered.any(0) & (gain >= threshold * gain.max(1, keepdims=True)))
+
+
+@dataclass(frozen=True)
+class Load:
+    """The operating point at which the error is judged, per subcarrier and over the noise."""
+
+    data: float
+    pilot: float
+    """The pilot's energy."""
+    antennas: int
+    unbiased: bool
+    """Judge by whitened, unbiased MRC, or else by the paper's."""
+
+
+def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Load) -> Association:
+    """Our scheme: from the scalable one, move clients between pilots and APs while the closed-form error falls.
+
+    An AP still serves one client a pilot, besides those that it is master of. The error is that of
+    uncorrelated antennas, where it is a sum over pilots, so a move costs two small evaluations.
+    """
+    pilot = scalable(gain, pilots, threshold).pilot
+    received = 1 + load.data * gain.sum(0)
+
+    def judge(members: np.ndarray) -> tuple[float, np.ndarray]:
+        return (
+            _best_service(gain[members], received, threshold, load) if members.any() else (0.0, members[:0])
+        )
+
+    errors = [judge(pilot == index)[0] for index in range(pilots)]
+    for _ in range(SWEEPS if pilots < len(gain) else 0):
+        moved = False
+        for client in np.argsort(gain.sum(1)):
+            home, alone = pilot[client], np.arange(len(gain)) == client
+            without = judge((pilot == home) & ~alone)[0]
+            joined = {index: judge((pilot == index) | alone)[0] for index in range(pilots) if index != home}
+            target = min(joined, key=lambda index: joined[index] - errors[index], default=None)
+            if target is not None and without + joined[target] < 0.999 * (errors[home] + errors[target]):
+                pilot[client], errors[home], errors[target], moved = target, without, joined[target], True
+        if not moved:
+            break
+    serve = np.zeros(gain.shape, bool)
+    for index in np.unique(pilot):
+        serve[pilot == index] = judge(pilot == index)[1]
+    return Association(pilot, serve)
+
+
+def _best_service(
+    gain: np.ndarray, received: np.ndarray, threshold: float, load: Load
+) -> tuple[float, np.ndarray]:
+    """The lowest error found for one pilot's clients, and the APs that give it."""
+    observed = gain.sum(0) + 1 / load.pilot
+    worth = gain**2 / (observed * received)
+    total = worth.sum(1, keepdims=True).clip(1e-300)
+    claims = [gain] if len(gain) == 1 else [gain, worth / total, worth / total / total]
+    options = [_serving(gain, claim, threshold) for claim in claims]
+    errors = [_error(gain, serve, observed, received, load) for serve in options]
+    return min(errors), options[int(np.argmin(errors))]
+
+
+def _error(
+    gain: np.ndarray, serve: np.ndarray, observed: np.ndarray, received: np.ndarray, load: Load
+) -> float:
+    """The closed-form MSE for unit weights and independent unit symbols. v_l = filter_l r_l."""
+    shapes = serve * gain / observed / (received if load.unbiased else 1)
+    if load.unbiased:
+        try:
+            weights = np.linalg.solve(load.antennas * gain @ shapes.T, np.ones(len(gain)))
+        except np.linalg.LinAlgError:
+            return np.inf
+    else:
+        weights = 1 / (load.antennas * (serve * gain).sum(1)).clip(1e-100)
+    filters = weights @ shapes
+    bias = load.antennas * gain @ filters - 1
+    return float(bias @ bias + load.antennas * (filters**2 * observed * received).sum() / load.data)

@@ -1,0 +1,115 @@
+"""Correlated Rayleigh block fading, pilots and noise, on Sionna's flat-fading blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy.interface import Burst
+from phy.streams import stream
+from sim_backend.layout import square_root
+from sim_backend.scene import Scene
+from sim_backend.seeding import channel, seeded
+
+TILE_ENTRIES = 1 << 19
+"""Channel coefficients drawn at a time. It keys the draws, so changing it changes every result."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A run of coherence blocks, numbered through the round: sub-band by sub-band, then in time."""
+
+    index: int
+    size: int
+    start: int
+    stop: int
+
+    @property
+    def part(self) -> slice:
+        """The blocks in use, within the tile."""
+        return slice(self.start - self.index * self.size, self.stop - self.index * self.size)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a burst lies on the coherence blocks."""
+
+    burst: Burst
+    first: int
+    """The coherence time in which it starts."""
+
+    @property
+    def symbols(self) -> int:
+        """Of one block."""
+        needed = -(-self.burst.size // self.burst.band.tones)
+        return min(self.burst.band.coherent_symbols or needed, needed)
+
+    @property
+    def times(self) -> int:
+        return -(-self.burst.size // (self.symbols * self.burst.band.tones)) if self.burst.size else 1
+
+    @property
+    def elements(self) -> int:
+        return self.symbols * self.burst.band.subband_tones
+
+    def tiles(self, coefficients: int) -> Iterator[Tile]:
+        band = self.burst.band
+        size = int(np.clip(TILE_ENTRIES // coefficients, 1, 2048 if band.coherent_symbols else band.subbands))
+        start, stop = self.first * band.subbands, (self.first + self.times) * band.subbands
+        for index in range(start // size, -(-stop // size)):
+            yield Tile(index, size, max(start, index * size), min(stop, (index + 1) * size))
+
+    def where(self, tile: Tile, elements: range, device: str) -> tuple[Tensor, Tensor]:
+        """Each block's sub-band [blocks], and its elements' places in the payload [blocks, elements]."""
+        band, block = self.burst.band, torch.arange(tile.start, tile.stop, device=device)[:, None]
+        element = torch.arange(elements.start, elements.stop, device=device)
+        subband = block % band.subbands
+        symbol = (block // band.subbands - self.first) * self.symbols + element // band.subband_tones
+        tone = subband * band.subband_tones + element % band.subband_tones
+        place = torch.where(tone < band.tones, symbol * band.tones + tone, self.burst.size)
+        return subband[:, 0], place.clamp(max=self.burst.size)
+
+
+def per_link(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """One matrix a link: [clients, aps, antennas, antennas] on [blocks, all antennas, clients]."""
+    return torch.einsum("nlac,blcn->blan", matrices, vectors.unflatten(1, (matrices.shape[1], -1))).flatten(
+        1, 2
+    )
+
+
+class Fading:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        network = scene.network
+        self.coefficients = network.clients * network.aps * network.antennas
+        self._generate = channel.GenerateFlatFadingChannel(
+            network.clients, network.aps * network.antennas, precision="single", device=scene.device
+        )
+        self._apply = channel.ApplyFlatFadingChannel(precision="single", device=scene.device)
+        self._awgn = channel.AWGN(precision="single", device=scene.device)
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.complex64, device=self._scene.device)
+
+    def draw(self, tile: Tile, *key: str | int) -> Tensor:
+        """h ~ CN(0, R): [blocks, all antennas, all clients]"""
+        with seeded(stream(self._scene.seed, "fading", *key, tile.index), self._scene.device):
+            return per_link(self._roots, self._generate(tile.size)[tile.part])
+
+    def add_noise(self, values: Tensor, variance: float, *key: str | int) -> Tensor:
+        with seeded(stream(self._scene.seed, *key), self._scene.device):
+            return self._awgn(values, variance)
+
+    def propagate(self, gains: Tensor, symbols: Tensor) -> Tensor:
+        """[blocks, outputs, inputs] on [blocks, elements, inputs] -> [blocks, outputs, elements]."""
+        if symbols.shape[1] < 16:
+            return self._apply(symbols, gains[:, None]).mT
+        # One block at a time, torch makes this a matrix product, where a batch would copy h for each element.
+        return torch.stack([self._apply(*block).T for block in zip(symbols, gains, strict=True)])
+
+    @cached_property
+    def _roots(self) -> Tensor:
+        return self.tensor(square_root(self._scene.layout.correlation))

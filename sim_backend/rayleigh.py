@@ -1,0 +1,271 @@
+"""The frequency-domain simulator for correlated Rayleigh fading, whose statistics the receiver knows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy.air import client_name
+from phy.combining import combiner_beams
+from phy.estimation import Estimator
+from phy.interface import UNUSABLE_GAIN, Band, Burst, Chunk, Combiner, Pilots, Size, Transmission
+from phy.settings import Direction
+from phy.streams import stream
+from phy.units import from_db, to_db
+from sim_backend import association
+from sim_backend.fading import TILE_ENTRIES, Blocks, Fading, Tile, per_link
+from sim_backend.layout import square_root
+from sim_backend.scene import Scene
+
+SOUNDING_SYMBOLS = 2
+"""Pilots that steer a transmitter, or pass through its beam, fill at least so many symbols of a sub-band."""
+
+
+@dataclass(frozen=True)
+class _Trace:
+    round: int
+    serial: int
+    blocks: Blocks
+    estimator: Estimator | None
+    """None for pilots sent through a beam."""
+
+
+class RayleighPhy:
+    def __init__(self, scene: Scene, nominal_tones: int) -> None:
+        """nominal_tones: the uplink's subcarriers, for the association and the link budget."""
+        self._scene, self._nominal_tones, self._fading = scene, nominal_tones, Fading(scene)
+        self.size = Size(scene.network.clients, scene.network.aps, scene.network.antennas)
+        self._gain = scene.layout.gain
+        self._pilots = scene.network.pilots or scene.network.clients
+        self._estimator: tuple[object, Estimator] | None = None
+        self.start_round(0)
+
+    def band(self, direction: Direction, payload: int) -> Band:
+        ofdm, channel = self._scene.ofdm, self._scene.channel
+        tones = (direction == "downlink" and ofdm.downlink_tones) or (
+            payload if ofdm.tones == "model" else ofdm.tones
+        )
+        subband_tones = min(channel.coherence_tones or tones, tones)
+        return Band(tones, subband_tones, ofdm.symbol_s, coherent_symbols=channel.coherence_symbols)
+
+    def start_round(self, index: int) -> None:
+        self._round, self._serial = index, 0
+        self._time = {"uplink": 0, "downlink": 0}
+        self._sounded: dict[str, object] = {}
+
+    def recover(self) -> None:
+        self._sounded = {}
+
+    def estimator(
+        self, clients: np.ndarray, pilots: Pilots, band: Band, direction: Direction = "uplink"
+    ) -> Estimator:
+        shared = pilots.shared and self._scene.network.pilots is not None
+        length = self._pilot_length(direction, len(clients), pilots, band)
+        key = (clients.tobytes(), pilots.power_mw, pilots.csi, shared, length, direction)
+        if self._estimator is None or self._estimator[0] != key:
+            self._estimator = None  # frees the old matrices before the new ones are made
+            chosen = self._shared if shared else self._own
+            correlation, noise_mw = self._scene.layout.correlation, self._noise_mw(direction)
+            if len(clients) < len(correlation):
+                correlation = correlation[clients]
+            antennas = self.size.antennas if direction == "downlink" else 1  # which share their radio's power
+            noise = noise_mw * antennas / (length * pilots.power_mw)
+            estimator = Estimator(
+                correlation, chosen.serve[clients], chosen.pilot[clients], noise_mw, noise, pilots.csi
+            )
+            self._estimator = (key, estimator)
+        return self._estimator[1]
+
+    def transmit(self, burst: Burst) -> Transmission:
+        direction, band, pilots = burst.direction, burst.band, burst.pilots
+        blocks = Blocks(burst, self._time[direction])
+        estimator = None if pilots.precoded else self.estimator(burst.clients, pilots, band, direction)
+        length = self._pilot_length(direction, len(burst.clients), pilots, band)
+        if pilots.precoded:
+            power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
+        else:
+            power_mw = pilots.power_mw * (len(burst.clients) if direction == "uplink" else self.size.aps)
+        sounding = (blocks.first, burst.clients.tobytes(), pilots)
+        repeats = blocks.times - (
+            self._sounded.get(direction) == sounding
+        )  # a sounding's pilots serve its data
+        elements = length * band.subbands * repeats
+        self._sounded[direction] = None if burst.size else sounding
+        self._serial += 1
+        if burst.size and band.coherent_symbols:
+            self._time[direction] += blocks.times
+        dead = burst.clients[self._gain[burst.clients].mean(1) < UNUSABLE_GAIN]
+        trace = _Trace(self._round, self._serial, blocks, estimator)
+        faults = {client_name(client): "no usable channel" for client in dead}
+        return Transmission(burst, elements / band.tones, elements * power_mw, trace, faults)
+
+    def receive(self, sent: Transmission) -> Iterator[Chunk]:
+        burst, trace, fading = sent.burst, sent.trace, self._fading
+        outputs = self.size.aps * self.size.antennas if burst.direction == "uplink" else len(burst.clients)
+        noise_mw = torch.full((outputs,), self._noise_mw(burst.direction), device=self._scene.device)
+        for tile, channel, estimate, error in self._channels(sent):
+            if not burst.size:
+                subband, where = trace.blocks.where(tile, range(0), self._scene.device)
+                yield Chunk(estimate[..., :0], estimate, error, noise_mw, subband, where)
+            for subband, where, symbols, key in self._parts(sent, tile, outputs):
+                gains = channel * burst.precoder_at(subband)
+                gains = gains if burst.direction == "uplink" else gains.sum(2, keepdim=True)
+                received = fading.add_noise(fading.propagate(gains, symbols), float(noise_mw[0]), *key)
+                yield Chunk(received, estimate, error, noise_mw, subband, where)
+
+    def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
+        burst, trace = sent.burst, sent.trace
+        assert burst.symbols is not None and burst.precoder is not None
+        if not self._scene.channel.shortcuts or len(burst.precoder) > 1:
+            return None
+        if trace.blocks.elements == 1 and not self._scene.channel.static:
+            from sim_backend.sampler import sample_sum  # loads numba
+
+            key = (self._scene.seed, "shortcut", trace.round, trace.serial)
+            return sample_sum(
+                trace.estimator, combiner, burst.precoder.T * burst.symbols, lambda tile: stream(*key, tile)
+            )
+        # Within a block, the combiner leaves one gain a client and one noise term.
+        estimates, beams_of = burst.symbols.new_zeros(burst.size + 1), combiner_beams(combiner, burst.symbols)
+        for tile, channel, estimate, _ in self._channels(sent):
+            beams = beams_of(estimate)[:, None]
+            gains, length = beams.conj() @ channel * burst.precoder, beams.norm(dim=2, keepdim=True)
+            for _, where, symbols, key in self._parts(sent, tile, 1):
+                summed = gains @ symbols.mT
+                noise = self._fading.add_noise(torch.zeros_like(summed), self._noise_mw("uplink"), *key)
+                estimates[where] = (summed + length * noise)[:, 0]
+        return estimates[:-1]
+
+    def describe(self) -> dict[str, Any]:
+        serve, noise_mw = self._shared.serve, self._noise_mw("uplink")
+        rows = [
+            {
+                "client": client_name(client),
+                "best_ap": int(gain.argmax()),
+                "best_gain_db": to_db(gain.max()),
+                "serving_aps": int(serve[client].sum()),
+                "pilot": int(self._shared.pilot[client]),
+                "noise_dbm": to_db(noise_mw),
+            }
+            for client, gain in enumerate(self._gain)
+        ]
+        if self._scene.uplink.alpha is None:
+            for row, served in zip(rows, self.size.antennas * (serve * self._gain).sum(1), strict=True):
+                row["combined_snr_db"] = to_db(self._tone_mw * served / noise_mw)
+        serving = [np.flatnonzero(aps).tolist() for aps in serve]
+        return {"serving": serving, "pilots": self._shared.pilot.tolist(), "link_budget": rows}
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        self._estimator = None
+
+    def _parts(
+        self, sent: Transmission, tile: Tile, outputs: int
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, tuple[str | int, ...]]]:
+        """A tile's data in parts of bounded size: sub-bands, places, symbols [blocks, elements, streams], key."""
+        burst, trace = sent.burst, sent.trace
+        if burst.symbols is None:
+            return
+        step = max(16, 2 * TILE_ENTRIES // (tile.size * (outputs + len(burst.symbols))))
+        for start in range(0, trace.blocks.elements, step):
+            elements = range(start, min(start + step, trace.blocks.elements))
+            subband, where = trace.blocks.where(tile, elements, self._scene.device)
+            symbols = burst.symbols.T[where.clamp(max=burst.size - 1)] * (where < burst.size)[..., None]
+            yield subband, where, symbols, ("noise", trace.round, trace.serial, tile.index, start)
+
+    def _channels(self, sent: Transmission) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor]]:
+        """For each tile: the channel [blocks, outputs, inputs], its estimate, and the error's covariance."""
+        burst, trace, fading, settings = sent.burst, sent.trace, self._fading, self._scene.channel
+        estimator, uplink = trace.estimator, burst.direction == "uplink"
+        observe = None if estimator is None else _Observer(estimator, fading)
+        for tile in trace.blocks.tiles(fading.coefficients):
+            side = "uplink" if settings.reciprocal else burst.direction
+            channel = fading.draw(tile, side, 0 if settings.static else trace.round)[..., burst.clients]
+            key = ("pilot noise", burst.direction, trace.round, tile.index)
+            if observe is None:
+                subband = trace.blocks.where(tile, range(0), self._scene.device)[0]
+                yield tile, channel.mT, *self._through_beam(sent, channel.mT, subband, (*key, trace.serial))
+            elif uplink:
+                yield tile, channel, observe(channel, tile, key), observe.error
+            else:
+                error = observe.error.diagonal(dim1=2, dim2=3).flatten(1).T[..., None, None]
+                yield tile, channel.mT, observe(channel, tile, key).mT, error
+
+    def _through_beam(
+        self, sent: Transmission, channel: Tensor, subband: Tensor, key: tuple[str | int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """Least squares on a beamformed pilot: one gain a client, and its error."""
+        burst = sent.burst
+        assert burst.precoder is not None
+        gain = (channel * burst.precoder_at(subband)).sum(2, keepdim=True)
+        boost = float((burst.pilot_beam(self.size.aps).norm() / burst.precoder.norm()).square())
+        variance = self._noise_mw("downlink") / (boost * SOUNDING_SYMBOLS * burst.band.subband_tones)
+        variance *= burst.pilots.csi != "perfect"
+        return self._fading.add_noise(gain, variance, *key), gain.new_full((1, gain.shape[1], 1, 1), variance)
+
+    def _pilot_length(self, direction: Direction, clients: int, pilots: Pilots, band: Band) -> int:
+        """In resource elements a coherence block."""
+        if pilots.shared:
+            return self._scene.network.pilots or clients
+        inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
+        return max(1 if pilots.precoded else inputs, SOUNDING_SYMBOLS * band.subband_tones)
+
+    def _noise_mw(self, direction: Direction) -> float:
+        return self._scene.noise_mw(direction, float(self._gain.sum(0).mean()))
+
+    @property
+    def _tone_mw(self) -> float:
+        return from_db(self._scene.uplink.power_dbm) / self._nominal_tones
+
+    @cached_property
+    def _shared(self) -> association.Association:
+        return self._associate(self._pilots)
+
+    @cached_property
+    def _own(self) -> association.Association:
+        return self._shared if self._pilots >= self.size.clients else self._associate(self.size.clients)
+
+    def _associate(self, pilots: int) -> association.Association:
+        network, uplink, noise_mw = self._scene.network, self._scene.uplink, self._noise_mw("uplink")
+        threshold, usable = from_db(network.threshold_db), min(pilots, network.clients)
+        if network.association == "interference":
+            boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
+            pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
+            unbiased = uplink.scheme != "paper-mrc"
+            load = association.Load(
+                self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, unbiased
+            )
+            return association.by_interference(self._gain, usable, threshold, load)
+        chosen = association.scalable(self._gain, usable, threshold)
+        return association.Association(chosen.pilot, chosen.serve | (network.association == "all"))
+
+
+class _Observer:
+    """Sends the pilots through a channel, and applies the estimator to what arrives."""
+
+    def __init__(self, estimator: Estimator, fading: Fading) -> None:
+        self._estimator, self._fading = estimator, fading
+        self.error = fading.tensor(estimator.error)
+        matrices = square_root(estimator.error) if estimator.csi == "additive" else estimator.matrices
+        self._matrices = fading.tensor(matrices)
+        self._pilot = torch.from_numpy(np.unique(estimator.pilot, return_inverse=True)[1]).to(
+            self.error.device
+        )
+
+    def __call__(self, channel: Tensor, tile: Tile, key: tuple[str | int, ...]) -> Tensor:
+        csi = self._estimator.csi
+        if csi == "perfect":
+            return channel
+        silence = channel.new_zeros(tile.size, channel.shape[1], len(self._estimator.groups))
+        noise = self._fading.add_noise(silence, self._estimator.pilot_noise if csi == "mmse" else 1.0, *key)[
+            tile.part
+        ]
+        if csi == "additive":
+            return channel + per_link(self._matrices, noise)
+        return per_link(self._matrices, noise.index_add_(2, self._pilot, channel)[..., self._pilot])
