@@ -20,9 +20,17 @@ _HOMES = {
     "beamforming_loss_bound": "phy.bounds",
     "open_link": "otafl_hw.links",
     "measure_link": "otafl_hw.measure",
+    "replay": "otafl_hw.recordings.replay",
+    "Scheme": "phy.schemes.base",
+    "Outcome": "phy.schemes.base",
+    "Transfer": "phy.transfer",
+    "check_conformance": "otafl_hw.conformance",
     "run": "otafl_hw.runs.training",
     "Run": "otafl_hw.runs.record",
     "load_run": "otafl_hw.runs.record",
+    "sweep": "otafl_hw.studies.sweeping",
+    "load_results": "otafl_hw.reports.results",
+    "report": "otafl_hw.reports.compare",
     "Scheduler": "fl.schedulers",
 }
 

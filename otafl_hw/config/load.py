@@ -36,7 +36,7 @@ def load_config(
 ) -> Config:
     """A preset or a file, with overrides such as `{"training.rounds": 10}`. Raises InputError."""
     if isinstance(source, Config):
-        data, label = source.model_dump(mode="json"), source.name
+        data, label = source.model_dump(mode="json", exclude_unset=True), source.name
     else:
         data, label = _read(_locate(source, Path.cwd()), ()), str(source)
     layer: dict[str, Any] = {}

@@ -19,7 +19,7 @@ def problems(config: Config) -> list[str]:
         found += hardware.problems(config)
     if not found and (config.backend != "usrp" or config.usrp.virtual):
         found += limits.problems(
-            config.network, config.channel, config.ofdm, config.impairments, config.sample_level
+            config.network, config.channel, config.ofdm, config.impairments, config.sample_level, config.clock
         )
     return found
 

@@ -1,0 +1,4 @@
+from otafl_hw.cli import main
+
+if __name__ == "__main__":
+    main()

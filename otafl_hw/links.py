@@ -1,0 +1,169 @@
+"""From a config to an open link, on whichever backend it names."""
+
+import inspect
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pydantic import create_model
+
+from otafl_hw import plugins
+from otafl_hw.config.load import load_config
+from otafl_hw.config.reading import validate
+from otafl_hw.config.schema import Config
+from phy.air import Air
+from phy.errors import InputError
+from phy.interface import Phy, Size
+from phy.link import Link, LinkSettings
+from phy.schemes import SCHEMES
+from phy.schemes.base import Scheme
+from phy.settings import Direction, Section
+from phy.waveform.framed import FramedPhy
+from phy.waveform.modem import Modem
+
+if TYPE_CHECKING:
+    from sim_backend.scene import Scene
+
+
+def open_link(
+    config: Config | str | PathLike[str],
+    *,
+    scheme: Scheme | None = None,
+    channel: Any = None,
+    record_dir: str | PathLike[str] | None = None,
+) -> Link:
+    """The link of a config, to use in a `with` block.
+
+    scheme and channel are your own objects, in place of `uplink.scheme` and `channel.model`.
+    With record_dir, every burst and capture is kept there as SigMF.
+    """
+    config = load_config(config)
+    if config.backend == "replay":
+        raise InputError(
+            "backend: `replay` cannot train or send, since another result would change what is sent next. "
+            "Use `otafl link`, or `replay` in Python"
+        )
+    if config.record and record_dir is None:
+        raise InputError(
+            "record: a recording needs a folder; use `otafl run`, `otafl link --out`, or record_dir="
+        )
+    if record_dir is not None and not config.sample_level:
+        raise InputError("record_dir: `backend: sionna` has no samples; use sionna-waveform or usrp")
+    check_device(config)
+    if scheme is not None:
+        config = load_config(config, {"uplink.scheme": f"object:{type(scheme).__name__}"})
+    scheme = make_scheme("uplink", scheme or config.uplink.scheme, config.uplink.options)
+    if channel is None and ":" in config.channel.model:
+        factory = plugins.find("channel.model", config.channel.model)
+        channel = plugins.build("channel.options", factory, config.channel.options)
+    elif channel is not None:  # its limits are those of any multipath model
+        config = load_config(config, {"channel.model": f"object:{type(channel).__name__}"})
+    settings = LinkSettings(
+        config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device
+    )
+    if not config.sample_level:
+        return Link(_frequency_domain(config, channel), scheme, settings, _facts(config))
+    with ExitStack() as stack:
+        air, observer = _air(config, channel), None
+        stack.callback(air.close)
+        if record_dir is not None:
+            from otafl_hw.recordings.writer import Recorder
+
+            air = recorder = Recorder(air, config, Path(record_dir), scheme.linear)
+            observer = recorder.aggregated
+        link = Link(modem_over(air, config), scheme, settings, _facts(config), observer)
+        stack.pop_all()
+        return link
+
+
+def scene_of(config: Config) -> "Scene":
+    from sim_backend.scene import Scene
+
+    return Scene(
+        config.seed,
+        config.network,
+        config.channel,
+        config.ofdm,
+        config.uplink,
+        config.downlink,
+        config.device,
+    )
+
+
+def size_of(config: Config) -> Size:
+    return Size(config.network.clients, config.network.aps, config.network.antennas)
+
+
+def modem_over(air: Air, config: Config) -> FramedPhy:
+    power_dbm: dict[Direction, float] = {
+        "uplink": config.uplink.power_dbm,
+        "downlink": config.downlink.power_dbm,
+    }
+    for name, levels in air.levels.items():
+        direction: Direction = "uplink" if name.startswith("ue") else "downlink"
+        limited = config.uplink.alpha is None if direction == "uplink" else config.downlink.scheme != "ideal"
+        if limited and power_dbm[direction] > levels.full_scale_dbm - config.ofdm.backoff_db:
+            raise InputError(
+                f"{direction}.power_dbm: {power_dbm[direction]:g} is above the full scale of {name} "
+                f"({levels.full_scale_dbm:g} dBm) less ofdm.backoff_db"
+            )
+    modem = Modem(air, size_of(config), config.ofdm, config.clock, power_dbm)
+    return FramedPhy(modem, size_of(config), config.ofdm, config.device)
+
+
+def make_scheme(section: str, given: Scheme | str, options: dict[str, Any]) -> Scheme:
+    if isinstance(given, str):
+        factory = plugins.find(f"{section}.scheme", SCHEMES.get(given, given))
+        if given in SCHEMES:
+            parameters = inspect.signature(factory).parameters.values()
+            fields: dict[str, Any] = {each.name: (each.annotation, each.default) for each in parameters}
+            options = dict(
+                validate(create_model(given, __base__=Section, **fields), options, f"{section}.options")
+            )
+        given = plugins.build(f"{section}.options", factory, options)
+    if not isinstance(given, Scheme):
+        raise InputError(f"{section}: {given!r} is not an instance of otafl_hw.Scheme")
+    return given
+
+
+def check_device(config: Config) -> None:
+    device = torch.device(config.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device: torch finds no {config.device} here")
+
+
+def _frequency_domain(config: Config, channel: Any) -> Phy:
+    if config.channel.model == "rayleigh":
+        from sim_backend.rayleigh import RayleighPhy
+
+        if config.ofdm.tones != "model":
+            return RayleighPhy(scene_of(config), config.ofdm.tones)
+        from otafl_hw.runs.parts import payload_size
+
+        return RayleighPhy(scene_of(config), -(-payload_size(config) // 2))
+    from sim_backend.channels.propagation import Propagation
+    from sim_backend.grid import GridCarrier
+
+    carrier = GridCarrier(Propagation(scene_of(config), channel), config.impairments.gap_s)
+    return FramedPhy(carrier, size_of(config), config.ofdm, config.device)
+
+
+def _air(config: Config, channel: Any) -> Air:
+    if config.backend == "sionna-waveform":
+        from sim_backend.waveform.air import WaveformAir
+
+        return WaveformAir(scene_of(config), config.impairments, config.clock, channel)
+    from otafl_hw.hardware.backend import open_air
+
+    if channel is None or not config.usrp.virtual:
+        return open_air(config)
+    from sim_backend.waveform.medium import Medium
+
+    return open_air(config, Medium(scene_of(config), config.impairments, config.clock, channel))
+
+
+def _facts(config: Config) -> dict[str, Any]:
+    simulated = config.backend != "usrp" or config.usrp.virtual
+    return {"backend": config.backend} | (scene_of(config).layout.describe() if simulated else {})

@@ -1,0 +1,1 @@
+"""SigMF recordings of what went on air, and their replay."""
