@@ -20,6 +20,14 @@ IDX_FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
+CIFAR_LAYOUTS = (
+    "data_batch_1.bin",
+    "cifar-10-batches-bin/data_batch_1.bin",
+    "data_batch_1",
+    "cifar-10-batches-py/data_batch_1",
+    "cifar-10-binary.tar.gz",
+    "cifar-10-python.tar.gz",
+)
 
 
 @dataclass(frozen=True)
@@ -91,15 +99,30 @@ def load(name: str, folder: Path | None) -> tuple[Samples, Samples]:
     if name == "mnist-5k":
         train, test = _bundled_digits()
     else:
-        folder = folder or download(source, Path(pooch.os_cache("otafl-hw")) / name)
-        train, test = _cifar(folder) if name == "cifar10" else _idx_set(source, folder)
+        paths = locate(name, folder)
+        train, test = _cifar(paths) if name == "cifar10" else _idx_set(source, paths)
     return (
         from_images(*train, source.mean, source.deviation),
         from_images(*test, source.mean, source.deviation),
     )
 
 
-def download(source: Source, folder: Path) -> Path:
+def locate(name: str, folder: Path | None) -> list[Path]:
+    """The files of a published data set, downloaded if no folder is given."""
+    source = SOURCES[name]
+    folder = folder or _download(source, Path(pooch.os_cache("otafl-hw")) / name)
+    if name == "cifar10":
+        places = (folder / each for each in CIFAR_LAYOUTS)
+        first = _first_file(places, "data_batch_1[.bin] or CIFAR-10 archive", folder)
+        return [first] if first.suffix == ".gz" else [first.with_stem(each) for each in formats.CIFAR_BATCHES]
+    folders, paths = (folder / source.torchvision_folder / "raw", folder / "raw", folder), []
+    for file in IDX_FILES:
+        spellings = (file, f"{file}.gz", file.replace("-idx", ".idx"))
+        paths.append(_first_file((at / each for at in folders for each in spellings), f"{file}[.gz]", folder))
+    return paths
+
+
+def _download(source: Source, folder: Path) -> Path:
     for name, md5 in source.downloads:
         try:
             pooch.retrieve(source.url + name, f"md5:{md5}", fname=name, path=folder)
@@ -127,17 +150,11 @@ def _first_file(candidates: Iterable[Path], wanted: str, folder: Path) -> Path:
     raise TaskError(f"data.dir: {folder} " + (f"holds no {wanted}" if folder.is_dir() else "is no folder"))
 
 
-def _idx_set(source: Source, folder: Path) -> tuple[Labelled, Labelled]:
-    places = (folder / source.torchvision_folder / "raw", folder / "raw", folder)
-
-    def read(index: int, item_shape: tuple[int, ...], count: int) -> tuple[Path, np.ndarray]:
-        name = IDX_FILES[index]
-        spellings = (name, f"{name}.gz", name.replace("-idx", ".idx"))
-        path = _first_file((place / each for place in places for each in spellings), f"{name}[.gz]", folder)
-        return path, formats.read_idx(path, item_shape, (count, source.unpacked[index]))
-
+def _idx_set(source: Source, paths: list[Path]) -> tuple[Labelled, Labelled]:
     def pair(first: int, count: int) -> Labelled:
-        (image_path, images), (label_path, labels) = read(first, (28, 28), count), read(first + 1, (), count)
+        image_path, label_path = paths[first : first + 2]
+        images = formats.read_idx(image_path, (28, 28), (count, source.unpacked[first]))
+        labels = formats.read_idx(label_path, (), (count, source.unpacked[first + 1]))
         if len(images) != len(labels):
             raise TaskError(f"{image_path} has {len(images)} images, {label_path} has {len(labels)} labels")
         return images[:, None], labels
@@ -145,19 +162,7 @@ def _idx_set(source: Source, folder: Path) -> tuple[Labelled, Labelled]:
     return pair(0, 60_000), pair(2, 10_000)
 
 
-def _cifar(folder: Path) -> tuple[Labelled, Labelled]:
-    names = (
-        "data_batch_1.bin",
-        "cifar-10-batches-bin/data_batch_1.bin",
-        "data_batch_1",
-        "cifar-10-batches-py/data_batch_1",
-        "cifar-10-binary.tar.gz",
-        "cifar-10-python.tar.gz",
-    )
-    path = _first_file((folder / name for name in names), "data_batch_1[.bin] or CIFAR-10 archive", folder)
-    if path.suffix == ".gz":
-        *train, test = formats.read_cifar_archive(path)
-    else:
-        *train, test = formats.read_cifar_folder(path.parent, path.suffix)
+def _cifar(paths: list[Path]) -> tuple[Labelled, Labelled]:
+    *train, test = formats.read_cifar_archive(paths[0]) if len(paths) == 1 else map(formats.read_cifar, paths)
     images, labels = zip(*train, strict=True)
     return (np.concatenate(images), np.concatenate(labels)), test

@@ -90,14 +90,9 @@ def _cifar_batch(content: bytes, binary: bool) -> Labelled:
     return images.reshape(len(labels), 3, 32, 32), labels
 
 
-def read_cifar_folder(folder: Path, suffix: str) -> list[Labelled]:
-    """The five training batches, then the test batch. suffix: `.bin`, or none for the Python version."""
-    batches = []
-    for name in CIFAR_BATCHES:
-        path = folder / (name + suffix)
-        with _reading(path), path.open("rb") as file:
-            batches.append(_cifar_batch(_content(file), binary=bool(suffix)))
-    return batches
+def read_cifar(path: Path) -> Labelled:
+    with _reading(path), path.open("rb") as file:
+        return _cifar_batch(_content(file), binary=path.suffix == ".bin")
 
 
 def read_cifar_archive(path: Path) -> list[Labelled]:

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from otafl_hw.reports.page import write_page
 from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
-from otafl_hw.runs.folder import DIAGNOSTICS, read_json
-from otafl_hw.runs.record import Run, flatten
+from otafl_hw.runs.folder import DIAGNOSTICS, flatten, read_json
+from otafl_hw.runs.record import Run
 from phy.units import EXACT_DB
 
 CURVES = {
@@ -96,7 +96,7 @@ def network_map(link: Mapping[str, Any]) -> Figure | None:
 
 def _introduction(run: Run) -> list[str]:
     config, task = run.manifest["config"], run.manifest["task"]
-    scheme = "a Python object" if "scheme" in run.manifest["objects"] else config["uplink"]["scheme"]
+    scheme = config["uplink"]["scheme"]
     return [
         f"Data: {task['data']} ({task['train_samples']:,} for training, {task['test_samples']:,} for "
         f"testing), dealt {config['data']['partition']} to {len(task['client_samples'])} clients. "

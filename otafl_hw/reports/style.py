@@ -26,6 +26,10 @@ TITLES = {
     "pilot_energy_mj": "Pilots' energy (mJ)",
     "side_channel_bytes": "Side channel (bytes)",
     "wall_s": "Wall time (s)",
+    "total_airtime_s": "Airtime (s)",
+    "total_energy_mj": "Energy (mJ)",
+    "total_wall_s": "Wall time (s)",
+    "gain_deviation": "Largest |client gain - 1|",
     "cdf": "Fraction of seeds",
 }
 

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,10 @@ TIMING = "timing.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 DIAGNOSTICS = "diagnostics.json"
 REPORT = "report.html"
+MEASUREMENT = "link.json"
+STUDY = "study.json"
+FAILURES = "failures.json"
+COMPARISON = "comparison.json"
 LOCK = ".lock"
 PARTIAL = ".partial"
 
@@ -36,6 +40,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def replace(path: Path, content: str | bytes) -> None:

@@ -25,9 +25,6 @@ from otafl_hw.config.schema import Config
 from phy.errors import InputError
 from phy.streams import stream
 
-OBJECT = "python:object"
-"""In a run's config, stands for a part that was handed over in Python."""
-
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
@@ -40,7 +37,7 @@ def as_input_errors() -> Iterator[None]:
 def build_task(config: Config, model: Any = None, data: Any = None, scheduler: Any = None) -> Task:
     streams = partial(stream, config.seed)
     with as_input_errors():
-        scheduler, device = _scheduler(config, scheduler), _device(config)
+        scheduler, device = _scheduler(config, scheduler), torch.device(config.device)
         train, test = _data(config, data)
         learner = _learner(config, model, train, _outputs(config, train, test), device)
         with seeded(streams("check")):
@@ -80,16 +77,7 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
     }
 
 
-def _device(config: Config) -> torch.device:
-    device = torch.device(config.device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device: {device} is not there; torch sees {torch.cuda.device_count()} GPUs")
-    return device
-
-
 def _plugin(key: str, name: str, options: dict[str, Any]) -> Any:
-    if name == OBJECT:
-        raise InputError(f"{key}: this run was given a Python object here; pass it to ota.run again")
     factory = plugins.find(key, name)
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(f"{key}: {name} must be a function or a class, not a {type(factory).__name__}")

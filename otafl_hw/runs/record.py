@@ -1,6 +1,5 @@
 """A run, as read back from its folder."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,11 +76,3 @@ def load_run(folder: str | Path) -> Run:
     manifest = read_manifest(folder)
     wall_s = [record.get("wall_s", 0.0) for record in read_rounds(folder / TIMING)]
     return Run(folder, manifest, read_rounds(folder / METRICS), wall_s)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat

@@ -19,17 +19,26 @@ from fl.errors import Diverged
 from fl.rounds import Federation, Task
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.links import open_link
+from otafl_hw.links import check_device, open_link
 from otafl_hw.runs import folder as files
 from otafl_hw.runs.checkpoint import Checkpoint
-from otafl_hw.runs.parts import OBJECT, as_input_errors, build_task, describe_task
-from otafl_hw.runs.record import Run, flatten, load_run
+from otafl_hw.runs.parts import as_input_errors, build_task, describe_task
+from otafl_hw.runs.record import Run, load_run
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 from phy.units import EXACT_DB
 
 PACKAGES = ("otafl-hw", "torch", "numpy", "scipy", "sionna-no-rt")
-MAY_CHANGE = ("training.rounds", "data.dir")
+OBJECT = "python:object"
+"""In a run's config, stands for a part that was handed over in Python."""
+PART_KEYS = {
+    "model": "model.name",
+    "data": "data.name",
+    "scheduler": "training.scheduler",
+    "scheme": "uplink.scheme",
+    "channel": "channel.model",
+}
+MAY_CHANGE = ("training.rounds", "name", "data.dir")
 """What a resumed run may change. The data may move, since its labels are checked."""
 
 
@@ -52,7 +61,9 @@ def run(
     model, data, scheduler, scheme, channel: objects to use in place of those that the config names.
     `model` is copied and left as it is. data: (train, test), each a data set or (inputs, targets).
     """
-    config = _marked(load_config(config), model=model, data=data, scheduler=scheduler)
+    config = _marked(
+        load_config(config), model=model, data=data, scheduler=scheduler, scheme=scheme, channel=channel
+    )
     manifest: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
         "status": "running",
@@ -60,7 +71,6 @@ def run(
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
         "threads": torch.get_num_threads(),
-        "objects": [name for name, part in (("scheme", scheme), ("channel", channel)) if part is not None],
         "config": config.model_dump(mode="json"),
     }
     if resume and out is None:
@@ -68,6 +78,7 @@ def run(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         _earlier_run(folder, manifest, resume)
+    check_device(config)
     task = build_task(config, model, data, scheduler)
     manifest["task"] = describe_task(config, task)
 
@@ -190,8 +201,11 @@ class _Training:
 
 def _marked(config: Config, **objects: Any) -> Config:
     """Name no built-in part where an object replaced it, or config.yaml would describe another run."""
-    keys = {"model": "model.name", "data": "data.name", "scheduler": "training.scheduler"}
-    marks = {keys[name]: OBJECT for name, part in objects.items() if part is not None}
+    marks = {PART_KEYS[name]: OBJECT for name, part in objects.items() if part is not None}
+    named = files.flatten(config.model_dump())
+    for name, key in PART_KEYS.items():
+        if named[key] == OBJECT and key not in marks:
+            raise InputError(f"{key}: this run was given a Python object; pass it to ota.run as `{name}=`")
     return load_config(config, marks) if marks else config
 
 
@@ -202,8 +216,8 @@ def _earlier_run(folder: Path, manifest: dict[str, Any], resume: bool) -> dict[s
     if not resume:
         raise InputError(f"{folder} is not empty; choose another folder, or continue its run with --resume")
     earlier = files.read_manifest(folder)
-    sections = [key for key in ("config", "objects", "task") if key in manifest]
-    old, new = (flatten({key: each.get(key) for key in sections}) for each in (earlier, manifest))
+    sections = [key for key in ("config", "task") if key in manifest]
+    old, new = (files.flatten({key: each.get(key) for key in sections}) for each in (earlier, manifest))
     changes = [
         f"  {key.removeprefix('config.')} was {old.get(key)!r:.80}, and is now {new.get(key)!r:.80}"
         for key in old | new

@@ -1,0 +1,186 @@
+"""Figures that compare runs: curves, one figure against another, and distributions over seeds."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.statistics import Key, finished, grouped, interval, shortfall
+from otafl_hw.reports.style import COLOURS, TITLES, label_axes, literal, scale
+from otafl_hw.studies.settings import PROGRESS, Chart
+
+POWER_AXES = ("uplink.power_dbm", "uplink.alpha")
+DASHES = ("-", "--", "-.", ":")
+MARKERS = "os^Dv"
+MAX_LINES = len(COLOURS) * len(DASHES)
+"""More than these could not be told apart."""
+MAX_PANELS = 24
+
+
+def usual_charts(results: Results) -> Iterator[Chart]:
+    entries = results.entries
+    quality = (
+        "test_accuracy" if any(e.summary.get("test_accuracy") is not None for e in entries) else "test_loss"
+    )
+    yield from (Chart(x=x, y=quality) for x in PROGRESS)
+    yield Chart(y="uplink_nmse_db")
+    yield Chart(x="power_dbm", y="uplink_nmse_db")
+    if max(map(len, grouped(entries).values())) > 1:
+        yield from (Chart(x=x, y="cdf") for x in ("uplink_nmse_db", quality))
+
+
+def chart_title(chart: Chart) -> str:
+    x, y = (TITLES.get(key, key).partition(" (")[0] for key in (chart.x, chart.y))
+    against = x[0].lower() + x[1:] if chart.x in TITLES else x
+    return chart.title or (f"{x}: distribution over seeds" if chart.y == "cdf" else f"{y} against {against}")
+
+
+def _joined(chart: Chart, results: Results) -> tuple[str, ...]:
+    """The axes along which a line runs."""
+    if chart.y == "cdf" or chart.x in PROGRESS:
+        return ()
+    if chart.x in results.axes:
+        return (chart.x,)
+    return (chart.along,) if chart.along else POWER_AXES
+
+
+def too_crowded(chart: Chart, results: Results) -> bool:
+    lines = grouped(results.entries, (chart.panels, *_joined(chart, results)))
+    return len(lines) > MAX_LINES or len(_panels(chart, results)) > MAX_PANELS
+
+
+def _panels(chart: Chart, results: Results) -> dict[Any, list[Entry]]:
+    panels = defaultdict(list)
+    for entry in results.entries:
+        panels[entry.labels.get(chart.panels or "")].append(entry)
+    return panels
+
+
+def draw(chart: Chart, results: Results) -> Figure | None:
+    """None if no run has the chart's quantities."""
+    panels, ignored = _panels(chart, results), (chart.panels, *_joined(chart, results))
+    series = grouped(results.entries, ignored)
+    styles, names = _styles(list(series)), _names(list(series))
+    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(0.6 + 3.8 * columns, 3.1 * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
+    handles = {}
+    for axes, (value, entries) in zip(grid, panels.items(), strict=False):
+        label_axes(axes, chart.x, chart.y)
+        if chart.panels:
+            axes.set_title(literal(_name(chart.panels, value)), fontsize=10)
+        plot = _distribution if chart.y == "cdf" else _curve if chart.x in PROGRESS else _points
+        for key, members in grouped(entries, ignored).items():
+            if handle := plot(axes, chart, members, styles[key]):
+                handles[key] = handle
+        if _spans_decades(axes, chart.x):
+            axes.set_xscale("log")
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    if not handles:
+        return None
+    labels = [
+        names[key] + (f" ({missing})" if (missing := shortfall(series[key])) else "") for key in handles
+    ]
+    if any(labels):
+        across = max(1, min(len(labels), 62 * columns // (max(map(len, labels)) + 8)))
+        # Below the figure's box, so that a long legend does not squeeze the axes; saving widens the box.
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": across}
+        figure.legend(list(handles.values()), map(literal, labels), frameon=False, fontsize=8.5, **place)
+    return figure
+
+
+def _spans_decades(axes: Axes, x: str) -> bool:
+    if x == "uplink.alpha":
+        return 0 < 30 * axes.dataLim.x0 < axes.dataLim.x1
+    ends = [np.asarray(line.get_xdata())[-1] for line in axes.lines]
+    return x in ("total_airtime_s", "total_energy_mj") and bool(ends) and max(ends) > 30 * min(ends)
+
+
+def _name(axis: str, value: object) -> str:
+    speaks_for_itself = isinstance(value, str) and value not in ("null", "true", "false")
+    if speaks_for_itself and ("." not in axis or axis in ("uplink.scheme", "beams.design", "data.partition")):
+        return str(value)
+    return f"{value} dBm" if axis == "uplink.power_dbm" else f"{axis}={value}"
+
+
+def _varying(keys: list[Key]) -> dict[str, list[object]]:
+    axes = {axis: None for key in keys for axis, _ in key}
+    values = {axis: list({dict(key).get(axis): None for key in keys}) for axis in axes}
+    return {axis: each for axis, each in values.items() if len(each) > 1}
+
+
+def _names(keys: list[Key]) -> dict[Key, str]:
+    shown = _varying(keys)
+    return {key: ", ".join(_name(*item) for item in key if item[0] in shown or not shown) for key in keys}
+
+
+def _styles(keys: list[Key]) -> dict[Key, dict[str, str]]:
+    """With two axes, the one with more values picks the colour and the other the dashes."""
+    axes = sorted(_varying(keys).items(), key=lambda item: -len(item[1]))
+    crossed = len(axes) == 2 and len(axes[0][1]) <= len(COLOURS) and len(axes[1][1]) <= len(DASHES)
+    styles = {}
+    for index, key in enumerate(keys):
+        dash, colour = divmod(index, len(COLOURS))
+        if crossed:
+            colour, dash = (values.index(dict(key).get(axis)) for axis, values in axes)
+        marker = MARKERS[(colour + dash) % len(MARKERS)]
+        styles[key] = {"color": COLOURS[colour], "linestyle": DASHES[dash], "marker": marker}
+    return styles
+
+
+def _bounded(quantity: str, values: np.ndarray) -> np.ndarray:
+    return values.clip(0, 100) if quantity == "test_accuracy" else values
+
+
+def _curve(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
+    """Over the finished runs; if there is none, over the rounds that all the others reached."""
+    entries = finished(entries) or [entry for entry in entries if entry.rounds]
+    points = [
+        (np.mean([each[chart.x] for each in records]), *interval([each[chart.y] for each in records]))
+        for records in zip(*(entry.rounds for entry in entries), strict=False)
+        if all(each.get(chart.y) is not None for each in records)
+    ]
+    if not points or not points[-1][0]:
+        return None
+    x, mean, half = np.array(points).T * [[1], [scale(chart.y)], [scale(chart.y)]]
+    band = _bounded(chart.y, np.array([mean - half, mean + half]))
+    axes.fill_between(x, band[0], band[1], color=style["color"], alpha=0.12, linewidth=0)
+    return axes.plot(x, mean, markevery=max(1, len(x) // 8), markersize=3.5, linewidth=1.3, **style)[0]
+
+
+def _points(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
+    points = []
+    for members in grouped(finished(entries)).values():
+        pairs = [((each.summary | each.labels).get(chart.x), each.summary.get(chart.y)) for each in members]
+        pairs = [pair for pair in pairs if None not in pair]
+        if pairs:
+            xs, ys = zip(*pairs, strict=True)
+            x = xs[0] if chart.x in members[0].labels else np.mean(xs) * scale(chart.x)
+            points.append((x, *(value * scale(chart.y) for value in interval(ys))))
+    if not points:
+        return None
+    named = any(isinstance(point[0], str) for point in points)
+    x, means, halves = zip(*(points if named else sorted(points)), strict=True)
+    mean, half = np.array(means), np.array(halves)
+    bars = np.abs(_bounded(chart.y, np.array([mean - half, mean + half])) - mean)
+    style = style | ({"linestyle": "none"} if named else {})
+    positions = [literal(each) for each in x] if named else x
+    axes.errorbar(positions, mean, bars, fmt="none", ecolor=style["color"], elinewidth=0.8, alpha=0.6)
+    return axes.plot(positions, mean, markersize=4, linewidth=1.3, **style)[0]
+
+
+def _distribution(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
+    values = [
+        x * scale(chart.x) for each in finished(entries) if (x := each.summary.get(chart.x)) is not None
+    ]
+    return (
+        axes.ecdf(values, linewidth=1.3, color=style["color"], linestyle=style["linestyle"])
+        if values
+        else None
+    )

@@ -1,0 +1,35 @@
+"""Pooling over seeds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+from otafl_hw.reports.results import Entry
+
+Key = tuple[tuple[str, object], ...]
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% Student interval; NaN for a single value."""
+    count = len(values)
+    half = stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / count**0.5 if count > 1 else np.nan
+    return float(np.mean(values)), float(half)
+
+
+def grouped(entries: Iterable[Entry], ignoring: Collection[str | None] = ()) -> dict[Key, list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[tuple(item for item in entry.labels.items() if item[0] not in ignoring)].append(entry)
+    return groups
+
+
+def finished(entries: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.status == "finished"]
+
+
+def shortfall(entries: Sequence[Entry]) -> str:
+    """Such as `2 of 5 diverged`; empty if all finished."""
+    counts = Counter(entry.status for entry in entries if entry.status != "finished")
+    return ", ".join(f"{count} of {len(entries)} {status}" for status, count in counts.items())

@@ -1,0 +1,88 @@
+"""The summary over seeds, for the page, for spreadsheets and for LaTeX."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from otafl_hw.reports.results import Results
+from otafl_hw.reports.statistics import finished, grouped, interval, shortfall
+from otafl_hw.reports.style import TITLES, scale
+
+FORMATS = {
+    "test_accuracy": ".2f",
+    "test_loss": ".3g",
+    "uplink_nmse_db": ".2f",
+    "predicted_nmse_db": ".2f",
+    "downlink_nmse_db": ".2f",
+    "gain_deviation": ".3f",
+    "power_dbm": ".2f",
+    "effective_clients": ".1f",
+    "airtime_s": ".3g",
+    "energy_mj": ".3g",
+    "wall_s": ".1f",
+}
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "\n": " ", "\r": " "}
+    | {"±": r"$\pm$"}
+)
+
+
+def summary(results: Results) -> list[dict[str, Any]]:
+    """A row a case: the mean of each metric over the finished runs, and its 95% half-width as `_ci95`."""
+    rows = []
+    for key, entries in grouped(results.entries).items():
+        done = finished(entries)
+        row = dict.fromkeys(results.axes, "") | dict(key)
+        row |= {"on": entries[0].on, "runs": len(done), "left_out": shortfall(entries)}
+        for metric in FORMATS:
+            if values := [each.summary[metric] for each in done if each.summary.get(metric) is not None]:
+                row[metric], row[f"{metric}_ci95"] = interval(values)
+        rows.append(row)
+    return rows
+
+
+def in_words(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """`summary`'s rows with titles, and with each metric as `mean ± half-width`."""
+    labels = [key for key in rows[0] if key.removesuffix("_ci95") not in FORMATS]
+    labels = [key for key in labels if key != "left_out" or any(row[key] for row in rows)]
+    metrics = [key for key in FORMATS if any(key in row for row in rows)]
+    titles = {"on": "On", "runs": "Runs", "left_out": "Left out"}
+    return [
+        {titles.get(key, key): str(row[key]) for key in labels}
+        | {TITLES[key]: _with_interval(row, key) for key in metrics}
+        for row in rows
+    ]
+
+
+def _with_interval(row: dict[str, Any], metric: str) -> str:
+    values = [row[key] for key in (metric, f"{metric}_ci95") if not math.isnan(row.get(key, math.nan))]
+    texts = [format(value * scale(metric), FORMATS[metric]) for value in values]
+    texts = [f"{float(text):.0f}" if "e+0" in text else text for text in texts]
+    return "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}".join(texts)
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+
+    def guarded(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    frame = frame.rename(columns=guarded)
+    for column in frame.select_dtypes(exclude="number"):
+        frame[column] = frame[column].map(guarded)
+    return frame.to_csv(index=False, lineterminator="\r\n")
+
+
+def as_latex(rows: list[dict[str, str]]) -> str:
+    def line(cells: Any) -> str:
+        escaped = (cell.translate(_LATEX).replace("\N{NO-BREAK SPACE}", "~") for cell in cells)
+        return " & ".join(f"$-${cell[1:]}" if cell.startswith("-") else cell for cell in escaped) + r" \\"
+
+    alignment = "".join("r" if title in TITLES.values() else "l" for title in rows[0])
+    body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]
+    head = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+    return "\n".join([*head, *body, r"\bottomrule", r"\end{tabular}", ""])

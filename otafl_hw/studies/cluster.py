@@ -1,0 +1,116 @@
+"""Where a study's runs go: worker processes on this machine, or the workers of a running Dask scheduler."""
+
+import logging
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, Future, KilledWorker, LocalCluster, as_completed
+
+from otafl_hw.config.load import dump_config
+from otafl_hw.runs import folder as files
+from otafl_hw.studies.inputs import Luggage, perform_from_luggage
+from otafl_hw.studies.jobs import Job, Outcome, perform
+from phy.errors import InputError, LinkError
+
+CONNECT_TIMEOUT_S = 10
+Finished = Generator[tuple[Job, str | None], None, None]
+"""Each job as it ends, with its error if it failed."""
+
+
+def local_workers(asked: int | None, threads: int) -> int:
+    """As many as were asked for, but no more than the cores can take."""
+    most = max(1, CPU_COUNT // threads)
+    return min(asked or most, most)
+
+
+def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
+    """The workers write to `runs` themselves, so that a stopped run resumes at its last round."""
+    with ExitStack() as stack:
+        stack.callback(_restore_environment, dict(os.environ))  # Dask sets its workers' variables in ours
+        stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
+        cluster = LocalCluster(
+            n_workers=min(workers, len(jobs)),
+            threads_per_worker=1,
+            memory_limit=0,
+            local_directory=stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")),
+            silence_logs=logging.CRITICAL,
+            host="127.0.0.1",
+            security=True,  # a throw-away certificate: without it, any user of this machine could send code
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        )
+        client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
+        futures = {
+            client.submit(perform, job, runs / job.id, key=job.id, priority=-index): job
+            for index, job in enumerate(jobs)
+        }
+        for job, outcome in _outcomes(client, futures):
+            yield job, outcome.error
+
+
+def run_remotely(jobs: list[Job], runs: Path, address: str) -> Finished:
+    try:
+        client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"--scheduler: no Dask scheduler at {address}: {error}") from error
+    name = f"otafl-{uuid.uuid4().hex}"
+    with client:
+        client.register_plugin(Luggage(name, (job.config for job in jobs), jobs[0].trials is None))
+        try:
+            futures = {
+                client.submit(perform_from_luggage, job, name, key=f"{name}-{job.id}", priority=-index): job
+                for index, job in enumerate(jobs)
+            }
+            for job, outcome in _outcomes(client, futures):
+                if outcome.files:
+                    _store(job, outcome.files, runs / job.id)
+                yield job, outcome.error
+        finally:
+            if client.status == "running":
+                client.unregister_worker_plugin(name)
+
+
+def _outcomes(client: Client, futures: dict[Future, Job]) -> Iterator[tuple[Job, Outcome]]:
+    """Dask itself gives a dead worker's run to another, up to three times."""
+    for future in as_completed(futures, loop=client.loop):
+        job = futures.pop(future)
+        if future.cancelled():
+            raise LinkError("the Dask scheduler has gone; the same command continues the study")
+        try:
+            outcome = future.result()
+        except KilledWorker as error:
+            outcome = Outcome(f"{error.allowed_failures + 1} workers died in this run; out of memory?", {})
+        except Exception as error:  # as from a worker on which otafl-hw is not installed
+            outcome = Outcome(f"{type(error).__name__}: {error}", {})
+        future.release()
+        yield job, outcome
+
+
+def _store(job: Job, contents: dict[str, bytes], folder: Path) -> None:
+    """The folder appears whole, and its config names this machine's files, not the worker's."""
+    partial = folder.with_name(f".{folder.name}{files.PARTIAL}")
+    shutil.rmtree(partial, ignore_errors=True)
+    for name, content in contents.items():
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        files.replace(partial / name, content)
+    if files.CONFIG in contents:
+        files.replace(partial / files.CONFIG, dump_config(job.config))
+    if files.MANIFEST in contents:
+        manifest = files.read_manifest(partial) | {"config": job.config.model_dump(mode="json")}
+        files.write_json(partial / files.MANIFEST, manifest)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)

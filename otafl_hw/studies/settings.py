@@ -1,0 +1,59 @@
+"""The study file. Light to import."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from phy.settings import Section
+
+PROGRESS = ("round", "total_airtime_s", "total_energy_mj", "total_wall_s")
+"""What a curve can be drawn against."""
+LINK_METRICS = ("uplink_nmse_db", "predicted_nmse_db", "downlink_nmse_db", "power_dbm", "gain_deviation")
+_TRAINING = ("test_accuracy", "test_loss", *LINK_METRICS[:3], "effective_clients", "airtime_s", "energy_mj")
+RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
+ROUND_METRICS = (*_TRAINING, "train_loss", "tx_power_dbm", "objective_h", "wall_s")
+
+Overrides = dict[str, Any]
+Values = Annotated[list[Any], Field(min_length=1)]
+Cases = Annotated[dict[str | int | float, Overrides | None], Field(min_length=1)]
+Seeds = (
+    Annotated[int, Field(ge=1, le=100_000)]
+    | Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)]
+)
+
+
+class Chart(Section):
+    x: str = Field("round", description=f"{', '.join(PROGRESS)}; an axis of `vary`; or a run's metric.")
+    y: str = Field("test_accuracy", description="A metric, or `cdf` for the distribution of x over seeds.")
+    panels: str | None = Field(None, description="An axis of `vary`: one panel for each of its values.")
+    along: str | None = Field(
+        None, description="If x is a metric, the axis whose values a line joins. Default: power or alpha."
+    )
+    title: str | None = Field(None, max_length=200, description="On the page; not in the PDF.")
+
+
+class Quick(Section):
+    """What `--quick` changes."""
+
+    set: Overrides = Field({}, description="Applied after the study's `set`.")
+    vary: dict[str, Values | Cases] = Field({}, description="Replaces the axes of the same names.")
+    seeds: Seeds | None = Field(None, description="Replaces `seeds`.")
+    trials: int | None = Field(None, ge=1, le=10**6, description="Replaces `trials`.")
+    note: str | None = Field(None, description="A caution at the top of the report.")
+
+
+class Study(Section):
+    description: str = Field("", description="The report's first paragraph.")
+    base: str = Field("demo", description="A preset, or a config file.")
+    set: Overrides = Field({}, description="Config keys that all runs share, such as `training.rounds: 10`.")
+    vary: dict[str, Values | Cases] = Field(
+        {},
+        description="Axes, run in every combination. Each is a config key with a list of values, or a name "
+        "with labelled cases. A case sets config keys, and may name its own `base`.",
+    )
+    seeds: Seeds = Field(1, description="A list, or a count n for 0 to n - 1.")
+    measure: Literal["training", "link"] = Field("training", description="`link` trains nothing.")
+    trials: int = Field(10, ge=1, le=10**6, description="Of each link measurement.")
+    threads: int = Field(1, ge=1, le=1024, description="Of each run.")
+    figures: list[Chart] = Field([], max_length=100, description="Default: all the usual ones that apply.")
+    quick: Quick | None = Field(None, description="A smaller form of the study.")
