@@ -18,6 +18,7 @@ MAX_FRAME_BYTES = 2 * MAX_SAMPLES * SAMPLE.itemsize
 """A larger frame is not even read: ZeroMQ drops the connection."""
 
 Tick = Annotated[int, Field(gt=-(2**62), lt=2**62)]
+Id = Annotated[int, Field(ge=0, lt=2**63)]
 Token = Annotated[str, Field(max_length=64)]
 
 FaultKind = Literal[
@@ -101,14 +102,13 @@ Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | Load | 
 class Envelope(Message):
     """The part of a header that every version keeps."""
 
-    model_config = ConfigDict(extra="ignore")
     version: int = VERSION
-    id: int = Field(ge=0, lt=2**63)
+    id: Id
 
 
 class Request(Envelope):
-    model_config = ConfigDict(extra="forbid")
-    session: Token = ""
+    session: Id = Annotated[int, Field(ge=0, lt=2**63)]
+Token = ""
     command: Annotated[Command, Field(discriminator="op")]
 
 
@@ -123,6 +123,7 @@ class Reply(Envelope):
 
 Header = TypeVar("Header", Request, Reply)
 _OBJECT = TypeAdapter(dict[str, Any])
+_ID: TypeAdapter[int] = TypeAdapter(Id)
 
 
 def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[bytes]:
@@ -133,7 +134,7 @@ def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[b
 def id_of(frames: Sequence[bytes]) -> int:
     """The id to answer a bad message with: its own if that can be read, else 0."""
     try:
-        return Envelope.model_validate_json(frames[0][:MAX_HEADER_BYTES]).id
+        return _ID.validate_python(_OBJECT.validate_json(frames[0][:MAX_HEADER_BYTES]).get("id"), strict=True)
     except (ValidationError, IndexError):
         return 0
 

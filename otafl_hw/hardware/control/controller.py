@@ -53,11 +53,11 @@ class Controller:
         with ExitStack() as stack:
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
-            self._peers = {
-                name: Peer(name, radio.address or "", context, radio.key, self._usrp.key)
-                for name in self._antennas
-                for radio in [config.radios[name]]
-            }
+            self._peers: dict[str, Peer] = {}
+            for name in self._antennas:
+                radio = config.radios[name]
+                self._peers[name] = Peer(name, radio.address or "", context, radio.key, self._usrp.key)
+                stack.enter_context(self._peers[name].socket)
             stack.callback(self._release)
             stack.callback(LeaseKeeper(self._peers.values()).close)
             self._stack = stack.pop_all()
@@ -156,7 +156,10 @@ class Controller:
                 self.time.read(peer)
 
     def start_round(self, index: int) -> set[str]:
-        """Checks every radio, and brings back those that can be. It may be called again for a retry."""
+        return self.recover()
+
+    def recover(self) -> set[str]:
+        """Checks every radio, and brings back those that can be. Returns the ones that were reset."""
         checked: list[Peer] = []
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]

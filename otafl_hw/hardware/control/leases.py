@@ -37,3 +37,5 @@ class LeaseKeeper:
     def close(self) -> None:
         self._stop.set()
         self._thread.join()
+        for socket in self._peers:
+            socket.close()

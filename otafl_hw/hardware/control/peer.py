@@ -61,6 +61,7 @@ class Peer:
         try:
             socket.connect(self.address)
         except zmq.ZMQError as error:
+            socket.close()
             raise InputError(f"radios.{self.name}.address: cannot connect to {self.address}") from error
         return socket
 

@@ -130,6 +130,9 @@ class GnuRadioDriver:
         if sink := self._ends.get("tx"):
             self._connect("tx", self._feeder, sink)
             self._graph.msg_connect((sink, "async_msgs"), (self._reports, "in"))
+        # A source that had nothing to give is left asleep for 250 ms: too long for a timed burst or capture.
+        self.board.set_blkd_input_timer_value(0)
+        self._feeder.set_blkd_input_timer_value(0)
         self._graph.start()
         rates = [end.get_samp_rate() for end in self._ends.values()]
         self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))

@@ -30,13 +30,13 @@ class VirtualLab(Controller):
         with ExitStack() as stack:
             if usrp.virtual_air is None:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-                self.nodes = Nodes(config, folder, folder / "air")
+                self.nodes = Nodes(config, folder)
                 stack.callback(self.nodes.close)
                 for name, address in self.nodes.addresses.items():
                     self.nodes.start(name)
                     radios[name] = radios[name].model_copy(update={"address": address, "key": None})
             self.medium = medium or _medium(config)
-            self.air = SharedAir(config, self.medium, usrp.virtual_air or folder / "air")
+            self.air = SharedAir(config, self.medium, usrp.virtual_air or self.nodes.air)
             stack.callback(self.air.close)
             if usrp.virtual_air is None:
                 for name in radios:

@@ -1,5 +1,6 @@
 """The node processes of a virtual lab."""
 
+import json
 import os
 import select
 import subprocess
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 class Nodes:
     """Each has its node file, socket, emission log and error output in `folder`."""
 
-    def __init__(self, config: "Config", folder: Path, air: Path) -> None:
-        self.folder = folder
+    def __init__(self, config: "Config", folder: Path, **own_limits: float) -> None:
+        self.folder, self.air = folder, folder / "air"
         self.addresses = {name: f"ipc://{folder / name}" for name in antennas_of(config)}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._usrp = config.usrp
@@ -33,9 +34,13 @@ class Nodes:
             "duty_window_s": 60,
             "max_ahead_s": 12,
             "lease_s": 60,
-        }
+        } | own_limits
         for name, address in self.addresses.items():
-            virtual = {"air": str(air), "name": name, "bindings": self._usrp.virtual_environment is not None}
+            virtual = {
+                "air": str(self.air),
+                "name": name,
+                "bindings": self._usrp.virtual_environment is not None,
+            }
             file: dict[str, Any] = {"listen": address, "limits": limits, "virtual": virtual}
             (folder / f"{name}.yaml").write_text(write_yaml(file), encoding="utf-8")
 
@@ -69,6 +74,11 @@ class Nodes:
         """A virtual radio has nothing to put in order, and a frozen process obeys only this signal."""
         with self.processes.pop(name) as process:
             process.kill()
+
+    def log(self, name: str) -> list[dict[str, Any]]:
+        """The node's emission log."""
+        lines = (self.folder / f"{name}.emissions.jsonl").read_text(encoding="utf-8").split("\n")
+        return [json.loads(line) for line in lines[:-1]]
 
     def close(self) -> None:
         for name in list(self.processes):
