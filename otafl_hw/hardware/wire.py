@@ -107,8 +107,7 @@ class Envelope(Message):
 
 
 class Request(Envelope):
-    session: Id = Annotated[int, Field(ge=0, lt=2**63)]
-Token = ""
+    session: Token = ""
     command: Annotated[Command, Field(discriminator="op")]
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -45,8 +45,10 @@ class Controller:
             for name in self._antennas
         }
         self.time = LabTime(self._rate, self._clock, self._ask)
-        self.load_s = 0.0
-        """The host's time for loading the last exchange."""
+        self.longest_load_s = 0.0
+        """The host's time from `next_tick` until all nodes had loaded."""
+        self._waits_s = deque([0.0], maxlen=31)
+        self._planned_at = time.monotonic()
         self._token = secrets.token_hex(16)
         self._reset: set[str] = set()
         self._fault_counts: dict[str, Counter[str]] = {name: Counter() for name in self._antennas}
@@ -66,6 +68,11 @@ class Controller:
     def faults(self) -> dict[str, Fault]:
         """The radios that cannot be used now."""
         return {name: fault for name, peer in self._peers.items() if (fault := self._fault_of(peer))}
+
+    @property
+    def gap_s(self) -> float:
+        """The usual time between two exchanges: for all nodes to report the first, and then the lead."""
+        return float(np.quantile(self._waits_s, 0.75)) + self._usrp.lead_time_s
 
     def _silent(self, peer: Peer) -> bool:
         return peer.missed and time.monotonic() - peer.heard_at >= self._usrp.timeout_s
@@ -190,6 +197,7 @@ class Controller:
     def next_tick(self) -> int:
         if self._clock.now() - self.time.read_at > 1:
             self._read_time()
+        self._planned_at = time.monotonic()
         return self.time.now() + round(self._usrp.lead_time_s * self._rate)
 
     def exchange(self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]) -> Exchange:
@@ -207,7 +215,7 @@ class Controller:
         if any(count * self._antennas[name] > wire.MAX_SAMPLES for name, (_, count) in spans.items()):
             raise InputError(f"a burst is over {wire.MAX_SAMPLES} samples: lower ofdm.burst_symbols")
         faults = {name: fault for name, fault in self.faults.items() if name in spans}
-        began, loads = time.monotonic(), []
+        loads = []
         for name, (tick, count) in spans.items():
             if name not in faults:
                 peer, emission = self._peers[name], emissions.get(name)
@@ -219,7 +227,7 @@ class Controller:
         lead_s = (min((tick for tick, _ in spans.values()), default=0) - self.time.now()) / self._rate
         patience_s = max(self._clock.patience(0.75 * lead_s), 0.75 * self._usrp.lead_time_s)
         answers = self._collect(loads, min(patience_s, self._usrp.timeout_s))
-        self.load_s = time.monotonic() - began
+        self.longest_load_s = max(self.longest_load_s, time.monotonic() - self._planned_at)
         timeout_s = (
             self._usrp.timeout_s + lead_s + max((n for _, n in spans.values()), default=0) / self._rate
         )
@@ -230,6 +238,9 @@ class Controller:
             answers |= self._collect([call for call in calls if call.peer.name in emissions], timeout_s)
         answers |= self._collect([call for call in calls if call.peer.name in windows], timeout_s)
         self._clock.catch_up()
+        if calls:
+            end = max(tick + count for tick, count in spans.values())
+            self._waits_s.append(max(self.time.now() - end, 0) / self._rate)
         captures = {}
         for peer, answer in answers.items():
             name, shape = peer.name, (self._antennas[peer.name], spans[peer.name][1])
