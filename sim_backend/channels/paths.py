@@ -1,6 +1,7 @@
 """What a channel model gives, and what it must offer."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -24,14 +25,14 @@ class Paths:
     delays_s: np.ndarray
     doppler_hz: np.ndarray | float = 0.0
 
-    @property
+    @cached_property
     def max_doppler_hz(self) -> float:
         return float(np.abs(self.doppler_hz).max())
 
     def gains_at(self, times_s: np.ndarray, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
         """[times, clients, aps, antennas, paths], with a single time if nothing moves."""
         gains = self.gains[None, clients, aps]
-        if not np.any(self.doppler_hz):
+        if not self.max_doppler_hz:
             return gains
         doppler_hz = self._cut(self.doppler_hz, clients, aps)
         return gains * np.exp(2j * np.pi * np.multiply.outer(times_s, doppler_hz)).astype(np.complex64)
@@ -42,8 +43,8 @@ class Paths:
 
     def _cut(self, values: np.ndarray | float, clients: slice, aps: slice) -> np.ndarray:
         full = np.array(values, float, copy=None, ndmin=4)
-        full = np.broadcast_to(full, (*full.shape[:3], self.gains.shape[-1]))
-        return full[clients if len(full) > 1 else ALL, aps if full.shape[1] > 1 else ALL]
+        cut = full[clients if len(full) > 1 else ALL, aps if full.shape[1] > 1 else ALL]
+        return cut if cut.shape[3] > 1 else cut.repeat(self.gains.shape[3], 3)
 
 
 class ChannelModel(Protocol):

@@ -15,12 +15,16 @@ from sim_backend.channels.propagation import MAX_DELAY_SAMPLES, Propagation
 from sim_backend.limits import timing_span
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
-from sim_backend.waveform import filters
+from sim_backend.waveform import filters, kernels
 from sim_backend.waveform.radio import Port, Radio
 
 HEADROOM_DB = 18
 """For peaks and fading, above the power of all transmitters adding in phase."""
-SEGMENT_BLOCKS = 64
+BLOCK_TICKS = 1024
+SEGMENT_BLOCKS = 128
+TURN_PER_BLOCK_RAD = 0.05
+"""The filter is linear within a block. A chord across this arc misses it by -70 dB at most."""
+ONE, STILL, NO_SHIFT = np.ones((1, 1, 1), np.complex64), np.zeros(1), np.eye(1, 8, dtype=np.float32)
 
 
 class Truth(NamedTuple):
@@ -35,7 +39,11 @@ class Burst:
     sender: Radio
     tick: int
     field: np.ndarray
-    """[antennas, samples] in sqrt(mW)."""
+    """[antennas, 2, samples]: I and Q in sqrt(mW)."""
+
+    @property
+    def end(self) -> int:
+        return self.tick + self.field.shape[2]
 
 
 class Medium:
@@ -44,23 +52,23 @@ class Medium:
     def __init__(
         self, scene: Scene, impairments: Impairments, clock: Clock, model: ChannelModel | None = None
     ) -> None:
-        self._scene, self._impairments, self._clock = scene, impairments, clock
+        self._scene, self._impairments = scene, impairments
         self.propagation = Propagation(scene, model, timing_span(impairments, clock, scene.ofdm))
         self._latency = impairments.latency_samples if impairments.enabled else 0
         self._width = filters.half_width(scene.ofdm)
-        self._filter = filters.overlap_save if scene.channel.shortcuts else filters.with_sionna
+        self._pulse = filters.pulse(self._width)
         self._clients = {client_name(n): slice(n, n + 1) for n in range(scene.network.clients)}
         self._aps = {ap_name(n): slice(n, n + 1) for n in range(scene.network.aps)}
         self.ports = {name: self._port(name) for name in (*self._clients, *self._aps)}
         self.levels = {name: port.levels for name, port in self.ports.items()}
+        self._radios = {name: Radio(port, scene, impairments, clock) for name, port in self.ports.items()}
         self.reset(0)
+        self._compile()
 
     def reset(self, index: int, tick: int = 0) -> None:
         """Begin round `index` at `tick`, with empty air and with oscillators and noise of its own."""
-        self._radios = {
-            name: Radio(port, self._scene, self._impairments, self._clock, index)
-            for name, port in self.ports.items()
-        }
+        for radio in self._radios.values():
+            radio.power_on(index)
         self._bursts: dict[Direction, list[Burst]] = {"uplink": [], "downlink": []}
         self._latest = tick
         self.start_round(index)
@@ -73,9 +81,10 @@ class Medium:
     def emit(self, name: str, tick: int, samples: np.ndarray, gain_db: float = 0.0) -> None:
         """samples: [antennas, count]. gain_db is relative to the gain at which `levels` hold."""
         radio, tick = self._radios[name], int(tick)
+        samples = np.array(samples, np.complex64, order="C")
         if samples.ndim != 2 or len(samples) != radio.port.antennas:
             raise InputError(f"{name} sends [{radio.port.antennas}, samples], not {list(samples.shape)}")
-        if not np.isfinite(samples).all():
+        if not np.isfinite(samples.view(np.float32)).all():
             raise InputError(f"{name} was given NaN or infinite samples")
         if samples.size:
             burst = Burst(radio, tick, radio.transmit(tick, samples, float(gain_db)))
@@ -85,12 +94,12 @@ class Medium:
     def capture(self, name: str, tick: int, count: int, gain_db: float = 0.0) -> np.ndarray:
         """[antennas, count]: all that has been emitted into this window, and noise."""
         radio, tick, count = self._radios[name], int(tick), int(count)
-        field = np.zeros((radio.port.antennas, count), np.complex64)
+        field = np.zeros((radio.port.antennas, 2, count), np.float32)
         direction: Direction = "downlink" if name in self._clients else "uplink"
         for burst in sorted(self._bursts[direction], key=lambda burst: (burst.sender.port.name, burst.tick)):
             self._add(field, burst, radio, tick, direction)
         self._latest = max(self._latest, tick + count)
-        return radio.receive(tick, field, float(gain_db)) if count else field
+        return radio.receive(tick, field, float(gain_db))
 
     def restart(self, name: str) -> None:
         """New phases for what the radio sends and captures from now on, as after a retune."""
@@ -98,45 +107,67 @@ class Medium:
 
     def forget(self, before_tick: int) -> None:
         """Drop the bursts that no capture from this tick on can hear."""
-        now = min(radio.reference.time_of(int(before_tick)) for radio in self._radios.values())
-        horizon = now - math.ceil(MAX_DELAY_SAMPLES + self._latency + self._width)
+        now = before_tick + min(radio.reference.late(before_tick) for radio in self._radios.values())
+        horizon = now - MAX_DELAY_SAMPLES - self._latency - self._width
         for bursts in self._bursts.values():
-            bursts[:] = [b for b in bursts if b.sender.reference.time_of(b.tick + b.field.shape[1]) > horizon]
+            bursts[:] = [b for b in bursts if b.end + b.sender.reference.late(b.end) > horizon]
 
     def truth(self, name: str, tick: int | None = None) -> Truth:
         """What the radio hides, at `tick` or else at the latest tick so far."""
         reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
-        return Truth(float(reference.time_of(tick) - tick), reference.frequency_hz(tick))
+        return Truth(reference.late(tick), reference.frequency_hz(tick))
 
     def _add(self, field: np.ndarray, burst: Burst, receiver: Radio, tick: int, direction: Direction) -> None:
         """field[n] += sum over paths of gain(t) x(n - delay(n)), where x is the burst as a waveform."""
         names = burst.sender.port.name, receiver.port.name
         client, ap = names if direction == "uplink" else names[::-1]
         link, paths = (self._clients[client], self._aps[ap]), self.propagation.paths(direction)
-        rate_hz, length = self._scene.ofdm.sample_rate_hz, burst.field.shape[1]
-        now = receiver.reference.time_of(tick)
-        start = float(burst.tick - burst.sender.reference.tick_at(now)) + self._latency
-        slip = float(1 - receiver.reference.period / burst.sender.reference.period)
-        delays = start + paths.delays_of(*link)[0, 0] * rate_hz
-        begin = max(0, math.floor((delays.min() - self._width) / (1 - slip)))
-        end = min(field.shape[1], math.ceil((delays.max() + self._width + length) / (1 - slip)))
+        rate_hz, sender, listener = (
+            self._scene.ofdm.sample_rate_hz,
+            burst.sender.reference,
+            receiver.reference,
+        )
+        # Sample n of the capture is at n - start - slip n of the burst, less the path's delay.
+        apart = (sender.late(tick) - listener.late(tick)) / (1 + sender.stretch)
+        start = burst.tick - tick + apart + self._latency
+        slip = (sender.stretch - listener.stretch) / (1 + sender.stretch)
+        delays = (paths.delays_of(*link)[0, 0] * rate_hz).round(9)
+        listed, shift = delays.ravel().tolist(), start - self._width
+        begin = max(0, math.floor((shift + min(listed)) / (1 - slip)))
+        end = min(
+            field.shape[2], math.ceil((start + self._width + max(listed) + burst.field.shape[2]) / (1 - slip))
+        )
+        # Paths at whole samples share one real interpolator, which is cheaper than a pulse in every tap.
+        shared = self._scene.channel.shortcuts and all(delay.is_integer() for delay in listed)
 
         turn_rad = np.pi * abs(slip) + 2 * np.pi * paths.max_doppler_hz / rate_hz
-        lags = math.ceil(np.ptp(delays)) + 2 * self._width + 2 + bool(slip)
-        block = filters.block_length(lags, turn_rad)
+        block = max(1, int(min(BLOCK_TICKS, TURN_PER_BLOCK_RAD / turn_rad))) if turn_rad else BLOCK_TICKS
         for first in range(begin, end, SEGMENT_BLOCKS * block):
             count = min(end - first, SEGMENT_BLOCKS * block)
-            blocks = -(-count // block)
-            knots = first + block * np.arange(blocks + 1 if turn_rad else 1)
-            moved = delays + slip * (knots if slip else knots[:1])[:, None, None]
-            soonest = math.floor(moved.min()) - self._width
-            lags = max(lags, math.ceil(moved.max()) + self._width - soonest)
-            pulses = filters.interpolator(soonest + np.arange(lags) - moved[..., None], self._width)
-            gains = paths.gains_at((float(now - self._round_tick) + knots) / rate_hz, *link)[:, 0, 0]
-            taps = gains[:, :, None].astype(np.complex64) @ pulses
-            samples = _padded(burst.field, first - soonest - lags + 1, blocks * block + lags - 1)
-            heard = self._filter(samples, taps if direction == "uplink" else taps.swapaxes(1, 2), block)
-            field[:, first : first + count] += heard[:, :count]
+            knots = np.arange(first, first + count + block, block)
+            times_s = (knots + (tick - self._round_tick + listener.late(tick))) / rate_hz
+            gains = np.ascontiguousarray(paths.gains_at(times_s, *link)[:, 0, 0], np.complex64)
+            moves = shift + slip * (knots if slip else STILL)
+            if shared:
+                pulses, pulse_lag = kernels.taps_of(ONE, STILL[None], moves, self._pulse)
+                taps, lag = kernels.taps_of(gains, delays, STILL, filters.UNIT_PULSE)
+                pulses, lag = pulses[:, 0].real.copy(), lag + pulse_lag
+            else:
+                pulses, (taps, lag) = NO_SHIFT, kernels.taps_of(gains, delays, moves, self._pulse)
+            taps = taps.reshape(len(taps), len(field), len(burst.field), -1)
+            if self._scene.channel.shortcuts:
+                kernels.convolve(field, first, count, burst.field, first - lag, pulses, taps, block)
+            else:
+                filters.with_sionna(field, first, count, burst.field, first - lag, taps, block)
+
+    def _compile(self) -> None:
+        """Pass one sample through every kernel, so that no radio ever waits for the compiler."""
+        client, ap = client_name(0), ap_name(0)
+        delay_s = self.propagation.paths("uplink").delays_of().flat[0]
+        late = self.truth(client).timing_samples - self.truth(ap).timing_samples + self._latency
+        self.emit(client, 0, np.zeros((1, 1)))
+        self.capture(ap, round(late + delay_s * self._scene.ofdm.sample_rate_hz), 1)
+        self.reset(0)
 
     def _port(self, name: str) -> Port:
         scene, impairments = self._scene, self._impairments
@@ -165,11 +196,3 @@ class Medium:
             return self._impairments.full_scale_dbm - self._scene.ofdm.backoff_db
         link = uplink if direction == "uplink" else self._scene.downlink
         return link.power_dbm + max(0, link.pilot_boost_db - 3)
-
-
-def _padded(samples: np.ndarray, first: int, count: int) -> np.ndarray:
-    """samples[:, first : first + count], with silence outside them."""
-    padded = np.zeros((len(samples), count), np.complex64)
-    inside = samples[:, max(first, 0) : max(first + count, 0)]
-    padded[:, max(-first, 0) : max(-first, 0) + inside.shape[1]] = inside
-    return padded

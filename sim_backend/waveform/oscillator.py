@@ -1,20 +1,19 @@
 """A radio's reference: when its ticks fall, and where its carrier's phase stands."""
 
 import math
-from fractions import Fraction
 
 import numpy as np
 
 from phy.settings import Ofdm
 from sim_backend.settings import Oscillator
+from sim_backend.waveform.kernels import KNOT_TICKS, sum_of_cosines
 
-KNOT_TICKS = 128
 SLOWEST_HZ = 0.01
 TONES_PER_OCTAVE = 4
 
 
 class Reference:
-    """Stateless, so that any tick costs the same, in any order. Large times are exact fractions.
+    """Stateless, so that any tick costs the same, in any order.
 
     The two random walks are one sum of sinusoids with Gaussian amplitudes and the phase spectrum
     (phase_walk^2 / f^2 + frequency_walk^2 / f^4) / (2 pi^2). They level off beyond 1 / SLOWEST_HZ.
@@ -30,13 +29,13 @@ class Reference:
             figures.drift_deg_s,
             figures.clock_offset_s,
         )
-        self.period = Fraction(1 / (1 + error) if free else 1)
-        """Of a tick, in nominal samples."""
-        self._late = Fraction(timing_samples + offset_s * self._rate_hz)
-        self._offset_hz = error * ofdm.carrier_hz + drift_deg_s / 360
-        self._turns_per_tick = Fraction(self._offset_hz / self._rate_hz) * self.period
+        self.stretch = float(-error / (1 + error)) if free else 0.0
+        """How much longer a tick is than a nominal sample, in samples."""
+        self._late = float(timing_samples + offset_s * self._rate_hz)
+        self._offset_hz = float(error * ofdm.carrier_hz + drift_deg_s / 360)
+        self._turns_per_knot = self._offset_hz / self._rate_hz * (1 + self.stretch) * KNOT_TICKS
 
-        count = math.ceil(TONES_PER_OCTAVE * math.log2(self._rate_hz / KNOT_TICKS / 2 / SLOWEST_HZ))
+        count = max(1, math.ceil(TONES_PER_OCTAVE * math.log2(self._rate_hz / KNOT_TICKS / 2 / SLOWEST_HZ)))
         hz = SLOWEST_HZ * 2 ** ((np.arange(count) + rng.random(count)) / TONES_PER_OCTAVE)
         walk_turns = figures.phase_walk_deg_sqrt_s / 360
         spectrum = walk_turns**2 / hz**2 + (figures.frequency_walk_hz_sqrt_s / (2 * np.pi)) ** 2 / hz**4
@@ -44,25 +43,24 @@ class Reference:
         self._wander_hz, self._wander_turns = hz, rng.rayleigh(np.sqrt(variance))
         self._wander_phases = rng.uniform(0, 2 * np.pi, count)
 
-    def time_of(self, tick: int) -> Fraction:
-        """True time, in nominal samples."""
-        return tick * self.period + self._late
-
-    def tick_at(self, time: Fraction) -> Fraction:
-        return (time - self._late) / self.period
+    def late(self, tick: int) -> float:
+        """The true time of `tick` is tick + late(tick) nominal samples."""
+        return self._late + tick * self.stretch
 
     def turns(self, tick: int, count: int) -> np.ndarray:
-        """[count]: the carrier's phase against a perfect one, in turns."""
+        """The carrier's phase against a perfect one, at the multiples of KNOT_TICKS that span these ticks."""
         first, skipped = divmod(tick, KNOT_TICKS)
-        knots = np.arange((skipped + count) // KNOT_TICKS + 2) * KNOT_TICKS
-        steady = float(first * KNOT_TICKS * self._turns_per_tick % 1) + float(self._turns_per_tick) * knots
-        wander = np.cos(self._angles(first * KNOT_TICKS + knots[:, None])) @ self._wander_turns
-        return np.interp(np.arange(skipped, skipped + count), knots, steady + wander)
+        knots = (skipped + count) // KNOT_TICKS + 2
+        numerator, denominator = self._turns_per_knot.as_integer_ratio()  # a float product fails at GPS times
+        turns = first * numerator % denominator / denominator + self._turns_per_knot * np.arange(knots)
+        steps = 2 * np.pi * KNOT_TICKS / self._rate_hz * self._wander_hz
+        sum_of_cosines(self._wander_turns, self._angles(first * KNOT_TICKS), steps, turns)
+        return turns
 
     def frequency_hz(self, tick: int) -> float:
         """The carrier's error, averaged over the 10 ms around `tick`."""
         slopes = -2 * np.pi * self._wander_hz * self._wander_turns * np.sinc(0.01 * self._wander_hz)
         return float(self._offset_hz + np.sin(self._angles(tick)) @ slopes)
 
-    def _angles(self, ticks: np.ndarray | int) -> np.ndarray:
-        return 2 * np.pi * self._wander_hz * (ticks / self._rate_hz) + self._wander_phases
+    def _angles(self, tick: int) -> np.ndarray:
+        return 2 * np.pi * tick / self._rate_hz * self._wander_hz + self._wander_phases

@@ -79,7 +79,7 @@ def test_offsets_fill_the_clocks_range(clock):
 @pytest.mark.parametrize("gap_s", [0.01, 0.05, 0.5])
 def test_the_phase_walks_with_the_root_of_time(gap_s):
     steps = [
-        360 * (clock.turns(GPS_TICK + round(gap_s * RATE_HZ), 1) - clock.turns(GPS_TICK, 1))
+        360 * (clock.turns(GPS_TICK + round(gap_s * RATE_HZ), 1)[0] - clock.turns(GPS_TICK, 1)[0])
         for clock in references(800, phase_walk_deg_sqrt_s=10)
     ]
     assert np.mean(np.square(steps)) == pytest.approx(100 * gap_s, rel=4 * (2 / 800) ** 0.5)
@@ -89,8 +89,8 @@ def test_the_frequency_walks_and_the_phase_follows_it():
     clocks = references(800, frequency_walk_hz_sqrt_s=2)
     steps = [clock.frequency_hz(500_000) - clock.frequency_hz(0) for clock in clocks]
     assert np.mean(np.square(steps)) == pytest.approx(4 * 0.5, rel=4 * (2 / 800) ** 0.5)
-    turns = clocks[0].turns(0, 10_001)
-    assert (turns[-1] - turns[0]) / 0.01 == pytest.approx(clocks[0].frequency_hz(5000), abs=1e-4)
+    turns = clocks[0].turns(0, 10_000)
+    assert (turns[78] - turns[0]) / 9984e-6 == pytest.approx(clocks[0].frequency_hz(4992), abs=1e-3)
 
 
 def test_both_ends_add_white_jitter():

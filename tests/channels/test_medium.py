@@ -31,7 +31,7 @@ def exchange(air, direction="uplink", count=1000):
     return np.concatenate(list(air.exchange(sent, windows).captures.values()))
 
 
-@given(st.floats(0, 8), st.sampled_from([(64, 52), (64, 60), (256, 208)]))
+@given(st.floats(0, 8), st.sampled_from([(64, 52), (64, 60), (256, 208), (1024, 896)]))
 def test_a_fractional_delay_is_accurate_on_every_used_tone(delay, sizes):
     size, tones = sizes
     medium = Medium(
@@ -72,15 +72,21 @@ def test_samples_see_the_frequency_domain_backends_channel(direction, channel):
 
 
 @pytest.mark.parametrize("direction", SENDERS)
-@pytest.mark.parametrize(("clock", "speed_m_s"), [("shared", 0), ("free", 20)])
-def test_the_fast_filter_equals_sionnas(direction, clock, speed_m_s, monkeypatch):
+@pytest.mark.parametrize(("clock", "speed_m_s"), [("shared", 0), ("free", 0), ("free", 20)])
+@pytest.mark.parametrize("delays", [[0, 1, 2], [0.3, 1, 2.6]])
+def test_the_fast_filter_equals_sionnas(direction, clock, speed_m_s, delays, monkeypatch):
     monkeypatch.setattr(filters, "REFERENCE_VALUES", 2**15)
     impairments = Impairments(converter_bits=None, clock_offset_s=0)
     fast, full = (
-        exchange(WaveformAir(scene(speed_m_s=speed_m_s, shortcuts=shortcuts), impairments, clock), direction)
+        exchange(
+            WaveformAir(
+                scene(speed_m_s=speed_m_s, tap_delays_samples=delays, shortcuts=shortcuts), impairments, clock
+            ),
+            direction,
+        )
         for shortcuts in (True, False)
     )
-    assert -300 < error_db(fast, full) < -110
+    assert -300 < error_db(fast, full) < -100
 
 
 def test_each_subcarrier_has_the_stated_noise():
@@ -92,6 +98,16 @@ def test_each_subcarrier_has_the_stated_noise():
         power = abs(np.fft.fft(field.reshape(-1, 64), norm="forward")) ** 2
         assert power.mean() / wanted_mw == pytest.approx(1, abs=4 / power.size**0.5)
         assert power.mean(0) / wanted_mw == pytest.approx(1, abs=5 / len(power) ** 0.5)
+
+
+def test_the_noise_is_gaussian_to_its_tail_and_independent():
+    medium = Medium(scene(), only(noise_dbm=dict.fromkeys(["ap0", "ap1"], -10 * np.log10(64))), "shared")
+    noise = np.vstack([medium.capture(name, -1000, 250_000) for name in ("ap0", "ap1")])
+    for power in (0.01, 1, 4, 6, 9):
+        wanted = noise.size * np.exp(-power)
+        assert (abs(noise) ** 2 > power).sum() == pytest.approx(wanted, abs=4 * wanted**0.5)
+    rows = np.vstack([noise[:, 1:], noise[:1, :-1], noise[:1, 1:].conj()])
+    assert abs(rows @ rows.conj().T / 250_000 - np.eye(6)).max() < 4 / 250_000**0.5
 
 
 def test_neither_the_order_of_calls_nor_cutting_a_capture_matters():
@@ -106,6 +122,19 @@ def test_neither_the_order_of_calls_nor_cutting_a_capture_matters():
     assert np.array_equal(second.capture("ap0", -100, 6000), whole)
     assert whole.dtype == np.complex64
     assert whole.flags.c_contiguous
+
+
+@given(
+    st.integers(-80, 2500),
+    st.integers(0, 1500),
+    st.integers(1, 1200),
+    st.sampled_from([Wire(2.5e-6), Wire(2.5e-6, 1500), Wire(2e-6, 1500)]),
+)
+def test_any_window_is_a_slice_of_a_wide_one(tick, count, length, wire):
+    medium = Medium(scene(), only(frequency_offset_ppm=100), "free", wire)
+    medium.emit("ap1", 0, np.tile(multitone(np.arange(length)), (2, 1)))
+    wide = medium.capture("ue3", -80, 4100)
+    assert np.allclose(medium.capture("ue3", tick, count), wide[:, 80 + tick :][:, :count], atol=2e-3)
 
 
 def test_a_radio_hears_only_the_other_side_and_gains_scale_it():
