@@ -24,6 +24,8 @@ _HOMES = {
     "Scheme": "phy.schemes.base",
     "Outcome": "phy.schemes.base",
     "Transfer": "phy.transfer",
+    "Transmission": "phy.interface",
+    "Chunk": "phy.interface",
     "check_conformance": "otafl_hw.conformance",
     "run": "otafl_hw.runs.training",
     "Run": "otafl_hw.runs.record",
@@ -32,6 +34,9 @@ _HOMES = {
     "load_results": "otafl_hw.reports.results",
     "report": "otafl_hw.reports.compare",
     "Scheduler": "fl.schedulers",
+    "Paths": "sim_backend.channels.paths",
+    "ChannelModel": "sim_backend.channels.paths",
+    "save_channel": "sim_backend.channels.files",
 }
 
 __all__ = list(_HOMES)

@@ -7,7 +7,7 @@ from sim_backend.settings import Channel, Impairments, Network
 
 MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "file")
 SPEED_OF_LIGHT_M_S = 299_792_458.0
-MAX_3GPP_LINKS = 50_000
+MAX_3GPP_LINKS = 20_000
 TDL_REACH = {"A": 9.6586, "B": 4.7834, "C": 8.6523, "D": 12.525, "E": 20.6519}
 """Each profile's last delay over its delay spread (TR 38.901, tables 7.7.2)."""
 

@@ -69,6 +69,9 @@ def save(path: Path | str, uplink: Paths | Sequence[Paths], downlink: Paths | Se
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
 
 
+save_channel = save
+
+
 def _read(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
