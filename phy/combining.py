@@ -72,13 +72,19 @@ def weigh_over_band(
     symbols = transfer.symbols
     gram = (symbols @ symbols.mH).to(torch.complex128) / symbols.shape[1]
     mean_gain, covariance = torch.zeros_like(gram), torch.zeros_like(gram)
+    estimator, precoder = transfer.estimator(), sent.burst.precoder
+    assert precoder is not None
+    sent_gram = (gram * (precoder.T @ precoder.conj()) / len(precoder)).cpu().numpy()
+    shared = transfer.tensor(0.0 if estimator is None else estimator.shared_error(sent_gram))
 
     def receiver(chunk: Chunk) -> Tensor:
         seen = Reception(transfer, sent, chunk)
         vectors = beams(seen)
         gains = (vectors.mH @ seen.channel).to(gram)
         used = seen.used[:, None, None]
-        noise = (vectors * used).flatten(0, 1).mH @ seen.at_aps(seen.disturbance, vectors).flatten(0, 1)
+        noise = (vectors * used).flatten(0, 1).mH @ seen.at_aps(seen.disturbance + shared, vectors).flatten(
+            0, 1
+        )
         mean_gain.add_((used * gains).sum(0))
         covariance.add_(torch.einsum("bnm,bkm->nk", used * gains @ gram, gains.conj()) + noise)
         return vectors.mH @ chunk.received

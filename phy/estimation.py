@@ -64,6 +64,15 @@ class Estimator:
             return np.zeros_like(self.correlation)
         return self.correlation - self._mmse @ self.correlation
 
+    def shared_error(self, gram: np.ndarray) -> np.ndarray:
+        """sum over m != n of gram[m, n] E[e_m e_n^H], which is -R_m Psi^-1 R_n on one pilot: [aps, a, b]."""
+        total = np.zeros_like(self.correlation[0])
+        for members in self.groups:
+            if len(members) > 1:
+                pairs = gram[np.ix_(members, members)] * (1 - np.eye(len(members)))
+                total -= (self.matrices[members] @ np.tensordot(pairs, self.correlation[members], 1)).sum(0)
+        return total
+
     @cached_property
     def cross(self) -> np.ndarray:
         """E[r hhat^H] = Psi T^H: [clients, aps, antennas, antennas]"""

@@ -87,6 +87,8 @@ def summarise(
         "predicted_nmse_db": predicted_nmse_db,
         "downlink_nmse_db": downlink_nmse_db,
         "objective_h": objective_h,
+        "uplink_noise": float(delivery.noise[0]) if np.isfinite(delivery.noise[0]) else None,
+        "downlink_noise": None if broadcast is None or broadcast.mse is None else broadcast.mse.tolist(),
         "participants": senders.tolist(),
         "client_status": status,
         "intended_weights": intended.tolist(),

@@ -157,6 +157,7 @@ class Transfer:
         chunks = list(self.sounding())
         channel = torch.cat([chunk.channel for chunk in chunks])
         channel = channel.mT if self.route.direction == "uplink" else channel.conj()
+        self.blame(channel.abs().sum(2).amin(0).cpu().numpy() == 0, "no usable channel")
         return channel.numpy(force=True).astype(complex), float(chunks[0].noise_mw.mean())
 
     def power_mw(self, precoder: Tensor) -> np.ndarray:
@@ -187,8 +188,8 @@ class Transfer:
         """Send `precoder * symbols`. precoder: one amplitude, [inputs] or [subbands, inputs]."""
         route, uplink = self.route, self.route.direction == "uplink"
         inputs = len(self.clients) if uplink else route.phy.size.aps * route.phy.size.antennas
-        precoder = torch.atleast_2d(self.tensor(precoder)).expand(-1, inputs)
-        power_mw = self.power_mw(precoder)
+        factors = torch.atleast_2d(self.tensor(precoder)).expand(-1, inputs)
+        power_mw = self.power_mw(factors)
         if not route.power.alpha and not power_mw.max() <= route.power.limit_mw * (1 + 1e-4):
             raise InputError(
                 f"the {route.direction} scheme asks for {power_mw.max():.4g} mW, over the limit of "
@@ -198,9 +199,9 @@ class Transfer:
         size = self.symbols.shape[1]
         seconds = route.band.symbol_s * -(-size // route.band.tones)
         self.spend(seconds, power_mw, route.band.symbol_s * size / self._width)
-        route.ledger.side_channel_bytes += 4 * len(self.symbols) + 8 * precoder.numel()
+        route.ledger.side_channel_bytes += 4 * len(self.symbols) + 8 * factors.numel()
         sent = self._send(
-            Burst(route.direction, self.clients, route.band, pilots, self.symbols, precoder, aim)
+            Burst(route.direction, self.clients, route.band, pilots, self.symbols, factors, aim)
         )
         self.history.append(sent)
         return sent

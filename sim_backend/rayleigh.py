@@ -125,9 +125,12 @@ class RayleighPhy:
         if trace.blocks.elements == 1 and not self._scene.channel.static:
             from sim_backend.sampler import sample_sum  # loads numba
 
-            key = (self._scene.seed, "shortcut", trace.round, trace.serial)
+            purpose = (self._scene.seed, "shortcut", trace.round, trace.serial)
             return sample_sum(
-                trace.estimator, combiner, burst.precoder.T * burst.symbols, lambda tile: stream(*key, tile)
+                trace.estimator,
+                combiner,
+                burst.precoder.T * burst.symbols,
+                lambda tile: stream(*purpose, tile),
             )
         # Within a block, the combiner leaves one gain a client and one noise term.
         estimates, beams_of = burst.symbols.new_zeros(burst.size + 1), combiner_beams(combiner, burst.symbols)

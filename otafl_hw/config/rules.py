@@ -59,20 +59,20 @@ def _network(config: Config) -> Iterator[str]:
             yield "network.ring_m: reaches past the square; raise network.side_m, or set network.wrap: false"
     if network.client_gain_db and network.client_gain_db[0] > network.client_gain_db[1]:
         yield "network.client_gain_db: should be [lowest, highest]"
-    for key, count in (
+    for key, asked in (
         ("training.participants", config.training.participants),
         ("faults.min_clients", config.faults.min_clients),
     ):
-        if count and count > network.clients:
-            yield f"{key}: {count} is more than network.clients ({network.clients})"
+        if asked and asked > network.clients:
+            yield f"{key}: {asked} is more than network.clients ({network.clients})"
 
 
 def _schemes(config: Config) -> Iterator[str]:
     uplink, downlink, channel = config.uplink, config.downlink, config.channel
     yield from _unknown("uplink.scheme", uplink.scheme, tuple(SCHEMES))
-    if config.beams.design == "joint" and (uplink.scheme, downlink.scheme) != ("aligned", "multicast"):
-        if uplink.scheme != "ideal" or downlink.scheme != "ideal":
-            yield "beams.design: `joint` needs uplink.scheme: aligned and downlink.scheme: multicast"
+    beamless_or_both = (("ideal", "ideal"), ("aligned", "multicast"))
+    if config.beams.design == "joint" and (uplink.scheme, downlink.scheme) not in beamless_or_both:
+        yield "beams.design: `joint` needs uplink.scheme: aligned and downlink.scheme: multicast"
     if config.ofdm.tones == "model" and channel.snr_db is not None:
         yield "channel.snr_db: needs a number in ofdm.tones"
     if _framed(config):

@@ -63,11 +63,11 @@ def write_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Mappi
 def read_segments(stem: Path) -> dict[int, np.ndarray]:
     """By exchange: [antennas, samples]. The data is checked against its hash."""
     try:
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings(action="error", category=UserWarning):
             meta = sigmf.fromfile(stem.with_suffix(".sigmf-meta"))
-            samples = meta.read_samples().reshape(-1, meta.get_num_channels()).T
+            samples = meta.read_samples().reshape(-1, meta.get_global_field("core:num_channels")).T
         captures = meta.get_captures()
         parts = np.split(samples, [capture["core:sample_start"] for capture in captures[1:]], axis=1)
         return {capture["otafl:exchange"]: part for capture, part in zip(captures, parts, strict=True)}
-    except (sigmf.error.SigMFError, OSError, ValueError, KeyError, TypeError, Warning) as error:
+    except (sigmf.error.SigMFError, OSError, ValueError, KeyError, TypeError, UserWarning) as error:
         raise InputError(f"{stem}.sigmf-* is missing or damaged: {error}") from error

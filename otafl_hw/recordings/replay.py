@@ -58,10 +58,8 @@ def replay(config: Config | str | PathLike[str], combiner: Scheme | None = None)
     if not rounds:
         raise InputError(f"{folder} holds no finished round")
     for path in rounds:
-        bursts, arrays = _read_round(path)
+        bursts, arrays = _read_round(path, index)
         updates, weights = arrays["updates"], np.zeros(recorded.network.clients)
-        if len(updates) != len(weights):
-            raise InputError(f"{path} has {len(updates)} clients, but {folder / INDEX} has {len(weights)}")
         weights[bursts["participants"]] = np.array(bursts["weights"])[bursts["participants"]]
         receiver.load(path, bursts["pieces"], arrays)
         link.start_round(bursts["round"], weights)
@@ -128,14 +126,16 @@ def _combiner(config: Config, recorded: Config, given: Scheme | None) -> Scheme:
     return make_scheme("uplink", name, recorded.uplink.options)
 
 
-def _read_round(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_round(path: Path, index: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     bursts = read_json(path / UPLINK, "sha256")
     try:
         content = (path / ARRAYS).read_bytes()
     except OSError as error:
         raise InputError(f"{path / ARRAYS}: {error.strerror}") from error
-    if bursts.pop("sha256") != seal(bursts, content):
-        raise InputError(f"{path}: {UPLINK} or {ARRAYS} is damaged, or they are from different recordings")
+    if bursts.pop("sha256") != seal(index, bursts, content):
+        raise InputError(
+            f"{path}: {INDEX}, {UPLINK} or {ARRAYS} is damaged, or they are from different recordings"
+        )
     return bursts, safetensors.torch.load(content)
 
 

@@ -23,8 +23,8 @@ from phy.results import Aggregate, Broadcast
 RECORDED_SECTIONS = ("seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults")
 
 
-def seal(bursts: dict[str, Any], arrays: bytes) -> str:
-    return hashlib.sha256(json.dumps(bursts, sort_keys=True).encode() + arrays).hexdigest()
+def seal(index: dict[str, Any], bursts: dict[str, Any], arrays: bytes) -> str:
+    return hashlib.sha256(json.dumps([index, bursts], sort_keys=True).encode() + arrays).hexdigest()
 
 
 class Recorder:
@@ -32,7 +32,7 @@ class Recorder:
         self._air, self._ofdm, self._folder = air, config.ofdm, folder
         self._segments: dict[tuple[str, str], list[Segment]] = defaultdict(list)
         self._round = self._exchanges = 0
-        index = {
+        self._index = index = {
             "format_version": FORMAT_VERSION,
             "config": config.model_dump(mode="json", include=set(RECORDED_SECTIONS)),
             "virtual": config.backend != "usrp" or config.usrp.virtual,
@@ -112,7 +112,10 @@ class Recorder:
             "pieces": pieces,
         }
         self._flush(
-            {ARRAYS: content, UPLINK: json.dumps(bursts | {"sha256": seal(bursts, content)}).encode()}
+            {
+                ARRAYS: content,
+                UPLINK: json.dumps(bursts | {"sha256": seal(self._index, bursts, content)}).encode(),
+            }
         )
 
     def _flush(self, files: dict[str, bytes]) -> None:

@@ -32,9 +32,7 @@ def measure_into(config: Config, trials: int, out: Path | None, page: bool) -> d
     recording = config.record and config.backend != "replay"
     if recording:
         out = out or new_folder(f"link-{config.name}")
-    figures = measure_link(
-        config, trials, **({"record_dir": out / "recordings"} if out and recording else {})
-    )
+    figures = measure_link(config, trials, record_dir=out / "recordings" if out and recording else None)
     if out or page:
         out = out or new_folder(f"link-{config.name}")
         out.mkdir(parents=True, exist_ok=True)

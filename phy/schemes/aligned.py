@@ -24,7 +24,6 @@ class Aligned(Scheme):
 
     def send(self, transfer: Transfer) -> Outcome:
         channel, _ = transfer.sound()
-        transfer.blame(~abs(channel).any(2).all(0), "no usable channel")
         if self.plan is None:
             beam, powers = uplink_beam(
                 self.design, channel, transfer.weights, transfer.budgets, transfer.route.rng

@@ -14,7 +14,6 @@ def multicast(transfer: Transfer, design: str, plan: Beams | None) -> list[Outco
     """One outcome a client."""
     if plan is None:
         channel, _ = transfer.sound()
-        transfer.blame(~abs(channel).any(2).all(0), "no usable channel")
         beam = downlink_beam(
             design,
             channel,

@@ -70,8 +70,8 @@ class FramedPhy:
         frame, uplink = self._frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
         reading = read_frame(frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names))
-        heard = reading.heard.any(0 if uplink else 1)
-        stopped = reading.cut_short if uplink else reading.stopped.any(1)
+        heard = np.ravel(reading.heard.any(0 if uplink else 1))
+        stopped = reading.cut_short if uplink else reading.stopped.sum(1) > 0
         faults = {}
         for client, was_heard, has_stopped in zip(burst.clients, heard, stopped, strict=True):
             if not was_heard:

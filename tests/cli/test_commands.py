@@ -1,0 +1,49 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+def otafl(folder, *arguments, python=()):
+    command = [sys.executable, *python, "-m", "otafl_hw", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["--help"], 0, "presets"),
+        (["presets"], 0, "paper-cell-free"),
+        (["presets", "demo"], 0, "cnn-small"),
+        (["presets", "dem"], 2, "did you mean `demo`"),
+        (["run", "--set", "training.round=3"], 2, "did you mean `rounds`"),
+        (["link", "nothing.yaml"], 2, "nothing.yaml: no such file"),
+        (["check", "demo", "--set", "network.aps=0"], 2, "network.aps"),
+    ],
+)
+def test_quick_answers_load_nothing_heavy_and_leave_nothing_behind(tmp_path, arguments, status, text):
+    done = otafl(tmp_path, *arguments, python=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr and "Traceback" not in done.stderr
+    assert not imported & {"torch", "scipy", "matplotlib", "sionna", "pandas"}
+    assert not list(tmp_path.iterdir())
+
+
+def test_link_prints_one_object_and_replays_its_own_recording(tmp_path):
+    bench = ["link", "virtual-lab", "--json", "--set"]
+    live = otafl(
+        tmp_path, *bench, "backend=sionna-waveform", "--set", "record=true", "--trials", "2", "--out", "a"
+    )
+    again = otafl(tmp_path, *bench, "backend=replay", "--set", "replay.dir=a")
+    live, again = json.loads(live.stdout), json.loads(again.stdout)
+    assert live["uplink_nmse_db"] < -25 and live["downlink_nmse_db"] < -20
+    assert len(live["client_gains"]) == len(live["client_gain_errors"]) == 4
+    assert again["uplink_nmse_db"] == pytest.approx(live["uplink_nmse_db"], abs=1e-3)
+    assert "Received spectrum" in (tmp_path / "a" / "link.html").read_text()
+
+
+def test_check_opens_the_files_that_a_config_names(tmp_path):
+    done = otafl(tmp_path, "check", "paper-cell-free", "--set", "data.dir=nowhere")
+    assert done.returncode == 2 and "nowhere" in done.stderr and "Traceback" not in done.stderr

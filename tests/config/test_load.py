@@ -1,0 +1,152 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from otafl_hw.config.load import dump_config, load_config, parse_settings, presets
+from otafl_hw.config.reading import section_in
+from otafl_hw.config.schema import Config
+from phy.errors import InputError
+
+CLEAN = "extends: demo\nseed: 10\nofdm:\n  carrier_hz: 2400000000.0\nuplink:\n  power_dbm: 5\n"
+KEYS = [
+    f"{name}.{key}" if key else name
+    for name, field in Config.model_fields.items()
+    for key in [None, *getattr(section_in(field.annotation), "model_fields", ())]
+]
+
+
+def load(folder, content):
+    (folder / "x.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_config(folder / "x.yaml")
+
+
+@pytest.mark.parametrize("name", [name for name in presets() if not name.startswith("lab-")])
+def test_a_preset_loads_and_its_resolved_form_loads_the_same(name, tmp_path):
+    config = load_config(name)
+    assert load(tmp_path, dump_config(config)).model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("2400000000.0", "2.4e9").replace("seed: 10", "seed: 1e1"),
+        CLEAN.replace("seed: 10", "seed: 010"),
+        "---\n\n" + CLEAN.replace("\n", "  \n\n") + "training:\n  # rounds: 3\n",
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_result(typed, tmp_path):
+    assert load(tmp_path, typed).model_dump() == load(tmp_path, CLEAN).model_dump()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("trainig: {rounds: 3}", "trainig: unknown key; did you mean `training`"),
+        ("uplink: {Power_dBm: 3}", "did you mean `power_dbm`"),
+        ("rounds: 3", "did you mean `training.rounds`"),
+        ("uplink: {scheme: MRC}", "did you mean `mrc`"),
+        ("training: {rounds: many}", "training.rounds: .*'many'"),
+        ("training: {rounds: yes}", "training.rounds: should be a number"),
+        ("uplink: {power_dbm: .nan}", "uplink.power_dbm"),
+        ("uplink: mrc", "uplink: should be a section"),
+        ("network: {clients: 0, aps: -1}", "2 problems"),
+        ("seed: 1\nseed: 2", "line 2: `seed` is given twice"),
+        ("uplink:\n\tscheme: mrc", "line 2.*not tabs"),
+        ("", "found nothing"),
+        ("- a", "key: value"),
+        (b"name: caf\xe9", "UTF-8"),
+        ("extends: x.yaml", "leads back"),
+        ("extends: dmeo", "did you mean `demo`"),
+        ("seed: !!python/object/apply:os.getpid []", "constructor"),
+        ("a: " + "[" * 5000, "32 levels"),
+        ("a: &a [*a]", "limit"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "200,000 values",
+        ),
+        pytest.param("#" * 2**21, "1 MiB", id="huge"),
+        ("network: {file: missing.npz}", "network.file.*missing.npz"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "key"),
+    [
+        ("virtual-lab", {"uplink.csi": "perfect"}, "uplink.csi"),
+        ("virtual-lab", {"network.pilots": 2}, "network.pilots"),
+        ("virtual-lab", {"uplink.power_dbm": 11}, "uplink.power_dbm"),
+        ("virtual-lab", {"ofdm.tones": 64}, "ofdm.tones"),
+        ("virtual-lab", {"ofdm.cyclic_prefix": 8}, "cyclic_prefix"),
+        ("virtual-lab", {"backend": "replay"}, "replay.dir"),
+        ("paper-cell-free", {"uplink.scheme": "aligned"}, "channel.coherence_symbols"),
+        ("paper-cell-free", {"downlink.scheme": "multicast"}, "channel.coherence_symbols"),
+        ("paper-beamforming", {"downlink.scheme": "ideal"}, "beams.design"),
+        ("demo", {"training.participants": 21, "training.scheduler": "random"}, "training.participants"),
+        ("demo", {"network.clients": 3, "network.client_positions_m": [[0, 0]]}, "client_positions_m"),
+        ("demo", {"network.ap_positions_m": [[0, 0], [900, 0]]}, "side_m"),
+        ("demo", {"network.clients": 10_000, "network.aps": 10_000}, "limit"),
+        ("demo", {"record": True}, "record"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_it_runs(preset, overrides, key):
+    with pytest.raises(InputError, match=key):
+        load_config(preset, overrides)
+
+
+def test_paths_are_relative_to_the_file_that_holds_them(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base" / "b.yaml").write_text("data: {name: mnist, dir: digits}")
+    assert load(tmp_path, "extends: base/b.yaml").data.dir == tmp_path / "base" / "digits"
+    assert (
+        load_config("demo", {"data.name": "mnist", "data.dir": "~/d"}).data.dir
+        == Path("~/d").expanduser().resolve()
+    )
+
+
+def test_a_setting_is_not_overruled_by_an_inherited_one():
+    base = load_config(
+        "paper-cell-free", {"uplink.alpha": 3, "uplink.scheme": "mrc", "uplink.options.whiten": False}
+    )
+    uplink = load_config(
+        base, {"uplink.power_dbm": 0, "uplink.pilot_boost_db": 1, "uplink.scheme": "mmse"}
+    ).uplink
+    assert (uplink.alpha, uplink.pilot_power_dbm, uplink.options) == (None, None, {})
+
+
+def test_settings_are_yaml():
+    assert parse_settings(["a.b=1e-3", "c=null", "d=[1, 2]", "e=x=y"]) == {
+        "a.b": 1e-3,
+        "c": None,
+        "d": [1, 2],
+        "e": "x=y",
+    }
+    with pytest.raises(InputError, match="KEY=VALUE"):
+        parse_settings(["rounds"])
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(["demo", "virtual-lab"]), st.dictionaries(st.sampled_from(KEYS), values, max_size=2))
+def test_any_override_is_refused_or_survives_being_saved(tmp_path, preset, overrides):
+    try:
+        config = load_config(preset, overrides)
+    except InputError as error:
+        assert str(error)
+    else:
+        assert dump_config(load(tmp_path, dump_config(config))) == dump_config(config)

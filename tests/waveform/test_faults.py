@@ -1,0 +1,130 @@
+"""Faults that no radio reports, so that only the received signal can show them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from torch.testing import assert_close
+
+import otafl_hw as ota
+from phy.streams import complex_normal
+from tests.link.support import bench, updates
+
+SIZE = 8000
+DATA_SAMPLES = 5000
+"""Soundings and beacons are shorter than this, or not from the radios that are tampered with."""
+
+
+def tamper(link, times, emit=None, capture=None):
+    """Change the next `times` data bursts."""
+    air, left = link.phy.carrier.air, [times]
+    exchange = air.exchange
+
+    def tampered(emissions, windows):
+        if not left[0] or max(window.count for window in windows.values()) < DATA_SAMPLES:
+            return exchange(emissions, windows)
+        left[0] -= 1
+        result = exchange(emit(dict(emissions)) if emit else emissions, windows)
+        return capture(result) if capture else result
+
+    air.exchange = tampered
+
+
+def stop(name, share):
+    def emit(emissions):
+        if name in emissions:
+            samples = emissions[name].samples.copy()
+            samples[:, int(share * samples.shape[1]) :] = 0
+            emissions[name] = replace(emissions[name], samples=samples)
+        return emissions
+
+    return emit
+
+
+def interfere(start, count):
+    def capture(exchange):
+        for samples in exchange.captures.values():
+            level = 2 * abs(samples).std() + abs(samples).mean()
+            samples[:, start : start + count] += level * complex_normal(
+                np.random.default_rng(0), len(samples), count
+            )
+        return exchange
+
+    return capture
+
+
+@pytest.mark.parametrize("scheme", ["mrc", "mmse", "aligned"])
+@pytest.mark.parametrize(("share", "reason"), [(0, "not heard"), (0.5, "part way"), (0.97, "part way")])
+def test_a_client_that_stays_away_is_named_and_the_rest_are_averaged(scheme, share, reason):
+    sent = updates(4, SIZE)
+    with ota.open_link(bench({"uplink.scheme": scheme, "faults.on_missing": "proceed"})) as link:
+        tamper(link, 99, emit=stop("ue2", share))
+        result = link.aggregate(sent)
+    assert result.metrics["participants"] == [0, 1, 3]
+    assert reason in result.status[2]
+    assert_close(result.target, sent[[0, 1, 3]].mean(0))
+    assert result.metrics["uplink_nmse_db"] < result.metrics["predicted_nmse_db"] + 3
+
+
+@pytest.mark.parametrize(("times", "participants", "attempts"), [(2, [0, 1, 2, 3], 3), (99, [0, 1, 3], 5)])
+def test_by_default_a_missing_client_is_waited_for_a_bounded_time(times, participants, attempts):
+    with ota.open_link(bench()) as link:
+        tamper(link, times, emit=stop("ue2", 0))
+        metrics = link.aggregate(updates(4, SIZE)).metrics
+    assert (metrics["participants"], metrics["attempts"]) == (participants, attempts)
+    assert metrics["notes"][0].startswith("sent again for ue2")
+    assert metrics["uplink_nmse_db"] < -27
+
+
+@pytest.mark.parametrize("start", [700, 1300, 1700, 4000])
+@pytest.mark.parametrize("scheme", ["mmse", "aligned"])
+def test_a_burst_of_interference_is_never_passed_on(scheme, start):
+    """In the pilots, the blanks, and the data between two tracking symbols."""
+    with ota.open_link(bench({"uplink.scheme": scheme})) as link:
+        link.aggregate(updates(4, SIZE))
+        tamper(link, 1, capture=interfere(start, 300))
+        metrics = link.aggregate(updates(4, SIZE)).metrics
+    assert metrics["attempts"] == 2
+    assert metrics["participants"] == [0, 1, 2, 3] and metrics["uplink_nmse_db"] < -14
+
+
+def test_lasting_interference_stops_the_link():
+    with (
+        ota.open_link(bench()) as link,
+        pytest.raises(ota.LinkError, match=r"4 attempts failed.*interference"),
+    ):
+        tamper(link, 99, capture=interfere(3000, 800))
+        link.aggregate(updates(4, SIZE))
+
+
+def test_a_spoiled_copy_of_the_model_is_sent_again():
+    model = updates(1, SIZE)[0]
+    with ota.open_link(bench({"downlink.scheme": "multicast"})) as link:
+        tamper(link, 1, capture=interfere(3000, 500))
+        copies = link.broadcast(model)
+    assert ((copies - model).norm(dim=1) < 0.1 * model.norm()).all()
+
+
+@pytest.mark.parametrize("scheme", ["mmse", "aligned"])
+@pytest.mark.parametrize("clock", ["shared", "free"])
+def test_the_link_goes_on_without_a_dead_ap(scheme, clock):
+    with ota.open_link(
+        bench({"uplink.scheme": scheme, "clock": clock, "downlink.scheme": "multicast"})
+    ) as link:
+        air = link.phy.carrier.air
+        exchange = air.exchange
+
+        def without(emissions, windows):
+            alive = (
+                {name: item for name, item in each.items() if name != "ap0"} for each in (emissions, windows)
+            )
+            return replace(
+                exchange(*alive), faults={"ap0": "no answer"} if "ap0" in {*emissions, *windows} else {}
+            )
+
+        air.exchange = without
+        link.broadcast(updates(1, SIZE)[0])
+        metrics = link.aggregate(updates(4, SIZE)).metrics
+    assert "went on without ap0: no answer" in metrics["notes"]
+    assert metrics["participants"] == [0, 1, 2, 3]
+    assert max(metrics["uplink_nmse_db"], metrics["downlink_nmse_db"]) < -10
