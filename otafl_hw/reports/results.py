@@ -12,10 +12,9 @@ import pandas as pd
 
 from otafl_hw.reports.single import link_cautions
 from otafl_hw.runs import folder as files
-from otafl_hw.runs.record import Run, load_run
+from otafl_hw.runs.record import Run, load_run, shown
 from otafl_hw.studies.settings import Chart
 from phy.errors import InputError
-from phy.units import EXACT_DB
 
 _NOT_A_DIFFERENCE = ("seed", "name", "data.dir")
 
@@ -138,9 +137,7 @@ def _label(value: Any) -> Any:
 
 
 def _numbers(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The scalar figures. An exact link has no NMSE, and a silent one no power."""
-    scalars = {key: value for key, value in record.items() if isinstance(value, int | float | None)}
-    return {key: None if value == EXACT_DB else value for key, value in scalars.items()}
+    return {key: shown(record, key) for key, value in record.items() if isinstance(value, int | float | None)}
 
 
 def _run_entry(run: Run, labels: dict[str, Any]) -> Entry:

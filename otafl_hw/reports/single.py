@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from otafl_hw.reports.page import write_page
 from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
 from otafl_hw.runs.folder import DIAGNOSTICS, flatten, read_json
-from otafl_hw.runs.record import Run
-from phy.units import EXACT_DB
+from otafl_hw.runs.record import Run, shown
 
 CURVES = {
     "Accuracy": ("test_accuracy", {"test_accuracy": "test"}),
@@ -90,7 +89,8 @@ def network_map(link: Mapping[str, Any]) -> Figure | None:
         for index, position in enumerate(clients):
             axes.annotate(str(index), position, xytext=(3, 3), textcoords="offset points", fontsize=7)
     axes.set_aspect("equal", adjustable="datalim")
-    axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    for line in axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1)).get_lines():
+        line.set_alpha(1)
     return figure
 
 
@@ -111,7 +111,7 @@ def _introduction(run: Run) -> list[str]:
 def _curves(run: Run, y: str, labels: dict[str, str]) -> Figure | None:
     figure, axes = new_axes("round", y)
     for key, label in labels.items():
-        records = [each for each in run.metrics if each.get(key) is not None and each[key] > EXACT_DB]
+        records = [each for each in run.metrics if shown(each, key) is not None]
         if records:
             values = [record[key] * scale(key) for record in records]
             style = ("--" if key == "predicted_nmse_db" else "-") + ("." if len(records) < 20 else "")

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from phy.errors import InputError
 
 FORMAT_VERSION = 1
+RUNS = Path("runs")
 CONFIG = "config.yaml"
 MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"
@@ -114,7 +115,8 @@ def keep_rounds(path: Path, count: int) -> None:
     records = read_rounds(path)
     if len(records) < count:
         raise InputError(f"{path} is damaged: it has {len(records)} rounds, and the checkpoint {count}")
-    replace(path, "".join(json.dumps(record) + "\n" for record in records[:count]))
+    if path.exists():
+        replace(path, "".join(json.dumps(record) + "\n" for record in records[:count]))
 
 
 def is_unused(folder: Path) -> bool:
@@ -131,7 +133,7 @@ def file_name(text: str) -> str:
 def new_folder(name: str) -> Path:
     """Create a folder under ./runs that no one else has."""
     stem = f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (Path("runs", stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+    folders = (RUNS / (stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
     while True:
         folder = next(folders)
         try:
@@ -158,3 +160,21 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def claimed(folder: Path | None, name: str) -> Iterator[Path]:
+    """Be the sole writer of `folder`, or of a new one. Folders made for this go again if they stay unused."""
+    wanted = folder or RUNS
+    made = [path for path in (wanted, *wanted.parents) if not path.exists()]
+    if folder is None:
+        made.insert(0, folder := new_folder(name))
+    with sole_writer(folder):
+        try:
+            yield folder
+        finally:
+            if made and is_unused(folder):
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+                    for path in made:
+                        path.rmdir()

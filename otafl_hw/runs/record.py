@@ -1,5 +1,6 @@
 """A run, as read back from its folder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,16 @@ from phy.units import EXACT_DB, from_db, to_db
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+ROUNDING_DB = -120
+"""An NMSE under this is float32's rounding: the link was exact."""
+
+
+def shown(record: Mapping[str, Any], key: str) -> Any:
+    """A metric, or None where there is nothing to show: an exact link's NMSE, or a silent one's power."""
+    value = record.get(key)
+    floor = ROUNDING_DB if key.endswith("nmse_db") else EXACT_DB if key.endswith("_dbm") else None
+    return None if value is None or (floor is not None and value <= floor) else value
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ class Run:
         for key in ("test_accuracy", "test_loss"):
             row[key] = values[-1] if (values := self.column(key)) else None
         for key in ("uplink_nmse_db", "predicted_nmse_db", "downlink_nmse_db"):
-            levels = [from_db(level) if level > EXACT_DB else 0 for level in self.column(key)]
+            levels = [from_db(level) if level > ROUNDING_DB else 0 for level in self.column(key)]
             row[key] = to_db(float(np.mean(levels))) if any(levels) else None
         powers = self.column("client_power_mw")
         row["power_dbm"] = to_db(float(np.mean(powers, axis=0).max())) if np.any(powers) else None

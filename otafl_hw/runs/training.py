@@ -23,10 +23,9 @@ from otafl_hw.links import check_device, open_link
 from otafl_hw.runs import folder as files
 from otafl_hw.runs.checkpoint import Checkpoint
 from otafl_hw.runs.parts import as_input_errors, build_task, describe_task
-from otafl_hw.runs.record import Run, load_run
+from otafl_hw.runs.record import Run, load_run, shown
 from phy.errors import InputError, LinkError
 from phy.streams import stream
-from phy.units import EXACT_DB
 
 PACKAGES = ("otafl-hw", "torch", "numpy", "scipy", "sionna-no-rt")
 OBJECT = "python:object"
@@ -83,11 +82,7 @@ def run(
     manifest["task"] = describe_task(config, task)
 
     with ExitStack() as stack:
-        is_new = folder is None or not folder.exists()
-        folder = folder or files.new_folder(config.name)
-        if is_new:
-            stack.callback(_remove_if_unused, folder)
-        stack.enter_context(files.sole_writer(folder))
+        folder = stack.enter_context(files.claimed(folder, config.name))
         earlier = _earlier_run(folder, manifest, resume)
         if not _is_over(earlier, manifest):
             manifest |= {key: earlier[key] for key in ("started", "threads") if key in earlier}
@@ -133,8 +128,6 @@ class _Training:
         try:
             self._set_status("running")
             files.replace(self.folder / files.CONFIG, dump_config(self.config))
-            for name in (files.METRICS, files.TIMING):
-                files.keep_rounds(self.folder / name, done)
             with as_input_errors():
                 self._play(done, progress)
         except Diverged as error:
@@ -158,11 +151,15 @@ class _Training:
         if not (self.folder / files.CHECKPOINT).exists():
             if len(files.read_rounds(self.folder / files.METRICS)) > 1:
                 raise InputError(f"cannot resume: {self.folder / files.CHECKPOINT} is missing")
-            return 0
-        checkpoint = Checkpoint.load(self.folder)
-        self.task.learner.model.load_state_dict(checkpoint.model)
-        self.link.load_state_dict(checkpoint.link)
-        return checkpoint.round
+            done = 0
+        else:
+            checkpoint = Checkpoint.load(self.folder)
+            self.task.learner.model.load_state_dict(checkpoint.model)
+            self.link.load_state_dict(checkpoint.link)
+            done = checkpoint.round
+        for name in (files.METRICS, files.TIMING):
+            files.keep_rounds(self.folder / name, done)
+        return done
 
     def _set_status(self, status: str, reason: str | None = None) -> None:
         if status != "running" and (diagnostics := self.link.diagnostics()):
@@ -195,8 +192,8 @@ class _Training:
                 Checkpoint(number, state, self.link.state_dict()).save(self.folder)
                 if record["test_accuracy"] is not None:
                     bar.update(job, accuracy=f"accuracy {record['test_accuracy']:.1%}")
-                nmse = record["uplink_nmse_db"]
-                bar.update(job, advance=1, nmse=f"NMSE {nmse:.1f} dB" if nmse > EXACT_DB else "error-free")
+                nmse = shown(record, "uplink_nmse_db")
+                bar.update(job, advance=1, nmse="error-free" if nmse is None else f"NMSE {nmse:.1f} dB")
 
 
 def _marked(config: Config, **objects: Any) -> Config:
@@ -234,11 +231,3 @@ def _is_over(earlier: dict[str, Any], manifest: dict[str, Any]) -> bool:
     if earlier.get("status") == "finished":
         return earlier["config"]["training"]["rounds"] == manifest["config"]["training"]["rounds"]
     return earlier.get("status") == "diverged"
-
-
-def _remove_if_unused(folder: Path) -> None:
-    if folder.is_dir() and files.is_unused(folder):
-        with files.sole_writer(folder):
-            for path in folder.iterdir():
-                path.unlink()
-            folder.rmdir()

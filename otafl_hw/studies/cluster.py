@@ -5,13 +5,16 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, Future, KilledWorker, LocalCluster, as_completed
+from distributed import Client, Future, KilledWorker, LocalCluster
 
 from otafl_hw.config.load import dump_config
 from otafl_hw.runs import folder as files
@@ -20,6 +23,12 @@ from otafl_hw.studies.jobs import Job, Outcome, perform
 from phy.errors import InputError, LinkError
 
 CONNECT_TIMEOUT_S = 10
+LOCAL_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
+SCHEDULER_GONE = "the Dask scheduler has gone; the same command continues the study"
 Finished = Generator[tuple[Job, str | None], None, None]
 """Each job as it ends, with its error if it failed."""
 
@@ -34,7 +43,7 @@ def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
     """The workers write to `runs` themselves, so that a stopped run resumes at its last round."""
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))  # Dask sets its workers' variables in ours
-        stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
+        stack.enter_context(dask.config.set(LOCAL_SETTINGS))
         cluster = LocalCluster(
             n_workers=min(workers, len(jobs)),
             threads_per_worker=1,
@@ -48,11 +57,7 @@ def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
             scheduler_kwargs={"dashboard": False},
         )
         client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
-        futures = {
-            client.submit(perform, job, runs / job.id, key=job.id, priority=-index): job
-            for index, job in enumerate(jobs)
-        }
-        for job, outcome in _outcomes(client, futures):
+        for job, outcome in _outcomes(client, jobs, partial(_perform_in, runs)):
             yield job, outcome.error
 
 
@@ -65,11 +70,7 @@ def run_remotely(jobs: list[Job], runs: Path, address: str) -> Finished:
     with client:
         client.register_plugin(Luggage(name, (job.config for job in jobs), jobs[0].trials is None))
         try:
-            futures = {
-                client.submit(perform_from_luggage, job, name, key=f"{name}-{job.id}", priority=-index): job
-                for index, job in enumerate(jobs)
-            }
-            for job, outcome in _outcomes(client, futures):
+            for job, outcome in _outcomes(client, jobs, partial(perform_from_luggage, luggage=name)):
                 if outcome.files:
                     _store(job, outcome.files, runs / job.id)
                 yield job, outcome.error
@@ -78,12 +79,34 @@ def run_remotely(jobs: list[Job], runs: Path, address: str) -> Finished:
                 client.unregister_worker_plugin(name)
 
 
-def _outcomes(client: Client, futures: dict[Future, Job]) -> Iterator[tuple[Job, Outcome]]:
-    """Dask itself gives a dead worker's run to another, up to three times."""
-    for future in as_completed(futures, loop=client.loop):
-        job = futures.pop(future)
+def _perform_in(runs: Path, job: Job) -> Outcome:
+    return perform(job, runs / job.id)
+
+
+def _outcomes(
+    client: Client, jobs: list[Job], task: Callable[[Job], Outcome]
+) -> Iterator[tuple[Job, Outcome]]:
+    """Dask gives a dead worker's run to another, up to three times.
+
+    It blames all the runs that the worker held, so there are never more under way than there are workers.
+    """
+    waiting = deque(jobs)
+    running: dict[Future, Job] = {}
+    ended: SimpleQueue[Future] = SimpleQueue()
+    while waiting or running:
+        try:
+            while waiting and len(running) < max(1, len(client.nthreads())):
+                future = client.submit(task, waiting[0], pure=False)
+                running[future] = waiting.popleft()
+                future.add_done_callback(ended.put)
+            future = ended.get(timeout=1)
+        except Empty:
+            continue
+        except (OSError, RuntimeError) as error:
+            raise LinkError(SCHEDULER_GONE) from error
+        job = running.pop(future)
         if future.cancelled():
-            raise LinkError("the Dask scheduler has gone; the same command continues the study")
+            raise LinkError(SCHEDULER_GONE)
         try:
             outcome = future.result()
         except KilledWorker as error:
@@ -96,18 +119,18 @@ def _outcomes(client: Client, futures: dict[Future, Job]) -> Iterator[tuple[Job,
 
 def _store(job: Job, contents: dict[str, bytes], folder: Path) -> None:
     """The folder appears whole, and its config names this machine's files, not the worker's."""
-    partial = folder.with_name(f".{folder.name}{files.PARTIAL}")
-    shutil.rmtree(partial, ignore_errors=True)
+    staged = folder.with_name(f".{folder.name}{files.PARTIAL}")
+    shutil.rmtree(staged, ignore_errors=True)
     for name, content in contents.items():
-        (partial / name).parent.mkdir(parents=True, exist_ok=True)
-        files.replace(partial / name, content)
+        (staged / name).parent.mkdir(parents=True, exist_ok=True)
+        files.replace(staged / name, content)
     if files.CONFIG in contents:
-        files.replace(partial / files.CONFIG, dump_config(job.config))
+        files.replace(staged / files.CONFIG, dump_config(job.config))
     if files.MANIFEST in contents:
-        manifest = files.read_manifest(partial) | {"config": job.config.model_dump(mode="json")}
-        files.write_json(partial / files.MANIFEST, manifest)
+        manifest = files.read_manifest(staged) | {"config": job.config.model_dump(mode="json")}
+        files.write_json(staged / files.MANIFEST, manifest)
     shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+    staged.rename(folder)
 
 
 def _restore_environment(before: dict[str, str]) -> None:

@@ -39,7 +39,7 @@ def sweep(
     if workers is not None and (scheduler or workers < 1):
         raise InputError("give either a positive number of workers or a scheduler's address")
     plan = load_plan(study, quick, overrides)
-    folder = Path(out or Path("runs", files.file_name(plan.name))).expanduser().absolute()
+    folder = Path(out or files.RUNS / files.file_name(plan.name)).expanduser().absolute()
     if not files.is_unused(folder) and not (folder / files.STUDY).exists():
         raise InputError(f"{folder} is not empty and holds no study; choose another folder")
     _try_cases(plan)

@@ -1,0 +1,24 @@
+# Sifaou and Li, Fig. 4: cell-free against cellular at equal alpha, over rounds.
+# Their text gives no alpha. With the first of ours, P starts near 10 dBm.
+description: 25 clients on 500 by 500 m, served by 25 APs of 4 antennas or by one station of 100. iid MNIST.
+vary:
+  uplink.alpha: [30, 1]
+  system:
+    error-free: {base: paper-cellular, uplink.scheme: ideal}
+    cell-free: {base: paper-cell-free, network: {clients: 25, aps: 25, side_m: 500}}
+    cellular: {base: paper-cellular}
+seeds: 3
+figures:
+  - {x: round, y: test_accuracy, panels: uplink.alpha}
+  - {x: round, y: uplink_nmse_db, panels: uplink.alpha}
+quick:
+  note: >-
+    Quick form: the small CNN on 5,000 digits, for 15 rounds. The small CNN's updates are larger entry by
+    entry, so alpha is smaller.
+  set:
+    data.name: mnist-5k
+    model.name: cnn-small
+    training: {rounds: 15, local_steps: 5, batch_size: 20, learning_rate: 0.05}
+  vary:
+    uplink.alpha: [2, 0.06]
+  seeds: 2
