@@ -1,0 +1,177 @@
+"""Many rounds on the virtual lab, with real node processes and a random fault in one round of ten.
+
+python benchmarks/soak.py [--rounds 1000] [--seed 0] [--set KEY=VALUE]...
+"""
+
+import argparse
+import faulthandler
+import json
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
+from threading import Timer
+from typing import Any
+
+import numpy as np
+import psutil
+
+import otafl_hw as ota
+from otafl_hw.config.load import parse_settings
+from otafl_hw.hardware.virtual.rig import Mishap, Rig
+from otafl_hw.measure import probe_updates
+from phy.streams import stream
+from phy.units import ratio_db
+
+FAULTS = (
+    "killed", "frozen", "cut", "unlocked", "lose", "delay", "repeat", "late", "underflow", "overflow", "interference",
+)  # fmt: skip
+SIZE = 4000
+WRONG_DB = -17
+"""Under a client's share: leaving out one of four, unnoticed, gives -13 dB or worse."""
+GROWTH_MB = 30
+HANG_S = 300
+
+
+class Saboteur:
+    """Strikes at a chosen exchange of a round, and heals the lasting faults after a while."""
+
+    def __init__(self, rig: Rig, lab: Any, longest_s: float) -> None:
+        self._rig, self._lab, self._longest_s = rig, lab, longest_s
+        self._fire, lab.fire = lab.fire, self._exchange
+        self._plan: tuple[int, str, np.random.Generator] | None = None
+        self._healing: dict[str, Timer] = {}
+        self.struck: Counter[str] = Counter()
+
+    def plan(self, fault: str, rng: np.random.Generator) -> None:
+        self._plan = int(rng.integers(4)), fault, rng
+
+    def _exchange(self, emissions: Mapping[str, Any], windows: Mapping[str, Any]) -> Any:
+        plan, self._plan = self._plan, None
+        if plan and plan[0]:
+            self._plan = plan[0] - 1, *plan[1:]
+        elif plan:
+            _, fault, rng = plan
+            names = {"underflow": [*emissions], "overflow": [*windows], "interference": [*windows]}
+            name = str(rng.choice(names.get(fault) or [*emissions, *windows]))
+            if name in self._healing:
+                self._healing.pop(name).join()
+            self.struck[fault] += 1
+            if heal := self._strike(fault, name, rng):
+                self._healing[name] = Timer(rng.uniform(0, self._longest_s), heal)
+                self._healing[name].start()
+        try:
+            return self._fire(emissions, windows)
+        finally:
+            for faults in self._lab.air.faults.values():
+                faults -= set(FAULTS)
+
+    def _strike(self, fault: str, name: str, rng: np.random.Generator) -> Callable[[], None] | None:
+        nodes, relay, planted = self._rig.nodes, self._rig.relays[name], self._lab.air.faults[name]
+        match fault:
+            case "killed":
+                nodes.stop(name)
+                return lambda: nodes.start(name)
+            case "frozen":
+                nodes.processes[name].send_signal(signal.SIGSTOP)
+                return lambda: nodes.processes[name].send_signal(signal.SIGCONT)
+            case "cut":
+                relay.cut = True
+                return lambda: setattr(relay, "cut", False)
+            case "unlocked":
+                planted.add("no-reference")
+                return lambda: planted.discard("no-reference")
+            case "lose" | "delay" | "repeat":
+                relay.mishaps.append(Mishap(fault, str(rng.choice(["load", "fire"])), bool(rng.integers(2))))
+            case _:
+                planted.add(fault)
+        return None
+
+    def finish(self) -> None:
+        for timer in self._healing.values():
+            timer.join()
+
+
+def memory_mb(rig: Rig) -> tuple[float, float]:
+    """Of this process, and of the largest node."""
+    nodes = [psutil.Process(process.pid).memory_info().rss for process in list(rig.nodes.processes.values())]
+    return psutil.Process().memory_info().rss / 1e6, max(nodes) / 1e6
+
+
+def soak(
+    rounds: int, overrides: Mapping[str, Any], schedule: Sequence[str] = (), longest_s: float = 4
+) -> dict[str, Any]:
+    """schedule: the faults, one a round in turn, in place of random ones."""
+    config = ota.load_config("virtual-lab", {"usrp.timeout_s": 1, "usrp.rejoin_s": 2} | dict(overrides))
+    errors_db, seconds, memory, short, refused = [], [], [], 0, []
+    faults = cycle(schedule)
+    with Rig(config) as rig, ota.open_link(rig.config) as link:
+        lab = link.phy.carrier.air
+        saboteur, emit, emitted = Saboteur(rig, lab, longest_s), lab.medium.emit, Counter()
+        lab.medium.emit = lambda name, tick, *rest: (emitted.update([(name, tick)]), emit(name, tick, *rest))
+        try:
+            for index in range(1, rounds + 1):
+                rng, began = stream(config.seed, "soak", index), time.monotonic()
+                updates = probe_updates(rng, config.network.clients, SIZE)
+                if schedule or rng.random() < 0.1:
+                    saboteur.plan(next(faults) if schedule else str(rng.choice(FAULTS)), rng)
+                try:
+                    link.start_round(index)
+                    link.broadcast(updates[0])
+                    result = link.aggregate(updates)
+                except ota.LinkError as error:
+                    refused.append(f"round {index}: {error}")
+                else:
+                    present = result.metrics["participants"]
+                    mean = updates[present].mean(0)
+                    errors_db.append(
+                        ratio_db(float((result.estimate - mean).square().sum()), float(mean @ mean))
+                    )
+                    short += len(present) < config.network.clients
+                seconds.append(time.monotonic() - began)
+                if index in (rounds // 5, rounds):
+                    saboteur.finish()
+                    memory.append(memory_mb(rig))
+                if not schedule:
+                    faulthandler.dump_traceback_later(HANG_S, exit=True)
+        finally:
+            saboteur.finish()
+        orders = Counter(
+            (name, line["session"], line["load"])
+            for name in rig.relays
+            for line in rig.nodes.log(name)
+            if line["event"] == "burst"
+        )
+    return {
+        "rounds": rounds,
+        "faults": dict(saboteur.struck),
+        "accepted": len(errors_db),
+        "accepted_with_fewer_clients": short,
+        "refused": refused,
+        "wrong": sum(error > WRONG_DB for error in errors_db),
+        "median_nmse_db": float(np.median(errors_db)),
+        "worst_nmse_db": max(errors_db),
+        "bursts": emitted.total(),
+        "bursts_sent_twice": sum(count - 1 for count in (*emitted.values(), *orders.values())),
+        "longest_round_s": max(seconds),
+        "controller_mb": [each[0] for each in memory],
+        "node_mb": [each[1] for each in memory],
+    }
+
+
+def passed(outcome: Mapping[str, Any]) -> bool:
+    flat = all(outcome[key][-1] - outcome[key][0] < GROWTH_MB for key in ("controller_mb", "node_mb"))
+    return flat and outcome["wrong"] == outcome["bursts_sent_twice"] == 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    outcome = soak(arguments.rounds, parse_settings(arguments.set) | {"seed": arguments.seed})
+    print(json.dumps(outcome, indent=2))
+    sys.exit(not passed(outcome))

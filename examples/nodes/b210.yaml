@@ -1,0 +1,14 @@
+# The node of one B210, with or without a GPSDO. Run it on the radio's host: otafl node b210.yaml
+listen: tcp://0.0.0.0:5600  # beside the controller, tcp://127.0.0.1:5600 needs no keys
+key: keys/ue0.key_secret
+allow: [keys/controller.key]
+# `uhd_find_devices` shows the serial. With two channels, the master clock is at most 30.72e6.
+device: serial=0000000,master_clock_rate=16e6
+tx_antenna: TX/RX
+rx_antenna: TX/RX  # a radio never sends and listens at once, so one antenna serves both
+limits:
+  bands_hz: []  # where you may transmit, as [[902e6, 928e6]]; until then it only listens
+  max_tx_gain_db: 50  # of 89.75
+  max_burst_s: 0.1
+  max_duty_cycle: 0.5
+  lease_s: 5

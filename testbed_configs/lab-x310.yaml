@@ -1,0 +1,22 @@
+# X310s with UBX or SBX daughterboards, two in the AP, on one clock distributor.
+# Copy it with `otafl presets lab-x310 > lab.yaml`, and follow docs/lab.md. No physical USRP has been tried yet.
+# To rehearse it on virtual radios: otafl run lab.yaml --set usrp.virtual=true
+extends: virtual-lab  # the task and the waveform; its channel counts only in simulation
+clock: shared
+network: {clients: 2, aps: 1, antennas: 2}
+ofdm:
+  carrier_hz: 915e6  # must lie in every node's limits.bands_hz
+  subcarrier_spacing_hz: 15625  # 1 MS/s, which must divide the master clock
+usrp:
+  virtual: false
+  virtual_model: x310
+  driver: uhd  # or gnuradio, here or for one radio
+  lead_time_s: 0.05  # `otafl check` measures the shortest safe one
+  key: keys/controller.key_secret  # otafl keys controller ap0 ue0 ue1
+faults: {on_missing: retry, retries: 3, min_clients: 2}
+# Each radio's node, its public key, and gains to start from. `otafl check` proposes better ones.
+# Once you have measured them, add full_scale_dbm and rx_full_scale_dbm for levels in true dBm.
+radios:
+  ap0: {address: "tcp://192.0.2.10:5600", key: keys/ap0.key, tx_gain_db: 0, rx_gain_db: 15}
+  ue0: {address: "tcp://192.0.2.11:5600", key: keys/ue0.key, tx_gain_db: 0, rx_gain_db: 15}
+  ue1: {address: "tcp://192.0.2.12:5600", key: keys/ue1.key, tx_gain_db: 0, rx_gain_db: 15}

@@ -1,0 +1,143 @@
+"""Small labs for the hardware tests."""
+
+import io
+import itertools
+import json
+import time
+
+import numpy as np
+import psutil
+
+from otafl_hw.config.load import load_config
+from otafl_hw.hardware import wire
+from otafl_hw.hardware.node.devices import Devices
+from otafl_hw.hardware.node.limits import Guard
+from otafl_hw.hardware.node.service import Service
+from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.virtual.air import SharedAir
+from phy.air import Emission, Window
+from phy.streams import stream
+from sim_backend.scene import Scene
+from sim_backend.waveform.medium import Medium
+
+RATE = 1_000_000
+CARRIER = 915e6
+MARGIN = 256
+
+
+def small(overrides=()):
+    """Two clients and one AP of two antennas. No wait is short enough for a busy host to matter."""
+    sizes = {"network.clients": 2, "network.aps": 1, "usrp.timeout_s": 30, "usrp.rejoin_s": 0}
+    return load_config("virtual-lab", sizes | dict(overrides))
+
+
+def flat(overrides=()):
+    """The same with a channel of one tap and perfect radios, so that a capture is the burst times a gain."""
+    channel = {"tap_delays_samples": [0], "tap_powers_db": [0], "snr_db": 70, "static": True}
+    return small({"channel": channel, "impairments.enabled": False} | dict(overrides))
+
+
+def medium_of(config):
+    scene = Scene(config.seed, config.network, config.channel, config.ofdm, config.uplink, config.downlink)
+    return Medium(scene, config.impairments, config.clock)
+
+
+def burst(count=2000, antennas=1, key=0):
+    """Noise in the middle half of the band, 14 dB under full scale."""
+    rng = stream(key, "test burst")
+    spectrum = np.exp(2j * np.pi * rng.random((antennas, count))) * (abs(np.fft.fftfreq(count)) < 0.25)
+    samples = np.fft.ifft(spectrum)
+    return (0.2 * samples / samples.std() * np.hanning(count) ** 0.1).astype(np.complex64)
+
+
+def send(lab, senders=("ue0",), listeners=("ap0",), samples=None, delay=0):
+    """The captures and the typed faults of one exchange."""
+    samples = burst() if samples is None else samples
+    tick = lab.next_tick() + delay
+    window = Window(tick - MARGIN, samples.shape[1] + 2 * MARGIN)
+    return lab.fire(dict.fromkeys(senders, Emission(tick, samples)), dict.fromkeys(listeners, window))
+
+
+def fit(capture, samples):
+    """Each antenna's gain, and the share of the capture's energy that the burst does not explain."""
+    padded = np.pad(samples[0], MARGIN)
+    gains = capture @ padded.conj() / np.vdot(padded, padded)
+    return gains, float((abs(capture - np.outer(gains, padded)) ** 2).sum() / (abs(capture) ** 2).sum())
+
+
+def kinds(faults):
+    return {name: fault.kind for name, fault in faults.items()}
+
+
+def bursts_in(log):
+    return [line for line in log if line["event"] == "burst"]
+
+
+def until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def node_processes(parent=None):
+    found = []
+    for child in psutil.Process(parent).children(recursive=True):
+        try:
+            found += [child] * ("otafl_hw.hardware.node" in child.cmdline())
+        except psutil.Error:
+            continue
+    return found
+
+
+class Bench:
+    """One node's service in this process, spoken to without a socket."""
+
+    def __init__(self, folder, name="ue0", overrides=(), device="", **limits):
+        config = flat(overrides)
+        self.air = SharedAir(config, medium_of(config), folder / "air")
+        limits = {"bands_hz": [[902e6, 928e6]], "max_tx_gain_db": 50.2, "lease_s": 600} | limits
+        self.file = NodeFile(virtual={"air": folder / "air", "name": name}, device=device, limits=limits)
+        self.stream = io.StringIO()
+        self.service = Service(self.file, Guard(self.file.limits, self.stream), Devices(self.file))
+        self.ids, self.session = itertools.count(1), ""
+
+    def frames(self, command, samples=None):
+        self.last_id = next(self.ids)
+        return wire.encode(wire.Request(id=self.last_id, session=self.session, command=command), samples)
+
+    def answer(self, frames):
+        return wire.decode(wire.Reply, self.service.answer(frames))[0]
+
+    def ask(self, command, samples=None):
+        return self.answer(self.frames(command, samples))
+
+    def claim(self, controller="first"):
+        reply = self.ask(wire.Claim(controller=controller))
+        self.session = reply.session or self.session
+        return reply
+
+    def open(self, **changes):
+        settings = {"driver": "uhd", "clock": "shared", "antennas": 1, "carrier_hz": CARRIER}
+        settings |= {"sample_rate_hz": RATE, "tx_gain_db": 50, "rx_gain_db": 30}
+        return self.ask(wire.Open(**settings | changes))
+
+    def arm(self, **changes):
+        assert self.claim().fault is None
+        assert self.open(**changes).fault is None
+        assert self.ask(wire.SetTime(tick=0, at_pps=False)).fault is None
+        return self
+
+    def load(self, samples=None, lead=50_000):
+        samples = burst() if samples is None else samples
+        tick = self.ask(wire.Status()).now + lead
+        return self.ask(wire.Load(way="tx", tick=tick, count=samples.shape[1]), samples)
+
+    def send(self, samples=None, lead=50_000):
+        """The kind of fault, or None."""
+        fault = self.load(samples, lead).fault or self.ask(wire.Fire(load=self.last_id)).fault
+        return fault and fault.kind
+
+    @property
+    def log(self):
+        return [json.loads(line) for line in self.stream.getvalue().splitlines()]

@@ -1,0 +1,222 @@
+"""A transmitter is safe whatever it is told."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from otafl_hw.hardware import wire
+from otafl_hw.hardware.node import service
+from otafl_hw.hardware.node.driver import import_library
+from tests.hardware.labs import RATE, burst, bursts_in
+
+shares_a_node = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=100)
+
+
+def test_a_burst_is_logged_with_what_the_device_gave(make_bench):
+    bench = make_bench()
+    bench.claim()
+    assert bench.open(tx_gain_db=20.3).facts["tx_gain_db"] == {"asked": 20.3, "got": 20.25}
+    bench.ask(wire.SetTime(tick=0, at_pps=False))
+    assert bench.send() is None
+    (line,) = bursts_in(bench.log)
+    assert (line["tick"], line["gain_db"], line["sample_rate_hz"]) == (50_000, 20.25, RATE)
+    assert line["carrier_hz"] == pytest.approx(915e6, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "words"),
+    [
+        ({"carrier_hz": 2.4e9}, "limit", "bands_hz"),
+        ({"carrier_hz": 927.9e6}, "limit", "bands_hz"),
+        ({"sample_rate_hz": 30e6}, "limit", "bands_hz"),
+        ({"tx_gain_db": 60}, "limit", "max_tx_gain_db"),
+        ({"tx_gain_db": 50.2}, "limit", "50.25 dB"),
+        ({"rx_gain_db": 200}, "coerced", "from 0 to 76"),
+        ({"carrier_hz": 9e9, "tx_gain_db": None}, "coerced", "wrong carrier"),
+        ({"sample_rate_hz": 0.9e6}, "coerced", "master clock"),
+        ({"antennas": 4}, "device", "only 2 channels"),
+    ],
+)
+def test_settings_beyond_the_limits_or_the_device_leave_it_closed(make_bench, changes, kind, words):
+    bench = make_bench(device="master_clock_rate=16e6").arm()
+    fault = bench.open(**changes).fault
+    assert fault.kind == kind and words in fault.message
+    assert bench.ask(wire.Status()).fault.kind == "out_of_order"
+
+
+def test_a_b210_refuses_a_fast_master_clock_on_two_channels(make_bench):
+    bench = make_bench("ap0", device="master_clock_rate=32e6")
+    bench.claim()
+    assert bench.open().fault is None
+    assert "30.72" in bench.open(antennas=2).fault.message
+
+
+def test_without_a_band_it_only_listens(make_bench):
+    bench = make_bench(bands_hz=[])
+    bench.claim()
+    assert bench.open().fault.kind == "limit"
+    assert bench.arm(tx_gain_db=None).send() == "limit"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1.001, -1.001j, complex(0, np.nan)])
+def test_samples_beyond_full_scale_are_refused(bench, value):
+    samples = burst()
+    samples[0, 77] = value
+    assert bench.send(samples) == "bad_samples"
+    assert not bursts_in(bench.log)
+
+
+@pytest.mark.parametrize(
+    ("lead", "kind"),
+    [(-1, "late"), (100, "late"), (3 * RATE, "too_far"), (int(time.time() * RATE), "too_far")],
+    ids=["past", "too soon", "beyond the horizon", "the host's time"],
+)
+def test_times_past_or_too_far_ahead_are_refused(bench, lead, kind):
+    assert bench.send(lead=lead) == kind
+    assert not bursts_in(bench.log)
+
+
+def test_a_load_that_is_fired_too_late_is_not_sent(bench):
+    bench.load()
+    load = bench.last_id
+    bench.ask(wire.AwaitPps())
+    assert bench.ask(wire.Fire(load=load)).fault.kind == "late"
+    assert not bursts_in(bench.log)
+
+
+def test_burst_length_and_duty_cycle_hold_across_leases_and_time_settings(make_bench):
+    bench = make_bench(max_burst_s=0.05, max_duty_cycle=0.05, duty_window_s=2).arm()
+    assert bench.send(burst(50_000)) == "limit"
+    assert [bench.send(burst(40_000)) for _ in range(3)] == [None, None, "limit"]
+    bench.ask(wire.Release())
+    assert bench.arm().send(burst(40_000)) == "limit"
+    for _ in range(3):
+        bench.ask(wire.AwaitPps())
+    assert bench.send(burst(40_000)) is None
+
+
+def test_what_cannot_be_logged_is_not_sent(bench, monkeypatch):
+    def full(text):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(bench.stream, "write", full)
+    assert bench.send() == "limit"
+    assert bench.ask(wire.Status()).now == 0
+
+
+@shares_a_node
+@given(order=st.lists(st.integers(0, 5), max_size=20))
+def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, order):
+    now, before = bench.ask(wire.Status()).now, len(bursts_in(bench.log))
+    messages = []
+    for lead in (50_000, 100_000):
+        messages.append(bench.frames(wire.Load(way="tx", tick=now + lead, count=200), burst(200)))
+        load = bench.last_id
+        messages += [bench.frames(wire.Fire(load=load)), bench.frames(wire.Fire(load=load))]
+    for place in order:
+        bench.answer(messages[place])
+    ticks = [line["tick"] for line in bursts_in(bench.log)[before:]]
+    assert len(ticks) == len(set(ticks))
+
+
+def test_a_repeated_request_gets_the_same_answer_and_dies_with_its_session(bench):
+    bench.load()
+    fire = bench.frames(wire.Fire(load=bench.last_id))
+    assert [bench.answer(fire).fault for _ in range(3)] == [None] * 3
+    bench.arm()
+    assert bench.answer(fire).fault.kind == "no_lease"
+    assert len(bursts_in(bench.log)) == 1
+
+
+def test_one_controller_holds_the_lease_until_it_lapses(bench, monkeypatch):
+    start = time.monotonic()
+
+    def after(seconds):
+        monkeypatch.setattr(service, "time", type("Time", (), {"monotonic": lambda: start + seconds}))
+
+    after(500)
+    assert bench.ask(wire.Renew()).fault is None
+    after(1000)
+    refusal = bench.claim("second")
+    assert (refusal.fault.kind, refusal.retry_s) == ("busy", pytest.approx(100))
+    bench.load()
+    load = bench.last_id
+    after(1601)
+    assert bench.ask(wire.Fire(load=load)).fault.kind == "no_lease"
+    assert bench.log[-1]["event"] == "disarmed" and not bursts_in(bench.log)
+    assert bench.claim("second").fault is None
+
+
+def test_time_is_set_once_an_opening(bench):
+    assert bench.ask(wire.SetTime(tick=5, at_pps=False)).fault.kind == "out_of_order"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [("import absent_library", "cannot import"), ("import sys; sys.stderr.write('numpy Error')", "numpy<2")],
+)
+def test_a_missing_or_broken_library_is_named(tmp_path, monkeypatch, source, words):
+    (tmp_path / f"bindings_{len(source)}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(wire.RadioError, match=words):
+        import_library(f"bindings_{len(source)}")
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@shares_a_node
+@given(
+    frames=st.lists(st.binary(max_size=60) | json_values.map(lambda v: json.dumps(v).encode()), max_size=4)
+)
+def test_any_bytes_get_an_error_and_the_node_goes_on(bench, frames):
+    assert bench.answer(frames).fault.kind in ("malformed", "version")
+    assert bench.ask(wire.Status()).fault is None
+
+
+@shares_a_node
+@given(data=st.data(), value=json_values, payload=st.binary(max_size=24))
+def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, data, value, payload):
+    commands = [
+        wire.Load(way="rx", tick=50_000, count=100),
+        wire.Load(way="tx", tick=50_000, count=2),
+        wire.Fire(load=0),
+        wire.SetTime(tick=0, at_pps=True),
+    ]
+    header = json.loads(bench.frames(data.draw(st.sampled_from(commands)))[0])
+    part = data.draw(st.sampled_from([header, header["command"]]))
+    part[data.draw(st.sampled_from(sorted({*part, "max_tx_gain_db"} - {"id"})))] = value
+    reply = bench.answer([json.dumps(header).encode(), payload])
+    assert reply.id == bench.last_id and (reply.fault is None or reply.fault.kind != "device")
+    assert bench.ask(wire.Status()).fault is None and not bursts_in(bench.log)
+
+
+@pytest.mark.parametrize(
+    ("frames", "kind"),
+    [
+        (lambda: [b'{"version": 2, "id": 7, "anything": []}', b""], "version"),
+        (lambda: [b'{"id": 7, "command": {"op": "status"}}', b""], "version"),
+        (lambda: [b"[" * 60_000, b""], "malformed"),
+        (lambda: [b" " * (wire.MAX_HEADER_BYTES + 1), b""], "oversized"),
+        (lambda: [b'{"version": 1, "id": 7}', bytes(8 * wire.MAX_SAMPLES + 8)], "oversized"),
+    ],
+)
+def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
+    assert bench.answer(frames()).fault.kind == kind
+    assert bench.send() is None
+
+
+@given(tick=st.integers(-(2**62) + 1, 2**62 - 1), count=st.integers(1, 50), seed=st.integers(0, 9))
+def test_ticks_and_samples_cross_the_wire_exactly(tick, count, seed):
+    request = wire.Request(id=1, command=wire.Load(way="tx", tick=tick, count=count))
+    samples = burst(2 * count + 8, 2, seed)[:, ::2]
+    received, flat = wire.decode(wire.Request, wire.encode(request, samples))
+    assert received == request and np.array_equal(flat.reshape(2, -1), samples)
