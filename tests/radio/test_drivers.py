@@ -1,0 +1,99 @@
+"""The virtual lab with its nodes on UHD's real types, and on real GNU Radio flowgraphs."""
+
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zmq
+
+from otafl_hw import check_conformance, load_config
+from otafl_hw.config.reading import read_yaml, write_yaml
+from otafl_hw.hardware.backend import open_air
+from otafl_hw.hardware.virtual.rig import Rig
+from tests.hardware.labs import burst, fit, flat, kinds, send, until
+
+ROOT = Path(__file__).parents[2]
+RADIO = {"usrp.virtual_environment": ROOT / ".venv-radio", "usrp.timeout_s": 60}
+
+BLOCKS = """
+from gnuradio import blocks
+def halve():
+    return blocks.multiply_const_cc(0.5)
+def turn():
+    return blocks.multiply_const_cc(1j)
+def hoard():
+    return blocks.keep_one_in_n(8, 2)
+"""
+
+
+@pytest.mark.parametrize(
+    "drivers",
+    [
+        {"usrp.driver": "uhd"},
+        {"usrp.driver": "gnuradio"},
+        {"radios.ap1.driver": "gnuradio", "radios.ue0.driver": "gnuradio"},
+    ],
+    ids=["uhd", "gnuradio", "both"],
+)
+def test_the_lab_conforms(drivers):
+    findings = check_conformance(load_config("virtual-lab", RADIO | drivers))
+    assert findings and [finding for finding in findings if not finding.passed] == []
+
+
+def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
+    with Rig(flat(RADIO | {"usrp.driver": "gnuradio", "network.clients": 1})) as rig:
+        nodes = rig.nodes
+
+        def restart(name, **flowgraph):
+            path = nodes.folder / f"{name}.yaml"
+            path.write_text(write_yaml(read_yaml(path) | {"gnuradio": flowgraph}))
+            nodes.stop(name)
+            nodes.start(name)
+            nodes.await_listening(name)
+
+        (nodes.folder / "mine.py").write_text(BLOCKS)
+        tap = f"ipc://{nodes.folder}/tap"
+        with (
+            closing(open_air(rig.config)) as lab,
+            zmq.Context() as context,
+            context.socket(zmq.SUB) as watcher,
+        ):
+            plain = fit(send(lab)[0]["ap0"], burst())[0]
+            restart("ue0", tx_block="mine:halve")
+            restart("ap0", rx_block="mine:turn", rx_tap=tap)
+            assert lab.recover() == {"ap0", "ue0"}
+            watcher.subscribe(b"")
+            watcher.connect(tap)
+            until(lambda: send(lab) and watcher.poll(100))
+            capture = send(lab)[0]["ap0"]
+            assert fit(capture, burst())[0] == pytest.approx(0.5j * plain, rel=0.01)
+            tapped = []
+            while watcher.poll(1000):
+                tapped.append(np.frombuffer(watcher.recv(), np.complex64))
+            padding = 100
+            assert abs(np.concatenate(tapped)[-capture.shape[1] - padding : -padding]) == pytest.approx(
+                abs(capture[0]), abs=1e-6
+            )
+            restart("ue0", tx_block="mine:hoard")
+            lab.recover()
+            assert kinds(send(lab)[1]) == {"ue0": "device"}
+
+
+def test_a_node_runs_from_the_light_install():
+    python = ROOT / ".venv-node" / "bin" / "python"
+    listed = subprocess.run([python, "-m", "pip", "list"], capture_output=True, text=True, check=True).stdout
+    assert "otafl" in listed and not any(name in listed for name in ("torch", "sionna", "scipy"))
+    with Rig(flat({"network.clients": 1})) as rig:
+        rig.nodes.stop("ap0")
+        command = [python.with_name("otafl"), "node", rig.nodes.folder / "ap0.yaml"]
+        with subprocess.Popen(command) as node:
+            try:
+                with closing(open_air(rig.config)) as lab:
+                    assert fit(send(lab)[0]["ap0"], burst())[1] < 1e-4
+                    numpy = lab.describe()["radios"]["ap0"]["numpy"]
+                    assert numpy.startswith("1.24") or sys.version_info >= (3, 12)
+            finally:
+                node.terminate()
