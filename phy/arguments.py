@@ -24,7 +24,7 @@ def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
     if values.is_complex():
         raise InputError(f"{name}: should be real, not complex")
     values = values.to(device, torch.float32)
-    finite = values.isfinite().all(-1)
+    finite = values.amax(-1).isfinite() & values.amin(-1).isfinite()
     if not finite.all():
         whose = "" if rows is None else f" from clients {torch.nonzero(~finite).flatten().tolist()}"
         raise InputError(f"{name}: NaN or infinite values{whose}")

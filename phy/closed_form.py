@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from phy.estimation import Estimator, hermitian, sum_over, trace
+from phy.estimation import Estimator, hermitian, trace
 from phy.interface import Combiner
 
 
@@ -38,18 +38,15 @@ def predict(
     return Prediction(gains, fading, estimator.noise_mw * trace(covariance).sum())
 
 
-def observation_filters(estimator: Estimator, combiner: Combiner) -> np.ndarray:
-    """A, such that v_l = sum_t A_tl r_tl: [groups, aps, antennas, antennas]."""
-    summed = sum_over(estimator.groups, combiner.weights[..., None, None] * estimator.matrices)
-    return summed if combiner.filters is None else combiner.filters @ summed
-
-
 def combiner_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
     """Q: [aps, antennas, antennas]"""
-    weights = combiner.weights[..., None, None]
-    left = sum_over(estimator.groups, weights * estimator.matrices)
-    right = sum_over(estimator.groups, weights.conj() * estimator.cross)
-    covariance = np.einsum("tlab,tlbc->lac", left, right, optimize=True)
+    alone, covariance = abs(combiner.weights) ** 2, np.zeros_like(estimator.correlation[0])
+    for members in estimator.sharers:
+        weights, alone[members] = combiner.weights[members], 0
+        covariance += weigh(weights, estimator.matrices[members]) @ weigh(
+            weights.conj(), estimator.cross[members]
+        )
+    covariance += weigh(alone, estimator.covariance)
     return (
         covariance
         if combiner.filters is None
@@ -59,10 +56,16 @@ def combiner_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
 
 def channel_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
     """K: [clients, aps, antennas, antennas]"""
-    covariance = np.empty_like(estimator.correlation)
-    for members, filters in zip(estimator.groups, observation_filters(estimator, combiner), strict=True):
-        covariance[members] = estimator.correlation[members] @ hermitian(filters)
-    return covariance
+    covariance = combiner.weights.conj()[..., None, None] * estimator.overlap
+    for members in estimator.sharers:
+        summed = weigh(combiner.weights[members], estimator.matrices[members])
+        covariance[members] = estimator.correlation[members] @ hermitian(summed)
+    return covariance if combiner.filters is None else covariance @ hermitian(combiner.filters)
+
+
+def weigh(weights: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """sum_n weights_nl matrices_nl: [clients, aps] and [clients, aps, a, b] -> [aps, a, b]."""
+    return np.einsum("nl,nlab->lab", weights, matrices)
 
 
 def inner(each: np.ndarray, one: np.ndarray) -> np.ndarray:

@@ -57,10 +57,12 @@ def deliver(
     send: Callable[[Transfer], list[Outcome]],
 ) -> Delivery:
     """values: [clients, d] on the uplink, [1, d] on the downlink. `send` gives one outcome a receiver."""
-    unit = (float(values.abs().max()) or 1.0) if handling.linear else 1.0  # keeps float32 in range
+    unit = (
+        (float(torch.linalg.vector_norm(values, np.inf)) or 1.0) if handling.linear else 1.0
+    )  # keeps float32 in range
     if route.power.alpha:
         route = replace(route, power=replace(route.power, alpha=route.power.alpha * unit))
-    symbols = pack(values / unit)
+    symbols = pack((values / unit).float())
     size, receivers = symbols.shape[1], 1 if route.direction == "uplink" else len(clients)
     scrambler = None
     if handling.scramble and handling.linear:

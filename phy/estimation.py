@@ -22,10 +22,6 @@ def members_of(labels: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
-def sum_over(groups: list[np.ndarray], values: np.ndarray) -> np.ndarray:
-    return np.stack([values[members].sum(0) for members in groups])
-
-
 @dataclass(frozen=True)
 class Estimator:
     """hhat_nl = T_nl r_tl, where r_tl, of covariance Psi_tl, is what AP l observes of client n's group t.
@@ -51,6 +47,11 @@ class Estimator:
         return members_of(self.pilot if self.csi == "mmse" else np.arange(len(self.pilot)))
 
     @cached_property
+    def sharers(self) -> list[np.ndarray]:
+        """The groups of more than one client."""
+        return [members for members in self.groups if len(members) > 1]
+
+    @cached_property
     def matrices(self) -> np.ndarray:
         """T: [clients, aps, antennas, antennas]"""
         if self.csi == "mmse":
@@ -62,21 +63,34 @@ class Estimator:
         """C = R - R Psi^-1 R: [clients, aps, antennas, antennas]"""
         if self.csi == "perfect":
             return np.zeros_like(self.correlation)
-        return self.correlation - self._mmse @ self.correlation
+        return self.correlation - self._known
 
     def shared_error(self, gram: np.ndarray) -> np.ndarray:
         """sum over m != n of gram[m, n] E[e_m e_n^H], which is -R_m Psi^-1 R_n on one pilot: [aps, a, b]."""
         total = np.zeros_like(self.correlation[0])
-        for members in self.groups:
-            if len(members) > 1:
-                pairs = gram[np.ix_(members, members)] * (1 - np.eye(len(members)))
-                total -= (self.matrices[members] @ np.tensordot(pairs, self.correlation[members], 1)).sum(0)
+        for members in self.sharers:
+            pairs = gram[np.ix_(members, members)] * (1 - np.eye(len(members)))
+            total -= (self.matrices[members] @ np.tensordot(pairs, self.correlation[members], 1)).sum(0)
         return total
 
     @cached_property
     def cross(self) -> np.ndarray:
         """E[r hhat^H] = Psi T^H: [clients, aps, antennas, antennas]"""
         return self.correlation + self.error if self.csi == "additive" else self.correlation
+
+    @property
+    def overlap(self) -> np.ndarray:
+        """E[h hhat^H] = R T^H: [clients, aps, antennas, antennas]"""
+        return self._known if self.csi == "mmse" else self.correlation
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """E[hhat hhat^H]: [clients, aps, antennas, antennas]"""
+        return self._known if self.csi == "mmse" else self.cross
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        return self._mmse @ self.correlation
 
     @cached_property
     def _mmse(self) -> np.ndarray:

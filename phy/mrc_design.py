@@ -1,6 +1,7 @@
 """Unbiased MRC from long-term statistics: weights, whitening filters and client powers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +22,11 @@ class Goal:
     energy: np.ndarray
     """mean |x|^2: [clients]"""
     whiten: bool
+
+    @cached_property
+    def served_overlap(self) -> np.ndarray:
+        """serve_nl R_nl T_nl^H, a row a client: its product with F is G's diagonal."""
+        return (self.estimator.serve[..., None, None] * self.estimator.overlap).reshape(len(self.weights), -1)
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,15 @@ def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> Design:
     received = np.tensordot(load, correlation, 1) + estimator.noise_mw * np.eye(correlation.shape[-1])
     filters = np.linalg.inv(received) if goal.whiten else None
     wanted = goal.weights / np.sqrt(powers)
-    solution = np.empty(len(powers), complex)
-    for members in estimator.groups:
-        served = estimator.serve[members, :, None, None] * estimator.matrices[members]
-        served = served if filters is None else filters @ served
-        gains = correlation[members].reshape(len(members), -1) @ served.reshape(len(members), -1).conj().T
-        solution[members] = solve_scaled(gains if separate else np.diag(gains.diagonal()), wanted[members])
+    shape = np.broadcast_to(np.eye(correlation.shape[-1]), received.shape) if filters is None else filters
+    solution = wanted / (goal.served_overlap @ shape.conj().ravel())
+    for members in estimator.sharers if separate else ():
+        served = (estimator.serve[members, :, None, None] * (shape @ estimator.matrices[members])).reshape(
+            len(members), -1
+        )
+        solution[members] = solve_scaled(
+            correlation[members].reshape(len(members), -1) @ served.conj().T, wanted[members]
+        )
     combiner = Combiner(estimator.serve * solution.conj()[:, None], filters)
     covariance = combiner_covariance(estimator, combiner)
     fading = load * inner(correlation, covariance).real
@@ -73,7 +82,7 @@ def control_power(goal: Goal, budgets: np.ndarray) -> Design:
 
 def contaminated(goal: Goal, powers: np.ndarray) -> bool:
     """Whether clients on one pilot look too much alike to be told apart, as they do at a single station."""
-    if all(len(members) == 1 for members in goal.estimator.groups):
+    if not goal.estimator.sharers:
         return False
     try:
         return not design(goal, powers).mse < CONTAMINATION_LIMIT * design(goal, powers, separate=False).mse
@@ -91,5 +100,5 @@ def solve_scaled(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def _own_error(estimator: Estimator, combiner: Combiner, received: np.ndarray) -> np.ndarray:
-    weighted = abs(combiner.weights[..., None, None]) ** 2 * (estimator.matrices @ estimator.cross)
+    weighted = abs(combiner.weights[..., None, None]) ** 2 * estimator.covariance
     return inner(weighted, hermitian(received)).real

@@ -259,4 +259,4 @@ class Transfer:
 
 
 def _mean_square(symbols: Tensor) -> np.ndarray:
-    return torch.view_as_real(symbols).square().mean((1, 2)).double().cpu().numpy() * 2
+    return np.array([float(torch.view_as_real(row).square().sum()) for row in symbols]) / symbols.shape[1]

@@ -73,11 +73,22 @@ class Blocks:
         return subband[:, 0], place.clamp(max=self.burst.size)
 
 
-def per_link(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """One matrix a link: [clients, aps, antennas, antennas] on [blocks, all antennas, clients]."""
-    return torch.einsum("nlac,blcn->blan", matrices, vectors.unflatten(1, (matrices.shape[1], -1))).flatten(
-        1, 2
-    )
+class PerLink:
+    """One matrix a link, [clients, aps, antennas, antennas], to apply to [blocks, all antennas, clients]."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self._small = matrices.shape[-1] <= 4
+        self._matrices = matrices.permute(3, 1, 2, 0).contiguous() if self._small else matrices
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        vectors = vectors.unflatten(1, (self._matrices.shape[1], -1))
+        if not self._small:
+            return torch.einsum("nlac,blcn->blan", self._matrices, vectors).flatten(1, 2)
+        # A batch of tiny matrix products is several times slower than this sum over columns.
+        result = self._matrices[0] * vectors[:, :, :1]
+        for column in range(1, len(self._matrices)):
+            result.addcmul_(self._matrices[column], vectors[:, :, column, None])
+        return result.flatten(1, 2)
 
 
 class Fading:
@@ -97,7 +108,7 @@ class Fading:
     def draw(self, tile: Tile, *key: str | int) -> Tensor:
         """h ~ CN(0, R): [blocks, all antennas, all clients]"""
         with seeded(stream(self._scene.seed, "fading", *key, tile.index), self._scene.device):
-            return per_link(self._roots, self._generate(tile.size)[tile.part])
+            return self._roots(self._generate(tile.size)[tile.part])
 
     def add_noise(self, values: Tensor, variance: float, *key: str | int) -> Tensor:
         with seeded(stream(self._scene.seed, *key), self._scene.device):
@@ -111,5 +122,5 @@ class Fading:
         return torch.stack([self._apply(*block).T for block in zip(symbols, gains, strict=True)])
 
     @cached_property
-    def _roots(self) -> Tensor:
-        return self.tensor(square_root(self._scene.layout.correlation))
+    def _roots(self) -> PerLink:
+        return PerLink(self.tensor(square_root(self._scene.layout.correlation)))

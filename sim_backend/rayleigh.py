@@ -17,7 +17,7 @@ from phy.settings import Direction
 from phy.streams import stream
 from phy.units import from_db, to_db
 from sim_backend import association
-from sim_backend.fading import TILE_ENTRIES, Blocks, Fading, Tile, per_link
+from sim_backend.fading import TILE_ENTRIES, Blocks, Fading, PerLink, Tile
 from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 
@@ -256,7 +256,7 @@ class _Observer:
         self._estimator, self._fading = estimator, fading
         self.error = fading.tensor(estimator.error)
         matrices = square_root(estimator.error) if estimator.csi == "additive" else estimator.matrices
-        self._matrices = fading.tensor(matrices)
+        self._matrices = PerLink(fading.tensor(matrices))
         self._pilot = torch.from_numpy(np.unique(estimator.pilot, return_inverse=True)[1]).to(
             self.error.device
         )
@@ -270,5 +270,5 @@ class _Observer:
             tile.part
         ]
         if csi == "additive":
-            return channel + per_link(self._matrices, noise)
-        return per_link(self._matrices, noise.index_add_(2, self._pilot, channel)[..., self._pilot])
+            return channel + self._matrices(noise)
+        return self._matrices(noise.index_add_(2, self._pilot, channel)[..., self._pilot])

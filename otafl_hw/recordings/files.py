@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import sigmf
 
+from otafl_hw.runs.folder import read_json
 from phy.errors import InputError
 from phy.settings import Ofdm
 
@@ -62,9 +63,10 @@ def write_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Mappi
 
 def read_segments(stem: Path) -> dict[int, np.ndarray]:
     """By exchange: [antennas, samples]. The data is checked against its hash."""
+    described = read_json(stem.with_suffix(".sigmf-meta"))
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
-            meta = sigmf.fromfile(stem.with_suffix(".sigmf-meta"))
+            meta = sigmf.SigMFFile(described, stem.with_suffix(".sigmf-data"))
             samples = meta.read_samples().reshape(-1, meta.get_global_field("core:num_channels")).T
         captures = meta.get_captures()
         parts = np.split(samples, [capture["core:sample_start"] for capture in captures[1:]], axis=1)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phy.closed_form import weigh
 from phy.combining import Reception, weigh_over_band
 from phy.errors import InputError
 from phy.interface import Transmission
@@ -60,8 +61,7 @@ class LocalMmse(Scheme):
         served, others = transfer.tensor(1.0), transfer.tensor(0.0)
         if estimator is not None:
             load = transfer.energy * precoder.abs().square().mean(0).cpu().numpy()
-            estimated = estimator.correlation - estimator.error
-            others = transfer.tensor(np.einsum("nl,nlac->lac", load[:, None] * ~estimator.serve, estimated))
+            others = transfer.tensor(weigh(load[:, None] * ~estimator.serve, estimator.covariance))
             served = transfer.tensor(estimator.serve.T[:, None])
 
         def beams(seen: Reception) -> Tensor:

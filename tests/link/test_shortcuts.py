@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import otafl_hw as ota
-from sim_backend import sampler
+from sim_backend import kernels, sampler
 from tests.link.support import EVERY_SYMBOL, small
 
 FEW = {
@@ -51,7 +51,7 @@ def test_the_sampler_has_the_full_paths_distribution_and_not_only_its_moments(se
 
 
 def test_the_sampler_for_accelerators_has_it_too(monkeypatch):
-    monkeypatch.setattr(sampler, "_moments_compiled", sampler._moments)
+    monkeypatch.setattr(sampler, "_compiled", sampler._in_torch)
     assert_same_distribution(errors(EVERY_SYMBOL), errors(EVERY_SYMBOL | {"channel.shortcuts": False}))
 
 
@@ -62,7 +62,7 @@ def test_the_block_shortcut_keeps_the_fading_and_the_noises_distribution():
 
 def test_the_compiled_normals_are_normal_and_independent():
     real, imaginary = np.empty((2, 10**6), np.float32)
-    sampler.fill_normal(real, imaginary, np.uint64(12345), 0)
+    kernels.fill_normal(real, imaginary, np.uint64(12345), 0)
     assert stats.kstest(real**2 + imaginary**2, "expon").pvalue > 1e-3
     assert stats.kstest(np.arctan2(imaginary, real), "uniform", (-np.pi, 2 * np.pi)).pvalue > 1e-3
     assert stats.kstest(real * 2**0.5, "norm").pvalue > 1e-3
