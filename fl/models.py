@@ -61,4 +61,8 @@ def _cifar(channels: int, height: int, width: int, outputs: int) -> list[nn.Modu
             *_pool(),
             nn.Dropout(dropout),
         ]
+    # He's initialisation. With torch's default, the signal fades over six layers and SGD stalls at chance.
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return [*layers, nn.Flatten(), nn.Linear(128 * (height // 8) * (width // 8), outputs)]

@@ -1,5 +1,6 @@
 """Figures that compare runs: curves, one figure against another, and distributions over seeds."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -89,9 +90,10 @@ def draw(chart: Chart, results: Results) -> Figure | None:
     ]
     if any(labels):
         across = max(1, min(len(labels), 62 * columns // (max(map(len, labels)) + 8)))
+        wrapped = [textwrap.fill(literal(label), 60 * columns) for label in labels]
         # Below the figure's box, so that a long legend does not squeeze the axes; saving widens the box.
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": across}
-        figure.legend(list(handles.values()), map(literal, labels), frameon=False, fontsize=8.5, **place)
+        figure.legend(list(handles.values()), wrapped, frameon=False, fontsize=8.5, **place)
     return figure
 
 

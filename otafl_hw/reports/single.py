@@ -53,7 +53,7 @@ def write_run_report(run: Run) -> Path:
         details={
             "Events": _events(run),
             "Link budget": link.get("link_budget", []),
-            "Radios": [{"radio": name, **flatten(facts)} for name, facts in link.get("radios", {}).items()],
+            "Radios": _radios(link),
             "Config": [{"key": key, "value": _setting(value)} for key, value in flatten(config).items()],
             "Software": [run.manifest.get("versions", {})],
         },
@@ -114,7 +114,7 @@ def _curves(run: Run, y: str, labels: dict[str, str]) -> Figure | None:
         records = [each for each in run.metrics if shown(each, key) is not None]
         if records:
             values = [record[key] * scale(key) for record in records]
-            style = ("--" if key == "predicted_nmse_db" else "-") + ("." if len(records) < 20 else "")
+            style = ("." if len(records) < 20 else "") + ("--" if key == "predicted_nmse_db" else "-")
             axes.plot([record["round"] for record in records], values, style, label=label)
     if not axes.lines:
         return None
@@ -141,6 +141,15 @@ def _weights(run: Run) -> Figure | None:
     axes.locator_params(axis="x", integer=True)
     axes.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
+
+
+def _radios(link: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A row for each fact, and a column for each radio."""
+    rows: dict[str, dict[str, Any]] = {}
+    for name, facts in link.get("radios", {}).items():
+        for key, value in flatten(facts).items():
+            rows.setdefault(key, {"": key})[name] = value
+    return list(rows.values())
 
 
 def _events(run: Run) -> list[dict[str, Any]]:

@@ -9,19 +9,20 @@ from otafl_hw.reports.results import Results
 from otafl_hw.reports.statistics import finished, grouped, interval, shortfall
 from otafl_hw.reports.style import TITLES, scale
 
-FORMATS = {
-    "test_accuracy": ".2f",
-    "test_loss": ".3g",
-    "uplink_nmse_db": ".2f",
-    "predicted_nmse_db": ".2f",
-    "downlink_nmse_db": ".2f",
-    "gain_deviation": ".3f",
-    "power_dbm": ".2f",
-    "effective_clients": ".1f",
-    "airtime_s": ".3g",
-    "energy_mj": ".3g",
-    "wall_s": ".1f",
+DECIMALS = {
+    "test_accuracy": 2,
+    "test_loss": None,
+    "uplink_nmse_db": 2,
+    "predicted_nmse_db": 2,
+    "downlink_nmse_db": 2,
+    "gain_deviation": 3,
+    "power_dbm": 2,
+    "effective_clients": 1,
+    "airtime_s": None,
+    "energy_mj": None,
+    "wall_s": 1,
 }
+"""The table's metrics. None: as many decimals as show three digits of the mean."""
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -37,7 +38,7 @@ def summary(results: Results) -> list[dict[str, Any]]:
         done = finished(entries)
         row = dict.fromkeys(results.axes, "") | dict(key)
         row |= {"on": entries[0].on, "runs": len(done), "left_out": shortfall(entries)}
-        for metric in FORMATS:
+        for metric in DECIMALS:
             if values := [each.summary[metric] for each in done if each.summary.get(metric) is not None]:
                 row[metric], row[f"{metric}_ci95"] = interval(values)
         rows.append(row)
@@ -46,9 +47,9 @@ def summary(results: Results) -> list[dict[str, Any]]:
 
 def in_words(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     """`summary`'s rows with titles, and with each metric as `mean ± half-width`."""
-    labels = [key for key in rows[0] if key.removesuffix("_ci95") not in FORMATS]
+    labels = [key for key in rows[0] if key.removesuffix("_ci95") not in DECIMALS]
     labels = [key for key in labels if key != "left_out" or any(row[key] for row in rows)]
-    metrics = [key for key in FORMATS if any(key in row for row in rows)]
+    metrics = [key for key in DECIMALS if any(key in row for row in rows)]
     titles = {"on": "On", "runs": "Runs", "left_out": "Left out"}
     return [
         {titles.get(key, key): str(row[key]) for key in labels}
@@ -59,8 +60,10 @@ def in_words(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 def _with_interval(row: dict[str, Any], metric: str) -> str:
     values = [row[key] for key in (metric, f"{metric}_ci95") if not math.isnan(row.get(key, math.nan))]
-    texts = [format(value * scale(metric), FORMATS[metric]) for value in values]
-    texts = [f"{float(text):.0f}" if "e+0" in text else text for text in texts]
+    decimals = DECIMALS[metric]
+    if decimals is None:
+        decimals = max(0, 2 - math.floor(math.log10(abs(row.get(metric) or 100))))
+    texts = [f"{value * scale(metric):.{decimals}f}" for value in values]
     return "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}".join(texts)
 
 

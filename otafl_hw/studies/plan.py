@@ -72,6 +72,8 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         raise InputError(f"{source}: over the limit of {MAX_CASES:,} combinations, or of {MAX_RUNS:,} runs")
 
     extra, folder = flatten(overrides or {}), path.resolve().parent
+    if extra:
+        cautions.append(f"Changed from the study file: {describe_labels(extra)}.")
     axes = {axis: list(_points(axis, values, folder)) for axis, values in study.vary.items()}
     shared = {"base": _base(study.base, folder)} | _anchored(study.set, folder) | extra
     problems = [*_axis_problems(axes, shared, extra, seeds), *_figure_problems(study)]

@@ -19,8 +19,8 @@ figures:
   - {x: round, y: test_accuracy, panels: cell}
   - {x: round, y: effective_clients, panels: cell}
 quick:
-  note: "Quick form: 5,000 digits, 15 rounds, batches of 20, and ten times the learning rate."
+  note: "Quick form: 5,000 digits, 12 rounds, batches of 20, and ten times the learning rate."
   set:
     data.name: mnist-5k
-    training: {rounds: 15, batch_size: 20, learning_rate: 0.02}
-  seeds: 2
+    training: {rounds: 12, batch_size: 20, learning_rate: 0.02}
+  seeds: 3

@@ -22,7 +22,7 @@ quick:
   set:
     data.name: mnist-5k
     model.name: cnn-small
-    training: {rounds: 20, local_steps: 5, batch_size: 20, learning_rate: 0.05}
+    training: {rounds: 20, local_steps: 2, batch_size: 20, learning_rate: 0.05}
   vary:
     network.clients: [20]
     link:
@@ -31,4 +31,4 @@ quick:
       -5 dBm: {uplink.power_dbm: -5}
       -25 dBm: {uplink.power_dbm: -25}
       -45 dBm: {uplink.power_dbm: -45}
-  seeds: 2
+  seeds: 3

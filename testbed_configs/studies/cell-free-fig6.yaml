@@ -13,11 +13,11 @@ figures:
   - {x: round, y: test_accuracy, panels: data.partition}
 quick:
   note: >-
-    Quick form: the small CNN on 5,000 digits, for 15 rounds. The small CNN's updates are larger entry by
+    Quick form: the small CNN on 5,000 digits, for 12 rounds. The small CNN's updates are larger entry by
     entry, so alpha is smaller.
   set:
     data.name: mnist-5k
     model.name: cnn-small
-    training: {rounds: 15, local_steps: 5, batch_size: 20, learning_rate: 0.05}
+    training: {rounds: 12, local_steps: 2, batch_size: 20, learning_rate: 0.05}
     uplink.alpha: 2
-  seeds: 2
+  seeds: 3

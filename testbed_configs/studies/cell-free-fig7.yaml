@@ -17,7 +17,7 @@ quick:
   set:
     data.name: mnist-5k
     model.name: cnn-small
-    training: {rounds: 12, local_steps: 5, batch_size: 20, learning_rate: 0.05}
+    training: {rounds: 12, local_steps: 2, batch_size: 20, learning_rate: 0.05}
   vary:
     uplink.alpha: [2, 0.06]
-  seeds: 2
+  seeds: 3

@@ -23,4 +23,4 @@ quick:
     data: {train_samples: 2500, test_samples: 500}
     model.name: cnn-small
     training: {rounds: 15, batch_size: 20, learning_rate: 0.02}
-  seeds: 2
+  seeds: 3
