@@ -7,7 +7,6 @@ import typer
 
 from otafl_hw.config.load import load_config, parse_settings
 from otafl_hw.config.options import Settings
-from otafl_hw.runs.folder import stored_config
 from phy.errors import InputError
 
 
@@ -22,6 +21,8 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
 ) -> None:
     """Train a model over the air."""
+    from otafl_hw.runs.folder import stored_config  # a radio host's light install lacks filelock
+
     overrides = parse_settings(settings or [])
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue")

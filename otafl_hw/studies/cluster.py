@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Future, KilledWorker, LocalCluster
+from distributed.comm import get_address_host_port
 
 from otafl_hw.config.load import dump_config
 from otafl_hw.runs import folder as files
@@ -61,22 +62,25 @@ def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
             yield job, outcome.error
 
 
-def run_remotely(jobs: list[Job], runs: Path, address: str) -> Finished:
+def connect(address: str) -> Client:
     try:
-        client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
+        get_address_host_port(address)  # a Client with a malformed address fails, and then cannot close
+        return Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--scheduler: no Dask scheduler at {address}: {error}") from error
+
+
+def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
     name = f"otafl-{uuid.uuid4().hex}"
-    with client:
-        client.register_plugin(Luggage(name, (job.config for job in jobs), jobs[0].trials is None))
-        try:
-            for job, outcome in _outcomes(client, jobs, partial(perform_from_luggage, luggage=name)):
-                if outcome.files:
-                    _store(job, outcome.files, runs / job.id)
-                yield job, outcome.error
-        finally:
-            if client.status == "running":
-                client.unregister_worker_plugin(name)
+    client.register_plugin(Luggage(name, (job.config for job in jobs), jobs[0].trials is None))
+    try:
+        for job, outcome in _outcomes(client, jobs, partial(perform_from_luggage, luggage=name)):
+            if outcome.files:
+                _store(job, outcome.files, runs / job.id)
+            yield job, outcome.error
+    finally:
+        if client.status == "running":
+            client.unregister_worker_plugin(name)
 
 
 def _perform_in(runs: Path, job: Job) -> Outcome:

@@ -8,8 +8,6 @@ import typer
 
 from otafl_hw.config.load import parse_settings
 from otafl_hw.config.options import Settings
-from otafl_hw.runs.folder import REPORT
-from otafl_hw.studies.plan import load_plan
 
 
 def sweep(
@@ -25,6 +23,9 @@ def sweep(
     quick: Annotated[bool, typer.Option("--quick", help="Run the study's smaller form.")] = False,
 ) -> None:
     """Run a study over many settings and seeds. The same command continues a stopped one."""
+    from otafl_hw.runs.folder import REPORT  # a radio host's light install lacks filelock
+    from otafl_hw.studies.plan import load_plan
+
     overrides = parse_settings(settings)
     load_plan(study, quick, overrides)
 

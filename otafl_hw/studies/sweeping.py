@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+from distributed import Client
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -44,7 +45,7 @@ def sweep(
         raise InputError(f"{folder} is not empty and holds no study; choose another folder")
     _try_cases(plan)
     jobs, record = _jobs(plan)
-    with files.sole_writer(folder):
+    with cluster.connect(scheduler) if scheduler else nullcontext() as client, files.sole_writer(folder):
         _check_nothing_is_dropped(folder, jobs)
         files.write_json(folder / files.STUDY, record)
         pending = [job for job in jobs.values() if not is_done(folder / "runs" / job.id)]
@@ -57,7 +58,7 @@ def sweep(
         console.out(f"{len(pending)} of {len(jobs)} runs to do, on {where}, in {folder}", highlight=False)
         with (
             Progress(*columns, console=console, disable=not progress) as bar,
-            closing(_carry_out(pending, folder / "runs", count, scheduler)) as ended,
+            closing(_carry_out(pending, folder / "runs", count, client)) as ended,
         ):
             task = bar.add_task("", total=len(jobs), completed=len(jobs) - len(pending))
             for job, error in ended:
@@ -71,11 +72,11 @@ def sweep(
     return results
 
 
-def _carry_out(jobs: list[Job], runs: Path, workers: int, scheduler: str | None) -> cluster.Finished:
+def _carry_out(jobs: list[Job], runs: Path, workers: int, client: Client | None) -> cluster.Finished:
     """Runs on radios come last, one at a time and in this process, with the machine to themselves."""
     if simulated := [job for job in jobs if job.config.backend != "usrp"]:
-        if scheduler:
-            yield from cluster.run_remotely(simulated, runs, scheduler)
+        if client:
+            yield from cluster.run_remotely(simulated, runs, client)
         else:
             yield from cluster.run_locally(simulated, runs, workers)
     for job in jobs:

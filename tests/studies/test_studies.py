@@ -262,3 +262,9 @@ def test_a_run_that_kills_every_worker_takes_no_other_with_it():
     ):
         outcomes = dict(cluster._outcomes(client, [1, 0], lambda code: code and os._exit(code)))
     assert "2 workers died" in outcomes[1].error and outcomes[0] == 0
+
+
+def test_a_malformed_scheduler_address_leaves_no_folder():
+    with pytest.raises(ota.InputError, match="no Dask scheduler at"):
+        ota.sweep(study(GRID), scheduler="tpc://127.0.0.1:1")
+    assert not Path("runs").exists()
