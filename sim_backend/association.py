@@ -49,7 +49,7 @@ class Load:
     """The pilot's energy."""
     antennas: int
     unbiased: bool
-    """Judge by whitened, unbiased MRC, or else by the paper's."""
+    """Judge by whitened, unbiased MRC, or else by plain MRC."""
 
 
 def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Load) -> Association:
@@ -107,8 +107,8 @@ def _error(
             weights = np.linalg.solve(load.antennas * gain @ shapes.T, np.ones(len(gain)))
         except np.linalg.LinAlgError:
             return np.inf
-    else:
-        weights = 1 / (load.antennas * (serve * gain).sum(1)).clip(1e-100)
+    else:  # each client at its own full gain: the paper's weights would reward drowning out a weak one
+        weights = 1 / (load.antennas * (shapes * gain).sum(1)).clip(1e-100)
     filters = weights @ shapes
     bias = load.antennas * gain @ filters - 1
     return float(bias @ bias + load.antennas * (filters**2 * observed * received).sum() / load.data)
