@@ -21,7 +21,7 @@ class Link(Protocol):
         """Key the round's randomness. weights: [clients], in any unit; 0 for those who sit it out."""
 
     def broadcast(self, model: Tensor) -> Tensor:
-        """[d] -> [clients, d], as each client received it. The result must not be written to."""
+        """[d] -> [clients, d], as each client received it."""
 
     def reached(self) -> np.ndarray:
         """[clients] bool: who holds a usable copy and is expected to train."""

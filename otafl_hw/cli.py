@@ -13,6 +13,7 @@ from otafl_hw.config.reading import suggestion
 from otafl_hw.hardware.commands import keys, node
 from otafl_hw.runs.commands import report, run
 from otafl_hw.studies.commands import sweep
+from otafl_hw.studies.plan import shipped_studies
 from phy.errors import InputError, LinkError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -76,15 +77,18 @@ def conform(source: Source, settings: Settings = None) -> None:
 
 
 def presets(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
-    """List the presets, or print one to start from."""
+    """List the presets and studies, or print one to start from."""
     shipped = load.presets()
     if name is None:
         for each, path in shipped.items():
             typer.echo(f"{each:<19}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        typer.echo(f"\nStudies, for `otafl sweep`: {', '.join(shipped_studies())}")
+    elif name in shipped_studies():
+        typer.echo(shipped_studies()[name].read_text("utf-8"), nl=False)
     elif name in shipped:
         typer.echo(shipped[name].read_text("utf-8"), nl=False)
     else:
-        raise InputError(f"no preset is named {name!r}; {suggestion(name, shipped)}")
+        raise InputError(f"no preset is named {name!r}; {suggestion(name, shipped | shipped_studies())}")
 
 
 app = typer.Typer(

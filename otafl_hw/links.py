@@ -33,11 +33,13 @@ def open_link(
     scheme: Scheme | None = None,
     channel: Any = None,
     record_dir: str | PathLike[str] | None = None,
+    size: int | None = None,
 ) -> Link:
     """The link of a config, to use in a `with` block.
 
     scheme and channel are your own objects, in place of `uplink.scheme` and `channel.model`.
-    With record_dir, every burst and capture is kept there as SigMF.
+    With record_dir, every burst and capture is kept there as SigMF. size is the updates' length, if not the
+    configured model's; under `ofdm.tones: model`, the link budget and the association are worked out for it.
     """
     config = load_config(config)
     if config.backend == "replay":
@@ -64,7 +66,7 @@ def open_link(
         config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device
     )
     if not config.sample_level:
-        return Link(_frequency_domain(config, channel), scheme, settings, _facts(config))
+        return Link(_frequency_domain(config, channel, size), scheme, settings, _facts(config))
     with ExitStack() as stack:
         air, observer = _air(config, channel), None
         stack.callback(air.close)
@@ -88,7 +90,7 @@ def scene_of(config: Config) -> "Scene":
         config.ofdm,
         config.uplink,
         config.downlink,
-        config.device,
+        "cuda:0" if config.device == "cuda" else config.device,  # Sionna wants the index
     )
 
 
@@ -134,7 +136,7 @@ def check_device(config: Config) -> None:
         raise InputError(f"device: torch finds no {config.device} here")
 
 
-def _frequency_domain(config: Config, channel: Any) -> Phy:
+def _frequency_domain(config: Config, channel: Any, size: int | None) -> Phy:
     if config.channel.model == "rayleigh":
         from sim_backend.rayleigh import RayleighPhy
 
@@ -142,7 +144,7 @@ def _frequency_domain(config: Config, channel: Any) -> Phy:
             return RayleighPhy(scene_of(config), config.ofdm.tones)
         from otafl_hw.runs.parts import payload_size
 
-        return RayleighPhy(scene_of(config), -(-payload_size(config) // 2))
+        return RayleighPhy(scene_of(config), -(-(size or payload_size(config)) // 2))
     from sim_backend.channels.propagation import Propagation
     from sim_backend.grid import GridCarrier
 

@@ -53,7 +53,9 @@ def measure_link(
         from otafl_hw.runs.parts import payload_size
 
         size = payload_size(config)
-    with open_link(config, **parts) as link:
+    if size <= config.network.clients:
+        raise InputError(f"the gains of {config.network.clients} clients cannot be fitted from {size} values")
+    with open_link(config, size=size, **parts) as link:
         figures = summarise(run_trials(link, trials, size))
         return figures | {"link": link.describe(), "diagnostics": link.diagnostics()}
 

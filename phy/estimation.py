@@ -41,6 +41,8 @@ class Estimator:
     pilot_noise: float
     """Noise over the pilot's energy."""
     csi: Csi
+    static: bool = False
+    """The fading is one draw for all rounds, so nothing averages out to these statistics."""
 
     @cached_property
     def groups(self) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from torch import Tensor
 
+from phy.errors import InputError
 from phy.estimation import Estimator
 from phy.settings import Csi, Direction
 
@@ -91,6 +92,11 @@ class Burst:
         """[blocks] -> [blocks or 1, 1, inputs], ready to multiply a channel."""
         assert self.precoder is not None
         return self.precoder[:, None] if len(self.precoder) == 1 else self.precoder[subband, None]
+
+    def aimed(self) -> Aim:
+        if self.aim is None:
+            raise InputError("this receiver needs a burst that was precoded for a beam, and this one was not")
+        return self.aim
 
     def pilot_beam(self, aps: int) -> Tensor:
         """The downlink's precoder, scaled so that its most loaded AP sends at the pilots' power."""

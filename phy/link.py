@@ -116,7 +116,8 @@ class Link:
             now.broadcast = Broadcast(values, values.expand(count, -1), np.ones(count, bool))
         else:
             now.broadcast = self._multicast(now, values)
-        return now.broadcast.copies.to(model.device) if isinstance(model, Tensor) else now.broadcast.copies
+        device = model.device if isinstance(model, Tensor) else values.device
+        return now.broadcast.copies.to(device, copy=True)  # the caller may train in place
 
     def aggregate(self, updates: Any, weights: Any = None) -> Aggregate:
         """updates: [clients, d], each a trained model less that client's copy. Returns their weighted mean."""
@@ -184,12 +185,10 @@ class Link:
         listening = (now.weights > 0) | (every > 1)
         listening &= self._plan(now, np.flatnonzero(now.weights), model)
         held = self._held
-        differences = (
-            bool(held)
-            and (now.index - 1) % every != 0
-            and held["model"].shape == model.shape
-            and bool(held["reached"].cpu().numpy()[listening].all())
-        )
+        differences = bool(held) and (now.index - 1) % every != 0 and held["model"].shape == model.shape
+        if differences and not held["reached"].cpu().numpy()[listening].all():
+            now.ledger.note("the downlink sent the whole model, since a client lacks the last one")
+            differences = False
         payload = model - held["model"] if differences else model
 
         def attempt(clients: np.ndarray) -> Delivery:
@@ -203,8 +202,15 @@ class Link:
         copies, reached, mse = model.new_zeros(count, len(model)), np.zeros(count, bool), np.zeros(count)
         copies[clients] = delivery.values + held["copies"][clients] if differences else delivery.values
         reached[clients], mse[clients] = True, delivery.mse
+        if differences:  # the errors pile up
+            mse[clients] += held["mse"].cpu().numpy()[clients]
         if every > 1:
-            self._held = {"model": model, "copies": copies.clone(), "reached": torch.from_numpy(reached)}
+            self._held = {
+                "model": model,
+                "copies": copies,
+                "mse": torch.from_numpy(mse),
+                "reached": torch.from_numpy(reached),
+            }
         return Broadcast(model, copies, reached, mse)
 
     def _plan(self, now: _Round, clients: np.ndarray, typical: Tensor) -> np.ndarray:

@@ -8,6 +8,8 @@ Clock = Literal["shared", "gpsdo", "free"]
 Csi = Literal["perfect", "additive", "mmse"]
 Direction = Literal["uplink", "downlink"]
 Decibels = Annotated[float, Field(ge=-200, le=200)]
+PILOT_BACKOFF_DB = 3
+"""Pilots have low peaks, and need only this much room under full scale."""
 
 
 class Section(BaseModel):

@@ -75,7 +75,13 @@ class RayleighPhy:
             antennas = self.size.antennas if direction == "downlink" else 1  # which share their radio's power
             noise = noise_mw * antennas / (length * pilots.power_mw)
             estimator = Estimator(
-                correlation, chosen.serve[clients], chosen.pilot[clients], noise_mw, noise, pilots.csi
+                correlation,
+                chosen.serve[clients],
+                chosen.pilot[clients],
+                noise_mw,
+                noise,
+                pilots.csi,
+                self._scene.channel.static,
             )
             self._estimator = (key, estimator)
         return self._estimator[1]

@@ -37,6 +37,8 @@ def load_config(
     """A preset or a file, with overrides such as `{"training.rounds": 10}`. Raises InputError."""
     if isinstance(source, Config):
         data, label = source.model_dump(mode="json", exclude_unset=True), source.name
+    elif not isinstance(source, str | PathLike):
+        raise InputError("a config is a preset's name, a file or a Config; a dict of keys goes second")
     else:
         data, label = _read(_locate(source, Path.cwd()), ()), str(source)
     layer: dict[str, Any] = {}
@@ -45,6 +47,10 @@ def load_config(
             value = {part: value}
         layer = _overlay(layer, value)
     config = validate(Config, _merge(data, _prepare(layer, Path.cwd())), label)
+    if config.network.file and config.backend != "replay":
+        for key, count in _counts_in(config.network.file).items():
+            if (given := getattr(config.network, key)) != count:
+                raise InputError(f"{label}: network.{key} is {given}, but network.file has {count}")
     if found := problems(config):
         raise refusal(label, found)
     return config

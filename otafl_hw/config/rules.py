@@ -6,9 +6,11 @@ from otafl_hw.config.reading import suggestion
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware import settings as hardware
 from phy.schemes import COMBINERS, SCHEMES, TRANSMIT_CSI
+from phy.settings import PILOT_BACKOFF_DB
 from sim_backend import limits
 
 MAX_CORRELATION_ENTRIES = 10**8
+MAX_FRAMED_INPUTS = 512
 
 
 def problems(config: Config) -> list[str]:
@@ -77,6 +79,13 @@ def _schemes(config: Config) -> Iterator[str]:
         yield "channel.snr_db: needs a number in ofdm.tones"
     if _framed(config):
         return
+    trusts_estimates = uplink.scheme not in ("ideal", "paper-mrc") and (
+        uplink.scheme != "mrc" or channel.static
+    )
+    if uplink.csi == "additive" and uplink.scheme in SCHEMES and trusts_estimates:
+        yield f"uplink.csi: `additive` estimates would shrink the weights under `{uplink.scheme}`; use `mmse`"
+    if channel.speed_m_s:
+        yield "channel.speed_m_s: `rayleigh` on `sionna` changes by channel.coherence_symbols; or use `taps`"
     if channel.coherence_symbols == 1 and (uplink.scheme in TRANSMIT_CSI or downlink.scheme == "multicast"):
         name = uplink.scheme if uplink.scheme in TRANSMIT_CSI else downlink.scheme
         yield (
@@ -103,6 +112,8 @@ def _waveform(config: Config) -> Iterator[str]:
     where = (
         f"`backend: {config.backend}`" if config.sample_level else f"`channel.model: {config.channel.model}`"
     )
+    if max(network.clients, network.aps * network.antennas) > MAX_FRAMED_INPUTS:
+        yield f"network: on {where}, a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, or AP antennas"
     if ofdm.dc_tones % 2 == 0:
         yield "ofdm.dc_tones: should be odd"
     if ofdm.tones == "model" or ofdm.tones % 2 or not 8 <= ofdm.tones < ofdm.fft_size - ofdm.dc_tones + 1:
@@ -122,6 +133,13 @@ def _waveform(config: Config) -> Iterator[str]:
         if config.downlink.scheme != "ideal":
             powers["downlink"] = config.downlink.power_dbm
         for link, power_dbm in powers.items():
+            section = getattr(config, link)
+            boosted = link == "downlink" or (section.alpha is None and section.pilot_power_dbm is None)
+            if (
+                boosted
+                and power_dbm + section.pilot_boost_db > highest_dbm + ofdm.backoff_db - PILOT_BACKOFF_DB
+            ):
+                yield f"{link}.pilot_boost_db: pilots must stay {PILOT_BACKOFF_DB} dB under impairments.full_scale_dbm"
             if power_dbm > highest_dbm:
                 yield (
                     f"{link}.power_dbm: {power_dbm:g} is above impairments.full_scale_dbm less "

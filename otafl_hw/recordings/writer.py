@@ -40,8 +40,6 @@ class Recorder:
         }
         if not is_unused(folder) and not ((folder / INDEX).is_file() and read_json(folder / INDEX) == index):
             raise InputError(f"{folder} is not empty, and is not a recording of this config")
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / INDEX, index)
 
     @property
     def levels(self) -> Mapping[str, Levels]:
@@ -122,6 +120,8 @@ class Recorder:
         """A round's folder appears whole or not at all. One that is done again, after a resume, is set aside."""
         if not self._segments and not files:
             return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_json(self._folder / INDEX, self._index)
         draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
         for (name, kind), segments in self._segments.items():
             facts = {"radio": name, "round": self._round, **asdict(self.levels[name])}

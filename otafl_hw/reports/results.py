@@ -17,6 +17,8 @@ from otafl_hw.studies.settings import Chart
 from phy.errors import InputError
 
 _NOT_A_DIFFERENCE = ("seed", "name", "data.dir")
+_OTHER_OUTPUTS = (files.COMPARISON, "check.html", "link.html")
+"""What other commands leave under ./runs, so that `otafl report runs/*` works."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def setting_of(config: Mapping[str, Any]) -> str:
 def load_results(*folders: str | Path) -> Results:
     """Read runs and studies, finished or not. With several, the label `source` tells them apart."""
     paths = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
-    paths = [path for path in paths if not (path / files.COMPARISON).exists()]
+    paths = [path for path in paths if not any((path / page).exists() for page in _OTHER_OUTPUTS)]
     if not paths:
         raise InputError("name at least one folder of a run or a study")
     studies = {
@@ -117,10 +119,7 @@ def _loose_entries(runs: list[Run]) -> Iterator[Entry]:
     for run in runs:
         by_name[run.manifest["config"]["name"]].append(run)
     for name, namesakes in by_name.items():
-        configs = [
-            {key: _label(value) for key, value in files.flatten(run.manifest["config"]).items()}
-            for run in namesakes
-        ]
+        configs = [{key: _label(value) for key, value in _experiment(run).items()} for run in namesakes]
         keys = {key: None for config in configs for key in config if key not in _NOT_A_DIFFERENCE}
         differing = [key for key in keys if len({config.get(key) for config in configs}) > 1]
         labels = [{key: config.get(key, "null") for key in differing} for config in configs]
@@ -130,6 +129,15 @@ def _loose_entries(runs: list[Run]) -> Iterator[Entry]:
             if repeats[identity] > 1:
                 own["run"] = run.folder.name if folders[run.folder.name] == 1 else str(run.folder)
             yield _run_entry(run, {"source": name} | own)
+
+
+def _experiment(run: Run) -> dict[str, Any]:
+    """The config, and what it cannot show: the classes of parts that were Python objects, and their sizes."""
+    task = run.manifest.get("task", {})
+    sizes = (
+        {key: task.get(key) for key in ("parameters", "train_samples")} if run.manifest.get("objects") else {}
+    )
+    return files.flatten(run.manifest["config"]) | run.manifest.get("objects", {}) | sizes
 
 
 def _label(value: Any) -> Any:

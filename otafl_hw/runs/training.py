@@ -60,9 +60,8 @@ def run(
     model, data, scheduler, scheme, channel: objects to use in place of those that the config names.
     `model` is copied and left as it is. data: (train, test), each a data set or (inputs, targets).
     """
-    config = _marked(
-        load_config(config), model=model, data=data, scheduler=scheduler, scheme=scheme, channel=channel
-    )
+    given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
+    config = _marked(load_config(config), **given)
     manifest: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
         "status": "running",
@@ -71,6 +70,9 @@ def run(
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
         "threads": torch.get_num_threads(),
         "config": config.model_dump(mode="json"),
+        "objects": {
+            PART_KEYS[name]: type(part).__qualname__ for name, part in given.items() if part is not None
+        },
     }
     if resume and out is None:
         raise InputError("resume needs `out`, the folder of the run to continue")
@@ -88,7 +90,9 @@ def run(
             manifest |= {key: earlier[key] for key in ("started", "threads") if key in earlier}
             stack.enter_context(thread_count(manifest["threads"]))
             recordings = folder / "recordings" if config.record else None
-            with open_link(config, record_dir=recordings, scheme=scheme, channel=channel) as link:
+            with open_link(
+                config, record_dir=recordings, scheme=scheme, channel=channel, size=task.learner.payload.size
+            ) as link:
                 error = _Training(config, folder, manifest, task, link).complete(progress)
         else:
             error = None

@@ -41,8 +41,8 @@ def _named_files(config: Config) -> list[Path]:
     return [path for section in FILE_SECTIONS if (path := getattr(config, section).file)]
 
 
-def fingerprinter() -> Callable[[Config], str]:
-    """Returns a function that hashes a config, less its seed, with the files and modules that it names."""
+def fingerprinter(trains: bool) -> Callable[[Config], str]:
+    """Returns a function that hashes a config, less its seed, with the data, files and modules that it names."""
 
     @cache
     def content(path: Path) -> str:
@@ -52,7 +52,12 @@ def fingerprinter() -> Callable[[Config], str]:
     def fingerprint(config: Config) -> str:
         settings = flatten(config.model_dump(mode="json", exclude={"name", "seed"}))
         del settings["data.dir"]
-        contents = [content(path) for path in _named_files(config) + _named_modules(config) if path.is_file()]
+        paths = _named_files(config) + _named_modules(config)
+        if trains and _reads_files(config):
+            paths += datasets.locate(config.data.name, config.data.dir)
+        elif trains and config.data.dir:
+            settings["data.dir"] = str(config.data.dir)
+        contents = [content(path) for path in paths if path.is_file()]
         return hashlib.sha256(json.dumps([settings, contents], sort_keys=True).encode()).hexdigest()
 
     return fingerprint

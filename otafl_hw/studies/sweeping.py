@@ -10,7 +10,9 @@ from distributed import Client
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from otafl_hw.links import open_link
+from otafl_hw.config.schema import Config
+from otafl_hw.hardware import keys
+from otafl_hw.links import make_scheme, open_link
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
 from otafl_hw.runs import folder as files
@@ -56,6 +58,8 @@ def sweep(
         count = cluster.local_workers(workers, plan.study.threads)
         where = f"the workers of {scheduler}" if scheduler else f"up to {count} local worker(s)"
         console.out(f"{len(pending)} of {len(jobs)} runs to do, on {where}, in {folder}", highlight=False)
+        if client and not client.nthreads():
+            console.out("The scheduler has no workers yet; waiting for some", highlight=False)
         with (
             Progress(*columns, console=console, disable=not progress) as bar,
             closing(_carry_out(pending, folder / "runs", count, client)) as ended,
@@ -97,14 +101,30 @@ def _try_cases(plan: Plan) -> None:
             if config.backend in ("sionna", "sionna-waveform"):
                 with open_link(config.model_copy(update={"record": False})):
                     pass
+            else:
+                _try_without_radios(config)
         except InputError as error:
             where = f" (with {describe_labels(case.labels)})" if case.labels else ""
             raise InputError(f"{plan.name}: {error}{where}") from error
 
 
+def _try_without_radios(config: Config) -> None:
+    if config.backend == "replay":
+        if config.replay.combiner:
+            make_scheme("replay", config.replay.combiner, dict(config.replay.options))
+        return
+    make_scheme("uplink", config.uplink.scheme, config.uplink.options)
+    if not config.usrp.virtual:
+        if config.usrp.key:
+            keys.key_pair(config.usrp.key)
+        for radio in config.radios.values():
+            if radio.key:
+                keys.public_key(radio.key)
+
+
 def _jobs(plan: Plan) -> tuple[dict[str, Job], dict[str, Any]]:
     """The distinct jobs, seed by seed so that a stopped study is balanced, and the study's record."""
-    study, fingerprint = plan.study, fingerprinter()
+    study, fingerprint = plan.study, fingerprinter(plan.study.measure == "training")
     trials = study.trials if study.measure == "link" else None
     prints = [fingerprint(case.config) for case in plan.cases]
     jobs, entries = {}, []

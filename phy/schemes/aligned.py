@@ -45,8 +45,7 @@ class Aligned(Scheme):
 
         v = w + (H E H^H + Z)^-1 H E conj(rho - w^H H), which is w itself if nothing has changed.
         """
-        aim, symbols = sent.burst.aim, transfer.symbols
-        assert aim is not None
+        aim, symbols = sent.burst.aimed(), transfer.symbols
         gram = symbols @ symbols.mH / symbols.shape[1]
         wanted = transfer.tensor(transfer.weights)
         mean_gain = torch.zeros_like(wanted)

@@ -49,8 +49,7 @@ class TruncatedInversion(Scheme):
         return self.combine(transfer, transfer.transmit(scale * precoder, aim))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
-        aim = sent.burst.aim
-        assert aim is not None
+        aim = sent.burst.aimed()
         estimate = transfer.gather(
             sent, lambda chunk: (aim.beam[chunk.subband, :, None].conj() * chunk.received).sum(1)
         )
@@ -76,7 +75,7 @@ class Digital(Scheme):
             raise InputError("uplink.alpha: `digital` has no analog scale; set uplink.power_dbm")
         chunk = next(transfer.sounding())  # enough sub-bands for an ergodic rate
         tone_mw = route.power.limit_mw / route.band.tones
-        missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
+        missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T.clamp(min=0)
         snr = (tone_mw * chunk.channel.abs().square() / (chunk.noise_mw[:, None] + tone_mw * missed)).sum(1)
         rate = route.band.tones * np.log2(1 + snr.double().cpu().numpy() / from_db(self.gap_db)).mean(0)
         transfer.blame(~(rate > 0), "no usable channel")

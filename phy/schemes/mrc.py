@@ -47,7 +47,12 @@ class Mrc(Scheme):
             design = mrc_design.control_power(goal, transfer.budgets)
         else:
             design = mrc_design.design(goal, np.full(len(transfer.clients), transfer.scale**2))
-        return _combine(transfer, transfer.transmit(np.sqrt(design.powers)), estimator, design.combiner)
+        sent = transfer.transmit(np.sqrt(design.powers))
+        return (
+            self.combine(transfer, sent)
+            if estimator.static
+            else _combine(transfer, sent, estimator, design.combiner)
+        )
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         """On a channel that may stand still, the cross terms are a bias, and are removed over the band."""

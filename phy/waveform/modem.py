@@ -10,7 +10,7 @@ from scipy import signal
 from phy.air import Air, Emission, Exchange, Window, ap_name, client_name
 from phy.errors import InputError
 from phy.interface import Size
-from phy.settings import Clock, Direction, Ofdm
+from phy.settings import PILOT_BACKOFF_DB, Clock, Direction, Ofdm
 from phy.units import from_db, to_db
 from phy.waveform.carrier import Arrival
 from phy.waveform.clocks import Beacon, Sighting, Track
@@ -231,7 +231,10 @@ class Modem:
         full_scale_dbm = self.air.levels[name].full_scale_dbm
         mean_dbm = to_db(float((abs(grid) ** 2).sum(2).mean()))
         first_dbm = to_db(float((abs(grid) ** 2).sum(2)[grid.any(2)][:1].sum()))
-        if mean_dbm > full_scale_dbm - self._ofdm.backoff_db + 3.1 or first_dbm > full_scale_dbm - 3:
+        if (
+            mean_dbm > full_scale_dbm - self._ofdm.backoff_db + 3.1
+            or first_dbm > full_scale_dbm - PILOT_BACKOFF_DB + 1e-3
+        ):
             raise InputError(
                 f"{name} would send {max(mean_dbm, first_dbm):.1f} dBm, too near its full scale of "
                 f"{full_scale_dbm:g} dBm: lower uplink.alpha or the pilots' power"

@@ -4,7 +4,7 @@ description: The paper's MRC on iid MNIST, beside error-free links. 100 APs of 4
 base: paper-cell-free
 set: {data.partition: iid}
 vary:
-  network.clients: [20, 50]
+  network.clients: [10, 20, 50]
   link:
     error-free: {uplink.scheme: ideal}
     10 dBm, perfect CSI: {uplink.power_dbm: 10, uplink.csi: perfect}

@@ -4,7 +4,7 @@ description: The paper's MRC on MNIST with one class a client, beside error-free
 base: paper-cell-free
 set: {data.partition: one-class}
 vary:
-  network.clients: [20, 50]
+  network.clients: [10, 20, 50]
   link:
     error-free: {uplink.scheme: ideal}
     10 dBm, perfect CSI: {uplink.power_dbm: 10, uplink.csi: perfect}

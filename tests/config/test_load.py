@@ -96,6 +96,10 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(content, message, tmp_pa
         ("demo", {"network.ap_positions_m": [[0, 0], [900, 0]]}, "side_m"),
         ("demo", {"network.clients": 10_000, "network.aps": 10_000}, "limit"),
         ("demo", {"record": True}, "record"),
+        ("demo", {"uplink.scheme": "mmse", "uplink.csi": "additive"}, "uplink.csi"),
+        ("demo", {"channel.speed_m_s": 3}, "channel.speed_m_s"),
+        ("virtual-lab", {"uplink.pilot_boost_db": 12}, "uplink.pilot_boost_db"),
+        ("virtual-lab", {"backend": "sionna", "network.clients": 600}, "at most 512"),
     ],
 )
 def test_what_cannot_work_is_refused_before_it_runs(preset, overrides, key):

@@ -152,3 +152,26 @@ def test_a_users_scheme_cannot_exceed_the_power_limit():
 
     with ota.open_link(small(), scheme=Loud()) as link, pytest.raises(ota.InputError, match="over the limit"):
         link.aggregate(updates(6))
+
+
+@pytest.mark.parametrize("downlink", ["ideal", "multicast"])
+def test_a_copy_can_be_trained_in_place(downlink):
+    with ota.open_link(small({"downlink.scheme": downlink})) as link:
+        copies = link.broadcast(updates(1)[0])
+        copies[0] -= 50
+        assert copies[1].abs().max() < 10
+        assert (link.aggregate(updates(6)).metrics["downlink_nmse_db"] or -99) < 0
+
+
+def test_counts_that_contradict_the_correlation_file_are_refused(tmp_path):
+    np.savez(tmp_path / "r.npz", correlation=np.tile(np.eye(2), (3, 2, 1, 1)))
+    with pytest.raises(ota.InputError, match=r"network\.antennas is 4, but network\.file has 2"):
+        ota.load_config("demo", {"network.file": tmp_path / "r.npz", "network.antennas": 4})
+
+
+def test_a_model_object_trains_with_a_subcarrier_for_each_pair_of_its_parameters(tmp_path):
+    settings = {"network.clients": 3, "network.aps": 2, "training.rounds": 1, "training.batch_size": 4}
+    data = (updates(30, 5), torch.arange(30) % 2)
+    config = ota.load_config("paper-cell-free", settings)
+    run = ota.run(config, tmp_path, model=torch.nn.Linear(5, 2), data=(data, data), report=False)
+    assert run.metrics[0]["airtime_s"] == pytest.approx(11 * config.ofdm.symbol_s)

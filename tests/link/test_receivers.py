@@ -167,3 +167,9 @@ def test_the_second_association_lowers_the_closed_form_error_and_stays_scalable(
                 ]
                 assert len(guests) == len(set(guests))
     assert np.median([errors["interference", seed] - errors["scalable", seed] for seed in range(7)]) < 0
+
+
+def test_mrc_is_unbiased_when_the_fading_stands_still():
+    figures, _ = measure(small({"channel.static": True, "uplink.power_dbm": 30}), trials=10)
+    assert (abs(np.array(figures["client_gains"]) - 1) < 4 * np.array(figures["client_gain_errors"])).all()
+    assert max(figures["client_gain_errors"]) < 0.03

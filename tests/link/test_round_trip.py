@@ -88,6 +88,7 @@ def test_downlink_differences_build_on_the_last_copy_and_survive_a_checkpoint():
     with ota.open_link(config) as link, ota.open_link(config) as resumed:
         errors = [link.broadcast(model) - model for model in models[:2]]
         resumed.load_state_dict(link.state_dict())
+        assert min(resumed.state_dict()["mse"]) > 0.5 * float(energy(errors[0]).min()) / (SIZE / 2)
         errors += [link.broadcast(model) - model for model in models[2:]]
         assert torch.equal(resumed.broadcast(models[2]) - models[2], errors[2])
     assert (errors[2] - errors[0]).norm() < 0.01 * errors[0].norm()

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
+from torch import nn
 
 import otafl_hw as ota
 from otafl_hw.reports import charts, tables
@@ -84,3 +85,12 @@ def test_virtual_and_uncalibrated_radios_are_admitted():
     assert not link_cautions({"virtual": False, "radios": {"ue0": {"calibrated": True}}})
     virtual, nominal = link_cautions({"virtual": True, "radios": {"ue0": {"calibrated": False}}})
     assert "not measured" in virtual and "nominal" in nominal
+
+
+def test_runs_of_different_model_objects_are_not_pooled_as_seeds(tmp_path):
+    models = [nn.Sequential(nn.Linear(4, width), nn.Linear(width, 10)) for width in (2, 3)]
+    for seed, model in enumerate(models):
+        ota.run(tiny(seed=seed), tmp_path / str(seed), model=model, report=False)
+    (tmp_path / "lab-check").mkdir()
+    (tmp_path / "lab-check" / "check.html").touch()
+    assert ota.load_results(*tmp_path.iterdir()).runs["parameters"].nunique() == 2

@@ -268,3 +268,18 @@ def test_a_malformed_scheduler_address_leaves_no_folder():
     with pytest.raises(ota.InputError, match="no Dask scheduler at"):
         ota.sweep(study(GRID), scheduler="tpc://127.0.0.1:1")
     assert not Path("runs").exists()
+
+
+def test_cases_that_differ_only_in_their_data_files_are_different_runs(tmp_path):
+    for name in ("a", "b"):
+        write_digits(tmp_path / name)
+    changed = max((tmp_path / "b").iterdir(), key=lambda path: path.stat().st_size)
+    changed.write_bytes(changed.read_bytes()[:-1] + b"\x01")
+    plan = load_plan(study({"set": {"data.name": "mnist"}, "vary": {"data.dir": ["a", "b"]}}), False, None)
+    assert len(sweeping._jobs(plan)[0]) == 2
+
+
+def test_a_case_on_radios_is_validated_before_anything_starts():
+    with pytest.raises(ota.InputError, match="nonsense"):
+        ota.sweep(study({"base": "virtual-lab", "measure": "link", "set": {"uplink.options.nonsense": 1}}))
+    assert not Path("runs").exists()
