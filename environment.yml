@@ -11,6 +11,7 @@ dependencies:
   - gnuradio-core>=3.10
   - gnuradio-uhd
   - gnuradio-zeromq
+  - filelock
   - numpy
   - pydantic>=2.7
   - pyyaml

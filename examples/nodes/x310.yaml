@@ -5,7 +5,9 @@ allow: [keys/controller.key]
 # The address of its 10 GbE port. The master clock is 200e6 or 184.32e6.
 device: addr=192.168.40.2,master_clock_rate=200e6
 tx_antenna: TX/RX
-rx_antenna: TX/RX  # a radio never sends and listens at once, so one antenna serves both
+# One antenna serves both ways. But on a UBX v1 or an early v2, listening on TX/RX causes long transients
+# when sending: there, set RX2 and give that port an antenna too.
+rx_antenna: TX/RX
 limits:
   bands_hz: []  # where you may transmit, as [[902e6, 928e6]]; until then it only listens
   max_tx_gain_db: 10  # of 31.5

@@ -10,6 +10,7 @@ from otafl_hw.hardware.settings import MAX_ANTENNAS, DriverName
 from phy.settings import Clock, Decibels
 
 VERSION = 1
+PPS_WAIT_S = 1.5
 SAMPLE = np.dtype("<c8")
 MAX_HEADER_BYTES = 65536
 MAX_SAMPLES = 2**23

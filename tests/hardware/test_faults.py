@@ -15,6 +15,7 @@ import otafl_hw as ota
 from benchmarks.soak import FAULTS, soak
 from otafl_hw.config.load import dump_config
 from otafl_hw.hardware.backend import open_air
+from otafl_hw.hardware.control import controller
 from otafl_hw.hardware.virtual.rig import Mishap, Rig
 from otafl_hw.measure import probe_updates
 from phy.streams import stream
@@ -124,6 +125,15 @@ def test_a_node_that_is_slow_to_load_is_left_out_and_the_others_go_on_time(rig, 
         assert kinds(faults) == {"ue1": "late"} and fit(captures["ap0"], burst())[1] < 1e-4
 
 
+def test_the_wait_for_loads_ends_before_the_burst_however_long_it_took_to_build(rig, monkeypatch):
+    waits_s, gather = [], controller.gather
+    with closing(open_air(rig.config)) as lab:
+        monkeypatch.setattr(lab.air, "patience", lambda seconds: seconds)
+        monkeypatch.setattr(controller, "gather", lambda calls, s: waits_s.append(s) or gather(calls, 30))
+        assert not send(lab, delay=-40_000)[1]
+    assert 0.005 < waits_s[0] < 0.01
+
+
 def test_a_controller_closes_though_a_node_is_frozen(rig):
     lab = open_air(rig.config)
     rig.nodes.processes["ue0"].send_signal(signal.SIGSTOP)
@@ -150,11 +160,11 @@ def test_leases_outlast_training_and_lapse_when_the_controller_is_killed(tmp_pat
         (tmp_path / "lab.yaml").write_text(dump_config(rig.config))
         metrics = tmp_path / "run" / "metrics.jsonl"
         command = [sys.executable, "-m", "otafl_hw", "run", "lab.yaml", "--out", "run"]
-        with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as controller:
+        with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
             try:
                 until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 2, 180)
             finally:
-                controller.kill()
+                process.kill()
         killed_at = time.time()
         for name in rig.relays:
             until(lambda name=name: rig.nodes.log(name)[-1]["event"] == "disarmed")

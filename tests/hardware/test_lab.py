@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from otafl_hw import InputError, LinkError, load_config, measure_link, open_link
+from otafl_hw import InputError, LinkError, load_config, measure_link, open_link, run
 from otafl_hw.conformance import check_link
 from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.control.timing import LabTime
@@ -154,6 +154,24 @@ def test_free_running_radios_align_eight_clients_on_four_antennas():
     overrides = {"clock": "free", "network.clients": 8, "downlink.scheme": "ideal", "usrp.timeout_s": 30}
     figures = measure_link(load_config("virtual-lab", overrides), 15, size=13_610)
     assert np.median(figures["trial_nmse_db"]) < -27
+
+
+@pytest.fixture(scope="module")
+def ideal_accuracy(tmp_path_factory):
+    ideal = {"backend": "sionna-waveform", "uplink.scheme": "ideal", "downlink.scheme": "ideal"}
+    return run(load_config("virtual-lab", ideal), out=tmp_path_factory.mktemp("ideal")).metrics[-1][
+        "test_accuracy"
+    ]
+
+
+@pytest.mark.parametrize("clock", ["shared", "free"])
+def test_the_virtual_lab_trains_to_within_a_point_of_ideal_and_says_what_it_is(
+    tmp_path, ideal_accuracy, clock
+):
+    trained = run(load_config("virtual-lab", {"clock": clock, "usrp.timeout_s": 30}), out=tmp_path)
+    assert trained.metrics[-1]["test_accuracy"] >= ideal_accuracy - 0.01
+    assert '"virtual": true' in (tmp_path / "manifest.json").read_text()
+    assert "virtual" in (tmp_path / "report.html").read_text().replace("virtual-lab", "")
 
 
 def test_offsets_between_radios_and_between_chains_are_absorbed():

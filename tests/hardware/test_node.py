@@ -151,6 +151,36 @@ def test_one_controller_holds_the_lease_until_it_lapses(bench, monkeypatch):
     assert bench.claim("second").fault is None
 
 
+def test_nothing_is_loaded_while_the_time_is_about_to_change(make_bench):
+    bench = make_bench()
+    bench.claim()
+    bench.open()
+    bench.ask(wire.SetTime(tick=-1000 * RATE, at_pps=True))
+    assert bench.send() == "out_of_order"
+    bench.ask(wire.AwaitPps())
+    assert bench.send() is None
+
+
+def test_a_burst_that_is_not_confirmed_closes_the_radio(bench):
+    bench.air.faults["ue0"].add("no-ack")
+    assert bench.send() == "no_ack" and bench.log[-1]["event"] == "disarmed"
+
+
+def test_an_x310_that_throws_for_want_of_a_reference_is_unlocked(make_bench):
+    bench = make_bench(overrides={"usrp.virtual_model": "x310", "usrp.virtual_faults.ue0": ["no-reference"]})
+    bench.claim()
+    fault = bench.open(tx_gain_db=5).fault
+    assert fault.kind == "unlocked" and "REF IN" in fault.message
+
+
+def test_a_lost_gps_lock_is_named(make_bench):
+    bench = make_bench().arm(clock="gpsdo")
+    bench.air.faults["ue0"].add("no-gps")
+    for _ in range(3):
+        bench.ask(wire.AwaitPps())
+    assert "lost its GPS lock" in bench.ask(wire.Status()).fault.message
+
+
 def test_time_is_set_once_an_opening(bench):
     assert bench.ask(wire.SetTime(tick=5, at_pps=False)).fault.kind == "out_of_order"
 

@@ -43,7 +43,7 @@ def test_each_planted_fault_is_named_with_its_radio_and_no_other_radio_is_blamed
 
 
 def test_the_proposed_gains_cure_a_clipping_receiver_within_the_limits(tmp_path):
-    config = small({"radios.ap0.rx_gain_db": 55, "radios.ue0.tx_gain_db": 40, "channel.snr_db": 12})
+    config = small({"radios.ap0.rx_gain_db": 47, "radios.ue0.tx_gain_db": 40, "channel.snr_db": 10})
     first = check_lab(config, tmp_path)
     assert "clips" in first.radios["ap0"]["problems"][0]
     proposed = {name: radio["proposed"] for name, radio in first.radios.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zmq
 
-from otafl_hw import check_conformance, load_config
+from otafl_hw import LinkError, check_conformance, load_config
 from otafl_hw.config.reading import read_yaml, write_yaml
 from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.virtual.rig import Rig
@@ -19,7 +19,13 @@ ROOT = Path(__file__).parents[2]
 RADIO = {"usrp.virtual_environment": ROOT / ".venv-radio", "usrp.timeout_s": 60}
 
 BLOCKS = """
-from gnuradio import blocks
+import numpy, time
+from gnuradio import blocks, gr
+class Stalls(gr.sync_block):
+    def __init__(self):
+        super().__init__("stalls", [numpy.complex64], [numpy.complex64])
+    def start(self):
+        time.sleep(1e6)
 def halve():
     return blocks.multiply_const_cc(0.5)
 def turn():
@@ -27,6 +33,14 @@ def turn():
 def hoard():
     return blocks.keep_one_in_n(8, 2)
 """
+
+
+def restart(nodes, name, **keys):
+    path = nodes.folder / f"{name}.yaml"
+    path.write_text(write_yaml(read_yaml(path) | keys))
+    nodes.stop(name)
+    nodes.start(name)
+    nodes.await_listening(name)
 
 
 @pytest.mark.parametrize(
@@ -46,14 +60,6 @@ def test_the_lab_conforms(drivers):
 def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
     with Rig(flat(RADIO | {"usrp.driver": "gnuradio", "network.clients": 1})) as rig:
         nodes = rig.nodes
-
-        def restart(name, **flowgraph):
-            path = nodes.folder / f"{name}.yaml"
-            path.write_text(write_yaml(read_yaml(path) | {"gnuradio": flowgraph}))
-            nodes.stop(name)
-            nodes.start(name)
-            nodes.await_listening(name)
-
         (nodes.folder / "mine.py").write_text(BLOCKS)
         tap = f"ipc://{nodes.folder}/tap"
         with (
@@ -62,8 +68,8 @@ def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
             context.socket(zmq.SUB) as watcher,
         ):
             plain = fit(send(lab)[0]["ap0"], burst())[0]
-            restart("ue0", tx_block="mine:halve")
-            restart("ap0", rx_block="mine:turn", rx_tap=tap)
+            restart(nodes, "ue0", gnuradio={"tx_block": "mine:halve"})
+            restart(nodes, "ap0", gnuradio={"rx_block": "mine:turn", "rx_tap": tap})
             assert lab.recover() == {"ap0", "ue0"}
             watcher.subscribe(b"")
             watcher.connect(tap)
@@ -77,9 +83,22 @@ def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
             assert abs(np.concatenate(tapped)[-capture.shape[1] - padding : -padding]) == pytest.approx(
                 abs(capture[0]), abs=1e-6
             )
-            restart("ue0", tx_block="mine:hoard")
+            restart(nodes, "ue0", gnuradio={"tx_block": "mine:hoard"})
             lab.recover()
             assert kinds(send(lab)[1]) == {"ue0": "device"}
+
+
+def test_a_flowgraph_that_cannot_start_is_a_fault_and_the_node_still_stops():
+    with Rig(flat(RADIO | {"usrp.driver": "gnuradio", "network.clients": 1})) as rig:
+        nodes = rig.nodes
+        (nodes.folder / "mine.py").write_text(BLOCKS)
+        restart(nodes, "ap0", device="master_clock_rate=32e6")
+        restart(nodes, "ue0", gnuradio={"rx_block": "mine:Stalls"})
+        with pytest.raises(LinkError, match=r"ap0 .*30\.72 MHz.*\n.*ue0 .*did not start"):
+            open_air(rig.config)
+        for process in nodes.processes.values():
+            process.terminate()
+            process.wait(60)
 
 
 def test_a_node_runs_from_the_light_install():

@@ -26,11 +26,10 @@ if TYPE_CHECKING:
 NOMINAL = Levels(full_scale_dbm=22, rx_full_scale_dbm=10)
 """Of a radio that is not calibrated; the receiver's at a gain of 0 dB."""
 PASSING_FAULTS = {
-    "silent", "late", "too_far", "underflow", "overflow", "no_ack", "clipping",
+    "silent", "late", "too_far", "underflow", "overflow", "clipping",
     "limit", "bad_samples", "oversized", "malformed", "stale",
 }  # fmt: skip
 """These spoil one exchange. After any other, the radio is opened and synchronised again."""
-PPS_WAIT_S = 1.5
 MAX_PAUSE_S = 60.0
 
 
@@ -72,7 +71,7 @@ class Controller:
     @property
     def gap_s(self) -> float:
         """The usual time between two exchanges: for all nodes to report the first, and then the lead."""
-        return float(np.quantile(self._waits_s, 0.75)) + self._usrp.lead_time_s
+        return float(np.quantile(self._waits_s, 0.9)) + self._usrp.lead_time_s
 
     def _silent(self, peer: Peer) -> bool:
         return peer.missed and time.monotonic() - peer.heard_at >= self._usrp.timeout_s
@@ -93,7 +92,7 @@ class Controller:
         return answers
 
     def _ask(self, peers: Sequence[Peer], command: Command) -> dict[Peer, Reply]:
-        timeout_s = self._usrp.timeout_s + PPS_WAIT_S * isinstance(command, wire.AwaitPps)
+        timeout_s = self._usrp.timeout_s + wire.PPS_WAIT_S * isinstance(command, wire.AwaitPps)
         return self._replies([Call(peer, command) for peer in peers], timeout_s)
 
     def _replies(self, calls: Iterable[Call], timeout_s: float) -> dict[Peer, Reply]:
@@ -225,7 +224,7 @@ class Controller:
                 loads.append(Call(peer, load, emission.samples if emission else None))
         # A node that is slow to load is left out while the others can still be on time.
         lead_s = (min((tick for tick, _ in spans.values()), default=0) - self.time.now()) / self._rate
-        patience_s = max(self._clock.patience(0.75 * lead_s), 0.75 * self._usrp.lead_time_s)
+        patience_s = self._clock.patience(0.75 * lead_s if lead_s > 0 else self._usrp.lead_time_s)
         answers = self._collect(loads, min(patience_s, self._usrp.timeout_s))
         self.longest_load_s = max(self.longest_load_s, time.monotonic() - self._planned_at)
         timeout_s = (

@@ -5,8 +5,9 @@ feeder -> tx_block -> usrp_sink        usrp_source -> rx_block -> collector
 """
 
 import math
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from threading import Event, Lock
+from threading import Event, Lock, Thread
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from otafl_hw.plugins import find
 
 LENGTH_TAG = "burst_length"
 IDLE_S = 0.05
+SCHEDULER_WAIT_S = 10.0
 
 
 class Feeder(gr.sync_block):
@@ -104,6 +106,18 @@ class Reports(gr.basic_block):
             self.done.set()
 
 
+def _finishes(call: Callable[[], None]) -> bool:
+    """A block that fails or hangs holds up the whole flowgraph, and must not hold up the node."""
+    done = Event()
+
+    def run() -> None:
+        call()
+        done.set()
+
+    Thread(target=run, daemon=True).start()
+    return done.wait(SCHEDULER_WAIT_S)
+
+
 class GnuRadioDriver:
     def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
         self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
@@ -121,7 +135,7 @@ class GnuRadioDriver:
         """A block written in Python dies with its last Python reference."""
         self._feeder, self._collector = Feeder(channels), Collector(channels)
         self._reports = Reports(channels)
-        self._fed = 0
+        self._fed, self._running = 0, False
 
     def start(self, sample_rate_hz: float) -> float:
         for end in self._ends.values():
@@ -133,7 +147,12 @@ class GnuRadioDriver:
         # A source that had nothing to give is left asleep for 250 ms: too long for a timed burst or capture.
         self.board.set_blkd_input_timer_value(0)
         self._feeder.set_blkd_input_timer_value(0)
-        self._graph.start()
+        # The ends make their streamers here. An error on one of the scheduler's threads would never come back.
+        for end in self._ends.values():
+            end.start()
+        self._running = _finishes(self._graph.start)
+        if not self._running:
+            raise RadioError("device", "its flowgraph did not start: mend its blocks, and restart the node")
         rates = [end.get_samp_rate() for end in self._ends.values()]
         self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
         return self._rate
@@ -206,8 +225,9 @@ class GnuRadioDriver:
         }
 
     def close(self) -> None:
-        self._graph.stop()
-        self._graph.wait()
-        self._graph.disconnect_all()
+        if self._running:
+            self._graph.stop()
+            if _finishes(self._graph.wait):
+                self._graph.disconnect_all()
         self._ends.clear()
         self.board = None

@@ -10,12 +10,13 @@ from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import Driver, Tuning, Way
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import MAX_SAMPLES, Load, Open, RadioError
+from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, Load, Open, RadioError
 
 SOURCES = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
 POLL_S = 0.05
 LOCK_WAIT_S = 5.0
-PPS_WAIT_S = 1.5
+GPS_PERIOD_S = 2.0
+"""The GPS sensor is on a serial line, and may take a second to read."""
 GRACE_S = 0.5
 MIN_LEAD_S = 0.0005
 PAD_S, MIN_PAD = 100e-6, 64
@@ -38,6 +39,7 @@ class Radio:
     def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
         self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
         self._time_is_set = False
+        self._edge_before_set: int | None = None
         self._tuned: dict[Way, list[Tuning]] = {}
         self._lock_to_reference()
         self._rate = driver.start(asked.sample_rate_hz)
@@ -56,20 +58,33 @@ class Radio:
 
     def _lock_to_reference(self) -> None:
         board, clock = self._driver.board, self._asked.clock
-        board.set_clock_source(SOURCES[clock])
+        unlocked = RadioError(
+            "unlocked", "no lock to the 10 MHz reference: check the cable to REF IN, or set clock: free"
+        )
+        try:
+            board.set_clock_source(SOURCES[clock])
+        except RuntimeError as error:  # An X3x0 waits for the lock itself.
+            if "failed to lock" in str(error):
+                raise unlocked from error
+            raise
         if clock != "free":
             board.set_time_source(SOURCES[clock])
         sensors = board.get_mboard_sensor_names()
         # On its own oscillator, a B2x0 reports no lock.
         self._has_reference = clock != "free" and "ref_locked" in sensors
-        if clock == "gpsdo" and not (
-            "gps_locked" in sensors and board.get_mboard_sensor("gps_locked").to_bool()
-        ):
+        if clock == "gpsdo" and not ("gps_locked" in sensors and self._gps_locked()):
             raise RadioError("unlocked", "no GPS lock: give the antenna a view of the sky, and 15 minutes")
         if not self._poll(self._reference_locked, LOCK_WAIT_S):
-            raise RadioError(
-                "unlocked", "no lock to the 10 MHz reference: check the cable to REF IN, or set clock: free"
-            )
+            raise unlocked
+
+    def _gps_locked(self) -> bool:
+        self._gps_read_at = self._clock.now()
+        return self._driver.board.get_mboard_sensor("gps_locked").to_bool()
+
+    def check_gps(self) -> None:
+        due = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
+        if due and not self._gps_locked():
+            raise RadioError("unlocked", "it lost its GPS lock: check the antenna and its view of the sky")
 
     def _reference_locked(self) -> bool:
         return not self._has_reference or self._driver.board.get_mboard_sensor("ref_locked").to_bool()
@@ -147,11 +162,16 @@ class Radio:
         (board.set_time_next_pps if at_pps else board.set_time_now)(
             self._driver.time_spec.from_ticks(tick, self._rate)
         )
+        self._edge_before_set = self.last_pps() if at_pps else None
 
     def prepare(self, load: Load, samples: np.ndarray) -> Job:
         antennas = self._asked.antennas
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
+        if self._edge_before_set is not None:
+            if self.last_pps() == self._edge_before_set:
+                raise RadioError("out_of_order", "its time is about to change, at the next PPS edge")
+            self._edge_before_set = None
         if load.way not in self._tuned:
             raise RadioError("limit", "it was opened only to listen: give it a tx_gain_db")
         if antennas * load.count > MAX_SAMPLES:

@@ -22,8 +22,8 @@ from otafl_hw.hardware.wire import RadioError, Reply, Request
 
 log = logging.getLogger("otafl.node")
 
-CLOSING_FAULTS = {"device", "unlocked"}
-"""After these, the radio's time and phase cannot be trusted until it is opened again."""
+CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
+"""After these, the radio's time, phase and buffers cannot be trusted until it is opened again."""
 
 
 @dataclass
@@ -132,7 +132,10 @@ class Service:
             case wire.SetTime():
                 radio.set_time(command.tick, command.at_pps)
             case wire.Status():
+                times = {"last_pps": radio.last_pps(), "now": radio.now()}
                 radio.check_locks()
+                radio.check_gps()
+                return times, None
             case wire.Load():
                 self._loaded = None
                 self._loaded = request.id, radio.prepare(command, samples)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware.backend import open_lab
+from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.hardware.preflight.diagnosis import diagnose, frequency_offsets, link_snr_db, propose_gains
 from otafl_hw.hardware.preflight.result import Preflight, phase_figure, response_figure, snr_figure
 from otafl_hw.hardware.preflight.sounding import sound
@@ -25,8 +26,10 @@ from phy.link import Link, LinkSettings
 from phy.schemes import TRANSMIT_CSI
 from phy.settings import Direction
 from phy.units import to_db
+from phy.waveform.framed import FramedPhy
 
 SIZE = 8000
+MAX_NOTES = 10
 PREDICTED = ("mrc", "mmse", "aligned")
 LEAD_MARGIN = 2
 """Over the longest that an exchange took to build and load. Firing it takes a shorter trip."""
@@ -56,7 +59,7 @@ def check_lab(
             found = survey(prober)
             result = _judge(prober, found)
             if result.links:
-                figures["Links"] = snr_figure(result.links)
+                figures["Uplink SNR"] = snr_figure(result.links)
             try:
                 if result.ok:
                     _measure(prober, found, result, figures, path, rounds)
@@ -114,7 +117,8 @@ def _measure(
     stability = measure_stability(prober, found)
     figures["Phase"] = phase_figure(stability)
     result.oscillator = oscillator_figures(lab, found, stability.pooled)
-    gap_s = lab.gap_s
+    phy = modem_over(lab, config)
+    gap_s = _try_the_link(lab, phy, result, rounds)
     for name, walk in stability.walks.items():
         result.radios[name]["phase_holds_s"] = walk.holds_s
         if walk.holds_s < gap_s and config.uplink.scheme in TRANSMIT_CSI:
@@ -123,29 +127,38 @@ def _measure(
                 f"follows a sounding by {1e3 * gap_s:.0f} ms: lower usrp.lead_time_s, share a clock, or set "
                 "uplink.scheme: mmse, whose clients take turns in groups"
             )
-    phy = modem_over(lab, config)
     aps_send = all(config.radios[name].tx_gain_db is not None for name in prober.aps)
     directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
     soundings = [sound(phy, prober, direction, rounds) for direction in directions]
     figures["Channels"] = response_figure(soundings[0], config.ofdm)
+    delays = soundings[0].delay_samples
     for link in result.links:
-        link["delay_samples"] = float(
-            soundings[0].delay_samples[int(link["client"][2:]), int(link["ap"][2:])]
-        )
+        link["delay_samples"] = float(delays[int(link["client"][2:]), int(link["ap"][2:])])
     if not aps_send:
         result.notes.append("An AP only listens, so the twin's downlink is not measured.")
     write_twin(twin, lab, soundings, result.oscillator | {"gap_s": round(gap_s, 4)})
+
+
+def _try_the_link(lab: Controller, phy: FramedPhy, result: Preflight, rounds: int) -> float:
+    """Runs the configured schemes. Returns the time from a sounding to its data."""
+    config = lab.config
     settings = LinkSettings(config.seed, config.uplink, config.downlink, config.beams, config.faults)
-    scheme = make_scheme("uplink", config.uplink.scheme, config.uplink.options)
+    link = Link(phy, make_scheme("uplink", config.uplink.scheme, config.uplink.options), settings, {})
     lab.longest_load_s = 0.0
-    result.measured_nmse_db = _errors(
-        config, summarise(run_trials(Link(phy, scheme, settings, {}), rounds, SIZE))
-    )
-    result.shortest_lead_time_s = math.ceil(1e3 * LEAD_MARGIN * lab.longest_load_s) / 1e3
-    result.notes.append(
-        f"The shortest safe usrp.lead_time_s on these hosts is {result.shortest_lead_time_s:g}; "
-        f"it is set to {config.usrp.lead_time_s:g}."
-    )
+    try:
+        figures = summarise(run_trials(link, rounds, SIZE))
+    except LinkError as error:
+        result.problems.append(" ".join(str(error).split()))
+        return lab.gap_s
+    result.measured_nmse_db = _errors(config, figures)
+    result.notes += figures["notes"][:MAX_NOTES]
+    if lab.longest_load_s:
+        result.shortest_lead_time_s = math.ceil(1e3 * LEAD_MARGIN * lab.longest_load_s) / 1e3
+        result.notes.append(
+            f"The shortest safe usrp.lead_time_s on these hosts is {result.shortest_lead_time_s:g}; "
+            f"it is set to {config.usrp.lead_time_s:g}."
+        )
+    return figures.get("sounding_delay_s", lab.gap_s)
 
 
 def _errors(config: Config, figures: dict[str, float]) -> dict[str, float]:

@@ -20,6 +20,7 @@ from phy.settings import Ofdm
 from phy.waveform.carrier import used_bins
 
 Row = dict[str, Any]
+LEGEND: Row = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 VIRTUAL = "These are virtual USRPs on a simulated air. Nothing here was measured on hardware."
 
 
@@ -55,7 +56,7 @@ class Preflight:
     def _tables(self) -> dict[str, list[Row]]:
         def change(radio: Row, key: str) -> str | None:
             proposed = radio.get("proposed", {}).get(key)
-            return None if proposed is None else f"{radio[key]['got']:g} to {proposed:g}"
+            return None if proposed is None else f"{radio[key]['got']:g} -> {proposed:g}"
 
         radios = [
             {
@@ -132,7 +133,7 @@ def snr_figure(links: list[Row]) -> Figure:
     for ap in dict.fromkeys(link["ap"] for link in links):
         own = [link for link in links if link["ap"] == ap]
         axes.plot([link["client"] for link in own], [link["uplink_snr_db"] for link in own], "o", label=ap)
-    axes.legend(frameon=False)
+    axes.legend(**LEGEND)
     return figure
 
 
@@ -141,7 +142,7 @@ def response_figure(sounding: Sounding, ofdm: Ofdm) -> Figure:
     for client, links in enumerate((abs(sounding.response[0, : len(COLOURS)]) ** 2).mean(2)):
         ap, tones_khz = int(links.sum(1).argmax()), used_bins(ofdm) * ofdm.subcarrier_spacing_hz / 1e3
         axes.plot(tones_khz, 10 * np.log10(links[ap]), label=f"{client_name(client)}, {ap_name(ap)}")
-    axes.legend(frameon=False)
+    axes.legend(**LEGEND)
     return figure
 
 
@@ -149,5 +150,5 @@ def phase_figure(stability: Stability) -> Figure:
     figure, axes = new_axes("Time (s)", "Phase, less its steady turn (degrees)")
     for name, phases in list(stability.phases_rad.items())[: len(COLOURS)]:
         axes.plot(stability.period_s * np.arange(len(phases)), np.degrees(phases), label=name)
-    axes.legend(frameon=False)
+    axes.legend(**LEGEND)
     return figure

@@ -33,7 +33,7 @@ class SharedAir:
     """Serves a `Medium` at a Unix socket, and is the controller's `LabClock`.
 
     `faults[name]` may be changed at any time. Beside the set-up faults, a radio knows `late`, `underflow`,
-    `overflow`, `slip` (its time moves) and `interference`.
+    `overflow`, `no-ack`, `slip` (its time moves) and `interference`.
     """
 
     def __init__(self, config: "Config", medium: "Medium", path: Path) -> None:

@@ -36,6 +36,7 @@ class UsrpBlock:
     _uhd: Any
     _usrp: VirtualUsrp
     _way: str
+    _streamer: Any = None
 
     def _time(self, time_spec: Any) -> Any:
         rate = self._usrp.port.rate
@@ -124,7 +125,7 @@ class VirtualSource(UsrpBlock, gr.sync_block):
         self._ordered, self._tag_now = Event(), False
 
     def start(self) -> bool:
-        self._streamer = self._usrp.get_rx_stream(self._stream_args)
+        self._streamer = self._streamer or self._usrp.get_rx_stream(self._stream_args)
         return True
 
     def issue_stream_cmd(self, cmd: Any) -> None:
@@ -164,7 +165,7 @@ class VirtualSink(UsrpBlock, gr.sync_block):
         self.message_port_register_out(pmt.intern("async_msgs"))
 
     def start(self) -> bool:
-        self._streamer = self._usrp.get_tx_stream(self._stream_args)
+        self._streamer = self._streamer or self._usrp.get_tx_stream(self._stream_args)
         return True
 
     def work(self, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> int:

@@ -95,7 +95,7 @@ class TxStreamer(Streamer):
                 errors, burst[:, burst.shape[1] // 2 :] = ["underflow"], 0
             front_end, gain_db = self._front_end("tx", self._start, burst.shape[1])
             self._port.call("emit", burst * front_end, tick=self._start, gain_db=gain_db)
-        channels = range(len(self._channels))
+        channels = range(0 if "no-ack" in faults else len(self._channels))
         self._events.extend((name, channel) for name in (*errors, "burst_ack") for channel in channels)
 
     def recv_async_msg(self, async_metadata: Any, timeout: float = 0.1) -> bool:
@@ -117,7 +117,7 @@ class RxStreamer(Streamer):
         self._then = "timeout"
 
     def issue_stream_cmd(self, command: Any, /) -> None:
-        if command.stream_mode.name == "stop_cont":
+        if not command.num_samps:  # A stop. UHD 4.3 does not show a command's mode.
             self._order = None
             return
         if command.stream_now and len(self._channels) > 1:

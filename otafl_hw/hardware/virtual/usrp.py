@@ -21,7 +21,7 @@ def virtual_uhd(uhd: Any, port: Port) -> Any:
     """The module `uhd`, or its stand-in, with only the device and the read-only types replaced."""
     replaced = {"RXMetadata": types.RXMetadata, "TXAsyncMetadata": types.TXAsyncMetadata}
     return SimpleNamespace(
-        __version__=uhd.__version__,
+        __version__=getattr(uhd, "__version__", "unknown"),
         types=SimpleNamespace(**vars(uhd.types) | replaced),
         usrp=SimpleNamespace(
             StreamArgs=uhd.usrp.StreamArgs, MultiUSRP=lambda args: VirtualUsrp(args, port, uhd.types)
@@ -85,6 +85,9 @@ class VirtualUsrp:
 
     def set_clock_source(self, source: str, mboard: int = ALL) -> None:
         self.time.lose()
+        if self.model.master_clocks_hz and source != "internal" and "no-reference" in self.port.faults:
+            self.port.sleep(30)
+            raise RuntimeError(f"RuntimeError: Reference Clock PLL failed to lock to {source} source.")
         self._clock_source, self._locks_at = source, self.port.now() + REFERENCE_LOCK_S
 
     def set_time_source(self, source: str, mboard: int = ALL) -> None:

@@ -66,7 +66,11 @@ def test_each_virtual_call_has_a_real_signature(stand_in, name, real):
 def test_the_blocks_are_made_and_woken_as_the_real_ones(stand_in, real):
     own = list(inspect.signature(stand_in.__init__).parameters)[3:]
     assert ["device_addr", *own] in [[name for name, _ in each] for each in signatures(real.__init__)]
-    assert hasattr(real, "set_blkd_input_timer_value") and issubclass(real, gr.gr_python.sync_block)
+    assert (
+        hasattr(real, "set_blkd_input_timer_value")
+        and hasattr(real, "start")
+        and issubclass(real, gr.gr_python.sync_block)
+    )
 
 
 @pytest.mark.parametrize(
