@@ -1,7 +1,7 @@
 """The receivers' median NMSE over random layouts of 25 clients and 25 APs, with the large CNN's power split.
 
 Every symbol has its own channel, so the error per symbol does not depend on how many are sent. A few
-thousand stand for the 227,461, at the same power per subcarrier.
+hundred stand for the 227,461, at the same power per subcarrier.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def measure(seed, power_dbm, association, scheme, symbols):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", type=int, default=200)
-    parser.add_argument("--symbols", type=int, default=1000)
+    parser.add_argument("--symbols", type=int, default=500)
     arguments = parser.parse_args()
     print("dBm  association   scheme       NMSE  predicted  worst predicted gain error  gains beyond 4 SE")
     for case in CASES:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import fft
 
 from phy.settings import Ofdm
+from phy.waveform.detection import locate
 from phy.waveform.ofdm import Sync, Waveform
 
 BEACON_S = 5e-3
@@ -13,7 +14,6 @@ BEACON_S = 5e-3
 SEARCH_PPM = 10
 """The largest difference between two radios' references that a beacon is searched over."""
 SEARCH_SAMPLES = 480
-FOUND_FACTOR = 30
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,11 @@ class Beacon:
     def find(self, capture: np.ndarray, sync: Sync) -> Sighting | None:
         waveform, ofdm = self._waveform, self._waveform.ofdm
         samples, length = waveform.derotate(capture, sync), len(self._samples)
-        peak, quality = self._search(samples[:, : -length - waveform.length + SEARCH_SAMPLES])
-        if quality < FOUND_FACTOR:
+        reach = min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1)
+        starts = samples[:, : SEARCH_SAMPLES - length - waveform.length]
+        if not (found := locate(starts, self._samples[:SEARCH_SAMPLES], reach)):
             return None
+        peak = found[0]
         # With the beacon's own modulation taken off, a tone at minus the offset is left.
         size = fft.next_fast_len(4 * length)
         tone = (abs(fft.fft(samples[:, peak : peak + length] * self._samples.conj(), size)) ** 2).sum(0)
@@ -76,18 +78,8 @@ class Beacon:
         channel = grid * self.symbols.conj()
         phases = np.angle((channel * channel.mean(1, keepdims=True).conj()).sum((0, 2)))
         slope = np.polyfit(np.arange(len(phases)), np.unwrap(phases), 1)[0]
-        return Sighting(peak - sync.delay, hz - float(slope) / (2 * np.pi * ofdm.symbol_s), quality)
-
-    def _search(self, samples: np.ndarray) -> tuple[int, float]:
-        """Match the beacon's start over lags and frequencies. Returns the best lag, and its peak over the mean."""
-        ofdm, size = self._waveform.ofdm, fft.next_fast_len(samples.shape[1])
-        spectrum, template = fft.fft(samples, size), fft.fft(self._samples[:SEARCH_SAMPLES], size).conj()
-        step = max(1, size // (2 * SEARCH_SAMPLES))
-        reach = int(
-            np.ceil(min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1) * size / step)
+        return Sighting(
+            peak - sync.delay,
+            hz - float(slope) / (2 * np.pi * ofdm.symbol_s),
+            float(tone.max() / tone.mean()),
         )
-        shifted = np.stack([np.roll(template, step * shift) for shift in range(-reach, reach + 1)])
-        match = (abs(fft.ifft(spectrum[:, None] * shifted)) ** 2).sum(0)[
-            :, : samples.shape[1] - SEARCH_SAMPLES
-        ]
-        return max(1, int(match.max(0).argmax())), float(match.max() / match.mean()) if match.any() else 0.0

@@ -14,6 +14,7 @@ from phy.settings import PILOT_BACKOFF_DB, Clock, Direction, Ofdm
 from phy.units import from_db, to_db
 from phy.waveform.carrier import Arrival
 from phy.waveform.clocks import Beacon, Sighting, Track
+from phy.waveform.detection import locate
 from phy.waveform.ofdm import Sync, Waveform
 
 MARGIN = 384
@@ -35,6 +36,7 @@ class Modem:
         self._waveform = Waveform(ofdm)
         self._beacon = Beacon(self._waveform)
         self._preamble = self._waveform.known_symbols("preamble", PREAMBLE_SAMPLES)
+        self._preamble_samples = self._waveform.modulate(self._preamble[None], Sync(0, 0, 0))[0]
         self._aps = [ap_name(ap) for ap in range(size.aps)]
         self._tracks = {name: Track(ofdm) for name in [*map(client_name, range(size.clients)), *self._aps]}
         self._power_mw = {
@@ -211,8 +213,8 @@ class Modem:
     def _detect(self, name: str, capture: np.ndarray, sync: Sync) -> int:
         """Where the burst starts. A preamble too weak to find is taken to be where the last one was."""
         head = capture[:, : 2 * MARGIN + len(self._preamble) * self._waveform.length]
-        if (start := self._waveform.find(self._waveform.derotate(head, sync), self._preamble)) is not None:
-            self._lags[name] = max(1, start) - MARGIN
+        if found := locate(self._waveform.derotate(head, sync), self._preamble_samples):
+            self._lags[name] = found[0] - MARGIN
         self._seen[name]["arrival_samples"] = self._lags.get(name, 0)
         return MARGIN + self._lags.get(name, 0)
 

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft, signal
+from scipy import fft
 
 from phy.settings import Ofdm
 from phy.streams import stream
 from phy.waveform.carrier import used_bins
-
-DETECTION_FACTOR = 20
-"""A correlation peak must be this far over the mean to count."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +53,6 @@ class Waveform:
         rows = start + self.length * np.arange(symbols)[:, None] + np.arange(self.ofdm.fft_size)
         spectrum = fft.fft(samples[:, rows], norm="forward")[..., self._bins]
         return spectrum * self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync)
-
-    def find(self, samples: np.ndarray, known: np.ndarray) -> int | None:
-        """Where the known symbols start, by their match over the energy there. None if it could be chance."""
-        template = self.modulate(known[None], Sync(0, 0, 0))
-        match = (abs(signal.fftconvolve(samples, template[:, ::-1].conj(), "valid", axes=1)) ** 2).sum(0)
-        energy = np.convolve((abs(samples) ** 2).sum(0), np.ones(template.shape[1]), "valid")
-        score = match / np.maximum(energy * np.mean(abs(template) ** 2), 1e-30)
-        return int(score.argmax()) if score.max() > DETECTION_FACTOR else None
 
     def _window(self, samples: np.ndarray, symbols: int, peak: int) -> int:
         """The middle of the stretch where every sender's cyclic prefix repeats cleanly."""
