@@ -83,9 +83,8 @@ if __name__ == "__main__":
             np.arange(config.network.clients), pilots, link.phy.band("uplink", size // 2)
         )
     print(f"{torch.get_num_threads()} thread(s), {size // 2:,} symbols")
-    print(
-        f"ours: {ours_s:.2f} s, NMSE {result.metrics['uplink_nmse_db']:.2f} dB, {peak_mb() - imports_mb:.0f} MB beyond the imports"
-    )
+    print(f"ours: {ours_s:.2f} s, NMSE {result.metrics['uplink_nmse_db']:.2f} dB")
+    print(f"      {peak_mb() - imports_mb:.0f} MB beyond the imports, the updates included")
 
     baseline, symbols = SionnaUplink(config, estimator), pack(updates)
     trials = {
