@@ -24,7 +24,7 @@ def test_the_demo_runs_from_a_wheel_in_any_folder(tmp_path):
         "import otafl_hw, otafl_hw.cli as cli, otafl_hw.studies.plan as plan;"
         "print(otafl_hw.__file__, *plan.shipped_studies()); cli.main()"
     )
-    command = [sys.executable, "-c", script, "run", "--out", "demo"]
+    command = [sys.executable, "-c", script, "run", "--out", "demo", "--set", "training.rounds=12"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert str(installed) in done.stdout and "cell-free-fig2" in done.stdout and "report.html" in done.stdout
     assert ota.load_run(tmp_path / "demo").metrics[-1]["test_accuracy"] >= 0.85
