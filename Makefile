@@ -8,14 +8,14 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
 demo: install
 	$(BIN)/otafl run demo
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # UHD and GNU Radio, from conda-forge.
 .venv-radio/installed: environment.yml
@@ -28,7 +28,7 @@ test: install
 # The light install of a radio host, on the oldest numpy that a node supports.
 .venv-node/installed: requirements-node.txt
 	$(PYTHON) -m venv .venv-node
-	.venv-node/bin/pip install --quiet --no-compile -r requirements-node.txt 'numpy==1.24.*; python_version<"3.12"'
+	.venv-node/bin/pip install --quiet -r requirements-node.txt 'numpy==1.24.*; python_version<"3.12"'
 	.venv-node/bin/pip install --quiet --no-deps -e .
 	touch $@
 
