@@ -70,6 +70,8 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        if "\\xa0" in ascii(content):
+            hint += "; the text holds a no-break space, as from a web page: retype the spaces"
         raise InputError(f"{source}{line}: {error.problem}{hint}") from error
     except yaml.reader.ReaderError as error:
         raise InputError(

@@ -58,6 +58,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(typed, tmp_path):
         ("seed: 1\nseed: 2", "line 2: `seed` is given twice"),
         ("uplink:\n\tscheme: mrc", "line 2.*not tabs"),
         ("", "found nothing"),
+        ("extends:\u00a0demo\nseed: 1", "no-break space"),
         ("- a", "key: value"),
         (b"name: caf\xe9", "UTF-8"),
         ("extends: x.yaml", "leads back"),
