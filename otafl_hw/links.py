@@ -65,17 +65,20 @@ def open_link(
     settings = LinkSettings(
         config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device
     )
+    simulated = config.backend != "usrp" or config.usrp.virtual
+    scene = scene_of(config)
+    facts = {"backend": config.backend} | (scene.layout.describe() if simulated else {})
     if not config.sample_level:
-        return Link(_frequency_domain(config, channel, size), scheme, settings, _facts(config))
+        return Link(_frequency_domain(config, scene, channel, size), scheme, settings, facts)
     with ExitStack() as stack:
-        air, observer = _air(config, channel), None
+        air, observer = _air(config, scene, channel), None
         stack.callback(air.close)
         if record_dir is not None:
             from otafl_hw.recordings.writer import Recorder
 
             air = recorder = Recorder(air, config, Path(record_dir), scheme.linear)
             observer = recorder.aggregated
-        link = Link(modem_over(air, config), scheme, settings, _facts(config), observer)
+        link = Link(modem_over(air, config), scheme, settings, facts, observer)
         stack.pop_all()
         return link
 
@@ -136,36 +139,31 @@ def check_device(config: Config) -> None:
         raise InputError(f"device: torch finds no {config.device} here")
 
 
-def _frequency_domain(config: Config, channel: Any, size: int | None) -> Phy:
+def _frequency_domain(config: Config, scene: "Scene", channel: Any, size: int | None) -> Phy:
     if config.channel.model == "rayleigh":
         from sim_backend.rayleigh import RayleighPhy
 
         if config.ofdm.tones != "model":
-            return RayleighPhy(scene_of(config), config.ofdm.tones)
+            return RayleighPhy(scene, config.ofdm.tones)
         from otafl_hw.runs.parts import payload_size
 
-        return RayleighPhy(scene_of(config), -(-(size or payload_size(config)) // 2))
+        return RayleighPhy(scene, -(-(size or payload_size(config)) // 2))
     from sim_backend.channels.propagation import Propagation
     from sim_backend.grid import GridCarrier
 
-    carrier = GridCarrier(Propagation(scene_of(config), channel), config.impairments.gap_s)
+    carrier = GridCarrier(Propagation(scene, channel), config.impairments.gap_s)
     return FramedPhy(carrier, size_of(config), config.ofdm, config.device)
 
 
-def _air(config: Config, channel: Any) -> Air:
+def _air(config: Config, scene: "Scene", channel: Any) -> Air:
     if config.backend == "sionna-waveform":
         from sim_backend.waveform.air import WaveformAir
 
-        return WaveformAir(scene_of(config), config.impairments, config.clock, channel)
+        return WaveformAir(scene, config.impairments, config.clock, channel)
     from otafl_hw.hardware.backend import open_air
 
     if channel is None or not config.usrp.virtual:
         return open_air(config)
     from sim_backend.waveform.medium import Medium
 
-    return open_air(config, Medium(scene_of(config), config.impairments, config.clock, channel))
-
-
-def _facts(config: Config) -> dict[str, Any]:
-    simulated = config.backend != "usrp" or config.usrp.virtual
-    return {"backend": config.backend} | (scene_of(config).layout.describe() if simulated else {})
+    return open_air(config, Medium(scene, config.impairments, config.clock, channel))

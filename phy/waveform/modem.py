@@ -151,7 +151,7 @@ class Modem:
             relay = max(sightings, key=lambda name: sightings[name].quality)
             tick, sightings, failed = self._send_beacon(relay, self._aps)
             if source not in sightings:
-                return faults | {name: why for name, why in failed.items() if name == relay or name != source}
+                return faults | {name: why for name, why in failed.items() if name != source}
             # What the source sees of its own beacon's echo is the radios' latency, which all APs share.
             echo = sightings[source]
             self._follow(
