@@ -20,8 +20,8 @@ import psutil
 
 import otafl_hw as ota
 from otafl_hw.config.load import parse_settings
-from otafl_hw.hardware.virtual.rig import Mishap, Rig
 from otafl_hw.measure import probe_updates
+from otafl_hw.virtual_lab.rig import Mishap, Rig
 from phy.streams import stream
 from phy.units import ratio_db
 
@@ -108,7 +108,7 @@ def soak(
     errors_db, seconds, memory, short, refused = [], [], [], 0, []
     faults = cycle(schedule)
     with Rig(config) as rig, ota.open_link(rig.config) as link:
-        lab = link.phy.carrier.air
+        lab = link.phy.channel.air
         saboteur, emit, emitted = Saboteur(rig, lab, longest_s), lab.medium.emit, Counter()
         lab.medium.emit = lambda name, tick, *rest: (emitted.update([(name, tick)]), emit(name, tick, *rest))
         try:

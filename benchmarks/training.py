@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl import datasets, models
+from fl import models
+from fl.data import datasets
 from fl.learner import Learner
 from fl.seeding import CPU
 from fl.settings import Training

@@ -15,9 +15,9 @@ from training import compare
 import otafl_hw as ota
 from otafl_hw.links import scene_of
 from otafl_hw.measure import probe_updates
-from phy.closed_form import served_gain
-from phy.interface import Pilots
-from phy.packing import pack
+from phy.link.packing import pack
+from phy.seams.phy import Pilots
+from phy.theory.closed_form import served_gain
 from phy.units import from_db, to_db
 from sim_backend import sampler  # noqa: F401  (numba counts among the imports)
 from sim_backend.layout import square_root

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from phy.air import Emission, Window
-from phy.settings import Downlink, Ofdm, Uplink
+from phy.seams.air import Emission, Window
+from phy.settings import DownlinkSettings, Ofdm, UplinkSettings
 from phy.streams import complex_normal, stream
 from sim_backend.scene import Scene
 from sim_backend.seeding import channel
@@ -23,7 +23,7 @@ from sim_backend.waveform.air import WaveformAir
 
 FRAME, SOUNDING, BEACON = 12_000, 800, 5_000
 NETWORK = Network(clients=4, aps=2, antennas=2, client_gain_db=(-65, -55))
-BENCH = Scene(0, NETWORK, Channel(model="taps", snr_db=30), Ofdm(), Uplink(), Downlink())
+BENCH = Scene(0, NETWORK, Channel(model="taps", snr_db=30), Ofdm(), UplinkSettings(), DownlinkSettings())
 SAMPLES = 0.25 * complex_normal(stream(0, "benchmark"), 4, FRAME)
 CLIENTS = {f"ue{n}": SAMPLES[n : n + 1] for n in range(4)}
 APS = {f"ap{n}": SAMPLES[2 * n : 2 * n + 2] for n in range(2)}

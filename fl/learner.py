@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fl.data.samples import Samples
 from fl.errors import TaskError
 from fl.payload import Payload
-from fl.samples import Samples
 from fl.seeding import seeded
 from fl.settings import Training
 

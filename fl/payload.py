@@ -25,6 +25,10 @@ class Payload:
         self._statistics = [name for name in changing if model.get_buffer(name).is_floating_point()]
         self._counters = [name for name in changing if name not in self._statistics]
         self._sizes = [each.numel() for each in self._tensors()]
+        self.trainable = sum(self._sizes[: len(self.parameters)])
+        """How many of the values are parameters. They come first."""
+        self.statistics = self._sizes[len(self.parameters) :]
+        """The size of each buffer that follows them."""
         self.size = sum(self._sizes)
         variances = [False] * len(self.parameters) + [n.endswith("running_var") for n in self._statistics]
         is_variance = torch.tensor(variances).repeat_interleave(torch.tensor(self._sizes))

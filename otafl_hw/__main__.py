@@ -8,7 +8,7 @@ def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
-    from otafl_hw import cli
+    from otafl_hw.cli import app as cli
 
     cli.main()
 

@@ -11,8 +11,8 @@ import torch
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.measure import probe_updates, run_trials, summarise
-from phy.link import Link
-from phy.results import energy
+from phy.link.metrics import energy
+from phy.link.rounds import Link
 from phy.streams import stream
 from phy.units import from_db, to_db
 

@@ -11,14 +11,14 @@ from pydantic import create_model
 
 from otafl_hw import plugins
 from otafl_hw.config.load import load_config
-from otafl_hw.config.reading import validate
 from otafl_hw.config.schema import Config
-from phy.air import Air
+from otafl_hw.storage.reading import validate
 from phy.errors import InputError
-from phy.interface import Phy, Size
-from phy.link import Link, LinkSettings
+from phy.link.rounds import Link, LinkSettings
 from phy.schemes import SCHEMES
 from phy.schemes.base import Scheme
+from phy.seams.air import Air
+from phy.seams.phy import Phy, Size
 from phy.settings import Direction, Section
 from phy.waveform.framed import FramedPhy
 from phy.waveform.modem import Modem
@@ -145,13 +145,13 @@ def _frequency_domain(config: Config, scene: "Scene", channel: Any, size: int | 
 
         if config.ofdm.tones != "model":
             return RayleighPhy(scene, config.ofdm.tones)
-        from otafl_hw.runs.parts import payload_size
+        from otafl_hw.tasks import payload_size
 
         return RayleighPhy(scene, -(-(size or payload_size(config)) // 2))
     from sim_backend.channels.propagation import Propagation
-    from sim_backend.grid import GridCarrier
+    from sim_backend.grid import SimulatedGrid
 
-    carrier = GridCarrier(Propagation(scene, channel), config.impairments.gap_s)
+    carrier = SimulatedGrid(Propagation(scene, channel), config.impairments.gap_s)
     return FramedPhy(carrier, size_of(config), config.ofdm, config.device)
 
 

@@ -13,8 +13,8 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from phy.errors import InputError
-from phy.link import Link
-from phy.results import Aggregate, energy
+from phy.link.metrics import Aggregate, energy
+from phy.link.rounds import Link
 from phy.streams import stream
 from phy.units import ratio_db
 
@@ -50,7 +50,7 @@ def measure_link(
 
         return measure_recording(config)
     if size is None:
-        from otafl_hw.runs.parts import payload_size
+        from otafl_hw.tasks import payload_size
 
         size = payload_size(config)
     if size <= config.network.clients:

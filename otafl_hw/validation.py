@@ -4,7 +4,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.recordings.replay import replay
-from otafl_hw.runs.parts import build_task, payload_size
+from otafl_hw.tasks import build_task, payload_size
 
 
 def open_everything(config: Config) -> None:

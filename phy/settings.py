@@ -45,7 +45,7 @@ class Ofdm(Section):
         return (self.fft_size + self.cyclic_prefix) / self.sample_rate_hz
 
 
-class Uplink(Section):
+class UplinkSettings(Section):
     scheme: str = Field(
         "mrc",
         description="`ideal`, `paper-mrc`, `mrc`, `local-mmse`, `mmse`, `aligned`, `truncated-inversion`, "
@@ -68,7 +68,7 @@ class Uplink(Section):
     )
 
 
-class Downlink(Section):
+class DownlinkSettings(Section):
     scheme: Literal["ideal", "multicast"] = Field("ideal", description="How the model reaches the clients.")
     csi: Literal["perfect", "mmse"] | None = Field(
         None, description="Default: `perfect` if the uplink's is, else `mmse`."
@@ -81,7 +81,7 @@ class Downlink(Section):
     )
 
 
-class Beams(Section):
+class BeamSettings(Section):
     design: Literal["unbiased", "joint", "separate", "random"] = Field(
         "unbiased", description="For `aligned` and `multicast`. Only `unbiased` keeps the clients' weights."
     )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy.interface import Burst
+from phy.seams.phy import Burst
 from phy.streams import stream
 from sim_backend.layout import square_root
 from sim_backend.scene import Scene

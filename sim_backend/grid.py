@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from phy.seams.grid import Arrival, used_bins
 from phy.settings import Direction
 from phy.streams import stream
-from phy.waveform.carrier import Arrival, used_bins
 from sim_backend.channels.propagation import Propagation
 from sim_backend.seeding import channel, seeded
 
 CHUNK_ENTRIES = 1 << 22
 
 
-class GridCarrier:
+class SimulatedGrid:
     def __init__(self, propagation: Propagation, gap_s: float) -> None:
         """gap_s: between frames, so that a moving client's channel ages as it would on air."""
         self._propagation, self._gap_s, self._scene = propagation, gap_s, propagation.scene

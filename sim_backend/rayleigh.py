@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy.air import client_name
-from phy.combining import combiner_beams
 from phy.estimation import Estimator
-from phy.interface import UNUSABLE_GAIN, Band, Burst, Chunk, Combiner, Pilots, Size, Transmission
+from phy.schemes.combining import combiner_beams
+from phy.seams.air import client_name
+from phy.seams.phy import UNUSABLE_GAIN, Band, Burst, Chunk, Combiner, Pilots, Size, Transmission
 from phy.settings import Direction
 from phy.streams import stream
 from phy.units import from_db, to_db

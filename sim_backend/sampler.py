@@ -17,9 +17,9 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from phy.closed_form import channel_covariance, combiner_covariance
 from phy.estimation import Estimator, hermitian
-from phy.interface import Combiner
+from phy.seams.phy import Combiner
+from phy.theory.closed_form import channel_covariance, combiner_covariance
 from sim_backend import kernels
 
 TILE = 512

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from phy.settings import Direction, Downlink, Ofdm, Uplink
+from phy.settings import Direction, DownlinkSettings, Ofdm, UplinkSettings
 from phy.units import from_db, thermal_noise_mw
 from sim_backend.layout import Layout, make_layout
 from sim_backend.settings import Channel, Network
@@ -15,8 +15,8 @@ class Scene:
     network: Network
     channel: Channel
     ofdm: Ofdm
-    uplink: Uplink
-    downlink: Downlink
+    uplink: UplinkSettings
+    downlink: DownlinkSettings
     device: str = "cpu"
 
     @cached_property

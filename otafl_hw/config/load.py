@@ -9,7 +9,9 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 
 import testbed_configs
-from otafl_hw.config.reading import (
+from otafl_hw.config.rules import problems
+from otafl_hw.config.schema import Config
+from otafl_hw.storage.reading import (
     parse_yaml,
     read_yaml,
     refusal,
@@ -18,8 +20,6 @@ from otafl_hw.config.reading import (
     validate,
     write_yaml,
 )
-from otafl_hw.config.rules import problems
-from otafl_hw.config.schema import Config
 from phy.errors import InputError
 
 PRESETS = Path(testbed_configs.__file__).parent

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from otafl_hw.config.reading import suggestion
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware import settings as hardware
+from otafl_hw.storage.reading import suggestion
 from phy.schemes import COMBINERS, SCHEMES, TRANSMIT_CSI
 from phy.settings import PILOT_BACKOFF_DB
 from sim_backend import limits

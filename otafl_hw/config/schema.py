@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fl.settings import Data, Model, Training
 from otafl_hw.hardware.settings import Radio, Usrp
-from phy.settings import Beams, Clock, Downlink, Faults, Ofdm, Section, Uplink
+from phy.settings import BeamSettings, Clock, DownlinkSettings, Faults, Ofdm, Section, UplinkSettings
 from sim_backend.settings import Channel, Impairments, Network
 
 
@@ -35,9 +35,9 @@ class Config(Section):
     network: Network = Network()
     channel: Channel = Channel()
     ofdm: Ofdm = Ofdm()
-    uplink: Uplink = Uplink()
-    downlink: Downlink = Downlink()
-    beams: Beams = Beams()
+    uplink: UplinkSettings = UplinkSettings()
+    downlink: DownlinkSettings = DownlinkSettings()
+    beams: BeamSettings = BeamSettings()
     faults: Faults = Faults()
     impairments: Impairments = Impairments()
     usrp: Usrp = Usrp()

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from otafl_hw.hardware.control.controller import Controller
-from otafl_hw.hardware.virtual.lab import VirtualLab
+from otafl_hw.virtual_lab.lab import VirtualLab
 from phy.errors import LinkError
 
 if TYPE_CHECKING:

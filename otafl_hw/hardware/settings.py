@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from phy.air import ap_name, client_name
+from phy.seams.air import ap_name, client_name
 from phy.settings import Decibels, Section
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import sigmf
 
-from otafl_hw.runs.folder import read_json
+from otafl_hw.storage.folders import read_json
 from phy.errors import InputError
 from phy.settings import Ofdm
 

@@ -13,24 +13,24 @@ import safetensors.torch
 from torch import Tensor
 
 from otafl_hw.config.load import load_config
-from otafl_hw.config.reading import validate
 from otafl_hw.config.schema import Config
 from otafl_hw.links import make_scheme, size_of
 from otafl_hw.measure import Trial, summarise
 from otafl_hw.recordings.files import ARRAYS, INDEX, UPLINK, digest, read_segments
 from otafl_hw.recordings.writer import seal
-from otafl_hw.runs.folder import read_json
-from phy.air import ap_name
+from otafl_hw.storage.folders import read_json
+from otafl_hw.storage.reading import validate
 from phy.errors import InputError, LinkError
-from phy.interface import Aim, Burst, Pilots
-from phy.link import Link, LinkSettings
-from phy.results import energy
+from phy.link.metrics import energy
+from phy.link.rounds import Link, LinkSettings
 from phy.schemes import SCHEMES
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.transfer import Transfer
+from phy.seams.air import ap_name
+from phy.seams.grid import Arrival
+from phy.seams.phy import BeamTarget, Burst, Pilots
 from phy.settings import Direction
-from phy.transfer import Transfer
 from phy.units import ratio_db
-from phy.waveform.carrier import Arrival
 from phy.waveform.framed import FramedPhy
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
@@ -195,7 +195,7 @@ class _Receiver(Scheme):
         grid = demodulate_all(self._waveform, record, captures, aps, self.phy.size.antennas)
         precoder = self._arrays[f"precoder-{exchange}"]
         beam, gains = (self._arrays.get(f"{name}-{exchange}") for name in ("beam", "gains"))
-        aim = None if beam is None or gains is None else Aim(beam, gains)
+        aim = None if beam is None or gains is None else BeamTarget(beam, gains)
         pilots = Pilots(**record["pilots"])
         burst = Burst(
             "uplink", transfer.clients, transfer.route.band, pilots, transfer.symbols, precoder, aim

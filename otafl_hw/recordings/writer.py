@@ -14,11 +14,11 @@ from torch import Tensor
 
 from otafl_hw.config.schema import Config
 from otafl_hw.recordings.files import ARRAYS, FORMAT_VERSION, INDEX, UPLINK, Segment, digest, write_segments
-from otafl_hw.runs.folder import is_unused, read_json, write_json
-from phy.air import Air, Emission, Exchange, Levels, Window
-from phy.delivery import Delivery
+from otafl_hw.storage.folders import is_unused, read_json, write_json
 from phy.errors import InputError
-from phy.results import Aggregate, Broadcast
+from phy.link.metrics import Aggregate, Broadcast
+from phy.link.segmentation import Delivery
+from phy.seams.air import Air, Emission, Exchange, Levels, Window
 
 RECORDED_SECTIONS = ("seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults")
 

@@ -10,8 +10,8 @@ from otafl_hw.reports import charts, tables
 from otafl_hw.reports.page import rendered, write_page
 from otafl_hw.reports.results import Results, load_results
 from otafl_hw.reports.single import write_run_report
-from otafl_hw.runs import folder as files
 from otafl_hw.runs.record import load_run
+from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
 METHOD = (

@@ -7,9 +7,9 @@ import typer
 
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link
-from otafl_hw.runs.folder import is_unused, new_folder, write_json
-from phy.air import client_name
+from otafl_hw.storage.folders import is_unused, new_folder, write_json
 from phy.errors import InputError
+from phy.seams.air import client_name
 
 _LABELS = {
     "uplink_nmse_db": "Uplink NMSE (dB)",

@@ -13,7 +13,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from otafl_hw.runs.folder import replace
+from otafl_hw.storage.folders import replace
 
 Rows = Sequence[Mapping[str, Any]]
 WIDE_INCHES = 6.5

@@ -11,8 +11,8 @@ from typing import Any
 import pandas as pd
 
 from otafl_hw.reports.single import link_cautions
-from otafl_hw.runs import folder as files
 from otafl_hw.runs.record import Run, load_run, shown
+from otafl_hw.storage import folders as files
 from otafl_hw.studies.settings import Chart
 from phy.errors import InputError
 

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from otafl_hw.reports.page import write_page
 from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
-from otafl_hw.runs.folder import DIAGNOSTICS, flatten, read_json
 from otafl_hw.runs.record import Run, shown
+from otafl_hw.storage.folders import DIAGNOSTICS, flatten, read_json
 
 CURVES = {
     "Accuracy": ("test_accuracy", {"test_accuracy": "test"}),

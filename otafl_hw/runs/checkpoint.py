@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from otafl_hw.runs.folder import CHECKPOINT, replace
+from otafl_hw.storage.folders import CHECKPOINT, replace
 from phy.errors import InputError
 
 

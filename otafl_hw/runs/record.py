@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from otafl_hw.runs.folder import METRICS, REPORT, TIMING, read_manifest, read_rounds
+from otafl_hw.storage.folders import METRICS, REPORT, TIMING, read_manifest, read_rounds
 from phy.units import EXACT_DB, from_db, to_db
 
 if TYPE_CHECKING:

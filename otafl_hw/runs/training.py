@@ -16,14 +16,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from threadpoolctl import threadpool_limits
 
 from fl.errors import Diverged
-from fl.rounds import Federation, Task
+from fl.server import Federation, Task
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import check_device, open_link
-from otafl_hw.runs import folder as files
 from otafl_hw.runs.checkpoint import Checkpoint
-from otafl_hw.runs.parts import as_input_errors, build_task, describe_task
 from otafl_hw.runs.record import Run, load_run, shown
+from otafl_hw.storage import folders as files
+from otafl_hw.tasks import as_input_errors, build_task, describe_task
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 

@@ -18,8 +18,8 @@ from distributed import Client, Future, KilledWorker, LocalCluster
 from distributed.comm import get_address_host_port
 
 from otafl_hw.config.load import dump_config
-from otafl_hw.runs import folder as files
-from otafl_hw.studies.inputs import Luggage, perform_from_luggage
+from otafl_hw.storage import folders as files
+from otafl_hw.studies.inputs import WorkerFiles, perform_from_luggage
 from otafl_hw.studies.jobs import Job, Outcome, perform
 from phy.errors import InputError, LinkError
 
@@ -72,7 +72,7 @@ def connect(address: str) -> Client:
 
 def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
     name = f"otafl-{uuid.uuid4().hex}"
-    client.register_plugin(Luggage(name, (job.config for job in jobs), jobs[0].trials is None))
+    client.register_plugin(WorkerFiles(name, (job.config for job in jobs), jobs[0].trials is None))
     try:
         for job, outcome in _outcomes(client, jobs, partial(perform_from_luggage, luggage=name)):
             if outcome.files:

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from distributed import Worker, WorkerPlugin, get_worker
 
-from fl import datasets
+from fl.data import datasets
 from otafl_hw import plugins
 from otafl_hw.config.schema import Config
-from otafl_hw.runs.folder import flatten
+from otafl_hw.storage.folders import flatten
 from otafl_hw.studies.jobs import Job, Outcome, perform_apart
 from phy.errors import InputError
 
@@ -77,7 +77,7 @@ def _slot(*names: object) -> str:
     return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
 
 
-class Luggage(WorkerPlugin):
+class WorkerFiles(WorkerPlugin):
     """Puts the study's modules, data sets and channel files on each worker, late comers included."""
 
     def __init__(self, name: str, configs: Iterable[Config], trains: bool) -> None:

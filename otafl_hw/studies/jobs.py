@@ -9,8 +9,8 @@ from pathlib import Path
 from otafl_hw.config.load import dump_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link
-from otafl_hw.runs import folder as files
 from otafl_hw.runs.training import run, thread_count
+from otafl_hw.storage import folders as files
 from phy.errors import InputError, LinkError
 
 _ONE_AT_A_TIME = threading.Lock()

@@ -15,12 +15,12 @@ from otafl_hw.hardware import keys
 from otafl_hw.links import make_scheme, open_link
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
-from otafl_hw.runs import folder as files
-from otafl_hw.runs.parts import build_task, payload_size
+from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster
 from otafl_hw.studies.inputs import fingerprinter
 from otafl_hw.studies.jobs import Job, is_done, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
+from otafl_hw.tasks import build_task, payload_size
 from phy.errors import InputError
 
 

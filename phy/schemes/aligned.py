@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from phy.beams import Beams, uplink_beam
-from phy.combining import Reception
-from phy.interface import Aim, Chunk, Transmission
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.combining import Reception
 from phy.schemes.mmse import mmse_beams
-from phy.transfer import Spoiled, Transfer
+from phy.schemes.transfer import Spoiled, Transfer
+from phy.seams.phy import BeamTarget, Chunk, Transmission
 from phy.units import from_db, ratio_db
 
 LOST_ALIGNMENT_DB = -15
@@ -37,7 +37,7 @@ class Aligned(Scheme):
         total = amplitude.sum(1, keepdims=True)
         if not total.all():
             raise Spoiled("the joint design silenced all of this round's clients in a sub-band")
-        aim = Aim(transfer.tensor(beam / total), transfer.tensor(amplitude / total))
+        aim = BeamTarget(transfer.tensor(beam / total), transfer.tensor(amplitude / total))
         return self.combine(transfer, transfer.transmit(precoder, aim))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:

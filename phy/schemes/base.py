@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from phy.interface import Transmission
-from phy.transfer import Transfer
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import Transmission
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from phy.errors import InputError
-from phy.interface import Aim, Transmission
 from phy.schemes.base import Outcome, Scheme
-from phy.transfer import Transfer
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import BeamTarget, Transmission
 from phy.units import from_db
 
 
@@ -45,7 +45,7 @@ class TruncatedInversion(Scheme):
         if not transfer.power_mw(precoder).any():
             return Outcome(torch.zeros_like(transfer.symbols[0]), np.zeros(len(transfer.clients)))
         scale = transfer.headroom(precoder)
-        aim = Aim(transfer.tensor(beam / scale), transfer.tensor(active * transfer.weights))
+        aim = BeamTarget(transfer.tensor(beam / scale), transfer.tensor(active * transfer.weights))
         return self.combine(transfer, transfer.transmit(scale * precoder, aim))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:

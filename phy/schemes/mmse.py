@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy.closed_form import weigh
-from phy.combining import Reception, weigh_over_band
 from phy.errors import InputError
-from phy.interface import Transmission
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.combining import Reception, weigh_over_band
 from phy.schemes.mrc import choose_pilots
-from phy.transfer import Transfer
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import Transmission
+from phy.theory.closed_form import weigh
 
 
 class Mmse(Scheme):

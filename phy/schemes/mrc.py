@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy import mrc_design
-from phy.closed_form import predict, served_gain
-from phy.combining import Reception, apply_combiner, weigh_over_band
 from phy.estimation import Estimator
-from phy.interface import Combiner, KnownStatistics, Transmission
+from phy.schemes import mrc_design
 from phy.schemes.base import Outcome, Scheme
-from phy.transfer import Transfer
+from phy.schemes.combining import Reception, apply_combiner, weigh_over_band
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import Combiner, KnownStatistics, Transmission
+from phy.theory.closed_form import predict, served_gain
 
 
 class PaperMrc(Scheme):

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from phy.beams import Beams, downlink_beam, joint_beams
-from phy.interface import Chunk, Transmission
 from phy.schemes.base import Outcome
-from phy.transfer import Transfer
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import Chunk, Transmission
 
 
 def multicast(transfer: Transfer, design: str, plan: Beams | None) -> list[Outcome]:

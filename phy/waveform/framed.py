@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy.air import ap_name, client_name
-from phy.interface import Band, Burst, Chunk, Size, Transmission
+from phy.seams.air import ap_name, client_name
+from phy.seams.grid import Arrival, GridChannel, Radios, used_bins
+from phy.seams.phy import Band, Burst, Chunk, Size, Transmission
 from phy.settings import Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.carrier import Arrival, Carrier, Radios, used_bins
 from phy.waveform.frame import Frame
 from phy.waveform.receiver import Reading, fit_phases, read_frame
 from phy.waveform.smoothing import Smoother
@@ -32,8 +32,8 @@ class Trace:
 
 
 class FramedPhy:
-    def __init__(self, carrier: Carrier, size: Size, ofdm: Ofdm, device: str = "cpu") -> None:
-        self.carrier, self.size, self._ofdm, self._device = carrier, size, ofdm, device
+    def __init__(self, channel: GridChannel, size: Size, ofdm: Ofdm, device: str = "cpu") -> None:
+        self.channel, self.size, self._ofdm, self._device = channel, size, ofdm, device
         self._smoother = Smoother(ofdm)
         self._sounded: Transmission | None = None
         self._uplink: Transmission | None = None
@@ -46,18 +46,18 @@ class FramedPhy:
 
     def start_round(self, index: int) -> None:
         self._sounded = None
-        self.carrier.start_round(index)
+        self.channel.start_round(index)
 
     def recover(self) -> None:
         self._sounded = None
-        if isinstance(self.carrier, Radios):
-            self.carrier.recover()
+        if isinstance(self.channel, Radios):
+            self.channel.recover()
 
     def transmit(self, burst: Burst) -> Transmission:
         sounded, self._sounded = self._sounded, None
         if burst.size:
             sent = self._send(burst, coherent=sounded is not None)
-            if sounded and sounded.burst.direction == burst.direction and isinstance(self.carrier, Radios):
+            if sounded and sounded.burst.direction == burst.direction and isinstance(self.channel, Radios):
                 sent.metrics.update(self._drift(sounded, sent))
         else:
             sent = self._sounded = self._sound(burst)
@@ -122,7 +122,7 @@ class FramedPhy:
             )
 
     def describe(self) -> dict[str, Any]:
-        facts = self.carrier.describe()
+        facts = self.channel.describe()
         if self._uplink:
             reading, burst = self._uplink.trace.reading, self._uplink.burst
             gain = (abs(reading.channel) ** 2).mean(3)
@@ -141,7 +141,7 @@ class FramedPhy:
 
     def diagnostics(self) -> dict[str, Any]:
         """Of the last uplink burst, and of the radios."""
-        if not (self._uplink and isinstance(self.carrier, Radios)):
+        if not (self._uplink and isinstance(self.channel, Radios)):
             return {}
         burst, reading = self._uplink.burst, self._uplink.trace.reading
         gain, delays = (abs(reading.channel) ** 2).mean(1), self._smoother.delays(reading.channel)
@@ -156,7 +156,7 @@ class FramedPhy:
             for ap in np.argsort(-gain[:, place].sum(1))[:4].tolist()
         ]
         tones_hz = (used_bins(self._ofdm) * self._ofdm.subcarrier_spacing_hz).tolist()
-        signals = self.carrier.diagnostics()
+        signals = self.channel.diagnostics()
         # A link's delay is its client's lateness less its AP's. The first AP is the reference.
         late = {ap_name(ap): (delays[0] - row).mean() for ap, row in enumerate(delays)}
         late |= {
@@ -169,12 +169,12 @@ class FramedPhy:
         return signals | {"tones_hz": tones_hz, "links": links}
 
     def close(self) -> None:
-        self.carrier.close()
+        self.channel.close()
 
     def _sound(self, burst: Burst) -> Transmission:
         """Without a shared clock, sound twice: the phases that moved between the two show each radio's frequency."""
         first = self._send(burst, coherent=False)
-        if not (isinstance(self.carrier, Radios) and self.carrier.drifts):
+        if not (isinstance(self.channel, Radios) and self.channel.drifts):
             return first
         second = self._send(burst, coherent=True)
         time_s = second.trace.arrival.time_s
@@ -183,7 +183,7 @@ class FramedPhy:
         names = [*map(client_name, burst.clients), *map(ap_name, range(self.size.aps))]
         faults = first.faults | second.faults
         residuals = zip(names, to_hz * np.concatenate([client_rad, ap_rad]), strict=True)
-        self.carrier.correct({name: float(hz) for name, hz in residuals if name not in faults}, time_s)
+        self.channel.correct({name: float(hz) for name, hz in residuals if name not in faults}, time_s)
         return replace(
             second,
             overhead_symbols=first.overhead_symbols + second.overhead_symbols,
@@ -218,7 +218,7 @@ class FramedPhy:
             data_grid = data.numpy(force=True).reshape(len(data), -1, frame.tones)
             grid = grid * precoder if frame.precoded else grid
             grid[:, frame.data_rows] = data_grid * precoder
-        return self.interpret(burst, self.carrier.carry(burst.direction, burst.clients, grid, coherent))
+        return self.interpret(burst, self.channel.carry(burst.direction, burst.clients, grid, coherent))
 
     def _frame(self, burst: Burst) -> Frame:
         tones, precoded = burst.band.tones, burst.pilots.precoded

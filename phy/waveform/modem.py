@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
-from phy.air import Air, Emission, Exchange, Window, ap_name, client_name
 from phy.errors import InputError
-from phy.interface import Size
+from phy.seams.air import Air, Emission, Exchange, Window, ap_name, client_name
+from phy.seams.grid import Arrival
+from phy.seams.phy import Size
 from phy.settings import PILOT_BACKOFF_DB, Clock, Direction, Ofdm
 from phy.units import from_db, to_db
-from phy.waveform.carrier import Arrival
 from phy.waveform.clocks import Beacon, Sighting, Track
 from phy.waveform.detection import locate
 from phy.waveform.ofdm import Sync, Waveform

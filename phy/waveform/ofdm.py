@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import fft
 
+from phy.seams.grid import used_bins
 from phy.settings import Ofdm
 from phy.streams import stream
-from phy.waveform.carrier import used_bins
 
 
 @dataclass(frozen=True)

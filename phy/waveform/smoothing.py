@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from phy.seams.grid import used_bins
 from phy.settings import Ofdm
-from phy.waveform.carrier import used_bins
 
 OVERSAMPLING = 8
 WINDOWS = (1 / 8, 3 / 16, 3 / 8, 3 / 4, 2)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from phy.air import Emission, Exchange, Levels, Window
+from phy.seams.air import Emission, Exchange, Levels, Window
 from phy.settings import Clock
 from sim_backend.channels.paths import ChannelModel
 from sim_backend.scene import Scene

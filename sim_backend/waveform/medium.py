@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phy.air import Levels, ap_name, client_name
 from phy.errors import InputError
+from phy.seams.air import Levels, ap_name, client_name
 from phy.settings import Clock, Direction
 from phy.units import from_db, to_db
 from sim_backend.channels.paths import ChannelModel

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from phy.air import Levels
+from phy.seams.air import Levels
 from phy.settings import Clock
 from phy.streams import stream
 from sim_backend.scene import Scene

@@ -7,9 +7,9 @@ import pytest
 from pytest import approx
 
 import otafl_hw as ota
-from phy.closed_form import paper_constants
-from phy.interface import Pilots
+from phy.seams.phy import Pilots
 from phy.streams import stream
+from phy.theory.closed_form import paper_constants
 from phy.units import from_db
 
 PARAMETERS = 1000

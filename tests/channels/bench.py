@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from phy.settings import Downlink, Ofdm, Uplink
+from phy.settings import DownlinkSettings, Ofdm, UplinkSettings
 from sim_backend.channels.paths import Paths
 from sim_backend.scene import Scene
 from sim_backend.settings import Channel, Impairments, Network
@@ -28,7 +28,7 @@ CLEAN = {
 
 def scene(seed=0, network=BENCH, ofdm=None, **channel):
     channel = Channel(**{"model": "taps", "snr_db": 200} | channel)
-    return Scene(seed, Network(**network), channel, Ofdm(**ofdm or {}), Uplink(), Downlink())
+    return Scene(seed, Network(**network), channel, Ofdm(**ofdm or {}), UplinkSettings(), DownlinkSettings())
 
 
 def only(**impairments):

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phy.air import Emission, Window
 from phy.errors import InputError
+from phy.seams.air import Emission, Window
 from phy.streams import complex_normal, stream
 from sim_backend.channels.propagation import Propagation
 from sim_backend.settings import Impairments

@@ -21,7 +21,7 @@ def test_the_demo_runs_from_a_wheel_in_any_folder(tmp_path):
     )
     environment = os.environ | {"PYTHONPATH": str(installed)}
     script = (
-        "import otafl_hw, otafl_hw.cli as cli, otafl_hw.studies.plan as plan;"
+        "import otafl_hw, otafl_hw.cli.app as cli, otafl_hw.studies.plan as plan;"
         "print(otafl_hw.__file__, *plan.shipped_studies()); cli.main()"
     )
     command = [sys.executable, "-c", script, "run", "--out", "demo", "--set", "training.rounds=12"]

@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from otafl_hw.config.load import dump_config, load_config, parse_settings, presets
-from otafl_hw.config.reading import section_in
 from otafl_hw.config.schema import Config
+from otafl_hw.storage.reading import section_in
 from phy.errors import InputError
 
 CLEAN = "extends: demo\nseed: 10\nofdm:\n  carrier_hz: 2400000000.0\nuplink:\n  power_dbm: 5\n"

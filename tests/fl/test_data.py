@@ -15,10 +15,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl import datasets, formats
+from fl.data import datasets, formats
+from fl.data.partitions import partition
+from fl.data.samples import as_samples
 from fl.errors import TaskError
-from fl.partitions import partition
-from fl.samples import as_samples
 from fl.settings import Data
 
 RNG = np.random.default_rng(0)

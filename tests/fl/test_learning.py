@@ -12,12 +12,12 @@ from torch import nn
 
 from fl import models
 from fl.convolution import FourierConv2d
+from fl.data.samples import as_samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Learner
-from fl.rounds import Federation, Task
-from fl.samples import as_samples
 from fl.schedulers import Largest, Random, Scheduler
 from fl.seeding import CPU, seeded
+from fl.server import Federation, Task
 from fl.settings import Training
 from phy.streams import stream
 

@@ -14,8 +14,8 @@ from otafl_hw.hardware.node.devices import Devices
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import Service
 from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.virtual.air import SharedAir
-from phy.air import Emission, Window
+from otafl_hw.virtual_lab.air import SharedAir
+from phy.seams.air import Emission, Window
 from phy.streams import stream
 from sim_backend.scene import Scene
 from sim_backend.waveform.medium import Medium

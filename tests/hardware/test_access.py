@@ -14,11 +14,11 @@ import zmq
 
 from otafl_hw import InputError, LinkError, load_config
 from otafl_hw.config.load import dump_config
-from otafl_hw.config.reading import write_yaml
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.keys import key_pair, make_keys, public_key
 from otafl_hw.hardware.node.settings import read_node_file
+from otafl_hw.storage.reading import write_yaml
 from tests.hardware.labs import send, small
 
 OTAFL = [sys.executable, "-m", "otafl_hw"]

@@ -16,8 +16,8 @@ from benchmarks.soak import FAULTS, soak
 from otafl_hw.config.load import dump_config
 from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.control import controller
-from otafl_hw.hardware.virtual.rig import Mishap, Rig
 from otafl_hw.measure import probe_updates
+from otafl_hw.virtual_lab.rig import Mishap, Rig
 from phy.streams import stream
 from tests.hardware.labs import burst, bursts_in, fit, flat, kinds, send, small, until
 
@@ -33,7 +33,7 @@ def rig():
 def link_on(rig, **overrides):
     """The nodes are reached with patience. Only then does a short silence count as a fault."""
     link = ota.open_link(ota.load_config(rig.config, overrides))
-    lab = link.phy.carrier.air
+    lab = link.phy.channel.air
     lab.patient, lab.impatient = lab._usrp, lab._usrp.model_copy(update={"timeout_s": 1.5})
     return link, lab
 

@@ -17,7 +17,7 @@ from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.wire import Reply
 from otafl_hw.links import make_scheme, modem_over
 from otafl_hw.measure import run_trials, summarise
-from phy.link import Link, LinkSettings
+from phy.link.rounds import Link, LinkSettings
 from phy.units import to_db
 from tests.hardware.labs import RATE, burst, fit, flat, medium_of, node_processes, send, small, until
 

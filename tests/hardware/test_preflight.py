@@ -3,7 +3,7 @@ import json
 import pytest
 
 from otafl_hw import InputError, load_config, measure_link
-from otafl_hw.hardware.preflight import check_lab
+from otafl_hw.preflight import check_lab
 from tests.hardware.labs import small
 
 CAUSES = {

@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from otafl_hw.hardware.virtual import types
-from otafl_hw.hardware.virtual.air import SharedAir
-from otafl_hw.hardware.virtual.port import Port
-from otafl_hw.hardware.virtual.usrp import VirtualUsrp
+from otafl_hw.virtual_lab import types
+from otafl_hw.virtual_lab.air import SharedAir
+from otafl_hw.virtual_lab.port import Port
+from otafl_hw.virtual_lab.usrp import VirtualUsrp
 from tests.hardware.labs import CARRIER, MARGIN, RATE, burst, fit, flat, medium_of
 
 

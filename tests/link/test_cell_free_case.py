@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import otafl_hw as ota
-from phy import closed_form, mrc_design
 from phy.estimation import Estimator, trace
-from phy.interface import Combiner
+from phy.schemes import mrc_design
+from phy.seams.phy import Combiner
+from phy.theory import closed_form
 from phy.units import from_db, to_db
 from sim_backend.association import scalable
 from sim_backend.layout import correlation_of

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import otafl_hw as ota
-from phy.interface import Burst, Pilots
+from phy.seams.phy import Burst, Pilots
 from tests.link.support import EVERY_SYMBOL, small, updates
 
 

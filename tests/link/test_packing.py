@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from phy.packing import Scrambler, by_subcarrier, pack, put_back, unpack
+from phy.link.packing import Scrambler, by_subcarrier, pack, put_back, unpack
 from tests.link.support import updates
 
 sizes = st.integers(1, 700)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import otafl_hw as ota
 from otafl_hw.measure import run_trials, summarise
-from phy.results import energy
+from phy.link.metrics import energy
 from phy.units import from_db
 from tests.link.support import EVERY_SYMBOL, mean_and_error, small, updates
 

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import otafl_hw as ota
-from phy.results import energy
+from phy.link.metrics import energy
 from tests.link.support import mean_and_error, small, updates
 
 STATION = {"network.clients": 6, "network.antennas": 8, "network.ring_m": [300, 500]}

@@ -10,9 +10,9 @@ import pytest
 import zmq
 
 from otafl_hw import LinkError, check_conformance, load_config
-from otafl_hw.config.reading import read_yaml, write_yaml
 from otafl_hw.hardware.backend import open_air
-from otafl_hw.hardware.virtual.rig import Rig
+from otafl_hw.storage.reading import read_yaml, write_yaml
+from otafl_hw.virtual_lab.rig import Rig
 from tests.hardware.labs import burst, fit, flat, kinds, send, until
 
 ROOT = Path(__file__).parents[2]

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import otafl_hw as ota
-from otafl_hw import cli
+from otafl_hw.cli import app as cli
 from otafl_hw.config.load import dump_config
-from otafl_hw.runs import folder as files
-from otafl_hw.runs.parts import payload_size
-from phy.link import Link
+from otafl_hw.storage import folders as files
+from otafl_hw.tasks import payload_size
+from phy.link.rounds import Link
 from tests.runs.parts import blobs, network, tiny
 
 ROOT = Path(__file__).parents[2]

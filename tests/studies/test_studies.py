@@ -11,7 +11,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import otafl_hw as ota
-from otafl_hw.config.reading import write_yaml
+from otafl_hw.storage.reading import write_yaml
 from otafl_hw.studies import cluster, sweeping
 from otafl_hw.studies.jobs import perform
 from otafl_hw.studies.plan import load_plan, shipped_studies
@@ -138,14 +138,14 @@ def test_any_workers_give_the_same_numbers(monkeypatch, tmp_path):
         pd.testing.assert_frame_equal(numbers(far), numbers(one), check_exact=True)
 
         # The worker that is left must train from what it is sent: the files are gone before it starts.
-        digits, luggage = write_digits(tmp_path / "digits"), cluster.Luggage
+        digits, luggage = write_digits(tmp_path / "digits"), cluster.WorkerFiles
 
         def pack_and_hide(*arguments):
             packed = luggage(*arguments)
             digits.rename("hidden")
             return packed
 
-        monkeypatch.setattr(cluster, "Luggage", pack_and_hide)
+        monkeypatch.setattr(cluster, "WorkerFiles", pack_and_hide)
         settings = (
             TINY | faulty("none") | {"data.name": "mnist", "data.dir": "digits", "model.name": "linear"}
         )

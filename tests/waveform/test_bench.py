@@ -116,7 +116,7 @@ def test_lost_alignment_is_refused_and_its_way_out_works(settings):
 def test_the_beacon_finds_each_radios_clock():
     with ota.open_link(bench({"clock": "free"})) as link:
         link.aggregate(updates(4))
-        diagnostics, medium = link.diagnostics(), link.phy.carrier.air.medium
+        diagnostics, medium = link.diagnostics(), link.phy.channel.air.medium
     reference = medium.truth("ap0")
     for name, radio in diagnostics["radios"].items():
         truth = medium.truth(name)

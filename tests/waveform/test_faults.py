@@ -17,7 +17,7 @@ DATA_SAMPLES = 5000
 
 def tamper(link, times, emit=None, capture=None):
     """Change the next `times` data bursts."""
-    air, left = link.phy.carrier.air, [times]
+    air, left = link.phy.channel.air, [times]
     exchange = air.exchange
 
     def tampered(emissions, windows):
@@ -111,7 +111,7 @@ def test_the_link_goes_on_without_a_dead_ap(scheme, clock):
     with ota.open_link(
         bench({"uplink.scheme": scheme, "clock": clock, "downlink.scheme": "multicast"})
     ) as link:
-        air = link.phy.carrier.air
+        air = link.phy.channel.air
         exchange = air.exchange
 
         def without(emissions, windows):

@@ -17,8 +17,8 @@ from otafl_hw.hardware.control.peer import Answer, Call, Peer, explain_silence, 
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.settings import Radio, antennas_of
 from otafl_hw.hardware.wire import Command, Fault, Reply
-from phy.air import Emission, Exchange, Levels, Window, ap_name
 from phy.errors import InputError
+from phy.seams.air import Emission, Exchange, Levels, Window, ap_name
 
 if TYPE_CHECKING:
     from otafl_hw.config.schema import Config

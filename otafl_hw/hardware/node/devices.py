@@ -4,10 +4,10 @@ from otafl_hw.hardware.clock import HostClock, NodeClock
 from otafl_hw.hardware.node.driver import Driver, import_library
 from otafl_hw.hardware.node.settings import Flowgraph, NodeFile
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
-from otafl_hw.hardware.virtual import types
-from otafl_hw.hardware.virtual.port import Port
-from otafl_hw.hardware.virtual.usrp import virtual_uhd
 from otafl_hw.hardware.wire import Open, RadioError
+from otafl_hw.virtual_lab import types
+from otafl_hw.virtual_lab.port import Port
+from otafl_hw.virtual_lab.usrp import virtual_uhd
 
 
 class Devices:
@@ -27,7 +27,7 @@ class Devices:
         from otafl_hw.hardware.node.gnuradio_driver import GnuRadioDriver
 
         if port:
-            from otafl_hw.hardware.virtual.blocks import virtual_gr_uhd
+            from otafl_hw.virtual_lab.blocks import virtual_gr_uhd
 
             gr_uhd = virtual_gr_uhd(gr_uhd, port)
         return GnuRadioDriver(gr_uhd, file, asked.antennas, transmits, self.clock)

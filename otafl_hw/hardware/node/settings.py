@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from otafl_hw.config.reading import read_yaml, validate
 from otafl_hw.hardware.settings import Address, is_local
+from otafl_hw.storage.reading import read_yaml, validate
 from phy.settings import Decibels, Section
 
 

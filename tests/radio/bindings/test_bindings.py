@@ -16,10 +16,10 @@ import yaml
 from gnuradio import gr
 from gnuradio import uhd as gr_uhd
 
-from otafl_hw.hardware.virtual import types
-from otafl_hw.hardware.virtual.blocks import UsrpBlock, VirtualSink, VirtualSource
-from otafl_hw.hardware.virtual.streamers import RxStreamer, TxStreamer
-from otafl_hw.hardware.virtual.usrp import VirtualUsrp
+from otafl_hw.virtual_lab import types
+from otafl_hw.virtual_lab.blocks import UsrpBlock, VirtualSink, VirtualSource
+from otafl_hw.virtual_lab.streamers import RxStreamer, TxStreamer
+from otafl_hw.virtual_lab.usrp import VirtualUsrp
 
 REAL = uhd.libpyuhd.usrp
 

@@ -1,0 +1,74 @@
+"""Dealing a training set to the clients. Every sample goes to exactly one."""
+
+import heapq
+
+import numpy as np
+
+from fl.data.samples import Samples
+from fl.errors import TaskError
+from fl.settings import Data
+
+FEWEST = 2
+"""Samples that every client gets. BatchNorm cannot train on one."""
+
+
+def partition(train: Samples, clients: int, settings: Data, rng: np.random.Generator) -> list[np.ndarray]:
+    """Each client's indices into `train`."""
+    if len(train) < FEWEST * clients:
+        raise TaskError(f"data: {len(train)} training samples are too few to give {clients} clients two each")
+    order = rng.permutation(len(train))
+    if settings.partition == "iid":
+        return np.array_split(order, clients)
+    if not train.classifies or train.targets.ndim != 1:
+        raise TaskError(f"data.partition: {settings.partition} needs one integer class a sample")
+    labels = train.targets.numpy()
+    order = order[np.argsort(labels[order], kind="stable")]
+    classes = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+    if settings.partition == "dirichlet":
+        return _dirichlet(classes, clients, settings.concentration, rng)
+    if settings.partition == "one-class":
+        shares = _one_class(classes, clients)
+    else:
+        shares = _shards(order, clients, settings.shards_per_client, rng)
+    if min(map(len, shares)) < FEWEST:
+        raise TaskError(f"data.partition: {settings.partition} leaves a client with fewer than two samples")
+    return shares
+
+
+def _one_class(classes: list[np.ndarray], clients: int) -> list[np.ndarray]:
+    """Client n holds class n modulo the number of classes."""
+    count = len(classes)
+    if clients < count:
+        raise TaskError(
+            f"data.partition: one-class needs a client for each of the {count} classes, "
+            f"but network.clients is {clients}; try shards"
+        )
+    groups = [np.array_split(each, len(range(label, clients, count))) for label, each in enumerate(classes)]
+    return [groups[client % count][client // count] for client in range(clients)]
+
+
+def _shards(by_label: np.ndarray, clients: int, each: int, rng: np.random.Generator) -> list[np.ndarray]:
+    if clients * each > len(by_label):
+        raise TaskError(f"data.shards_per_client: {len(by_label)} samples make no {clients * each} shards")
+    shards = np.array_split(by_label, clients * each)
+    hands = rng.permutation(len(shards)).reshape(clients, each)
+    return [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+
+
+def _dirichlet(
+    classes: list[np.ndarray], clients: int, concentration: float, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Each class is split in Dirichlet proportions. The largest clients then top up the empty ones."""
+    shares: list[list[int]] = [[] for _ in range(clients)]
+    for members in classes:
+        cuts = np.cumsum(rng.dirichlet(np.full(clients, concentration)))[:-1] * len(members)
+        for share, part in zip(shares, np.split(members, cuts.round().astype(int)), strict=True):
+            share.extend(part.tolist())
+    donors = [(-len(share), client) for client, share in enumerate(shares)]
+    heapq.heapify(donors)
+    for share in shares:
+        while len(share) < FEWEST:
+            donor = donors[0][1]
+            share.append(shares[donor].pop())
+            heapq.heapreplace(donors, (-len(shares[donor]), donor))
+    return [np.array(share) for share in shares]

@@ -1,5 +1,0 @@
-"""The pre-flight test of `otafl check`."""
-
-from otafl_hw.hardware.preflight.check import check_lab
-
-__all__ = ["check_lab"]

@@ -1,0 +1,180 @@
+"""The pre-flight test's steps, in order. A lab with a fault is surveyed, but not sounded."""
+
+import math
+import tempfile
+from contextlib import closing
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from otafl_hw.config.load import load_config
+from otafl_hw.config.schema import Config
+from otafl_hw.hardware.backend import open_lab
+from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.links import make_scheme, modem_over
+from otafl_hw.measure import measure_link, run_trials, summarise
+from otafl_hw.preflight.diagnosis import diagnose, frequency_offsets, link_snr_db, propose_gains
+from otafl_hw.preflight.result import Preflight, phase_figure, response_figure, snr_figure
+from otafl_hw.preflight.sounding import sound
+from otafl_hw.preflight.stability import HOLD_DEG, measure_stability
+from otafl_hw.preflight.survey import Prober, Survey, survey
+from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
+from phy.errors import InputError, LinkError
+from phy.link.rounds import Link, LinkSettings
+from phy.schemes import TRANSMIT_CSI
+from phy.settings import Direction
+from phy.units import to_db
+from phy.waveform.framed import FramedPhy
+
+SIZE = 8000
+MAX_NOTES = 10
+PREDICTED = ("mrc", "mmse", "aligned")
+LEAD_MARGIN = 2
+"""Over the longest that an exchange took to build and load. Firing it takes a shorter trip."""
+
+
+def check_lab(
+    config: Config | str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    *,
+    twin: str | PathLike[str] | None = None,
+    rounds: int = 20,
+) -> Preflight:
+    """Writes `check.html` in `out`, by default runs/NAME-check, and the twin if there is a path for it."""
+    config = load_config(config)
+    if config.backend != "usrp":
+        raise InputError(f"backend: only `usrp` has a pre-flight test, not `{config.backend}`")
+    folder = Path(out or f"runs/{Path(config.name).name}-check")
+    twin_path = Path(twin) if twin else None
+    _make_room(folder, twin_path)
+    figures: dict[str, Figure] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = twin_path or Path(scratch) / "twin.yaml"
+        with closing(open_lab(config)) as lab:
+            if not lab.faults:
+                lab.start_round(1)
+            prober = Prober(lab)
+            found = survey(prober)
+            result = _judge(prober, found)
+            if result.links:
+                figures["Uplink SNR"] = snr_figure(result.links)
+            try:
+                if result.ok:
+                    _measure(prober, found, result, figures, path, rounds)
+            except LinkError as error:
+                result.problems.append(" ".join(str(error).split()))
+        if path.exists():
+            result.twin = str(twin_path) if twin_path else None
+            _predict(config, load_config(path), result, rounds)
+        else:
+            result.notes.append("Delays, predictions and the twin need a lab without faults.")
+    result.write(folder / "check.html", f"Pre-flight test of {config.name}", figures)
+    return result
+
+
+def _make_room(folder: Path, twin: Path | None) -> None:
+    try:
+        for path in (twin, channels_file(twin)) if twin and twin.name else (twin,):
+            if path and path.exists():
+                raise InputError(f"the twin would replace {path}: remove it, or choose another name")
+        for each in (folder, twin.parent) if twin else (folder,):
+            each.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=each).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {error.filename}: {error.strerror}") from error
+
+
+def _judge(prober: Prober, found: Survey) -> Preflight:
+    lab, config = prober.lab, prober.lab.config
+    facts = lab.describe()["radios"]
+    problems = diagnose(config, found) | {name: [fault.message] for name, fault in lab.faults.items()}
+    measured: dict[str, dict[str, Any]] = {
+        "noise_dbfs": {name: [to_db(float(each)) for each in noise] for name, noise in found.noise.items()},
+        "frequency_offset_hz": frequency_offsets(found.tones),
+        "proposed": propose_gains(config, found, facts),
+    }
+    radios = {
+        name: {"problems": problems.get(name, []), "reachable": "limits" in own, **own}
+        | {key: values[name] for key, values in measured.items() if name in values}
+        for name, own in facts.items()
+    }
+    snr_db = link_snr_db(config, found)
+    links = [
+        {"client": client, "ap": ap, "uplink_snr_db": snr, "downlink_snr_db": snr_db.get((ap, client))}
+        | {"delay_samples": None}
+        for (client, ap), snr in snr_db.items()
+        if client in prober.clients
+    ]
+    return Preflight(config.usrp.virtual, radios, links=links)
+
+
+def _measure(
+    prober: Prober, found: Survey, result: Preflight, figures: dict[str, Figure], twin: Path, rounds: int
+) -> None:
+    lab, config = prober.lab, prober.lab.config
+    stability = measure_stability(prober, found)
+    figures["Phase"] = phase_figure(stability)
+    result.oscillator = oscillator_figures(lab, found, stability.pooled)
+    phy = modem_over(lab, config)
+    gap_s = _try_the_link(lab, phy, result, rounds)
+    for name, walk in stability.walks.items():
+        result.radios[name]["phase_holds_s"] = walk.holds_s
+        if walk.holds_s < gap_s and config.uplink.scheme in TRANSMIT_CSI:
+            result.radios[name]["problems"].append(
+                f"its phase holds within {HOLD_DEG} degrees for {1e3 * walk.holds_s:.0f} ms, but data "
+                f"follows a sounding by {1e3 * gap_s:.0f} ms: lower usrp.lead_time_s, share a clock, or set "
+                "uplink.scheme: mmse, whose clients take turns in groups"
+            )
+    aps_send = all(config.radios[name].tx_gain_db is not None for name in prober.aps)
+    directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
+    soundings = [sound(phy, prober, direction, rounds) for direction in directions]
+    figures["Channels"] = response_figure(soundings[0], config.ofdm)
+    delays = soundings[0].delay_samples
+    for link in result.links:
+        link["delay_samples"] = float(delays[int(link["client"][2:]), int(link["ap"][2:])])
+    if not aps_send:
+        result.notes.append("An AP only listens, so the twin's downlink is not measured.")
+    write_twin(twin, lab, soundings, result.oscillator | {"gap_s": round(gap_s, 4)})
+
+
+def _try_the_link(lab: Controller, phy: FramedPhy, result: Preflight, rounds: int) -> float:
+    """Runs the configured schemes. Returns the time from a sounding to its data."""
+    config = lab.config
+    settings = LinkSettings(config.seed, config.uplink, config.downlink, config.beams, config.faults)
+    link = Link(phy, make_scheme("uplink", config.uplink.scheme, config.uplink.options), settings, {})
+    lab.longest_load_s = 0.0
+    try:
+        figures = summarise(run_trials(link, rounds, SIZE))
+    except LinkError as error:
+        result.problems.append(" ".join(str(error).split()))
+        return lab.gap_s
+    result.measured_nmse_db = _errors(config, figures)
+    result.notes += figures["notes"][:MAX_NOTES]
+    if lab.longest_load_s:
+        result.shortest_lead_time_s = math.ceil(1e3 * LEAD_MARGIN * lab.longest_load_s) / 1e3
+        result.notes.append(
+            f"The shortest safe usrp.lead_time_s on these hosts is {result.shortest_lead_time_s:g}; "
+            f"it is set to {config.usrp.lead_time_s:g}."
+        )
+    return figures.get("sounding_delay_s", lab.gap_s)
+
+
+def _errors(config: Config, figures: dict[str, float]) -> dict[str, float]:
+    schemes = {"uplink_nmse_db": config.uplink.scheme, "downlink_nmse_db": config.downlink.scheme}
+    return {scheme: figures[key] for key, scheme in schemes.items() if scheme != "ideal"}
+
+
+def _predict(config: Config, twin: Config, result: Preflight, rounds: int) -> None:
+    """The configured schemes as they are set, and the others with their defaults."""
+    variants = [twin] + [
+        load_config(twin, {"uplink.scheme": scheme, "downlink.scheme": "ideal", "beams.design": "unbiased"})
+        for scheme in PREDICTED
+        if scheme != config.uplink.scheme
+    ]
+    for variant in variants:
+        try:
+            result.predicted_nmse_db |= _errors(variant, measure_link(variant, rounds, size=SIZE))
+        except (InputError, LinkError) as error:
+            result.notes.append(f"`{variant.uplink.scheme}` would fail: {' '.join(str(error).split())}")

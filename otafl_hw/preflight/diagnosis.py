@@ -1,0 +1,108 @@
+"""From a survey to causes, and to better gains."""
+
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from otafl_hw.config.schema import Config
+from otafl_hw.preflight.survey import Survey, Tone
+from phy.units import from_db, to_db
+from phy.waveform.clocks import SEARCH_PPM
+
+LOCKED_WITHIN_HZ = {"shared": 2.0, "gpsdo": 5.0}
+DEAD_DB = 20
+BLIND_STEP_DB = -20
+"""For a receiver that clips with all senders silent."""
+TARGET_SNR_DB = 30
+TARGET_DBFS = -15
+"""For the mean power of all senders adding in phase: room for OFDM's peaks, and far above the last bit."""
+
+
+def frequency_offsets(tones: dict[tuple[str, str], Tone]) -> dict[str, float]:
+    """Each radio's, in Hz from the median radio's. A link shows its sender's less its listener's."""
+    offsets = {name: 0.0 for link in tones for name in link}
+    for _ in range(3):
+        for kind in ("ue", "ap"):
+            seen = defaultdict(list)
+            for (sender, listener), tone in tones.items():
+                seen[sender].append(offsets[listener] + tone.offset_hz)
+                seen[listener].append(offsets[sender] - tone.offset_hz)
+            offsets |= {name: median(values) for name, values in seen.items() if name[:2] == kind}
+    centre = median(offsets.values()) if offsets else 0
+    return {name: offset - centre for name, offset in offsets.items()}
+
+
+def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
+    problems = defaultdict(list, {name: [fault.message] for name, fault in found.faults.items()})
+    tolerance_hz = LOCKED_WITHIN_HZ.get(config.clock, SEARCH_PPM * 1e-6 * config.ofdm.carrier_hz)
+    for name, offset_hz in frequency_offsets(found.tones).items():
+        error_hz = max(tone.error_hz for link, tone in found.tones.items() if name in link)
+        if abs(offset_hz) > tolerance_hz + 5 * error_hz:
+            problems[name].append(
+                f"wrong carrier: it is {offset_hz:+,.0f} Hz off the other radios: check its 10 MHz "
+                "reference, and that its daughterboard covers ofdm.carrier_hz"
+            )
+    for name in found.noise:
+        sent = [level.sum(1) for link, level in found.signal.items() if link[0] == name]
+        heard = [level.sum(0) for link, level in found.signal.items() if link[1] == name]
+        silent = [
+            words
+            for end, levels, words in ((0, sent, "no radio hears it"), (1, heard, "it hears no radio"))
+            if levels and not any(link[end] == name for link in found.tones)
+        ]
+        dead = {
+            int(antenna)
+            for levels in (sent, heard)
+            if levels
+            for total in [np.sum(levels, axis=0)]
+            for antenna in np.flatnonzero(total < total.max() * from_db(-DEAD_DB))
+        }
+        if silent:
+            problems[name].append(f"{' and '.join(silent)}: a dead antenna or cable, or too little gain")
+        problems[name] += [
+            f"dead antenna: channel {antenna} is over {DEAD_DB} dB under its best: check the cable"
+            for antenna in sorted(dead)
+        ]
+    return {name: lines for name, lines in problems.items() if lines}
+
+
+def link_snr_db(config: Config, found: Survey) -> dict[tuple[str, str], float]:
+    """On a used subcarrier, from one antenna to one antenna, at the sender's configured power."""
+    crowding = config.ofdm.fft_size / int(config.ofdm.tones)
+    return {
+        link: to_db(float((level / found.noise[link[1]]).mean()) * crowding)
+        for link, level in found.signal.items()
+    }
+
+
+def propose_gains(config: Config, found: Survey, facts: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """A client aims at the target SNR at its best AP, and an AP at its weakest client; then the receivers."""
+    snr_db = {link: snr for link, snr in link_snr_db(config, found).items() if link in found.tones}
+    proposed: dict[str, dict[str, float]] = defaultdict(dict)
+
+    def move(name: str, way: str, change_db: float) -> float:
+        low, high = facts[name][f"{way}_gain_range_db"]
+        high = min(high, facts[name]["limits"]["max_tx_gain_db"]) if way == "tx" else high
+        now = facts[name][f"{way}_gain_db"]["got"]
+        proposed[name][f"{way}_gain_db"] = float(max(np.floor(min(round(now + change_db), high)), low))
+        return proposed[name][f"{way}_gain_db"] - now
+
+    raised_db = {}
+    for name in dict.fromkeys(sender for sender, _ in snr_db):
+        own = [snr for (sender, _), snr in snr_db.items() if sender == name]
+        raised_db[name] = move(name, "tx", TARGET_SNR_DB - (max(own) if name[:2] == "ue" else min(own)))
+    for name, noise in found.noise.items():
+        levels = [
+            level * from_db(raised_db[sender])
+            for (sender, listener), level in found.signal.items()
+            if listener == name and (sender, name) in snr_db
+        ]
+        if levels:
+            in_phase = np.sqrt(np.concatenate(levels)).sum(0) ** 2 + noise
+            move(name, "rx", TARGET_DBFS - to_db(float(in_phase.max())))
+    for name, fault in found.faults.items():
+        if fault.kind == "clipping" and name not in found.noise:
+            move(name, "rx", BLIND_STEP_DB)
+    return dict(proposed)

@@ -1,0 +1,154 @@
+"""What the pre-flight test found, as JSON, as tables and as a page."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from otafl_hw.preflight.sounding import Sounding
+from otafl_hw.preflight.stability import Stability
+from otafl_hw.reports.page import cell, write_page
+from otafl_hw.reports.style import COLOURS, new_axes
+from phy.seams.air import ap_name, client_name
+from phy.seams.grid import used_bins
+from phy.settings import Ofdm
+
+Row = dict[str, Any]
+LEGEND: Row = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
+VIRTUAL = "These are virtual USRPs on a simulated air. Nothing here was measured on hardware."
+
+
+@dataclass
+class Preflight:
+    virtual: bool
+    radios: dict[str, Row]
+    """Each has `problems`, and whatever could be measured."""
+    problems: list[str] = field(default_factory=list)
+    """Those of no one radio."""
+    notes: list[str] = field(default_factory=list)
+    links: list[Row] = field(default_factory=list)
+    oscillator: dict[str, float] = field(default_factory=dict)
+    shortest_lead_time_s: float | None = None
+    predicted_nmse_db: dict[str, float] = field(default_factory=dict)
+    """By scheme, from the twin. `multicast` is the downlink."""
+    measured_nmse_db: dict[str, float] = field(default_factory=dict)
+    """Of the configured schemes, on the radios."""
+    page: str | None = None
+    twin: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self._complaints()
+
+    def as_json(self) -> Row:
+        return {"ok": self.ok, **asdict(self)}
+
+    def _complaints(self) -> list[str]:
+        named = [f"{name:<5} {line}" for name, radio in self.radios.items() for line in radio["problems"]]
+        return named + self.problems
+
+    def _tables(self) -> dict[str, list[Row]]:
+        def change(radio: Row, key: str) -> str | None:
+            proposed = radio.get("proposed", {}).get(key)
+            return None if proposed is None else f"{radio[key]['got']:g} -> {proposed:g}"
+
+        radios = [
+            {
+                "Radio": name,
+                "Ready": not radio["problems"],
+                "Model": radio.get("model"),
+                "Noise (dBFS)": _rounded(max(radio.get("noise_dbfs", ()), default=None), 1),
+                "Offset (Hz)": _rounded(radio.get("frequency_offset_hz"), 1),
+                "Phase holds (s)": _rounded(radio.get("phase_holds_s"), 2),
+                "TX gain (dB)": change(radio, "tx_gain_db"),
+                "RX gain (dB)": change(radio, "rx_gain_db"),
+            }
+            for name, radio in self.radios.items()
+        ]
+        links = [
+            {
+                "Client": link["client"],
+                "AP": link["ap"],
+                "Uplink SNR (dB)": _rounded(link["uplink_snr_db"], 1),
+                "Downlink SNR (dB)": _rounded(link["downlink_snr_db"], 1),
+                "Delay (samples)": link["delay_samples"],
+            }
+            for link in self.links
+        ]
+        schemes = [
+            {
+                "Scheme": scheme,
+                "Predicted NMSE (dB)": _rounded(self.predicted_nmse_db.get(scheme), 1),
+                "Measured NMSE (dB)": _rounded(self.measured_nmse_db.get(scheme), 1),
+            }
+            for scheme in self.predicted_nmse_db | self.measured_nmse_db
+        ]
+        return {"Radios, with proposed gains": radios, "Links": links, "Schemes": schemes}
+
+    def _verdict(self) -> str:
+        return "The lab is ready." if self.ok else "The lab is not ready:"
+
+    def print(self) -> None:
+        console = Console(highlight=False, markup=False, emoji=False)
+        for title, rows in self._tables().items():
+            if rows:
+                table = Table(
+                    *rows[0], title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False
+                )
+                for row in rows:
+                    table.add_row(*(Text(cell(value)) for value in row.values()))
+                console.print(table)
+        files = [f"{kind}: {path}" for kind, path in (("Page", self.page), ("Twin", self.twin)) if path]
+        complaints = [f"  {line}" for line in self._complaints()]
+        for line in [*[VIRTUAL] * self.virtual, *self.notes, *files, self._verdict(), *complaints]:
+            console.print(line, soft_wrap=True)
+
+    def write(self, path: Path, title: str, figures: dict[str, Figure]) -> None:
+        keys = ("address", "serial", "driver", "uhd", "gnuradio", "otafl_hw", "reference_locked", "time")
+        facts = [
+            {"Radio": name} | {key: radio.get(key) for key in keys} for name, radio in self.radios.items()
+        ]
+        details: dict[str, list[Row]] = {
+            "Versions, locks and time": facts,
+            "Oscillators": [self.oscillator] * bool(self.oscillator),
+        }
+        cautions = [*[VIRTUAL] * self.virtual, *self._complaints()]
+        paragraphs = ["The lab is ready." if self.ok else "The lab is not ready.", *self.notes]
+        write_page(path, title, paragraphs, self._tables(), figures, cautions=cautions, details=details)
+        self.page = str(path)
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits) + 0.0
+
+
+def snr_figure(links: list[Row]) -> Figure:
+    figure, axes = new_axes("Client", "Uplink SNR (dB)")
+    for ap in dict.fromkeys(link["ap"] for link in links):
+        own = [link for link in links if link["ap"] == ap]
+        axes.plot([link["client"] for link in own], [link["uplink_snr_db"] for link in own], "o", label=ap)
+    axes.legend(**LEGEND)
+    return figure
+
+
+def response_figure(sounding: Sounding, ofdm: Ofdm) -> Figure:
+    figure, axes = new_axes("Offset from the carrier (kHz)", "Gain to the best AP (dB)")
+    for client, links in enumerate((abs(sounding.response[0, : len(COLOURS)]) ** 2).mean(2)):
+        ap, tones_khz = int(links.sum(1).argmax()), used_bins(ofdm) * ofdm.subcarrier_spacing_hz / 1e3
+        axes.plot(tones_khz, 10 * np.log10(links[ap]), label=f"{client_name(client)}, {ap_name(ap)}")
+    axes.legend(**LEGEND)
+    return figure
+
+
+def phase_figure(stability: Stability) -> Figure:
+    figure, axes = new_axes("Time (s)", "Phase, less its steady turn (degrees)")
+    for name, phases in list(stability.phases_rad.items())[: len(COLOURS)]:
+        axes.plot(stability.period_s * np.arange(len(phases)), np.degrees(phases), label=name)
+    axes.legend(**LEGEND)
+    return figure

@@ -1,0 +1,108 @@
+"""The lab's channels as the modem sees them, fitted with paths that a simulator can play."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from otafl_hw.preflight.survey import Prober
+from phy.errors import LinkError
+from phy.seams.grid import used_bins
+from phy.seams.phy import Burst, Pilots
+from phy.settings import Direction, Ofdm
+from phy.units import from_db
+from phy.waveform.framed import FramedPhy
+from sim_backend.channels.paths import Paths
+
+STEP = 0.5
+"""Of the paths' delays, in samples."""
+
+
+@dataclass(frozen=True)
+class Sounding:
+    response: np.ndarray
+    """[rounds, clients, aps, antennas, tones]"""
+    noise_mw: dict[str, float]
+    """Per subcarrier, by receiver."""
+    draws: list[Paths]
+    delay_samples: np.ndarray
+    """[clients, aps]: of the strongest path."""
+
+
+def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> Sounding:
+    config, size, uplink = prober.lab.config, phy.size, direction == "uplink"
+    senders, listeners = (prober.clients, prober.aps) if uplink else (prober.aps, prober.clients)
+    power_mw = from_db(min(map(prober.power_dbm, senders))) / int(config.ofdm.tones)
+    burst = Burst(direction, np.arange(size.clients), phy.band(direction, 1), Pilots(power_mw))
+    readings = []
+    for index in range(1, rounds + 1):
+        phy.start_round(index)
+        for _ in range(config.faults.retries + 1):
+            if not (sent := phy.transmit(burst)).faults:
+                break
+            phy.recover()
+        else:
+            lines = (f"{name}: {why}" for name, why in sent.faults.items())
+            raise LinkError(f"the {direction} could not be sounded: {'; '.join(lines)}")
+        readings.append(sent.trace.reading)
+    # [rounds, listeners, their antennas, inputs, tones]
+    channel = np.array([reading.channel for reading in readings])
+    noise = np.mean([reading.noise for reading in readings], axis=0)
+    # A simulated radio has one noise level. Scaling keeps each antenna's SNR.
+    channel *= np.sqrt(noise.mean(1, keepdims=True) / noise)[:, :, None, None]
+    by_link = channel.reshape(*channel.shape[:3], len(senders), -1, channel.shape[-1]).transpose(
+        1, 3, 0, 2, 4, 5
+    )
+    arrivals = phy.channel.diagnostics()["radios"]  # type: ignore[attr-defined]
+    fits = [
+        _fit(
+            links.reshape(len(senders), -1, links.shape[-1]),
+            level / power_mw,
+            config.ofdm,
+            arrivals[name]["arrival_samples"],
+        )
+        for name, links, level in zip(listeners, by_link, noise.mean(1), strict=True)
+    ]
+
+    def by_client(values: np.ndarray) -> np.ndarray:
+        """[listeners, senders, rounds * antennas, ...] -> [rounds, clients, aps, antennas, ...]"""
+        values = values.reshape(len(listeners), len(senders), rounds, size.antennas, -1)
+        return values.transpose(2, 1, 0, 3, 4) if uplink else values.transpose(2, 0, 1, 3, 4)
+
+    gains, delays = by_client(np.array([fit[0] for fit in fits])), np.array([fit[1] for fit in fits])
+    delays_s = STEP * np.arange(gains.shape[-1]) / config.ofdm.sample_rate_hz
+    return Sounding(
+        by_client(by_link),
+        dict(zip(listeners, noise.mean(1).tolist(), strict=True)),
+        [Paths(draw, delays_s) for draw in gains],
+        delays.T if uplink else delays,
+    )
+
+
+def _fit(links: np.ndarray, noise: float, ofdm: Ofdm, arrival: float) -> tuple[np.ndarray, np.ndarray]:
+    """One receiver's [senders, looks, tones] -> path gains [senders, looks, paths], and delays [senders].
+
+    The paths lie in the one cyclic prefix that holds the most energy. Reweighted least squares finds each
+    link's few paths: spreading energy over the whole prefix would add interference that the lab has not.
+    """
+    bins = used_bins(ofdm)
+
+    def ramps(delays: np.ndarray) -> np.ndarray:
+        return np.exp(-2j * np.pi * np.outer(bins, delays) / ofdm.fft_size)
+
+    candidates = arrival + np.arange(-ofdm.fft_size / 2, ofdm.fft_size / 2, STEP)
+    spectrum = np.zeros((*links.shape[:2], len(candidates)), complex)
+    spectrum[..., bins] = links * ramps(candidates[:1])[:, 0].conj()
+    profiles = (abs(np.fft.ifft(spectrum)) ** 2).sum(1)
+    paths = round(ofdm.cyclic_prefix / STEP) + 1
+    start = np.convolve(profiles.sum(0), np.ones(paths) + 0.01 * np.hanning(paths), "valid").argmax()
+    basis = ramps(candidates[start : start + paths])
+    gram, gains = basis.conj().T @ basis, []
+    for looks in links:
+        matched, level = basis.conj().T @ looks.T, max(noise, 1e-5 * float(np.mean(abs(looks) ** 2)))
+        powers = (abs(matched) ** 2).mean(1) / len(bins) ** 2
+        for _ in range(30):
+            root = np.sqrt(powers)[:, None]
+            fitted = root * np.linalg.solve(root * gram * root.T + level * np.eye(paths), root * matched)
+            powers = (abs(fitted) ** 2).mean(1)
+        gains.append(fitted.T)
+    return np.array(gains), candidates[profiles.argmax(1)]

@@ -1,0 +1,101 @@
+"""How long the phase holds, from tones that are repeated at equal intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+
+from otafl_hw.hardware.node.radio import rotation
+from otafl_hw.preflight.survey import Prober, Survey
+from phy.errors import LinkError
+
+BURSTS = 48
+LAGS = np.array([1, 2, 4])
+HOLD_DEG = 20
+"""Root mean square, over both radios of a link. Fitting the combiner again makes up for part of it."""
+LONGEST_S = 60.0
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Of one link, and so of two oscillators."""
+
+    phase_rad2_s: float
+    frequency_hz2_s: float
+    drift_rad_s: float
+    """What no sounding takes out: the steady turn under a shared clock, and else 0."""
+
+    def error_rad2(self, delay_s: np.ndarray) -> np.ndarray:
+        """Of a phase that is extrapolated from two soundings."""
+        return _terms(delay_s) @ [self.phase_rad2_s, self.frequency_hz2_s] + (self.drift_rad_s * delay_s) ** 2
+
+    @property
+    def holds_s(self) -> float:
+        delays_s = np.geomspace(1e-4, LONGEST_S, 500)
+        return float(delays_s[self.error_rad2(delays_s) <= np.radians(HOLD_DEG) ** 2].max(initial=0))
+
+
+@dataclass(frozen=True)
+class Stability:
+    period_s: float
+    phases_rad: dict[str, np.ndarray]
+    """By client, at its best AP, less the steady turn."""
+    walks: dict[str, Walk]
+    pooled: Walk
+
+
+def _terms(delay_s: np.ndarray) -> np.ndarray:
+    """The variance of p(t + 2 d) - 2 p(t + d) + p(t), for unit walks of phase and of frequency."""
+    return np.stack([2 * delay_s, 2 / 3 * (2 * np.pi) ** 2 * delay_s**3], axis=-1)
+
+
+def measure_stability(prober: Prober, found: Survey) -> Stability:
+    """All clients send at once, each on its own frequency, with its phase tied to device time."""
+    lab, rate, clients = prober.lab, prober.rate, prober.clients
+    cycles = 0.02 + 0.3 * (np.arange(len(clients)) + 0.5) / len(clients)
+    best = {
+        name: max((link for link in found.tones if link[0] == name), key=lambda link: found.tones[link].snr)
+        for name in clients
+    }
+    shifted = cycles + np.array([found.tones[best[name]].offset_hz for name in clients]) / rate
+    period = round(1.2 * lab.gap_s * rate) + prober.length
+    taper = np.hanning(prober.count).astype(np.float32)
+    seen = {name: np.full((BURSTS, prober.antennas[best[name][1]]), np.nan, complex) for name in clients}
+    first = lab.next_tick()
+    for index in range(BURSTS):
+        tick = first + index * period
+        if index and tick < lab.next_tick():
+            continue
+        tones = rotation(cycles, tick, prober.length)
+        emissions = {
+            name: prober.emission(name, tick, tone) for name, tone in zip(clients, tones, strict=True)
+        }
+        captures, faults = lab.fire(emissions, prober.windows(prober.aps, tick))
+        for name, mixer in zip(clients, rotation(-shifted, tick + prober.margin, prober.count), strict=True):
+            if name not in faults and best[name][1] in captures:
+                seen[name][index] = captures[best[name][1]] @ (mixer * taper)
+    period_s, shared = period / rate, lab.config.clock == "shared"
+    phases, variances, drifts = {}, {}, {}
+    for name, values in seen.items():
+        tone = found.tones[best[name]]
+        steps = (values[1:] * values[:-1].conj()).sum(1)
+        bends = np.angle(steps[1:] * steps[:-1].conj())
+        # A longer lag's second difference is a triangular sum of the shortest one's, so nothing wraps.
+        longer = [np.convolve(bends, np.convolve(np.ones(lag), np.ones(lag)), "valid") for lag in LAGS]
+        if all(np.isfinite(each).any() for each in longer):
+            noise = 6 * 0.75 / (tone.snr * prober.count)
+            variances[name] = np.array([max(np.nanmean(each**2) - noise, 1e-12) for each in longer])
+            drifts[name] = shared * (np.angle(np.nansum(steps)) / period_s + 2 * np.pi * tone.offset_hz)
+            turns = np.unwrap(np.nan_to_num(np.angle(steps / np.nansum(steps))))
+            phases[name] = np.cumsum([0, *(turns - turns.mean())])
+
+    def fit(variance: np.ndarray, drift_rad_s: float) -> Walk:
+        phase, frequency = nnls(_terms(LAGS * period_s) / variance[:, None], np.ones(len(LAGS)))[0]
+        return Walk(float(phase), float(frequency), float(drift_rad_s))
+
+    if not variances:
+        raise LinkError("too many tones were late to measure the phase: raise usrp.lead_time_s")
+    pooled = fit(np.mean([*variances.values()], 0), np.mean(np.square([*drifts.values()])) ** 0.5)
+    return Stability(
+        period_s, phases, {name: fit(variances[name], drifts[name]) for name in variances}, pooled
+    )

@@ -1,0 +1,136 @@
+"""Who hears whom, how loudly and at what frequency. It works where the modem cannot."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy import fft
+
+from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.hardware.node.radio import rotation
+from otafl_hw.hardware.settings import antennas_of
+from otafl_hw.hardware.wire import Fault
+from phy.seams.air import Emission, Window
+from phy.units import from_db
+from phy.waveform.ofdm import Sync, Waveform
+
+LISTEN_S, MIN_SAMPLES = 8e-3, 2048
+TONE = 0.13
+"""In cycles a sample: clear of the receiver's own leak at the carrier."""
+BACK_OFF_DB = (0, 20, 40)
+"""Steps down, until a receiver that clips can say how loud the signal is."""
+PEAK_FACTOR = 40
+
+
+@dataclass(frozen=True)
+class Tone:
+    offset_hz: float
+    error_hz: float
+    snr: float
+    """A sample's, at the best antenna."""
+    jitter_rad2: float
+    """The variance of the two radios' white phase noise."""
+
+
+@dataclass
+class Survey:
+    noise: dict[str, np.ndarray] = field(default_factory=dict)
+    """By radio, [antennas]: power over full scale."""
+    signal: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    """By (sender, listener), [sender's antennas, listener's]: the same, at the sender's configured power."""
+    tones: dict[tuple[str, str], Tone] = field(default_factory=dict)
+    faults: dict[str, Fault] = field(default_factory=dict)
+
+
+class Prober:
+    """Sends test signals at the configured power, and listens well inside them."""
+
+    def __init__(self, lab: Controller) -> None:
+        self.lab, config = lab, lab.config
+        self.rate, self.antennas = config.ofdm.sample_rate_hz, antennas_of(config)
+        self.count = max(MIN_SAMPLES, round(LISTEN_S * self.rate))
+        self.margin = max(512, round(5e-3 * self.rate) * (config.clock == "free"))
+        self.length = self.count + 2 * self.margin
+        ready = [name for name in self.antennas if name not in lab.faults]
+        self.clients, self.aps = ([name for name in ready if name[:2] == kind] for kind in ("ue", "ap"))
+
+    def power_dbm(self, name: str) -> float:
+        config = self.lab.config
+        link = config.uplink if name[:2] == "ue" else config.downlink
+        return min(link.power_dbm, self.lab.levels[name].full_scale_dbm - config.ofdm.backoff_db)
+
+    def emission(self, name: str, tick: int, shape: np.ndarray, antenna: int = 0) -> Emission:
+        """shape: [length], of unit power."""
+        samples = np.zeros((self.antennas[name], self.length), np.complex64)
+        samples[antenna] = shape * from_db((self.power_dbm(name) - self.lab.levels[name].full_scale_dbm) / 2)
+        return Emission(tick, samples.view(np.float32).clip(-1, 1).view(np.complex64))
+
+    def windows(self, names: list[str], tick: int) -> dict[str, Window]:
+        return dict.fromkeys(names, Window(tick + self.margin, self.count))
+
+
+def survey(prober: Prober) -> Survey:
+    found, lab = Survey(), prober.lab
+    quiet, found.faults = lab.fire({}, prober.windows(prober.aps + prober.clients, lab.next_tick()))
+    found.noise = {name: np.maximum(capture.var(1), 1e-12) for name, capture in quiet.items()}
+    waveform = Waveform(lab.config.ofdm)
+    symbols = waveform.known_symbols("survey", prober.length)
+    wide = waveform.modulate(symbols[None], Sync(0, 0, 0))[0, : prober.length] / symbols.shape[1] ** 0.5
+    tone = rotation(np.array([TONE]), 0, prober.length)[0]
+    for senders, others in ((prober.clients, prober.aps), (prober.aps, prober.clients)):
+        listeners = [name for name in others if name in quiet]
+        for sender in (name for name in senders if lab.config.radios[name].tx_gain_db is not None):
+            heard = [_hear(prober, found, sender, n, wide, listeners) for n in range(prober.antennas[sender])]
+            for name in (name for name in listeners if all(name in each for each in heard)):
+                noise = found.noise[name]
+                # What is too weak to tell from the noise is given as the least that could be told.
+                found.signal[sender, name] = np.array(
+                    [
+                        np.maximum(capture.var(1) - noise, 5 * noise / prober.count**0.5) * scale
+                        for capture, scale in (each[name] for each in heard)
+                    ]
+                )
+            levels = [level.sum(1) for (name, _), level in found.signal.items() if name == sender]
+            loudest = int(np.sum(levels, axis=0).argmax())
+            for name, (capture, _) in _hear(prober, found, sender, loudest, tone, listeners).items():
+                if seen := _find_tone(capture, quiet[name], prober.rate):
+                    found.tones[sender, name] = seen
+    return found
+
+
+def _hear(
+    prober: Prober, found: Survey, sender: str, antenna: int, shape: np.ndarray, listeners: list[str]
+) -> dict[str, tuple[np.ndarray, float]]:
+    """Each listener's capture, and by how much the sender's power was lowered for it."""
+    heard: dict[str, tuple[np.ndarray, float]] = {}
+    for back_off_db in BACK_OFF_DB:
+        if not listeners:
+            break
+        tick = prober.lab.next_tick()
+        emission = prober.emission(sender, tick, shape * from_db(-back_off_db / 2), antenna)
+        captures, faults = prober.lab.fire({sender: emission}, prober.windows(listeners, tick))
+        found.faults = faults | found.faults
+        if sender in faults:
+            break
+        heard |= {name: (capture, from_db(back_off_db)) for name, capture in captures.items()}
+        listeners = [name for name, fault in faults.items() if fault.kind == "clipping"]
+    return heard
+
+
+def _find_tone(capture: np.ndarray, quiet: np.ndarray, rate_hz: float) -> Tone | None:
+    count = capture.shape[1]
+    size = fft.next_fast_len(4 * count)
+    spectrum, spurs = ((abs(fft.fft(samples, size)) ** 2).sum(0) for samples in (capture, quiet))
+    peak = int((spectrum - 10 * spurs).argmax())
+    if spectrum[peak] - 10 * spurs[peak] < PEAK_FACTOR * np.median(spectrum):
+        return None
+    cycles = fft.fftfreq(size)[peak]
+    steady = capture * rotation(np.array([-cycles]), 0, count)
+    best = steady[abs(steady.mean(1)).argmax()]
+    first, second = best[: count // 2].mean(), best[-(count // 2) :].mean()
+    finer = np.angle(second / first) / (np.pi * count)
+    best = best * rotation(np.array([-finer]), 0, count)[0]
+    best = best / best.mean()
+    noise = max(2 * float(best.real.var()), 1e-12)
+    error_hz = rate_hz * (8 * noise / count**3) ** 0.5 / (2 * np.pi)
+    jitter_rad2 = float(best.imag.var() - best.real.var())
+    return Tone(float(cycles + finer - TONE) * rate_hz, error_hz, 1 / noise, jitter_rad2)

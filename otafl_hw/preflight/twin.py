@@ -1,0 +1,59 @@
+"""A simulator's config that reproduces a measured lab."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.preflight.diagnosis import frequency_offsets
+from otafl_hw.preflight.sounding import Sounding
+from otafl_hw.preflight.stability import Walk
+from otafl_hw.preflight.survey import Survey
+from otafl_hw.storage.reading import write_yaml
+from phy.units import to_db
+from sim_backend.channels import files
+
+
+def oscillator_figures(lab: Controller, found: Survey, walk: Walk) -> dict[str, float]:
+    """Keys of `impairments`. A link has two oscillators, and each is given half of its variance."""
+    tones, config = found.tones.values(), lab.config
+    jitter_rad2 = np.average([tone.jitter_rad2 for tone in tones], weights=[tone.snr**2 for tone in tones])
+    offset_hz = max(map(abs, frequency_offsets(found.tones).values())) * (config.clock != "shared")
+    figures = {
+        "frequency_offset_ppm": 1e6 * offset_hz / config.ofdm.carrier_hz,
+        "phase_walk_deg_sqrt_s": math.degrees((walk.phase_rad2_s / 2) ** 0.5),
+        "frequency_walk_hz_sqrt_s": (walk.frequency_hz2_s / 2) ** 0.5 * (config.clock != "shared"),
+        "jitter_deg": math.degrees((max(jitter_rad2, 0) / 2) ** 0.5),
+        "drift_deg_s": math.degrees(walk.drift_rad_s * (3 / 2) ** 0.5),
+    }
+    return {key: float(f"{value:.3g}") for key, value in figures.items()}
+
+
+def channels_file(twin: Path) -> Path:
+    return twin.with_name(f"{twin.stem}-channels.npz")
+
+
+def write_twin(path: Path, lab: Controller, soundings: list[Sounding], measured: dict[str, float]) -> None:
+    """soundings: the uplink's, and the downlink's if the APs can send. measured: more `impairments`."""
+    config = lab.config
+    # Round r of a run takes draw r, and the first sounding was of round 1.
+    files.save(channels_file(path), *([*each.draws[-1:], *each.draws[:-1]] for each in soundings))
+    noise_dbm = {name: round(to_db(mw), 2) for each in soundings for name, mw in each.noise_mw.items()}
+    # The measured channels hold the radios' timing errors and their chains' gains.
+    impairments: dict[str, Any] = {"timing_offset_samples": 0, **measured, "noise_dbm": noise_dbm}
+    impairments["full_scale_dbm"] = max(levels.full_scale_dbm for levels in lab.levels.values())
+    if config.clock != "free":
+        impairments["clock_offset_s"] = 0
+    data = config.model_dump(mode="json", exclude_defaults=True, exclude={"name", "usrp", "radios", "record"})
+    data |= {
+        "backend": "sionna-waveform",
+        "network": config.network.model_dump(include={"clients", "aps", "antennas"}),
+        "channel": {"model": "file", "file": channels_file(path).name},
+        "impairments": impairments,
+    }
+    kind = "virtual lab" if config.usrp.virtual else "lab"
+    path.write_text(
+        f"# The twin of a {kind}, as `otafl check` measured it.\n{write_yaml(data)}", encoding="utf-8"
+    )

@@ -1,0 +1,1 @@
+"""Files: the YAML that users write, and the folders that we write."""

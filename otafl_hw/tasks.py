@@ -1,0 +1,128 @@
+"""The data, the model and the scheduler that a config names, or that the caller hands over."""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fl import models
+from fl.data import datasets
+from fl.data.formats import CLASSES
+from fl.data.partitions import partition
+from fl.data.samples import Samples, as_samples
+from fl.errors import TaskError
+from fl.learner import Learner
+from fl.schedulers import Largest, Random, Scheduler
+from fl.seeding import CPU, seeded
+from fl.server import Task
+from fl.settings import MODELS, SCHEDULERS
+from otafl_hw import plugins
+from otafl_hw.config.schema import Config
+from phy.errors import InputError
+from phy.streams import stream
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except TaskError as error:
+        raise InputError(str(error)) from error
+
+
+def build_task(config: Config, model: Any = None, data: Any = None, scheduler: Any = None) -> Task:
+    streams = partial(stream, config.seed)
+    with as_input_errors():
+        scheduler, device = _scheduler(config, scheduler), torch.device(config.device)
+        train, test = _data(config, data)
+        learner = _learner(config, model, train, _outputs(config, train, test), device)
+        with seeded(streams("check")):
+            learner.check(test)
+        train = train.subset(config.data.train_samples, streams("subset", "train"))
+        # The same test samples under every seed.
+        test = test.subset(config.data.test_samples, stream(0, "subset", "test"))
+        shares = partition(train, config.network.clients, config.data, streams("partition"))
+    return Task(learner, train, test, shares, scheduler)
+
+
+def payload_size(config: Config) -> int:
+    """How many reals the configured model puts on the air. A built-in data set is not read for this."""
+    with as_input_errors():
+        if source := datasets.SOURCES.get(config.data.name):
+            images = torch.rand(CLASSES, *source.shape, generator=torch.Generator().manual_seed(0))
+            train = test = Samples(images.__getitem__, torch.arange(CLASSES))
+        else:
+            train, test = _data(config, None)
+        return _learner(config, None, train, _outputs(config, train, test), CPU).payload.size
+
+
+def describe_task(config: Config, task: Task) -> dict[str, Any]:
+    """For the manifest. A run resumes only on a task with the same description."""
+    source, model = datasets.SOURCES.get(config.data.name), task.learner.model
+    digest = hashlib.sha256(str([(k, v.shape) for k, v in model.state_dict().items()]).encode())
+    for samples in (task.train, task.test):
+        digest.update(samples.targets.numpy().tobytes())
+    return {
+        "data": source.title if source else config.data.name,
+        "train_samples": len(task.train),
+        "test_samples": len(task.test),
+        "client_samples": [len(share) for share in task.shares],
+        "parameters": sum(each.numel() for each in model.parameters()),
+        "payload_size": task.learner.payload.size,
+        "targets_and_shapes_sha256": digest.hexdigest(),
+    }
+
+
+def _plugin(key: str, name: str, options: dict[str, Any]) -> Any:
+    factory = plugins.find(key, name)
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise InputError(f"{key}: {name} must be a function or a class, not a {type(factory).__name__}")
+    return plugins.build(key, factory, options)
+
+
+def _data(config: Config, data: Any) -> tuple[Samples, Samples]:
+    if data is None and config.data.name in datasets.SOURCES:
+        return datasets.load(config.data.name, config.data.dir)
+    # Seed 0: a data set that draws itself is the same one in every run of a study.
+    with seeded(stream(0, "data")):
+        if data is None:
+            data = _plugin("data.name", config.data.name, config.data.options)
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise InputError(f"data: expected a pair (train, test), not a {type(data).__name__}")
+        return as_samples(data[0], "training"), as_samples(data[1], "test")
+
+
+def _outputs(config: Config, train: Samples, test: Samples) -> int:
+    if config.data.name in datasets.SOURCES:
+        return CLASSES
+    if train.classifies:
+        return int(max(train.targets.max(), test.targets.max())) + 1
+    return train.targets[0].numel()
+
+
+def _learner(config: Config, model: Any, train: Samples, outputs: int, device: torch.device) -> Learner:
+    with seeded(stream(config.seed, "model"), device):
+        if model is None and config.model.name in MODELS:
+            model = models.build(config.model.name, tuple(train.inputs(torch.tensor([0])).shape[1:]), outputs)
+        elif model is None:
+            model = _plugin("model.name", config.model.name, config.model.options)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
+        return Learner(copy.deepcopy(model), train, device)
+
+
+def _scheduler(config: Config, scheduler: Any) -> Scheduler:
+    settings = config.training
+    if scheduler is None and settings.scheduler in SCHEDULERS:
+        count = settings.participants or config.network.clients
+        return {"all": Scheduler(), "random": Random(count), "largest": Largest(count)}[settings.scheduler]
+    if scheduler is None:
+        scheduler = _plugin("training.scheduler", settings.scheduler, settings.scheduler_options)
+    if not isinstance(scheduler, Scheduler):
+        raise InputError(f"training.scheduler: expected an instance of an ota.Scheduler, not {scheduler!r}")
+    return scheduler

@@ -1,0 +1,171 @@
+"""The air that all virtual radios share, and their common time.
+
+Time moves only where the controller says that it has, and no capture is computed until all bursts of its
+exchange are on the air. So results do not depend on how the host schedules the nodes.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from threading import Condition, Thread
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from otafl_hw.hardware.settings import antennas_of
+from otafl_hw.virtual_lab.port import get, put
+from phy.errors import InputError
+from phy.streams import complex_normal, stream
+
+if TYPE_CHECKING:
+    from otafl_hw.config.schema import Config
+    from sim_backend.waveform.medium import Medium
+
+CLIPPING_GAIN_DB = 36
+"""How much more than it should a receiver with the fault `clipping` hears, as without its attenuator."""
+INTERFERENCE = 0.1
+"""Root mean square, of full scale, over the last third of a capture."""
+
+
+class SharedAir:
+    """Serves a `Medium` at a Unix socket, and is the controller's `LabClock`.
+
+    `faults[name]` may be changed at any time. Beside the set-up faults, a radio knows `late`, `underflow`,
+    `overflow`, `no-ack`, `slip` (its time moves) and `interference`.
+    """
+
+    def __init__(self, config: "Config", medium: "Medium", path: Path) -> None:
+        self._config, self._medium, self._path = config, medium, path
+        self._antennas, self._rate = antennas_of(config), config.ofdm.sample_rate_hz
+        self.faults = {name: set[str](config.usrp.virtual_faults.get(name, ())) for name in self._antennas}
+        self._tick = 0
+        self._waited = dict.fromkeys(self._antennas, 0)
+        self._sending = self._closed = False
+        self._turn = Condition()
+        self._visitors: dict[Thread, socket.socket] = {}
+        self._listener = _listen(path)
+        self._door = Thread(target=self._accept, name="virtual air", daemon=True)
+        self._door.start()
+
+    def now(self) -> float:
+        return self._tick / self._rate
+
+    def patience(self, seconds: float) -> float:
+        return float("inf")
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        with self._turn:
+            self._medium.forget(self._tick)
+            self._sending = True
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._sending = False
+                self._turn.notify_all()
+
+    def catch_up(self) -> None:
+        with self._turn:
+            self._tick = max(self._tick, *self._waited.values())
+
+    def start_round(self, index: int) -> None:
+        with self._turn:
+            self._medium.start_round(index)
+
+    def close(self) -> None:
+        self._closed = True
+        with socket.socket(socket.AF_UNIX) as knock:
+            knock.connect_ex(str(self._path))
+        self._door.join(5)
+        self._listener.close()
+        self._path.unlink(missing_ok=True)
+        for thread, visitor in list(self._visitors.items()):
+            with suppress(OSError):
+                visitor.shutdown(socket.SHUT_RDWR)
+            thread.join(5)
+
+    def _accept(self) -> None:
+        while True:
+            visitor, _ = self._listener.accept()
+            if self._closed:
+                visitor.close()
+                return
+            self._visitors = {thread: other for thread, other in self._visitors.items() if thread.is_alive()}
+            thread = Thread(target=self._serve, args=(visitor,), name="virtual air", daemon=True)
+            self._visitors[thread] = visitor
+            thread.start()
+
+    def _serve(self, visitor: socket.socket) -> None:
+        with visitor, Connection(visitor.dup().detach()) as connection, suppress(EOFError, OSError):
+            name = ""
+            while True:
+                request, samples = get(connection)
+                name = request.get("name", name)
+                try:
+                    with self._turn:
+                        reply, heard = self._answer(name, request, samples)
+                except Exception as error:  # The radio reports it, which names the radio.
+                    reply, heard = {"error": f"the virtual air: {error}"}, None
+                put(connection, reply, heard)
+
+    def _answer(
+        self, name: str, request: dict[str, Any], samples: np.ndarray
+    ) -> tuple[dict[str, Any], np.ndarray | None]:
+        if name not in self._antennas:
+            raise InputError(f"the network has no radio named {name!r}")
+        faults, reply, heard = self.faults[name], {}, None
+        tick = max(self._tick, self._waited[name])
+        match request["op"]:
+            case "attach":
+                model, carrier_hz = self._config.usrp.virtual_model, self._config.ofdm.carrier_hz
+                reply = {"name": name, "model": model, "rate": self._rate, "carrier_hz": carrier_hz}
+            case "retune":
+                self._medium.restart(name)
+            case "wait":
+                tick += request["ticks"]
+            case "emit":
+                burst = samples.reshape(self._antennas[name], -1).copy()
+                burst[-1] *= "dead-antenna" not in faults
+                self._medium.emit(name, request["tick"], burst, request["gain_db"])
+                tick = request["tick"] + burst.shape[1]
+            case "capture":
+                self._turn.wait_for(lambda: not self._sending)
+                heard = self._capture(name, request["tick"], request["count"], request["gain_db"])
+                tick = request["tick"] + request["count"]
+        self._waited[name] = tick
+        return reply | {"tick": tick, "faults": sorted(faults)}, heard
+
+    def _capture(self, name: str, tick: int, count: int, gain_db: float) -> np.ndarray:
+        faults = self.faults[name]
+        gain_db += CLIPPING_GAIN_DB * ("clipping" in faults)
+        heard = self._medium.capture(name, tick, count, gain_db)
+        if "dead-antenna" in faults:
+            noise = complex_normal(stream(self._config.seed, "dead antenna", name, tick), count)
+            heard[-1] = noise * self._floor(name, gain_db)
+        if "interference" in faults:
+            rng = stream(self._config.seed, "interference", name, tick)
+            heard[:, count - count // 3 :] += INTERFERENCE * complex_normal(rng, len(heard), count // 3)
+        return heard
+
+    def _floor(self, name: str, gain_db: float) -> float:
+        """The receiver's own noise: root mean square, of full scale."""
+        port = self._medium.ports[name]
+        return port.noise_mw**0.5 * 10 ** ((gain_db - port.levels.rx_full_scale_dbm) / 20)
+
+
+def _listen(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if path.is_socket() and probe.connect_ex(str(path)):
+                path.unlink()  # A killed controller left it.
+        listener.bind(str(path))
+        path.chmod(0o600)
+        listener.listen(128)
+    except OSError as error:
+        listener.close()
+        raise InputError(f"cannot serve the virtual air at {path}: {error.strerror or error}") from error
+    return listener

@@ -1,0 +1,109 @@
+"""Virtual nodes that outlive a controller, behind a network that can be made to fail."""
+
+import json
+import tempfile
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event, Thread
+from typing import Literal, Self
+
+import zmq
+
+from otafl_hw.config.load import load_config
+from otafl_hw.config.schema import Config
+from otafl_hw.virtual_lab.nodes import Nodes
+
+LATE_S = 0.4
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """Befalls the next request with this op, or its reply."""
+
+    kind: Literal["lose", "delay", "repeat"]
+    op: str
+    reply: bool = False
+
+
+class Relay:
+    """Passes messages between any controller and one node, unless it is `cut` or has `mishaps` waiting."""
+
+    def __init__(self, context: zmq.Context, address: str, node_address: str) -> None:
+        self.cut = False
+        self.mishaps: deque[Mishap] = deque()
+        self._front, self._back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
+        self._front.bind(address)
+        self._back.immediate = True
+        self._back.connect(node_address)
+        self._asked: dict[int, tuple[bytes, str]] = {}
+        self._held: deque[tuple[float, zmq.Socket, list[bytes]]] = deque()
+        self._stop = Event()
+        self._thread = Thread(target=self._run, name="relay", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            readable = zmq.select([self._front, self._back], [], [], 0.05)[0]
+            if self._front in readable:
+                sender, *frames = self._front.recv_multipart()
+                header = json.loads(frames[0])
+                self._asked[header["id"]] = sender, header["command"]["op"]
+                self._asked.pop(header["id"] - 100 or -1, None)
+                self._pass(self._back, frames, header["command"]["op"], reply=False)
+            if self._back in readable:
+                frames = self._back.recv_multipart()
+                sender, op = self._asked.get(json.loads(frames[0])["id"], (b"", ""))
+                self._pass(self._front, [sender, *frames], op, reply=True)
+            while self._held and self._held[0][0] <= time.monotonic():
+                self._send(*self._held.popleft()[1:])
+
+    def _pass(self, socket: zmq.Socket, frames: list[bytes], op: str, reply: bool) -> None:
+        due = self.mishaps and (self.mishaps[0].op, self.mishaps[0].reply) == (op, reply)
+        kind = self.mishaps.popleft().kind if due else None
+        if kind in (None, "repeat"):
+            self._send(socket, frames)
+        if kind == "repeat":
+            self._send(socket, frames)
+        if kind in ("delay", "repeat"):
+            self._held.append((time.monotonic() + LATE_S, socket, frames))
+
+    def _send(self, socket: zmq.Socket, frames: list[bytes]) -> None:
+        if not self.cut:
+            with suppress(zmq.Again):
+                socket.send_multipart(frames, zmq.NOBLOCK)
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+
+class Rig:
+    """Open a link on its `config`, and then disturb its `nodes` and `relays`. limits: for the node files."""
+
+    def __init__(self, config: Config, **limits: float) -> None:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
+            self.nodes = Nodes(config, folder, **limits)
+            stack.callback(self.nodes.close)
+            context = zmq.Context()
+            stack.callback(context.destroy, linger=0)
+            self.relays: dict[str, Relay] = {}
+            overrides: dict[str, object] = {"usrp.virtual_air": self.nodes.air}
+            for name, address in self.nodes.addresses.items():
+                self.nodes.start(name)
+                self.relays[name] = Relay(context, f"{address}.relay", address)
+                stack.callback(self.relays[name].close)
+                overrides[f"radios.{name}.address"] = f"{address}.relay"
+            for name in self.relays:
+                self.nodes.await_listening(name)
+            self.config = load_config(config, overrides)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()

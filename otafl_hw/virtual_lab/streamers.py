@@ -1,0 +1,166 @@
+"""The streamers of a virtual USRP. They forgive no more than the real ones do."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from otafl_hw.hardware.node.radio import rotation
+
+if TYPE_CHECKING:
+    from otafl_hw.virtual_lab.usrp import VirtualUsrp
+
+MOST_AT_ONCE = 8 * 2040
+"""A call moves no more samples than this."""
+TRANSIENT = 24
+"""Samples that are spoiled at the start of a burst or capture, and held back at the end of a burst."""
+LEAK = 0.01
+"""What a port without an antenna picks up."""
+WRONG_CARRIER = 0.1
+"""Of the sample rate: how far off a radio with that fault is, whatever it reads back."""
+
+
+@dataclass
+class Chain:
+    lo_hz: float
+    antenna: str
+    mixer_hz: float = 0.0
+    gain_db: float = 0.0
+    locks_at: float = 0.0
+
+
+class Streamer:
+    def __init__(self, usrp: "VirtualUsrp", channels: list[int]) -> None:
+        self._usrp, self._port, self._channels = usrp, usrp.port, channels
+
+    def _front_end(self, way: str, tick: int, count: int) -> tuple[np.ndarray, float]:
+        """What multiplies the samples on their way out, [channels, count], and the gain over nominal.
+
+        The synthesiser turns with the air's time, and the digital mixer starts again at each burst.
+        """
+        usrp, rate = self._usrp, self._port.rate
+        chains = [usrp.chains[way][channel] for channel in self._channels]
+        offsets = np.array([chain.lo_hz - usrp.air_carrier_hz for chain in chains]) / rate
+        offsets += WRONG_CARRIER * ("wrong-carrier" in self._port.faults)
+        mixers = np.array([chain.mixer_hz for chain in chains]) / rate
+        gains = np.array(
+            [
+                10 ** ((chain.gain_db - chains[0].gain_db) / 20) * (1 if chain.antenna == "TX/RX" else LEAK)
+                for chain in chains
+            ]
+        )
+        weights = rotation(offsets, tick, 1) * (gains * (np.abs(offsets) < 0.5)).astype(np.float32)[:, None]
+        turning = rotation(offsets + mixers, 0, count)
+        return weights * turning, chains[0].gain_db - usrp.model.nominal_gain_db[way]
+
+    def _usable(self, array: np.ndarray) -> bool:
+        if len(array) < len(self._channels):
+            raise RuntimeError("RuntimeError: the array has fewer rows than the streamer has channels")
+        return array.dtype == np.complex64 and array.flags.c_contiguous
+
+
+class TxStreamer(Streamer):
+    def __init__(self, usrp: "VirtualUsrp", channels: list[int]) -> None:
+        super().__init__(usrp, channels)
+        self._parts: list[np.ndarray] = []
+        self._start = 0
+        self._events: deque[tuple[str, int]] = deque()
+
+    def send(self, np_array: np.ndarray, metadata: Any, timeout: float = 0.1) -> int:
+        """It succeeds even if the burst is late."""
+        time, rate = self._usrp.time, self._port.rate
+        array = np.atleast_2d(np_array)
+        part = array[: len(self._channels), :MOST_AT_ONCE]
+        if not self._parts:
+            now = time.now()
+            self._start = (metadata.time_spec.to_ticks(rate) if metadata.has_time_spec else now) - time.base
+        elif self._start - self._port.tick > timeout * rate:
+            self._port.sleep(timeout)  # The buffer is full until the burst begins.
+            return 0
+        self._parts.append(np.where(np.isfinite(part) & self._usable(array), part, 1 + 1j))
+        if metadata.end_of_burst and part.shape[1] == array.shape[1]:
+            burst, self._parts = np.concatenate(self._parts, axis=1).astype(np.complex64), []
+            if burst.size:
+                self._radiate(burst)
+        return part.shape[1]
+
+    def _radiate(self, burst: np.ndarray) -> None:
+        faults, errors = self._port.faults, []
+        if self._start < self._port.tick or "late" in faults:
+            errors = ["time_error"] * 3
+        else:
+            burst[:, :TRANSIENT] = burst[:, -TRANSIENT:] = 0
+            if "underflow" in faults:
+                errors, burst[:, burst.shape[1] // 2 :] = ["underflow"], 0
+            front_end, gain_db = self._front_end("tx", self._start, burst.shape[1])
+            self._port.call("emit", burst * front_end, tick=self._start, gain_db=gain_db)
+        channels = range(0 if "no-ack" in faults else len(self._channels))
+        self._events.extend((name, channel) for name in (*errors, "burst_ack") for channel in channels)
+
+    def recv_async_msg(self, async_metadata: Any, timeout: float = 0.1) -> bool:
+        if not self._events:
+            if timeout:
+                self._port.sleep(timeout)
+            return False
+        name, async_metadata.channel = self._events.popleft()
+        async_metadata.event_code = getattr(self._usrp.types.TXMetadataEventCode, name)
+        return True
+
+
+class RxStreamer(Streamer):
+    def __init__(self, usrp: "VirtualUsrp", channels: list[int]) -> None:
+        super().__init__(usrp, channels)
+        self._order: tuple[int, int] | None = None
+        self._samples = np.zeros((len(channels), 0), np.complex64)
+        self._next_tick = 0
+        self._then = "timeout"
+
+    def issue_stream_cmd(self, command: Any, /) -> None:
+        if not command.num_samps:  # A stop. UHD 4.3 does not show a command's mode.
+            self._order = None
+            return
+        if command.stream_now and len(self._channels) > 1:
+            raise RuntimeError("RuntimeError: several channels cannot start in step without a time")
+        time = self._usrp.time
+        now = time.now()
+        tick = now if command.stream_now else command.time_spec.to_ticks(self._port.rate)
+        if tick < now or "late" in self._port.faults:
+            self._then = "late"
+        elif time.sets <= 1:  # Setting the time again and again kills real receivers.
+            self._order = tick - time.base, command.num_samps
+
+    @property
+    def busy(self) -> bool:
+        """Whether `recv` has anything to give but a timeout."""
+        return bool(self._order or self._samples.size) or self._then != "timeout"
+
+    def recv(self, np_array: np.ndarray, metadata: Any, timeout: float = 0.1) -> int:
+        array = np.atleast_2d(np_array)
+        usable = self._usable(array)
+        horizon = self._port.tick + timeout * self._port.rate
+        if self._order and not self._samples.size and self._order[0] <= horizon:
+            self._capture(*self._order)
+        count = min(array.shape[1], self._samples.shape[1], MOST_AT_ONCE)
+        if count:
+            error = "none"
+            if usable:
+                array[: len(self._channels), :count] = self._samples[:, :count]
+            metadata.time_spec = self._usrp.types.TimeSpec.from_ticks(self._next_tick, self._port.rate)
+            self._samples, self._next_tick = self._samples[:, count:], self._next_tick + count
+        else:
+            error, self._then = self._then, "timeout"
+            if error == "timeout":
+                self._port.sleep(timeout)
+        metadata.error_code = getattr(self._usrp.types.RXMetadataErrorCode, error)
+        metadata.out_of_sequence = error == "overflow"
+        return count
+
+    def _capture(self, tick: int, count: int) -> None:
+        self._order, self._next_tick = None, tick + self._usrp.time.base
+        front_end, gain_db = self._front_end("rx", tick, count)
+        _, heard = self._port.call("capture", tick=tick, count=count, gain_db=gain_db)
+        self._samples = heard.reshape(-1, count)[: len(self._channels)] * front_end.conj()
+        self._samples[:, :TRANSIENT] = 0.5
+        if "overflow" in self._port.faults:
+            self._samples, self._then = self._samples[:, : count // 2], "overflow"

@@ -1,0 +1,202 @@
+"""A USRP in software, with the calls of `uhd.usrp.MultiUSRP` and the habits of the real ones."""
+
+import math
+from dataclasses import dataclass
+from functools import partialmethod
+from types import SimpleNamespace
+from typing import Any
+
+from otafl_hw.virtual_lab import types
+from otafl_hw.virtual_lab.models import MODELS
+from otafl_hw.virtual_lab.port import Port
+from otafl_hw.virtual_lab.streamers import Chain, RxStreamer, TxStreamer
+from otafl_hw.virtual_lab.types import Range, SensorValue
+
+ALL = 2**64 - 1
+CHANNELS = 2
+REFERENCE_LOCK_S, LO_LOCK_S = 0.2, 0.01
+
+
+def virtual_uhd(uhd: Any, port: Port) -> Any:
+    """The module `uhd`, or its stand-in, with only the device and the read-only types replaced."""
+    replaced = {"RXMetadata": types.RXMetadata, "TXAsyncMetadata": types.TXAsyncMetadata}
+    return SimpleNamespace(
+        __version__=getattr(uhd, "__version__", "unknown"),
+        types=SimpleNamespace(**vars(uhd.types) | replaced),
+        usrp=SimpleNamespace(
+            StreamArgs=uhd.usrp.StreamArgs, MultiUSRP=lambda args: VirtualUsrp(args, port, uhd.types)
+        ),
+    )
+
+
+@dataclass
+class Timekeeper:
+    """Device time is the air's plus `base`. PPS edges come at the air's whole seconds."""
+
+    port: Port
+    base: int
+    source: str = "internal"
+    pending: tuple[int, int] | None = None
+    """An edge on the air's clock, and the base from then on."""
+    latched: int = 0
+    sets: int = 0
+
+    def edge(self, later: int = 0) -> int:
+        return round((math.floor(self.port.tick / self.port.rate) + later) * self.port.rate)
+
+    @property
+    def has_pps(self) -> bool:
+        return self.source == "internal" or "no-pps" not in self.port.faults
+
+    def now(self) -> int:
+        tick = self.port.look()
+        if self.pending and tick >= self.pending[0] and self.has_pps:
+            self.base, self.pending = self.pending[1], None
+        if self.has_pps:
+            self.latched = self.edge() + self.base + 10 * ("slip" in self.port.faults)
+        return tick + self.base
+
+    def lose(self) -> None:
+        self.base, self.pending = 12_345 - self.port.look(), None
+
+
+class VirtualUsrp:
+    def __init__(self, args: str, port: Port, uhd_types: Any) -> None:
+        facts = port.attach()
+        self.port, self.types, self.model = port, uhd_types, MODELS[facts["model"]]
+        self.air_carrier_hz: float = facts["carrier_hz"]
+        self.time = Timekeeper(port, 0)
+        self.time.lose()
+        self.chains = {
+            way: [Chain(self.air_carrier_hz / 2, antenna) for _ in range(CHANNELS)]
+            for way, antenna in (("tx", "TX/RX"), ("rx", "RX2"))
+        }
+        self._serial = f"virtual-{facts['name']}"
+        self._clock_source, self._locks_at = "internal", 0.0
+        self._rates = {"tx": 1e6, "rx": 1e6}
+        self._streams: dict[str, int] = {}
+        options = dict(part.strip().partition("=")[::2] for part in args.split(","))
+        clocks = self.model.master_clocks_hz
+        self._master_clock_hz = float(options.get("master_clock_rate", clocks[0] if clocks else 0))
+        if self._master_clock_hz and not (
+            self._master_clock_hz in clocks if clocks else 5e6 <= self._master_clock_hz <= 61.44e6
+        ):
+            raise RuntimeError(f"ValueError: a {self.model.name} has no such master clock rate")
+
+    def set_clock_source(self, source: str, mboard: int = ALL) -> None:
+        self.time.lose()
+        if self.model.master_clocks_hz and source != "internal" and "no-reference" in self.port.faults:
+            self.port.sleep(30)
+            raise RuntimeError(f"RuntimeError: Reference Clock PLL failed to lock to {source} source.")
+        self._clock_source, self._locks_at = source, self.port.now() + REFERENCE_LOCK_S
+
+    def set_time_source(self, source: str, mboard: int = ALL) -> None:
+        self.time.lose()
+        self.time.source = source
+
+    def get_mboard_sensor_names(self, mboard: int = 0) -> list[str]:
+        return ["ref_locked", "gps_locked"]
+
+    def get_mboard_sensor(self, name: str, mboard: int = 0) -> SensorValue:
+        self.port.look()
+        referenced = self._clock_source != "internal" and self.port.now() >= self._locks_at
+        sensors = {
+            "ref_locked": referenced and "no-reference" not in self.port.faults,
+            "gps_locked": "no-gps" not in self.port.faults,
+        }
+        return SensorValue(sensors[name])
+
+    def get_time_now(self, mboard: int = 0) -> Any:
+        return self.types.TimeSpec.from_ticks(self.time.now(), self.port.rate)
+
+    def get_time_last_pps(self, mboard: int = 0) -> Any:
+        self.time.now()
+        return self.types.TimeSpec.from_ticks(self.time.latched, self.port.rate)
+
+    def set_time_now(self, time_spec: Any, mboard: int = ALL) -> None:
+        self.time.sets += 1
+        self.time.base = time_spec.to_ticks(self.port.rate) - self.port.look()
+
+    def set_time_next_pps(self, time_spec: Any, mboard: int = ALL) -> None:
+        self.time.now()
+        self.time.sets += 1
+        edge = self.time.edge(1 + ("second-off" in self.port.faults))
+        self.time.pending = edge, time_spec.to_ticks(self.port.rate) - edge
+
+    def get_master_clock_rate(self, mboard: int = 0) -> float:
+        return self._master_clock_hz or self._rates["rx"] * max(1, 30.72e6 // self._rates["rx"])
+
+    def get_rx_num_channels(self) -> int:
+        return CHANNELS
+
+    def get_usrp_rx_info(self, chan: int = 0) -> dict[str, str]:
+        return {"mboard_id": self.model.name, "mboard_serial": self._serial}
+
+    def _open_stream(self, way: str, arguments: Any) -> list[int]:
+        channels = list(arguments.channels) or [0]
+        if way in self._streams:
+            raise RuntimeError("a streamer was created again, which in time crashes the real radios")
+        if max(channels) >= CHANNELS or arguments.cpu_format != "fc32":
+            raise RuntimeError("LookupError: no such channel or format")
+        self._streams[way] = len(channels)
+        if not self.model.master_clocks_hz:
+            if sum(self._streams.values()) == 3:
+                raise RuntimeError("a B210 cannot stream on two channels one way and on one the other")
+            if self.get_master_clock_rate() * len(channels) > 61.44e6:
+                raise RuntimeError("ValueError: with two channels, the master clock is at most 30.72 MHz")
+            self.time.lose()
+        return channels
+
+    def get_rx_stream(self, arguments: Any, /) -> RxStreamer:
+        return RxStreamer(self, self._open_stream("rx", arguments))
+
+    def get_tx_stream(self, arguments: Any, /) -> TxStreamer:
+        return TxStreamer(self, self._open_stream("tx", arguments))
+
+    def _set_rate(self, way: str, rate: float, chan: int = ALL) -> None:
+        clock_hz = self._master_clock_hz
+        self._rates[way] = clock_hz / min(max(round(clock_hz / rate), 1), 512) if clock_hz else rate
+
+    def _get_rate(self, way: str, chan: int = 0) -> float:
+        return self._rates[way]
+
+    def _set_freq(self, way: str, tune_request: Any, chan: int = 0) -> None:
+        chain, covered = self.chains[way][chan], self.model.carrier_hz
+        chain.lo_hz = covered.nearest(tune_request.target_freq)
+        reachable_hz = min(max(tune_request.target_freq, covered.low), covered.high)
+        manual = tune_request.dsp_freq_policy.name == "manual"
+        chain.mixer_hz = tune_request.dsp_freq if manual else reachable_hz - chain.lo_hz
+        self.port.call("retune")
+        chain.locks_at = self.port.now() + LO_LOCK_S
+
+    def _get_freq(self, way: str, chan: int = 0) -> float:
+        return self.chains[way][chan].lo_hz + self.chains[way][chan].mixer_hz
+
+    def _set_gain(self, way: str, gain: float, chan: int = 0) -> None:
+        self.chains[way][chan].gain_db = self.model.gain_db[way].nearest(gain)
+
+    def _get_gain(self, way: str, chan: int = 0) -> float:
+        return self.chains[way][chan].gain_db
+
+    def _get_gain_range(self, way: str, chan: int = 0) -> Range:
+        return self.model.gain_db[way]
+
+    def _set_antenna(self, way: str, ant: str, chan: int = 0) -> None:
+        if ant != "TX/RX" and (way, ant) != ("rx", "RX2"):
+            raise RuntimeError(f"ValueError: there is no {way} antenna {ant}")
+        self.chains[way][chan].antenna = ant
+
+    def _get_antenna(self, way: str, chan: int = 0) -> str:
+        return self.chains[way][chan].antenna
+
+    def _get_sensor_names(self, way: str, chan: int = 0) -> list[str]:
+        return ["lo_locked"]
+
+    def _get_sensor(self, way: str, name: str, chan: int = 0) -> SensorValue:
+        return SensorValue({"lo_locked": self.port.now() >= self.chains[way][chan].locks_at}[name])
+
+
+for _way in ("tx", "rx"):
+    for _name, _method in list(vars(VirtualUsrp).items()):
+        if _name.startswith(("_set_", "_get_")):
+            setattr(VirtualUsrp, f"{_name[1:4]}_{_way}_{_name[5:]}", partialmethod(_method, _way))

@@ -1,0 +1,104 @@
+"""Unbiased MRC from long-term statistics: weights, whitening filters and client powers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from phy.estimation import Estimator, hermitian, trace
+from phy.seams.phy import Combiner
+from phy.theory.closed_form import combiner_covariance, inner
+
+POWER_STEPS = 12
+CONTAMINATION_LIMIT = 10
+"""Separating the clients on a shared pilot may raise the error by this factor, and no more."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    estimator: Estimator
+    weights: np.ndarray
+    """q: [clients]"""
+    energy: np.ndarray
+    """mean |x|^2: [clients]"""
+    whiten: bool
+
+    @cached_property
+    def served_overlap(self) -> np.ndarray:
+        """serve_nl R_nl T_nl^H, a row a client: its product with F is G's diagonal."""
+        return (self.estimator.serve[..., None, None] * self.estimator.overlap).reshape(len(self.weights), -1)
+
+
+@dataclass(frozen=True)
+class Design:
+    powers: np.ndarray
+    """b^2: [clients]"""
+    combiner: Combiner
+    mse: float
+    balance: np.ndarray
+    """[clients]: what more power would gain a client, over what it would cost all. 1 at an optimum."""
+
+
+def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> Design:
+    """Solve G conj(w) = q / b, with G[m, n] = [same pilot] sum_l serve_nl tr(R_ml (F_l T_nl)^H).
+
+    F_l is the inverse of Y_l, the covariance of all that AP l receives, or I without whitening.
+    Without `separate`, G is taken as diagonal, which leaves the bias of shared pilots in.
+    """
+    estimator, load = goal.estimator, powers * goal.energy
+    correlation = estimator.correlation
+    received = np.tensordot(load, correlation, 1) + estimator.noise_mw * np.eye(correlation.shape[-1])
+    filters = np.linalg.inv(received) if goal.whiten else None
+    wanted = goal.weights / np.sqrt(powers)
+    shape = np.broadcast_to(np.eye(correlation.shape[-1]), received.shape) if filters is None else filters
+    solution = wanted / (goal.served_overlap @ shape.conj().ravel())
+    for members in estimator.sharers if separate else ():
+        served = (estimator.serve[members, :, None, None] * (shape @ estimator.matrices[members])).reshape(
+            len(members), -1
+        )
+        solution[members] = solve_scaled(
+            correlation[members].reshape(len(members), -1) @ served.conj().T, wanted[members]
+        )
+    combiner = Combiner(estimator.serve * solution.conj()[:, None], filters)
+    covariance = combiner_covariance(estimator, combiner)
+    fading = load * inner(correlation, covariance).real
+    mse = float(fading.sum() + estimator.noise_mw * trace(covariance).sum())
+    # Each client's share of the error: exact for whitened weights with all APs serving, and close otherwise.
+    share = abs(solution * wanted) if goal.whiten else _own_error(estimator, combiner, received)
+    return Design(powers, combiner, mse, share * (mse / share.sum()) / fading)
+
+
+def control_power(goal: Goal, budgets: np.ndarray) -> Design:
+    """Move each power towards its balance, and keep the best design met on the way."""
+    best = current = design(goal, budgets)
+    for _ in range(POWER_STEPS):
+        powers = np.minimum(current.powers * current.balance.clip(1e-3, 1e3) ** 0.7, budgets)
+        previous, current = current, design(goal, powers / (powers / budgets).max())
+        best = min(best, current, key=lambda candidate: candidate.mse)
+        if abs(current.mse / previous.mse - 1) < 2e-3:
+            break
+    return best
+
+
+def contaminated(goal: Goal, powers: np.ndarray) -> bool:
+    """Whether clients on one pilot look too much alike to be told apart, as they do at a single station."""
+    if not goal.estimator.sharers:
+        return False
+    try:
+        return not design(goal, powers).mse < CONTAMINATION_LIMIT * design(goal, powers, separate=False).mse
+    except np.linalg.LinAlgError:
+        return True
+
+
+def solve_scaled(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """matrix^-1 target, where the diagonal spans many orders of magnitude."""
+    scale = abs(matrix.diagonal()) ** -0.5
+    scaled = scale[:, None] * matrix * scale
+    if np.linalg.cond(scaled) > 1e10:
+        raise np.linalg.LinAlgError("the clients' channels are linearly dependent")
+    return scale * np.linalg.solve(scaled, scale * target)
+
+
+def _own_error(estimator: Estimator, combiner: Combiner, received: np.ndarray) -> np.ndarray:
+    weighted = abs(combiner.weights[..., None, None]) ** 2 * estimator.covariance
+    return inner(weighted, hermitian(received)).real

@@ -1,0 +1,181 @@
+"""The transmit and receive interface of every backend.
+
+Amplitudes are in sqrt(mW). A payload of n complex symbols fills the resource grid symbol by symbol:
+entry i goes on OFDM symbol i // tones, subcarrier i % tones.
+
+A channel's *inputs* are the clients on the uplink and the APs' antennas on the downlink; its *outputs* are
+the others. In both directions y = channel @ (precoder * symbols) + noise.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from torch import Tensor
+
+from phy.errors import InputError
+from phy.estimation import Estimator
+from phy.settings import Csi, Direction
+
+UNUSABLE_GAIN = 1e-22
+"""A client with less mean power gain than this has no channel."""
+
+
+@dataclass(frozen=True)
+class Size:
+    clients: int
+    aps: int
+    antennas: int
+    """At each AP."""
+
+
+@dataclass(frozen=True)
+class Band:
+    tones: int
+    subband_tones: int
+    """Neighbouring subcarriers that share a channel estimate and a precoder."""
+    symbol_s: float
+    max_symbols: int | None = None
+    """The longest burst."""
+    coherent_symbols: int | None = None
+    """The longest payload that one sounding covers."""
+    checks: int = 0
+    """Known values that a link should add to each burst, where a burst can be spoiled unseen."""
+
+    @property
+    def subbands(self) -> int:
+        return -(-self.tones // self.subband_tones)
+
+
+@dataclass(frozen=True)
+class Pilots:
+    power_mw: float
+    """Of one radio, per subcarrier."""
+    csi: Csi = "mmse"
+    shared: bool = False
+    """Reuse pilots, if the network has fewer of them than clients."""
+    precoded: bool = False
+    """Downlink: send them through the beam, so that they show one gain a client."""
+
+
+@dataclass(frozen=True)
+class BeamTarget:
+    """What a precoder was designed for: beam^H (channel * precoder) = gains in each sub-band."""
+
+    beam: Tensor
+    """[subbands, antennas]"""
+    gains: Tensor
+    """[subbands, clients]"""
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Data with its pilots. Without `symbols` it is a sounding, for the data that follows."""
+
+    direction: Direction
+    clients: np.ndarray
+    """Those who send on the uplink, or listen on the downlink."""
+    band: Band
+    pilots: Pilots
+    symbols: Tensor | None = None
+    """[clients, n] on the uplink, [1, n] on the downlink."""
+    precoder: Tensor | None = None
+    """[subbands or 1, inputs]"""
+    aim: BeamTarget | None = None
+
+    @property
+    def size(self) -> int:
+        return 0 if self.symbols is None else self.symbols.shape[1]
+
+    def precoder_at(self, subband: Tensor) -> Tensor:
+        """[blocks] -> [blocks or 1, 1, inputs], ready to multiply a channel."""
+        assert self.precoder is not None
+        return self.precoder[:, None] if len(self.precoder) == 1 else self.precoder[subband, None]
+
+    def aimed(self) -> BeamTarget:
+        if self.aim is None:
+            raise InputError("this receiver needs a burst that was precoded for a beam, and this one was not")
+        return self.aim
+
+    def pilot_beam(self, aps: int) -> Tensor:
+        """The downlink's precoder, scaled so that its most loaded AP sends at the pilots' power."""
+        assert self.precoder is not None
+        loaded = self.precoder.abs().square().mean(0).view(aps, -1).sum(1).max()
+        return self.precoder * (self.pilots.power_mw / loaded).sqrt()
+
+
+@dataclass(frozen=True)
+class Transmission:
+    burst: Burst
+    overhead_symbols: float
+    """Airtime of all that is not data, in OFDM symbols."""
+    overhead_energy: float
+    """Its energy, in mW x OFDM symbols."""
+    trace: Any
+    """The backend's own record, for `receive`."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """The radios that were not heard whole, and why."""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A batch of blocks. A block is a set of resource elements that share one channel estimate."""
+
+    received: Tensor
+    """[blocks, outputs, elements]"""
+    channel: Tensor
+    """[blocks, outputs, inputs]: what the pilots showed. Plain pilots leave out the precoder."""
+    error: Tensor
+    """[inputs, receiving radios, antennas, antennas]: covariance of that estimate's error."""
+    noise_mw: Tensor
+    """[outputs]"""
+    subband: Tensor
+    """[blocks]"""
+    where: Tensor
+    """[blocks, elements]: each element's place in the payload; n for one that carries nothing."""
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """The linear receiver v_l = F_l sum_n a_nl hhat_nl, as data."""
+
+    weights: np.ndarray
+    """a: [clients, aps]"""
+    filters: np.ndarray | None = None
+    """F: [aps, antennas, antennas]"""
+
+
+class Phy(Protocol):
+    @property
+    def size(self) -> Size: ...
+
+    def band(self, direction: Direction, payload: int) -> Band:
+        """The resources for a payload of so many complex symbols."""
+
+    def start_round(self, index: int) -> None: ...
+
+    def recover(self) -> None:
+        """Called between a spoiled attempt and the next."""
+
+    def transmit(self, burst: Burst) -> Transmission: ...
+
+    def receive(self, sent: Transmission) -> Iterator[Chunk]:
+        """A sounding gives one block a sub-band, in order, with no elements."""
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def diagnostics(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class KnownStatistics(Protocol):
+    """A simulator whose fading is drawn afresh from known correlation matrices."""
+
+    def estimator(self, clients: np.ndarray, pilots: Pilots, band: Band) -> Estimator: ...
+
+    def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
+        """[n], distributed exactly as the combiner applied to `receive`. None where shortcuts are off."""
