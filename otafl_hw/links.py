@@ -10,6 +10,7 @@ import torch
 from pydantic import create_model
 
 from otafl_hw import plugins
+from otafl_hw.backends import air_of, modem_over, scene_of, size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import validate
@@ -17,11 +18,9 @@ from phy.errors import InputError
 from phy.link.rounds import Link, LinkSettings
 from phy.schemes import SCHEMES
 from phy.schemes.base import Scheme
-from phy.seams.air import Air
-from phy.seams.phy import Phy, Size
-from phy.settings import Direction, Section
+from phy.seams.phy import Phy
+from phy.settings import Section
 from phy.waveform.framed import FramedPhy
-from phy.waveform.modem import Modem
 
 if TYPE_CHECKING:
     from sim_backend.scene import Scene
@@ -71,7 +70,7 @@ def open_link(
     if not config.sample_level:
         return Link(_frequency_domain(config, scene, channel, size), scheme, settings, facts)
     with ExitStack() as stack:
-        air, observer = _air(config, scene, channel), None
+        air, observer = air_of(config, scene, channel), None
         stack.callback(air.close)
         if record_dir is not None:
             from otafl_hw.recordings.writer import Recorder
@@ -81,41 +80,6 @@ def open_link(
         link = Link(modem_over(air, config), scheme, settings, facts, observer)
         stack.pop_all()
         return link
-
-
-def scene_of(config: Config) -> "Scene":
-    from sim_backend.scene import Scene
-
-    return Scene(
-        config.seed,
-        config.network,
-        config.channel,
-        config.ofdm,
-        config.uplink,
-        config.downlink,
-        "cuda:0" if config.device == "cuda" else config.device,  # Sionna wants the index
-    )
-
-
-def size_of(config: Config) -> Size:
-    return Size(config.network.clients, config.network.aps, config.network.antennas)
-
-
-def modem_over(air: Air, config: Config) -> FramedPhy:
-    power_dbm: dict[Direction, float] = {
-        "uplink": config.uplink.power_dbm,
-        "downlink": config.downlink.power_dbm,
-    }
-    for name, levels in air.levels.items():
-        direction: Direction = "uplink" if name.startswith("ue") else "downlink"
-        limited = config.uplink.alpha is None if direction == "uplink" else config.downlink.scheme != "ideal"
-        if limited and power_dbm[direction] > levels.full_scale_dbm - config.ofdm.backoff_db:
-            raise InputError(
-                f"{direction}.power_dbm: {power_dbm[direction]:g} is above the full scale of {name} "
-                f"({levels.full_scale_dbm:g} dBm) less ofdm.backoff_db"
-            )
-    modem = Modem(air, size_of(config), config.ofdm, config.clock, power_dbm)
-    return FramedPhy(modem, size_of(config), config.ofdm, config.device)
 
 
 def make_scheme(section: str, given: Scheme | str, options: dict[str, Any]) -> Scheme:
@@ -153,17 +117,3 @@ def _frequency_domain(config: Config, scene: "Scene", channel: Any, size: int | 
 
     carrier = SimulatedGrid(Propagation(scene, channel), config.impairments.gap_s)
     return FramedPhy(carrier, size_of(config), config.ofdm, config.device)
-
-
-def _air(config: Config, scene: "Scene", channel: Any) -> Air:
-    if config.backend == "sionna-waveform":
-        from sim_backend.waveform.air import WaveformAir
-
-        return WaveformAir(scene, config.impairments, config.clock, channel)
-    from otafl_hw.hardware.backend import open_air
-
-    if channel is None or not config.usrp.virtual:
-        return open_air(config)
-    from sim_backend.waveform.medium import Medium
-
-    return open_air(config, Medium(scene, config.impairments, config.clock, channel))

@@ -45,6 +45,11 @@ class Ofdm(Section):
         return (self.fft_size + self.cyclic_prefix) / self.sample_rate_hz
 
 
+class CodecSettings(Section):
+    name: str = Field(description="`module:name` of an `ota.Codec`.")
+    options: dict[str, Any] = Field({}, description="Its keyword arguments.")
+
+
 class UplinkSettings(Section):
     scheme: str = Field(
         "mrc",
@@ -52,6 +57,9 @@ class UplinkSettings(Section):
         "`digital`, or `module:name`.",
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of the scheme.")
+    codecs: list[CodecSettings] = Field(
+        [], max_length=16, description="Applied in this order at the clients, and in reverse at the server."
+    )
     csi: Csi = Field("mmse", description="Channel knowledge; `additive` is the cell-free paper's eq. 9.")
     power_dbm: Decibels = Field(
         10, description="A client's limit: summed over a symbol's subcarriers, averaged over a burst's data."
@@ -69,7 +77,10 @@ class UplinkSettings(Section):
 
 
 class DownlinkSettings(Section):
-    scheme: Literal["ideal", "multicast"] = Field("ideal", description="How the model reaches the clients.")
+    scheme: str = Field(
+        "ideal", description="How the model reaches the clients: `ideal`, `multicast`, or `module:name`."
+    )
+    options: dict[str, Any] = Field({}, description="Keyword arguments of the scheme.")
     csi: Literal["perfect", "mmse"] | None = Field(
         None, description="Default: `perfect` if the uplink's is, else `mmse`."
     )

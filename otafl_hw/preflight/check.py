@@ -9,11 +9,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from otafl_hw.backends import modem_over
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware.backend import open_lab
 from otafl_hw.hardware.control.controller import Controller
-from otafl_hw.links import make_scheme, modem_over
+from otafl_hw.links import make_scheme
 from otafl_hw.measure import measure_link, run_trials, summarise
 from otafl_hw.preflight.diagnosis import diagnose, frequency_offsets, link_snr_db, propose_gains
 from otafl_hw.preflight.result import Preflight, phase_figure, response_figure, snr_figure

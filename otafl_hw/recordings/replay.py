@@ -12,9 +12,10 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
+from otafl_hw.backends import size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.links import make_scheme, size_of
+from otafl_hw.links import make_scheme
 from otafl_hw.measure import Trial, summarise
 from otafl_hw.recordings.files import ARRAYS, INDEX, UPLINK, digest, read_segments
 from otafl_hw.recordings.writer import seal

@@ -58,7 +58,7 @@ class VirtualLab(Controller):
 
 
 def _medium(config: "Config") -> "Medium":
-    from otafl_hw.links import scene_of
+    from otafl_hw.backends import scene_of
     from sim_backend.waveform.medium import Medium
 
     return Medium(scene_of(config), config.impairments, config.clock)

@@ -82,8 +82,14 @@ def summarise(
     if strength is not None and predicted_nmse_db is not None and predicted_nmse_db > DROWNED_DB:
         weakest = client_name(senders[strength.argmin()])
         ledger.note(f"the error is far above the signal; the weakest client is {weakest}")
+    wanted = (torch.from_numpy(intended).to(updates) @ updates).to(estimate)
+    known = broadcast is None or broadcast.reached[intended > 0].all()
     metrics = {
-        "uplink_nmse_db": ratio_db(float(energy(estimate - target)), signal),
+        "uplink_nmse_db": ratio_db(float(energy(estimate - wanted)), float(energy(wanted)))
+        if known
+        else None,
+        "senders_nmse_db": ratio_db(float(energy(estimate - target)), signal),
+        "missing_weight": float(intended[shares == 0].sum()),
         "predicted_nmse_db": predicted_nmse_db,
         "downlink_nmse_db": downlink_nmse_db,
         "objective_h": objective_h,

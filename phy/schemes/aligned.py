@@ -17,7 +17,7 @@ LOST_ALIGNMENT_DB = -15
 
 
 class Aligned(Scheme):
-    sounds = True
+    sounds = steers = needs_mmse_csi = True
     design = "unbiased"
     plan: Beams | None = None
     """The round's joint design, with powers for all the network's clients."""

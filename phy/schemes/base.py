@@ -40,6 +40,14 @@ class Scheme:
     """The estimate is a weighted sum of what was sent, so the link may scramble, rescale and check it."""
     sounds = False
     """It uses transmit CSI, so the link gives it no more than one sounding covers."""
+    steers = False
+    """It takes its beams from `beams.design`, and can follow a joint design."""
+    oracle = False
+    """It stands for the air, and reads the true `transfer.symbols`. The clients must be in this process."""
+    unbiased = True
+    """It aims to give each client its weight. `network.association: interference` judges it so."""
+    needs_mmse_csi = False
+    """It takes its estimates' errors to be independent of them, which `uplink.csi: additive` is not."""
 
     def encode(self, updates: Tensor) -> Tensor:
         """[clients, d] -> [clients, any], real. Neighbours share a complex symbol."""

@@ -13,7 +13,7 @@ from phy.units import from_db
 class Ideal(Scheme):
     """The exact weighted mean, at no cost."""
 
-    linear = False
+    linear, oracle = False, True
 
     def send(self, transfer: Transfer) -> Outcome:
         return Outcome(transfer.tensor(transfer.weights) @ transfer.symbols, mse=0.0, noise=0.0)
@@ -26,7 +26,7 @@ class TruncatedInversion(Scheme):
     shrinks. Several antennas are first joined into one, by the clients' strongest common direction.
     """
 
-    sounds = True
+    sounds = needs_mmse_csi = True
 
     def __init__(self, cutoff: float = 0.2) -> None:
         if not 0 <= cutoff < np.inf:
@@ -62,7 +62,7 @@ class Digital(Scheme):
     Only the sounding goes on air. The bits are quantised, assumed to arrive, and charged at that rate.
     """
 
-    linear = False
+    linear, oracle, needs_mmse_csi = False, True, True
 
     def __init__(self, bits: int = 32, gap_db: float = 0.0) -> None:
         if not 1 <= bits <= 32 or not 0 <= gap_db <= 100:

@@ -19,6 +19,8 @@ from phy.theory.closed_form import weigh
 class Mmse(Scheme):
     """One receiver for all antennas. More clients than `group_size`, or than antennas, take turns."""
 
+    needs_mmse_csi = True
+
     def __init__(self, group_size: int | None = None) -> None:
         if group_size is not None and group_size < 1:
             raise InputError("uplink.options.group_size: should be 1 or more")
@@ -50,6 +52,8 @@ def mmse_beams(seen: Reception) -> Tensor:
 
 class LocalMmse(Scheme):
     """Local partial MMSE: an AP uses its estimates of the clients that it serves, and the rest's statistics."""
+
+    needs_mmse_csi = True
 
     def send(self, transfer: Transfer) -> Outcome:
         choose_pilots(transfer)

@@ -19,6 +19,8 @@ class PaperMrc(Scheme):
     As published, it weighs all clients alike, whatever their data sizes, and is biased by MMSE estimates.
     """
 
+    unbiased = False
+
     def send(self, transfer: Transfer) -> Outcome:
         transfer.shared_pilots = True
         return super().send(transfer)
