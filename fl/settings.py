@@ -44,6 +44,10 @@ class Data(Section):
         None, ge=1, le=10**9, description="Evaluate on a random subset of at most this size."
     )
 
+    @property
+    def reads_folder(self) -> bool:
+        return self.name in DATA_SETS and self.name != "mnist-5k"
+
     @field_validator("name")
     @classmethod
     def _name_is_known(cls, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -9,7 +10,8 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 
 import testbed_configs
-from otafl_hw.config.rules import problems
+from otafl_hw.config.keys import chosen_in, chosen_keys, is_stored
+from otafl_hw.config.rules import problems, unread_folder
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import (
     parse_yaml,
@@ -31,27 +33,50 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
 
 
+@dataclass(frozen=True)
+class _Layers:
+    """Files and overrides, merged so far."""
+
+    data: dict[str, Any] = field(default_factory=dict)
+    chosen: frozenset[str] = frozenset()
+    names_folder: bool = False
+    """`data.dir` was just typed. One that was stored with a run, or accepted before, is not refused."""
+
+    def under(self, layer: dict[str, Any], folder: Path, shipped: bool = False) -> "_Layers":
+        chosen = frozenset() if shipped else chosen_in(layer)
+        names_folder = self.names_folder or ("data.dir" in chosen and not is_stored(layer))
+        return _Layers(_merge(self.data, _prepare(layer, folder)), self.chosen | chosen, names_folder)
+
+
 def load_config(
     source: str | PathLike[str] | Config = "demo", overrides: Mapping[str, Any] | None = None
 ) -> Config:
     """A preset or a file, with overrides such as `{"training.rounds": 10}`. Raises InputError."""
+    return load_case(source, overrides or {}, alone=True)
+
+
+def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any], alone: bool) -> Config:
+    """`load_config`. Unless the config stands alone, its `data.dir` may be there for another case."""
     if isinstance(source, Config):
-        data, label = source.model_dump(mode="json", exclude_unset=True), source.name
+        layers = _Layers(source.model_dump(mode="json", exclude_unset=True), chosen_keys(source))
+        label = source.name
     elif not isinstance(source, str | PathLike):
         raise InputError("a config is a preset's name, a file or a Config; a dict of keys goes second")
     else:
-        data, label = _read(_locate(source, Path.cwd()), ()), str(source)
+        layers, label = _read(_locate(source, Path.cwd()), ()), str(source)
     layer: dict[str, Any] = {}
-    for key, value in (overrides or {}).items():
+    for key, value in overrides.items():
         for part in reversed(str(key).split(".")):
             value = {part: value}
         layer = _overlay(layer, value)
-    config = validate(Config, _merge(data, _prepare(layer, Path.cwd())), label)
+    layers = layers.under(layer, Path.cwd())
+    config = validate(Config, layers.data, label)
+    config._chosen = layers.chosen
     if config.network.file and config.backend != "replay":
         for key, count in _counts_in(config.network.file).items():
             if (given := getattr(config.network, key)) != count:
                 raise InputError(f"{label}: network.{key} is {given}, but network.file has {count}")
-    if found := problems(config):
+    if found := (alone and layers.names_folder and unread_folder(config)) or problems(config):
         raise refusal(label, found)
     return config
 
@@ -81,12 +106,12 @@ def _locate(source: str | PathLike[str], folder: Path) -> Path:
     return path
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...]) -> _Layers:
     if path in children:
         raise InputError(f"{path}: `extends` leads back to this file")
     if len(children) >= MAX_EXTENDS:
         raise InputError(f"{path}: `extends` goes deeper than the limit of {MAX_EXTENDS} files")
-    layer = {"name": path.stem[:200]} | _prepare(read_yaml(path), path.parent)
+    layer = {"name": path.stem[:200]} | read_yaml(path)
     parent = layer.pop("extends", None)
     if not isinstance(parent, str | None):
         raise InputError(f"{path}: extends: should be one preset's name or one file")
@@ -94,7 +119,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         base = _locate(parent, path.parent) if parent else None
     except InputError as error:
         raise InputError(f"{path}: extends: {error}") from None
-    return _merge(_read(base, (*children, path)) if base else {}, layer)
+    below = _read(base, (*children, path)) if base else _Layers()
+    return below.under(layer, path.parent, shipped=path.parent == PRESETS)
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +133,7 @@ def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
                 outdated.add("options")
             base = base | {name: {key: value for key, value in old.items() if key not in outdated}}
     # A section whose lines are all commented out reads as null.
-    sections = {name for name, field in Config.model_fields.items() if section_in(field.annotation)}
+    sections = {name for name, each in Config.model_fields.items() if section_in(each.annotation)}
     return _overlay(base, {k: v for k, v in layer.items() if v is not None or k not in sections})
 
 

@@ -1,12 +1,14 @@
 """Combinations of keys that cannot work."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from otafl_hw.config.declared import Declared
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware import settings as hardware
 from otafl_hw.storage.reading import suggestion
-from phy.schemes import COMBINERS, SCHEMES, TRANSMIT_CSI
-from phy.settings import PILOT_BACKOFF_DB
+from phy.schemes import DOWNLINKS, SCHEMES
+from phy.settings import PILOT_BACKOFF_DB, Direction
 from sim_backend import limits
 
 MAX_CORRELATION_ENTRIES = 10**8
@@ -14,16 +16,58 @@ MAX_FRAMED_INPUTS = 512
 
 
 def problems(config: Config) -> list[str]:
+    """The schemes are asked last, and only if all else is right, since that may import torch."""
     if config.backend == "replay":
         return list(_replay(config))
     found = [*_network(config), *_schemes(config), *_waveform(config)]
     if config.backend == "usrp":
         found += hardware.problems(config)
-    if not found and (config.backend != "usrp" or config.usrp.virtual):
+    if not found and config.simulated:
         found += limits.problems(
             config.network, config.channel, config.ofdm, config.impairments, config.sample_level, config.clock
         )
+    return found or unmet_needs(
+        config, Declared(config.uplink.scheme, SCHEMES), Declared(config.downlink.scheme, DOWNLINKS)
+    )
+
+
+def unmet_needs(config: Config, uplink: Any, downlink: Any) -> list[str]:
+    """A line for each need of the two schemes that the config does not meet.
+
+    uplink, downlink: the objects, or anything with their attributes. An attribute that is None is not known,
+    and refuses nothing. Each is read only once the config has made it matter.
+    """
+    found, channel, joint = [], config.channel, config.beams.design == "joint"
+    beamless = joint and downlink.exact is not False and uplink.oracle is not False
+    if joint and not beamless and False in (uplink.steers, downlink.steers):
+        found.append(
+            "beams.design: `joint` needs both links to steer, as uplink.scheme: aligned and "
+            "downlink.scheme: multicast do"
+        )
+    if (too_loud := list(_over_full_scale(config, "downlink"))) and downlink.exact is False:
+        found += too_loud
+    if config.framed:
+        return found
+    if config.uplink.csi == "additive" and uplink.needs_mmse_csi:
+        found.append(
+            f"uplink.csi: `additive` estimates would shrink the weights under `{config.uplink.scheme}`; use `mmse`"
+        )
+    if channel.coherence_symbols == 1 and ((up := uplink.sounds and not uplink.oracle) or downlink.sounds):
+        found.append(
+            f"channel.coherence_symbols: `{(config.uplink if up else config.downlink).scheme}` needs transmit "
+            "CSI, which a channel that changes every symbol cannot give; raise it, or set it to null"
+        )
+    elif channel.coherence_symbols and joint and uplink.steers:
+        found.append("channel.coherence_symbols: `joint` is designed once a round, so this must be null")
     return found
+
+
+def unread_folder(config: Config) -> list[str]:
+    data = config.data
+    if data.dir is None or data.reads_folder or config.backend == "replay":
+        return []
+    remedy = "pass it in data.options" if ":" in data.name else "set data.name: mnist for the full set"
+    return [f"data.dir: `{data.name}` would not read {data.dir}; {remedy}, or set data.dir: null"]
 
 
 def _unknown(key: str, name: str, known: tuple[str, ...]) -> Iterator[str]:
@@ -34,8 +78,11 @@ def _unknown(key: str, name: str, known: tuple[str, ...]) -> Iterator[str]:
 def _replay(config: Config) -> Iterator[str]:
     if not config.replay.dir:
         yield "replay.dir: `backend: replay` needs the folder of a recorded run"
-    if config.replay.combiner:
-        yield from _unknown("replay.combiner", config.replay.combiner, COMBINERS)
+    if name := config.replay.combiner:
+        yield from _unknown("replay.combiner", name, tuple(SCHEMES))
+        combiner = Declared(name, SCHEMES)
+        if config.replay.dir and (combiner.sounds or combiner.oracle):
+            yield f"replay.combiner: `{name}` needs its own transmitters; choose a receiver, such as `mmse`"
 
 
 def _network(config: Config) -> Iterator[str]:
@@ -70,44 +117,24 @@ def _network(config: Config) -> Iterator[str]:
 
 
 def _schemes(config: Config) -> Iterator[str]:
-    uplink, downlink, channel = config.uplink, config.downlink, config.channel
-    yield from _unknown("uplink.scheme", uplink.scheme, tuple(SCHEMES))
-    beamless_or_both = (("ideal", "ideal"), ("aligned", "multicast"))
-    if config.beams.design == "joint" and (uplink.scheme, downlink.scheme) not in beamless_or_both:
-        yield "beams.design: `joint` needs uplink.scheme: aligned and downlink.scheme: multicast"
+    channel = config.channel
+    yield from _unknown("uplink.scheme", config.uplink.scheme, tuple(SCHEMES))
+    yield from _unknown("downlink.scheme", config.downlink.scheme, tuple(DOWNLINKS))
     if config.ofdm.tones == "model" and channel.snr_db is not None:
         yield "channel.snr_db: needs a number in ofdm.tones"
-    if _framed(config):
+    if config.framed:
         return
-    trusts_estimates = uplink.scheme not in ("ideal", "paper-mrc") and (
-        uplink.scheme != "mrc" or channel.static
-    )
-    if uplink.csi == "additive" and uplink.scheme in SCHEMES and trusts_estimates:
-        yield f"uplink.csi: `additive` estimates would shrink the weights under `{uplink.scheme}`; use `mmse`"
     if channel.speed_m_s:
         yield "channel.speed_m_s: `rayleigh` on `sionna` changes by channel.coherence_symbols; or use `taps`"
-    if channel.coherence_symbols == 1 and (uplink.scheme in TRANSMIT_CSI or downlink.scheme == "multicast"):
-        name = uplink.scheme if uplink.scheme in TRANSMIT_CSI else downlink.scheme
-        yield (
-            f"channel.coherence_symbols: `{name}` needs transmit CSI, which a channel that changes every "
-            "symbol cannot give; raise it, or set it to null"
-        )
-    elif channel.coherence_symbols and config.beams.design == "joint":
-        yield "channel.coherence_symbols: `joint` is designed once a round, so this must be null"
     if channel.reciprocal and config.ofdm.downlink_tones and channel.coherence_tones:
         yield "channel.reciprocal: with ofdm.downlink_tones, it needs channel.coherence_tones: null"
-
-
-def _framed(config: Config) -> bool:
-    """Whether pilots and estimates come from a frame, as on radios, and not from known statistics."""
-    return config.sample_level or config.channel.model != "rayleigh"
 
 
 def _waveform(config: Config) -> Iterator[str]:
     ofdm, network = config.ofdm, config.network
     if config.record and not config.sample_level:
         yield "record: `backend: sionna` has no samples; use sionna-waveform or usrp"
-    if not _framed(config):
+    if not config.framed:
         return
     where = (
         f"`backend: {config.backend}`" if config.sample_level else f"`channel.model: {config.channel.model}`"
@@ -127,21 +154,18 @@ def _waveform(config: Config) -> Iterator[str]:
     for key, csi in (("uplink.csi", config.uplink.csi), ("downlink.csi", config.downlink.csi)):
         if csi == "additive" or (csi == "perfect" and config.sample_level):
             yield f"{key}: `{csi}` is not possible on {where}, which estimates from pilots; use `mmse`"
-    if config.backend == "sionna-waveform" or (config.backend == "usrp" and config.usrp.virtual):
-        highest_dbm = config.impairments.full_scale_dbm - ofdm.backoff_db
-        powers = {"uplink": config.uplink.power_dbm if config.uplink.alpha is None else highest_dbm}
-        if config.downlink.scheme != "ideal":
-            powers["downlink"] = config.downlink.power_dbm
-        for link, power_dbm in powers.items():
-            section = getattr(config, link)
-            boosted = link == "downlink" or (section.alpha is None and section.pilot_power_dbm is None)
-            if (
-                boosted
-                and power_dbm + section.pilot_boost_db > highest_dbm + ofdm.backoff_db - PILOT_BACKOFF_DB
-            ):
-                yield f"{link}.pilot_boost_db: pilots must stay {PILOT_BACKOFF_DB} dB under impairments.full_scale_dbm"
-            if power_dbm > highest_dbm:
-                yield (
-                    f"{link}.power_dbm: {power_dbm:g} is above impairments.full_scale_dbm less "
-                    f"ofdm.backoff_db ({highest_dbm:g} dBm)"
-                )
+    yield from _over_full_scale(config, "uplink")
+
+
+def _over_full_scale(config: Config, link: Direction) -> Iterator[str]:
+    if not (config.sample_level and config.simulated) or (link == "uplink" and config.uplink.alpha):
+        return
+    section, full_scale_dbm = getattr(config, link), config.impairments.full_scale_dbm
+    boosted = link == "downlink" or section.pilot_power_dbm is None
+    if boosted and section.power_dbm + section.pilot_boost_db > full_scale_dbm - PILOT_BACKOFF_DB:
+        yield f"{link}.pilot_boost_db: pilots must stay {PILOT_BACKOFF_DB} dB under impairments.full_scale_dbm"
+    if section.power_dbm > (highest_dbm := full_scale_dbm - config.ofdm.backoff_db):
+        yield (
+            f"{link}.power_dbm: {section.power_dbm:g} is above impairments.full_scale_dbm less "
+            f"ofdm.backoff_db ({highest_dbm:g} dBm)"
+        )

@@ -15,7 +15,7 @@ class Replay(Section):
     dir: Path | None = Field(None, description="A run's folder, or its `recordings`.")
     combiner: str | None = Field(
         None,
-        description="`paper-mrc`, `mrc`, `local-mmse`, `mmse` or `module:name`. Default: the recorded scheme.",
+        description="A scheme that only combines, such as `mmse`, or `module:name`. Default: the recorded one.",
     )
     options: dict[str, object] = Field({}, description="Keyword arguments of the combiner.")
 
@@ -44,6 +44,21 @@ class Config(Section):
     radios: dict[str, Radio] = Field({}, description="By name: ue0, ue1, ... and ap0, ap1, ...")
     replay: Replay = Replay()
 
+    _chosen: frozenset[str] | None = None
+    """The keys that the user gave, if `load_config` made this config."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)
+
     @property
     def sample_level(self) -> bool:
         return self.backend != "sionna"
+
+    @property
+    def simulated(self) -> bool:
+        return self.backend != "usrp" or self.usrp.virtual
+
+    @property
+    def framed(self) -> bool:
+        """Whether pilots and estimates come from a frame, as on radios, and not from known statistics."""
+        return self.sample_level or self.channel.model != "rayleigh"

@@ -24,7 +24,6 @@ from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
 from phy.errors import InputError, LinkError
 from phy.link.rounds import Link, LinkSettings
-from phy.schemes import TRANSMIT_CSI
 from phy.settings import Direction
 from phy.units import to_db
 from phy.waveform.framed import FramedPhy
@@ -120,9 +119,10 @@ def _measure(
     result.oscillator = oscillator_figures(lab, found, stability.pooled)
     phy = modem_over(lab, config)
     gap_s = _try_the_link(lab, phy, result, rounds)
+    sounds = make_scheme("uplink", config.uplink.scheme, config.uplink.options).sounds
     for name, walk in stability.walks.items():
         result.radios[name]["phase_holds_s"] = walk.holds_s
-        if walk.holds_s < gap_s and config.uplink.scheme in TRANSMIT_CSI:
+        if walk.holds_s < gap_s and sounds:
             result.radios[name]["problems"].append(
                 f"its phase holds within {HOLD_DEG} degrees for {1e3 * walk.holds_s:.0f} ms, but data "
                 f"follows a sounding by {1e3 * gap_s:.0f} ms: lower usrp.lead_time_s, share a clock, or set "

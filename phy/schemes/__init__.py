@@ -1,4 +1,4 @@
-"""The built-in uplink schemes by name. Light to import, so that a config is checked without torch."""
+"""The built-in schemes by name. Light to import, so that a config is checked without torch."""
 
 SCHEMES = {
     "ideal": "phy.schemes.baselines:Ideal",
@@ -10,6 +10,7 @@ SCHEMES = {
     "truncated-inversion": "phy.schemes.baselines:TruncatedInversion",
     "digital": "phy.schemes.baselines:Digital",
 }
-TRANSMIT_CSI = ("aligned", "truncated-inversion")
-COMBINERS = ("paper-mrc", "mrc", "local-mmse", "mmse")
-"""Those that can receive whatever the clients sent."""
+DOWNLINKS = {
+    "ideal": "phy.schemes.downlink:IdealDownlink",
+    "multicast": "phy.schemes.downlink:Multicast",
+}

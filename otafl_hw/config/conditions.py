@@ -1,0 +1,332 @@
+"""What each key needs in order to have an effect. A key that no condition names always has one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+
+from otafl_hw.config.declared import Declared
+from otafl_hw.config.schema import Config
+from phy.schemes import DOWNLINKS, SCHEMES
+from sim_backend.settings import Impairments
+
+
+class Use:
+    """One key of a config that is put to use, with the facts that several conditions ask for."""
+
+    def __init__(self, config: Config, key: str, trains: bool) -> None:
+        self.config, self.key, self.trains = config, key, trains
+        self.network, self.channel, self.impairments = config.network, config.channel, config.impairments
+        self.uplink = Declared(config.uplink.scheme, SCHEMES)
+        self.downlink = Declared(config.downlink.scheme, DOWNLINKS)
+        self.sends_up = config.uplink.scheme != "ideal"
+        self.users_channel = config.simulated and ":" in config.channel.model
+        self.users_scheme = not (self.uplink.built_in and self.downlink.built_in)
+
+    @property
+    def sends_down(self) -> bool:
+        return not self.downlink.exact
+
+    @property
+    def aps_send(self) -> bool:
+        """The model, or the beacon that free clocks follow."""
+        return (self.config.sample_level and self.config.clock == "free") or self.sends_down
+
+    @property
+    def combines(self) -> bool:
+        """Whether the APs may work from shared pilots, and from the statistics of the clients they serve."""
+        return self.users_scheme or not (self.uplink.sounds or self.uplink.oracle)
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether the simulated radios were given a level in dBm, or a limit, that the signal is held against."""
+        keys = (
+            "amplifier_saturation_dbfs",
+            "converter_bits",
+            "full_scale_dbm",
+            "rx_full_scale_dbm",
+            "noise_dbm",
+        )
+        given, usual = self.impairments, Impairments()
+        return self.config.sample_level and any(getattr(given, key) != getattr(usual, key) for key in keys)
+
+    @property
+    def noise_follows(self) -> bool:
+        """Whether the noise rises and falls with the uplink's signal."""
+        fixed = self.channel.snr_db is None or not self.config.simulated
+        return not (fixed or self.has_levels or self.users_scheme)
+
+
+@dataclass(frozen=True)
+class Condition:
+    keys: str
+    """Patterns, with spaces between them. One that begins with `-` is an exception."""
+    needs: str
+    """Completes "it needs ...", and names the key that would give it an effect."""
+    holds: Callable[[Use], object]
+    otherwise: str = ""
+    """What the key still does without it, if anything."""
+    expected: bool = False
+    """The manual asks for such a file, so the user is not told."""
+
+    def covers(self, key: str) -> bool:
+        patterns = self.keys.split()
+        matching = [pattern for pattern in patterns if fnmatchcase(key, pattern.removeprefix("-"))]
+        return bool(matching) and not any(pattern.startswith("-") for pattern in matching)
+
+    @property
+    def text(self) -> str:
+        return f"{self.needs} (or else {self.otherwise})" if self.otherwise else self.needs
+
+
+def _of(section: str, names: str) -> str:
+    return " ".join(f"{section}.{name}" for name in names.split())
+
+
+_PATH_LOSS = _of("network", "gain_at_1m_db path_loss_exponent shadowing_db angular_spread_deg")
+_GEOMETRY = f"{_PATH_LOSS} {_of('network', 'side_m wrap ap_layout ring_m *_positions_m height_m')}"
+_GAINS = f"{_GEOMETRY} network.client_gain_db network.file"
+_ASSOCIATION = _of("network", "pilots association threshold_db")
+_STATISTICAL = "`backend: sionna` with `channel.model: rayleigh`"
+_FRAMES = "another `backend` than `sionna`, or another `channel.model` than `rayleigh`"
+_SAMPLES = "`backend: sionna-waveform` or `usrp`"
+_DOWNLINK = "a `downlink.scheme` other than `ideal`"
+
+# From the general to the particular, since a user is told the first one that fails.
+CONDITIONS = (
+    # What is run, and on which backend
+    Condition(
+        "* -name -backend -replay.* -ofdm.* -network.clients -network.aps -network.antennas",
+        "a `backend` other than `replay`, which takes it from the recording",
+        lambda use: use.config.backend != "replay",
+    ),
+    Condition("replay.*", "`backend: replay`", lambda use: use.config.backend == "replay"),
+    Condition("replay.options", "`replay.combiner`", lambda use: use.config.replay.combiner),
+    Condition("usrp.* radios.*", "`backend: usrp`", lambda use: use.config.backend == "usrp"),
+    Condition(
+        _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
+        + " data.test_samples beams.smoothness",
+        "training: `otafl run`, or `measure: training` in a study",
+        lambda use: use.trains,
+    ),
+    Condition(
+        f"channel.* impairments.* *.noise_figure_db {_GAINS}",
+        "simulated radios: a `backend` other than `usrp`, or `usrp.virtual: true`",
+        lambda use: use.config.simulated,
+    ),
+    Condition(
+        "clock impairments.* -impairments.gap_s ofdm.backoff_db",
+        _SAMPLES,
+        lambda use: use.config.sample_level,
+    ),
+    Condition(
+        "clock network.* -network.clients -network.file channel.* ofdm.* faults.* impairments.*",
+        "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
+        lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
+    ),
+    # The task
+    Condition(
+        "data.dir",
+        "`data.name: mnist`, `fashion-mnist` or `cifar10`",
+        lambda use: use.config.data.reads_folder or use.config.data.name.endswith(":object"),
+    ),
+    Condition(
+        "data.shards_per_client",
+        "`data.partition: shards`",
+        lambda use: use.config.data.partition == "shards",
+    ),
+    Condition(
+        "data.concentration",
+        "`data.partition: dirichlet`",
+        lambda use: use.config.data.partition == "dirichlet",
+    ),
+    Condition(
+        "training.participants",
+        "`training.scheduler: random` or `largest`",
+        lambda use: use.config.training.scheduler != "all",
+    ),
+    # The network
+    Condition(_GAINS, "a `channel.model` other than `file`", lambda use: use.channel.model != "file"),
+    Condition(
+        f"{_GEOMETRY} network.client_gain_db", "`network.file: null`", lambda use: not use.network.file
+    ),
+    Condition(_GEOMETRY, "`network.client_gain_db: null`", lambda use: not use.network.client_gain_db),
+    Condition(
+        _PATH_LOSS,
+        "a `channel.model` other than `umi` and `indoor`",
+        lambda use: use.channel.model not in ("umi", "indoor"),
+    ),
+    Condition(
+        "network.angular_spread_deg", "`network.antennas` above 1", lambda use: use.network.antennas > 1
+    ),
+    Condition(
+        "network.ap_layout",
+        "`network.aps` above 1, and `network.ap_positions_m: null`",
+        lambda use: use.network.aps > 1 and not use.network.ap_positions_m,
+    ),
+    Condition(
+        "network.ring_m", "`network.client_positions_m: null`", lambda use: not use.network.client_positions_m
+    ),
+    Condition(
+        "network.side_m",
+        "`network.wrap: true`, or radios without given positions",
+        lambda use: use.network.wrap or not (use.network.client_positions_m and use.network.ap_positions_m),
+    ),
+    Condition(
+        "network.gain_at_1m_db",
+        "`channel.snr_db: null`",
+        lambda use: not use.noise_follows,
+        otherwise="the noise follows it, and the error stays flat",
+    ),
+    Condition(f"{_ASSOCIATION} channel.coherence_*", _STATISTICAL, lambda use: not use.config.framed),
+    Condition(_ASSOCIATION, "an `uplink.scheme` that only combines, such as `mrc`", lambda use: use.combines),
+    Condition(
+        "network.threshold_db",
+        "a `network.association` other than `all`",
+        lambda use: use.network.association != "all",
+    ),
+    # The channel and the waveform
+    Condition("channel.tap_*", "`channel.model: taps`", lambda use: use.channel.model == "taps"),
+    Condition(
+        "channel.tdl_profile channel.delay_spread_s",
+        "`channel.model: tdl`",
+        lambda use: use.channel.model == "tdl",
+    ),
+    Condition(
+        "channel.shortcuts",
+        f"{_SAMPLES}, or `channel.model: rayleigh` with an `uplink.scheme` such as `mrc`",
+        lambda use: use.config.sample_level or (not use.config.framed and use.combines),
+    ),
+    Condition(
+        "ofdm.dc_tones ofdm.tracking_period ofdm.burst_symbols faults.error_floor_db faults.on_missing",
+        _FRAMES,
+        lambda use: use.config.framed or (use.key == "faults.on_missing" and use.users_scheme),
+    ),
+    Condition(
+        "ofdm.carrier_hz",
+        f"{_SAMPLES}, `channel.speed_m_s` above 0, or `channel.model: umi` or `indoor`",
+        lambda use: (
+            use.config.sample_level or use.channel.speed_m_s or use.channel.model in ("umi", "indoor")
+        ),
+    ),
+    # The links
+    Condition(
+        "uplink.alpha uplink.pilot_* uplink.noise_figure_db",
+        "an `uplink.scheme` other than `ideal`",
+        lambda use: use.sends_up or not use.downlink.built_in,
+    ),
+    Condition(
+        "uplink.power_dbm",
+        "an `uplink.scheme` other than `ideal`",
+        lambda use: use.sends_up or not use.downlink.built_in or (use.noise_follows and use.sends_down),
+    ),
+    Condition(
+        "uplink.csi",
+        "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
+        lambda use: use.sends_up or use.sends_down,
+    ),
+    Condition(
+        "uplink.power_dbm",
+        "`uplink.alpha: null`",
+        lambda use: use.config.uplink.alpha is None,
+        otherwise="it is only a nominal level, for preambles, `association: interference` and `snr_db`",
+    ),
+    Condition(
+        "uplink.power_dbm",
+        "`channel.snr_db: null`",
+        lambda use: not (use.noise_follows and use.sends_up and use.config.uplink.pilot_power_dbm is None),
+        otherwise="the noise of both links follows it, and the uplink's error stays flat",
+    ),
+    Condition(
+        "uplink.pilot_boost_db",
+        "`uplink.pilot_power_dbm: null`",
+        lambda use: use.config.uplink.pilot_power_dbm is None,
+    ),
+    Condition("*.noise_figure_db", "`channel.snr_db: null`", lambda use: use.channel.snr_db is None),
+    Condition(
+        "uplink.scramble faults.error_floor_db",
+        f"an analog `uplink.scheme`, or {_DOWNLINK}",
+        lambda use: use.uplink.linear is not False or use.sends_down,
+    ),
+    Condition(
+        _of("downlink", "csi full_model_every") + " ofdm.downlink_tones beams.drift_weight beams.smoothness",
+        _DOWNLINK,
+        lambda use: use.sends_down or (use.key.startswith("beams") and use.users_scheme),
+    ),
+    Condition(
+        _of("downlink", "power_dbm pilot_boost_db noise_figure_db") + " channel.reciprocal",
+        f"{_DOWNLINK}, or the beacons of `clock: free`",
+        lambda use: use.aps_send,
+    ),
+    Condition(
+        "beams.design",
+        "`uplink.scheme: aligned` or `downlink.scheme: multicast`",
+        lambda use: use.users_scheme or use.uplink.steers or use.downlink.steers,
+    ),
+    Condition(
+        "beams.drift_weight",
+        "`beams.design: joint`, or training, which reports H",
+        lambda use: use.trains or use.config.beams.design == "joint" or use.users_scheme,
+    ),
+    # The radios
+    Condition(
+        "impairments.gap_s",
+        "`backend: sionna-waveform`, or `sionna` with `channel.speed_m_s` above 0 or a `channel.file`",
+        lambda use: (
+            use.config.backend == "sionna-waveform"
+            or (
+                use.config.backend == "sionna"
+                and (use.channel.speed_m_s or use.channel.file or use.users_channel)
+            )
+        ),
+    ),
+    Condition(
+        "impairments.* -*.enabled -*.gap_s -*full_scale_dbm -*.noise_dbm",
+        "`impairments.enabled: true`",
+        lambda use: use.impairments.enabled,
+    ),
+    Condition(
+        "impairments.amplifier_smoothness",
+        "`impairments.amplifier_saturation_dbfs`",
+        lambda use: use.impairments.amplifier_saturation_dbfs is not None,
+    ),
+    Condition(
+        "usrp.virtual_* -usrp.virtual_model", "`usrp.virtual: true`", lambda use: use.config.usrp.virtual
+    ),
+    Condition(
+        "usrp.virtual_model", "`usrp.virtual: true`", lambda use: use.config.usrp.virtual, expected=True
+    ),
+    Condition(
+        "usrp.virtual_environment", "`usrp.virtual_air: null`", lambda use: not use.config.usrp.virtual_air
+    ),
+    Condition(
+        "usrp.key radios.*.address radios.*.key",
+        "nodes that you start: `usrp.virtual: false`, or `usrp.virtual_air`",
+        lambda use: not use.config.usrp.virtual or use.config.usrp.virtual_air,
+        expected=True,
+    ),
+    Condition(
+        "radios.*",
+        "`network.clients` or `network.aps` to count this radio",
+        lambda use: (
+            int(use.key.split(".")[1][2:])
+            < (use.network.aps if use.key.startswith("radios.ap") else use.network.clients)
+        ),
+    ),
+)
+
+_SCENE = ("network", "channel", "ofdm", "uplink", "downlink")
+"""A user's channel model is handed these sections whole."""
+
+
+@cache
+def conditions_of(key: str) -> tuple[Condition, ...]:
+    return tuple(condition for condition in CONDITIONS if condition.covers(key))
+
+
+def unmet_condition(config: Config, key: str, trains: bool = True) -> Condition | None:
+    """Why the key has no effect in this config, if it has none. trains: False for a link measurement."""
+    use = Use(config, key, trains)
+    if use.users_channel and config.backend != "replay" and key.partition(".")[0] in _SCENE:
+        return None
+    return next((condition for condition in conditions_of(key) if not condition.holds(use)), None)
