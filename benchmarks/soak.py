@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
+from pathlib import Path
 from threading import Timer
 from typing import Any
 
@@ -21,9 +22,11 @@ import psutil
 import otafl_hw as ota
 from otafl_hw.config.load import parse_settings
 from otafl_hw.measure import probe_updates
-from otafl_hw.virtual_lab.rig import Mishap, Rig
 from phy.streams import stream
 from phy.units import ratio_db
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.hardware.rig import Mishap, Rig
 
 FAULTS = (
     "killed", "frozen", "cut", "unlocked", "lose", "delay", "repeat", "late", "underflow", "overflow", "interference",
@@ -141,7 +144,7 @@ def soak(
         orders = Counter(
             (name, line["session"], line["load"])
             for name in rig.relays
-            for line in rig.nodes.log(name)
+            for line in rig.log(name)
             if line["event"] == "burst"
         )
     return {

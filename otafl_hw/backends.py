@@ -3,12 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 from otafl_hw.config.schema import Config
-from phy.errors import InputError
-from phy.seams.air import Air
+from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.hardware.settings import LabSettings
+from phy.errors import LinkError
+from phy.seams.air import Air, roles_of
 from phy.seams.phy import Size
-from phy.settings import Direction
+from phy.settings import Direction, DownlinkSettings, UplinkSettings
+from phy.waveform.coordinator import Coordinator
 from phy.waveform.framed import FramedPhy
-from phy.waveform.modem import Modem
+from phy.waveform.headroom import planned_drives
+from phy.waveform.modem import check_headroom
 
 if TYPE_CHECKING:
     from sim_backend.scene import Scene
@@ -33,20 +37,17 @@ def size_of(config: Config) -> Size:
 
 
 def modem_over(air: Air, config: Config) -> FramedPhy:
-    power_dbm: dict[Direction, float] = {
-        "uplink": config.uplink.power_dbm,
-        "downlink": config.downlink.power_dbm,
+    size = size_of(config)
+    links: dict[Direction, UplinkSettings | DownlinkSettings] = {
+        "uplink": config.uplink,
+        "downlink": config.downlink,
     }
-    for name, levels in air.levels.items():
-        direction: Direction = "uplink" if name.startswith("ue") else "downlink"
-        limited = config.uplink.alpha is None if direction == "uplink" else config.downlink.scheme != "ideal"
-        if limited and power_dbm[direction] > levels.full_scale_dbm - config.ofdm.backoff_db:
-            raise InputError(
-                f"{direction}.power_dbm: {power_dbm[direction]:g} is above the full scale of {name} "
-                f"({levels.full_scale_dbm:g} dBm) less ofdm.backoff_db"
-            )
-    modem = Modem(air, size_of(config), config.ofdm, config.clock, power_dbm)
-    return FramedPhy(modem, size_of(config), config.ofdm, config.device)
+    for name, role in roles_of(size.clients, size.aps, size.antennas).items():
+        check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
+    power_dbm = {direction: link.power_dbm for direction, link in links.items()}
+    return FramedPhy(
+        Coordinator(air, size, config.ofdm, config.clock, power_dbm), size, config.ofdm, config.device
+    )
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
@@ -54,10 +55,33 @@ def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
         from sim_backend.waveform.air import WaveformAir
 
         return WaveformAir(scene, config.impairments, config.clock, channel)
-    from otafl_hw.hardware.backend import open_air
+    return open_ready_lab(config, scene, channel)
 
-    if channel is None or not config.usrp.virtual:
-        return open_air(config)
-    from sim_backend.waveform.medium import Medium
 
-    return open_air(config, Medium(scene, config.impairments, config.clock, channel))
+def open_lab(config: Config, scene: "Scene | None" = None, channel: Any = None) -> Controller:
+    """The lab, with those of its radios ready that can be. The others are in its `faults`."""
+    settings = LabSettings.of(config)
+    if config.usrp.virtual:
+        from otafl_hw.virtual_lab.lab import VirtualLab
+        from sim_backend.waveform.medium import Medium
+
+        medium = Medium(scene or scene_of(config), config.impairments, config.clock, channel)
+        lab: Controller = VirtualLab(settings, medium)
+    else:
+        lab = Controller(settings)
+    try:
+        lab.join()
+    except BaseException:
+        lab.close()
+        raise
+    return lab
+
+
+def open_ready_lab(config: Config, scene: "Scene | None" = None, channel: Any = None) -> Controller:
+    """The lab with all its radios ready, or one error that names every radio at fault."""
+    lab = open_lab(config, scene, channel)
+    if faults := lab.faults:
+        lab.close()
+        lines = [f"  {name:<5} {fault.message}" for name, fault in faults.items()]
+        raise LinkError("\n".join([f"{len(faults)} of {len(lab.levels)} radios are not ready", *lines]))
+    return lab

@@ -15,6 +15,8 @@ CHUNK_ENTRIES = 1 << 22
 
 
 class SimulatedGrid:
+    preamble_symbols = 0
+
     def __init__(self, propagation: Propagation, gap_s: float) -> None:
         """gap_s: between frames, so that a moving client's channel ages as it would on air."""
         self._propagation, self._gap_s, self._scene = propagation, gap_s, propagation.scene

@@ -1,1 +1,1 @@
-"""Radio nodes, their controller and the virtual lab."""
+"""Radio nodes, their controller, and the protocol between them."""

@@ -1,16 +1,16 @@
-"""The config sections that describe a lab. Light to import."""
+"""The config sections that describe a lab, and the record that its controller takes. Light to import."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal, Protocol, Self
 
 from pydantic import AfterValidator, Field
 
-from phy.seams.air import ap_name, client_name
-from phy.settings import Decibels, Section
-
-if TYPE_CHECKING:
-    from otafl_hw.config.schema import Config
+from phy.seams.air import Role, roles_of
+from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Ofdm, Section
+from sim_backend.settings import Network
 
 MAX_RADIOS = 256
 MAX_VIRTUAL_RADIOS = 64
@@ -80,25 +80,65 @@ class Radio(Section):
     )
 
 
-def antennas_of(config: "Config") -> dict[str, int]:
-    """The radios that the network needs, APs first, with their numbers of antennas."""
-    network = config.network
-    return {ap_name(index): network.antennas for index in range(network.aps)} | {
-        client_name(index): 1 for index in range(network.clients)
-    }
+class Sections(Protocol):
+    """The sections of an experiment that bear on its radios."""
+
+    @property
+    def usrp(self) -> Usrp: ...
+    @property
+    def radios(self) -> Mapping[str, Radio]: ...
+    @property
+    def network(self) -> Network: ...
+    @property
+    def ofdm(self) -> Ofdm: ...
+    @property
+    def clock(self) -> Clock: ...
+    @property
+    def downlink(self) -> DownlinkSettings: ...
+    @property
+    def faults(self) -> Faults: ...
 
 
-def problems(config: "Config") -> list[str]:
+@dataclass(frozen=True)
+class LabSettings:
+    """All that a controller is told."""
+
+    usrp: Usrp
+    roles: Mapping[str, Role]
+    radios: Mapping[str, Radio]
+    """One for each role."""
+    clock: Clock
+    carrier_hz: float
+    sample_rate_hz: float
+    awaits_clients: bool
+    """Whether a lost client is waited for, as a lost AP always is."""
+
+    @classmethod
+    def of(cls, sections: Sections) -> Self:
+        network, ofdm = sections.network, sections.ofdm
+        roles = roles_of(network.clients, network.aps, network.antennas)
+        return cls(
+            sections.usrp,
+            roles,
+            {name: sections.radios.get(name, Radio()) for name in roles},
+            sections.clock,
+            ofdm.carrier_hz,
+            ofdm.sample_rate_hz,
+            sections.faults.on_missing == "retry",
+        )
+
+
+def problems(sections: Sections) -> list[str]:
     """What keeps `usrp` and `radios` from serving this network. Radios beyond it are left unused."""
-    usrp, network = config.usrp, config.network
+    usrp, network = sections.usrp, sections.network
     most = MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
     if network.clients + network.aps > most:
         return [f"network: {network.clients + network.aps} radios are more than this lab's limit of {most}"]
-    needed = antennas_of(config)
+    needed, possible = LabSettings.of(sections).roles, roles_of(MAX_RADIOS, MAX_RADIOS, 1)
     found = [
         f"radios.{name}: radios are named ue0, ue1, ... and ap0, ap1, ..."
-        for name in config.radios
-        if not re.fullmatch(r"(ue|ap)(0|[1-9][0-9]*)", name)
+        for name in sections.radios
+        if name not in possible
     ]
     if network.antennas > (most := 2 if usrp.virtual else MAX_ANTENNAS):
         found.append(f"network.antennas: a {'virtual ' * usrp.virtual}radio has at most {most}")
@@ -108,17 +148,17 @@ def problems(config: "Config") -> list[str]:
         if name not in needed
     ]
     by_hand = not usrp.virtual or usrp.virtual_air is not None
-    missing = [name for name in needed if name not in config.radios]
+    missing = [name for name in needed if name not in sections.radios]
     if missing and by_hand:
         hint = "" if usrp.virtual else ", or set usrp.virtual: true"
         found.append(f"radios: the network needs {', '.join(missing)}: list each with its address{hint}")
-    listed = {name: config.radios[name] for name in needed if name in config.radios}
+    listed = {name: sections.radios[name] for name in needed if name in sections.radios}
     if by_hand:
         found += _reach_problems(usrp, listed)
     if not usrp.virtual:
-        aps_send = config.clock == "free" or config.downlink.scheme != "ideal"
+        aps_send = sections.clock == "free" or sections.downlink.scheme != "ideal"
         for name, radio in listed.items():
-            if radio.tx_gain_db is None and (aps_send or name.startswith("ue")):
+            if radio.tx_gain_db is None and (aps_send or needed[name].is_client):
                 found.append(f"radios.{name}.tx_gain_db: this radio transmits, so give it a gain; start low")
             if radio.rx_gain_db is None:
                 found.append(f"radios.{name}.rx_gain_db: give it a gain; `otafl check` proposes a better one")

@@ -85,7 +85,7 @@ class SetTime(Message):
     at_pps: bool
 
 
-class Load(Message):
+class LoadOrder(Message):
     op: Literal["load"] = "load"
     way: Literal["tx", "rx"]
     tick: Tick
@@ -97,7 +97,7 @@ class Fire(Message):
     load: int
 
 
-Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | Load | Fire
+Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | LoadOrder | Fire
 
 
 class Envelope(Message):

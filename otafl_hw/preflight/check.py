@@ -9,11 +9,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from otafl_hw.backends import modem_over
+from otafl_hw.backends import modem_over, open_lab
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.hardware.backend import open_lab
-from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.links import make_scheme
 from otafl_hw.measure import measure_link, run_trials, summarise
 from otafl_hw.preflight.diagnosis import diagnose, frequency_offsets, link_snr_db, propose_gains
@@ -55,7 +53,7 @@ def check_lab(
         with closing(open_lab(config)) as lab:
             if not lab.faults:
                 lab.start_round(1)
-            prober = Prober(lab)
+            prober = Prober(lab, config)
             found = survey(prober)
             result = _judge(prober, found)
             if result.links:
@@ -87,12 +85,12 @@ def _make_room(folder: Path, twin: Path | None) -> None:
 
 
 def _judge(prober: Prober, found: Survey) -> Preflight:
-    lab, config = prober.lab, prober.lab.config
+    lab, config = prober.lab, prober.config
     facts = lab.describe()["radios"]
     problems = diagnose(config, found) | {name: [fault.message] for name, fault in lab.faults.items()}
     measured: dict[str, dict[str, Any]] = {
         "noise_dbfs": {name: [to_db(float(each)) for each in noise] for name, noise in found.noise.items()},
-        "frequency_offset_hz": frequency_offsets(found.tones),
+        "frequency_offset_hz": frequency_offsets(found),
         "proposed": propose_gains(config, found, facts),
     }
     radios = {
@@ -113,12 +111,12 @@ def _judge(prober: Prober, found: Survey) -> Preflight:
 def _measure(
     prober: Prober, found: Survey, result: Preflight, figures: dict[str, Figure], twin: Path, rounds: int
 ) -> None:
-    lab, config = prober.lab, prober.lab.config
+    lab, config = prober.lab, prober.config
     stability = measure_stability(prober, found)
     figures["Phase"] = phase_figure(stability)
-    result.oscillator = oscillator_figures(lab, found, stability.pooled)
+    result.oscillator = oscillator_figures(config, found, stability.pooled)
     phy = modem_over(lab, config)
-    gap_s = _try_the_link(lab, phy, result, rounds)
+    gap_s = _try_the_link(prober, phy, result, rounds)
     sounds = make_scheme("uplink", config.uplink.scheme, config.uplink.options).sounds
     for name, walk in stability.walks.items():
         result.radios[name]["phase_holds_s"] = walk.holds_s
@@ -128,21 +126,23 @@ def _measure(
                 f"follows a sounding by {1e3 * gap_s:.0f} ms: lower usrp.lead_time_s, share a clock, or set "
                 "uplink.scheme: mmse, whose clients take turns in groups"
             )
-    aps_send = all(config.radios[name].tx_gain_db is not None for name in prober.aps)
+    aps_send = all(map(prober.transmits, prober.aps))
     directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
     soundings = [sound(phy, prober, direction, rounds) for direction in directions]
     figures["Channels"] = response_figure(soundings[0], config.ofdm)
     delays = soundings[0].delay_samples
     for link in result.links:
-        link["delay_samples"] = float(delays[int(link["client"][2:]), int(link["ap"][2:])])
+        link["delay_samples"] = float(
+            delays[prober.roles[link["client"]].index, prober.roles[link["ap"]].index]
+        )
     if not aps_send:
         result.notes.append("An AP only listens, so the twin's downlink is not measured.")
-    write_twin(twin, lab, soundings, result.oscillator | {"gap_s": round(gap_s, 4)})
+    write_twin(twin, prober, soundings, result.oscillator | {"gap_s": round(gap_s, 4)})
 
 
-def _try_the_link(lab: Controller, phy: FramedPhy, result: Preflight, rounds: int) -> float:
+def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int) -> float:
     """Runs the configured schemes. Returns the time from a sounding to its data."""
-    config = lab.config
+    lab, config = prober.lab, prober.config
     settings = LinkSettings(config.seed, config.uplink, config.downlink, config.beams, config.faults)
     link = Link(phy, make_scheme("uplink", config.uplink.scheme, config.uplink.options), settings, {})
     lab.longest_load_s = 0.0

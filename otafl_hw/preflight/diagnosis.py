@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from otafl_hw.config.schema import Config
-from otafl_hw.preflight.survey import Survey, Tone
+from otafl_hw.preflight.survey import Survey
 from phy.units import from_db, to_db
 from phy.waveform.clocks import SEARCH_PPM
 
@@ -20,16 +20,18 @@ TARGET_DBFS = -15
 """For the mean power of all senders adding in phase: room for OFDM's peaks, and far above the last bit."""
 
 
-def frequency_offsets(tones: dict[tuple[str, str], Tone]) -> dict[str, float]:
+def frequency_offsets(found: Survey) -> dict[str, float]:
     """Each radio's, in Hz from the median radio's. A link shows its sender's less its listener's."""
-    offsets = {name: 0.0 for link in tones for name in link}
+    offsets = {name: 0.0 for link in found.tones for name in link}
     for _ in range(3):
-        for kind in ("ue", "ap"):
+        for direction in ("uplink", "downlink"):
             seen = defaultdict(list)
-            for (sender, listener), tone in tones.items():
+            for (sender, listener), tone in found.tones.items():
                 seen[sender].append(offsets[listener] + tone.offset_hz)
                 seen[listener].append(offsets[sender] - tone.offset_hz)
-            offsets |= {name: median(values) for name, values in seen.items() if name[:2] == kind}
+            offsets |= {
+                name: median(values) for name, values in seen.items() if found.roles[name].sends == direction
+            }
     centre = median(offsets.values()) if offsets else 0
     return {name: offset - centre for name, offset in offsets.items()}
 
@@ -37,7 +39,7 @@ def frequency_offsets(tones: dict[tuple[str, str], Tone]) -> dict[str, float]:
 def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
     problems = defaultdict(list, {name: [fault.message] for name, fault in found.faults.items()})
     tolerance_hz = LOCKED_WITHIN_HZ.get(config.clock, SEARCH_PPM * 1e-6 * config.ofdm.carrier_hz)
-    for name, offset_hz in frequency_offsets(found.tones).items():
+    for name, offset_hz in frequency_offsets(found).items():
         error_hz = max(tone.error_hz for link, tone in found.tones.items() if name in link)
         if abs(offset_hz) > tolerance_hz + 5 * error_hz:
             problems[name].append(
@@ -92,7 +94,9 @@ def propose_gains(config: Config, found: Survey, facts: dict[str, Any]) -> dict[
     raised_db = {}
     for name in dict.fromkeys(sender for sender, _ in snr_db):
         own = [snr for (sender, _), snr in snr_db.items() if sender == name]
-        raised_db[name] = move(name, "tx", TARGET_SNR_DB - (max(own) if name[:2] == "ue" else min(own)))
+        raised_db[name] = move(
+            name, "tx", TARGET_SNR_DB - (max(own) if found.roles[name].is_client else min(own))
+        )
     for name, noise in found.noise.items():
         levels = [
             level * from_db(raised_db[sender])

@@ -29,7 +29,7 @@ class Sounding:
 
 
 def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> Sounding:
-    config, size, uplink = prober.lab.config, phy.size, direction == "uplink"
+    config, size, uplink = prober.config, phy.size, direction == "uplink"
     senders, listeners = (prober.clients, prober.aps) if uplink else (prober.aps, prober.clients)
     power_mw = from_db(min(map(prober.power_dbm, senders))) / int(config.ofdm.tones)
     burst = Burst(direction, np.arange(size.clients), phy.band(direction, 1), Pilots(power_mw))

@@ -60,7 +60,9 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
     shifted = cycles + np.array([found.tones[best[name]].offset_hz for name in clients]) / rate
     period = round(1.2 * lab.gap_s * rate) + prober.length
     taper = np.hanning(prober.count).astype(np.float32)
-    seen = {name: np.full((BURSTS, prober.antennas[best[name][1]]), np.nan, complex) for name in clients}
+    seen = {
+        name: np.full((BURSTS, prober.roles[best[name][1]].antennas), np.nan, complex) for name in clients
+    }
     first = lab.next_tick()
     for index in range(BURSTS):
         tick = first + index * period
@@ -74,7 +76,7 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
         for name, mixer in zip(clients, rotation(-shifted, tick + prober.margin, prober.count), strict=True):
             if name not in faults and best[name][1] in captures:
                 seen[name][index] = captures[best[name][1]] @ (mixer * taper)
-    period_s, shared = period / rate, lab.config.clock == "shared"
+    period_s, shared = period / rate, prober.config.clock == "shared"
     phases, variances, drifts = {}, {}, {}
     for name, values in seen.items():
         tone = found.tones[best[name]]

@@ -1,15 +1,16 @@
 """Who hears whom, how loudly and at what frequency. It works where the modem cannot."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import fft
 
+from otafl_hw.config.schema import Config
 from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.hardware.node.radio import rotation
-from otafl_hw.hardware.settings import antennas_of
 from otafl_hw.hardware.wire import Fault
-from phy.seams.air import Emission, Window
+from phy.seams.air import Emission, Role, Window
 from phy.units import from_db
 from phy.waveform.ofdm import Sync, Waveform
 
@@ -33,6 +34,7 @@ class Tone:
 
 @dataclass
 class Survey:
+    roles: Mapping[str, Role]
     noise: dict[str, np.ndarray] = field(default_factory=dict)
     """By radio, [antennas]: power over full scale."""
     signal: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
@@ -44,23 +46,27 @@ class Survey:
 class Prober:
     """Sends test signals at the configured power, and listens well inside them."""
 
-    def __init__(self, lab: Controller) -> None:
-        self.lab, config = lab, lab.config
-        self.rate, self.antennas = config.ofdm.sample_rate_hz, antennas_of(config)
+    def __init__(self, lab: Controller, config: Config) -> None:
+        self.lab, self.config = lab, config
+        self.rate, self.roles = config.ofdm.sample_rate_hz, lab.settings.roles
         self.count = max(MIN_SAMPLES, round(LISTEN_S * self.rate))
         self.margin = max(512, round(5e-3 * self.rate) * (config.clock == "free"))
         self.length = self.count + 2 * self.margin
-        ready = [name for name in self.antennas if name not in lab.faults]
-        self.clients, self.aps = ([name for name in ready if name[:2] == kind] for kind in ("ue", "ap"))
+        ready = [name for name in self.roles if name not in lab.faults]
+        self.clients = [name for name in ready if self.roles[name].is_client]
+        self.aps = [name for name in ready if not self.roles[name].is_client]
+
+    def transmits(self, name: str) -> bool:
+        return self.lab.settings.radios[name].tx_gain_db is not None
 
     def power_dbm(self, name: str) -> float:
-        config = self.lab.config
-        link = config.uplink if name[:2] == "ue" else config.downlink
+        config = self.config
+        link = config.uplink if self.roles[name].is_client else config.downlink
         return min(link.power_dbm, self.lab.levels[name].full_scale_dbm - config.ofdm.backoff_db)
 
     def emission(self, name: str, tick: int, shape: np.ndarray, antenna: int = 0) -> Emission:
         """shape: [length], of unit power."""
-        samples = np.zeros((self.antennas[name], self.length), np.complex64)
+        samples = np.zeros((self.roles[name].antennas, self.length), np.complex64)
         samples[antenna] = shape * from_db((self.power_dbm(name) - self.lab.levels[name].full_scale_dbm) / 2)
         return Emission(tick, samples.view(np.float32).clip(-1, 1).view(np.complex64))
 
@@ -69,17 +75,19 @@ class Prober:
 
 
 def survey(prober: Prober) -> Survey:
-    found, lab = Survey(), prober.lab
+    found, lab = Survey(prober.roles), prober.lab
     quiet, found.faults = lab.fire({}, prober.windows(prober.aps + prober.clients, lab.next_tick()))
     found.noise = {name: np.maximum(capture.var(1), 1e-12) for name, capture in quiet.items()}
-    waveform = Waveform(lab.config.ofdm)
+    waveform = Waveform(prober.config.ofdm)
     symbols = waveform.known_symbols("survey", prober.length)
     wide = waveform.modulate(symbols[None], Sync(0, 0, 0))[0, : prober.length] / symbols.shape[1] ** 0.5
     tone = rotation(np.array([TONE]), 0, prober.length)[0]
     for senders, others in ((prober.clients, prober.aps), (prober.aps, prober.clients)):
         listeners = [name for name in others if name in quiet]
-        for sender in (name for name in senders if lab.config.radios[name].tx_gain_db is not None):
-            heard = [_hear(prober, found, sender, n, wide, listeners) for n in range(prober.antennas[sender])]
+        for sender in (name for name in senders if prober.transmits(name)):
+            heard = [
+                _hear(prober, found, sender, n, wide, listeners) for n in range(prober.roles[sender].antennas)
+            ]
             for name in (name for name in listeners if all(name in each for each in heard)):
                 noise = found.noise[name]
                 # What is too weak to tell from the noise is given as the least that could be told.

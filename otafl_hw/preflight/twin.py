@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.config.schema import Config
 from otafl_hw.preflight.diagnosis import frequency_offsets
 from otafl_hw.preflight.sounding import Sounding
 from otafl_hw.preflight.stability import Walk
-from otafl_hw.preflight.survey import Survey
+from otafl_hw.preflight.survey import Prober, Survey
 from otafl_hw.storage.reading import write_yaml
 from phy.units import to_db
 from sim_backend.channels import files
 
 
-def oscillator_figures(lab: Controller, found: Survey, walk: Walk) -> dict[str, float]:
+def oscillator_figures(config: Config, found: Survey, walk: Walk) -> dict[str, float]:
     """Keys of `impairments`. A link has two oscillators, and each is given half of its variance."""
-    tones, config = found.tones.values(), lab.config
+    tones = found.tones.values()
     jitter_rad2 = np.average([tone.jitter_rad2 for tone in tones], weights=[tone.snr**2 for tone in tones])
-    offset_hz = max(map(abs, frequency_offsets(found.tones).values())) * (config.clock != "shared")
+    offset_hz = max(map(abs, frequency_offsets(found).values())) * (config.clock != "shared")
     figures = {
         "frequency_offset_ppm": 1e6 * offset_hz / config.ofdm.carrier_hz,
         "phase_walk_deg_sqrt_s": math.degrees((walk.phase_rad2_s / 2) ** 0.5),
@@ -35,9 +35,9 @@ def channels_file(twin: Path) -> Path:
     return twin.with_name(f"{twin.stem}-channels.npz")
 
 
-def write_twin(path: Path, lab: Controller, soundings: list[Sounding], measured: dict[str, float]) -> None:
+def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: dict[str, float]) -> None:
     """soundings: the uplink's, and the downlink's if the APs can send. measured: more `impairments`."""
-    config = lab.config
+    lab, config = prober.lab, prober.config
     # Round r of a run takes draw r, and the first sounding was of round 1.
     files.save(channels_file(path), *([*each.draws[-1:], *each.draws[:-1]] for each in soundings))
     noise_dbm = {name: round(to_db(mw), 2) for each in soundings for name, mw in each.noise_mw.items()}

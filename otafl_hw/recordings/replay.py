@@ -143,6 +143,8 @@ def _read_round(path: Path, index: dict[str, Any]) -> tuple[dict[str, Any], dict
 class _Silence:
     """The carrier of a link that sends nothing."""
 
+    preamble_symbols = 0
+
     def start_round(self, index: int) -> None: ...
 
     def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, coherent: bool) -> Arrival:

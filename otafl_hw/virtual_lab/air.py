@@ -10,18 +10,15 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Condition, Thread
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from otafl_hw.hardware.settings import antennas_of
-from otafl_hw.virtual_lab.port import get, put
+from otafl_hw.hardware.settings import LabSettings
+from otafl_hw.virtual_lab.connection import get, put
 from phy.errors import InputError
 from phy.streams import complex_normal, stream
-
-if TYPE_CHECKING:
-    from otafl_hw.config.schema import Config
-    from sim_backend.waveform.medium import Medium
+from sim_backend.waveform.medium import Medium
 
 CLIPPING_GAIN_DB = 36
 """How much more than it should a receiver with the fault `clipping` hears, as without its attenuator."""
@@ -36,12 +33,12 @@ class SharedAir:
     `overflow`, `no-ack`, `slip` (its time moves) and `interference`.
     """
 
-    def __init__(self, config: "Config", medium: "Medium", path: Path) -> None:
-        self._config, self._medium, self._path = config, medium, path
-        self._antennas, self._rate = antennas_of(config), config.ofdm.sample_rate_hz
-        self.faults = {name: set[str](config.usrp.virtual_faults.get(name, ())) for name in self._antennas}
+    def __init__(self, settings: LabSettings, medium: Medium, path: Path) -> None:
+        self._settings, self._medium, self._path = settings, medium, path
+        self._roles, self._rate = settings.roles, settings.sample_rate_hz
+        self.faults = {name: set[str](settings.usrp.virtual_faults.get(name, ())) for name in self._roles}
         self._tick = 0
-        self._waited = dict.fromkeys(self._antennas, 0)
+        self._waited = dict.fromkeys(self._roles, 0)
         self._sending = self._closed = False
         self._turn = Condition()
         self._visitors: dict[Thread, socket.socket] = {}
@@ -114,20 +111,20 @@ class SharedAir:
     def _answer(
         self, name: str, request: dict[str, Any], samples: np.ndarray
     ) -> tuple[dict[str, Any], np.ndarray | None]:
-        if name not in self._antennas:
+        if name not in self._roles:
             raise InputError(f"the network has no radio named {name!r}")
         faults, reply, heard = self.faults[name], {}, None
         tick = max(self._tick, self._waited[name])
         match request["op"]:
             case "attach":
-                model, carrier_hz = self._config.usrp.virtual_model, self._config.ofdm.carrier_hz
+                model, carrier_hz = self._settings.usrp.virtual_model, self._settings.carrier_hz
                 reply = {"name": name, "model": model, "rate": self._rate, "carrier_hz": carrier_hz}
             case "retune":
                 self._medium.restart(name)
             case "wait":
                 tick += request["ticks"]
             case "emit":
-                burst = samples.reshape(self._antennas[name], -1).copy()
+                burst = samples.reshape(self._roles[name].antennas, -1).copy()
                 burst[-1] *= "dead-antenna" not in faults
                 self._medium.emit(name, request["tick"], burst, request["gain_db"])
                 tick = request["tick"] + burst.shape[1]
@@ -143,10 +140,10 @@ class SharedAir:
         gain_db += CLIPPING_GAIN_DB * ("clipping" in faults)
         heard = self._medium.capture(name, tick, count, gain_db)
         if "dead-antenna" in faults:
-            noise = complex_normal(stream(self._config.seed, "dead antenna", name, tick), count)
+            noise = complex_normal(stream(self._medium.scene.seed, "dead antenna", name, tick), count)
             heard[-1] = noise * self._floor(name, gain_db)
         if "interference" in faults:
-            rng = stream(self._config.seed, "interference", name, tick)
+            rng = stream(self._medium.scene.seed, "interference", name, tick)
             heard[:, count - count // 3 :] += INTERFERENCE * complex_normal(rng, len(heard), count // 3)
         return heard
 

@@ -9,18 +9,18 @@ import pmt
 from gnuradio import gr
 
 from otafl_hw.virtual_lab import types
-from otafl_hw.virtual_lab.port import Port
+from otafl_hw.virtual_lab.connection import AirConnection
 from otafl_hw.virtual_lab.types import Range, SensorValue
 from otafl_hw.virtual_lab.usrp import VirtualUsrp
 
 
-def virtual_gr_uhd(uhd: Any, port: Port) -> Any:
+def virtual_gr_uhd(uhd: Any, air: AirConnection) -> Any:
     """The module `gnuradio.uhd`, with its two blocks replaced. They share one device, as the real ones do."""
     devices: dict[str, VirtualUsrp] = {}
 
     def device(args: str) -> VirtualUsrp:
         if args not in devices:
-            devices[args] = VirtualUsrp(args, port, types.UHD.types)
+            devices[args] = VirtualUsrp(args, air, types.UHD.types)
         return devices[args]
 
     blocks = {
@@ -39,7 +39,7 @@ class UsrpBlock:
     _streamer: Any = None
 
     def _time(self, time_spec: Any) -> Any:
-        rate = self._usrp.port.rate
+        rate = self._usrp.air.rate
         return self._uhd.time_spec_t.from_ticks(time_spec.to_ticks(rate), rate)
 
     def set_clock_source(self, source: str, mboard: int = 0) -> None:
@@ -169,7 +169,7 @@ class VirtualSink(UsrpBlock, gr.sync_block):
         return True
 
     def work(self, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> int:
-        metadata, rate = self._metadata, self._usrp.port.rate
+        metadata, rate = self._metadata, self._usrp.air.rate
         for tag in self.get_tags_in_window(0, 0, 1):
             key, value = pmt.to_python(tag.key), pmt.to_python(tag.value)
             if key == "tx_time":

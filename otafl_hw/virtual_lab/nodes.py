@@ -1,31 +1,31 @@
 """The node processes of a virtual lab."""
 
-import json
 import os
 import select
 import subprocess
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from otafl_hw.hardware.settings import antennas_of
+from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.storage.reading import write_yaml
 from otafl_hw.virtual_lab.models import MODELS
 from phy.errors import InputError, LinkError
 
-if TYPE_CHECKING:
-    from otafl_hw.config.schema import Config
+WATCHDOG = "trap '' HUP; read _; kill -s KILL 0"
+"""Kills its process group when its input closes, as it does however this process ends. A node cannot do
+this for itself while it is frozen."""
 
 
 class Nodes:
     """Each has its node file, socket, emission log and error output in `folder`."""
 
-    def __init__(self, config: "Config", folder: Path, **own_limits: float) -> None:
+    def __init__(self, settings: LabSettings, folder: Path) -> None:
         self.folder, self.air = folder, folder / "air"
-        self.addresses = {name: f"ipc://{folder / name}" for name in antennas_of(config)}
+        self.addresses = {name: f"ipc://{folder / name}" for name in settings.roles}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._usrp = config.usrp
-        carrier_hz, rate_hz = config.ofdm.carrier_hz, config.ofdm.sample_rate_hz
+        self._usrp = settings.usrp
+        carrier_hz, rate_hz = settings.carrier_hz, settings.sample_rate_hz
         limits = {
             "bands_hz": [[max(carrier_hz - rate_hz, 1), carrier_hz + rate_hz]],
             "max_tx_gain_db": MODELS[self._usrp.virtual_model].nominal_gain_db["tx"] + 20,
@@ -34,7 +34,7 @@ class Nodes:
             "duty_window_s": 60,
             "max_ahead_s": 12,
             "lease_s": 60,
-        } | own_limits
+        }
         for name, address in self.addresses.items():
             virtual = {
                 "air": str(self.air),
@@ -43,6 +43,8 @@ class Nodes:
             }
             file: dict[str, Any] = {"listen": address, "limits": limits, "virtual": virtual}
             (folder / f"{name}.yaml").write_text(write_yaml(file), encoding="utf-8")
+        # In a group of their own, the nodes miss Ctrl-C, and the controller stops them in order.
+        self._watchdog = subprocess.Popen(["/bin/sh", "-c", WATCHDOG], stdin=subprocess.PIPE, process_group=0)
 
     def start(self, name: str) -> None:
         environment = self._usrp.virtual_environment
@@ -50,13 +52,13 @@ class Nodes:
         with (self.folder / f"{name}.err").open("ab") as errors:
             try:
                 self.processes[name] = subprocess.Popen(
-                    [python, "-m", "otafl_hw.hardware.node", f"{name}.yaml"],
+                    [python, "-m", "otafl_hw.virtual_lab", f"{name}.yaml"],
                     cwd=self.folder,
                     env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                    stdin=subprocess.PIPE,
+                    stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=errors,
-                    start_new_session=True,  # Ctrl-C is for the controller, which then stops them in order.
+                    process_group=self._watchdog.pid,
                 )
             except OSError as error:
                 raise InputError(
@@ -75,11 +77,7 @@ class Nodes:
         with self.processes.pop(name) as process:
             process.kill()
 
-    def log(self, name: str) -> list[dict[str, Any]]:
-        """The node's emission log."""
-        lines = (self.folder / f"{name}.emissions.jsonl").read_text(encoding="utf-8").split("\n")
-        return [json.loads(line) for line in lines[:-1]]
-
     def close(self) -> None:
-        for name in list(self.processes):
-            self.stop(name)
+        with self._watchdog:
+            for name in list(self.processes):
+                self.stop(name)

@@ -1,15 +1,12 @@
 """The streamers of a virtual USRP. They forgive no more than the real ones do."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from otafl_hw.hardware.node.radio import rotation
-
-if TYPE_CHECKING:
-    from otafl_hw.virtual_lab.usrp import VirtualUsrp
+from otafl_hw.virtual_lab.board import Board
 
 MOST_AT_ONCE = 8 * 2040
 """A call moves no more samples than this."""
@@ -21,28 +18,19 @@ WRONG_CARRIER = 0.1
 """Of the sample rate: how far off a radio with that fault is, whatever it reads back."""
 
 
-@dataclass
-class Chain:
-    lo_hz: float
-    antenna: str
-    mixer_hz: float = 0.0
-    gain_db: float = 0.0
-    locks_at: float = 0.0
-
-
 class Streamer:
-    def __init__(self, usrp: "VirtualUsrp", channels: list[int]) -> None:
-        self._usrp, self._port, self._channels = usrp, usrp.port, channels
+    def __init__(self, usrp: Board, channels: list[int]) -> None:
+        self._usrp, self._air, self._channels = usrp, usrp.air, channels
 
     def _front_end(self, way: str, tick: int, count: int) -> tuple[np.ndarray, float]:
         """What multiplies the samples on their way out, [channels, count], and the gain over nominal.
 
         The synthesiser turns with the air's time, and the digital mixer starts again at each burst.
         """
-        usrp, rate = self._usrp, self._port.rate
+        usrp, rate = self._usrp, self._air.rate
         chains = [usrp.chains[way][channel] for channel in self._channels]
         offsets = np.array([chain.lo_hz - usrp.air_carrier_hz for chain in chains]) / rate
-        offsets += WRONG_CARRIER * ("wrong-carrier" in self._port.faults)
+        offsets += WRONG_CARRIER * ("wrong-carrier" in self._air.faults)
         mixers = np.array([chain.mixer_hz for chain in chains]) / rate
         gains = np.array(
             [
@@ -61,7 +49,7 @@ class Streamer:
 
 
 class TxStreamer(Streamer):
-    def __init__(self, usrp: "VirtualUsrp", channels: list[int]) -> None:
+    def __init__(self, usrp: Board, channels: list[int]) -> None:
         super().__init__(usrp, channels)
         self._parts: list[np.ndarray] = []
         self._start = 0
@@ -69,14 +57,14 @@ class TxStreamer(Streamer):
 
     def send(self, np_array: np.ndarray, metadata: Any, timeout: float = 0.1) -> int:
         """It succeeds even if the burst is late."""
-        time, rate = self._usrp.time, self._port.rate
+        time, rate = self._usrp.time, self._air.rate
         array = np.atleast_2d(np_array)
         part = array[: len(self._channels), :MOST_AT_ONCE]
         if not self._parts:
             now = time.now()
             self._start = (metadata.time_spec.to_ticks(rate) if metadata.has_time_spec else now) - time.base
-        elif self._start - self._port.tick > timeout * rate:
-            self._port.sleep(timeout)  # The buffer is full until the burst begins.
+        elif self._start - self._air.tick > timeout * rate:
+            self._air.sleep(timeout)  # The buffer is full until the burst begins.
             return 0
         self._parts.append(np.where(np.isfinite(part) & self._usable(array), part, 1 + 1j))
         if metadata.end_of_burst and part.shape[1] == array.shape[1]:
@@ -86,22 +74,22 @@ class TxStreamer(Streamer):
         return part.shape[1]
 
     def _radiate(self, burst: np.ndarray) -> None:
-        faults, errors = self._port.faults, []
-        if self._start < self._port.tick or "late" in faults:
+        faults, errors = self._air.faults, []
+        if self._start < self._air.tick or "late" in faults:
             errors = ["time_error"] * 3
         else:
             burst[:, :TRANSIENT] = burst[:, -TRANSIENT:] = 0
             if "underflow" in faults:
                 errors, burst[:, burst.shape[1] // 2 :] = ["underflow"], 0
             front_end, gain_db = self._front_end("tx", self._start, burst.shape[1])
-            self._port.call("emit", burst * front_end, tick=self._start, gain_db=gain_db)
+            self._air.call("emit", burst * front_end, tick=self._start, gain_db=gain_db)
         channels = range(0 if "no-ack" in faults else len(self._channels))
         self._events.extend((name, channel) for name in (*errors, "burst_ack") for channel in channels)
 
     def recv_async_msg(self, async_metadata: Any, timeout: float = 0.1) -> bool:
         if not self._events:
             if timeout:
-                self._port.sleep(timeout)
+                self._air.sleep(timeout)
             return False
         name, async_metadata.channel = self._events.popleft()
         async_metadata.event_code = getattr(self._usrp.types.TXMetadataEventCode, name)
@@ -109,7 +97,7 @@ class TxStreamer(Streamer):
 
 
 class RxStreamer(Streamer):
-    def __init__(self, usrp: "VirtualUsrp", channels: list[int]) -> None:
+    def __init__(self, usrp: Board, channels: list[int]) -> None:
         super().__init__(usrp, channels)
         self._order: tuple[int, int] | None = None
         self._samples = np.zeros((len(channels), 0), np.complex64)
@@ -124,8 +112,8 @@ class RxStreamer(Streamer):
             raise RuntimeError("RuntimeError: several channels cannot start in step without a time")
         time = self._usrp.time
         now = time.now()
-        tick = now if command.stream_now else command.time_spec.to_ticks(self._port.rate)
-        if tick < now or "late" in self._port.faults:
+        tick = now if command.stream_now else command.time_spec.to_ticks(self._air.rate)
+        if tick < now or "late" in self._air.faults:
             self._then = "late"
         elif time.sets <= 1:  # Setting the time again and again kills real receivers.
             self._order = tick - time.base, command.num_samps
@@ -138,7 +126,7 @@ class RxStreamer(Streamer):
     def recv(self, np_array: np.ndarray, metadata: Any, timeout: float = 0.1) -> int:
         array = np.atleast_2d(np_array)
         usable = self._usable(array)
-        horizon = self._port.tick + timeout * self._port.rate
+        horizon = self._air.tick + timeout * self._air.rate
         if self._order and not self._samples.size and self._order[0] <= horizon:
             self._capture(*self._order)
         count = min(array.shape[1], self._samples.shape[1], MOST_AT_ONCE)
@@ -146,12 +134,12 @@ class RxStreamer(Streamer):
             error = "none"
             if usable:
                 array[: len(self._channels), :count] = self._samples[:, :count]
-            metadata.time_spec = self._usrp.types.TimeSpec.from_ticks(self._next_tick, self._port.rate)
+            metadata.time_spec = self._usrp.types.TimeSpec.from_ticks(self._next_tick, self._air.rate)
             self._samples, self._next_tick = self._samples[:, count:], self._next_tick + count
         else:
             error, self._then = self._then, "timeout"
             if error == "timeout":
-                self._port.sleep(timeout)
+                self._air.sleep(timeout)
         metadata.error_code = getattr(self._usrp.types.RXMetadataErrorCode, error)
         metadata.out_of_sequence = error == "overflow"
         return count
@@ -159,8 +147,8 @@ class RxStreamer(Streamer):
     def _capture(self, tick: int, count: int) -> None:
         self._order, self._next_tick = None, tick + self._usrp.time.base
         front_end, gain_db = self._front_end("rx", tick, count)
-        _, heard = self._port.call("capture", tick=tick, count=count, gain_db=gain_db)
+        _, heard = self._air.call("capture", tick=tick, count=count, gain_db=gain_db)
         self._samples = heard.reshape(-1, count)[: len(self._channels)] * front_end.conj()
         self._samples[:, :TRANSIENT] = 0.5
-        if "overflow" in self._port.faults:
+        if "overflow" in self._air.faults:
             self._samples, self._then = self._samples[:, : count // 2], "overflow"

@@ -1,77 +1,34 @@
 """A USRP in software, with the calls of `uhd.usrp.MultiUSRP` and the habits of the real ones."""
 
-import math
-from dataclasses import dataclass
 from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 
 from otafl_hw.virtual_lab import types
-from otafl_hw.virtual_lab.models import MODELS
-from otafl_hw.virtual_lab.port import Port
-from otafl_hw.virtual_lab.streamers import Chain, RxStreamer, TxStreamer
+from otafl_hw.virtual_lab.board import CHANNELS, Board
+from otafl_hw.virtual_lab.connection import AirConnection
+from otafl_hw.virtual_lab.streamers import RxStreamer, TxStreamer
 from otafl_hw.virtual_lab.types import Range, SensorValue
 
 ALL = 2**64 - 1
-CHANNELS = 2
 REFERENCE_LOCK_S, LO_LOCK_S = 0.2, 0.01
 
 
-def virtual_uhd(uhd: Any, port: Port) -> Any:
+def virtual_uhd(uhd: Any, air: AirConnection) -> Any:
     """The module `uhd`, or its stand-in, with only the device and the read-only types replaced."""
     replaced = {"RXMetadata": types.RXMetadata, "TXAsyncMetadata": types.TXAsyncMetadata}
     return SimpleNamespace(
         __version__=getattr(uhd, "__version__", "unknown"),
         types=SimpleNamespace(**vars(uhd.types) | replaced),
         usrp=SimpleNamespace(
-            StreamArgs=uhd.usrp.StreamArgs, MultiUSRP=lambda args: VirtualUsrp(args, port, uhd.types)
+            StreamArgs=uhd.usrp.StreamArgs, MultiUSRP=lambda args: VirtualUsrp(args, air, uhd.types)
         ),
     )
 
 
-@dataclass
-class Timekeeper:
-    """Device time is the air's plus `base`. PPS edges come at the air's whole seconds."""
-
-    port: Port
-    base: int
-    source: str = "internal"
-    pending: tuple[int, int] | None = None
-    """An edge on the air's clock, and the base from then on."""
-    latched: int = 0
-    sets: int = 0
-
-    def edge(self, later: int = 0) -> int:
-        return round((math.floor(self.port.tick / self.port.rate) + later) * self.port.rate)
-
-    @property
-    def has_pps(self) -> bool:
-        return self.source == "internal" or "no-pps" not in self.port.faults
-
-    def now(self) -> int:
-        tick = self.port.look()
-        if self.pending and tick >= self.pending[0] and self.has_pps:
-            self.base, self.pending = self.pending[1], None
-        if self.has_pps:
-            self.latched = self.edge() + self.base + 10 * ("slip" in self.port.faults)
-        return tick + self.base
-
-    def lose(self) -> None:
-        self.base, self.pending = 12_345 - self.port.look(), None
-
-
-class VirtualUsrp:
-    def __init__(self, args: str, port: Port, uhd_types: Any) -> None:
-        facts = port.attach()
-        self.port, self.types, self.model = port, uhd_types, MODELS[facts["model"]]
-        self.air_carrier_hz: float = facts["carrier_hz"]
-        self.time = Timekeeper(port, 0)
-        self.time.lose()
-        self.chains = {
-            way: [Chain(self.air_carrier_hz / 2, antenna) for _ in range(CHANNELS)]
-            for way, antenna in (("tx", "TX/RX"), ("rx", "RX2"))
-        }
-        self._serial = f"virtual-{facts['name']}"
+class VirtualUsrp(Board):
+    def __init__(self, args: str, air: AirConnection, uhd_types: Any) -> None:
+        super().__init__(air, uhd_types)
         self._clock_source, self._locks_at = "internal", 0.0
         self._rates = {"tx": 1e6, "rx": 1e6}
         self._streams: dict[str, int] = {}
@@ -85,10 +42,10 @@ class VirtualUsrp:
 
     def set_clock_source(self, source: str, mboard: int = ALL) -> None:
         self.time.lose()
-        if self.model.master_clocks_hz and source != "internal" and "no-reference" in self.port.faults:
-            self.port.sleep(30)
+        if self.model.master_clocks_hz and source != "internal" and "no-reference" in self.air.faults:
+            self.air.sleep(30)
             raise RuntimeError(f"RuntimeError: Reference Clock PLL failed to lock to {source} source.")
-        self._clock_source, self._locks_at = source, self.port.now() + REFERENCE_LOCK_S
+        self._clock_source, self._locks_at = source, self.air.now() + REFERENCE_LOCK_S
 
     def set_time_source(self, source: str, mboard: int = ALL) -> None:
         self.time.lose()
@@ -98,30 +55,30 @@ class VirtualUsrp:
         return ["ref_locked", "gps_locked"]
 
     def get_mboard_sensor(self, name: str, mboard: int = 0) -> SensorValue:
-        self.port.look()
-        referenced = self._clock_source != "internal" and self.port.now() >= self._locks_at
+        self.air.look()
+        referenced = self._clock_source != "internal" and self.air.now() >= self._locks_at
         sensors = {
-            "ref_locked": referenced and "no-reference" not in self.port.faults,
-            "gps_locked": "no-gps" not in self.port.faults,
+            "ref_locked": referenced and "no-reference" not in self.air.faults,
+            "gps_locked": "no-gps" not in self.air.faults,
         }
         return SensorValue(sensors[name])
 
     def get_time_now(self, mboard: int = 0) -> Any:
-        return self.types.TimeSpec.from_ticks(self.time.now(), self.port.rate)
+        return self.types.TimeSpec.from_ticks(self.time.now(), self.air.rate)
 
     def get_time_last_pps(self, mboard: int = 0) -> Any:
         self.time.now()
-        return self.types.TimeSpec.from_ticks(self.time.latched, self.port.rate)
+        return self.types.TimeSpec.from_ticks(self.time.latched, self.air.rate)
 
     def set_time_now(self, time_spec: Any, mboard: int = ALL) -> None:
         self.time.sets += 1
-        self.time.base = time_spec.to_ticks(self.port.rate) - self.port.look()
+        self.time.base = time_spec.to_ticks(self.air.rate) - self.air.look()
 
     def set_time_next_pps(self, time_spec: Any, mboard: int = ALL) -> None:
         self.time.now()
         self.time.sets += 1
-        edge = self.time.edge(1 + ("second-off" in self.port.faults))
-        self.time.pending = edge, time_spec.to_ticks(self.port.rate) - edge
+        edge = self.time.edge(1 + ("second-off" in self.air.faults))
+        self.time.pending = edge, time_spec.to_ticks(self.air.rate) - edge
 
     def get_master_clock_rate(self, mboard: int = 0) -> float:
         return self._master_clock_hz or self._rates["rx"] * max(1, 30.72e6 // self._rates["rx"])
@@ -130,7 +87,7 @@ class VirtualUsrp:
         return CHANNELS
 
     def get_usrp_rx_info(self, chan: int = 0) -> dict[str, str]:
-        return {"mboard_id": self.model.name, "mboard_serial": self._serial}
+        return {"mboard_id": self.model.name, "mboard_serial": self.serial}
 
     def _open_stream(self, way: str, arguments: Any) -> list[int]:
         channels = list(arguments.channels) or [0]
@@ -166,8 +123,8 @@ class VirtualUsrp:
         reachable_hz = min(max(tune_request.target_freq, covered.low), covered.high)
         manual = tune_request.dsp_freq_policy.name == "manual"
         chain.mixer_hz = tune_request.dsp_freq if manual else reachable_hz - chain.lo_hz
-        self.port.call("retune")
-        chain.locks_at = self.port.now() + LO_LOCK_S
+        self.air.call("retune")
+        chain.locks_at = self.air.now() + LO_LOCK_S
 
     def _get_freq(self, way: str, chan: int = 0) -> float:
         return self.chains[way][chan].lo_hz + self.chains[way][chan].mixer_hz
@@ -193,7 +150,7 @@ class VirtualUsrp:
         return ["lo_locked"]
 
     def _get_sensor(self, way: str, name: str, chan: int = 0) -> SensorValue:
-        return SensorValue({"lo_locked": self.port.now() >= self.chains[way][chan].locks_at}[name])
+        return SensorValue({"lo_locked": self.air.now() >= self.chains[way][chan].locks_at}[name])
 
 
 for _way in ("tx", "rx"):

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from phy.settings import Direction
+
 
 def client_name(index: int) -> str:
     return f"ue{index}"
@@ -17,6 +19,27 @@ def client_name(index: int) -> str:
 
 def ap_name(index: int) -> str:
     return f"ap{index}"
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a radio is in the network. Its name is only a label."""
+
+    sends: Direction
+    index: int
+    """Among the clients, or among the APs."""
+    antennas: int
+
+    @property
+    def is_client(self) -> bool:
+        return self.sends == "uplink"
+
+
+def roles_of(clients: int, aps: int, antennas: int) -> dict[str, Role]:
+    """By radio name, APs first. antennas: at each AP."""
+    return {ap_name(index): Role("downlink", index, antennas) for index in range(aps)} | {
+        client_name(index): Role("uplink", index, 1) for index in range(clients)
+    }
 
 
 @dataclass(frozen=True)

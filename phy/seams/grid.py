@@ -24,13 +24,17 @@ class Arrival:
     channel: np.ndarray | None = None
     """The truth, [symbols or 1, tones, outputs, inputs], from a simulator of resource grids."""
     overhead_symbols: float = 0.0
-    """What the carrier added: preamble and beacons."""
+    """What the grid channel added: preamble and beacons."""
     overhead_energy: float = 0.0
     record: dict[str, Any] | None = None
     """JSON-ready: all that is needed to demodulate a recording of it again."""
 
 
 class GridChannel(Protocol):
+    @property
+    def preamble_symbols(self) -> int:
+        """The symbols that it adds to each frame."""
+
     def start_round(self, index: int) -> None: ...
 
     def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, coherent: bool) -> Arrival:
@@ -43,7 +47,7 @@ class GridChannel(Protocol):
 
 @runtime_checkable
 class Radios(Protocol):
-    """A carrier whose radios have oscillators of their own."""
+    """A grid channel whose radios have oscillators of their own."""
 
     @property
     def drifts(self) -> bool: ...

@@ -16,7 +16,7 @@ from sim_backend.limits import timing_span
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
 from sim_backend.waveform import filters, kernels
-from sim_backend.waveform.radio import Port, Radio
+from sim_backend.waveform.radio import Port, Transceiver
 
 HEADROOM_DB = 18
 """For peaks and fading, above the power of all transmitters adding in phase."""
@@ -35,8 +35,10 @@ class Truth(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Burst:
-    sender: Radio
+class Wave:
+    """A burst as it leaves the antennas."""
+
+    sender: Transceiver
     tick: int
     field: np.ndarray
     """[antennas, 2, samples]: I and Q in sqrt(mW)."""
@@ -52,7 +54,7 @@ class Medium:
     def __init__(
         self, scene: Scene, impairments: Impairments, clock: Clock, model: ChannelModel | None = None
     ) -> None:
-        self._scene, self._impairments = scene, impairments
+        self.scene, self._impairments = scene, impairments
         self.propagation = Propagation(scene, model, timing_span(impairments, clock, scene.ofdm))
         self._latency = impairments.latency_samples if impairments.enabled else 0
         self._width = filters.half_width(scene.ofdm)
@@ -61,7 +63,9 @@ class Medium:
         self._aps = {ap_name(n): slice(n, n + 1) for n in range(scene.network.aps)}
         self.ports = {name: self._port(name) for name in (*self._clients, *self._aps)}
         self.levels = {name: port.levels for name, port in self.ports.items()}
-        self._radios = {name: Radio(port, scene, impairments, clock) for name, port in self.ports.items()}
+        self._radios = {
+            name: Transceiver(port, scene, impairments, clock) for name, port in self.ports.items()
+        }
         self.reset(0)
         self._compile()
 
@@ -69,7 +73,7 @@ class Medium:
         """Begin round `index` at `tick`, with empty air and with oscillators and noise of its own."""
         for radio in self._radios.values():
             radio.power_on(index)
-        self._bursts: dict[Direction, list[Burst]] = {"uplink": [], "downlink": []}
+        self._bursts: dict[Direction, list[Wave]] = {"uplink": [], "downlink": []}
         self._latest = tick
         self.start_round(index)
 
@@ -87,7 +91,7 @@ class Medium:
         if not np.isfinite(samples.view(np.float32)).all():
             raise InputError(f"{name} was given NaN or infinite samples")
         if samples.size:
-            burst = Burst(radio, tick, radio.transmit(tick, samples, float(gain_db)))
+            burst = Wave(radio, tick, radio.transmit(tick, samples, float(gain_db)))
             self._bursts["uplink" if name in self._clients else "downlink"].append(burst)
         self._latest = max(self._latest, tick + samples.shape[1])
 
@@ -117,13 +121,15 @@ class Medium:
         reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
         return Truth(reference.late(tick), reference.frequency_hz(tick))
 
-    def _add(self, field: np.ndarray, burst: Burst, receiver: Radio, tick: int, direction: Direction) -> None:
+    def _add(
+        self, field: np.ndarray, burst: Wave, receiver: Transceiver, tick: int, direction: Direction
+    ) -> None:
         """field[n] += sum over paths of gain(t) x(n - delay(n)), where x is the burst as a waveform."""
         names = burst.sender.port.name, receiver.port.name
         client, ap = names if direction == "uplink" else names[::-1]
         link, paths = (self._clients[client], self._aps[ap]), self.propagation.paths(direction)
         rate_hz, sender, listener = (
-            self._scene.ofdm.sample_rate_hz,
+            self.scene.ofdm.sample_rate_hz,
             burst.sender.reference,
             receiver.reference,
         )
@@ -138,7 +144,7 @@ class Medium:
             field.shape[2], math.ceil((start + self._width + max(listed) + burst.field.shape[2]) / (1 - slip))
         )
         # Paths at whole samples share one real interpolator, which is cheaper than a pulse in every tap.
-        shared = self._scene.channel.shortcuts and all(delay.is_integer() for delay in listed)
+        shared = self.scene.channel.shortcuts and all(delay.is_integer() for delay in listed)
 
         turn_rad = np.pi * abs(slip) + 2 * np.pi * paths.max_doppler_hz / rate_hz
         block = max(1, int(min(BLOCK_TICKS, TURN_PER_BLOCK_RAD / turn_rad))) if turn_rad else BLOCK_TICKS
@@ -155,7 +161,7 @@ class Medium:
             else:
                 pulses, (taps, lag) = NO_SHIFT, kernels.taps_of(gains, delays, moves, self._pulse)
             taps = taps.reshape(len(taps), len(field), len(burst.field), -1)
-            if self._scene.channel.shortcuts:
+            if self.scene.channel.shortcuts:
                 kernels.convolve(field, first, count, burst.field, first - lag, pulses, taps, block)
             else:
                 filters.with_sionna(field, first, count, burst.field, first - lag, taps, block)
@@ -166,11 +172,11 @@ class Medium:
         delay_s = self.propagation.paths("uplink").delays_of().flat[0]
         late = self.truth(client).timing_samples - self.truth(ap).timing_samples + self._latency
         self.emit(client, 0, np.zeros((1, 1)))
-        self.capture(ap, round(late + delay_s * self._scene.ofdm.sample_rate_hz), 1)
+        self.capture(ap, round(late + delay_s * self.scene.ofdm.sample_rate_hz), 1)
         self.reset(0)
 
     def _port(self, name: str) -> Port:
-        scene, impairments = self._scene, self._impairments
+        scene, impairments = self.scene, self._impairments
         direction: Direction = "downlink" if name in self._clients else "uplink"
         noise_mw = self.propagation.noise_mw(direction)
         if name in impairments.noise_dbm:
@@ -191,8 +197,8 @@ class Medium:
 
     def _loudest_dbm(self, direction: Direction) -> float:
         """A sender's mean power. The headroom covers pilots that are 3 dB up."""
-        uplink = self._scene.uplink
+        uplink = self.scene.uplink
         if direction == "uplink" and (uplink.alpha is not None or uplink.pilot_power_dbm is not None):
-            return self._impairments.full_scale_dbm - self._scene.ofdm.backoff_db
-        link = uplink if direction == "uplink" else self._scene.downlink
+            return self._impairments.full_scale_dbm - self.scene.ofdm.backoff_db
+        link = uplink if direction == "uplink" else self.scene.downlink
         return link.power_dbm + max(0, link.pilot_boost_db - 3)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from otafl_hw.hardware.backend import open_air
+from otafl_hw.backends import open_ready_lab
 from tests.hardware.labs import Bench, flat
 
 
@@ -34,5 +34,5 @@ def bench(make_bench):
 
 @pytest.fixture(scope="module")
 def lab():
-    with closing(open_air(flat())) as lab:
+    with closing(open_ready_lab(flat())) as lab:
         yield lab

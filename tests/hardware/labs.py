@@ -8,16 +8,17 @@ import time
 import numpy as np
 import psutil
 
+from otafl_hw.backends import scene_of
 from otafl_hw.config.load import load_config
 from otafl_hw.hardware import wire
-from otafl_hw.hardware.node.devices import Devices
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import Service
 from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.virtual_lab.air import SharedAir
+from otafl_hw.virtual_lab.libraries import libraries_for
 from phy.seams.air import Emission, Window
 from phy.streams import stream
-from sim_backend.scene import Scene
 from sim_backend.waveform.medium import Medium
 
 RATE = 1_000_000
@@ -38,8 +39,7 @@ def flat(overrides=()):
 
 
 def medium_of(config):
-    scene = Scene(config.seed, config.network, config.channel, config.ofdm, config.uplink, config.downlink)
-    return Medium(scene, config.impairments, config.clock)
+    return Medium(scene_of(config), config.impairments, config.clock)
 
 
 def burst(count=2000, antennas=1, key=0):
@@ -84,7 +84,7 @@ def node_processes(parent=None):
     found = []
     for child in psutil.Process(parent).children(recursive=True):
         try:
-            found += [child] * ("otafl_hw.hardware.node" in child.cmdline())
+            found += [child] * ("otafl_hw.virtual_lab" in child.cmdline())
         except psutil.Error:
             continue
     return found
@@ -95,11 +95,14 @@ class Bench:
 
     def __init__(self, folder, name="ue0", overrides=(), device="", **limits):
         config = flat(overrides)
-        self.air = SharedAir(config, medium_of(config), folder / "air")
+        self.medium, self.emitted = medium_of(config), []
+        emit = self.medium.emit
+        self.medium.emit = lambda *order: self.emitted.append(order) or emit(*order)
+        self.air = SharedAir(LabSettings.of(config), self.medium, folder / "air")
         limits = {"bands_hz": [[902e6, 928e6]], "max_tx_gain_db": 50.2, "lease_s": 600} | limits
         self.file = NodeFile(virtual={"air": folder / "air", "name": name}, device=device, limits=limits)
         self.stream = io.StringIO()
-        self.service = Service(self.file, Guard(self.file.limits, self.stream), Devices(self.file))
+        self.service = Service(self.file, Guard(self.file.limits, self.stream), libraries_for(self.file))
         self.ids, self.session = itertools.count(1), ""
 
     def frames(self, command, samples=None):
@@ -131,7 +134,7 @@ class Bench:
     def load(self, samples=None, lead=50_000):
         samples = burst() if samples is None else samples
         tick = self.ask(wire.Status()).now + lead
-        return self.ask(wire.Load(way="tx", tick=tick, count=samples.shape[1]), samples)
+        return self.ask(wire.LoadOrder(way="tx", tick=tick, count=samples.shape[1]), samples)
 
     def send(self, samples=None, lead=50_000):
         """The kind of fault, or None."""

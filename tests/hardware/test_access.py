@@ -13,9 +13,9 @@ import pytest
 import zmq
 
 from otafl_hw import InputError, LinkError, load_config
+from otafl_hw.backends import open_ready_lab
 from otafl_hw.config.load import dump_config
 from otafl_hw.hardware import wire
-from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.keys import key_pair, make_keys, public_key
 from otafl_hw.hardware.node.settings import read_node_file
 from otafl_hw.storage.reading import write_yaml
@@ -99,6 +99,14 @@ def test_the_templates_are_valid_and_cannot_transmit_as_shipped():
     assert files and not any(file.limits.bands_hz for file in files)
 
 
+def test_the_node_imports_no_virtual_device_and_nothing_heavy():
+    program = "import sys, otafl_hw.hardware.node.server; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert not {"otafl_hw.virtual_lab", "otafl_hw.config", "torch", "scipy"} & set(loaded.split())
+
+
 def test_a_node_answers_garbage_on_its_socket_and_keeps_its_address(folder):
     address = f"ipc://{folder}/ue0"
     path = node_file(folder, "ue0", listen=address)
@@ -135,9 +143,9 @@ def test_curve_admits_only_listed_controllers(folder):
             ),
         ):
             with pytest.raises(LinkError, match=words):
-                open_air(load_config(config, overrides | {"usrp.timeout_s": 0.5}))
+                open_ready_lab(load_config(config, overrides | {"usrp.timeout_s": 0.5}))
         assert (folder / "ue0.emissions.jsonl").read_text() == ""
-        air = open_air(config)
+        air = open_ready_lab(config)
         stack.callback(air.close)
         assert send(air)[1] == {}
 

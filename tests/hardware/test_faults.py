@@ -13,13 +13,13 @@ import torch
 
 import otafl_hw as ota
 from benchmarks.soak import FAULTS, soak
+from otafl_hw.backends import open_ready_lab
 from otafl_hw.config.load import dump_config
-from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.control import controller
 from otafl_hw.measure import probe_updates
-from otafl_hw.virtual_lab.rig import Mishap, Rig
 from phy.streams import stream
 from tests.hardware.labs import burst, bursts_in, fit, flat, kinds, send, small, until
+from tests.hardware.rig import Mishap, Rig
 
 UPDATES = probe_updates(stream(0, "faults"), 2, 2000)
 
@@ -52,15 +52,15 @@ def test_a_lost_late_or_repeated_message_costs_nothing_and_sends_no_burst_twice(
         for op in ("load", "fire")
         for reply in (False, True)
     ]
-    with closing(open_air(rig.config)) as lab:
-        before = len(bursts_in(rig.nodes.log("ue0")))
+    with closing(open_ready_lab(rig.config)) as lab:
+        before = len(bursts_in(rig.log("ue0")))
         for mishap in mishaps:
             rig.relays["ue0"].mishaps.append(mishap)
             rig.relays["ap0"].mishaps.append(mishap)
             captures, faults = send(lab)
             assert not faults and fit(captures["ap0"], burst())[1] < 1e-4
             assert not rig.relays["ue0"].mishaps
-    assert len(bursts_in(rig.nodes.log("ue0"))) - before == len(mishaps)
+    assert len(bursts_in(rig.log("ue0"))) - before == len(mishaps)
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "cut"])
@@ -80,7 +80,7 @@ def test_the_round_goes_on_without_a_client_which_then_rejoins(rig, fault):
     link, lab = link_on(rig, **{"faults.on_missing": "proceed"})
     with link:
         link.start_round(1)
-        before = len(bursts_in(nodes.log("ue1")))
+        before = len(bursts_in(rig.log("ue1")))
         strike()
         try:
             lab._usrp = lab.impatient
@@ -89,7 +89,7 @@ def test_the_round_goes_on_without_a_client_which_then_rejoins(rig, fault):
             lab._usrp = lab.patient
             heal()
         assert is_mean_of(result, [0]) and "ue1" in json.dumps(result.metrics["notes"])
-        assert len(bursts_in(nodes.log("ue1"))) == before
+        assert len(bursts_in(rig.log("ue1"))) == before
         assert is_mean_of(link.aggregate(UPDATES), [0, 1])
 
 
@@ -117,7 +117,7 @@ def test_interference_is_never_accepted_and_too_few_radios_stop_the_link(rig):
 
 
 def test_a_node_that_is_slow_to_load_is_left_out_and_the_others_go_on_time(rig, monkeypatch):
-    with closing(open_air(ota.load_config(rig.config, {"usrp.lead_time_s": 1}))) as lab:
+    with closing(open_ready_lab(ota.load_config(rig.config, {"usrp.lead_time_s": 1}))) as lab:
         monkeypatch.setattr(lab.air, "patience", lambda seconds: 2.0)
         rig.relays["ue1"].mishaps.extend([Mishap("lose", "load")] * 10)
         captures, faults = send(lab, ["ue0", "ue1"])
@@ -127,7 +127,7 @@ def test_a_node_that_is_slow_to_load_is_left_out_and_the_others_go_on_time(rig, 
 
 def test_the_wait_for_loads_ends_before_the_burst_however_long_it_took_to_build(rig, monkeypatch):
     waits_s, gather = [], controller.gather
-    with closing(open_air(rig.config)) as lab:
+    with closing(open_ready_lab(rig.config)) as lab:
         monkeypatch.setattr(lab.air, "patience", lambda seconds: seconds)
         monkeypatch.setattr(controller, "gather", lambda calls, s: waits_s.append(s) or gather(calls, 30))
         assert not send(lab, delay=-40_000)[1]
@@ -135,10 +135,10 @@ def test_the_wait_for_loads_ends_before_the_burst_however_long_it_took_to_build(
 
 
 def test_a_controller_closes_though_a_node_is_frozen(rig):
-    lab = open_air(rig.config)
+    lab = open_ready_lab(rig.config)
     rig.nodes.processes["ue0"].send_signal(signal.SIGSTOP)
     lab.close()
-    assert rig.nodes.log("ap0")[-1]["reason"] == "the controller let go"
+    assert rig.log("ap0")[-1]["reason"] == "the controller let go"
     rig.nodes.stop("ue0")
     rig.nodes.start("ue0")
 
@@ -146,7 +146,7 @@ def test_a_controller_closes_though_a_node_is_frozen(rig):
 def test_virtual_nodes_cannot_pass_for_real_ones(rig):
     gains = {f"radios.{name}.{way}_gain_db": 0 for name in rig.relays for way in ("tx", "rx")}
     with pytest.raises(ota.LinkError, match=r"its radio is virtual, but usrp\.virtual is false"):
-        open_air(ota.load_config(rig.config, gains | {"usrp.virtual": False}))
+        open_ready_lab(ota.load_config(rig.config, gains | {"usrp.virtual": False}))
 
 
 def test_leases_outlast_training_and_lapse_when_the_controller_is_killed(tmp_path):
@@ -154,7 +154,7 @@ def test_leases_outlast_training_and_lapse_when_the_controller_is_killed(tmp_pat
     lease_s = 3
     training = {"rounds": 12, "local_steps": 1}
     with Rig(small({"training": training}), lease_s=lease_s, max_ahead_s=1) as rig:
-        with closing(open_air(rig.config)) as lab:
+        with closing(open_ready_lab(rig.config)) as lab:
             time.sleep(lease_s + 0.5)
             assert not send(lab)[1]
         (tmp_path / "lab.yaml").write_text(dump_config(rig.config))
@@ -167,8 +167,8 @@ def test_leases_outlast_training_and_lapse_when_the_controller_is_killed(tmp_pat
                 process.kill()
         killed_at = time.time()
         for name in rig.relays:
-            until(lambda name=name: rig.nodes.log(name)[-1]["event"] == "disarmed")
-            disarmed_at = datetime.fromisoformat(rig.nodes.log(name)[-1]["time"]).timestamp()
+            until(lambda name=name: rig.log(name)[-1]["event"] == "disarmed")
+            disarmed_at = datetime.fromisoformat(rig.log(name)[-1]["time"]).timestamp()
             assert disarmed_at - killed_at < lease_s + 2  # for a busy host to wake the node
         run = ota.run(ota.load_config(tmp_path / "lab.yaml"), out=tmp_path / "run", resume=True)
         assert [row["round"] for row in run.metrics] == list(range(1, 13))

@@ -11,15 +11,15 @@ import psutil
 import pytest
 
 from otafl_hw import InputError, LinkError, load_config, measure_link, open_link, run
+from otafl_hw.backends import modem_over, open_ready_lab
 from otafl_hw.conformance import check_link
-from otafl_hw.hardware.backend import open_air
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.wire import Reply
-from otafl_hw.links import make_scheme, modem_over
+from otafl_hw.links import make_scheme
 from otafl_hw.measure import run_trials, summarise
 from phy.link.rounds import Link, LinkSettings
 from phy.units import to_db
-from tests.hardware.labs import RATE, burst, fit, flat, medium_of, node_processes, send, small, until
+from tests.hardware.labs import RATE, burst, fit, flat, node_processes, send, small, until
 
 
 def test_one_message_names_every_radio_at_fault_and_nothing_is_left():
@@ -27,7 +27,7 @@ def test_one_message_names_every_radio_at_fault_and_nothing_is_left():
     planted = {"ap0": ["no-pps"], "ue0": ["no-reference"], "ue1": ["second-off"], "ue2": ["no-gps"]}
     config = small({"network.clients": 4, "clock": "gpsdo", "usrp.virtual_faults": planted})
     with pytest.raises(LinkError) as caught:
-        open_air(config)
+        open_ready_lab(config)
     title, *lines = str(caught.value).splitlines()
     assert title == "4 of 5 radios are not ready"
     for line, name, words in zip(lines, planted, ["no PPS", "10 MHz", "-1 s off", "GPS"], strict=True):
@@ -46,7 +46,7 @@ def test_real_radios_that_do_not_answer_are_named_and_never_simulated(folder):
 
 def test_a_missing_driver_is_named():
     with pytest.raises(LinkError, match=r"1 of 2 radios(?s:.*)ue0 .*cannot import gnuradio"):
-        open_air(small({"network.clients": 1, "radios.ue0.driver": "gnuradio"}))
+        open_ready_lab(small({"network.clients": 1, "radios.ue0.driver": "gnuradio"}))
 
 
 @pytest.mark.parametrize(
@@ -68,15 +68,25 @@ def test_a_lab_that_cannot_work_is_a_config_error(overrides, words):
 
 def test_the_phase_does_not_depend_on_when_a_burst_starts():
     """An X310's synthesiser misses the carrier by up to 1.5 kHz."""
-    with closing(open_air(flat({"usrp.virtual_model": "x310", "network.clients": 1}))) as lab:
+    with closing(open_ready_lab(flat({"usrp.virtual_model": "x310", "network.clients": 1}))) as lab:
         first = fit(send(lab)[0]["ap0"], burst())[0]
         shifted = np.pad(burst(), ((0, 0), (200, 0)))
         second = fit(send(lab, samples=shifted, delay=777)[0]["ap0"], shifted)[0]
         assert second == pytest.approx(first, rel=0.01)
 
 
+def test_a_dead_antenna_hears_only_noise_and_sends_nothing():
+    with closing(
+        open_ready_lab(flat({"network.clients": 1, "usrp.virtual_faults.ap0": ["dead-antenna"]}))
+    ) as lab:
+        capture = send(lab)[0]["ap0"]
+        assert fit(capture[:1], burst())[1] < 1e-4 < 0.99 < fit(capture[1:], burst())[1]
+        samples = burst(antennas=2)
+        assert fit(send(lab, ["ap0"], ["ue0"], samples)[0]["ue0"], samples)[1] < 1e-4
+
+
 def test_a_restart_changes_the_phase_and_is_reported():
-    with closing(open_air(small({"network.clients": 1, "channel.static": True}))) as lab:
+    with closing(open_ready_lab(small({"network.clients": 1, "channel.static": True}))) as lab:
         assert lab.start_round(1) == {"ap0", "ue0"} and lab.start_round(1) == set()
         before = send(lab)[0]["ap0"]
         lab.join(["ue0"])
@@ -86,7 +96,7 @@ def test_a_restart_changes_the_phase_and_is_reported():
 
 def test_results_do_not_depend_on_the_hosts_load():
     def captures(hold_up):
-        with closing(open_air(small())) as lab:
+        with closing(open_ready_lab(small())) as lab:
             lab.start_round(1)
             if hold_up:
                 process = lab.nodes.processes["ue1"]
@@ -123,15 +133,17 @@ def test_a_network_too_slow_to_set_a_free_clock_is_named():
     assert wired.offset == pytest.approx(6 * RATE, abs=1) and "10.0 ms" in wireless.fault.message
 
 
+BENCH = load_config("virtual-lab", {"usrp.timeout_s": 30})
+
+
 @pytest.fixture(scope="module")
 def bench():
-    with closing(open_air(load_config("virtual-lab", {"usrp.timeout_s": 30}))) as lab:
+    with closing(open_ready_lab(BENCH)) as lab:
         yield lab
 
 
-def link_over(lab, scheme):
-
-    config = load_config(lab.config, {"uplink.scheme": scheme})
+def link_over(lab, scheme, config=BENCH):
+    config = load_config(config, {"uplink.scheme": scheme})
     settings = LinkSettings(config.seed, config.uplink, config.downlink, config.beams, config.faults)
     return Link(modem_over(lab, config), make_scheme("uplink", scheme, {}), settings, {})
 
@@ -144,7 +156,7 @@ def test_the_virtual_lab_conforms(bench, scheme):
 def test_the_virtual_lab_is_within_a_decibel_of_the_waveform_backend(bench):
     """Both draw the same channels, so only noise and oscillators differ."""
     lab = summarise(run_trials(link_over(bench, "aligned"), 12, 13_610))
-    simulated = measure_link(load_config(bench.config, {"backend": "sionna-waveform"}), 12, size=13_610)
+    simulated = measure_link(load_config(BENCH, {"backend": "sionna-waveform"}), 12, size=13_610)
     for key in ("uplink_nmse_db", "downlink_nmse_db"):
         assert lab[key] == pytest.approx(simulated[key], abs=1)
     assert bench.describe()["virtual"] is True
@@ -177,8 +189,6 @@ def test_the_virtual_lab_trains_to_within_a_point_of_ideal_and_says_what_it_is(
 def test_offsets_between_radios_and_between_chains_are_absorbed():
     """Radios 100 ns apart and chains 200 ns apart, as labs report them, cost under 1 dB."""
     config = small({"downlink.scheme": "ideal", "impairments.timing_offset_samples": 0})
-    medium = medium_of(config)
-    capture, emit = medium.capture, medium.emit
 
     def delayed(samples, delays_s):
         ramp = np.exp(-2j * np.pi * np.outer(delays_s, np.fft.fftfreq(samples.shape[1], 1 / RATE)))
@@ -189,7 +199,9 @@ def test_offsets_between_radios_and_between_chains_are_absorbed():
             np.mean([10 ** (0.1 * x) for x in summarise(run_trials(link, 6, 8000))["trial_nmse_db"]])
         )
 
-    with link_over(open_air(config, medium), "aligned") as link:
+    lab = open_ready_lab(config)
+    medium, capture, emit = lab.medium, lab.medium.capture, lab.medium.emit
+    with link_over(lab, "aligned", config) as link:
         plain = error_db()
         medium.capture = lambda *order: delayed(capture(*order), [0, 200e-9])
         medium.emit = lambda name, tick, x, gain: emit(
@@ -198,12 +210,19 @@ def test_offsets_between_radios_and_between_chains_are_absorbed():
         assert error_db() == pytest.approx(plain, abs=1)
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 HOLD_A_LAB = """
 import time
 from contextlib import closing
-from otafl_hw.hardware.backend import open_air
+from otafl_hw.backends import open_ready_lab
 from tests.hardware.labs import send, small
-with closing(open_air(small({"network.clients": 1}))) as lab:
+with closing(open_ready_lab(small({"network.clients": 1}))) as lab:
     print(lab.nodes.folder, flush=True)
     while True:
         send(lab)
@@ -211,20 +230,27 @@ with closing(open_air(small({"network.clients": 1}))) as lab:
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_no_node_outlives_its_lab(folder, monkeypatch, request, ending):
+def test_no_node_outlives_its_lab_though_it_is_frozen(folder, monkeypatch, request, ending):
     monkeypatch.setenv("TMPDIR", str(folder))
+    # The controller ignores SIGHUP, as under nohup, so that the kernel's own hang-up ends no node.
     command = [
         sys.executable,
         "-c",
-        f"import signal; signal.signal(2, signal.default_int_handler){HOLD_A_LAB}",
+        f"import signal; signal.signal(2, signal.default_int_handler); signal.signal(1, signal.SIG_IGN){HOLD_A_LAB}",
     ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, cwd=request.config.rootpath, text=True, **pipes) as controller:
         try:
             assert controller.stdout.readline().startswith(str(folder))
-            nodes = node_processes(controller.pid)
+            nodes, helpers = node_processes(controller.pid), psutil.Process(controller.pid).children()
+            nodes[0].suspend()
+            until(lambda: nodes[0].status() == psutil.STATUS_STOPPED)
         finally:
             controller.send_signal(ending)
     assert len(nodes) == 2
-    until(lambda: not any(node.is_running() and node.status() != psutil.STATUS_ZOMBIE for node in nodes))
+    try:
+        until(lambda: not any(map(is_alive, helpers)))
+    finally:
+        for node in filter(is_alive, nodes):
+            node.kill()
     assert ending == signal.SIGKILL or not list(folder.glob("otafl-*"))

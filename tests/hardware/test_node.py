@@ -1,5 +1,6 @@
 """A transmitter is safe whatever it is told."""
 
+import io
 import json
 import time
 
@@ -11,6 +12,9 @@ from hypothesis import strategies as st
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node import service
 from otafl_hw.hardware.node.driver import import_library
+from otafl_hw.hardware.node.limits import Guard
+from otafl_hw.hardware.node.settings import Limits
+from otafl_hw.hardware.node.uhd_driver import UhdDriver
 from tests.hardware.labs import RATE, burst, bursts_in
 
 shares_a_node = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=100)
@@ -32,6 +36,7 @@ def test_a_burst_is_logged_with_what_the_device_gave(make_bench):
     [
         ({"carrier_hz": 2.4e9}, "limit", "bands_hz"),
         ({"carrier_hz": 927.9e6}, "limit", "bands_hz"),
+        ({"carrier_hz": 902.4e6}, "limit", "bands_hz"),
         ({"sample_rate_hz": 30e6}, "limit", "bands_hz"),
         ({"tx_gain_db": 60}, "limit", "max_tx_gain_db"),
         ({"tx_gain_db": 50.2}, "limit", "50.25 dB"),
@@ -99,6 +104,67 @@ def test_burst_length_and_duty_cycle_hold_across_leases_and_time_settings(make_b
     assert bench.send(burst(40_000)) is None
 
 
+def test_the_duty_cycle_counts_a_burst_until_it_leaves_the_window():
+    guard = Guard(Limits(max_burst_s=1, max_duty_cycle=0.2, duty_window_s=10), io.StringIO())
+    guard.book(0, 1)
+    guard.book(8, 0.5)
+    guard.check_airtime(9, 0.5)
+    with pytest.raises(wire.RadioError, match="max_duty_cycle"):
+        guard.check_airtime(9, 0.6)
+    guard.check_airtime(10, 1)
+
+
+def test_a_burst_must_end_within_the_horizon(bench):
+    assert bench.send(burst(40_000), lead=2 * RATE - 20_000) == "too_far"
+    assert bench.send(burst(40_000), lead=2 * RATE - 50_000) is None
+
+
+def test_a_refused_load_leaves_no_earlier_one_waiting(bench):
+    bench.load()
+    earlier = bench.last_id
+    assert bench.load(lead=-1).fault.kind == "late"
+    assert bench.ask(wire.Fire(load=earlier)).fault.kind == "stale" and not bursts_in(bench.log)
+
+
+@pytest.mark.parametrize("lost_before", ["load", "fire"])
+def test_a_radio_that_lost_its_lock_sends_nothing(bench, lost_before):
+    faults = bench.air.faults["ue0"]
+    if lost_before == "load":
+        faults.add("no-reference")
+    fault = bench.ask(wire.LoadOrder(way="tx", tick=50_000, count=2000), burst()).fault
+    if lost_before == "fire":
+        faults.add("no-reference")
+        fault = bench.ask(wire.Fire(load=bench.last_id)).fault
+    assert fault.kind == "unlocked" and not bench.emitted and not bursts_in(bench.log)
+
+
+@pytest.mark.parametrize(("way", "call"), [("tx", "emit"), ("rx", "capture")])
+def test_a_lock_that_is_lost_in_mid_burst_spoils_it(bench, way, call):
+    carry_out = getattr(bench.medium, call)
+    setattr(
+        bench.medium, call, lambda *order: bench.air.faults["ue0"].add("no-reference") or carry_out(*order)
+    )
+    bench.ask(wire.LoadOrder(way=way, tick=50_000, count=2000), burst() if way == "tx" else None)
+    assert bench.ask(wire.Fire(load=bench.last_id)).fault.kind == "unlocked"
+
+
+def test_turning_a_full_scale_burst_keeps_it_within_full_scale(make_bench, monkeypatch):
+    """An X310's synthesiser misses the carrier, and the node turns the samples by the difference."""
+    bench, sent = make_bench(overrides={"usrp.virtual_model": "x310"}).arm(tx_gain_db=5), []
+    monkeypatch.setattr(UhdDriver, "send", lambda self, tick, samples, wait_s: sent.append(samples))
+    assert bench.send(np.full((1, 5000), 0.9 + 0.9j)) is None
+    assert abs(sent[0].view(np.float32)).max() == 1
+
+
+def test_one_antenna_that_clips_spoils_the_capture(make_bench):
+    bench = make_bench("ap0").arm(antennas=2)
+    heard = np.zeros((2, 2200), np.complex64)
+    heard[1, 1000:1030] = 1
+    bench.medium.capture = lambda *order: heard
+    bench.ask(wire.LoadOrder(way="rx", tick=50_000, count=2000))
+    assert bench.ask(wire.Fire(load=bench.last_id)).fault.kind == "clipping"
+
+
 def test_what_cannot_be_logged_is_not_sent(bench, monkeypatch):
     def full(text):
         raise OSError(28, "No space left on device")
@@ -114,7 +180,7 @@ def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, order):
     now, before = bench.ask(wire.Status()).now, len(bursts_in(bench.log))
     messages = []
     for lead in (50_000, 100_000):
-        messages.append(bench.frames(wire.Load(way="tx", tick=now + lead, count=200), burst(200)))
+        messages.append(bench.frames(wire.LoadOrder(way="tx", tick=now + lead, count=200), burst(200)))
         load = bench.last_id
         messages += [bench.frames(wire.Fire(load=load)), bench.frames(wire.Fire(load=load))]
     for place in order:
@@ -216,8 +282,8 @@ def test_any_bytes_get_an_error_and_the_node_goes_on(bench, frames):
 @given(data=st.data(), value=json_values, payload=st.binary(max_size=24))
 def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, data, value, payload):
     commands = [
-        wire.Load(way="rx", tick=50_000, count=100),
-        wire.Load(way="tx", tick=50_000, count=2),
+        wire.LoadOrder(way="rx", tick=50_000, count=100),
+        wire.LoadOrder(way="tx", tick=50_000, count=2),
         wire.Fire(load=0),
         wire.SetTime(tick=0, at_pps=True),
     ]
@@ -246,7 +312,7 @@ def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
 
 @given(tick=st.integers(-(2**62) + 1, 2**62 - 1), count=st.integers(1, 50), seed=st.integers(0, 9))
 def test_ticks_and_samples_cross_the_wire_exactly(tick, count, seed):
-    request = wire.Request(id=1, command=wire.Load(way="tx", tick=tick, count=count))
+    request = wire.Request(id=1, command=wire.LoadOrder(way="tx", tick=tick, count=count))
     samples = burst(2 * count + 8, 2, seed)[:, ::2]
     received, flat = wire.decode(wire.Request, wire.encode(request, samples))
     assert received == request and np.array_equal(flat.reshape(2, -1), samples)

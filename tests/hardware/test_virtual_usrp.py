@@ -5,16 +5,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.virtual_lab import types
 from otafl_hw.virtual_lab.air import SharedAir
-from otafl_hw.virtual_lab.port import Port
+from otafl_hw.virtual_lab.connection import AirConnection
 from otafl_hw.virtual_lab.usrp import VirtualUsrp
 from tests.hardware.labs import CARRIER, MARGIN, RATE, burst, fit, flat, medium_of
 
 
-class Radio:
+class Device:
     def __init__(self, path, name, channels):
-        self.usrp = usrp = VirtualUsrp("", Port(path, name), types.UHD.types)
+        self.usrp = usrp = VirtualUsrp("", AirConnection(path, name), types.UHD.types)
         self.arguments = types.StreamArgs("fc32", "sc16")
         self.arguments.channels = list(range(channels))
         self.rx, self.tx = usrp.get_rx_stream(self.arguments), usrp.get_tx_stream(self.arguments)
@@ -48,13 +49,13 @@ class Radio:
 @pytest.fixture
 def radios(folder, request):
     config = flat(getattr(request, "param", {}))
-    with closing(SharedAir(config, medium_of(config), folder / "air")):
-        yield Radio(folder / "air", "ue0", 1), Radio(folder / "air", "ap0", 2)
+    with closing(SharedAir(LabSettings.of(config), medium_of(config), folder / "air")):
+        yield Device(folder / "air", "ue0", 1), Device(folder / "air", "ap0", 2)
 
 
 def test_a_late_burst_is_dropped_while_send_succeeds(radios):
     client, ap = radios
-    client.usrp.port.sleep(0.02)
+    client.usrp.air.sleep(0.02)
     assert client.send(burst(), 10_000) == 2000
     assert client.events()[0] == "time_error"
     assert fit(ap.receive(10_000), burst())[1] > 0.9
@@ -62,7 +63,7 @@ def test_a_late_burst_is_dropped_while_send_succeeds(radios):
 
 def test_without_has_time_spec_a_burst_goes_at_once(radios):
     client, ap = radios
-    client.usrp.port.sleep(0.001)
+    client.usrp.air.sleep(0.001)
     client.send(burst(), 50_000, timed=False)
     assert fit(ap.receive(1000), burst())[1] < 0.05
 
@@ -107,7 +108,7 @@ def test_a_second_streamer_or_time_setting_breaks_it(radios):
 
 def test_a_b210_refuses_two_receivers_with_one_transmitter(radios):
     ap = radios[1]
-    usrp = VirtualUsrp("", ap.usrp.port, types.UHD.types)
+    usrp = VirtualUsrp("", ap.usrp.air, types.UHD.types)
     usrp.get_rx_stream(ap.arguments)
     with pytest.raises(RuntimeError, match="B210"):
         usrp.get_tx_stream(types.StreamArgs("fc32", "sc16"))

@@ -10,10 +10,10 @@ import pytest
 import zmq
 
 from otafl_hw import LinkError, check_conformance, load_config
-from otafl_hw.hardware.backend import open_air
+from otafl_hw.backends import open_ready_lab
 from otafl_hw.storage.reading import read_yaml, write_yaml
-from otafl_hw.virtual_lab.rig import Rig
 from tests.hardware.labs import burst, fit, flat, kinds, send, until
+from tests.hardware.rig import Rig
 
 ROOT = Path(__file__).parents[2]
 RADIO = {"usrp.virtual_environment": ROOT / ".venv-radio", "usrp.timeout_s": 60}
@@ -63,7 +63,7 @@ def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
         (nodes.folder / "mine.py").write_text(BLOCKS)
         tap = f"ipc://{nodes.folder}/tap"
         with (
-            closing(open_air(rig.config)) as lab,
+            closing(open_ready_lab(rig.config)) as lab,
             zmq.Context() as context,
             context.socket(zmq.SUB) as watcher,
         ):
@@ -95,7 +95,7 @@ def test_a_flowgraph_that_cannot_start_is_a_fault_and_the_node_still_stops():
         restart(nodes, "ap0", device="master_clock_rate=32e6")
         restart(nodes, "ue0", gnuradio={"rx_block": "mine:Stalls"})
         with pytest.raises(LinkError, match=r"ap0 .*30\.72 MHz.*\n.*ue0 .*did not start"):
-            open_air(rig.config)
+            open_ready_lab(rig.config)
         for process in nodes.processes.values():
             process.terminate()
             process.wait(60)
@@ -110,7 +110,7 @@ def test_a_node_runs_from_the_light_install():
         command = [python.with_name("otafl"), "node", rig.nodes.folder / "ap0.yaml"]
         with subprocess.Popen(command) as node:
             try:
-                with closing(open_air(rig.config)) as lab:
+                with closing(open_ready_lab(rig.config)) as lab:
                     assert fit(send(lab)[0]["ap0"], burst())[1] < 1e-4
                     numpy = lab.describe()["radios"]["ap0"]["numpy"]
                     assert numpy.startswith("1.24") or sys.version_info >= (3, 12)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from otafl_hw.hardware.backend import open_air
+from otafl_hw.backends import open_ready_lab
 from tests.hardware.labs import flat
 from tests.hardware.test_exchanges import *  # noqa: F403
 from tests.radio.test_drivers import RADIO
@@ -12,6 +12,6 @@ from tests.radio.test_drivers import RADIO
 
 @pytest.fixture(scope="module", params=["uhd", "gnuradio"])
 def lab(request):
-    with closing(open_air(flat(RADIO | {"usrp.driver": request.param}))) as lab:
+    with closing(open_ready_lab(flat(RADIO | {"usrp.driver": request.param}))) as lab:
         assert lab.describe()["radios"]["ap0"]["uhd"][0] == "4"
         yield lab

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import zmq
@@ -15,13 +15,10 @@ from otafl_hw.hardware.clock import HostClock, LabClock
 from otafl_hw.hardware.control.leases import LeaseKeeper
 from otafl_hw.hardware.control.peer import Answer, Call, Peer, explain_silence, gather
 from otafl_hw.hardware.control.timing import LabTime
-from otafl_hw.hardware.settings import Radio, antennas_of
+from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.hardware.wire import Command, Fault, Reply
 from phy.errors import InputError
 from phy.seams.air import Emission, Exchange, Levels, Window, ap_name
-
-if TYPE_CHECKING:
-    from otafl_hw.config.schema import Config
 
 NOMINAL = Levels(full_scale_dbm=22, rx_full_scale_dbm=10)
 """Of a radio that is not calibrated; the receiver's at a gain of 0 dB."""
@@ -35,13 +32,16 @@ MAX_PAUSE_S = 60.0
 
 class Controller:
     def __init__(
-        self, config: "Config", clock: LabClock | None = None, nominal: Mapping[str, Levels] | None = None
+        self,
+        settings: LabSettings,
+        clock: LabClock | None = None,
+        nominal: Mapping[str, Levels] | None = None,
     ) -> None:
-        self.config, self._usrp, self._clock = config, config.usrp, clock or HostClock()
-        self._antennas, self._rate = antennas_of(config), config.ofdm.sample_rate_hz
+        self.settings, self._usrp, self._clock = settings, settings.usrp, clock or HostClock()
+        self._roles, self._rate = settings.roles, settings.sample_rate_hz
         self.levels = {
-            name: _levels(config.radios[name], nominal[name] if nominal else NOMINAL)
-            for name in self._antennas
+            name: _levels(settings.radios[name], nominal[name] if nominal else NOMINAL)
+            for name in self._roles
         }
         self.time = LabTime(self._rate, self._clock, self._ask)
         self.longest_load_s = 0.0
@@ -50,13 +50,13 @@ class Controller:
         self._planned_at = time.monotonic()
         self._token = secrets.token_hex(16)
         self._reset: set[str] = set()
-        self._fault_counts: dict[str, Counter[str]] = {name: Counter() for name in self._antennas}
+        self._fault_counts: dict[str, Counter[str]] = {name: Counter() for name in self._roles}
         with ExitStack() as stack:
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             self._peers: dict[str, Peer] = {}
-            for name in self._antennas:
-                radio = config.radios[name]
+            for name in self._roles:
+                radio = settings.radios[name]
                 self._peers[name] = Peer(name, radio.address or "", context, radio.key, self._usrp.key)
                 stack.enter_context(self._peers[name].socket)
             stack.callback(self._release)
@@ -110,7 +110,7 @@ class Controller:
         opened = self._replies(calls, self._usrp.setup_timeout_s)
         for peer, reply in opened.items():
             peer.facts |= reply.facts or {}
-        if self.config.clock == "free":
+        if self.settings.clock == "free":
             self._read_time()
             joined = self.time.set_roughly(list(opened))
         else:
@@ -144,12 +144,12 @@ class Controller:
         return claimed
 
     def _opening(self, name: str) -> wire.Open:
-        radio = self.config.radios[name]
+        radio = self.settings.radios[name]
         return wire.Open(
             driver=radio.driver or self._usrp.driver,
-            clock=self.config.clock,
-            antennas=self._antennas[name],
-            carrier_hz=self.config.ofdm.carrier_hz,
+            clock=self.settings.clock,
+            antennas=self._roles[name].antennas,
+            carrier_hz=self.settings.carrier_hz,
             sample_rate_hz=self._rate,
             tx_gain_db=radio.tx_gain_db,
             rx_gain_db=radio.rx_gain_db or 0.0,
@@ -158,7 +158,7 @@ class Controller:
     def _read_time(self) -> None:
         """Free-running clocks part ways, and the lab's time is then the first AP's."""
         for peer in self._ready()[:1]:
-            if self.config.clock != "free" or peer.name == ap_name(0):
+            if self.settings.clock != "free" or peer.name == ap_name(0):
                 self.time.read(peer)
 
     def start_round(self, index: int) -> set[str]:
@@ -170,7 +170,7 @@ class Controller:
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]
             for peer, reply in self._ask(unchecked, wire.Status()).items():
-                if self.config.clock != "free" and (slip := self.time.slip(reply)):
+                if self.settings.clock != "free" and (slip := self.time.slip(reply)):
                     peer.drop(slip)
             checked += unchecked
             if due := [peer.name for peer in self._peers.values() if self._worth_a_try(peer)]:
@@ -188,7 +188,9 @@ class Controller:
         return bool(peer.fault) and not self._silent(peer) and time.monotonic() - peer.tried_at >= pause_s
 
     def _awaited(self, peer: Peer) -> bool:
-        if not self._fault_of(peer) or (self.config.faults.on_missing != "retry" and peer.name[:2] == "ue"):
+        if not self._fault_of(peer) or (
+            self._roles[peer.name].is_client and not self.settings.awaits_clients
+        ):
             return False
         lost_at = peer.dropped_at if peer.fault else peer.heard_at + self._usrp.timeout_s
         return time.monotonic() < lost_at + self._usrp.rejoin_s
@@ -211,14 +213,14 @@ class Controller:
         spans |= {name: (one.tick, one.count) for name, one in windows.items()}
         if both := emissions.keys() & windows.keys():
             raise ValueError(f"a radio either sends or listens: {', '.join(sorted(both))}")
-        if any(count * self._antennas[name] > wire.MAX_SAMPLES for name, (_, count) in spans.items()):
+        if any(count * self._roles[name].antennas > wire.MAX_SAMPLES for name, (_, count) in spans.items()):
             raise InputError(f"a burst is over {wire.MAX_SAMPLES} samples: lower ofdm.burst_symbols")
         faults = {name: fault for name, fault in self.faults.items() if name in spans}
         loads = []
         for name, (tick, count) in spans.items():
             if name not in faults:
                 peer, emission = self._peers[name], emissions.get(name)
-                load = wire.Load(
+                load = wire.LoadOrder(
                     way="tx" if emission else "rx", tick=int(tick) + peer.offset, count=int(count)
                 )
                 loads.append(Call(peer, load, emission.samples if emission else None))
@@ -242,7 +244,7 @@ class Controller:
             self._waits_s.append(max(self.time.now() - end, 0) / self._rate)
         captures = {}
         for peer, answer in answers.items():
-            name, shape = peer.name, (self._antennas[peer.name], spans[peer.name][1])
+            name, shape = peer.name, (self._roles[peer.name].antennas, spans[peer.name][1])
             if answer.fault and answer.fault.kind == "silent" and not self._silent(peer):
                 words = "its node did not answer in time: raise usrp.lead_time_s, or check the network"
                 faults[name] = Fault(kind="late", message=words)

@@ -10,7 +10,7 @@ from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import Driver, Tuning, Way
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, Load, Open, RadioError
+from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, LoadOrder, Open, RadioError
 
 SOURCES = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
 POLL_S = 0.05
@@ -27,7 +27,7 @@ CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
 
 
 @dataclass(frozen=True)
-class Job:
+class LoadedOrder:
     """A burst or a capture that has passed every check, with its padding."""
 
     tick: int
@@ -35,7 +35,7 @@ class Job:
     samples: np.ndarray | None
 
 
-class Radio:
+class OpenRadio:
     def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
         self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
         self._time_is_set = False
@@ -164,7 +164,7 @@ class Radio:
         )
         self._edge_before_set = self.last_pps() if at_pps else None
 
-    def prepare(self, load: Load, samples: np.ndarray) -> Job:
+    def prepare(self, load: LoadOrder, samples: np.ndarray) -> LoadedOrder:
         antennas = self._asked.antennas
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
@@ -182,14 +182,14 @@ class Radio:
         lead_s = self._lead_s(tick, count)
         self.check_locks(load.way)
         if load.way == "rx":
-            return Job(tick, count, None)
+            return LoadedOrder(tick, count, None)
         self._guard.check_samples(samples)
         self._guard.check_airtime(self._clock.now() + lead_s, count / self._rate)
         burst = np.zeros((antennas, count), np.complex64)
         burst[:, self._pad : -self._pad] = samples.reshape(antennas, -1)
         burst *= self._residual("tx", tick, count)
         np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
-        return Job(tick, count, burst)
+        return LoadedOrder(tick, count, burst)
 
     def _lead_s(self, tick: int, count: int) -> float:
         lead_s = (tick - self.now()) / self._rate
@@ -214,29 +214,30 @@ class Radio:
         cycles = np.array([self._asked.carrier_hz - got.carrier_hz for got in self._tuned[way]]) / self._rate
         return rotation(cycles, tick, count)
 
-    def send(self, job: Job, **labels: Any) -> None:
-        assert job.samples is not None
-        lead_s, duration_s = self._lead_s(job.tick, job.count), job.count / self._rate
+    def send(self, order: LoadedOrder, **labels: Any) -> None:
+        assert order.samples is not None
+        self.check_locks("tx")
+        lead_s, duration_s = self._lead_s(order.tick, order.count), order.count / self._rate
         start_s, tuned = self._clock.now() + lead_s, self._tuned["tx"][0]
         self._guard.book(
             start_s,
             duration_s,
             **labels,
-            tick=job.tick + self._pad,
+            tick=order.tick + self._pad,
             carrier_hz=tuned.carrier_hz,
             sample_rate_hz=self._rate,
             gain_db=tuned.gain_db,
         )
-        self._driver.send(job.tick, job.samples, lead_s + duration_s + GRACE_S)
+        self._driver.send(order.tick, order.samples, lead_s + duration_s + GRACE_S)
         self.check_locks("tx")
 
-    def receive(self, job: Job) -> np.ndarray:
-        wait_s = self._lead_s(job.tick, job.count) + job.count / self._rate + GRACE_S
-        first, samples = self._driver.receive(job.tick, job.count, wait_s)
+    def receive(self, order: LoadedOrder) -> np.ndarray:
+        wait_s = self._lead_s(order.tick, order.count) + order.count / self._rate + GRACE_S
+        first, samples = self._driver.receive(order.tick, order.count, wait_s)
         self.check_locks("rx")
-        if abs(first - job.tick) > self._pad // 2:
-            raise RadioError("late", f"its capture began {first - job.tick} samples off its time")
-        tick, count = job.tick + self._pad, job.count - 2 * self._pad
+        if abs(first - order.tick) > self._pad // 2:
+            raise RadioError("late", f"its capture began {first - order.tick} samples off its time")
+        tick, count = order.tick + self._pad, order.count - 2 * self._pad
         samples = samples[:, tick - first : tick - first + count]
         if (clipped := (np.abs(samples) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
             raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: lower rx_gain_db")

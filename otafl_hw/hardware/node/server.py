@@ -12,10 +12,10 @@ import zmq
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, public_key
-from otafl_hw.hardware.node.devices import Devices
+from otafl_hw.hardware.node.devices import Libraries
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import Service, log
-from otafl_hw.hardware.node.settings import NodeFile, read_node_file
+from otafl_hw.hardware.node.settings import NodeFile
 from phy.errors import InputError
 
 
@@ -29,9 +29,8 @@ class Allowlist:
         return key in self.keys
 
 
-def serve(path: Path, lifeline: int | None = None) -> None:
-    """Runs until Ctrl-C or SIGTERM, or until the file descriptor `lifeline` closes."""
-    file = read_node_file(path)
+def serve(file: NodeFile, libraries: Libraries) -> None:
+    """Runs until Ctrl-C or SIGTERM."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
@@ -40,20 +39,13 @@ def serve(path: Path, lifeline: int | None = None) -> None:
         try:
             emissions = stack.enter_context(file.log.open("a", encoding="utf-8"))
         except OSError as error:
-            raise InputError(f"{path}: cannot write the log {file.log}: {error.strerror}") from error
-        service = Service(file, Guard(file.limits, emissions), Devices(file))
+            raise InputError(f"cannot write the node's `log`, {file.log}: {error.strerror}") from error
+        service = Service(file, Guard(file.limits, emissions), libraries)
         stack.callback(service.release, "the node stopped")
-        poller = zmq.Poller()
-        poller.register(router, zmq.POLLIN)
-        if lifeline is not None:
-            poller.register(lifeline, zmq.POLLIN)
         print(f"listening on {file.listen}", flush=True)
         while True:
             left_s = service.watch_lease()
-            ready = dict(poller.poll(1000 if left_s is None else int(1000 * left_s) + 1))
-            if lifeline in ready:
-                return
-            if router in ready:
+            if router.poll(1000 if left_s is None else int(1000 * left_s) + 1):
                 sender, *frames = router.recv_multipart()
                 router.send_multipart([sender, *service.answer(frames)])
 

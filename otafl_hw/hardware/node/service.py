@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from otafl_hw.hardware import wire
-from otafl_hw.hardware.node.devices import Devices
+from otafl_hw.hardware.node.devices import Libraries, open_driver
 from otafl_hw.hardware.node.driver import Driver
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.radio import Job, Radio
+from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.wire import RadioError, Reply, Request
 
@@ -36,12 +36,12 @@ class Lease:
 
 
 class Service:
-    def __init__(self, file: NodeFile, guard: Guard, devices: Devices) -> None:
-        self._file, self._guard, self._devices = file, guard, devices
+    def __init__(self, file: NodeFile, guard: Guard, libraries: Libraries) -> None:
+        self._file, self._guard, self._libraries = file, guard, libraries
         self._lease: Lease | None = None
         self._driver: Driver | None = None
-        self._radio: Radio | None = None
-        self._loaded: tuple[int, Job] | None = None
+        self._radio: OpenRadio | None = None
+        self._loaded: tuple[int, LoadedOrder] | None = None
 
     def watch_lease(self) -> float | None:
         """Disarms if the lease has lapsed. Returns the seconds that are left of it."""
@@ -102,7 +102,7 @@ class Service:
             return wire.encode(Reply(id=request.id, **fields), captured)
         except RadioError as error:
             fault = error.fault
-        except Exception as error:  # UHD, GNU Radio and the operator's blocks raise all kinds.
+        except Exception as error:  # UHD, GNU OpenRadio and the operator's blocks raise all kinds.
             words = " ".join(str(error).split()) or type(error).__name__
             fault = RadioError("device", f"{words}: check the radio's power and cable, and `device`").fault
         log.warning("%s: %s", fault.kind, fault.message)
@@ -136,7 +136,7 @@ class Service:
                 radio.check_locks()
                 radio.check_gps()
                 return times, None
-            case wire.Load():
+            case wire.LoadOrder():
                 self._loaded = None
                 self._loaded = request.id, radio.prepare(command, samples)
                 return {}, None
@@ -150,13 +150,13 @@ class Service:
                 return {}, None
         return {"last_pps": radio.last_pps(), "now": radio.now()}, None
 
-    def _open(self, asked: wire.Open, lease: Lease) -> Radio:
+    def _open(self, asked: wire.Open, lease: Lease) -> OpenRadio:
         self._disarm("the radio is opened again")
         if asked.tx_gain_db is not None:
             self._guard.check_tuning(asked.carrier_hz, asked.sample_rate_hz, asked.tx_gain_db)
         gc.collect()  # An old flowgraph holds the device until it is collected.
-        self._driver = self._devices.open(asked)
-        radio = Radio(self._driver, asked, self._file, self._guard, self._devices.clock)
+        self._driver = open_driver(self._libraries, self._file, asked)
+        radio = OpenRadio(self._driver, asked, self._file, self._guard, self._libraries.clock)
         self._guard.record("armed", session=lease.session[:8], **asked.model_dump(exclude={"op"}))
         log.info("armed: %g MHz, driver %s", asked.carrier_hz / 1e6, asked.driver)
         self._radio = radio
@@ -164,7 +164,7 @@ class Service:
 
     def _facts(self) -> dict[str, Any]:
         return {
-            "virtual": self._file.virtual is not None,
+            "virtual": self._libraries.virtual,
             "otafl_hw": version("otafl-hw"),
             "python": platform.python_version(),
             "numpy": np.__version__,

@@ -14,6 +14,8 @@ import zmq
 
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
+from otafl_hw.hardware.settings import LabSettings
+from otafl_hw.storage.reading import read_yaml, write_yaml
 from otafl_hw.virtual_lab.nodes import Nodes
 
 LATE_S = 0.4
@@ -86,13 +88,16 @@ class Rig:
     def __init__(self, config: Config, **limits: float) -> None:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-            self.nodes = Nodes(config, folder, **limits)
+            self.nodes = Nodes(LabSettings.of(config), folder)
             stack.callback(self.nodes.close)
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             self.relays: dict[str, Relay] = {}
             overrides: dict[str, object] = {"usrp.virtual_air": self.nodes.air}
             for name, address in self.nodes.addresses.items():
+                path = folder / f"{name}.yaml"
+                file = read_yaml(path)
+                path.write_text(write_yaml(file | {"limits": file["limits"] | limits}))
                 self.nodes.start(name)
                 self.relays[name] = Relay(context, f"{address}.relay", address)
                 stack.callback(self.relays[name].close)
@@ -101,6 +106,11 @@ class Rig:
                 self.nodes.await_listening(name)
             self.config = load_config(config, overrides)
             self._stack = stack.pop_all()
+
+    def log(self, name: str) -> list[dict]:
+        """The node's emission log."""
+        lines = (self.nodes.folder / f"{name}.emissions.jsonl").read_text(encoding="utf-8").split("\n")
+        return [json.loads(line) for line in lines[:-1]]
 
     def __enter__(self) -> Self:
         return self

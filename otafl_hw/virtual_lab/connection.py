@@ -21,7 +21,7 @@ def get(connection: Connection) -> tuple[dict[str, Any], np.ndarray]:
     return json.loads(connection.recv_bytes()), np.frombuffer(connection.recv_bytes(), np.complex64)
 
 
-class Port:
+class AirConnection:
     """Ticks here are the air's, common to all radios. Every call refreshes `tick` and `faults`."""
 
     def __init__(self, path: Path, name: str) -> None:

@@ -1,0 +1,64 @@
+"""The state of a virtual USRP, which its calls and its streamers share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from otafl_hw.virtual_lab.connection import AirConnection
+from otafl_hw.virtual_lab.models import MODELS
+
+CHANNELS = 2
+
+
+@dataclass
+class Chain:
+    lo_hz: float
+    antenna: str
+    mixer_hz: float = 0.0
+    gain_db: float = 0.0
+    locks_at: float = 0.0
+
+
+@dataclass
+class Timekeeper:
+    """Device time is the air's plus `base`. PPS edges come at the air's whole seconds."""
+
+    air: AirConnection
+    base: int
+    source: str = "internal"
+    pending: tuple[int, int] | None = None
+    """An edge on the air's clock, and the base from then on."""
+    latched: int = 0
+    sets: int = 0
+
+    def edge(self, later: int = 0) -> int:
+        return round((math.floor(self.air.tick / self.air.rate) + later) * self.air.rate)
+
+    @property
+    def has_pps(self) -> bool:
+        return self.source == "internal" or "no-pps" not in self.air.faults
+
+    def now(self) -> int:
+        tick = self.air.look()
+        if self.pending and tick >= self.pending[0] and self.has_pps:
+            self.base, self.pending = self.pending[1], None
+        if self.has_pps:
+            self.latched = self.edge() + self.base + 10 * ("slip" in self.air.faults)
+        return tick + self.base
+
+    def lose(self) -> None:
+        self.base, self.pending = 12_345 - self.air.look(), None
+
+
+class Board:
+    def __init__(self, air: AirConnection, uhd_types: Any) -> None:
+        facts = air.attach()
+        self.air, self.types, self.model = air, uhd_types, MODELS[facts["model"]]
+        self.serial = f"virtual-{facts['name']}"
+        self.air_carrier_hz: float = facts["carrier_hz"]
+        self.time = Timekeeper(air, 0)
+        self.time.lose()
+        self.chains = {
+            way: [Chain(self.air_carrier_hz / 2, antenna) for _ in range(CHANNELS)]
+            for way, antenna in (("tx", "TX/RX"), ("rx", "RX2"))
+        }
