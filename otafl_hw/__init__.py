@@ -27,7 +27,7 @@ _HOMES = {
     "Transmission": "phy.seams.phy",
     "Chunk": "phy.seams.phy",
     "check_conformance": "otafl_hw.conformance",
-    "run": "otafl_hw.runs.training",
+    "run": "otafl_hw.experiment",
     "Run": "otafl_hw.runs.record",
     "load_run": "otafl_hw.runs.record",
     "sweep": "otafl_hw.studies.sweeping",

@@ -9,6 +9,9 @@ from typing import Any
 
 from phy.errors import InputError
 
+OBJECT = "python:object"
+"""In a config, stands for a part that was handed over in Python."""
+
 
 def find(key: str, name: str) -> Any:
     """The object that `module:name` stands for. As with `python -m`, the working folder is searched too."""

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from fl import models
 from fl.data import datasets
@@ -21,10 +23,14 @@ from fl.schedulers import Largest, Random, Scheduler
 from fl.seeding import CPU, seeded
 from fl.server import Task
 from fl.settings import MODELS, SCHEDULERS
-from otafl_hw import plugins
+from otafl_hw import fingerprint, plugins
 from otafl_hw.config.schema import Config
 from phy.errors import InputError
 from phy.streams import stream
+
+MAX_ITEMS = 2048
+"""Of a data set that loads its items one by one, the fingerprint reads the inputs of so many."""
+_BATCH = 64
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def build_task(config: Config, model: Any = None, data: Any = None, scheduler: A
     streams = partial(stream, config.seed)
     with as_input_errors():
         scheduler, device = _scheduler(config, scheduler), torch.device(config.device)
-        train, test = _data(config, data)
+        train, test = _read(config, data)[1]
         learner = _learner(config, model, train, _outputs(config, train, test), device)
         with seeded(streams("check")):
             learner.check(test)
@@ -50,6 +56,42 @@ def build_task(config: Config, model: Any = None, data: Any = None, scheduler: A
     return Task(learner, train, test, shares, scheduler)
 
 
+def load_data(config: Config, data: Any = None) -> tuple[tuple[Samples, Samples], dict[str, str]]:
+    """(train, test) for `build_task`, and their fingerprint, which is the same under every seed."""
+    with as_input_errors():
+        sources, sets = _read(config, data)
+    found = {}
+    for role, source, samples in zip(("training", "test"), sources, sets, strict=True):
+        found[f"{role} inputs"] = _inputs_digest(source, samples)
+        found[f"{role} targets"] = fingerprint.digest(samples.targets)
+    return sets, found
+
+
+def _inputs_digest(source: Any, samples: Samples) -> str:
+    def read(indices: Tensor) -> str:
+        with seeded(stream(0, "fingerprint")):  # augmentation then draws the same each time
+            return fingerprint.of_bytes(fingerprint.raw(samples.inputs(b)) for b in indices.split(_BATCH))
+
+    in_memory = isinstance(source, Samples | tuple | list) or type(source) is TensorDataset
+    count = len(samples) if in_memory else min(len(samples), MAX_ITEMS)
+    spread = torch.arange(count) * len(samples) // count
+    if read(spread[:_BATCH]) != read(spread[:_BATCH]):  # it augments from a generator of its own
+        return fingerprint.digest(_arrays_in(source))
+    return fingerprint.digest([read(spread), _arrays_in(source) if count < len(samples) else []])
+
+
+def _arrays_in(source: Any) -> list[Any]:
+    """What a data set holds in memory, through wrappers such as torch's `Subset` and `ConcatDataset`."""
+    found = []
+    for name, held in getattr(source, "__dict__", {}).items():
+        for each in held if isinstance(held, list | tuple) else [held]:
+            if isinstance(each, Tensor | np.ndarray) and not isinstance(each, np.memmap):
+                found.append(each)
+            elif name in ("dataset", "datasets"):
+                found += _arrays_in(each)
+    return found
+
+
 def payload_size(config: Config) -> int:
     """How many reals the configured model puts on the air. A built-in data set is not read for this."""
     with as_input_errors():
@@ -57,7 +99,7 @@ def payload_size(config: Config) -> int:
             images = torch.rand(CLASSES, *source.shape, generator=torch.Generator().manual_seed(0))
             train = test = Samples(images.__getitem__, torch.arange(CLASSES))
         else:
-            train, test = _data(config, None)
+            train, test = _read(config, None)[1]
         return _learner(config, None, train, _outputs(config, train, test), CPU).payload.size
 
 
@@ -85,16 +127,17 @@ def _plugin(key: str, name: str, options: dict[str, Any]) -> Any:
     return plugins.build(key, factory, options)
 
 
-def _data(config: Config, data: Any) -> tuple[Samples, Samples]:
+def _read(config: Config, data: Any) -> tuple[Any, tuple[Samples, Samples]]:
+    """(train, test) as they were given, and as samples."""
     if data is None and config.data.name in datasets.SOURCES:
-        return datasets.load(config.data.name, config.data.dir)
+        data = datasets.load(config.data.name, config.data.dir)
     # Seed 0: a data set that draws itself is the same one in every run of a study.
     with seeded(stream(0, "data")):
         if data is None:
             data = _plugin("data.name", config.data.name, config.data.options)
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise InputError(f"data: expected a pair (train, test), not a {type(data).__name__}")
-        return as_samples(data[0], "training"), as_samples(data[1], "test")
+        return data, (as_samples(data[0], "training"), as_samples(data[1], "test"))
 
 
 def _outputs(config: Config, train: Samples, test: Samples) -> int:

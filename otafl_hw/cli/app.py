@@ -12,6 +12,9 @@ from otafl_hw.cli.options import Settings, Source
 from otafl_hw.cli.runs import report, run
 from otafl_hw.cli.studies import sweep
 from otafl_hw.config import load
+from otafl_hw.config.unused import unused_settings
+from otafl_hw.runs import notices
+from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage.reading import suggestion
 from otafl_hw.studies.plan import shipped_studies
 from phy.errors import InputError, LinkError
@@ -29,13 +32,21 @@ def link(
     """Measure the link, with no training."""
     config = load.load_config(source, load.parse_settings(settings))
 
-    from otafl_hw.reports.link import measure_into, print_figures
+    from otafl_hw.experiment import measure_into
 
     figures = measure_into(config, trials, out, page=not as_json and config.sample_level)
     if as_json:
         typer.echo(json.dumps(figures, allow_nan=False))
     else:
+        from otafl_hw.reports.link import print_figures
+
         print_figures(figures)
+    _name_unused(figures["unused"])
+
+
+def _name_unused(unused: dict[str, str]) -> None:
+    for text in notices.of_unused(unused):
+        typer.echo(text, err=True)
 
 
 def check(
@@ -49,6 +60,7 @@ def check(
 ) -> None:
     """Validate a config and the files that it names. On radios, run the pre-flight test."""
     config = load.load_config(source, load.parse_settings(settings))
+    _name_unused(unused_settings(config, trains=config.backend != "replay"))
     if config.backend == "usrp":
         from otafl_hw.preflight import check_lab
 
@@ -104,7 +116,8 @@ for _command in (run, link, sweep, report, presets, check, conform, node, keys):
 
 def main() -> None:
     try:
-        app()
+        with sigterm_as_interrupt():
+            app()
     except (InputError, LinkError, OSError) as error:
         typer.echo(f"otafl: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -31,9 +31,9 @@ def run(
     else:
         config = load_config(source or "demo", overrides)
 
-    from otafl_hw.runs import training
+    from otafl_hw import experiment
 
-    result = training.run(config, out, resume=resume, progress=True)
+    result = experiment.run(config, out, resume=resume, progress=True)
     typer.echo(result.outcome())
     typer.echo(f"Report: {result.report}")
     if result.status != "finished":

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from otafl_hw.reports.results import Entry, Results
-from otafl_hw.reports.statistics import Key, finished, grouped, interval, shortfall
+from otafl_hw.reports.settings import PROGRESS, Chart
+from otafl_hw.reports.statistics import Key, finished, grouped, pooled, shortfall
 from otafl_hw.reports.style import COLOURS, TITLES, label_axes, literal, scale
-from otafl_hw.studies.settings import PROGRESS, Chart
+from otafl_hw.runs.figures import NMSE_NAMES, is_exact, repeats_another
 
 POWER_AXES = ("uplink.power_dbm", "uplink.alpha")
 DASHES = ("-", "--", "-.", ":")
@@ -28,8 +30,12 @@ def usual_charts(results: Results) -> Iterator[Chart]:
         "test_accuracy" if any(e.summary.get("test_accuracy") is not None for e in entries) else "test_loss"
     )
     yield from (Chart(x=x, y=quality) for x in PROGRESS)
-    yield Chart(y="uplink_nmse_db")
-    yield Chart(x="power_dbm", y="uplink_nmse_db")
+    records = [record for entry in entries for record in entry.rounds or [entry.summary]]
+    errors = ("uplink_nmse_db", "senders_nmse_db", "missing_weight", "update_nmse_db")
+    for y in (*errors, "statistics_nmse_db", "payload_nmse_db"):
+        if not repeats_another(y, records):
+            yield Chart(y=y)
+            yield from [Chart(x="power_dbm", y=y)] * (y in errors)
     if max(map(len, grouped(entries).values())) > 1:
         yield from (Chart(x=x, y="cdf") for x in ("uplink_nmse_db", quality))
 
@@ -85,9 +91,11 @@ def draw(chart: Chart, results: Results) -> Figure | None:
         axes.remove()
     if not handles:
         return None
-    labels = [
-        names[key] + (f" ({missing})" if (missing := shortfall(series[key])) else "") for key in handles
-    ]
+    remarks = {key: _remarks(chart, members) for key, members in series.items()}
+    for key in series:
+        if key not in handles and _remarks(chart, finished(series[key])):  # say why it has no line
+            handles[key] = Line2D([], [], linestyle="none")
+    labels = [names[key] + (f" ({remarks[key]})" if remarks[key] else "") for key in handles]
     if any(labels):
         across = max(1, min(len(labels), 62 * columns // (max(map(len, labels)) + 8)))
         wrapped = [textwrap.fill(literal(label), 60 * columns) for label in labels]
@@ -95,6 +103,29 @@ def draw(chart: Chart, results: Results) -> Figure | None:
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": across}
         figure.legend(list(handles.values()), wrapped, frameon=False, fontsize=8.5, **place)
     return figure
+
+
+def _remarks(chart: Chart, entries: list[Entry]) -> str:
+    """What a line does not show: runs that did not finish, and errors that are exact, unknown or partial."""
+    found, done = [shortfall(entries)], finished(entries)
+    records = [r for entry in done for r in (entry.rounds if chart.x in PROGRESS else [entry.summary])]
+    for metric in NMSE_NAMES.keys() & {chart.x, chart.y} if records else ():
+        values = [record.get(metric) for record in records]
+        unknown = values.count(None) if metric == "uplink_nmse_db" or any(values) else 0
+        for word, count in (("exact", sum(is_exact(metric, x) for x in values)), ("unknown", unknown)):
+            share = f" in {count} of {len(values)} {'rounds' if chart.x in PROGRESS else 'runs'}"
+            found.append(word + share * (count < len(values)) if count else "")
+        if metric != "downlink_nmse_db" and (most := max(r.get("missing_weight") or 0 for r in records)):
+            found.append(f"up to {100 * most:.3g}% of the weight missing")
+    return ", ".join(dict.fromkeys(filter(None, found)))
+
+
+def _point(metric: str, values: list[float | None]) -> tuple[float, float]:
+    """The mean and its half-width, as drawn. NaN leaves a gap, where the mean is unknown or exact."""
+    found = pooled(metric, values)
+    if found is None or is_exact(metric, found[0]):
+        return np.nan, np.nan
+    return found[0] * scale(metric), found[1] * scale(metric)
 
 
 def _spans_decades(axes: Axes, x: str) -> bool:
@@ -137,35 +168,37 @@ def _styles(keys: list[Key]) -> dict[Key, dict[str, str]]:
 
 
 def _bounded(quantity: str, values: np.ndarray) -> np.ndarray:
-    return values.clip(0, 100) if quantity == "test_accuracy" else values
+    return values.clip(0, 100) if scale(quantity) == 100 else values
 
 
 def _curve(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
     """Over the finished runs; if there is none, over the rounds that all the others reached."""
     entries = finished(entries) or [entry for entry in entries if entry.rounds]
     points = [
-        (np.mean([each[chart.x] for each in records]), *interval([each[chart.y] for each in records]))
+        (
+            np.mean([each[chart.x] for each in records]),
+            *_point(chart.y, [each.get(chart.y) for each in records]),
+        )
         for records in zip(*(entry.rounds for entry in entries), strict=False)
-        if all(each.get(chart.y) is not None for each in records)
+        if not chart.y.startswith("test_") or all(each.get(chart.y) is not None for each in records)
     ]
-    if not points or not points[-1][0]:
+    if not points or not points[-1][0] or np.isnan(np.array(points)[:, 1]).all():
         return None
-    x, mean, half = np.array(points).T * [[1], [scale(chart.y)], [scale(chart.y)]]
+    x, mean, half = np.array(points).T
     band = _bounded(chart.y, np.array([mean - half, mean + half]))
     axes.fill_between(x, band[0], band[1], color=style["color"], alpha=0.12, linewidth=0)
-    return axes.plot(x, mean, markevery=max(1, len(x) // 8), markersize=3.5, linewidth=1.3, **style)[0]
+    every = 1 if np.isnan(mean).any() else max(1, len(x) // 8)  # a point between two gaps has no line
+    return axes.plot(x, mean, markevery=every, markersize=3.5, linewidth=1.3, **style)[0]
 
 
 def _points(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
     points = []
     for members in grouped(finished(entries)).values():
-        pairs = [((each.summary | each.labels).get(chart.x), each.summary.get(chart.y)) for each in members]
-        pairs = [pair for pair in pairs if None not in pair]
-        if pairs:
-            xs, ys = zip(*pairs, strict=True)
-            x = xs[0] if chart.x in members[0].labels else np.mean(xs) * scale(chart.x)
-            points.append((x, *(value * scale(chart.y) for value in interval(ys))))
-    if not points:
+        x = members[0].labels.get(chart.x)
+        if x is None and np.isnan(x := _point(chart.x, [each.summary.get(chart.x) for each in members])[0]):
+            continue
+        points.append((x, *_point(chart.y, [each.summary.get(chart.y) for each in members])))
+    if all(np.isnan(point[1]) for point in points):
         return None
     named = any(isinstance(point[0], str) for point in points)
     x, means, halves = zip(*(points if named else sorted(points)), strict=True)
@@ -178,11 +211,13 @@ def _points(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any
 
 
 def _distribution(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
-    values = [
-        x * scale(chart.x) for each in finished(entries) if (x := each.summary.get(chart.x)) is not None
-    ]
-    return (
-        axes.ecdf(values, linewidth=1.3, color=style["color"], linestyle=style["linestyle"])
-        if values
-        else None
-    )
+    """Exact runs lie off the axis to the left, so the line starts at their share."""
+    values: list[Any] = [each.summary.get(chart.x) for each in finished(entries)]
+    if None in values or not (drawn := sorted(x for x in values if not is_exact(chart.x, x))):
+        return None
+    shares = np.arange(len(values) - len(drawn), len(values) + 1) / len(values)
+    x = np.array([drawn[0], *drawn]) * scale(chart.x)
+    axes.set_ylim(0, 1)
+    return axes.step(
+        x, shares, where="post", linewidth=1.3, color=style["color"], linestyle=style["linestyle"]
+    )[0]

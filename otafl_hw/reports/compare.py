@@ -1,5 +1,6 @@
 """One page for any runs and studies, with its figures as PDF and its tables as CSV and LaTeX."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from phy.errors import InputError
 METHOD = (
     "Figures are means over the seeds whose runs finished; bands, bars and ± are 95% Student intervals of "
     "those means. A run's accuracy is its last, and its NMSE the mean over its rounds; levels in dB are "
-    "averaged over seeds in dB. An error-free link has no NMSE, power or airtime to draw."
+    "averaged over seeds in dB, unless one of them is exact. A figure that is unknown in one round or seed has "
+    "no mean. The uplink NMSE counts a lost client as error; the senders' NMSE does not. An error-free link "
+    "has no NMSE, power or airtime to draw."
 )
 
 
@@ -60,7 +63,11 @@ def write_comparison(results: Results, folder: Path) -> Path:
             name = files.file_name(f"figure-{len(figures)}-{chart.y}-{chart.x}")
             beside[f"{name}.pdf"] = rendered(figure, "pdf")
         elif results.charts:
-            cautions.append(f"Not drawn: {charts.chart_title(chart)}. No run has these quantities.")
+            cautions.append(
+                f"Not drawn: {charts.chart_title(chart)}. In every case, a quantity is exact, unknown or absent."
+            )
+    for name in _earlier_files(folder) - beside.keys():
+        (folder / name).unlink(missing_ok=True)
     for name, content in beside.items():
         files.replace(folder / name, content)
     unfinished = [
@@ -77,6 +84,12 @@ def write_comparison(results: Results, folder: Path) -> Path:
         details={"Summary": table, "Runs that did not finish": unfinished},
         files=list(beside),
     )
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    """Those that the folder's present page lists. Any others are the user's."""
+    page = (folder / files.REPORT).read_text("utf-8", "replace") if (folder / files.REPORT).exists() else ""
+    return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv))">', page))
 
 
 def _cautions(results: Results) -> list[str]:

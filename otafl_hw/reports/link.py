@@ -6,47 +6,45 @@ from typing import Any
 import typer
 
 from otafl_hw.config.schema import Config
-from otafl_hw.measure import measure_link
-from otafl_hw.storage.folders import is_unused, new_folder, write_json
-from phy.errors import InputError
+from otafl_hw.reports import signals
+from otafl_hw.reports.page import cell, write_page
+from otafl_hw.reports.single import link_cautions, network_map, summary_row
+from otafl_hw.runs import notices
+from otafl_hw.runs.figures import numbers
 from phy.seams.air import client_name
 
 _LABELS = {
     "uplink_nmse_db": "Uplink NMSE (dB)",
+    "senders_nmse_db": "Senders' NMSE (dB)",
+    "missing_weight": "Missing weight (%)",
+    "update_nmse_db": "Update NMSE, after the codecs (dB)",
     "predicted_nmse_db": "Predicted (dB)",
+    "estimated_nmse_db": "Estimated from check values (dB)",
     "downlink_nmse_db": "Downlink NMSE, worst client (dB)",
     "difference_from_recorded_db": "Largest change from the recorded estimates (dB)",
     "tx_power_dbm": "Highest client power (dBm)",
     "effective_clients": "Effective clients",
     "airtime_s": "Airtime a round (s)",
+    "uplink_symbols": "Uplink symbols a round",
+    "downlink_symbols": "Downlink symbols a round",
     "sounding_delay_s": "From sounding to data (s)",
     "phase_drift_deg": "Clients' phase drift in that time (degrees)",
     "trials": "Trials",
 }
 
 
-def measure_into(config: Config, trials: int, out: Path | None, page: bool) -> dict[str, Any]:
-    """Measure, and keep the figures and the page in `out`. With `page`, a new folder stands in for it."""
-    if out and not is_unused(out):
-        raise InputError(f"{out} is not empty; choose another with --out")
-    recording = config.record and config.backend != "replay"
-    if recording:
-        out = out or new_folder(f"link-{config.name}")
-    figures = measure_link(config, trials, record_dir=out / "recordings" if out and recording else None)
-    if out or page:
-        out = out or new_folder(f"link-{config.name}")
-        out.mkdir(parents=True, exist_ok=True)
-        write_json(out / "link.json", figures)
-        figures["page"] = str(_write_page(out / "link.html", config, figures))
-    return figures
-
-
 def print_figures(figures: dict[str, Any]) -> None:
     for row in _summary(figures):
-        typer.echo(f"{row['Figure']:<49}{row['Value']:.4g}")
+        typer.echo(f"{row['Figure']:<49}{cell(row['Value'])}")
     typer.echo("Each client's measured weight over its intended one:")
     for row in _clients(figures):
-        typer.echo(f"  {row['Client']:<6}{row['Gain']:6.3f} +- {row['Standard error']:.3f}")
+        gain, error = row["Gain"], row["Standard error"]
+        text = (
+            " not scheduled"
+            if gain is None
+            else f"{gain:6.3f}" + ("" if error is None else f" +- {error:.3f}")
+        )
+        typer.echo(f"  {row['Client']:<6}{text}")
     for note in figures["notes"]:
         typer.echo(f"Note: {note}")
     if figures["link"].get("virtual"):
@@ -56,11 +54,7 @@ def print_figures(figures: dict[str, Any]) -> None:
 
 
 def _summary(figures: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        {"Figure": label, "Value": figures[key]}
-        for key, label in _LABELS.items()
-        if figures.get(key) is not None
-    ]
+    return [{"Figure": title, "Value": x} for title, x in summary_row(numbers(figures), _LABELS).items()]
 
 
 def _clients(figures: dict[str, Any]) -> list[dict[str, Any]]:
@@ -71,11 +65,7 @@ def _clients(figures: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _write_page(path: Path, config: Config, figures: dict[str, Any]) -> Path:
-    from otafl_hw.reports import signals
-    from otafl_hw.reports.page import write_page
-    from otafl_hw.reports.single import link_cautions, network_map
-
+def write_link_page(path: Path, config: Config, figures: dict[str, Any]) -> Path:
     link = figures["link"]
     drawn = {"Network": network_map(link), **signals.figures(figures["diagnostics"])}
     return write_page(
@@ -86,7 +76,7 @@ def _write_page(path: Path, config: Config, figures: dict[str, Any]) -> Path:
         ],
         {"Summary": _summary(figures)},
         {title: figure for title, figure in drawn.items() if figure},
-        cautions=link_cautions(link) + figures["notes"],
+        cautions=link_cautions(link) + notices.of_unused(figures["unused"]) + figures["notes"],
         details={
             "Measured weight over intended": _clients(figures),
             "Link budget": link.get("link_budget", []),

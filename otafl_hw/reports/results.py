@@ -1,6 +1,5 @@
 """Runs and studies, read into one labelled collection."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,13 +9,16 @@ from typing import Any
 
 import pandas as pd
 
+from otafl_hw.reports import labels as labelling
+from otafl_hw.reports.settings import Chart
 from otafl_hw.reports.single import link_cautions
-from otafl_hw.runs.record import Run, load_run, shown
+from otafl_hw.runs import notices, version1
+from otafl_hw.runs.figures import numbers
+from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.studies.settings import Chart
+from otafl_hw.storage.reading import read_yaml
 from phy.errors import InputError
 
-_NOT_A_DIFFERENCE = ("seed", "name", "data.dir")
 _OTHER_OUTPUTS = (files.COMPARISON, "check.html", "link.html")
 """What other commands leave under ./runs, so that `otafl report runs/*` works."""
 
@@ -34,6 +36,7 @@ class Entry:
     summary: dict[str, Any] = field(default_factory=dict)
     rounds: list[dict[str, Any]] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
+    fingerprint: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ class Results:
     @cached_property
     def rounds(self) -> pd.DataFrame:
         """A row for each round of each run."""
-        return pd.DataFrame(self._key(each) | record for each in self.entries for record in each.rounds)
+        return pd.DataFrame(
+            self._key(each) | record | self._key(each) for each in self.entries for record in each.rounds
+        )
 
     @cached_property
     def axes(self) -> list[str]:
@@ -87,84 +92,80 @@ def load_results(*folders: str | Path) -> Results:
     }
     if len(paths) == 1 and studies:
         path, study = studies.popitem()
-        entries, charts = list(_study_entries(path, study)), [Chart(**chart) for chart in study["figures"]]
-        return Results(paths, entries, study["name"], study["description"], study["cautions"], charts)
+        entries, cautions = _study_entries(path, study)
+        charts = [Chart(**chart) for chart in study["figures"]]
+        return Results(paths, entries, study["name"], study["description"], cautions, charts)
     runs = [load_run(path) for path in paths if path not in studies]
     names = Counter([*(path.name for path in studies), *{run.manifest["config"]["name"] for run in runs}])
-    entries, cautions = list(_loose_entries(runs)), []
+    entries, cautions = _loose_entries(runs)
     for path, study in studies.items():
         source = path.name if names[path.name] == 1 else str(path)
-        entries += [replace(e, labels={"source": source} | e.labels) for e in _study_entries(path, study)]
-        cautions += [f"{source}: {caution}" for caution in study["cautions"]]
+        own, notes = _study_entries(path, study)
+        entries += [replace(entry, labels={"source": source} | entry.labels) for entry in own]
+        cautions += [f"{source}: {caution}" for caution in notes]
     return Results(paths, entries, "Comparison", cautions=cautions)
 
 
-def _study_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
+def _study_entries(path: Path, study: dict[str, Any]) -> tuple[list[Entry], list[str]]:
+    """A file may have changed while the study ran, so the runs' own fingerprints are compared too."""
+    entries = list(_planned_entries(path, study))
+    labels, why = labelling.by_content([e.labels for e in entries], [e.fingerprint for e in entries])
+    return [replace(e, labels=own) for e, own in zip(entries, labels, strict=True)], study["cautions"] + why
+
+
+def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
     failures = files.read_json(path / files.FAILURES) if (path / files.FAILURES).exists() else {}
     for planned in study["runs"]:
         folder = path / "runs" / planned["id"]
         entry = Entry(planned["labels"], planned["seed"], folder, planned["on"], "pending")
         if (folder / files.MANIFEST).exists():
-            entry = _run_entry(load_run(folder), entry.labels)
+            entry = _run_entry(load_run(folder), entry.labels, in_study=True)
         elif (folder / files.MEASUREMENT).exists():
             entry = _link_entry(entry)
         if planned["id"] in failures:
             entry = replace(entry, status="failed", reason=failures[planned["id"]])
-        yield entry
+        planned_print = study.get("fingerprints", {}).get(planned["id"].partition("-")[0], {})
+        yield replace(entry, fingerprint=planned_print | entry.fingerprint)
 
 
-def _loose_entries(runs: list[Run]) -> Iterator[Entry]:
-    """Runs of one name are labelled by the keys in which they differ, and repeats by their folders."""
+def _loose_entries(runs: list[Run]) -> tuple[list[Entry], list[str]]:
+    """Runs of one name are labelled by the keys and the content in which they differ, and repeats by folder."""
     by_name = defaultdict(list)
     for run in runs:
         by_name[run.manifest["config"]["name"]].append(run)
+    entries: list[Entry] = []
+    cautions = []
     for name, namesakes in by_name.items():
-        configs = [{key: _label(value) for key, value in _experiment(run).items()} for run in namesakes]
-        keys = {key: None for config in configs for key in config if key not in _NOT_A_DIFFERENCE}
-        differing = [key for key in keys if len({config.get(key) for config in configs}) > 1]
-        labels = [{key: config.get(key, "null") for key in differing} for config in configs]
-        identities = [(*own.values(), config["seed"]) for own, config in zip(labels, configs, strict=True)]
-        repeats, folders = Counter(identities), Counter(run.folder.name for run in namesakes)
-        for run, own, identity in zip(namesakes, labels, identities, strict=True):
-            if repeats[identity] > 1:
-                own["run"] = run.folder.name if folders[run.folder.name] == 1 else str(run.folder)
-            yield _run_entry(run, {"source": name} | own)
+        labels = [{"source": name} | own for own in labelling.by_settings(namesakes)]
+        labels, why = labelling.by_content(labels, list(map(labelling.fingerprint_of, namesakes)))
+        entries += map(_run_entry, namesakes, labelling.by_folder(labels, namesakes))
+        cautions += [f"{name}: {text}" for text in why]
+    return entries, cautions
 
 
-def _experiment(run: Run) -> dict[str, Any]:
-    """The config, and what it cannot show: the classes of parts that were Python objects, and their sizes."""
-    task = run.manifest.get("task", {})
-    sizes = (
-        {key: task.get(key) for key in ("parameters", "train_samples")} if run.manifest.get("objects") else {}
-    )
-    return files.flatten(run.manifest["config"]) | run.manifest.get("objects", {}) | sizes
-
-
-def _label(value: Any) -> Any:
-    return value if type(value) in (str, int, float) else json.dumps(value)
-
-
-def _numbers(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: shown(record, key) for key, value in record.items() if isinstance(value, int | float | None)}
-
-
-def _run_entry(run: Run, labels: dict[str, Any]) -> Entry:
+def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entry:
     rounds, totals = [], dict.fromkeys(("airtime_s", "energy_mj", "wall_s"), 0.0)
     for index, metrics in enumerate(run.metrics):
-        record = _numbers(metrics) | {"wall_s": run.wall_s[index] if index < len(run.wall_s) else None}
+        record = numbers(metrics) | {"wall_s": run.wall_s[index] if index < len(run.wall_s) else None}
         totals = {key: total + (record.get(key) or 0) for key, total in totals.items()}
         rounds.append(record | {f"total_{key}": total for key, total in totals.items()})
-    config, cautions = run.manifest["config"], link_cautions(run.manifest.get("link", {}))
-    reason, summary = run.manifest.get("reason"), _numbers(run.summary())
-    return Entry(
-        labels, config["seed"], run.folder, setting_of(config), run.status, reason, summary, rounds, cautions
-    )
+    manifest, config = run.manifest, run.manifest["config"]
+    cautions = link_cautions(manifest.get("link", {}))
+    cautions += notices.of_run(manifest | {"unused": {}} if in_study else manifest, run.metrics)
+    cautions += [notices.VERSION_1] * ("fingerprint" not in manifest)
+    entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
+    summary, used = numbers(run.summary()), manifest.get("fingerprint", {})
+    return replace(entry, summary=summary, rounds=rounds, cautions=cautions, fingerprint=used)
 
 
 def _link_entry(entry: Entry) -> Entry:
     result = files.read_json(entry.folder / files.MEASUREMENT, "client_gains")
-    summary = _numbers(result)
+    cautions = link_cautions(result.get("link", {}))
+    if result.pop("format_version", 1) == 1:
+        result = version1.upgraded_measurement(result, read_yaml(entry.folder / files.CONFIG))
+        cautions += [notices.VERSION_1, notices.EQUAL_WEIGHTS]
+    summary = numbers(result)
     deviations = [abs(gain - 1) for gain in result["client_gains"] if gain is not None]
     summary["power_dbm"] = summary.pop("tx_power_dbm", None)
     summary["gain_deviation"] = max(deviations, default=None)
-    return replace(entry, status="finished", summary=summary, cautions=link_cautions(result.get("link", {})))
+    return replace(entry, status="finished", summary=summary, cautions=cautions)

@@ -11,43 +11,47 @@ from matplotlib.figure import Figure
 
 from otafl_hw.reports.page import write_page
 from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
-from otafl_hw.runs.record import Run, shown
+from otafl_hw.runs import notices
+from otafl_hw.runs.figures import NMSE_NAMES, is_exact, numbers, repeats_another
+from otafl_hw.runs.record import Run
 from otafl_hw.storage.folders import DIAGNOSTICS, flatten, read_json
 
 CURVES = {
     "Accuracy": ("test_accuracy", {"test_accuracy": "test"}),
     "Loss": ("Loss", {"test_loss": "test", "train_loss": "local training"}),
-    "Aggregation error": (
-        "NMSE (dB)",
-        {"uplink_nmse_db": "uplink", "predicted_nmse_db": "predicted", "downlink_nmse_db": "downlink"},
-    ),
+    "Aggregation error": ("NMSE (dB)", {key: name.removesuffix(" NMSE") for key, name in NMSE_NAMES.items()}),
+    "Scheduled weight that is not in the sum": ("missing_weight", {"missing_weight": ""}),
     "Power of the strongest transmitter": ("tx_power_dbm", {"tx_power_dbm": ""}),
     "Effective clients": ("effective_clients", {"effective_clients": ""}),
     "Beam design": ("objective_h", {"objective_h": ""}),
 }
+_NOT_DRAWN = {*TITLES, "uplink_noise", "downlink_noise", "attempts", "sounding_delay_s", "phase_drift_deg"}
+MAX_OTHER_CURVES = 16
+"""Of the numbers that parts log."""
 
 
 def write_run_report(run: Run) -> Path:
     config, link = run.manifest["config"], run.manifest.get("link", {})
-    figures = {title: _curves(run, *what) for title, what in CURVES.items()}
+    rounds = [numbers(record) for record in run.metrics]
+    logged = {key: None for each in rounds for key in each if key not in _NOT_DRAWN and each[key] is not None}
+    curves = CURVES | {key: (key, {key: ""}) for key in list(logged)[:MAX_OTHER_CURVES]}
+    figures = {title: _curves(rounds, *what) for title, what in curves.items()}
     figures |= {"Clients' weights": _weights(run), "Network": network_map(link)}
     if (run.folder / DIAGNOSTICS).exists():
         from otafl_hw.reports import signals
 
         figures |= signals.figures(read_json(run.folder / DIAGNOSTICS))
-    summary = {
-        TITLES[key]: value * scale(key)
-        for key, value in run.summary().items()
-        if key in TITLES and value is not None
-    }
-    cautions = link_cautions(link)
+    cautions = link_cautions(link) + notices.of_run(run.manifest, run.metrics) + _coverage(run)
     if run.status != "finished":
         cautions.insert(0, run.outcome())
     return write_page(
         run.report,
         config["name"],
         _introduction(run),
-        {"Summary": [summary]},
+        {
+            "Summary": [summary_row(numbers(run.summary()))],
+            "Logged in the last round": [{key: rounds[-1].get(key) for key in logged}] if logged else [],
+        },
         {title: figure for title, figure in figures.items() if figure},
         cautions=cautions,
         details={
@@ -58,6 +62,45 @@ def write_run_report(run: Run) -> Path:
             "Software": [run.manifest.get("versions", {})],
         },
     )
+
+
+def summary_row(figures: Mapping[str, Any], titles: Mapping[str, str] = TITLES) -> dict[str, Any]:
+    """The figures under their titles, less those that say nothing."""
+    row = {}
+    for key in filter(figures.__contains__, titles):
+        if (value := figures[key]) is None:
+            if key in ("uplink_nmse_db", "effective_clients"):
+                row[titles[key]] = "unknown"
+        elif not repeats_another(key, [figures]):
+            row[titles[key]] = "exact" if is_exact(key, value) else value * scale(key)
+    return row
+
+
+def _coverage(run: Run) -> list[str]:
+    """Where a figure covers fewer clients than were scheduled."""
+    rounds, found = len(run.metrics), []
+    if missing := [weight for weight in run.column("missing_weight") if weight]:
+        found.append(
+            f"In {len(missing)} of {rounds} rounds, up to {100 * max(missing):.3g}% of the scheduled weight was "
+            "missing from the sum. The uplink NMSE counts that as error; the senders' NMSE does not."
+        )
+    if unknown := rounds - len(run.column("uplink_nmse_db")):
+        found.append(f"The uplink NMSE is unknown in {unknown} of {rounds} rounds, and so is its mean.")
+    partial = [
+        len(record["trained"])
+        for record in run.metrics
+        if "trained" in record and set(np.flatnonzero(record["intended_weights"])) - set(record["trained"])
+    ]
+    if partial:
+        found.append(
+            f"In {len(partial)} of {rounds} rounds, scheduled clients did not train. The training loss covers "
+            f"only those who did: as few as {min(partial)}."
+        )
+    if unknown := rounds - len(run.column("client_weights")):
+        found.append(
+            f"The clients' actual weights are unknown in {unknown} of {rounds} rounds: none were reported."
+        )
+    return found
 
 
 def link_cautions(link: Mapping[str, Any]) -> list[str]:
@@ -102,20 +145,26 @@ def _introduction(run: Run) -> list[str]:
         f"testing), dealt {config['data']['partition']} to {len(task['client_samples'])} clients. "
         f"Model: {config['model']['name']}, {task['parameters']:,} parameters. Uplink: {scheme}; "
         f"downlink: {config['downlink']['scheme']}; backend: {config['backend']}; seed {config['seed']}.",
-        "NMSE is the error's energy over that of the true weighted mean, averaged over the rounds; an "
-        "error-free link has none to show. P is the largest of the clients' data powers, each averaged over "
+        "NMSE is the error's energy over that of the scheduled clients' weighted mean, averaged over the "
+        "rounds. The senders' NMSE is against those who were heard, and the update NMSE is after the codecs. "
+        "An exact figure is not drawn. "
+        "P is the largest of the clients' data powers, each averaged over "
         "all rounds. Airtime and energy are totals over both links, pilots included.",
     ]
 
 
-def _curves(run: Run, y: str, labels: dict[str, str]) -> Figure | None:
+def _curves(rounds: list[dict[str, Any]], y: str, labels: dict[str, str]) -> Figure | None:
     figure, axes = new_axes("round", y)
     for key, label in labels.items():
-        records = [each for each in run.metrics if shown(each, key) is not None]
-        if records:
-            values = [record[key] * scale(key) for record in records]
-            style = ("." if len(records) < 20 else "") + ("--" if key == "predicted_nmse_db" else "-")
-            axes.plot([record["round"] for record in records], values, style, label=label)
+        # An error that is unknown or exact leaves a gap; between evaluations, the line goes on.
+        records = [each for each in rounds if key in NMSE_NAMES or each.get(key) is not None]
+        values = np.array(
+            [None if is_exact(key, each.get(key)) else each.get(key) for each in records], float
+        )
+        if not np.isnan(values).all() and not repeats_another(key, rounds):
+            dots = "." if len(records) < 20 or np.isnan(values).any() else ""
+            style = dots + ("--" if key in ("predicted_nmse_db", "estimated_nmse_db") else "-")
+            axes.plot([record["round"] for record in records], values * scale(key), style, label=label)
     if not axes.lines:
         return None
     low, high = axes.dataLim.intervaly
@@ -132,7 +181,7 @@ def _curves(run: Run, y: str, labels: dict[str, str]) -> Figure | None:
 
 def _weights(run: Run) -> Figure | None:
     actual, intended = (np.array(run.column(key), float) for key in ("client_weights", "intended_weights"))
-    if not actual.size:
+    if not actual.size or len(actual) < len(intended):
         return None
     figure, axes = new_axes("Client", "Weight, mean over rounds")
     edges = np.arange(actual.shape[1] + 1) - 0.5

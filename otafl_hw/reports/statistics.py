@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from otafl_hw.reports.results import Entry
+from otafl_hw.runs.figures import is_exact, mean_nmse_db
 
 Key = tuple[tuple[str, object], ...]
 
@@ -16,6 +17,19 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     count = len(values)
     half = stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / count**0.5 if count > 1 else np.nan
     return float(np.mean(values)), float(half)
+
+
+def pooled(metric: str, values: Sequence[float | None]) -> tuple[float, float] | None:
+    """As `interval`, but None unless every seed has the figure.
+
+    An exact NMSE has no level in dB, so where there is one the mean is linear, and has no interval.
+    """
+    known = [value for value in values if value is not None]
+    if not known or len(known) < len(values):
+        return None
+    if any(is_exact(metric, value) for value in known) and (mean := mean_nmse_db(known)) is not None:
+        return mean, np.nan
+    return interval(known)
 
 
 def grouped(entries: Iterable[Entry], ignoring: Collection[str | None] = ()) -> dict[Key, list[Entry]]:

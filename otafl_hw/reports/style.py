@@ -13,6 +13,12 @@ TITLES = {
     "test_loss": "Test loss",
     "train_loss": "Training loss",
     "uplink_nmse_db": "Uplink NMSE (dB)",
+    "senders_nmse_db": "Senders' NMSE (dB)",
+    "missing_weight": "Missing weight (%)",
+    "update_nmse_db": "Update NMSE (dB)",
+    "statistics_nmse_db": "Statistics' NMSE (dB)",
+    "payload_nmse_db": "NMSE with statistics (dB)",
+    "estimated_nmse_db": "Estimated NMSE (dB)",
     "predicted_nmse_db": "Predicted NMSE (dB)",
     "downlink_nmse_db": "Downlink NMSE (dB)",
     "power_dbm": "Mean power P (dBm)",
@@ -24,6 +30,8 @@ TITLES = {
     "pilot_airtime_s": "Pilots' airtime (s)",
     "energy_mj": "Energy (mJ)",
     "pilot_energy_mj": "Pilots' energy (mJ)",
+    "uplink_symbols": "Uplink symbols",
+    "downlink_symbols": "Downlink symbols",
     "side_channel_bytes": "Side channel (bytes)",
     "wall_s": "Wall time (s)",
     "total_airtime_s": "Airtime (s)",
@@ -35,7 +43,7 @@ TITLES = {
 
 
 def scale(quantity: str) -> float:
-    return 100 if quantity == "test_accuracy" else 1
+    return 100 if quantity in ("test_accuracy", "missing_weight") else 1
 
 
 def literal(text: object) -> str:

@@ -6,23 +6,34 @@ from typing import Any
 import pandas as pd
 
 from otafl_hw.reports.results import Results
-from otafl_hw.reports.statistics import finished, grouped, interval, shortfall
+from otafl_hw.reports.statistics import finished, grouped, pooled, shortfall
 from otafl_hw.reports.style import TITLES, scale
+from otafl_hw.runs.figures import is_exact, repeats_another
 
 DECIMALS = {
     "test_accuracy": 2,
     "test_loss": None,
     "uplink_nmse_db": 2,
+    "senders_nmse_db": 2,
+    "missing_weight": None,
+    "update_nmse_db": 2,
+    "statistics_nmse_db": 2,
+    "payload_nmse_db": 2,
     "predicted_nmse_db": 2,
+    "estimated_nmse_db": 2,
     "downlink_nmse_db": 2,
     "gain_deviation": 3,
     "power_dbm": 2,
     "effective_clients": 1,
     "airtime_s": None,
     "energy_mj": None,
+    "uplink_symbols": 0,
+    "downlink_symbols": 0,
     "wall_s": 1,
 }
 """The table's metrics. None: as many decimals as show three digits of the mean."""
+_ALWAYS = ("uplink_nmse_db", "effective_clients")
+"""Where a finished run has None for these, the table says `unknown`."""
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -32,15 +43,21 @@ _LATEX = str.maketrans(
 
 
 def summary(results: Results) -> list[dict[str, Any]]:
-    """A row a case: the mean of each metric over the finished runs, and its 95% half-width as `_ci95`."""
-    rows = []
+    """A row a case: the mean of each metric over the finished runs, and its 95% half-width as `_ci95`.
+
+    A metric that one of these runs lacks is None; so is the uplink's NMSE where it is unknown.
+    """
+    summaries = [entry.summary for entry in finished(results.entries)]
+    rows, metrics = [], [metric for metric in DECIMALS if not repeats_another(metric, summaries)]
     for key, entries in grouped(results.entries).items():
         done = finished(entries)
         row = dict.fromkeys(results.axes, "") | dict(key)
         row |= {"on": entries[0].on, "runs": len(done), "left_out": shortfall(entries)}
-        for metric in DECIMALS:
-            if values := [each.summary[metric] for each in done if each.summary.get(metric) is not None]:
-                row[metric], row[f"{metric}_ci95"] = interval(values)
+        for metric in metrics:
+            values = [each.summary.get(metric) for each in done]
+            expected = metric in _ALWAYS and any(metric in each.summary for each in done)
+            if expected or any(value is not None for value in values):
+                row[metric], row[f"{metric}_ci95"] = pooled(metric, values) or (None, None)
         rows.append(row)
     return rows
 
@@ -59,10 +76,14 @@ def in_words(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 
 def _with_interval(row: dict[str, Any], metric: str) -> str:
+    if metric in row and row[metric] is None:
+        return "unknown"
+    if is_exact(metric, row.get(metric)):
+        return "exact"
     values = [row[key] for key in (metric, f"{metric}_ci95") if not math.isnan(row.get(key, math.nan))]
     decimals = DECIMALS[metric]
     if decimals is None:
-        decimals = max(0, 2 - math.floor(math.log10(abs(row.get(metric) or 100))))
+        decimals = max(0, 2 - math.floor(math.log10(abs(row.get(metric, 0) * scale(metric) or 100))))
     texts = [f"{value * scale(metric):.{decimals}f}" for value in values]
     return "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}".join(texts)
 

@@ -1,8 +1,8 @@
-"""`ota.run`: train over a link, and keep the record."""
+"""Train over a link, and keep the record."""
 
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -19,17 +19,18 @@ from fl.errors import Diverged
 from fl.server import Federation, Task
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.config.schema import Config
+from otafl_hw.config.unused import unused_settings
 from otafl_hw.links import check_device, open_link
+from otafl_hw.plugins import OBJECT
+from otafl_hw.runs import figures, identity, notices, resuming
 from otafl_hw.runs.checkpoint import Checkpoint
-from otafl_hw.runs.record import Run, load_run, shown
+from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import as_input_errors, build_task, describe_task
+from otafl_hw.tasks import as_input_errors, build_task, describe_task, load_data
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 
 PACKAGES = ("otafl-hw", "torch", "numpy", "scipy", "sionna-no-rt")
-OBJECT = "python:object"
-"""In a run's config, stands for a part that was handed over in Python."""
 PART_KEYS = {
     "model": "model.name",
     "data": "data.name",
@@ -37,31 +38,20 @@ PART_KEYS = {
     "scheme": "uplink.scheme",
     "channel": "channel.model",
 }
-MAY_CHANGE = ("training.rounds", "name", "data.dir")
-"""What a resumed run may change. The data may move, since its labels are checked."""
+"""For each part that can be given as an object, the key that it replaces."""
 
 
-def run(
-    config: Config | str | Path = "demo",
-    out: str | Path | None = None,
+def train(
+    config: Config,
+    folder: Path | None,
+    parts: Mapping[str, Any],
     *,
-    model: torch.nn.Module | None = None,
-    data: tuple[Any, Any] | None = None,
-    scheduler: Any = None,
-    scheme: Any = None,
-    channel: Any = None,
     resume: bool = False,
     progress: bool = False,
-    report: bool = True,
+    at_end: Callable[[Run], None] | None = None,
 ) -> Run:
-    """Train, and return the record. A run that diverges is returned too, with that status.
-
-    out: a new or empty folder; by default a new one under ./runs. With `resume`, a run there is continued.
-    model, data, scheduler, scheme, channel: objects to use in place of those that the config names.
-    `model` is copied and left as it is. data: (train, test), each a data set or (inputs, targets).
-    """
-    given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
-    config = _marked(load_config(config), **given)
+    """As `ota.run`. parts: the objects, by the names in PART_KEYS. at_end: called even if the link failed."""
+    config = _marked(config, parts)
     manifest: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
         "status": "running",
@@ -70,37 +60,37 @@ def run(
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
         "threads": torch.get_num_threads(),
         "config": config.model_dump(mode="json"),
-        "objects": {
-            PART_KEYS[name]: type(part).__qualname__ for name, part in given.items() if part is not None
-        },
+        "objects": {PART_KEYS[role]: type(part).__qualname__ for role, part in parts.items()},
+        "unused": unused_settings(config),
+        "changes": [],
     }
-    if resume and out is None:
+    if resume and folder is None:
         raise InputError("resume needs `out`, the folder of the run to continue")
-    folder = None if out is None else Path(out).expanduser()
     if folder:
-        _earlier_run(folder, manifest, resume)
+        resuming.earlier_run(folder, manifest, resume)
     check_device(config)
-    task = build_task(config, model, data, scheduler)
+    data, used = load_data(config, parts.get("data"))
+    task = build_task(config, parts.get("model"), data, parts.get("scheduler"))
     manifest["task"] = describe_task(config, task)
+    manifest["fingerprint"] = used | identity.of_references(identity.references(config))
+    manifest["fingerprint"] |= identity.of_objects(parts)
 
     with ExitStack() as stack:
         folder = stack.enter_context(files.claimed(folder, config.name))
-        earlier = _earlier_run(folder, manifest, resume)
-        if not _is_over(earlier, manifest):
-            manifest |= {key: earlier[key] for key in ("started", "threads") if key in earlier}
-            stack.enter_context(thread_count(manifest["threads"]))
-            recordings = folder / "recordings" if config.record else None
+        earlier, error = resuming.earlier_run(folder, manifest, resume), None
+        if not resuming.is_over(earlier, manifest):
+            stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
             with open_link(
-                config, record_dir=recordings, scheme=scheme, channel=channel, size=task.learner.payload.size
+                config,
+                record_dir=folder / "recordings" if config.record else None,
+                scheme=parts.get("scheme"),
+                channel=parts.get("channel"),
+                size=task.learner.payload.size,
             ) as link:
-                error = _Training(config, folder, manifest, task, link).complete(progress)
-        else:
-            error = None
+                error = _Training(config, folder, manifest, task, link).complete(earlier, progress)
         result = load_run(folder)
-        if report:
-            from otafl_hw.reports.single import write_run_report
-
-            write_run_report(result)
+        if at_end:
+            at_end(result)
     if error:
         raise error
     return result
@@ -126,9 +116,10 @@ class _Training:
     task: Task
     link: Any
 
-    def complete(self, progress: bool) -> LinkError | None:
+    def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
-        done = self._restore()
+        done = self._restore(load_run(self.folder).metrics if earlier else [])
+        self.manifest.update(resuming.continued(earlier, self.manifest, done))
         try:
             self._set_status("running")
             files.replace(self.folder / files.CONFIG, dump_config(self.config))
@@ -151,9 +142,9 @@ class _Training:
             self._set_status("finished")
         return None
 
-    def _restore(self) -> int:
+    def _restore(self, metrics: list[dict[str, Any]]) -> int:
         if not (self.folder / files.CHECKPOINT).exists():
-            if len(files.read_rounds(self.folder / files.METRICS)) > 1:
+            if len(metrics) > 1:
                 raise InputError(f"cannot resume: {self.folder / files.CHECKPOINT} is missing")
             done = 0
         else:
@@ -161,8 +152,9 @@ class _Training:
             self.task.learner.model.load_state_dict(checkpoint.model)
             self.link.load_state_dict(checkpoint.link)
             done = checkpoint.round
-        for name in (files.METRICS, files.TIMING):
-            files.keep_rounds(self.folder / name, done)
+        timing = files.read_rounds(self.folder / files.TIMING)
+        for name, records in ((files.METRICS, metrics), (files.TIMING, timing)):
+            files.keep_rounds(self.folder / name, records, done)
         return done
 
     def _set_status(self, status: str, reason: str | None = None) -> None:
@@ -184,6 +176,8 @@ class _Training:
                 f"{facts['parameters']:,} parameters, backend {self.config.backend}",
                 highlight=False,
             )
+            for line in notices.of_run(self.manifest, []):
+                console.out(line, highlight=False)
         with Progress("Round", *columns, text, console=console, disable=not progress) as bar:
             job = bar.add_task("", total=settings.rounds, completed=done, accuracy="", nmse="")
             for number in range(done + 1, settings.rounds + 1):
@@ -196,42 +190,14 @@ class _Training:
                 Checkpoint(number, state, self.link.state_dict()).save(self.folder)
                 if record["test_accuracy"] is not None:
                     bar.update(job, accuracy=f"accuracy {record['test_accuracy']:.1%}")
-                nmse = shown(record, "uplink_nmse_db")
-                bar.update(job, advance=1, nmse="error-free" if nmse is None else f"NMSE {nmse:.1f} dB")
+                bar.update(job, advance=1, nmse=", ".join(figures.in_words(record)))
 
 
-def _marked(config: Config, **objects: Any) -> Config:
+def _marked(config: Config, parts: Mapping[str, Any]) -> Config:
     """Name no built-in part where an object replaced it, or config.yaml would describe another run."""
-    marks = {PART_KEYS[name]: OBJECT for name, part in objects.items() if part is not None}
+    marks = {PART_KEYS[role]: OBJECT for role in parts}
     named = files.flatten(config.model_dump())
     for name, key in PART_KEYS.items():
         if named[key] == OBJECT and key not in marks:
             raise InputError(f"{key}: this run was given a Python object; pass it to ota.run as `{name}=`")
     return load_config(config, marks) if marks else config
-
-
-def _earlier_run(folder: Path, manifest: dict[str, Any], resume: bool) -> dict[str, Any]:
-    """The manifest of the run that `manifest` continues; empty if the folder is unused."""
-    if files.is_unused(folder):
-        return {}
-    if not resume:
-        raise InputError(f"{folder} is not empty; choose another folder, or continue its run with --resume")
-    earlier = files.read_manifest(folder)
-    sections = [key for key in ("config", "task") if key in manifest]
-    old, new = (files.flatten({key: each.get(key) for key in sections}) for each in (earlier, manifest))
-    changes = [
-        f"  {key.removeprefix('config.')} was {old.get(key)!r:.80}, and is now {new.get(key)!r:.80}"
-        for key in old | new
-        if old.get(key) != new.get(key) and key.removeprefix("config.") not in MAY_CHANGE
-    ]
-    if new["config.training.rounds"] < (rounds := old.get("config.training.rounds", 0)):
-        changes.append(f"  training.rounds was {rounds}, and may only grow")
-    if changes:
-        raise InputError("\n".join([f"cannot resume {folder} as a different experiment:", *changes]))
-    return earlier
-
-
-def _is_over(earlier: dict[str, Any], manifest: dict[str, Any]) -> bool:
-    if earlier.get("status") == "finished":
-        return earlier["config"]["training"]["rounds"] == manifest["config"]["training"]["rounds"]
-    return earlier.get("status") == "diverged"

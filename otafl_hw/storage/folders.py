@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from phy.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUNS = Path("runs")
 CONFIG = "config.yaml"
 MANIFEST = "manifest.json"
@@ -72,8 +72,8 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
         raise InputError(f"{path} is damaged or unreadable: {error}") from error
     if not isinstance(value, dict) or not value.keys() >= set(required):
         raise InputError(f"{path} is damaged, or was not written by otafl")
-    if value.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise InputError(f"{path} has format {value['format_version']}; this otafl reads {FORMAT_VERSION}")
+    if (version := value.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{path} has format {version!r:.20}; this otafl reads 1 to {FORMAT_VERSION}")
     return value
 
 
@@ -110,9 +110,8 @@ def read_rounds(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def keep_rounds(path: Path, count: int) -> None:
-    """Drop what was written after the checkpoint of round `count`."""
-    records = read_rounds(path)
+def keep_rounds(path: Path, records: list[dict[str, Any]], count: int) -> None:
+    """Write `records` again, less those that came after the checkpoint of round `count`."""
     if len(records) < count:
         raise InputError(f"{path} is damaged: it has {len(records)} rounds, and the checkpoint {count}")
     if path.exists():

@@ -19,9 +19,9 @@ from distributed.comm import get_address_host_port
 
 from otafl_hw.config.load import dump_config
 from otafl_hw.storage import folders as files
-from otafl_hw.studies.inputs import WorkerFiles, perform_from_luggage
-from otafl_hw.studies.jobs import Job, Outcome, perform
-from phy.errors import InputError, LinkError
+from otafl_hw.studies.jobs import Job, JobResult, perform
+from otafl_hw.studies.worker_files import WorkerFiles, perform_on_copies
+from phy.errors import InputError
 
 CONNECT_TIMEOUT_S = 10
 LOCAL_SETTINGS = {
@@ -58,8 +58,8 @@ def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
             scheduler_kwargs={"dashboard": False},
         )
         client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
-        for job, outcome in _outcomes(client, jobs, partial(_perform_in, runs)):
-            yield job, outcome.error
+        for job, result in _results(client, jobs, partial(_perform_in, runs)):
+            yield job, result.error
 
 
 def connect(address: str) -> Client:
@@ -74,22 +74,22 @@ def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
     name = f"otafl-{uuid.uuid4().hex}"
     client.register_plugin(WorkerFiles(name, (job.config for job in jobs), jobs[0].trials is None))
     try:
-        for job, outcome in _outcomes(client, jobs, partial(perform_from_luggage, luggage=name)):
-            if outcome.files:
-                _store(job, outcome.files, runs / job.id)
-            yield job, outcome.error
+        for job, result in _results(client, jobs, partial(perform_on_copies, plugin=name)):
+            if result.files:
+                _store(job, result.files, runs / job.id)
+            yield job, result.error
     finally:
         if client.status == "running":
             client.unregister_worker_plugin(name)
 
 
-def _perform_in(runs: Path, job: Job) -> Outcome:
+def _perform_in(runs: Path, job: Job) -> JobResult:
     return perform(job, runs / job.id)
 
 
-def _outcomes(
-    client: Client, jobs: list[Job], task: Callable[[Job], Outcome]
-) -> Iterator[tuple[Job, Outcome]]:
+def _results(
+    client: Client, jobs: list[Job], task: Callable[[Job], JobResult]
+) -> Iterator[tuple[Job, JobResult]]:
     """Dask gives a dead worker's run to another, up to three times.
 
     It blames all the runs that the worker held, so there are never more under way than there are workers.
@@ -107,18 +107,18 @@ def _outcomes(
         except Empty:
             continue
         except (OSError, RuntimeError) as error:
-            raise LinkError(SCHEDULER_GONE) from error
+            raise ConnectionError(SCHEDULER_GONE) from error
         job = running.pop(future)
         if future.cancelled():
-            raise LinkError(SCHEDULER_GONE)
+            raise ConnectionError(SCHEDULER_GONE)
         try:
-            outcome = future.result()
+            result = future.result()
         except KilledWorker as error:
-            outcome = Outcome(f"{error.allowed_failures + 1} workers died in this run; out of memory?", {})
+            result = JobResult(f"{error.allowed_failures + 1} workers died in this run; out of memory?", {})
         except Exception as error:  # as from a worker on which otafl-hw is not installed
-            outcome = Outcome(f"{type(error).__name__}: {error}", {})
+            result = JobResult(f"{type(error).__name__}: {error}", {})
         future.release()
-        yield job, outcome
+        yield job, result
 
 
 def _store(job: Job, contents: dict[str, bytes], folder: Path) -> None:

@@ -3,13 +3,14 @@
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from otafl_hw.config.load import dump_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link
-from otafl_hw.runs.training import run, thread_count
+from otafl_hw.runs.training import thread_count, train
 from otafl_hw.storage import folders as files
 from phy.errors import InputError, LinkError
 
@@ -27,7 +28,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     error: str | None
     files: dict[str, bytes]
     """The run's folder, from a worker that does not share the study's disk."""
@@ -39,26 +40,35 @@ def is_done(folder: Path) -> bool:
     return (folder / files.MEASUREMENT).exists()
 
 
-def perform(job: Job, folder: Path) -> Outcome:
+def mark_stopped(folder: Path, reason: str | None) -> None:
+    """For a run whose worker was ended before it could say so: `failed` if there is a reason."""
+    if (folder / files.MANIFEST).exists():
+        with suppress(InputError), files.sole_writer(folder):
+            if (manifest := files.read_manifest(folder))["status"] == "running":
+                facts = {"status": "failed" if reason else "interrupted", "reason": reason}
+                files.write_json(folder / files.MANIFEST, manifest | facts)
+
+
+def perform(job: Job, folder: Path) -> JobResult:
     """Carry out the job in `folder`, from where an earlier attempt stopped."""
     try:
         with _ONE_AT_A_TIME, thread_count(job.threads):
             if job.trials is None:
-                run(job.config, folder, resume=True, report=False)
+                train(job.config, folder, {}, resume=True)
             else:
                 _measure(job.config, job.trials, folder)
     except (InputError, LinkError) as error:
-        return Outcome(str(error), {})
+        return JobResult(str(error), {})
     except Exception as error:  # a fault in one run, as in a user's scheme, must not end the study
-        return Outcome(f"{type(error).__name__}: {error}", {})
-    return Outcome(None, {})
+        return JobResult(f"{type(error).__name__}: {error}", {})
+    return JobResult(None, {})
 
 
-def perform_apart(job: Job) -> Outcome:
+def perform_apart(job: Job) -> JobResult:
     with tempfile.TemporaryDirectory(prefix="otafl-") as scratch:
         error = perform(job, Path(scratch)).error
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
-        return Outcome(error, {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths})
+        return JobResult(error, {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths})
 
 
 def _measure(config: Config, trials: int, folder: Path) -> None:
@@ -68,4 +78,4 @@ def _measure(config: Config, trials: int, folder: Path) -> None:
     result.pop("diagnostics", None)
     with files.sole_writer(folder):
         files.replace(folder / files.CONFIG, dump_config(config))
-        files.write_json(folder / files.MEASUREMENT, result)
+        files.write_json(folder / files.MEASUREMENT, {"format_version": files.FORMAT_VERSION} | result)

@@ -10,9 +10,10 @@ from typing import Any
 
 from otafl_hw.config.load import PRESETS, anchor_paths, load_config, presets
 from otafl_hw.config.schema import Config
+from otafl_hw.reports.settings import PROGRESS
 from otafl_hw.storage.folders import flatten
 from otafl_hw.storage.reading import read_yaml, refusal, suggestion, validate
-from otafl_hw.studies.settings import LINK_METRICS, PROGRESS, ROUND_METRICS, RUN_METRICS, Overrides, Study
+from otafl_hw.studies.settings import LINK_METRICS, ROUND_METRICS, RUN_METRICS, Overrides, Study
 from phy.errors import InputError
 
 MAX_CASES = 10_000

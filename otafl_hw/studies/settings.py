@@ -4,10 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from otafl_hw.reports.settings import Chart
 from phy.settings import Section
 
-PROGRESS = ("round", "total_airtime_s", "total_energy_mj", "total_wall_s")
-"""What a curve can be drawn against."""
 LINK_METRICS = ("uplink_nmse_db", "predicted_nmse_db", "downlink_nmse_db", "power_dbm", "gain_deviation")
 _TRAINING = ("test_accuracy", "test_loss", *LINK_METRICS[:3], "effective_clients", "airtime_s", "energy_mj")
 RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
@@ -20,16 +19,6 @@ Seeds = (
     Annotated[int, Field(ge=1, le=100_000)]
     | Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)]
 )
-
-
-class Chart(Section):
-    x: str = Field("round", description=f"{', '.join(PROGRESS)}; an axis of `vary`; or a run's metric.")
-    y: str = Field("test_accuracy", description="A metric, or `cdf` for the distribution of x over seeds.")
-    panels: str | None = Field(None, description="An axis of `vary`: one panel for each of its values.")
-    along: str | None = Field(
-        None, description="If x is a metric, the axis whose values a line joins. Default: power or alpha."
-    )
-    title: str | None = Field(None, max_length=200, description="On the page; not in the PDF.")
 
 
 class Quick(Section):

@@ -1,8 +1,9 @@
 """`ota.sweep`: check a study, carry out what is left of it, and write its report."""
 
-import hashlib
-from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,21 @@ from distributed import Client
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from fl.data.datasets import SOURCES
 from otafl_hw.config.schema import Config
+from otafl_hw.config.unused import unused_settings
 from otafl_hw.hardware import keys
 from otafl_hw.links import make_scheme, open_link
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
+from otafl_hw.runs import identity, notices
+from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster
-from otafl_hw.studies.inputs import fingerprinter
-from otafl_hw.studies.jobs import Job, is_done, perform
+from otafl_hw.studies.continuing import Experiment, adopt
+from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
-from otafl_hw.tasks import build_task, payload_size
+from otafl_hw.tasks import build_task, load_data, payload_size
 from phy.errors import InputError
 
 
@@ -45,35 +50,53 @@ def sweep(
     folder = Path(out or files.RUNS / files.file_name(plan.name)).expanduser().absolute()
     if not files.is_unused(folder) and not (folder / files.STUDY).exists():
         raise InputError(f"{folder} is not empty and holds no study; choose another folder")
-    _try_cases(plan)
-    jobs, record = _jobs(plan)
-    with cluster.connect(scheduler) if scheduler else nullcontext() as client, files.sole_writer(folder):
-        _check_nothing_is_dropped(folder, jobs)
+    console = Console(stderr=True, quiet=not progress, highlight=False)
+    with sigterm_as_interrupt(), ExitStack() as stack:
+        experiments = list(_tried_cases(plan))
+        client = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
+        stack.enter_context(files.sole_writer(folder))
+        changes = adopt(folder, experiments, plan.seeds)
+        jobs, record = _jobs(plan, experiments)
+        unused = _unused(plan)
+        record |= {"cautions": [*plan.cautions, *unused, *changes], "changes": changes}
         files.write_json(folder / files.STUDY, record)
-        pending = [job for job in jobs.values() if not is_done(folder / "runs" / job.id)]
-        failures: dict[str, str] = {}
-        files.write_json(folder / files.FAILURES, failures)
-        console = Console(stderr=True, quiet=not progress)
-        columns = ("Runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        for text in unused + changes:
+            console.out(text)
         count = cluster.local_workers(workers, plan.study.threads)
-        where = f"the workers of {scheduler}" if scheduler else f"up to {count} local worker(s)"
-        console.out(f"{len(pending)} of {len(jobs)} runs to do, on {where}, in {folder}", highlight=False)
-        if client and not client.nthreads():
-            console.out("The scheduler has no workers yet; waiting for some", highlight=False)
+        try:
+            _complete(jobs, folder, count, client, console)
+        except KeyboardInterrupt:
+            console.out(f"The same command continues the study in {folder}.")
+            raise
+        results = load_results(folder)
+        write_comparison(results, folder)
+    return results
+
+
+def _complete(jobs: list[Job], folder: Path, workers: int, client: Client | None, console: Console) -> None:
+    pending = [job for job in jobs if not is_done(folder / "runs" / job.id)]
+    failures: dict[str, str] = {}
+    files.write_json(folder / files.FAILURES, failures)
+    where = "the scheduler's workers" if client else f"up to {workers} local worker(s)"
+    console.out(f"{len(pending)} of {len(jobs)} runs to do, on {where}, in {folder}")
+    if client and not client.nthreads():
+        console.out("The scheduler has no workers yet; waiting for some")
+    columns = ("Runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    try:
         with (
-            Progress(*columns, console=console, disable=not progress) as bar,
-            closing(_carry_out(pending, folder / "runs", count, client)) as ended,
+            Progress(*columns, console=console, disable=console.quiet) as bar,
+            closing(_carry_out(pending, folder / "runs", workers, client)) as ended,
         ):
             task = bar.add_task("", total=len(jobs), completed=len(jobs) - len(pending))
             for job, error in ended:
                 if error:
                     failures[job.id] = error
                     files.write_json(folder / files.FAILURES, failures)
-                    console.out(f"{job.config.name}, seed {job.config.seed}: {error}", highlight=False)
+                    console.out(f"{job.config.name}, seed {job.config.seed}: {error}")
                 bar.advance(task)
-        results = load_results(folder)
-        write_comparison(results, folder)
-    return results
+    finally:
+        for job in pending:
+            mark_stopped(folder / "runs" / job.id, failures.get(job.id))
 
 
 def _carry_out(jobs: list[Job], runs: Path, workers: int, client: Client | None) -> cluster.Finished:
@@ -88,16 +111,16 @@ def _carry_out(jobs: list[Job], runs: Path, workers: int, client: Client | None)
             yield job, perform(job, runs / job.id).error
 
 
-def _try_cases(plan: Plan) -> None:
+def _tried_cases(plan: Plan) -> Iterator[Experiment]:
     """Load each case's data, model and scheme, so that no mistake waits until its turn."""
-    tried = set()
+    trains, of_references = plan.study.measure == "training", cache(identity.of_references)
+    tasks: dict[str, identity.Fingerprint] = {}
     for case in plan.cases:
         config = case.config.model_copy(update={"seed": plan.seeds[0]})
         task = repr((config.data, config.model, config.training, config.network.clients, config.device))
         try:
-            if task not in tried:
-                build_task(config) if plan.study.measure == "training" else payload_size(config)
-                tried.add(task)
+            if task not in tasks:
+                tasks[task] = _try_task(config, trains)
             if config.backend in ("sionna", "sionna-waveform"):
                 with open_link(config.model_copy(update={"record": False})):
                     pass
@@ -106,6 +129,15 @@ def _try_cases(plan: Plan) -> None:
         except InputError as error:
             where = f" (with {describe_labels(case.labels)})" if case.labels else ""
             raise InputError(f"{plan.name}: {error}{where}") from error
+        used = tasks[task] | of_references(identity.references(config))
+        yield Experiment(case, used, None if trains else plan.study.trials)
+
+
+def _try_task(config: Config, trains: bool) -> identity.Fingerprint:
+    """Returns the data's fingerprint. A link measurement needs no files of a built-in data set."""
+    data, used = load_data(config) if trains or config.data.name not in SOURCES else (None, {})
+    build_task(config, data=data) if trains else payload_size(config)
+    return used
 
 
 def _try_without_radios(config: Config) -> None:
@@ -122,35 +154,32 @@ def _try_without_radios(config: Config) -> None:
                 keys.public_key(radio.key)
 
 
-def _jobs(plan: Plan) -> tuple[dict[str, Job], dict[str, Any]]:
+def _unused(plan: Plan) -> list[str]:
+    trains = plan.study.measure == "training"
+    counts = Counter(item for case in plan.cases for item in unused_settings(case.config, trains).items())
+    lines = []
+    for count in sorted(set(counts.values()), reverse=True):
+        where = f", in {count} of {len(plan.cases)} cases" if count < len(plan.cases) else ""
+        unused = dict(item for item, times in counts.items() if times == count)
+        lines += [text + where for text in notices.of_unused(unused)]
+    return lines
+
+
+def _jobs(plan: Plan, experiments: list[Experiment]) -> tuple[list[Job], dict[str, Any]]:
     """The distinct jobs, seed by seed so that a stopped study is balanced, and the study's record."""
-    study, fingerprint = plan.study, fingerprinter(plan.study.measure == "training")
-    trials = study.trials if study.measure == "link" else None
-    prints = [fingerprint(case.config) for case in plan.cases]
     jobs, entries = {}, []
     for seed in plan.seeds:
-        for case, config_print in zip(plan.cases, prints, strict=True):
-            id = f"{hashlib.sha256(f'{config_print} {trials}'.encode()).hexdigest()[:12]}-seed{seed}"
-            jobs[id] = Job(id, case.config.model_copy(update={"seed": seed}), trials, study.threads)
-            on = setting_of(case.config.model_dump(include={"backend", "usrp"}))
-            entries.append({"id": id, "labels": case.labels, "seed": seed, "on": on})
-    return jobs, {
+        for each in experiments:
+            id, config = f"{each.id}-seed{seed}", each.case.config.model_copy(update={"seed": seed})
+            jobs[id] = Job(id, config, each.trials, plan.study.threads)
+            on = setting_of(config.model_dump(include={"backend", "usrp"}))
+            entries.append({"id": id, "labels": each.case.labels, "seed": seed, "on": on})
+    return list(jobs.values()), {
         "format_version": files.FORMAT_VERSION,
         "name": plan.name,
-        "description": study.description,
-        "cautions": plan.cautions,
-        "figures": [chart.model_dump() for chart in study.figures],
+        "description": plan.study.description,
+        "figures": [chart.model_dump() for chart in plan.study.figures],
+        "trials": experiments[0].trials,
+        "fingerprints": {each.id: each.fingerprint for each in experiments},
         "runs": entries,
     }
-
-
-def _check_nothing_is_dropped(folder: Path, jobs: dict[str, Job]) -> None:
-    if not (folder / files.STUDY).exists():
-        return
-    for entry in files.read_json(folder / files.STUDY, "runs")["runs"]:
-        if entry["id"] not in jobs and is_done(folder / "runs" / entry["id"]):
-            raise InputError(
-                f"{folder} holds results that this study would not give, such as runs/{entry['id']} "
-                f"({describe_labels(entry['labels'])}): a setting, a file or a module has changed. "
-                "A study may only grow; choose another folder with --out"
-            )

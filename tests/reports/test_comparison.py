@@ -10,8 +10,8 @@ from torch import nn
 import otafl_hw as ota
 from otafl_hw.reports import charts, tables
 from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.settings import Chart
 from otafl_hw.reports.single import link_cautions
-from otafl_hw.studies.settings import Chart
 from tests.runs.parts import tiny
 
 NAMES = ["<b>x</b>", "=1+1", r"_50% & $\oops$ 漢"]

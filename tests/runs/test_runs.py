@@ -16,6 +16,7 @@ from otafl_hw.config.load import dump_config
 from otafl_hw.storage import folders as files
 from otafl_hw.tasks import payload_size
 from phy.link.rounds import Link
+from phy.units import EXACT_DB
 from tests.runs.parts import blobs, network, tiny
 
 ROOT = Path(__file__).parents[2]
@@ -65,7 +66,7 @@ def test_schemes_share_the_model_and_the_batches():
     ideal, noisy = (train(tiny(uplink__scheme=scheme)) for scheme in ("ideal", "paper-mrc"))
     assert ideal.metrics[0]["train_loss"] == noisy.metrics[0]["train_loss"]
     assert ideal.metrics[1]["train_loss"] != noisy.metrics[1]["train_loss"]
-    assert ideal.summary()["uplink_nmse_db"] is None
+    assert ideal.summary()["uplink_nmse_db"] == EXACT_DB and "uplink NMSE exact" in ideal.outcome()
 
 
 def test_power_is_the_largest_clients_mean_over_all_rounds():
@@ -165,7 +166,8 @@ def test_a_stop_inside_any_write_resumes_exactly(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "code", "status"), [("SIGKILL", -9, "running"), ("SIGINT", 130, "interrupted")]
+    ("name", "code", "status"),
+    [("SIGKILL", -9, "running"), ("SIGINT", 130, "interrupted"), ("SIGTERM", 130, "interrupted")],
 )
 def test_a_signalled_process_resumes_exactly(monkeypatch, name, code, status):
     config = tiny(training__scheduler="tests.runs.parts:Signalled")

@@ -7,9 +7,11 @@ import pytest
 
 import otafl_hw as ota
 
+STORED = Path(__file__).parents[1] / "stored"
+
 
 @pytest.mark.parametrize(
-    "stored", sorted((Path(__file__).parents[1] / "stored").iterdir()), ids=lambda path: path.name
+    "stored", sorted(path.parent for path in STORED.glob("*/manifest.json")), ids=lambda path: path.name
 )
 def test_a_stored_run_loads_replays_and_resumes(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
@@ -18,6 +20,7 @@ def test_a_stored_run_loads_replays_and_resumes(stored, tmp_path):
         ota.load_config(folder / "config.yaml", {"backend": "replay", "replay.dir": folder})
     )
     assert replayed["difference_from_recorded_db"] < -60
-    assert replayed["uplink_nmse_db"] == pytest.approx(first["uplink_nmse_db"], abs=0.05)
+    recorded = first.get("payload_nmse_db", first["uplink_nmse_db"])
+    assert replayed["uplink_nmse_db"] == pytest.approx(recorded, abs=0.05)
     longer = ota.load_config(folder / "config.yaml", {"training.rounds": 2})
     assert ota.run(longer, folder, resume=True, report=False).metrics[0] == first

@@ -84,7 +84,7 @@ def in_process(monkeypatch):
 
 def watch(monkeypatch, count, action):
     """Call `action` when `count` jobs have ended."""
-    outcomes = cluster._outcomes
+    outcomes = cluster._results
 
     def watched(*arguments):
         for index, outcome in enumerate(outcomes(*arguments), 1):
@@ -92,7 +92,7 @@ def watch(monkeypatch, count, action):
                 action()
             yield outcome
 
-    monkeypatch.setattr(cluster, "_outcomes", watched)
+    monkeypatch.setattr(cluster, "_results", watched)
 
 
 def start_workers(stack, folder):
@@ -138,10 +138,10 @@ def test_any_workers_give_the_same_numbers(monkeypatch, tmp_path):
         pd.testing.assert_frame_equal(numbers(far), numbers(one), check_exact=True)
 
         # The worker that is left must train from what it is sent: the files are gone before it starts.
-        digits, luggage = write_digits(tmp_path / "digits"), cluster.WorkerFiles
+        digits, worker_files = write_digits(tmp_path / "digits"), cluster.WorkerFiles
 
         def pack_and_hide(*arguments):
-            packed = luggage(*arguments)
+            packed = worker_files(*arguments)
             digits.rename("hidden")
             return packed
 
@@ -189,7 +189,7 @@ def test_an_edited_module_does_not_pass_for_the_old_one(in_process):
     path = study(TRAINING, set=TINY | faulty("none"), seeds=1)
     ota.sweep(path)
     Path("my_parts.py").write_text(MODULE.replace("[0, 1]", "[2, 3]"))
-    with pytest.raises(ota.InputError, match="a module has changed"):
+    with pytest.raises(ota.InputError, match="module my_parts: changed"):
         ota.sweep(path)
 
 
@@ -260,7 +260,7 @@ def test_a_run_that_kills_every_worker_takes_no_other_with_it():
         ) as local,
         Client(local, set_as_default=False) as client,
     ):
-        outcomes = dict(cluster._outcomes(client, [1, 0], lambda code: code and os._exit(code)))
+        outcomes = dict(cluster._results(client, [1, 0], lambda code: code and os._exit(code)))
     assert "2 workers died" in outcomes[1].error and outcomes[0] == 0
 
 
@@ -275,8 +275,12 @@ def test_cases_that_differ_only_in_their_data_files_are_different_runs(tmp_path)
         write_digits(tmp_path / name)
     changed = max((tmp_path / "b").iterdir(), key=lambda path: path.stat().st_size)
     changed.write_bytes(changed.read_bytes()[:-1] + b"\x01")
-    plan = load_plan(study({"set": {"data.name": "mnist"}, "vary": {"data.dir": ["a", "b"]}}), False, None)
-    assert len(sweeping._jobs(plan)[0]) == 2
+    plan = load_plan(
+        study({"set": {"data.name": "mnist", "network.clients": 2}, "vary": {"data.dir": ["a", "b"]}}),
+        False,
+        None,
+    )
+    assert len({each.id for each in sweeping._tried_cases(plan)}) == 2
 
 
 def test_a_case_on_radios_is_validated_before_anything_starts():

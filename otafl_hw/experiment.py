@@ -1,0 +1,73 @@
+"""`ota.run` and `otafl link`: carry out one experiment, and write its page."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from otafl_hw.config.load import load_config
+from otafl_hw.config.schema import Config
+from otafl_hw.config.unused import unused_settings
+from otafl_hw.measure import measure_link
+from otafl_hw.runs.record import Run
+from otafl_hw.runs.stopping import sigterm_as_interrupt
+from otafl_hw.runs.training import train
+from otafl_hw.storage import folders as files
+from phy.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def run(
+    config: Config | str | Path = "demo",
+    out: str | Path | None = None,
+    *,
+    model: "nn.Module | None" = None,
+    data: tuple[Any, Any] | None = None,
+    scheduler: Any = None,
+    scheme: Any = None,
+    channel: Any = None,
+    resume: bool = False,
+    progress: bool = False,
+    report: bool = True,
+) -> Run:
+    """Train, and return the record. A run that diverges is returned too, with that status.
+
+    out: a new or empty folder; by default a new one under ./runs. With `resume`, a run there is continued.
+    model, data, scheduler, scheme, channel: objects to use in place of those that the config names.
+    `model` is copied and left as it is. data: (train, test), each a data set or (inputs, targets).
+    """
+    given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
+    with sigterm_as_interrupt():
+        return train(
+            load_config(config),
+            None if out is None else Path(out).expanduser(),
+            {role: part for role, part in given.items() if part is not None},
+            resume=resume,
+            progress=progress,
+            at_end=_write_report if report else None,
+        )
+
+
+def _write_report(result: Run) -> None:
+    from otafl_hw.reports.single import write_run_report
+
+    write_run_report(result)
+
+
+def measure_into(config: Config, trials: int, out: Path | None, page: bool) -> dict[str, Any]:
+    """Measure, and keep the figures and the page in `out`. With `page`, a new folder stands in for it."""
+    if out and not files.is_unused(out):
+        raise InputError(f"{out} is not empty; choose another with --out")
+    recording = config.record and config.backend != "replay"
+    if recording:
+        out = out or files.new_folder(f"link-{config.name}")
+    figures = measure_link(config, trials, record_dir=out / "recordings" if out and recording else None)
+    figures["unused"] = unused_settings(config, trains=False)
+    if out or page:
+        from otafl_hw.reports.link import write_link_page
+
+        out = out or files.new_folder(f"link-{config.name}")
+        out.mkdir(parents=True, exist_ok=True)
+        files.write_json(out / files.MEASUREMENT, {"format_version": files.FORMAT_VERSION} | figures)
+        figures["page"] = str(write_link_page(out / "link.html", config, figures))
+    return figures

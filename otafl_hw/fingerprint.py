@@ -1,0 +1,264 @@
+"""Digests by content, of files, of users' modules and of Python objects. None depends on where a file lies."""
+
+import ast
+import dis
+import hashlib
+import importlib.util
+import inspect
+import os
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from phy.errors import InputError
+
+OURS = ("otafl_hw", "phy", "fl", "sim_backend", "testbed_configs")
+MAX_FOLDER_BYTES = 2**30
+"""Of a larger folder, only the files' names and sizes are read."""
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_ORDINARY = (type(None), bool, int, float, complex, str, bytes)
+
+
+def of_bytes(pieces: Iterable[Any]) -> str:
+    hashed = hashlib.sha256()
+    for piece in pieces:
+        hashed.update(piece)
+    return hashed.hexdigest()[:32]
+
+
+def raw(values: Tensor) -> np.ndarray:
+    """A tensor's bytes, whatever its type, strides and device."""
+    dense = values.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    return dense.contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def of_path(path: Path) -> str:
+    """A file, or a folder with all in it but hidden files, Python's caches and otafl's results."""
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    sizes: dict[Path, int] = {}
+    for root, folders, names in os.walk(path):
+        if ".lock" in names:  # a run, a study or a comparison
+            folders[:] = names[:] = []
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        found = (Path(root, name) for name in names if not name.startswith("."))
+        sizes |= {each: each.stat().st_size for each in found if each.is_file()}
+    whole = sum(sizes.values()) <= MAX_FOLDER_BYTES
+    return digest([(str(p.relative_to(path)), of_path(p) if whole else sizes[p]) for p in sorted(sizes)])
+
+
+def modules(name: str) -> dict[str, str]:
+    """A module, and the user's modules that its `import` statements reach, those inside functions too.
+
+    A module is the user's unless it is installed. Of an installed package, only its own modules are followed.
+    """
+    package, found, waiting = name.partition(".")[0], {}, [name]
+    seen = {"", "__main__"}
+    while waiting:
+        if (name := waiting.pop()) in seen or (top := name.partition(".")[0]) in (*OURS, "torch"):
+            continue
+        seen.add(name)
+        waiting.append(name.rpartition(".")[0])
+        if (path := _source(name)) and (top == package or not _is_installed(path)):
+            text = path.read_bytes().replace(b"\r\n", b"\n")
+            found[name] = of_bytes([text])
+            waiting += _imports(text, name if path.stem == "__init__" else name.rpartition(".")[0])
+    return dict(sorted(found.items()))
+
+
+def _source(name: str) -> Path | None:
+    """Where `import name` would find it, with nothing imported."""
+    top, *rest = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    places = [Path(spec.origin)] if spec and spec.origin and not rest else []
+    for folder in (spec.submodule_search_locations or ()) if spec and rest else ():
+        places += [Path(folder, *rest, "__init__.py"), Path(folder, *rest).with_suffix(".py")]
+    return next(filter(Path.is_file, places), None)
+
+
+def _imports(text: bytes, package: str) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # a compiled module, or one that could never be imported
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):
+                    home = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                    yield from (f"{home}.{each.name}" for each in node.names)
+
+
+def _is_installed(path: Path) -> bool:
+    return path.is_relative_to(_STANDARD_LIBRARY) or bool({"site-packages", "dist-packages"} & {*path.parts})
+
+
+def _is_users(module: str | None) -> bool:
+    """Code with no file, as in a notebook, is the user's too."""
+    top = (module or "").partition(".")[0]
+    if top in OURS or top in sys.builtin_module_names:
+        return False
+    facts = getattr(sys.modules.get(top), "__dict__", {})
+    place = facts.get("__file__") or next(iter(facts.get("__path__", ())), None)
+    return top == "__main__" or not place or not _is_installed(Path(place))
+
+
+def digest(value: Any) -> str:
+    """Equal for equal content, in any process. Classes and functions count by their code."""
+    return _Digester()(value)
+
+
+def fields(part: Any) -> dict[str, Any]:
+    """An object's attributes, slots included, but for `state`."""
+    held: Any = object.__getstate__(part)
+    own, slots = held if isinstance(held, tuple) else (held, None)
+    return {name: value for name, value in ((own or {}) | (slots or {})).items() if name != "state"}
+
+
+def attributes(part: Any) -> dict[str, str]:
+    """A digest for each of an object's attributes but `state`."""
+    return {name: _Digester(part)(value) for name, value in fields(part).items()}
+
+
+def code_and_weights(model: nn.Module) -> tuple[str, str]:
+    """The layers with their code, settings and shapes; and apart from these, the values in their tensors."""
+    digester = _Digester()
+    digester.tensors = []
+    return digester(model), digest(digester.tensors)
+
+
+class _Digester:
+    def __init__(self, owner: Any = None) -> None:
+        self.tensors: list[Tensor] | None = None
+        """If a list, tensors are put here and count by their shapes alone."""
+        self._known: dict[int, tuple[Any, str]] = {id(owner): (owner, "owner")}
+        """Holds the values too, so that no id is used twice."""
+
+    def __call__(self, value: Any) -> str:
+        try:
+            return of_bytes([self._of(value).encode()])
+        except RecursionError:
+            kind = type(value).__name__
+            raise InputError(
+                f"a part holds a {kind} that is nested beyond Python's recursion limit"
+            ) from None
+
+    def _of(self, value: Any) -> str:
+        if type(value) in _ORDINARY and not isinstance(value, str):
+            return repr(value)
+        if isinstance(value, str | os.PathLike):
+            return ascii(str(os.fspath(value)).removeprefix(f"{Path.cwd()}{os.sep}"))
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "cycle"
+            words = [self._of(each) for each in self._contents(value)]
+            self._known[id(value)] = value, of_bytes([" ".join(words).encode()])
+        return self._known[id(value)][1]
+
+    def _contents(self, value: Any) -> list[Any]:
+        if isinstance(value, Tensor):
+            if nn.parameter.is_lazy(value):
+                return ["lazy"]
+            facts = [str(value.dtype), list(value.shape), value.requires_grad]
+            if self.tensors is None:
+                return [*facts, of_bytes([raw(value)])]
+            self.tensors.append(value)
+            return facts
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            flat = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return [str(value.dtype), list(value.shape), of_bytes([flat])]
+        if type(value) in (list, tuple):
+            return [type(value).__name__, *value]
+        if type(value) is dict:
+            return ["dict", *(each for pair in value.items() for each in pair)]
+        if isinstance(value, set | frozenset):
+            return ["set", *sorted(map(self._of, value))]
+        if isinstance(value, nn.Module):
+            hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+            return [type(value), hooks, {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}]
+        if isinstance(value, ModuleType):
+            return [modules(value.__name__) if _is_users(value.__name__) else value.__name__]
+        if isinstance(value, type):
+            return _class(value) if _is_users(value.__module__) else [value.__qualname__]
+        if isinstance(value, FunctionType):
+            return _function(inspect.unwrap(value))
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_consts, value.co_names]
+        if isinstance(value, property):
+            return [value.fget, value.fset]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, cached_property):
+            return [value.func]
+        if inspect.ismethod(value):
+            return [value.__func__, value.__self__]
+        return _instance(value)
+
+
+def _instance(value: Any) -> list[Any]:
+    """What pickle would keep. Of what it cannot keep, such as a lock or an open file, only the class counts."""
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # a class may refuse in any way that it likes
+        return [type(value)]
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [type(value), *(list(each) if isinstance(each, Iterator) else each for each in reduced[1:])]
+
+
+def _class(kind: type) -> list[Any]:
+    members = {
+        name: member
+        for name, member in sorted(vars(kind).items())
+        if name != "state" and not inspect.isgetsetdescriptor(member)
+        if not name.startswith("__") or isinstance(member, FunctionType)
+    }
+    return [kind.__name__, kind.__bases__, members]
+
+
+def _function(function: Any) -> list[Any]:
+    """Its code and defaults, and what it takes from around it: globals, closed-over variables and imports."""
+    if not isinstance(function, FunctionType) or not _is_users(function.__module__):
+        return [getattr(function, "__qualname__", None)]
+    steps: list[dis.Instruction] = []
+    codes = [function.__code__]
+    while codes:
+        steps += dis.get_instructions(code := codes.pop())
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    words = {step.argval for step in steps if isinstance(step.argval, str)}
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    around = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            around[name] = cell.cell_contents
+    imported = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    return [
+        function.__code__,
+        function.__defaults__,
+        function.__kwdefaults__,
+        {name: _as_read(value, words) for name, value in around.items() if not name.startswith("__")},
+        [modules(name) for name in imported if (path := _source(name)) and not _is_installed(path)],
+    ]
+
+
+def _as_read(value: Any, words: set[str]) -> Any:
+    """Of a script's settings, only the entries that the function names. Lists and sets are taken for its logs."""
+    if isinstance(value, list | set | deque):
+        return None
+    if hasattr(value, "__dict__") and not callable(value):
+        value = value if isinstance(value, ModuleType | Tensor | Mapping) else vars(value)
+    if isinstance(value, Mapping):
+        return {word: _as_read(value[word], words - {word}) for word in sorted(words) if word in value}
+    return value

@@ -1,0 +1,89 @@
+"""Which runs are seeds of one experiment, and how the others are told apart."""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from typing import Any
+
+from otafl_hw.runs import identity
+from otafl_hw.runs.record import Run
+
+_NOT_A_DIFFERENCE = ("seed", "name", "data.dir")
+_DATA = ("training ", "test ", "targets ")
+"""How the names of the data's digests begin."""
+
+
+def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
+    """For each run, the keys in which the runs differ. Files of equal content go by the first one's path."""
+    paths: dict[tuple[str, str], Any] = {}
+    configs = []
+    for run in namesakes:
+        config, task = identity.whole(run.manifest["config"]), run.manifest.get("task", {})
+        for name, content in run.manifest.get("fingerprint", {}).items():
+            if name.startswith(identity.CONTENT) and (key := name.removeprefix(identity.CONTENT)) in config:
+                config[key] = paths.setdefault((key, content), config[key])
+        if objects := run.manifest.get("objects"):
+            config |= objects | {key: task.get(key) for key in ("parameters", "train_samples")}
+        configs.append({key: _label(value) for key, value in config.items()})
+    keys = {key: None for config in configs for key in config if key not in _NOT_A_DIFFERENCE}
+    differing = [key for key in keys if len({config.get(key, "null") for config in configs}) > 1]
+    return [{key: config.get(key, "null") for key in differing} for config in configs]
+
+
+def fingerprint_of(run: Run) -> identity.Fingerprint:
+    """Version 1 kept only a digest of the targets in use, which follows the seed if they were a subset."""
+    if "fingerprint" in run.manifest:
+        return run.manifest["fingerprint"]
+    config, task = run.manifest["config"], run.manifest.get("task", {})
+    known = not config["data"]["train_samples"] and task.get("targets_and_shapes_sha256")
+    return {"targets and shapes": known} if known else {}
+
+
+def by_content(
+    labels: list[dict[str, Any]], fingerprints: list[identity.Fingerprint]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """`labels`, with `data` or `code` added where runs of equal labels used different ones; and why."""
+    groups = defaultdict(list)
+    for index, own in enumerate(labels):
+        groups[tuple(own.items())].append(index)
+    labels = [dict(own) for own in labels]
+    found: dict[str, None] = {}
+    for members in groups.values():
+        names = _differing([fingerprints[index] for index in members])
+        found |= dict.fromkeys(names)
+        for kind in ("data", "code"):
+            if chosen := [name for name in names if name.startswith(_DATA) == (kind == "data")]:
+                for index in members:
+                    digests = [fingerprints[index].get(name) for name in chosen]
+                    short = hashlib.sha256(repr(digests).encode()).hexdigest()[:6]
+                    labels[index][f"{kind} used"] = f"{kind} {short}"
+    why = f"Runs with equal settings are not pooled where they differ in: {', '.join(found)}."
+    return labels, [why] if found else []
+
+
+def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
+    found = []
+    for name in {name: None for each in fingerprints for name in each}:
+        values = {each.get(name) for each in fingerprints}
+        drawn_by_seed = name == identity.WEIGHTS and len(values) == len(fingerprints)
+        written_by_a_run = name.startswith(identity.CONTENT) and None in values
+        if len(values) > 1 and not drawn_by_seed and not written_by_a_run:
+            found.append(name)
+    return found
+
+
+def by_folder(labels: list[dict[str, Any]], runs: list[Run]) -> list[dict[str, Any]]:
+    """`labels`, with `run` added for repeats under one seed, which must narrow no interval."""
+    keys = [(*own.items(), run.manifest["config"]["seed"]) for own, run in zip(labels, runs, strict=True)]
+    repeats = Counter(keys)
+    names = Counter((key, run.folder.name) for key, run in zip(keys, runs, strict=True))
+    return [
+        own | {"run": run.folder.name if names[key, run.folder.name] == 1 else str(run.folder)}
+        if repeats[key] > 1
+        else own
+        for own, key, run in zip(labels, keys, runs, strict=True)
+    ]
+
+
+def _label(value: Any) -> Any:
+    return value if type(value) in (str, int, float) else json.dumps(value)

@@ -1,0 +1,154 @@
+"""What makes two runs the same experiment: their settings, and a fingerprint of all else that they used."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from otafl_hw import plugins
+from otafl_hw.config.schema import Config
+from otafl_hw.storage.folders import flatten
+from phy.errors import InputError
+
+Fingerprint = dict[str, str]
+"""A digest for each thing that was used, under the name by which a refusal calls it."""
+
+OPERATIONAL = (
+    *("name", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
+    *("usrp.lead_time_s", "usrp.*timeout_s", "usrp.rejoin_s", "usrp.virtual_air", "usrp.virtual_environment"),
+)
+"""How an experiment is reached and what it is called. These may change while it is under way."""
+WEIGHTS = "initial weights"
+CONTENT = "content of "
+
+
+@cache
+def is_operational(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in OPERATIONAL)
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Settings under dotted keys. A list that may name files or parts is taken apart: `uplink.codecs.0.name`."""
+    if isinstance(value, list) and any(isinstance(each, str | Mapping) for each in value):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from leaves(item, f"{key}.{name}" if key else name)
+    elif value != []:
+        yield key, value
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return flatten(Config().model_dump(mode="json"))
+
+
+def whole(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A dumped config's settings. A key that did not exist when the config was stored has its default."""
+    return {key: value for key, value in leaves(_defaults() | flatten(config)) if value is not None}
+
+
+def settings(config: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dict[str, Any]:
+    """The settings, less the paths for which the fingerprint has the content."""
+    return {key: value for key, value in whole(config).items() if CONTENT + key not in fingerprint}
+
+
+def outline(config: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
+    """Equal for two configs that may be one experiment, whatever their seeds and their files' places."""
+    return frozenset(
+        (key, repr(value) if isinstance(value, list) else value)
+        for key, value in whole(config).items()
+        if not (key == "seed" or is_operational(key) or (isinstance(value, str) and _may_be_a_path(key)))
+    )
+
+
+def references(config: Config) -> tuple[tuple[str, str], ...]:
+    """The settings that may name a file, a folder or a module."""
+    return tuple(
+        (key, value)
+        for key, value in leaves(config.model_dump(mode="json"))
+        if isinstance(value, str) and (_may_be_a_path(key) or (key != "name" and is_plugin(value)))
+    )
+
+
+def _may_be_a_path(key: str) -> bool:
+    return "options." in key or key in ("network.file", "channel.file")
+
+
+def is_plugin(text: str) -> bool:
+    return text != plugins.OBJECT and bool(re.fullmatch(r"[\w.]+:[^\W\d][\w.]*", text))
+
+
+def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
+    from otafl_hw import fingerprint
+
+    found: Fingerprint = {}
+    for key, text in named:
+        if _may_be_a_path(key):
+            found |= _content(key, text)
+        if is_plugin(text):
+            with suppress(InputError):  # an option may only look like a part's name
+                part, module = plugins.find(key, text), text.partition(":")[0]
+                found |= {f"module {name}": code for name, code in fingerprint.modules(module).items()}
+                if module == "__main__":  # the script also holds settings that may change
+                    found[f"code of {key}"] = fingerprint.digest(part)
+    return found
+
+
+def of_objects(parts: Mapping[str, Any]) -> Fingerprint:
+    """parts: by the names of `ota.run`'s arguments. The data has its own fingerprint, from its samples."""
+    from otafl_hw import fingerprint
+
+    found = {}
+    for role, part in parts.items():
+        if role == "model":
+            found["code of model"], found[WEIGHTS] = fingerprint.code_and_weights(part)
+        elif isinstance(part, list | tuple) and role != "data":
+            found |= of_objects({f"{role}.{index}": each for index, each in enumerate(part)})
+        elif role != "data":
+            found[f"code of {role}"] = fingerprint.digest(part if hasattr(part, "__code__") else type(part))
+            found |= {f"{role}.{name}": value for name, value in fingerprint.attributes(part).items()}
+            for name, value in fingerprint.fields(part).items():
+                if isinstance(value, str | os.PathLike):
+                    found |= _content(f"{role}.{name}", os.fspath(value))
+    return found
+
+
+def _content(key: str, text: str) -> Fingerprint:
+    """Empty unless the text names a file, or a folder that is not the whole project."""
+    from otafl_hw import fingerprint
+
+    with suppress(OSError, ValueError, RuntimeError):  # text that is no path
+        path = Path(text).expanduser().resolve()
+        if path.is_file() or (path.is_dir() and not Path.cwd().is_relative_to(path)):
+            return {CONTENT + key: fingerprint.of_path(path)}
+    return {}
+
+
+def without_outputs(new: Fingerprint, old: Fingerprint) -> Fingerprint:
+    """A named file that was not there at the first start is one that a part writes, such as its log."""
+    return {name: value for name, value in new.items() if name in old or not name.startswith(CONTENT)}
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Each setting that differs, in words."""
+    return {
+        key: f"{key} was {old.get(key)!r:.80}, and is now {new.get(key)!r:.80}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    }
+
+
+def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """Each thing that was used and differs, in words."""
+    new = without_outputs(new, old)
+    return [
+        f"{name}: {'new' if name not in old else 'changed' if name in new else 'gone'}"
+        + ("; build the model under the same torch.manual_seed" if name == WEIGHTS else "")
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
