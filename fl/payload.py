@@ -1,29 +1,39 @@
 """Which of a model's numbers go on the air, as one vector."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
+from fl.buffers import Attributes, alike, buffers_of, refuse_hidden_memory, same, settle
 from fl.errors import TaskError
 
 
 class Payload:
     """A model's trainable parameters, each once, then the real buffers that training changes.
 
-    Frozen parameters and constant buffers stay at home. So do the `counters`: integer buffers that
-    training changes. Buffers are held by name, since a module may replace them.
+    Constant buffers stay at home. So do the `counters`: the integer and bool buffers.
+    Buffers are held by name, since a module may replace them.
     """
 
     def __init__(self, model: nn.Module, inputs: Tensor) -> None:
-        """inputs: a batch, to see which buffers change. Lazy layers must have been run."""
+        """inputs: a batch of training samples, to see which buffers change. Lazy layers must have been run."""
         self._model = model
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
             raise TaskError("model: it has no trainable parameter")
-        if any(each.dtype != torch.float32 for each in self.parameters):
-            raise TaskError("model: its trainable parameters must be float32; call model.float()")
-        changing = _changing_buffers(model, inputs)
-        self._statistics = [name for name in changing if model.get_buffer(name).is_floating_point()]
-        self._counters = [name for name in changing if name not in self._statistics]
+        changing, self._caches = settle(model, inputs)
+        refuse_hidden_memory(model, inputs, changing)
+        buffers = buffers_of(model)
+        self._statistics = [name for name in changing if buffers[name].is_floating_point()]
+        self._counters = [
+            name
+            for name, each in buffers.items()
+            if not (each.is_floating_point() or each.is_complex() or name in self._caches)
+        ]
+        self.carried = self._statistics + self._counters
+        """The buffers that go on from round to round."""
         self._sizes = [each.numel() for each in self._tensors()]
         self.trainable = sum(self._sizes[: len(self.parameters)])
         """How many of the values are parameters. They come first."""
@@ -35,7 +45,11 @@ class Payload:
         self._variances = is_variance.nonzero()[:, 0].to(inputs.device)
 
     def _tensors(self) -> list[Tensor]:
-        return self.parameters + [self._model.get_buffer(name) for name in self._statistics]
+        return self.parameters + self._buffers(self._statistics)
+
+    def _buffers(self, names: list[str]) -> list[Tensor]:
+        buffers = buffers_of(self._model) if names else {}
+        return [buffers[name] for name in names]
 
     @torch.no_grad()
     def read(self) -> Tensor:
@@ -50,27 +64,40 @@ class Payload:
             tensor.copy_(part.reshape(tensor.shape))
 
     def counters(self) -> dict[str, Tensor]:
-        return {name: self._model.get_buffer(name).clone() for name in self._counters}
+        return dict(zip(self._counters, map(torch.clone, self._buffers(self._counters)), strict=True))
 
     def set_counters(self, counters: dict[str, Tensor]) -> None:
-        for name, value in counters.items():
-            self._model.get_buffer(name).copy_(value)
+        for buffer, value in zip(self._buffers(list(counters)), counters.values(), strict=True):
+            buffer.data = value.to(buffer.device, copy=True)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Around a client's work. Of what it changes, only the payload and the counters can be kept."""
+        attributes, buffers = Attributes(self._model), buffers_of(self._model)
+        before = {name: each.clone() for name, each in buffers.items()}
+        try:
+            yield
+        finally:
+            after = buffers_of(self._model)
+            attributes.restore()
+        for name, value in after.items():
+            if name in self._statistics and not alike(before[name], value):
+                raise TaskError(
+                    f"model: its buffer `{name}` went from {before[name].dtype} {list(before[name].shape)} to "
+                    f"{value.dtype} {list(value.shape)} in training. To be averaged, it must keep one form"
+                )
+            if name in self.carried:
+                buffers[name].data = value.detach()
+            elif name in self._caches:
+                if name in before:
+                    buffers[name].data = before[name]
+            elif not same(before.get(name), value):
+                raise TaskError(
+                    f"model: training changed its buffer `{name}`, which the trial passes had left alone, so "
+                    "it is not sent. Update it in every forward pass, or make it an integer or bool buffer"
+                )
 
     def repaired(self, received: Tensor, previous: Tensor) -> Tensor:
         """`received`, with the previous value wherever noise has made a variance negative."""
         negative = self._variances[received[self._variances] < 0]
         return received.index_put((negative,), previous[negative]) if len(negative) else received
-
-
-@torch.no_grad()
-def _changing_buffers(model: nn.Module, inputs: Tensor) -> list[str]:
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    model.train()
-    model(inputs)
-    changed = {name for name, value in before.items() if not torch.equal(model.get_buffer(name), value)}
-    # A layer that counted this batch keeps statistics, even if the batch left one of them as it was.
-    layers = {name.removesuffix("num_batches_tracked") for name in changed}
-    changed |= {layer + statistic for layer in layers for statistic in ("running_mean", "running_var")}
-    for name, value in before.items():
-        model.get_buffer(name).copy_(value)
-    return [name for name in before if name in changed]

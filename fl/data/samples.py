@@ -15,7 +15,7 @@ from fl.errors import TaskError
 @dataclass(frozen=True)
 class Samples:
     inputs: Callable[[Tensor], Tensor]
-    """Indices [batch] -> float32 or integer inputs [batch, ...]."""
+    """Indices [batch] -> float32, complex64 or integer inputs [batch, ...]."""
     targets: Tensor
     """int64 classes, or float32 values for a regression."""
 
@@ -55,13 +55,20 @@ def as_samples(source: Any, role: str) -> Samples:
         else:
             samples = _from_items(source)
         samples.inputs(torch.zeros(1, dtype=torch.int64))
-    except (TypeError, ValueError, IndexError, KeyError, RuntimeError, NotImplementedError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
         raise TaskError(
             f"data: the {role} set must be a non-empty pair of arrays (inputs, targets), "
             f"or a data set with a length whose items are (input, target): {error}"
         ) from error
+    if samples.targets.is_complex():
+        raise TaskError(
+            f"data: the {role} set's targets are complex. Regress their real and imaginary parts: pass "
+            "torch.view_as_real(targets), and give the model two outputs for each"
+        )
     if not samples.targets.isfinite().all() or (samples.classifies and samples.targets.min() < 0):
-        raise TaskError(f"data: the {role} set's targets must be finite, and classes count from 0")
+        raise TaskError(
+            f"data: the {role} set's targets must be finite, and classes count from 0, with no padding"
+        )
     return samples
 
 
@@ -69,7 +76,8 @@ def _from_arrays(inputs: Any, targets: Any) -> Samples:
     values, labels = _tensor(inputs), _targets(_tensor(targets))
     if len(values) != len(labels):
         raise ValueError(f"{len(values)} inputs have {len(labels)} targets")
-    if values.is_floating_point() and not values.sum(dtype=torch.float64).isfinite():
+    wide = torch.complex128 if values.is_complex() else torch.float64
+    if (values.is_floating_point() or values.is_complex()) and not values.sum(dtype=wide).isfinite():
         raise ValueError("an input is NaN or infinite")
     return Samples(lambda indices: _single(values[indices]), labels)
 
@@ -78,7 +86,17 @@ def _from_items(items: Any) -> Samples:
     def inputs(indices: Tensor) -> Tensor:
         return _single(default_collate([items[index][0] for index in indices.tolist()]))
 
-    return Samples(inputs, _targets(default_collate([items[index][1] for index in range(len(items))])))
+    targets, shapes = [], None
+    for index in range(len(items)):
+        item = items[index]
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+            raise ValueError(f"sample {index} is a {type(item).__name__}{size}")
+        targets.append(_tensor(item[1]))
+        found = [list(np.shape(item[0])), list(targets[-1].shape)]
+        if found != (shapes := shapes or found):
+            raise ValueError(f"sample {index} has the shapes {found}, but sample 0 has {shapes}; pad them")
+    return Samples(inputs, _targets(torch.stack(targets)))
 
 
 def _tensor(array: Any) -> Tensor:
@@ -86,10 +104,12 @@ def _tensor(array: Any) -> Tensor:
 
 
 def _single(inputs: Tensor) -> Tensor:
+    if inputs.is_complex():
+        return inputs.to(torch.complex64)
     return inputs.float() if inputs.is_floating_point() else inputs
 
 
 def _targets(targets: Tensor) -> Tensor:
-    if targets.is_floating_point():
-        return targets.float()
+    if targets.is_floating_point() or targets.is_complex():
+        return _single(targets)
     return (targets[:, 0] if targets.shape[1:] == (1,) else targets).long()

@@ -1,0 +1,145 @@
+"""What a model holds beside its trainable parameters, and how training changes it.
+
+A frozen parameter counts as a buffer here, since a forward pass may change either.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fl.errors import TaskError
+from fl.seeding import seeded
+
+
+class _Detaching(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy, even of a model that holds results of its last pass, as `weight_norm` does."""
+    with _Detaching(), torch.enable_grad():  # or a TorchScript copy's parameters come out frozen
+        return copy.deepcopy(model)
+
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+    return dict(model.named_buffers()) | frozen
+
+
+def alike(first: Tensor | None, second: Tensor) -> bool:
+    return first is not None and (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
+def same(first: Tensor | None, second: Tensor) -> bool:
+    if first is None or not alike(first, second):
+        return False
+    return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
+def trial(model: nn.Module, inputs: Tensor) -> Tensor:
+    """A forward pass that draws the same random numbers every time."""
+    with torch.no_grad(), seeded(np.random.default_rng(0), inputs.device):
+        return model(inputs.clone())
+
+
+@torch.no_grad()
+def settle(model: nn.Module, inputs: Tensor) -> tuple[list[str], list[str]]:
+    """Find the buffers that training changes, and give each the shape and type that it will keep.
+
+    Returns their names, and those of the caches: buffers that a pass builds whatever the data and weights.
+    """
+    first, second = copy_of(model).train(), copy_of(model).train()
+    for parameter in second.parameters():
+        if parameter.requires_grad:
+            parameter.mul_(0.9)
+    trial(first, inputs)
+    for batch in (inputs[:1].expand_as(inputs), inputs):
+        trial(second, batch)
+    before, after, other = buffers_of(model), buffers_of(first), buffers_of(second)
+    varying = {name for name in after if not same(other.get(name), after[name])}
+    built = [name for name in after if not alike(before.get(name), after[name])]
+    caches = [name for name in built if _layer(name) not in map(_layer, varying)]
+    changed = varying | {name for name in after if not same(before.get(name), after[name])}
+    # A layer that counted this batch keeps statistics, even if the batch left one of them as it was.
+    layers = {name.removesuffix("num_batches_tracked") for name in changed}
+    changed |= {layer + statistic for layer in layers for statistic in ("running_mean", "running_var")}
+    changing = [name for name in after if name in changed and name not in caches]
+    for name in changing:
+        start = _start(name, before.get(name), after[name])
+        if name in before:
+            before[name].data = start
+        else:
+            owner, leaf = model.get_submodule(_layer(name)), name.rpartition(".")[2]
+            vars(owner).pop(leaf, None)
+            owner.register_buffer(leaf, start, persistent=name in first.state_dict())
+    return changing, caches
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _start(name: str, before: Tensor | None, after: Tensor) -> Tensor:
+    """The buffer's own first value. Where that is missing or infinite, as an observer's, the trial's."""
+    start = after.clone()
+    if before is not None and (before.shape == after.shape or before.numel() == 1):
+        own = before if before.shape == after.shape else before.reshape(())
+        start = torch.where(own.isfinite(), own.to(after.dtype), after)
+    if start.is_complex() or not start.isfinite().all():
+        raise TaskError(
+            f"model: training changes its buffer `{name}`, so the clients' values are averaged. "
+            "They must be finite and real; torch.view_as_real splits a complex number in two"
+        )
+    return start
+
+
+@torch.no_grad()
+def refuse_hidden_memory(model: nn.Module, inputs: Tensor, changing: list[str]) -> None:
+    """With its parameters and buffers put back, a model must answer as it did before a training pass."""
+    used = copy_of(model).train()
+    trial(used, inputs)
+    numbers = [(vars(each), dict(vars(each))) for each in used.modules()]
+    trial(used, inputs.flip(0))
+    for now, earlier in numbers:  # a count of steps may matter only much later, as at the end of a warm-up
+        now |= {key: 10**9 for key, value in earlier.items() if type(value) is int and now.get(key) != value}
+    wanted, got = (dict(each.named_parameters()) | buffers_of(each) for each in (model, used))
+    for name in (*changing, *dict(model.named_parameters())):
+        got[name].data = wanted[name].data
+    for training in (True, False):
+        fresh, later = trial(copy_of(model).train(training), inputs), None
+        with suppress(LookupError):  # the count was an index
+            later = trial(copy_of(used).train(training), inputs)
+        if later is None or not torch.allclose(fresh, later, rtol=1e-4, atol=1e-6, equal_nan=True):
+            raise TaskError(
+                "model: it remembers earlier batches outside its parameters and buffers, where nothing can "
+                "be averaged or checkpointed. Keep such state with register_buffer, and draw random numbers "
+                "from torch's global generator"
+            )
+
+
+class Attributes:
+    """Which object each attribute and buffer of a model's layers is now. `restore` goes back to that."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = [(each, dict(vars(each)), dict(each._buffers.items())) for each in model.modules()]
+
+    def restore(self) -> None:
+        for layer, attributes, buffers in self._layers:
+            vars(layer).clear()
+            vars(layer).update(attributes)
+            for name, _ in list(layer._buffers.items()):
+                if name in buffers:
+                    layer._buffers[name] = buffers[name]
+                else:
+                    del layer._buffers[name]
