@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from phy.errors import InputError
 from phy.settings import Direction, DownlinkSettings, Ofdm, UplinkSettings
-from phy.units import from_db, thermal_noise_mw
+from phy.units import from_db, thermal_noise_mw, to_db
 from sim_backend.layout import Layout, make_layout
 from sim_backend.settings import Channel, Network
+
+ON_THE_LAYOUT = ("rayleigh", "taps", "tdl")
+"""The channel models whose mean gains are the layout's."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,24 @@ class Scene:
 
     @cached_property
     def layout(self) -> Layout:
-        return make_layout(self.network, self.seed)
+        network, layout = self.network, make_layout(self.network, self.seed)
+        if self.channel.model in ON_THE_LAYOUT:
+            source = "network.gain_at_1m_db, with the distances and network.shadowing_db"
+            if network.file or network.client_gain_db:
+                source = f"network.file: {network.file}" if network.file else "network.client_gain_db"
+            self.check_passive(layout.gain, source)
+        return layout
+
+    def check_passive(self, gain: np.ndarray, source: str, margin_db: float = 1e-3) -> None:
+        """Against thermal noise, no link delivers more power than was sent. gain: [clients, aps], linear."""
+        if self.channel.snr_db is None and gain.max() > from_db(margin_db):
+            client, ap = np.unravel_index(gain.argmax(), gain.shape)
+            raise InputError(
+                f"{source}: the path gain between client {client} and AP {ap} is {to_db(gain.max()):+.3g} dB. "
+                "Over 0 dB, more power arrives than was sent. Give true gains with path loss: negative in a "
+                "`_db` key, and linear (not dB) in a file or a model. If they are normalised, as by the "
+                "noise, set channel.snr_db in place of thermal noise"
+            )
 
     def noise_mw(self, direction: Direction, summed_gain: float) -> float:
         """Noise per subcarrier at one antenna. summed_gain: the clients' mean gains to an antenna, summed."""

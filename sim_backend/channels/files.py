@@ -18,6 +18,11 @@ from sim_backend.settings import Network
 MAX_BYTES = 2**31
 SUFFIXES: dict[Direction, str] = {"uplink": "", "downlink": "_downlink"}
 NAMES = [name + suffix for suffix in SUFFIXES.values() for name in ("a", "tau", "doppler")]
+NAMES += ["carrier_hz"]
+NORMALISED = (
+    "In channel.file every link's first path has a delay of 0. If Sionna RT made it, each link has lost its "
+    "delay and phase, and these figures are not the site's: export it with cir(normalize_delays=False)."
+)
 DAMAGE = (
     *(OSError, ValueError, EOFError, RuntimeError, MemoryError, SyntaxError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
@@ -27,9 +32,15 @@ DAMAGE = (
 class ResponseFile:
     """Round r takes draw r, and starts again after the last."""
 
-    def __init__(self, path: Path, network: Network) -> None:
+    def __init__(self, path: Path, scene: Scene) -> None:
+        network, carrier_hz = scene.network, scene.ofdm.carrier_hz
         try:
             arrays = _read(path)
+            if not np.allclose(traced_hz := arrays.get("carrier_hz", carrier_hz), carrier_hz, rtol=1e-6):
+                raise ValueError(
+                    f"it holds for a carrier of {np.max(traced_hz):.7g} Hz, but ofdm.carrier_hz is "
+                    f"{carrier_hz:.7g}. Set that, or trace again with this `scene.frequency`"
+                )
             uplink = _draws(arrays, "uplink", network)
             separate = any(name.endswith("_downlink") for name in arrays)
             downlink = _draws(arrays, "downlink", network) if separate else uplink
@@ -37,6 +48,7 @@ class ResponseFile:
             raise InputError(f"channel.file: {path}: {error}") from error
         self._draws = {"uplink": uplink, "downlink": downlink}
         self.draws = max(len(uplink), len(downlink))
+        self.notes = [NORMALISED] if _normalised(uplink[0]) or _normalised(downlink[0]) else []
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         """Over the used band, since paths that the band cannot resolve add as amplitudes."""
@@ -88,12 +100,24 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def _normalised(paths: Paths) -> bool:
+    """Whether links that have delays of their own all start at 0."""
+    delays_s = np.broadcast_to(paths.delays_s, paths.gains.shape)
+    first_s = np.where(paths.gains != 0, delays_s, np.inf).min((2, 3))
+    return bool((delays_s != delays_s[:1, :1]).any() and np.isin(first_s, (0, np.inf)).all())
+
+
 def _draws(arrays: dict[str, np.ndarray], direction: Direction, network: Network) -> list[Paths]:
     a_name, tau_name, doppler_name = (name + SUFFIXES[direction] for name in ("a", "tau", "doppler"))
     if a_name not in arrays or tau_name not in arrays:
         raise ValueError(f"it needs both `{a_name}` and `{tau_name}`")
     a = arrays[a_name]
-    if a.ndim not in (6, 7) or not a.size:
+    if a.ndim in (6, 7) and not a.any():
+        raise ValueError(
+            f"`{a_name}` holds no paths: the trace found none between any two radios. See that they stand "
+            "outside walls and above the ground, or raise the solver's `max_depth`"
+        )
+    if a.ndim not in (6, 7):
         raise ValueError(
             f"`{a_name}` has the shape {list(a.shape)}, not [receivers, their antennas, transmitters, "
             "their antennas, paths, 1], with or without draws in front"

@@ -1,39 +1,53 @@
 """One network's channel, round by round, whichever model draws it."""
 
+import copy
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
 from phy.errors import InputError
+from phy.seams.air import ap_name, client_name
 from phy.settings import Direction
 from phy.streams import stream
 from phy.units import to_db
 from sim_backend.channels.files import ResponseFile
 from sim_backend.channels.paths import ChannelModel, Paths
 from sim_backend.channels.taps import Taps
+from sim_backend.layout import Layout
 from sim_backend.limits import prefix_problem
-from sim_backend.scene import Scene
+from sim_backend.scene import ON_THE_LAYOUT, Scene
 
 DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 MAX_DELAY_SAMPLES = 8192
 NEGLIGIBLE_ENERGY = 1e-3
 """The share of a client's energy that may fall outside the cyclic prefix, at each end."""
+FADING_MARGIN_DB = 15
+"""A Rayleigh link is this far over its mean once in 10^13 draws."""
 CHUNK_VALUES = 2**21
 
 
 class Propagation:
-    def __init__(self, scene: Scene, model: ChannelModel | None = None, timing_span: float = 0) -> None:
-        """timing_span: the samples of the cyclic prefix that the radios' timing errors take."""
+    def __init__(
+        self,
+        scene: Scene,
+        model: ChannelModel | None = None,
+        timing_span: float = 0,
+        own_noise: Collection[str] = (),
+    ) -> None:
+        """timing_span: the samples of the cyclic prefix that the radios' timing errors take.
+
+        own_noise: the radios whose noise is given, as a twin's is, and so is not thermal.
+        """
         self.scene = scene
-        self._name = scene.channel.model if model is None else type(model).__name__
-        self._model = _built_in(scene) if model is None else model
-        if isinstance(self._model, type) or not all(hasattr(self._model, m) for m in ("mean_gain", "draw")):
-            raise InputError(f"channel: {model!r} is not an object with the methods `mean_gain` and `draw`")
-        self._gains = {direction: self._mean_gain(self._source(direction)) for direction in DIRECTIONS}
+        self._name, self._model = _named(scene, model)
+        self._gains = {d: _mean_gain(self._name, self._model, scene, self._source(d)) for d in DIRECTIONS}
         self.mean_gain = self._gains["uplink"]
         """[clients, aps]: linear power gain to one antenna."""
-        if model is not None or scene.channel.model in ("umi", "indoor", "file"):
+        if model is not None or scene.channel.model not in ON_THE_LAYOUT:
             self._check_prefix(timing_span)
+            self._check_passive(own_noise, drawn=model is not None)
         self.start_round(0)
 
     def gain(self, direction: Direction) -> np.ndarray:
@@ -79,18 +93,17 @@ class Propagation:
     def _source(self, direction: Direction) -> Direction:
         return "uplink" if self.scene.channel.reciprocal else direction
 
-    def _mean_gain(self, direction: Direction) -> np.ndarray:
-        gain, network = np.asarray(self._model.mean_gain(self.scene, direction)), self.scene.network
-        if gain.shape != (network.clients, network.aps):
-            raise InputError(
-                f"channel {self._name}: `mean_gain` has the shape {list(gain.shape)}, "
-                f"not [clients, aps] = {[network.clients, network.aps]}"
-            )
-        if gain.dtype.kind not in "fiu" or not np.isfinite(gain).all() or gain.min() < 0 or not gain.any():
-            raise InputError(
-                f"channel {self._name}: mean gains must be finite, linear (not dB) and not all 0"
-            )
-        return gain.astype(float)
+    def _check_passive(self, own_noise: Collection[str], drawn: bool) -> None:
+        scene = self.scene
+        source = f"channel.file: {scene.channel.file}" if scene.channel.file else f"channel {self._name}"
+        listeners: dict[Direction, set[str]] = {"uplink": set(map(ap_name, range(scene.network.aps)))}
+        if scene.downlink.scheme != "ideal":
+            listeners["downlink"] = set(map(client_name, range(scene.network.clients)))
+        for direction in (each for each, names in listeners.items() if not names.issubset(own_noise)):
+            scene.check_passive(self._gains[direction], source)
+            if drawn:
+                power = (abs(self.paths(direction).gains.astype(complex)) ** 2).sum(-1).mean(-1)
+                scene.check_passive(power, f"{source}: `draw`", FADING_MARGIN_DB)
 
     def _checked(self, paths: Paths) -> Paths:
         network, source = self.scene.network, f"channel {self._name}"
@@ -126,6 +139,47 @@ class Propagation:
             raise InputError(prefix_problem(spread, timing_span, ofdm))
 
 
+def describe_network(scene: Scene, model: ChannelModel | None = None) -> dict[str, Any]:
+    """Each client's best mean gain under the channel in use, and the positions if the gains follow from them."""
+    if model is None and scene.channel.model in ON_THE_LAYOUT:
+        return scene.layout.describe()
+    name, used = _named(scene, model)
+    gain = _mean_gain(name, used, scene, "uplink")
+    facts = {"best_gain_db": list(map(to_db, gain.max(1)))}
+    if isinstance(used, ResponseFile):
+        return facts | ({"notes": used.notes} if used.notes else {})
+    placed = model is None or _follows_layout(model, scene, gain)
+    return (scene.layout.describe() if placed else {}) | facts
+
+
+def _follows_layout(model: ChannelModel, scene: Scene, gain: np.ndarray) -> bool:
+    layout, elsewhere = scene.layout, replace(scene)
+    if layout.client_xy is None or layout.ap_xy is None:
+        return False
+    vars(elsewhere)["layout"] = Layout(layout.correlation / 2, layout.client_xy / 2 + 1, layout.ap_xy / 2)
+    return not np.array_equal(copy.copy(model).mean_gain(elsewhere, "uplink"), gain)
+
+
+def _named(scene: Scene, model: ChannelModel | None) -> tuple[str, ChannelModel]:
+    if model is None:
+        return scene.channel.model, _built_in(scene)
+    if isinstance(model, type) or not all(hasattr(model, method) for method in ("mean_gain", "draw")):
+        raise InputError(f"channel: {model!r} is not an object with the methods `mean_gain` and `draw`")
+    return type(model).__name__, model
+
+
+def _mean_gain(name: str, model: ChannelModel, scene: Scene, direction: Direction) -> np.ndarray:
+    gain, network = np.asarray(model.mean_gain(scene, direction)), scene.network
+    if gain.shape != (network.clients, network.aps):
+        raise InputError(
+            f"channel {name}: `mean_gain` has the shape {list(gain.shape)}, "
+            f"not [clients, aps] = {[network.clients, network.aps]}"
+        )
+    if gain.dtype.kind not in "fiu" or not np.isfinite(gain).all() or gain.min() < 0 or not gain.any():
+        raise InputError(f"channel {name}: mean gains must be finite, linear (not dB) and not all 0")
+    return gain.astype(float)
+
+
 def delay_span_s(paths: Paths) -> float:
     """From the earliest to the latest arrival of any client, leaving out its negligible paths."""
     clients = len(paths.gains)
@@ -146,7 +200,7 @@ def _built_in(scene: Scene) -> ChannelModel:
     if channel.model == "taps":
         return Taps(scene, channel.tap_delays_samples, channel.tap_powers_db)
     if channel.model == "file" and channel.file:
-        return ResponseFile(channel.file, scene.network)
+        return ResponseFile(channel.file, scene)
     if channel.model in ("tdl", "umi", "indoor"):
         from sim_backend.channels import tr38901  # Sionna takes seconds to import
 

@@ -75,7 +75,7 @@ def test_each_direction_has_its_own_gain(tmp_path):
         ({"a": A, "tau": TAU[..., :2]}, "does not fit"),
         ({"a": np.stack([A.real, A.imag]), "tau": TAU}, "out_type"),
         ({"a": A * np.nan, "tau": TAU}, "NaN"),
-        ({"a": A * 0, "tau": TAU}, "not all 0"),
+        ({"a": A * 0, "tau": TAU}, "holds no paths"),
         ({"a": A.astype(object), "tau": TAU}, "pickle"),
         ({"a": A, "tau": TAU * 1e9}, "in seconds"),
         ({"a": np.stack([A, A]), "tau": np.stack([TAU, TAU * 20])}, "cyclic_prefix"),
