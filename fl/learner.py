@@ -41,9 +41,9 @@ class Learner:
 
     def __init__(self, model: nn.Module, example: Samples, device: torch.device) -> None:
         """example: training samples."""
-        if others := {each.dtype for each in model.parameters() if each.requires_grad} - {torch.float32}:
+        if dtypes := {each.dtype for each in model.parameters() if each.requires_grad} - {torch.float32}:
             raise TaskError(
-                f"model: its trainable parameters must be float32, not {others.pop()}. Call model.float(), "
+                f"model: its trainable parameters must be float32, not {dtypes.pop()}. Call model.float(), "
                 "and keep a complex weight as two real ones. training.precision sets the arithmetic"
             )
         self.model, self.device, self._classifies = model.to(device), device, example.classifies
@@ -53,6 +53,10 @@ class Learner:
         if built != [name for name, _ in tried.named_parameters()]:  # its first pass makes some layers
             self.model = tried
         self._try(copy_of(self.model).train(), example)
+        if others := {name for name, each in self.model.state_dict().items() if not isinstance(each, Tensor)}:
+            raise TaskError(
+                f"model: a checkpoint holds only tensors, and `{min(others)}` is none. Use register_buffer"
+            )
         self.payload = Payload(self.model, inputs)
 
     def check(self, samples: Samples) -> None:

@@ -58,6 +58,11 @@ def play(learner, samples, rounds, after=lambda: None):
     return payload.read()
 
 
+class Noted(nn.Linear):
+    def get_extra_state(self):
+        return {"note": 1}
+
+
 def tagger(*more):
     return nn.Sequential(nn.Embedding(6, 16), nn.Linear(16, 6), *more)
 
@@ -84,6 +89,7 @@ def dense(outputs, function):
         (tagger, TOKENS[:, :5], TOKENS[:, 1:6], r"gives \[4, 5, 6\].*movedim"),
         (tagger, TOKENS[:, :5], nn.functional.one_hot(TOKENS[:, 5]), "follows the input's size"),
         (lambda: dense(36, lambda out: out.view(-1, 6, 6)), X, TOKENS[:, :6], "ambiguous.*spare class"),
+        (lambda: Noted(8, 3), X, Y, "only tensors.*_extra_state"),
         (lambda: nn.Linear(8, 3).bfloat16(), X, Y, r"bfloat16.*model\.float\(\)"),
     ],
 )
