@@ -12,11 +12,13 @@ dependencies:
   - gnuradio-uhd
   - gnuradio-zeromq
   - filelock
+  - lazy-loader>=0.4
   - numpy
   - pydantic>=2.7
-  - pyyaml
   - pyzmq
   - rich
+  - ruamel.yaml>=0.18.6
   - typer>=0.15
   - pip
   - pytest
+  - pyyaml  # the tests read GNU Radio's block files

@@ -33,9 +33,11 @@ class Data(Section):
     partition: Literal["iid", "one-class", "shards", "dirichlet"] = Field(
         "iid", description="How the training set is dealt to the clients."
     )
-    shards_per_client: int = Field(2, ge=1, le=1000, description="For `shards`.")
+    shards_per_client: int = Field(
+        2, ge=1, le=1000, description="Runs of the sorted labels that a client gets."
+    )
     concentration: float = Field(
-        0.5, ge=1e-3, le=1e6, description="For `dirichlet`; the smaller, the more the clients differ."
+        0.5, ge=1e-3, le=1e6, description="The smaller, the more the clients differ."
     )
     train_samples: int | None = Field(
         None, ge=1, le=10**9, description="Train on a random subset of at most this size."
@@ -90,9 +92,7 @@ class Training(Section):
         description="Who uploads: `all`, `random`, `largest` (the updates of largest norm), "
         "or `module:name`.",
     )
-    participants: int | None = Field(
-        None, ge=1, le=10**6, description="Clients a round, for `random` and `largest`. `all` ignores it."
-    )
+    participants: int | None = Field(None, ge=1, le=10**6, description="Clients who upload in a round.")
     scheduler_options: dict[str, Any] = Field(
         {}, description="Keyword arguments of a `module:name` scheduler."
     )

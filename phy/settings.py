@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Clock = Literal["shared", "gpsdo", "free"]
 Csi = Literal["perfect", "additive", "mmse"]
@@ -49,6 +49,11 @@ class CodecSettings(Section):
     name: str = Field(description="`module:name` of an `ota.Codec`.")
     options: dict[str, Any] = Field({}, description="Its keyword arguments.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
 
 class UplinkSettings(Section):
     scheme: str = Field(
@@ -58,7 +63,10 @@ class UplinkSettings(Section):
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of the scheme.")
     codecs: list[CodecSettings] = Field(
-        [], max_length=16, description="Applied in this order at the clients, and in reverse at the server."
+        [],
+        max_length=16,
+        description="Up to 16, applied in this order at the clients, and in reverse at the server. "
+        "Each is a name, or the section below.",
     )
     csi: Csi = Field("mmse", description="Channel knowledge; `additive` is the cell-free paper's eq. 9.")
     power_dbm: Decibels = Field(
@@ -94,7 +102,7 @@ class DownlinkSettings(Section):
 
 class BeamSettings(Section):
     design: Literal["unbiased", "joint", "separate", "random"] = Field(
-        "unbiased", description="For `aligned` and `multicast`. Only `unbiased` keeps the clients' weights."
+        "unbiased", description="Only `unbiased` keeps the clients' weights."
     )
     drift_weight: float = Field(0.25, ge=0, le=1e6, description="c in H: x / (1 - x), x = 2 eta J L.")
     smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")

@@ -54,15 +54,15 @@ class Channel(Section):
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of a user's model.")
     tap_delays_samples: list[Annotated[float, Field(ge=0, le=4096)]] = Field(
-        [0, 1, 2], min_length=1, max_length=256, description="`taps`: may be fractional."
+        [0, 1, 2], min_length=1, max_length=256, description="They may be fractional."
     )
     tap_powers_db: list[Decibels] = Field(
-        [0, -4, -8], min_length=1, max_length=256, description="`taps`: one a delay; scaled to a sum of 1."
+        [0, -4, -8], min_length=1, max_length=256, description="One a delay; scaled to a sum of 1."
     )
     tdl_profile: Literal["A", "B", "C", "D", "E"] = Field(
-        "A", description="`tdl`: the profile of TR 38.901. D and E have a line of sight."
+        "A", description="The profile of TR 38.901. D and E have a line of sight."
     )
-    delay_spread_s: float = Field(100e-9, ge=0, le=1e-3, description="`tdl`: root mean square.")
+    delay_spread_s: float = Field(100e-9, ge=0, le=1e-3, description="Root mean square.")
     speed_m_s: float = Field(
         0, ge=0, le=500, description="Of the clients. At 0 the channel is fixed within a round."
     )
@@ -77,10 +77,10 @@ class Channel(Section):
         "on both links. Replaces the noise figures.",
     )
     coherence_tones: int | None = Field(
-        4, ge=1, description="`rayleigh` on `sionna`: subcarriers that fade together; `null` for all."
+        4, ge=1, description="Subcarriers that fade together; `null` for all."
     )
     coherence_symbols: int | None = Field(
-        None, ge=1, description="`rayleigh` on `sionna`: symbols that fade together; `null` for a round."
+        None, ge=1, description="Symbols that fade together; `null` for a round."
     )
     shortcuts: bool = Field(True, description="Use the exact shortcuts; `false` forces Sionna's full path.")
 

@@ -51,10 +51,13 @@ class Use:
         return self.config.sample_level and any(getattr(given, key) != getattr(usual, key) for key in keys)
 
     @property
+    def power_sets_noise(self) -> bool:
+        return self.config.simulated and self.channel.snr_db is not None
+
+    @property
     def noise_follows(self) -> bool:
         """Whether the noise rises and falls with the uplink's signal."""
-        fixed = self.channel.snr_db is None or not self.config.simulated
-        return not (fixed or self.has_levels or self.users_scheme)
+        return self.power_sets_noise and not (self.has_levels or self.users_scheme)
 
 
 @dataclass(frozen=True)
@@ -88,18 +91,30 @@ _GEOMETRY = f"{_PATH_LOSS} {_of('network', 'side_m wrap ap_layout ring_m *_posit
 _GAINS = f"{_GEOMETRY} network.client_gain_db network.file"
 _ASSOCIATION = _of("network", "pilots association threshold_db")
 _STATISTICAL = "`backend: sionna` with `channel.model: rayleigh`"
-_FRAMES = "another `backend` than `sionna`, or another `channel.model` than `rayleigh`"
+_FRAMES = "a `backend` other than `sionna`, or a `channel.model` other than `rayleigh`"
 _SAMPLES = "`backend: sionna-waveform` or `usrp`"
 _DOWNLINK = "a `downlink.scheme` other than `ideal`"
+
+NOT_REPLAYED = Condition(
+    "* -name -backend -replay.* -ofdm.* -network.clients -network.aps -network.antennas",
+    "a `backend` other than `replay`, which takes it from the recording",
+    lambda use: use.config.backend != "replay",
+)
+SIMULATED = Condition(
+    f"channel.* impairments.* *.noise_figure_db {_GAINS}",
+    "simulated radios: a `backend` other than `usrp`, or `usrp.virtual: true`",
+    lambda use: use.config.simulated,
+)
+ON_AIR = Condition(
+    "clock network.* -network.clients -network.file channel.* ofdm.* faults.* impairments.*",
+    "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
+    lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
+)
 
 # From the general to the particular, since a user is told the first one that fails.
 CONDITIONS = (
     # What is run, and on which backend
-    Condition(
-        "* -name -backend -replay.* -ofdm.* -network.clients -network.aps -network.antennas",
-        "a `backend` other than `replay`, which takes it from the recording",
-        lambda use: use.config.backend != "replay",
-    ),
+    NOT_REPLAYED,
     Condition("replay.*", "`backend: replay`", lambda use: use.config.backend == "replay"),
     Condition("replay.options", "`replay.combiner`", lambda use: use.config.replay.combiner),
     Condition("usrp.* radios.*", "`backend: usrp`", lambda use: use.config.backend == "usrp"),
@@ -109,21 +124,13 @@ CONDITIONS = (
         "training: `otafl run`, or `measure: training` in a study",
         lambda use: use.trains,
     ),
-    Condition(
-        f"channel.* impairments.* *.noise_figure_db {_GAINS}",
-        "simulated radios: a `backend` other than `usrp`, or `usrp.virtual: true`",
-        lambda use: use.config.simulated,
-    ),
+    SIMULATED,
     Condition(
         "clock impairments.* -impairments.gap_s ofdm.backoff_db",
         _SAMPLES,
         lambda use: use.config.sample_level,
     ),
-    Condition(
-        "clock network.* -network.clients -network.file channel.* ofdm.* faults.* impairments.*",
-        "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
-        lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
-    ),
+    ON_AIR,
     # The task
     Condition(
         "data.dir",
@@ -218,7 +225,7 @@ CONDITIONS = (
     Condition(
         "uplink.power_dbm",
         "an `uplink.scheme` other than `ideal`",
-        lambda use: use.sends_up or not use.downlink.built_in or (use.noise_follows and use.sends_down),
+        lambda use: use.sends_up or not use.downlink.built_in or (use.power_sets_noise and use.sends_down),
     ),
     Condition(
         "uplink.csi",
@@ -228,13 +235,19 @@ CONDITIONS = (
     Condition(
         "uplink.power_dbm",
         "`uplink.alpha: null`",
-        lambda use: use.config.uplink.alpha is None,
-        otherwise="it is only a nominal level, for preambles, `association: interference` and `snr_db`",
+        lambda use: (
+            not use.config.uplink.alpha or use.power_sets_noise or use.network.association == "interference"
+        ),
+        otherwise="it is only a nominal level, as for preambles",
     ),
     Condition(
         "uplink.power_dbm",
         "`channel.snr_db: null`",
-        lambda use: not (use.noise_follows and use.sends_up and use.config.uplink.pilot_power_dbm is None),
+        lambda use: (
+            not (use.noise_follows and use.sends_up)
+            or use.config.uplink.alpha
+            or use.config.uplink.pilot_power_dbm is not None
+        ),
         otherwise="the noise of both links follows it, and the uplink's error stays flat",
     ),
     Condition(

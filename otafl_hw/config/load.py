@@ -27,6 +27,7 @@ from phy.errors import InputError
 PRESETS = Path(testbed_configs.__file__).parent
 MAX_EXTENDS = 16
 _REPLACED_BY = {"power_dbm": "alpha", "pilot_boost_db": "pilot_power_dbm"}
+_OPTIONS_OF = dict.fromkeys(("scheme", "name", "model"), "options") | {"scheduler": "scheduler_options"}
 
 
 def presets() -> dict[str, Path]:
@@ -88,7 +89,7 @@ def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
         key, equals, value = setting.partition("=")
         if not equals or not key.strip() or not value.strip():
             raise InputError(f"--set {setting}: expected KEY=VALUE, such as training.rounds=10")
-        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}", in_options="options" in key)
     return overrides
 
 
@@ -124,25 +125,50 @@ def _read(path: Path, children: tuple[Path, ...]) -> _Layers:
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
-    """Overlay, less what the layer outdates: another part's options, and a key that would override its own."""
+    """Overlay, less what the layer outdates."""
     for name, section in layer.items():
-        old = base.get(name)
-        if isinstance(old, dict) and isinstance(section, dict):
-            outdated = {_REPLACED_BY.get(key) for key in section}
-            if any(section.get(key, old.get(key)) != old.get(key) for key in ("scheme", "name", "model")):
-                outdated.add("options")
-            base = base | {name: {key: value for key, value in old.items() if key not in outdated}}
+        if isinstance(base.get(name), dict) and isinstance(section, dict):
+            base = base | {name: _still_valid(base[name], section)}
     # A section whose lines are all commented out reads as null.
     sections = {name for name, each in Config.model_fields.items() if section_in(each.annotation)}
     return _overlay(base, {k: v for k, v in layer.items() if v is not None or k not in sections})
 
 
+def _still_valid(old: dict[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """A section, less another part's options, and less a key that would override a new one."""
+    outdated = {_REPLACED_BY.get(key) for key in new}
+    for part, options in _OPTIONS_OF.items():
+        if new.get(part, old.get(part)) != old.get(part):
+            outdated.add(options)
+    return {key: value for key, value in old.items() if key not in outdated}
+
+
 def _overlay(base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in layer.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(key), dict)
-        merged[key] = _overlay(base[key], value) if both else value
+        old = base.get(key)
+        if isinstance(value, Mapping) and isinstance(old, dict):
+            value = _overlay(old, value)
+        elif isinstance(value, Mapping) and isinstance(old, list) and key == "codecs":
+            value = _overlay_codecs(old, value)
+        merged[key] = value
     return merged
+
+
+def _overlay_codecs(codecs: list[Any], changes: Mapping[str, Any]) -> list[Any]:
+    """changes: by place in the list, as `uplink.codecs.0.options.rank` gives them."""
+    places = {
+        str(place): {"name": item} if isinstance(item, str) else item for place, item in enumerate(codecs)
+    }
+    for place, change in changes.items():
+        if (old := places.get(str(place))) is None:
+            raise InputError(
+                f"uplink.codecs.{place}: no such place in a list of {len(codecs)}, counted from 0; "
+                "give the whole list, as uplink.codecs: [NAME, ...]"
+            )
+        both = isinstance(old, dict) and isinstance(change, Mapping)
+        places[str(place)] = _overlay(_still_valid(old, change), change) if both else change
+    return list(places.values())
 
 
 def _prepare(layer: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, Condition, conditions_of
 from otafl_hw.config.load import MAX_EXTENDS
 from otafl_hw.config.rules import MAX_CORRELATION_ENTRIES, MAX_FRAMED_INPUTS
 from otafl_hw.config.schema import Config
@@ -18,47 +19,79 @@ INTRODUCTION = f"""# Config reference
 An experiment is a YAML file. `extends` names a preset or another file to start from, and `--set KEY=VALUE`
 changes one key. `otafl presets` lists the presets, `otafl presets NAME` prints one, and `otafl check` validates.
 
-- Unknown keys are errors. A section that only another backend uses is validated and left unused.
+- Unknown keys are errors. Files are YAML 1.2: `1e6` is a number and `010` is ten. A date is text. `yes`, `no`, `on`
+  and `off` serve as true and false, also in `options`; quote them there to pass text.
 - Paths count from the file that holds them, or from the working folder for `--set`.
 - Setting `power_dbm` drops an inherited `alpha`, and `pilot_boost_db` an inherited `pilot_power_dbm`. Choosing
-  another scheme, model or data set drops its inherited `options`.
+  another scheme, model, data set or scheduler drops its inherited options.
+- A list replaces the inherited one. To change one codec, give its place: `--set uplink.codecs.0.options.rank=4`.
 - `module:name` is imported from the working folder or the environment, so a config is as trusted as a script.
 - A file may have {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels, {MAX_VALUES:,} values and {MAX_EXTENDS} files of `extends`.
   Clients x APs x antennas^2 may reach {MAX_CORRELATION_ENTRIES:,}. Multipath models and sample-level backends take
   {MAX_FRAMED_INPUTS} clients and as many AP antennas, since their frames grow with the square of these.
+
+## When a key has an effect
+
+A key has an effect only if all that it *needs*, in the tables below, holds. Otherwise it is validated and left
+unused, so one file can serve several backends. If you set it yourself, in a file or with `--set`, the terminal and
+the report name it. A study's axis that affects no case is refused, and so is a `data.dir` that would not be read.
+
+Three needs are common to many keys, and the tables leave them out:
+
+- `channel`, `impairments`, the noise figures and the network's geometry need
+  {SIMULATED.text}.
+- `clock`, `channel`, `ofdm`, `faults`, `impairments`, and all of `network` but `clients` and `file`, need
+  {ON_AIR.text}.
+- `backend: replay` uses only `replay`, and checks `ofdm` and the network's counts against the recording.
+
+Your own part counts as using all that it can read. A channel model reads `network`, `channel`, `ofdm`, `uplink` and
+`downlink`.
 """
 
 
 def reference() -> str:
-    lines = [INTRODUCTION, *_table("Top level", Config)]
-    for name, field in Config.model_fields.items():
-        if section := section_in(field.annotation):
-            lines += _table(
-                f"`{name}.NAME`" if get_origin(field.annotation) is dict else f"`{name}`", section
-            )
-    return "\n".join(lines)
+    return "\n".join([INTRODUCTION, *_tables("", Config, (NOT_REPLAYED, SIMULATED, ON_AIR))])
 
 
-def _table(title: str, model: type[BaseModel]) -> Iterator[str]:
-    yield f"## {title}\n\n| Key | Default | Values | Meaning |\n|---|---|---|---|"
-    for name, field in model.model_fields.items():
-        if not section_in(field.annotation):
-            default = (
-                ""
-                if field.is_required()
-                else "`" + json.dumps(field.default, default=str).replace('"', "") + "`"
-            )
-            bounds = {
-                kind: getattr(rule, kind) for rule in field.metadata for kind in _SIGNS if hasattr(rule, kind)
-            }
-            values = [
-                *_choices(field.annotation),
-                *(f"{_SIGNS[kind]} {bound:g}" for kind, bound in bounds.items()),
-            ]
-            yield f"| `{name}` | {default} | {', '.join(values)} | {field.description or ''} |"
+def _tables(prefix: str, model: type[BaseModel], stated: tuple[Condition, ...]) -> Iterator[str]:
+    """A section's table, then those of the sections in it. stated: the conditions that need no repeating."""
+    sections = {name: section_in(field.annotation) for name, field in model.model_fields.items()}
+    rows = {
+        name: [each for each in conditions_of(prefix + name) if each not in stated]
+        for name, field in model.model_fields.items()
+        if not sections[name] or get_origin(field.annotation) is list
+    }
+    shared = [each for each in CONDITIONS if all(each in row for row in rows.values())]
+    yield f"## `{prefix[:-1]}`\n" if prefix else "## Top level\n"
+    if shared:
+        yield f"Every key here needs {_needs(shared)}.\n"
+    yield "| Key | Default | Values | Meaning | Needs |\n|---|---|---|---|---|"
+    for name, conditions in rows.items():
+        field = model.model_fields[name]
+        default = (
+            "" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
+        )
+        bounds = {
+            kind: getattr(rule, kind) for rule in field.metadata for kind in _SIGNS if hasattr(rule, kind)
+        }
+        values = [
+            *_choices(field.annotation),
+            *(f"{_SIGNS[kind]} {bound:g}" for kind, bound in bounds.items()),
+        ]
+        needs = _needs([each for each in conditions if each not in shared])
+        yield f"| `{name}` | {default} | {', '.join(values)} | {field.description or ''} | {needs} |"
     yield ""
+    for name, section in sections.items():
+        if section:
+            item = _ITEMS.get(get_origin(model.model_fields[name].annotation), "")
+            yield from _tables(f"{prefix}{name}.{item}", section, (*stated, *shared))
 
 
+def _needs(conditions: list[Condition]) -> str:
+    return "; ".join(dict.fromkeys(each.text for each in conditions))
+
+
+_ITEMS: dict[Any, str] = {dict: "NAME.", list: "N."}
 _SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 

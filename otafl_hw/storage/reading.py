@@ -1,14 +1,20 @@
 """From a YAML file to a validated record, with errors that name the file and the key."""
 
 import difflib
+import io
+import json
 import re
 import reprlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-import yaml
 from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
 from phy.errors import InputError
 
@@ -20,35 +26,38 @@ _SHOWN_ERRORS = 20
 Record = TypeVar("Record", bound=BaseModel)
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML as people type it: `1e6` is a number, `010` is ten, dates are text, and no key comes twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"`{key.value}` is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else node.value
+_TAG = "tag:yaml.org,2002:"
+_SWITCH = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
+_DECIMAL = re.compile(r"[-+]?(0[0-7]*|[1-9][0-9]*)(_[0-9]+)*")
+_EXPONENT = re.compile(r"[-+]?\.[0-9]+[eE][0-9]+")
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would read as a number."""
+class _Resolver(VersionedResolver):
+    """YAML 1.2, less what would change a stored config: dates, `0x1F` and `08` are text, and `no` is false."""
+
+    processing_version = (1, 2)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not nodes.ScalarNode or not implicit[0]:
+            return tag
+        name = str(tag).removeprefix(_TAG)
+        if name in ("timestamp", "value") or (name == "int" and not _DECIMAL.fullmatch(value)):
+            return self.DEFAULT_SCALAR_TAG
+        if _SWITCH.fullmatch(value):
+            return Tag(suffix=f"{_TAG}bool")
+        return Tag(suffix=f"{_TAG}float") if _EXPONENT.fullmatch(value) else tag
 
 
-for _kind in (_Loader, _Dumper):
-    _kind.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-    )
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.default_flow_style, yaml.width = _Resolver, False, MAX_BYTES
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    return yaml
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
+    """as_typed: give every value as the text that it was typed as."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -56,50 +65,84 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    data = parse_yaml(content, str(path))
+    data = parse_yaml(content, str(path), as_typed=as_typed)
     if not isinstance(data, dict):
         found = "nothing" if data is None else reprlib.repr(data)
         raise InputError(f"{path}: expected lines of `key: value`, found {found}")
     return data
 
 
-def parse_yaml(content: bytes | str, source: str) -> Any:
+def parse_yaml(content: bytes | str, source: str, in_options: bool = False, as_typed: bool = False) -> Any:
+    """in_options: the content is the value of an option, and not a whole file."""
     try:
-        _check_size(yaml.parse(content, _Loader))
-        return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
+        _check_size(_yaml().parse(content))
+        yaml = _yaml()
+        yaml.composer.warn_double_anchors = False
+        root = yaml.compose(content)
+        return root and yaml.constructor.construct_document(_with_text(root, in_options, as_typed))
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
         if "\\xa0" in ascii(content):
             hint += "; the text holds a no-break space, as from a web page: retype the spaces"
         raise InputError(f"{source}{line}: {error.problem}{hint}") from error
-    except yaml.reader.ReaderError as error:
+    except ReaderError as error:
         raise InputError(
             f"{source}: not text in UTF-8 (position {error.position}: {error.reason})"
         ) from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, IndexError, AssertionError) as error:
         raise InputError(f"{source}: {error}") from error
 
 
 def write_yaml(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    text = io.StringIO()
+    _yaml().dump(data, text)
+    return text.getvalue()
 
 
-def _check_size(events: Iterable[yaml.Event]) -> None:
+def _with_text(node: Any, in_options: bool, as_typed: bool) -> Any:
+    """The tree with its keys as typed. So is `no`, except in options, where no type would make it false."""
+    if isinstance(node, nodes.SequenceNode):
+        value = [_with_text(item, in_options, as_typed) for item in node.value]
+    elif isinstance(node, nodes.MappingNode):
+        _check_keys(node)
+        value = [
+            (_with_text(name, False, True), _with_text(item, in_options or "options" in name.value, as_typed))
+            for name, item in node.value
+        ]
+    elif node.tag != f"{_TAG}merge" and (as_typed or (_SWITCH.fullmatch(node.value) and not in_options)):
+        return nodes.ScalarNode(f"{_TAG}str", node.value, node.start_mark, node.end_mark)
+    else:
+        return node
+    return type(node)(node.tag, value, node.start_mark, node.end_mark)
+
+
+def _check_keys(mapping: Any) -> None:
+    """Beside a `<<`, the library lets a key come twice."""
+    seen = set()
+    for name, _ in mapping.value:
+        if not isinstance(name, nodes.ScalarNode):
+            raise MarkedYAMLError(problem="a key should be a name", problem_mark=name.start_mark)
+        if name.value in seen:
+            raise MarkedYAMLError(problem=f"`{name.value}` is given twice", problem_mark=name.start_mark)
+        seen.add(name.value)
+
+
+def _check_size(parsed: Iterable[Any]) -> None:
     """Count values and levels with aliases expanded, before anything is built."""
     values = 0
     opened: list[list[Any]] = []  # [anchor, values before it, levels inside it]
     anchors: dict[str | None, tuple[int, int]] = {}
-    for event in events:
+    for event in parsed:
         levels = 0
-        if isinstance(event, yaml.CollectionStartEvent):
+        if isinstance(event, events.CollectionStartEvent):
             anchors[event.anchor] = (MAX_VALUES, 0)  # an alias inside its own anchor never ends
             opened.append([event.anchor, values, 0])
-        elif isinstance(event, yaml.CollectionEndEvent):
+        elif isinstance(event, events.CollectionEndEvent):
             anchor, before, inside = opened.pop()
             levels = inside + 1
             anchors[anchor] = (values - before, levels)
-        elif isinstance(event, yaml.AliasEvent):
+        elif isinstance(event, events.AliasEvent):
             size, levels = anchors.get(event.anchor, (0, 0))
             values += size
         values += 1
@@ -112,17 +155,25 @@ def _check_size(events: Iterable[yaml.Event]) -> None:
 
 
 def validate(model: type[Record], data: Any, source: str | Path) -> Record:
+    """`1e3` and `"5"` may stand for whole numbers, but `true` is no number."""
     try:
         record = model.model_validate(data)
     except ValidationError as error:
-        found: dict[str, str] = {}
-        for detail in error.errors():
-            key, message = _explain(model, detail)
-            found.setdefault(key, f"{key}: {message}" if key else message)
-        raise refusal(source, list(found.values())) from None
-    if problems := list(_truths_taken_for_numbers(data, record, "")):
-        raise refusal(source, problems)
+        raise _invalid(model, error.errors(), source) from None
+    try:
+        model.model_validate_json(json.dumps(data, default=repr, skipkeys=True), strict=True)
+    except ValidationError as error:
+        if truths := [detail for detail in error.errors() if isinstance(detail["input"], bool)]:
+            raise _invalid(model, truths, source) from None
     return record
+
+
+def _invalid(model: type[BaseModel], details: Iterable[Any], source: str | Path) -> InputError:
+    found: dict[str, str] = {}
+    for detail in details:
+        key, message = _explain(model, detail)
+        found.setdefault(key, f"{key}: {message}" if key else message)
+    return refusal(source, list(found.values()))
 
 
 def refusal(source: str | Path, problems: Sequence[str]) -> InputError:
@@ -164,19 +215,9 @@ def _explain(model: type[BaseModel], detail: Any) -> tuple[str, str]:
     homes = [
         f"{name}.{parts[-1]}"
         for name, field in model.model_fields.items()
-        if (section := section_in(field.annotation)) and parts[-1] in section.model_fields
+        if get_origin(field.annotation) is not list
+        and (section := section_in(field.annotation))
+        and parts[-1] in section.model_fields
     ]
     hint = f"did you mean `{homes[0]}`?" if homes else suggestion(str(parts[-1]), model.model_fields)
     return key, f"unknown key; {hint}"
-
-
-def _truths_taken_for_numbers(given: Any, value: Any, key: str) -> Iterable[str]:
-    if isinstance(given, bool) and not isinstance(value, bool):
-        yield f"{key[1:]}: should be a number, not {str(given).lower()}"
-    elif isinstance(given, dict) and isinstance(value, BaseModel | dict):
-        values = dict(value)
-        for name in given.keys() & values.keys():
-            yield from _truths_taken_for_numbers(given[name], values[name], f"{key}.{name}")
-    elif isinstance(given, list) and isinstance(value, list | tuple):
-        for index, (item, kept) in enumerate(zip(given, value, strict=False)):
-            yield from _truths_taken_for_numbers(item, kept, f"{key}.{index}")

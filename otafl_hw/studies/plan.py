@@ -3,12 +3,16 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from otafl_hw.config.load import PRESETS, anchor_paths, load_config, presets
+from otafl_hw.config.conditions import unmet_condition
+from otafl_hw.config.keys import by_key
+from otafl_hw.config.load import PRESETS, anchor_paths, load_case, presets
+from otafl_hw.config.rules import unread_folder
 from otafl_hw.config.schema import Config
 from otafl_hw.reports.settings import PROGRESS
 from otafl_hw.storage.folders import flatten
@@ -21,7 +25,11 @@ MAX_RUNS = 100_000
 RESERVED = {"seed", "source", "status", "reason", "folder", "on", "rounds", "cdf", "runs", "left_out"}
 RESERVED |= {*PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS}
 
+_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})(\.0|\.[0-9]*[1-9])?([eE][-+]?[0-9]{1,2})?")
+
 Labels = dict[str, Any]
+Points = list[tuple[Any, Overrides]]
+"""An axis: each label, with the keys that it sets."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
     if not path.exists() and not path.suffix:
         raise InputError(f"{source}: no such file or study; {suggestion(str(source), shipped_studies())}")
     study, name, cautions = validate(Study, read_yaml(path), source), path.stem, []
+    typed = read_yaml(path, as_typed=True)
+    typed_axes = typed.get("vary", {})
     if quick:
         if study.quick is None:
             raise InputError(f"{source} has no `quick` section")
@@ -67,6 +77,7 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
             "trials": study.quick.trials or study.trials,
         }
         study = study.model_copy(update=changes)
+        typed_axes = typed_axes | typed["quick"].get("vary", {})
     seeds = list(range(study.seeds)) if isinstance(study.seeds, int) else study.seeds
     count = math.prod(map(len, study.vary.values()))
     if count > MAX_CASES or count * len(seeds) > MAX_RUNS:
@@ -75,7 +86,7 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
     extra, folder = flatten(overrides or {}), path.resolve().parent
     if extra:
         cautions.append(f"Changed from the study file: {describe_labels(extra)}.")
-    axes = {axis: list(_points(axis, values, folder)) for axis, values in study.vary.items()}
+    axes = {axis: _points(axis, values, typed_axes[axis], folder) for axis, values in study.vary.items()}
     shared = {"base": _base(study.base, folder)} | _anchored(study.set, folder) | extra
     problems = [*_axis_problems(axes, shared, extra, seeds), *_figure_problems(study)]
     cases, found = [], dict.fromkeys(problems, "")
@@ -84,7 +95,7 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         settings = shared | {key: value for _, layer in points for key, value in layer.items()}
         settings["name"] = ": ".join(filter(None, [name, describe_labels(labels)]))[:200]
         try:
-            config = load_config(settings.pop("base"), settings)
+            config = load_case(settings.pop("base"), settings, alone=False)
             if config.backend == "replay" and study.measure == "training":
                 raise InputError("`backend: replay` cannot train; set `measure: link`")
             cases.append(Case(labels, config))
@@ -92,17 +103,72 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
             found.setdefault(str(error), f" (with {describe_labels(labels)})" if labels else "")
     if found:
         raise refusal(source, [problem + where for problem, where in found.items()])
+    trains = study.measure == "training"
+    if problems := _unread_folder(cases) or list(_idle_axes(axes, cases, trains)):
+        raise refusal(source, problems)
+    starts = {case.config.seed for case in cases}
+    if isinstance(study.seeds, int):
+        if len(starts) > 1:
+            raise InputError(
+                f"{source}: seeds: the bases' seeds differ, {sorted(starts)}; give a list of seeds"
+            )
+        seeds = [min(starts) + seed for seed in seeds]
+    elif starts - {0, *seeds}:
+        cautions.append("The study's list of seeds replaces the base config's `seed`.")
     return Plan(name, study, cases, seeds, cautions)
 
 
-def _points(axis: str, values: Any, folder: Path) -> Iterator[tuple[Any, Overrides]]:
+def _points(axis: str, values: Any, typed: Any, folder: Path) -> Points:
+    """typed: the same values, as the text that they were typed as."""
     if isinstance(values, dict):
-        for label, settings in values.items():
-            yield label, _anchored(settings or {}, folder)
-    else:
-        for value in values:
-            plain = isinstance(value, str | int | float) and not isinstance(value, bool)
-            yield value if plain else json.dumps(value, default=str), _anchored({axis: value}, folder)
+        layers = [_anchored(settings or {}, folder) for settings in values.values()]
+        return list(zip(_numbers_if_all_are(list(values)), layers, strict=True))
+    return [
+        (_label(value, text), _anchored({axis: value}, folder))
+        for value, text in zip(values, typed, strict=True)
+    ]
+
+
+def _label(value: Any, text: Any) -> Any:
+    if type(value) in (int, float) and not re.match(r"0\d", text):
+        return value
+    return text if text and isinstance(text, str) else json.dumps(value, default=str)
+
+
+def _numbers_if_all_are(labels: list[str]) -> list[Any]:
+    """Numbers are drawn to scale. But `007` and `1.10` would not come back as typed, so they are names."""
+    if all(_NUMBER.fullmatch(label) for label in labels):
+        numbers = [json.loads(label.removeprefix("+")) for label in labels]
+        if len(set(numbers)) == len(labels):
+            return numbers
+    return labels
+
+
+def _idle_axes(axes: dict[str, Points], cases: list[Case], trains: bool) -> Iterator[str]:
+    """An axis has an effect if, with the others held, it changes a key that has one."""
+    settings = [by_key(case.config.model_dump(exclude={"name"})) for case in cases]
+    for axis, points in axes.items():
+        firsts: dict[tuple[Any, ...], dict[str, Any]] = {}
+        reasons: dict[str, str] = {}
+        for case, own in zip(cases, settings, strict=True):
+            first = firsts.setdefault(tuple(v for other, v in case.labels.items() if other != axis), own)
+            keys = [key for key in first | own if first.get(key) != own.get(key)]
+            unmet = {key: unmet_condition(case.config, key, trains) for key in keys}
+            if len(points) == 1:
+                unmet = {key: unmet_condition(case.config, key, trains) for key in points[0][1] if key in own}
+            if None in unmet.values() or (len(points) == 1 and not unmet.keys() >= points[0][1].keys()):
+                break
+            reasons |= {key: f"{key} needs {condition.text}" for key, condition in unmet.items() if condition}
+        else:
+            if reasons or len(points) > 1:
+                why = "; ".join(reasons.values()) or "its cases give the same config"
+                yield f"vary.{axis}: has no effect on any case, since {why}"
+
+
+def _unread_folder(cases: list[Case]) -> list[str]:
+    read = {case.config.data.dir for case in cases if case.config.data.reads_folder}
+    others = [case.config for case in cases if case.config.data.dir not in read]
+    return list(dict.fromkeys(problem for config in others for problem in unread_folder(config)))
 
 
 def _anchored(settings: Overrides, folder: Path) -> Overrides:
@@ -122,7 +188,7 @@ def _base(name: str, folder: Path) -> str:
 
 
 def _axis_problems(
-    axes: dict[str, list[tuple[Any, Overrides]]], shared: Overrides, extra: Overrides, seeds: list[int]
+    axes: dict[str, Points], shared: Overrides, extra: Overrides, seeds: list[int]
 ) -> Iterator[str]:
     if len(set(seeds)) < len(seeds):
         yield "seeds: a seed is given twice"
@@ -139,8 +205,6 @@ def _axis_problems(
     keys = shared.keys() | owners.keys()
     if "seed" in keys:
         yield "seed: a study's seeds are given by `seeds`"
-    if "uplink.power_dbm" in axes and shared.get("uplink.alpha") is not None:
-        yield "vary.uplink.power_dbm: has no effect, since uplink.alpha is set"
 
 
 def _figure_problems(study: Study) -> Iterator[str]:

@@ -7,14 +7,21 @@ from pydantic import Field
 from otafl_hw.reports.settings import Chart
 from phy.settings import Section
 
-LINK_METRICS = ("uplink_nmse_db", "predicted_nmse_db", "downlink_nmse_db", "power_dbm", "gain_deviation")
-_TRAINING = ("test_accuracy", "test_loss", *LINK_METRICS[:3], "effective_clients", "airtime_s", "energy_mj")
+_ERRORS = (
+    *("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "downlink_nmse_db"),
+    "missing_weight",
+)
+LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation")
+_TRAINING = (
+    *("test_accuracy", "test_loss", *_ERRORS, "statistics_nmse_db", "estimated_nmse_db", "effective_clients"),
+    *("airtime_s", "energy_mj", "uplink_symbols", "downlink_symbols"),
+)
 RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
 ROUND_METRICS = (*_TRAINING, "train_loss", "tx_power_dbm", "objective_h", "wall_s")
 
 Overrides = dict[str, Any]
 Values = Annotated[list[Any], Field(min_length=1)]
-Cases = Annotated[dict[str | int | float, Overrides | None], Field(min_length=1)]
+Cases = Annotated[dict[str, Overrides | None], Field(min_length=1)]
 Seeds = (
     Annotated[int, Field(ge=1, le=100_000)]
     | Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)]
@@ -40,7 +47,7 @@ class Study(Section):
         description="Axes, run in every combination. Each is a config key with a list of values, or a name "
         "with labelled cases. A case sets config keys, and may name its own `base`.",
     )
-    seeds: Seeds = Field(1, description="A list, or a count n for 0 to n - 1.")
+    seeds: Seeds = Field(1, description="A list, or a count of seeds from the base's `seed` up.")
     measure: Literal["training", "link"] = Field("training", description="`link` trains nothing.")
     trials: int = Field(10, ge=1, le=10**6, description="Of each link measurement.")
     threads: int = Field(1, ge=1, le=1024, description="Of each run.")

@@ -1,12 +1,18 @@
+import json
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from otafl_hw.config.keys import by_key
 from otafl_hw.config.load import dump_config, load_config, parse_settings, presets
+from otafl_hw.config.rules import unmet_needs
 from otafl_hw.config.schema import Config
-from otafl_hw.storage.reading import section_in
+from otafl_hw.storage.reading import parse_yaml, section_in, write_yaml
 from phy.errors import InputError
 
 CLEAN = "extends: demo\nseed: 10\nofdm:\n  carrier_hz: 2400000000.0\nuplink:\n  power_dbm: 5\n"
@@ -51,7 +57,17 @@ def test_a_file_as_people_save_it_gives_the_clean_result(typed, tmp_path):
         ("rounds: 3", "did you mean `training.rounds`"),
         ("uplink: {scheme: MRC}", "did you mean `mrc`"),
         ("training: {rounds: many}", "training.rounds: .*'many'"),
-        ("training: {rounds: yes}", "training.rounds: should be a number"),
+        ("training: {rounds: yes}", "training.rounds: should be a valid integer"),
+        ("training: {rounds: true}", "training.rounds: should be a valid integer, not True"),
+        ("network: {ring_m: [true, 9]}", "network.ring_m.0: should be a valid number"),
+        ("ofdm: {tones: true}", "ofdm.tones: should be"),
+        ("%YAML 1.3\n---\nseed: 1", "version"),
+        ("seed: !!int ''", "x.yaml"),
+        ("? [1]\n: 2", "line 1: a key should be a name"),
+        ("uplink: &x {power_dbm: 1}\ndownlink: {<<: *x, csi: mmse, csi: perfect}", "`csi` is given twice"),
+        ("uplink: {codecs: a:B}", "uplink.codecs: should be a valid list"),
+        ("uplink: {codecs: [{name: a:B, option: {}}]}", "uplink.codecs.0.option: .*`options`"),
+        ("uplink: {codecs: [a:B, {options: {}}]}", "uplink.codecs.1.name: Field required"),
         ("uplink: {power_dbm: .nan}", "uplink.power_dbm"),
         ("uplink: mrc", "uplink: should be a section"),
         ("network: {clients: 0, aps: -1}", "2 problems"),
@@ -161,3 +177,101 @@ def test_any_override_is_refused_or_survives_being_saved(tmp_path, preset, overr
         assert str(error)
     else:
         assert dump_config(load(tmp_path, dump_config(config))) == dump_config(config)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *[(word, True) for word in ("yes", "On", "TRUE")],
+        *[(word, False) for word in ("no", "OFF", "false")],
+        *[(text, text) for text in ("n", "2024-01-02", "2024-13-45", "12:30", "0x1F", "0o7", "08")],
+        *[("010", 10), ("1_000", 1000), ("1e6", 1e6), (".5e3", 500.0), ("!!float 1", 1.0)],
+        *[("'no'", "no"), ("!!str no", "no"), ("[{deep: off}]", [{"deep": False}])],
+    ],
+)
+def test_an_option_keeps_the_meaning_that_it_had_in_version_1(typed, meant, tmp_path):
+    text = f"uplink: {{scheme: a:B, options: {{x: {typed}}}}}"
+    configs = [load(tmp_path, text), load(tmp_path, f"%YAML 1.1\n---\n{text}")]
+    configs += [load_config("demo", parse_settings([f"uplink.options.x={typed}"]))]
+    configs += [load(tmp_path, dump_config(configs[0]))]
+    assert [repr(config.uplink.options["x"]) for config in configs] == [repr(meant)] * 4
+
+
+def test_a_word_is_a_truth_only_where_one_is_wanted(tmp_path):
+    config = load(
+        tmp_path, "name: no\nnetwork: {wrap: &x off}\nchannel: {static: Yes}\nuplink: {options: {a: *x}}"
+    )
+    assert (config.name, config.network.wrap, config.channel.static) == ("no", False, True)
+    assert config.uplink.options == {"a": False}
+
+
+@settings(max_examples=300)
+@given(
+    st.text()
+    | st.text("0189._+-:eExo", max_size=5)
+    | st.floats(allow_nan=False)
+    | st.sampled_from(["no", "=", "<<"])
+)
+def test_what_is_written_is_read_back(value):
+    data = {"options": {str(value): [value]}}
+    assert repr(parse_yaml(write_yaml(data).encode(), "x")) == repr(data)
+
+
+def test_a_config_that_version_1_stored_gives_its_values():
+    folder = Path(__file__).parents[1] / "stored" / "format-1"
+    stored = by_key(json.loads((folder / "manifest.json").read_text())["config"])
+    now = by_key(load_config(folder / "config.yaml").model_dump(mode="json"))
+    assert len(stored) > 100 and {key: now[key] for key in stored} == stored
+
+
+def test_codecs_are_replaced_as_a_list_or_changed_by_place(tmp_path):
+    def codecs(*settings):
+        config = load_config(tmp_path / "x.yaml", parse_settings(settings))
+        return [(codec.name, codec.options) for codec in config.uplink.codecs]
+
+    (tmp_path / "base.yaml").write_text("uplink: {codecs: [a:A, {name: a:B, options: {p: 1, q: 2}}]}")
+    load(tmp_path, "extends: base.yaml\nuplink: {scheme: mmse}")
+    assert codecs() == [("a:A", {}), ("a:B", {"p": 1, "q": 2})]
+    assert codecs("uplink.codecs=[]") == []
+    assert codecs("uplink.codecs=[a:C]", "uplink.codecs.0.options.r=no") == [("a:C", {"r": False})]
+    assert codecs("uplink.codecs.1.options.q=3") == [("a:A", {}), ("a:B", {"p": 1, "q": 3})]
+    assert codecs("uplink.codecs.1.name=a:C") == [("a:A", {}), ("a:C", {})]
+    with pytest.raises(InputError, match=r"uplink\.codecs\.2: no such place"):
+        codecs("uplink.codecs.2.name=a:C")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "uplink", "downlink", "key"),
+    [
+        ({"channel.coherence_symbols": 1}, {"sounds": True}, {}, "channel.coherence_symbols: `a:Up`"),
+        ({"channel.coherence_symbols": 1}, {}, {"sounds": True}, "channel.coherence_symbols: `a:Down`"),
+        ({"uplink.csi": "additive"}, {"needs_mmse_csi": True}, {}, "uplink.csi"),
+        ({"beams.design": "joint"}, {"steers": True}, {}, "beams.design"),
+        ({"beams.design": "joint"}, {"steers": True}, {"steers": True}, None),
+        ({"channel.coherence_symbols": 1, "uplink.csi": "additive"}, {}, {}, None),
+        ({"backend": "sionna-waveform", "downlink.power_dbm": 11}, {}, {}, "downlink.power_dbm"),
+        ({"backend": "sionna-waveform", "downlink.power_dbm": 11}, {}, {"exact": True}, None),
+    ],
+)
+def test_users_parts_are_refused_by_what_they_declare(overrides, uplink, downlink, key):
+    config = load_config("demo", overrides | {"uplink.scheme": "a:Up", "downlink.scheme": "a:Down"})
+    nothing = dict.fromkeys(("sounds", "steers", "oracle", "exact", "needs_mmse_csi"), False)
+    found = unmet_needs(config, SimpleNamespace(**nothing | uplink), SimpleNamespace(**nothing | downlink))
+    assert [line.startswith(key) for line in found] == ([True] if key else [])
+
+
+def test_ordinary_configs_and_mistakes_import_no_torch():
+    program = """
+import contextlib, sys
+from otafl_hw.config.load import load_config
+from otafl_hw.studies.plan import load_plan
+from phy.errors import InputError
+for name in ("demo", "beamforming", "virtual-lab"):
+    load_config(name)
+for name in ("paper-cell-free", "paper-beamforming"):
+    for mistake in ({"uplink.scheme": "mcr"}, {"sede": 1}, {"faults.min_clients": 99}):
+        with contextlib.suppress(InputError):
+            load_config(name, mistake)
+sys.exit("torch" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
