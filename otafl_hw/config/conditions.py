@@ -79,7 +79,7 @@ class Condition:
 
     @property
     def text(self) -> str:
-        return f"{self.needs} (or else {self.otherwise})" if self.otherwise else self.needs
+        return f"{self.needs}, or else {self.otherwise}" if self.otherwise else self.needs
 
 
 def _of(section: str, names: str) -> str:
