@@ -1,10 +1,15 @@
 """Who trains in a round, and who uploads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
+
+from fl.errors import TaskError
+from fl.seeding import Streams
+from fl.state import State
 
 Clients = Sequence[int] | np.ndarray | Tensor
 
@@ -17,10 +22,17 @@ class Round:
     """[clients]: how many samples each holds."""
     rng: np.random.Generator
     """Keyed by seed and round. Draw from it alone, and a resumed run equals an unbroken one."""
+    norms: np.ndarray
+    """[clients]: of the updates, as reported. Zero for a client that has not trained in this round."""
 
 
 class Scheduler:
-    """Everyone trains and uploads. A subclass overrides either step, and keeps no state between rounds."""
+    """Everyone trains and uploads. A subclass overrides either step."""
+
+    @cached_property
+    def state(self) -> State:
+        """Tensors and numbers that last from round to round. They are checkpointed, and attributes are not."""
+        return {}
 
     def invite(self, round: Round) -> Clients:
         """The indices of the clients who train."""
@@ -44,5 +56,31 @@ class Largest(Scheduler):
     participants: int
 
     def select(self, round: Round, trained: np.ndarray, updates: Tensor) -> Clients:
-        norms = updates.norm(dim=1).cpu().numpy()[trained]
-        return trained[np.argsort(-norms, kind="stable")[: self.participants]]
+        return trained[np.argsort(-round.norms[trained], kind="stable")[: self.participants]]
+
+
+class Schedule:
+    """One round's choices, as weights [clients] that are 0 for those left out."""
+
+    def __init__(self, scheduler: Scheduler, number: int, sizes: np.ndarray, streams: Streams) -> None:
+        self._scheduler, self._sizes = scheduler, sizes
+        self._round = Round(number, sizes.copy(), streams("schedule", number), np.zeros(len(sizes)))
+        self.invited = sizes * _mask(scheduler.invite(self._round), np.ones(len(sizes), bool), "invite")
+
+    def selected(self, trained: np.ndarray, norms: np.ndarray, updates: Tensor) -> np.ndarray:
+        """trained: [clients] bool. One that was invited and could not train stays in, to count as missing."""
+        if not trained.any():  # it is for the link to say why
+            return self.invited
+        chosen = self._scheduler.select(replace(self._round, norms=norms), np.flatnonzero(trained), updates)
+        return self.invited * (_mask(chosen, trained, "select") | ~trained)
+
+
+def _mask(clients: Clients, allowed: np.ndarray, step: str) -> np.ndarray:
+    indices = np.asarray(clients.tolist() if isinstance(clients, Tensor) else clients)
+    valid = indices.ndim == 1 and indices.dtype.kind in "iu" and len(indices) > 0
+    if not valid or not np.isin(indices, np.flatnonzero(allowed)).all():
+        raise TaskError(
+            f"training.scheduler: {step}() must return one or more of the client indices "
+            f"{np.flatnonzero(allowed)}, not {indices}"
+        )
+    return np.isin(np.arange(len(allowed)), indices)

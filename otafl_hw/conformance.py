@@ -1,23 +1,31 @@
 """One suite for every backend and scheme: does this link deliver what it says?"""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import islice
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
 
+from otafl_hw.aggregation import Link
+from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
-from otafl_hw.measure import probe_updates, run_trials, summarise
+from otafl_hw.measure import Fit, Trial, mean_and_error, probe_updates, run_trials, summarise
 from phy.link.metrics import energy
-from phy.link.rounds import Link
 from phy.streams import stream
-from phy.units import from_db, to_db
+from phy.units import from_db, ratio_db, to_db
 
 SIZE = 4001
-TRIALS = 8
+BATCH, MAX_TRIALS = 8, 256
+RESOLUTION = 0.25
+"""Trials go on, a batch at a time, until a gain that is off by this would fail."""
+BLIND = 0.75
+"""If even this would pass after the last trial, the gains are not shown to be right."""
+AGREEMENT_DB = -80
 SIGMAS = 6
 """Wide, since standard errors from so few trials are themselves uncertain."""
 GAIN_FLOOR = 0.03
@@ -34,26 +42,77 @@ class Finding:
 
 def check_conformance(config: Config | str | PathLike[str], **parts: Any) -> list[Finding]:
     """Run the suite on a config's backend and schemes. parts: as for `open_link`."""
-    with open_link(config, **parts) as link:
-        return check_link(link)
+    config = load_config(config, {"record": False})
+    bare: dict[str, Any] = deepcopy(parts) | {"codecs": []}
+    with open_link(config, **bare) as link:
+        findings = check_link(link)
+    # Radios never give the same noise twice.
+    simulated = load_config(config, {"backend": "sionna-waveform"}) if config.backend == "usrp" else config
+    return findings + _check_sides(simulated, parts, link.scheme.oracle)
 
 
 def check_link(link: Link) -> list[Finding]:
-    clients = link.phy.size.clients
+    """The checks that need one link, with no codecs."""
+    clients, scheme = link.phy.size.clients, link.scheme
     weights = 1.0 + np.arange(clients) % 3
     weights[-1] *= clients == 1
-    figures = summarise(run_trials(link, TRIALS, SIZE, weights))
+    source = run_trials(link, MAX_TRIALS, SIZE, weights)
+    trials: list[Trial] = []
+    fits: list[Fit] = []
+    while batch := list(islice(source, BATCH)):
+        trials += batch
+        fits += map(Fit.of, batch)
+        miss, allowed = _misses(trials, fits)
+        if not scheme.linear or allowed.max() <= RESOLUTION:
+            break
+    figures, idle = summarise(trials), slice(-1, None)
     checks: list[tuple[bool, Callable[[], Finding]]] = [
         (True, lambda: _sizes(link)),
         (link.settings.uplink.alpha is None, lambda: _power(link, figures)),
-        (clients > 1, lambda: _gains("a client that sits out adds nothing", figures, slice(-1, None))),
-        (link.scheme.linear, lambda: _gains("each client has the weight reported", figures, slice(None))),
-        (not link.scheme.linear, lambda: _direction(figures)),
+        (
+            clients > 1,
+            lambda: _gains("a client that sits out adds nothing", miss[idle], allowed[idle], np.inf),
+        ),
+        (scheme.unbiased, lambda: _nobody_is_left_out(trials)),
+        (scheme.linear, lambda: _gains("each client has the weight reported", miss, allowed, BLIND)),
+        (not scheme.linear, lambda: _direction(figures)),
         (figures["predicted_nmse_db"] is not None, lambda: _prediction(figures)),
-        (link.scheme.linear and link.settings.uplink.alpha is None, lambda: _scales(link, figures)),
-        (link.settings.downlink.scheme != "ideal", lambda: _downlink(link)),
+        (scheme.linear and link.settings.uplink.alpha is None, lambda: _scales(link, figures)),
+        (not link.downlink.exact, lambda: _downlink(link)),
     ]
     return [run() for applies, run in checks if applies]
+
+
+def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Finding]:
+    """The same rounds as on hosts of their own, where only orders and reports pass between clients and server."""
+
+    def estimates(prepare: Callable[[Link], None]) -> torch.Tensor:
+        with open_link(config, size=SIZE, **deepcopy(parts)) as link:
+            prepare(link)
+            sizes = 1.0 + np.arange(config.network.clients) % 3
+            results = [trial.result for trial in run_trials(link, 2, SIZE, sizes)]
+        predicted = [torch.tensor([(result.predicted_error or 0) ** 0.5]) for result in results]
+        return torch.cat([result.estimate.cpu() for result in results] + predicted)
+
+    def finding(name: str, prepare: Callable[[Link], None], hint: str) -> Finding:
+        try:
+            change_db = ratio_db(float(energy(estimates(prepare) - usual)), float(energy(usual)))
+        except Exception as error:  # whatever a part makes of values that are withheld
+            return Finding(name, False, f"{error}; {hint}")
+        passed = change_db < AGREEMENT_DB
+        return Finding(name, passed, f"a change of {change_db:.0f} dB" + ("" if passed else f"; {hint}"))
+
+    usual = estimates(lambda link: None)
+    apart = finding(
+        "K groups of one client equal one group of K", Link.separate, "a part mixes the clients' values"
+    )
+    if oracle:
+        return [apart]
+    hint = "a scheme that reads `transfer.symbols` must declare `oracle = True`"
+    return [
+        apart,
+        finding("the server needs no true symbols", lambda link: setattr(link, "hidden", True), hint),
+    ]
 
 
 def _probe(link: Link, size: int) -> torch.Tensor:
@@ -72,18 +131,43 @@ def _power(link: Link, figures: dict[str, Any]) -> Finding:
     return Finding("no client exceeds its power", used <= limit + 1e-3, f"{used:.2f} of {limit:g} dBm")
 
 
-def _gains(name: str, figures: dict[str, Any], clients: slice) -> Finding:
-    miss = abs(np.subtract(figures["client_gains"], figures["predicted_client_gains"]))[clients]
-    allowed = GAIN_FLOOR + SIGMAS * np.array(figures["client_gain_errors"])[clients]
+def _misses(trials: list[Trial], fits: list[Fit]) -> tuple[np.ndarray, np.ndarray]:
+    """By how much each client's gain differs from the reported one, and by how much it may. Both [clients].
+
+    A scheme that reports none is held to the due weights of those who are present.
+    """
+    misses, variances = [], []
+    for trial, fit in zip(trials, fits, strict=True):
+        reported, intended = trial.result.weights, np.array(trial.result.metrics["intended_weights"])
+        due = intended * [status in ("sent", "silenced by the scheme") for status in trial.result.status]
+        reported = np.where(np.isnan(reported), due / due.sum(), reported)
+        unit = np.maximum(abs(reported), np.where(intended > 0, intended, 1 / len(intended)))
+        misses.append((fit.weights - reported) / unit)
+        variances.append(fit.variances / unit**2)
+    miss, error = mean_and_error(np.array(misses), np.array(variances))
+    return abs(miss), GAIN_FLOOR + SIGMAS * error
+
+
+def _gains(name: str, miss: np.ndarray, allowed: np.ndarray, blind: float) -> Finding:
+    if (miss <= allowed).all() and allowed.max() > blind:
+        return Finding(name, False, f"too noisy to tell, to within {allowed.max():.2g}: raise the power")
     worst = (miss / allowed).argmax()
     return Finding(
         name, bool((miss <= allowed).all()), f"off by {miss[worst]:.3f}, of {allowed[worst]:.3f} allowed"
     )
 
 
+def _nobody_is_left_out(trials: list[Trial]) -> Finding:
+    most = max(trial.result.status.count("silenced by the scheme") for trial in trials)
+    detail = (
+        f"it silenced up to {most}; if it means to, declare `unbiased = False`" if most else "all transmitted"
+    )
+    return Finding("the scheme leaves no client out", not most, detail)
+
+
 def _direction(figures: dict[str, Any]) -> Finding:
-    gain = float(np.sum(figures["client_gains"]))
-    error = float(np.linalg.norm(figures["client_gain_errors"]))
+    gain = float(np.nansum(np.array(figures["client_gains"], float)))
+    error = float(np.linalg.norm([each for each in figures["client_gain_errors"] if each is not None]))
     return Finding(
         "the estimate follows the mean", gain > SIGMAS * error, f"summed gain {gain:.3g} +- {error:.2g}"
     )
@@ -91,7 +175,11 @@ def _direction(figures: dict[str, Any]) -> Finding:
 
 def _prediction(figures: dict[str, Any]) -> Finding:
     measured, predicted = from_db(figures["uplink_nmse_db"]), from_db(figures["predicted_nmse_db"])
-    spread = SIGMAS * np.std([from_db(trial) for trial in figures["trial_nmse_db"]], ddof=1) / TRIALS**0.5
+    spread = (
+        SIGMAS
+        * np.std([from_db(trial) for trial in figures["trial_nmse_db"]], ddof=1)
+        / figures["trials"] ** 0.5
+    )
     passed = abs(measured - predicted) <= 0.3 * predicted + spread + from_db(ERROR_FLOOR_DB)
     detail = f"{to_db(measured):.1f} dB, predicted {to_db(predicted):.1f} dB"
     return Finding("the error is as predicted", bool(passed), detail)
@@ -107,7 +195,6 @@ def _scales(link: Link, figures: dict[str, Any]) -> Finding:
 
 def _downlink(link: Link) -> Finding:
     model = _probe(link, SIZE)[0]
-    link.start_round(1)
     copies = link.broadcast(model)[link.reached()]
     gains = (copies @ model / energy(model)).numpy()
     nmse = (energy(copies - model) / energy(model)).numpy()

@@ -1,5 +1,6 @@
 """`ota.run` and `otafl link`: carry out one experiment, and write its page."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ def run(
     data: tuple[Any, Any] | None = None,
     scheduler: Any = None,
     scheme: Any = None,
+    downlink: Any = None,
+    codecs: Sequence[Any] | None = None,
     channel: Any = None,
     resume: bool = False,
     progress: bool = False,
@@ -33,10 +36,11 @@ def run(
     """Train, and return the record. A run that diverges is returned too, with that status.
 
     out: a new or empty folder; by default a new one under ./runs. With `resume`, a run there is continued.
-    model, data, scheduler, scheme, channel: objects to use in place of those that the config names.
-    `model` is copied and left as it is. data: (train, test), each a data set or (inputs, targets).
+    model, data, scheduler, scheme, downlink, codecs, channel: objects to use in place of those that the config
+    names. All but the data are copied, and left as they are. data: (train, test), each a data set or (inputs, targets).
     """
     given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
+    given |= {"downlink": downlink, "codecs": codecs}
     with sigterm_as_interrupt():
         return train(
             load_config(config),

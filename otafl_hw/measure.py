@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -9,17 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl.schedulers import Schedule, Scheduler
+from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
+from otafl_hw.parts import as_input_errors
+from otafl_hw.recordings.replay import Recording, replay
+from otafl_hw.tasks import client_sizes, make_scheduler, payload_size
 from phy.errors import InputError
 from phy.link.metrics import Aggregate, energy
-from phy.link.rounds import Link
 from phy.streams import stream
-from phy.units import ratio_db
+from phy.units import from_db, ratio_db, to_db
 
 MAX_TRIALS = 1_000_000
+FIT_VALUES = 1 << 18
+_ERRORS = ("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "estimated_nmse_db")
 _AVERAGED = (
+    "missing_weight",
+    "uplink_symbols",
+    "downlink_symbols",
     "effective_clients",
     "energy_mj",
     "airtime_s",
@@ -46,18 +56,27 @@ def measure_link(
     if not 1 <= trials <= MAX_TRIALS:
         raise InputError(f"trials: should be 1 to {MAX_TRIALS:,}, not {trials}")
     if config.backend == "replay":
-        from otafl_hw.recordings.replay import measure_recording
-
-        return measure_recording(config)
-    if size is None:
-        from otafl_hw.tasks import payload_size
-
-        size = payload_size(config)
+        return _measure_recording(config)
+    size = payload_size(config) if size is None else size
     if size <= config.network.clients:
         raise InputError(f"the gains of {config.network.clients} clients cannot be fitted from {size} values")
+    sizes, scheduler = client_sizes(config), make_scheduler(config)
     with open_link(config, size=size, **parts) as link:
-        figures = summarise(run_trials(link, trials, size))
+        figures = summarise(run_trials(link, trials, size, sizes, scheduler))
         return figures | {"link": link.describe(), "diagnostics": link.diagnostics()}
+
+
+def _measure_recording(config: Config) -> dict[str, Any]:
+    differences = []
+
+    def trials() -> Iterator[Trial]:
+        for each in replay(config):
+            change = energy(each.estimate - each.recorded_estimate)
+            differences.append(ratio_db(float(change), float(energy(each.recorded_estimate))))
+            yield Trial(each.updates, each.result)
+
+    figures, facts = summarise(trials()), {"backend": "replay", "virtual": Recording(config).virtual}
+    return figures | {"difference_from_recorded_db": max(differences), "link": facts, "diagnostics": {}}
 
 
 def probe_updates(rng: np.random.Generator, clients: int, size: int) -> Tensor:
@@ -66,60 +85,105 @@ def probe_updates(rng: np.random.Generator, clients: int, size: int) -> Tensor:
     return (draws[1:] + draws[0]) * 0.5**0.5
 
 
-def run_trials(link: Link, count: int, size: int, weights: np.ndarray | None = None) -> Iterator[Trial]:
+def run_trials(
+    link: Link, count: int, size: int, sizes: np.ndarray | None = None, scheduler: Scheduler | None = None
+) -> Iterator[Trial]:
+    """Rounds as a run would schedule them. A probe stands for every update, so the wanted mean is always known."""
+    clients, streams = link.phy.size.clients, partial(stream, link.settings.seed)
     for index in range(1, count + 1):
-        rng = stream(link.settings.seed, "probe", index)
-        updates, copy_errors = probe_updates(rng, link.phy.size.clients, size), None
-        link.start_round(index, weights)
-        if link.settings.downlink.scheme != "ideal":
-            model = probe_updates(rng, 1, size)[0]
-            errors = energy(link.broadcast(model) - model) / energy(model)
-            copy_errors = np.where(link.reached(), errors.numpy(), np.nan)
-        yield Trial(updates, link.aggregate(updates), copy_errors)
+        rng = streams("probe", index)
+        updates, copy_errors = probe_updates(rng, clients, size), None
+        with as_input_errors():
+            schedule = Schedule(
+                scheduler or Scheduler(), index, np.ones(clients) if sizes is None else sizes, streams
+            )
+            link.start_round(index, schedule.invited)
+            if not link.downlink.exact:
+                model = probe_updates(rng, 1, size)[0]
+                errors = energy(link.broadcast(model).sub_(model)) / energy(model)
+                copy_errors = np.where(link.reached(), errors.numpy(), np.nan)
+            trained = (schedule.invited > 0) & link.reached()
+            weights = schedule.selected(trained, trained * updates.norm(dim=1).numpy(), updates)
+        yield Trial(updates, link.aggregate(updates, weights, trained=np.ones(clients, bool)), copy_errors)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Each client's weight in one trial, by a least-squares fit of the estimate to the updates."""
+
+    weights: np.ndarray
+    variances: np.ndarray
+
+    @classmethod
+    def of(cls, trial: Trial) -> "Fit":
+        """In parts, since it takes float64."""
+        pairs = list(
+            zip(
+                trial.updates.split(FIT_VALUES, 1), trial.result.estimate.cpu().split(FIT_VALUES), strict=True
+            )
+        )
+        gram = sum(updates.double() @ updates.double().T for updates, _ in pairs)
+        inverse = torch.linalg.pinv(gram, hermitian=True)
+        fitted = inverse @ sum(updates.double() @ estimate.double() for updates, estimate in pairs)
+        residual = sum(float(energy(estimate - fitted @ updates.double())) for updates, estimate in pairs)
+        freedom = max(1, trial.updates.shape[1] - len(trial.updates))
+        return cls(fitted.numpy(), residual / freedom * inverse.diagonal().numpy())
+
+
+def mean_and_error(values: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Over the trials of [trials, clients], less the NaNs. NaN for a client with no trial.
+
+    Fading varies the values between trials. Few trials show that badly, so the fits' variances are the floor.
+    """
+    counted, floor = np.ma.masked_invalid(values), np.ma.masked_invalid(variances).mean(0)
+    variance = np.ma.maximum(counted.var(0, ddof=1).filled(0), floor) / counted.count(0)
+    return counted.mean(0).filled(np.nan), np.sqrt(variance.filled(np.nan))
 
 
 def summarise(trials: Iterable[Trial]) -> dict[str, Any]:
-    """Errors are against the intended mean, so a client that is dropped counts as error."""
+    """A client's gain is its mean over the trials that scheduled it."""
     rows = [_score(trial) for trial in trials]
-    column = {key: [row[key] for row in rows if row.get(key) is not None] for row in rows for key in row}
-    gains, variances = np.array(column["gains"]), np.array(column["gain_variances"])
-    # Fading varies the gains between trials. Few trials show that badly, so noise alone is the floor.
-    variance = np.maximum(gains.var(0, ddof=1) if len(rows) > 1 else 0, variances.mean(0))
-    signal = sum(column["signal"])
-    figures = {
-        "trials": len(rows),
-        "uplink_nmse_db": ratio_db(sum(column["error"]), signal),
-        "predicted_nmse_db": ratio_db(sum(column["predicted"]), signal) if column["predicted"] else None,
-        "trial_nmse_db": [ratio_db(row["error"], row["signal"]) for row in rows],
-        "client_gains": gains.mean(0).tolist(),
-        "client_gain_errors": np.sqrt(variance / len(rows)).tolist(),
-        "predicted_client_gains": np.mean(column["predicted_gains"], 0).tolist(),
+    column: dict[str, Any] = {key: [row.get(key) for row in rows] for row in rows for key in row}
+    gains, errors = mean_and_error(np.array(column["gains"]), np.array(column["gain_variances"]))
+    predicted = np.ma.masked_invalid(column["predicted_gains"]).mean(0).filled(np.nan)
+    figures: dict[str, Any] = {"trials": len(rows)} | {
+        key: _mean_db(column[key]) for key in _ERRORS if key in column
+    }
+    figures |= {
+        "trial_nmse_db": column["uplink_nmse_db"],
+        "client_gains": _listed(gains),
+        "client_gain_errors": _listed(errors),
+        "predicted_client_gains": _listed(predicted) if all(column["gains_known"]) else None,
         "tx_power_dbm": max(column["tx_power_dbm"]),
     }
-    if column["copy_errors"]:
-        errors = np.ma.masked_invalid(column["copy_errors"])
-        figures["downlink_nmse_db"] = ratio_db(float(errors.mean(0).max()), 1)
-        figures["trial_downlink_nmse_db"] = [ratio_db(float(worst), 1) for worst in errors.max(1)]
-    figures |= {key: float(np.mean(column[key])) for key in _AVERAGED if column.get(key)}
+    if copy_errors := [each for each in column["copy_errors"] if each is not None]:
+        masked = np.ma.masked_invalid(copy_errors)
+        figures["downlink_nmse_db"] = ratio_db(float(masked.mean(0).max()), 1)
+        figures["trial_downlink_nmse_db"] = [ratio_db(float(worst), 1) for worst in masked.max(1)]
+    for key in _AVERAGED:
+        if values := [each for each in column.get(key, ()) if each is not None]:
+            figures[key] = float(np.mean(values))
     return figures | {"notes": list(dict.fromkeys(note for notes in column["notes"] for note in notes))[:50]}
 
 
 def _score(trial: Trial) -> dict[str, Any]:
-    """Each client's weight comes from a least-squares fit of the estimate to the updates."""
-    result, intended = trial.result, np.array(trial.result.metrics["intended_weights"])
-    updates, estimate = trial.updates.double(), result.estimate.double().cpu()
-    target = torch.from_numpy(intended) @ updates
-    inverse = torch.linalg.pinv(updates @ updates.T, hermitian=True)
-    fitted = inverse @ (updates @ estimate)
-    residual = float(energy(estimate - fitted @ updates)) / max(1, len(estimate) - len(updates))
-    dropped = float(energy(result.target.cpu() - target))
-    due = np.where(intended > 0, intended, 1 / len(intended))  # one that sat out should show a gain of 0
-    return {key: result.metrics.get(key) for key in (*_AVERAGED, "tx_power_dbm", "notes")} | {
-        "error": float(energy(estimate - target)),
-        "signal": float(energy(target)),
-        "predicted": None if result.predicted_error is None else result.predicted_error + dropped,
-        "gains": fitted.numpy() / due,
-        "gain_variances": residual * inverse.diagonal().numpy() / due**2,
-        "predicted_gains": result.weights / due,
+    metrics, fit = trial.result.metrics, Fit.of(trial)
+    due = np.array(metrics["intended_weights"])
+    due[due == 0] = np.nan
+    return {
+        key: metrics[key] for key in (*_ERRORS, *_AVERAGED, "tx_power_dbm", "notes") if key in metrics
+    } | {
+        "gains": fit.weights / due,
+        "gain_variances": fit.variances / due**2,
+        "predicted_gains": trial.result.weights / due,
+        "gains_known": metrics["client_weights"] is not None,
         "copy_errors": trial.copy_errors,
     }
+
+
+def _mean_db(levels: list[Any]) -> float | None:
+    return None if None in levels else to_db(float(np.mean([from_db(level) for level in levels])))
+
+
+def _listed(values: np.ndarray) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in values.tolist()]

@@ -1,9 +1,6 @@
 """The data, the model and the scheduler that a config names, or that the caller hands over."""
 
-import copy
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from fl import models
+from fl.buffers import copy_of
 from fl.data import datasets
 from fl.data.formats import CLASSES
 from fl.data.partitions import partition
 from fl.data.samples import Samples, as_samples
-from fl.errors import TaskError
 from fl.learner import Learner
 from fl.schedulers import Largest, Random, Scheduler
 from fl.seeding import CPU, seeded
@@ -25,6 +22,7 @@ from fl.server import Task
 from fl.settings import MODELS, SCHEDULERS
 from otafl_hw import fingerprint, plugins
 from otafl_hw.config.schema import Config
+from otafl_hw.parts import as_input_errors
 from phy.errors import InputError
 from phy.streams import stream
 
@@ -33,27 +31,33 @@ MAX_ITEMS = 2048
 _BATCH = 64
 
 
-@contextmanager
-def as_input_errors() -> Iterator[None]:
-    try:
-        yield
-    except TaskError as error:
-        raise InputError(str(error)) from error
-
-
 def build_task(config: Config, model: Any = None, data: Any = None, scheduler: Any = None) -> Task:
     streams = partial(stream, config.seed)
     with as_input_errors():
-        scheduler, device = _scheduler(config, scheduler), torch.device(config.device)
+        scheduler, device = make_scheduler(config, scheduler), torch.device(config.device)
         train, test = _read(config, data)[1]
         learner = _learner(config, model, train, _outputs(config, train, test), device)
         with seeded(streams("check")):
             learner.check(test)
-        train = train.subset(config.data.train_samples, streams("subset", "train"))
+        train, shares = _dealt(config, train)
         # The same test samples under every seed.
         test = test.subset(config.data.test_samples, stream(0, "subset", "test"))
-        shares = partition(train, config.network.clients, config.data, streams("partition"))
     return Task(learner, train, test, shares, scheduler)
+
+
+def client_sizes(config: Config) -> np.ndarray:
+    """How many samples each client would hold. Equal shares of a built-in data set need none of its files."""
+    data, clients = config.data, config.network.clients
+    if data.partition == "iid" and (source := datasets.SOURCES.get(data.name)):
+        count = max(min(source.train_samples, data.train_samples or source.train_samples), clients)
+        return count // clients + (np.arange(clients) < count % clients)
+    with as_input_errors():
+        return np.array([len(share) for share in _dealt(config, _read(config, None)[1][0])[1]])
+
+
+def _dealt(config: Config, train: Samples) -> tuple[Samples, list[np.ndarray]]:
+    train = train.subset(config.data.train_samples, stream(config.seed, "subset", "train"))
+    return train, partition(train, config.network.clients, config.data, stream(config.seed, "partition"))
 
 
 def load_data(config: Config, data: Any = None) -> tuple[tuple[Samples, Samples], dict[str, str]]:
@@ -93,14 +97,14 @@ def _arrays_in(source: Any) -> list[Any]:
 
 
 def payload_size(config: Config) -> int:
-    """How many reals the configured model puts on the air. A built-in data set is not read for this."""
+    """The length of the configured model's updates. A built-in data set is not read for this."""
     with as_input_errors():
         if source := datasets.SOURCES.get(config.data.name):
             images = torch.rand(CLASSES, *source.shape, generator=torch.Generator().manual_seed(0))
             train = test = Samples(images.__getitem__, torch.arange(CLASSES))
         else:
             train, test = _read(config, None)[1]
-        return _learner(config, None, train, _outputs(config, train, test), CPU).payload.size
+        return _learner(config, None, train, _outputs(config, train, test), CPU).payload.trainable
 
 
 def describe_task(config: Config, task: Task) -> dict[str, Any]:
@@ -156,10 +160,10 @@ def _learner(config: Config, model: Any, train: Samples, outputs: int, device: t
             model = _plugin("model.name", config.model.name, config.model.options)
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
-        return Learner(copy.deepcopy(model), train, device)
+        return Learner(copy_of(model), train, device)
 
 
-def _scheduler(config: Config, scheduler: Any) -> Scheduler:
+def make_scheduler(config: Config, scheduler: Any = None) -> Scheduler:
     settings = config.training
     if scheduler is None and settings.scheduler in SCHEDULERS:
         count = settings.participants or config.network.clients

@@ -12,7 +12,7 @@ from torch import Tensor
 from phy.estimation import Estimator
 from phy.schemes.combining import combiner_beams
 from phy.seams.air import client_name
-from phy.seams.phy import UNUSABLE_GAIN, Band, Burst, Chunk, Combiner, Pilots, Size, Transmission
+from phy.seams.phy import UNUSABLE_GAIN, Band, Burst, Chunk, Combiner, Overhead, Pilots, Size, Transmission
 from phy.settings import Direction
 from phy.streams import stream
 from phy.units import from_db, to_db
@@ -32,11 +32,16 @@ class _Trace:
     blocks: Blocks
     estimator: Estimator | None
     """None for pilots sent through a beam."""
+    pilot_noise: str
+    """Keys that noise. Only a sounding and its data share it, since they share their pilots."""
+    symbols: Tensor | None
 
 
 class RayleighPhy:
-    def __init__(self, scene: Scene, nominal_tones: int) -> None:
-        """nominal_tones: the uplink's subcarriers, for the association and the link budget."""
+    def __init__(self, scene: Scene, nominal_tones: int, unbiased: bool = True) -> None:
+        """The association and the link budget are worked out for an uplink of `nominal_tones` subcarriers,
+        and a receiver that is `unbiased` or not."""
+        self._unbiased = unbiased
         self._scene, self._nominal_tones, self._fading = scene, nominal_tones, Fading(scene)
         self.size = Size(scene.network.clients, scene.network.aps, scene.network.antennas)
         self._gain = scene.layout.gain
@@ -55,6 +60,7 @@ class RayleighPhy:
     def start_round(self, index: int) -> None:
         self._round, self._serial = index, 0
         self._time = {"uplink": 0, "downlink": 0}
+        self._pilot_sets = {"uplink": 0, "downlink": 0}
         self._sounded: dict[str, object] = {}
 
     def recover(self) -> None:
@@ -86,28 +92,32 @@ class RayleighPhy:
             self._estimator = (key, estimator)
         return self._estimator[1]
 
-    def transmit(self, burst: Burst) -> Transmission:
+    def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
         direction, band, pilots = burst.direction, burst.band, burst.pilots
         blocks = Blocks(burst, self._time[direction])
         estimator = None if pilots.precoded else self.estimator(burst.clients, pilots, band, direction)
-        length = self._pilot_length(direction, len(burst.clients), pilots, band)
+        sounding = (blocks.first, burst.clients.tobytes(), pilots)
+        sounded = burst.size > 0 and self._sounded.get(direction) == sounding
+        self._sounded[direction] = None if burst.size else sounding
+        self._serial += 1
+        self._pilot_sets[direction] += not sounded
+        if burst.size and band.coherent_symbols:
+            self._time[direction] += blocks.times
+        dead = burst.clients[self._gain[burst.clients].mean(1) < UNUSABLE_GAIN]
+        pilot_noise = f"pilot noise{self._pilot_sets[direction] - 1 or ''}"
+        trace = _Trace(self._round, self._serial, blocks, estimator, pilot_noise, symbols)
+        faults = {client_name(client): "no usable channel" for client in dead}
+        return Transmission(burst, self.overhead(burst) * (1 - sounded / blocks.times), trace, faults)
+
+    def overhead(self, burst: Burst) -> Overhead:
+        """Pilots for each coherence block."""
+        direction, band, pilots = burst.direction, burst.band, burst.pilots
         if pilots.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
         else:
             power_mw = pilots.power_mw * (len(burst.clients) if direction == "uplink" else self.size.aps)
-        sounding = (blocks.first, burst.clients.tobytes(), pilots)
-        repeats = blocks.times - (
-            self._sounded.get(direction) == sounding
-        )  # a sounding's pilots serve its data
-        elements = length * band.subbands * repeats
-        self._sounded[direction] = None if burst.size else sounding
-        self._serial += 1
-        if burst.size and band.coherent_symbols:
-            self._time[direction] += blocks.times
-        dead = burst.clients[self._gain[burst.clients].mean(1) < UNUSABLE_GAIN]
-        trace = _Trace(self._round, self._serial, blocks, estimator)
-        faults = {client_name(client): "no usable channel" for client in dead}
-        return Transmission(burst, elements / band.tones, elements * power_mw, trace, faults)
+        length = self._pilot_length(direction, len(burst.clients), pilots, band)
+        return Overhead(1 / band.tones, power_mw) * (length * band.subbands * Blocks(burst, 0).times)
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
         burst, trace, fading = sent.burst, sent.trace, self._fading
@@ -116,16 +126,19 @@ class RayleighPhy:
         for tile, channel, estimate, error in self._channels(sent):
             if not burst.size:
                 subband, where = trace.blocks.where(tile, range(0), self._scene.device)
-                yield Chunk(estimate[..., :0], estimate, error, noise_mw, subband, where)
+                share = torch.ones_like(subband) / burst.band.subbands
+                yield Chunk(estimate[..., :0], estimate, error, noise_mw, subband, where, share)
+                continue
             for subband, where, symbols, key in self._parts(sent, tile, outputs):
                 gains = channel * burst.precoder_at(subband)
                 gains = gains if burst.direction == "uplink" else gains.sum(2, keepdim=True)
                 received = fading.add_noise(fading.propagate(gains, symbols), float(noise_mw[0]), *key)
-                yield Chunk(received, estimate, error, noise_mw, subband, where)
+                share = (where < burst.size).sum(1) / burst.size
+                yield Chunk(received, estimate, error, noise_mw, subband, where, share)
 
     def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
         burst, trace = sent.burst, sent.trace
-        assert burst.symbols is not None and burst.precoder is not None
+        assert burst.precoder is not None
         if not self._scene.channel.shortcuts or len(burst.precoder) > 1:
             return None
         if trace.blocks.elements == 1 and not self._scene.channel.static:
@@ -135,11 +148,11 @@ class RayleighPhy:
             return sample_sum(
                 trace.estimator,
                 combiner,
-                burst.precoder.T * burst.symbols,
+                burst.precoder.T * trace.symbols,
                 lambda tile: stream(*purpose, tile),
             )
         # Within a block, the combiner leaves one gain a client and one noise term.
-        estimates, beams_of = burst.symbols.new_zeros(burst.size + 1), combiner_beams(combiner, burst.symbols)
+        estimates, beams_of = trace.symbols.new_zeros(burst.size + 1), combiner_beams(combiner, trace.symbols)
         for tile, channel, estimate, _ in self._channels(sent):
             beams = beams_of(estimate)[:, None]
             gains, length = beams.conj() @ channel * burst.precoder, beams.norm(dim=2, keepdim=True)
@@ -179,13 +192,11 @@ class RayleighPhy:
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, tuple[str | int, ...]]]:
         """A tile's data in parts of bounded size: sub-bands, places, symbols [blocks, elements, streams], key."""
         burst, trace = sent.burst, sent.trace
-        if burst.symbols is None:
-            return
-        step = max(16, 2 * TILE_ENTRIES // (tile.size * (outputs + len(burst.symbols))))
+        step = max(16, 2 * TILE_ENTRIES // (tile.size * (outputs + len(trace.symbols))))
         for start in range(0, trace.blocks.elements, step):
             elements = range(start, min(start + step, trace.blocks.elements))
             subband, where = trace.blocks.where(tile, elements, self._scene.device)
-            symbols = burst.symbols.T[where.clamp(max=burst.size - 1)] * (where < burst.size)[..., None]
+            symbols = trace.symbols.T[where.clamp(max=burst.size - 1)] * (where < burst.size)[..., None]
             yield subband, where, symbols, ("noise", trace.round, trace.serial, tile.index, start)
 
     def _channels(self, sent: Transmission) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor]]:
@@ -196,7 +207,7 @@ class RayleighPhy:
         for tile in trace.blocks.tiles(fading.coefficients):
             side = "uplink" if settings.reciprocal else burst.direction
             channel = fading.draw(tile, side, 0 if settings.static else trace.round)[..., burst.clients]
-            key = ("pilot noise", burst.direction, trace.round, tile.index)
+            key = (trace.pilot_noise, burst.direction, trace.round, tile.index)
             if observe is None:
                 subband = trace.blocks.where(tile, range(0), self._scene.device)[0]
                 yield tile, channel.mT, *self._through_beam(sent, channel.mT, subband, (*key, trace.serial))
@@ -246,9 +257,8 @@ class RayleighPhy:
         if network.association == "interference":
             boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
             pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
-            unbiased = uplink.scheme != "paper-mrc"
             load = association.Load(
-                self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, unbiased
+                self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, self._unbiased
             )
             return association.by_interference(self._gain, usable, threshold, load)
         chosen = association.scalable(self._gain, usable, threshold)

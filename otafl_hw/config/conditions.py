@@ -19,9 +19,12 @@ class Use:
         self.network, self.channel, self.impairments = config.network, config.channel, config.impairments
         self.uplink = Declared(config.uplink.scheme, SCHEMES)
         self.downlink = Declared(config.downlink.scheme, DOWNLINKS)
-        self.sends_up = config.uplink.scheme != "ideal"
         self.users_channel = config.simulated and ":" in config.channel.model
         self.users_scheme = not (self.uplink.built_in and self.downlink.built_in)
+
+    @property
+    def sends_up(self) -> bool:
+        return not self.uplink.exact
 
     @property
     def sends_down(self) -> bool:

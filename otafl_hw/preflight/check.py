@@ -9,11 +9,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from otafl_hw.aggregation import Link
 from otafl_hw.backends import modem_over, open_lab
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.links import make_scheme
 from otafl_hw.measure import measure_link, run_trials, summarise
+from otafl_hw.parts import link_parts, link_settings
 from otafl_hw.preflight.diagnosis import diagnose, frequency_offsets, link_snr_db, propose_gains
 from otafl_hw.preflight.result import Preflight, phase_figure, response_figure, snr_figure
 from otafl_hw.preflight.sounding import sound
@@ -21,7 +22,6 @@ from otafl_hw.preflight.stability import HOLD_DEG, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
 from phy.errors import InputError, LinkError
-from phy.link.rounds import Link, LinkSettings
 from phy.settings import Direction
 from phy.units import to_db
 from phy.waveform.framed import FramedPhy
@@ -117,7 +117,7 @@ def _measure(
     result.oscillator = oscillator_figures(config, found, stability.pooled)
     phy = modem_over(lab, config)
     gap_s = _try_the_link(prober, phy, result, rounds)
-    sounds = make_scheme("uplink", config.uplink.scheme, config.uplink.options).sounds
+    sounds = link_parts(config).scheme.sounds
     for name, walk in stability.walks.items():
         result.radios[name]["phase_holds_s"] = walk.holds_s
         if walk.holds_s < gap_s and sounds:
@@ -143,8 +143,7 @@ def _measure(
 def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int) -> float:
     """Runs the configured schemes. Returns the time from a sounding to its data."""
     lab, config = prober.lab, prober.config
-    settings = LinkSettings(config.seed, config.uplink, config.downlink, config.beams, config.faults)
-    link = Link(phy, make_scheme("uplink", config.uplink.scheme, config.uplink.options), settings, {})
+    link = Link(phy, link_parts(config), link_settings(config))
     lab.longest_load_s = 0.0
     try:
         figures = summarise(run_trials(link, rounds, SIZE))

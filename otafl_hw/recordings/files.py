@@ -5,13 +5,17 @@ round-000001/ue0-sent.sigmf-*      all that a radio sent in the round, one SigMF
 round-000001/ap0-captured.sigmf-*  all that it captured
 round-000001/uplink.json           the bursts that made up the sum, and how to demodulate them
 round-000001/uplink.safetensors    updates, precoders, beams, the true sum and the estimate
+round-000001/uplink-1.*            the same for the round's next sum
 """
 
+import hashlib
+import json
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import sigmf
@@ -20,28 +24,40 @@ from otafl_hw.storage.folders import read_json
 from phy.errors import InputError
 from phy.settings import Ofdm
 
-FORMAT_VERSION = 1
-INDEX, UPLINK, ARRAYS = "recording.json", "uplink.json", "uplink.safetensors"
+FORMAT_VERSION = 2
+INDEX = "recording.json"
 
 
-class Segment(NamedTuple):
+@dataclass(frozen=True)
+class Segment:
     exchange: int
     tick: int
-    samples: np.ndarray
-    """[antennas, samples]"""
+    antennas: int
+    count: int
+    crc32: int
 
 
 def digest(samples: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(samples, "<c8").data)
 
 
-def write_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Mapping[str, object]) -> None:
+def seal(index: dict[str, Any], bursts: dict[str, Any], arrays: bytes) -> str:
+    return hashlib.sha256(json.dumps([index, bursts], sort_keys=True).encode() + arrays).hexdigest()
+
+
+def append_segment(stem: Path, exchange: int, tick: int, samples: np.ndarray) -> Segment:
+    """samples: [antennas, samples]"""
+    with stem.with_suffix(".sigmf-data").open("ab") as file:
+        file.write(np.ascontiguousarray(samples.T, "<c8").data)
+    return Segment(exchange, tick, len(samples), samples.shape[1], digest(samples))
+
+
+def describe_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Mapping[str, object]) -> None:
     data = stem.with_suffix(".sigmf-data")
-    np.concatenate([segment.samples.T for segment in segments]).astype("<c8").tofile(data)
     described = {
         "core:datatype": "cf32_le",
         "core:sample_rate": ofdm.sample_rate_hz,
-        "core:num_channels": len(segments[0].samples),
+        "core:num_channels": segments[0].antennas,
         "core:recorder": "otafl-hw",
         "core:extensions": [{"name": "otafl", "version": f"{FORMAT_VERSION}.0.0", "optional": True}],
         "otafl:ofdm": ofdm.model_dump(),
@@ -57,19 +73,20 @@ def write_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Mappi
             "otafl:tick": segment.tick,
         }
         meta.add_capture(start, placed)
-        start += segment.samples.shape[1]
+        start += segment.count
     meta.tofile(stem.with_suffix(".sigmf-meta"))
 
 
-def read_segments(stem: Path) -> dict[int, np.ndarray]:
-    """By exchange: [antennas, samples]. The data is checked against its hash."""
+def segment_reader(stem: Path) -> Callable[[int], np.ndarray]:
+    """From an exchange to its [antennas, samples], empty if there is none. The file is checked against its hash."""
     described = read_json(stem.with_suffix(".sigmf-meta"))
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
             meta = sigmf.SigMFFile(described, stem.with_suffix(".sigmf-data"))
-            samples = meta.read_samples().reshape(-1, meta.get_global_field("core:num_channels")).T
-        captures = meta.get_captures()
+        antennas, captures = meta.get_global_field("core:num_channels"), meta.get_captures()
+        samples = np.memmap(stem.with_suffix(".sigmf-data"), "<c8", "r").reshape(-1, antennas).T
         parts = np.split(samples, [capture["core:sample_start"] for capture in captures[1:]], axis=1)
-        return {capture["otafl:exchange"]: part for capture, part in zip(captures, parts, strict=True)}
+        segments = {capture["otafl:exchange"]: part for capture, part in zip(captures, parts, strict=True)}
     except (sigmf.error.SigMFError, OSError, ValueError, KeyError, TypeError, UserWarning) as error:
         raise InputError(f"{stem}.sigmf-* is missing or damaged: {error}") from error
+    return lambda exchange: np.array(segments.get(exchange, ()))

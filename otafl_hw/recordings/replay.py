@@ -1,7 +1,7 @@
 """Running the uplink's receiver again, on recorded captures."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, reduce
 from operator import add
 from os import PathLike
@@ -15,32 +15,36 @@ from torch import Tensor
 from otafl_hw.backends import size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.links import make_scheme
-from otafl_hw.measure import Trial, summarise
-from otafl_hw.recordings.files import ARRAYS, INDEX, UPLINK, digest, read_segments
-from otafl_hw.recordings.writer import seal
+from otafl_hw.parts import link_settings, make_part
+from otafl_hw.recordings.files import INDEX, digest, seal, segment_reader
 from otafl_hw.storage.folders import read_json
 from otafl_hw.storage.reading import validate
 from phy.errors import InputError, LinkError
-from phy.link.metrics import energy
-from phy.link.rounds import Link, LinkSettings
+from phy.link.air_link import Payload, conclude, encoded
+from phy.link.metrics import Aggregate, Broadcast, Truth
+from phy.link.reassembly import Reassembly
+from phy.link.segmentation import Piece, Segmentation
+from phy.link.senders import Group, Senders
 from phy.schemes import SCHEMES
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.context import Missed, RoundCosts, Spoiled
 from phy.schemes.transfer import Transfer
 from phy.seams.air import ap_name
 from phy.seams.grid import Arrival
 from phy.seams.phy import BeamTarget, Burst, Pilots
-from phy.settings import Direction
-from phy.units import ratio_db
-from phy.waveform.framed import FramedPhy
+from phy.units import to_db
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
+from phy.waveform.reader import FrameReader
 
 
 @dataclass(frozen=True)
-class Replayed(Trial):
-    round: int = 0
-    recorded_estimate: Tensor | None = None
+class Replayed:
+    round: int
+    updates: Tensor
+    """[clients, d], after the codecs."""
+    result: Aggregate
+    recorded_estimate: Tensor
 
     @property
     def estimate(self) -> Tensor:
@@ -48,160 +52,158 @@ class Replayed(Trial):
 
 
 def replay(config: Config | str | PathLike[str], combiner: Scheme | None = None) -> Iterator[Replayed]:
-    """For each round in `replay.dir`: the `estimate` now, and the `recorded_estimate`."""
-    config = load_config(config, {"backend": "replay"})
-    folder, index, recorded = _open(config)
-    receiver = _Receiver(_combiner(config, recorded, combiner), recorded, index["linear"])
-    faults = recorded.faults.model_copy(update={"retries": 0})
-    settings = LinkSettings(recorded.seed, recorded.uplink, recorded.downlink, recorded.beams, faults)
-    link = Link(receiver.phy, receiver, settings, {})
-    rounds = sorted(folder.glob("round-*"))
-    if not rounds:
-        raise InputError(f"{folder} holds no finished round")
-    for path in rounds:
-        bursts, arrays = _read_round(path, index)
-        updates, weights = arrays["updates"], np.zeros(recorded.network.clients)
-        weights[bursts["participants"]] = np.array(bursts["weights"])[bursts["participants"]]
-        receiver.load(path, bursts["pieces"], arrays)
-        link.start_round(bursts["round"], weights)
+    """For each sum in `replay.dir`: the `estimate` now, and the `recorded_estimate`."""
+    recording = Recording(load_config(config, {"backend": "replay"}))
+    scheme = recording.combiner(combiner)
+    for path in recording.sums():
         try:
-            result = link.aggregate(updates + arrays.get("copies", 0))
-        except LinkError as error:
+            yield _RecordedSum(recording, path).receive(scheme)
+        except (Spoiled, Missed, LinkError) as error:
             raise InputError(f"{path} does not decode with this combiner and {INDEX}: {error}") from error
-        estimate, target = result.estimate - arrays.get("model", 0), arrays["true_sum"]
-        nmse_db = ratio_db(float(energy(estimate - target)), float(energy(target)))
-        result = replace(
-            result, estimate=estimate, target=target, metrics=result.metrics | {"uplink_nmse_db": nmse_db}
-        )
-        yield Replayed(updates, result, None, bursts["round"], arrays["estimate"])
 
 
-def measure_recording(config: Config) -> dict[str, Any]:
-    differences = []
+class Recording:
+    def __init__(self, config: Config) -> None:
+        assert config.replay.dir is not None
+        self._asked, given = config.replay, config.replay.dir
+        self.folder = folder = given if (given / INDEX).is_file() else given / "recordings"
+        if not (folder / INDEX).is_file():
+            raise InputError(f"replay.dir: {given} holds no recording; make one with `record: true`")
+        self.index = read_json(folder / INDEX, "format_version", "config", "virtual", "linear")
+        self.virtual: bool = self.index["virtual"]
+        self.config = validate(Config, self.index["config"], folder / INDEX)
+        for section, keys in (
+            ("network", ("clients", "aps", "antennas")),
+            ("ofdm", type(config.ofdm).model_fields),
+        ):
+            ours, theirs = getattr(config, section), getattr(self.config, section)
+            for key in keys:
+                if key in ours.model_fields_set and getattr(ours, key) != getattr(theirs, key):
+                    raise InputError(
+                        f"{section}.{key} is {getattr(ours, key)}, but {folder} was recorded with "
+                        f"{getattr(theirs, key)}"
+                    )
+        self.reader = FrameReader(size_of(self.config), self.config.ofdm)
 
-    def rounds() -> Iterator[Replayed]:
-        for each in replay(config):
-            assert each.recorded_estimate is not None
-            change = energy(each.estimate - each.recorded_estimate)
-            differences.append(ratio_db(float(change), float(energy(each.recorded_estimate))))
-            yield each
+    def sums(self) -> list[Path]:
+        """Their JSON files, in order."""
+        rounds = sorted(self.folder.glob("round-*"))
+        if not rounds:
+            raise InputError(f"{self.folder} holds no finished round")
+        found = [
+            sorted(each.glob("uplink*.json"), key=lambda path: (len(path.name), path)) for each in rounds
+        ]
+        return [
+            path
+            for each, paths in zip(rounds, found, strict=True)
+            for path in paths or [each / "uplink.json"]
+        ]
 
-    figures = {
-        key: value
-        for key, value in summarise(rounds()).items()
-        if "airtime" not in key and key != "energy_mj"
-    }
-    facts = {"backend": "replay", "virtual": _open(config)[1]["virtual"]}
-    return figures | {"difference_from_recorded_db": max(differences), "link": facts, "diagnostics": {}}
-
-
-def _open(config: Config) -> tuple[Path, dict[str, Any], Config]:
-    folder = config.replay.dir
-    assert folder is not None
-    folder = folder if (folder / INDEX).is_file() else folder / "recordings"
-    if not (folder / INDEX).is_file():
-        raise InputError(f"replay.dir: {config.replay.dir} holds no recording; make one with `record: true`")
-    index = read_json(folder / INDEX, "format_version", "config", "virtual", "linear")
-    recorded = validate(Config, index["config"], folder / INDEX)
-    counts = ("clients", "aps", "antennas")
-    for section, keys in (("network", counts), ("ofdm", type(config.ofdm).model_fields)):
-        ours, theirs = getattr(config, section), getattr(recorded, section)
-        for key in keys:
-            if key in ours.model_fields_set and getattr(ours, key) != getattr(theirs, key):
+    def combiner(self, given: Scheme | None) -> Scheme:
+        asked, uplink = self._asked, self.config.uplink
+        if given or asked.combiner:
+            scheme = make_part(Scheme, "replay.combiner", given or asked.combiner, asked.options)
+        elif uplink.scheme in SCHEMES:
+            scheme = make_part(Scheme, "uplink.scheme", uplink.scheme, uplink.options)
+            if scheme.oracle:
                 raise InputError(
-                    f"{section}.{key} is {getattr(ours, key)}, but {folder} was recorded with {getattr(theirs, key)}"
+                    f"replay.dir: `{uplink.scheme}` puts no updates on air, so there is nothing to replay"
                 )
-    return folder, index, recorded
-
-
-def _combiner(config: Config, recorded: Config, given: Scheme | None) -> Scheme:
-    if given or config.replay.combiner:
-        return make_scheme("replay", given or str(config.replay.combiner), dict(config.replay.options))
-    name = recorded.uplink.scheme
-    if name not in SCHEMES:  # a recording is data, and does not choose which code is imported
-        raise InputError(
-            f"replay.combiner: this was recorded with a user's scheme, {name!r}; name it here to use it"
-        )
-    if name in ("ideal", "digital"):
-        raise InputError(f"replay.dir: `{name}` puts no updates on air, so there is nothing to replay")
-    return make_scheme("uplink", name, recorded.uplink.options)
-
-
-def _read_round(path: Path, index: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    bursts = read_json(path / UPLINK, "sha256")
-    try:
-        content = (path / ARRAYS).read_bytes()
-    except OSError as error:
-        raise InputError(f"{path / ARRAYS}: {error.strerror}") from error
-    if bursts.pop("sha256") != seal(index, bursts, content):
-        raise InputError(
-            f"{path}: {INDEX}, {UPLINK} or {ARRAYS} is damaged, or they are from different recordings"
-        )
-    return bursts, safetensors.torch.load(content)
-
-
-class _Silence:
-    """The carrier of a link that sends nothing."""
-
-    preamble_symbols = 0
-
-    def start_round(self, index: int) -> None: ...
-
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, coherent: bool) -> Arrival:
-        raise InputError("replay.combiner: a recording can be received again, but nothing new can be sent")
-
-    def describe(self) -> dict[str, Any]:
-        return {}
-
-    def close(self) -> None: ...
-
-
-class _Receiver(Scheme):
-    """Answers each piece of the payload with the bursts that were recorded for it."""
-
-    def __init__(self, combiner: Scheme, recorded: Config, linear: bool) -> None:
-        if combiner.linear != linear:
+        else:  # a recording is data, and does not choose which code is imported
+            raise InputError(
+                f"replay.combiner: this was recorded with a user's scheme, {uplink.scheme!r}; name it here to use it"
+            )
+        if scheme.linear != self.index["linear"]:
             raise InputError(
                 "replay.combiner: a linear and a non-linear scheme cannot read each other's bursts"
             )
-        self.linear, self._combiner, self._waveform = linear, combiner, Waveform(recorded.ofdm)
-        self.phy = FramedPhy(_Silence(), size_of(recorded), recorded.ofdm)
+        return scheme
 
-    def load(self, path: Path, pieces: list[list[dict[str, Any]]], arrays: dict[str, Tensor]) -> None:
-        self._path, self._pieces, self._arrays = path, iter(pieces), arrays
-        self._captures = cache(lambda name: read_segments(path / f"{name}-captured"))
 
-    def encode(self, updates: Tensor) -> Tensor:
-        return self._combiner.encode(updates)
-
-    def decode(self, values: Tensor) -> Tensor:
-        return self._combiner.decode(values)
-
-    def send(self, transfer: Transfer) -> Outcome:
-        records = next(self._pieces, None)
-        if not records:
-            raise InputError(f"{self._path} holds fewer bursts than its updates need")
-        return reduce(add, (self._receive(transfer, record) for record in records))
-
-    def _receive(self, whole: Transfer, record: dict[str, Any]) -> Outcome:
-        transfer, exchange = (
-            whole.among(np.searchsorted(whole.clients, record["clients"])),
-            record["exchange"],
+class _RecordedSum:
+    def __init__(self, recording: Recording, path: Path) -> None:
+        self._recording, self._path = recording, path
+        self._facts = read_json(path, "sha256")
+        arrays = path.with_suffix(".safetensors")
+        try:
+            content = arrays.read_bytes()
+        except OSError as error:
+            raise InputError(f"{arrays}: {error.strerror}") from error
+        if self._facts.pop("sha256") != seal(recording.index, self._facts, content):
+            raise InputError(
+                f"{path.parent}: {INDEX}, {path.name} or {arrays.name} is damaged, or they are from different "
+                "recordings"
+            )
+        self._arrays = safetensors.torch.load(content)
+        self._captured: Callable[[str], Callable[[int], np.ndarray]] = cache(
+            lambda name: segment_reader(path.with_name(f"{name}-captured"))
         )
-        captures = {name: self._captures(name).get(exchange, np.zeros(0)) for name in record["radios"]}
+
+    def receive(self, scheme: Scheme) -> Replayed:
+        """The clients' side is done again for its reports, and the server's side on the captures."""
+        reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
+        weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
+        payload, band = self._payload(scheme), reader.band("uplink", 1)
+        handling = (band, scheme.sounds, scheme.linear, settings.uplink.scramble)
+        order = Segmentation(
+            settings.seed, payload.key, clients, payload.groups[0].length, facts["scale"], *handling
+        )
+        costs, due = RoundCosts(np.zeros(len(weights))), weights[clients] / weights[clients].sum()
+        context = settings.context(reader, band, payload.key, costs, order.unit)
+        senders, received = (
+            Senders(payload.groups, order),
+            Reassembly(order, 1, settings.faults.error_floor_db),
+        )
+        recorded = filter(None, facts["pieces"])
+        for index in range(len(order.pieces)):
+            piece = Piece(order, index)
+            transfer = Transfer(context, clients, due, *senders.load(piece))
+            if not transfer.report.energy.any():
+                received.accept_silence(piece, due)
+            elif bursts := next(recorded, None):
+                outcome = reduce(add, (self._combine(scheme, transfer, burst) for burst in bursts))
+                received.accept_sum(piece, transfer, outcome)
+            else:
+                raise InputError(f"{self._path} holds fewer bursts than its updates need")
+        summed, truth = conclude(scheme, payload, received, weights, settings), payload.truth
+        status = ["sent" if sent else "not in the sum" for sent in summed.transmitted]
+        spent = {"tx_power_dbm": to_db(float(costs.client_power_mw.max())), "notes": costs.notes}
+        metrics, target = truth.figures(summed) | summed.figures | spent, self._arrays["true_sum"]
+        result = Aggregate(summed.estimate, target, summed.gains, status, summed.predicted_error, metrics, {})
+        return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])
+
+    def _payload(self, scheme: Scheme) -> Payload:
+        facts, arrays, updates = self._facts, self._arrays, self._arrays["updates"]
+        everyone = np.arange(len(updates))
+        # Version 1 has neither key: its one sum had the round's, and a client that did not train a row of zeros.
+        trained = np.array(
+            facts.get("trained", updates.any(1).numpy() | np.isin(everyone, facts["participants"]))
+        )
+        key = tuple(facts.get("key", ("uplink", facts["round"])))
+        model = Broadcast(arrays["model"], arrays["copies"]) if "model" in arrays else None
+        rows = encoded(scheme, updates + arrays.get("copies", 0), trained & (np.array(facts["weights"]) > 0))
+        return Payload(
+            key, [Group(everyone, rows)], Truth(updates, trained, arrays.get("model")), False, model
+        )
+
+    def _combine(self, scheme: Scheme, whole: Transfer, record: dict[str, Any]) -> Outcome:
+        reader, exchange = self._recording.reader, record["exchange"]
+        transfer = whole.among(np.searchsorted(whole.clients, record["clients"]))
+        captures = {name: self._captured(name)(exchange) for name in record["radios"]}
         for name, capture in captures.items():
             if digest(capture) != record["crc32"][name]:
                 raise InputError(
-                    f"{self._path}: {name}-captured is not the capture that {UPLINK} was written for"
+                    f"{self._path.parent}: {name}-captured is not the capture that {self._path.name} was written for"
                 )
-        aps = [ap_name(ap) for ap in range(self.phy.size.aps)]
-        grid = demodulate_all(self._waveform, record, captures, aps, self.phy.size.antennas)
-        precoder = self._arrays[f"precoder-{exchange}"]
-        beam, gains = (self._arrays.get(f"{name}-{exchange}") for name in ("beam", "gains"))
-        aim = None if beam is None or gains is None else BeamTarget(beam, gains)
-        pilots = Pilots(**record["pilots"])
-        burst = Burst(
-            "uplink", transfer.clients, transfer.route.band, pilots, transfer.symbols, precoder, aim
+        aps, waveform = [ap_name(ap) for ap in range(reader.size.aps)], Waveform(self._recording.config.ofdm)
+        grid = demodulate_all(waveform, record, captures, aps, reader.size.antennas)
+        precoder, beam, gains = (
+            self._arrays.get(f"{name}-{exchange}") for name in ("precoder", "beam", "gains")
         )
-        transfer.route.ledger.client_power_mw[transfer.clients] = transfer.power_mw(precoder)
-        return self._combiner.combine(transfer, self.phy.interpret(burst, Arrival(grid, 0)))
+        assert precoder is not None
+        target = None if beam is None or gains is None else BeamTarget(beam, gains)
+        band, pilots = transfer.context.band, Pilots(**record["pilots"])
+        burst = Burst("uplink", transfer.clients, band, pilots, transfer.size, precoder, target)
+        transfer.spend(0, transfer.power_mw(precoder), 0)
+        whole.history.append(reader.interpret(burst, Arrival(grid, 0)))
+        return scheme.combine(transfer, whole.history[-1])

@@ -1,6 +1,5 @@
 """An Air that keeps a copy of all that passes through it."""
 
-import hashlib
 import json
 import tempfile
 from collections import defaultdict
@@ -13,40 +12,48 @@ import safetensors.torch
 from torch import Tensor
 
 from otafl_hw.config.schema import Config
-from otafl_hw.recordings.files import ARRAYS, FORMAT_VERSION, INDEX, UPLINK, Segment, digest, write_segments
-from otafl_hw.storage.folders import is_unused, read_json, write_json
+from otafl_hw.plugins import OBJECT
+from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, Segment, append_segment, describe_segments, seal
+from otafl_hw.storage.folders import flatten, is_unused, read_json, write_json
 from phy.errors import InputError
-from phy.link.metrics import Aggregate, Broadcast
-from phy.link.segmentation import Delivery
+from phy.link.air_link import Payload
+from phy.link.metrics import Sum
+from phy.link.reassembly import Reassembly
 from phy.seams.air import Air, Emission, Exchange, Levels, Window
+from phy.seams.phy import Transmission
 
-RECORDED_SECTIONS = ("seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults")
-
-
-def seal(index: dict[str, Any], bursts: dict[str, Any], arrays: bytes) -> str:
-    return hashlib.sha256(json.dumps([index, bursts], sort_keys=True).encode() + arrays).hexdigest()
+RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults"}
+MAY_DIFFER = ("network.file", "faults.")
+"""Between a recording and a link that adds to it. Replay reads neither."""
 
 
 class Recorder:
+    """Samples go to a draft folder as they pass, which becomes the round's when it ends."""
+
     def __init__(self, air: Air, config: Config, folder: Path, linear: bool) -> None:
         self._air, self._ofdm, self._folder = air, config.ofdm, folder
-        self._segments: dict[tuple[str, str], list[Segment]] = defaultdict(list)
+        self._segments: dict[tuple[str, str], dict[int, Segment]] = defaultdict(dict)
         self._round = self._exchanges = 0
-        self._index = index = {
+        self._draft: Path | None = None
+        self._pieces: list[list[dict[str, Any]]] = []
+        self._arrays: dict[str, Tensor] = {}
+        self._index = {
             "format_version": FORMAT_VERSION,
-            "config": config.model_dump(mode="json", include=set(RECORDED_SECTIONS)),
+            "config": config.model_dump(mode="json", include=RECORDED_SECTIONS),
             "virtual": config.backend != "usrp" or config.usrp.virtual,
             "linear": linear,
         }
-        if not is_unused(folder) and not ((folder / INDEX).is_file() and read_json(folder / INDEX) == index):
-            raise InputError(f"{folder} is not empty, and is not a recording of this config")
+        if not is_unused(folder):
+            earlier = read_json(folder / INDEX) if (folder / INDEX).is_file() else {}
+            if not _continues(self._index, earlier):
+                raise InputError(f"{folder} is not empty, and is not a recording of this config")
+            self._index = earlier  # its rounds are sealed with it
 
     @property
     def levels(self) -> Mapping[str, Levels]:
         return self._air.levels
 
     def start_round(self, index: int) -> set[str]:
-        self._flush({})
         self._round, self._exchanges = index, 0
         return self._air.start_round(index)
 
@@ -57,11 +64,12 @@ class Recorder:
         return self._air.next_tick()
 
     def exchange(self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]) -> Exchange:
-        exchange = self._air.exchange(emissions, windows)
-        for name, emission in emissions.items():
-            self._segments[name, "sent"].append(Segment(self._exchanges, emission.tick, emission.samples))
-        for name, capture in exchange.captures.items():
-            self._segments[name, "captured"].append(Segment(self._exchanges, windows[name].tick, capture))
+        exchange, number = self._air.exchange(emissions, windows), self._exchanges
+        passed = [(name, "sent", each.tick, each.samples) for name, each in emissions.items()]
+        passed += [(name, "captured", windows[name].tick, each) for name, each in exchange.captures.items()]
+        for name, kind, tick, samples in passed:
+            stem = self._drafted() / f"{name}-{kind}"
+            self._segments[name, kind][number] = append_segment(stem, number, tick, samples)
         self._exchanges += 1
         return exchange
 
@@ -72,65 +80,73 @@ class Recorder:
         try:
             self._air.close()
         finally:
-            self._flush({})
+            self.end_round()
 
-    def aggregated(
-        self, updates: Tensor, broadcast: Broadcast | None, delivery: Delivery, result: Aggregate
-    ) -> None:
-        arrays = {"updates": updates, "true_sum": result.target, "estimate": result.estimate}
-        if broadcast:
-            arrays |= {"model": broadcast.model, "copies": broadcast.copies}
-        pieces: list[list[dict[str, Any]]] = []
-        for transfer in delivery.transfers:
-            pieces.append([])
-            for sent in transfer.history:
-                burst, record = sent.burst, sent.trace.arrival.record
-                held = {"precoder": burst.precoder} | (vars(burst.aim) if burst.aim else {})
-                arrays |= {
-                    f"{name}-{record['exchange']}": value for name, value in held.items() if value is not None
-                }
-                crc32 = {
-                    name: digest(segment.samples)
-                    for name in record["radios"]
-                    for segment in self._segments[name, "captured"]
-                    if segment.exchange == record["exchange"]
-                }
-                pieces[-1].append(
-                    record
-                    | {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
-                )
+    def accepted(self, index: int, bursts: list[Transmission]) -> None:
+        if not index:
+            self._pieces, self._arrays = [], {}
+        self._pieces.append([])
+        for sent in bursts:
+            burst, record = sent.burst, sent.trace.arrival.record
+            number = record["exchange"]
+            held = {"precoder": burst.precoder} | (vars(burst.target) if burst.target else {})
+            self._arrays |= {f"{name}-{number}": value for name, value in held.items() if value is not None}
+            crc32 = {name: self._segments[name, "captured"][number].crc32 for name in record["radios"]}
+            facts = {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
+            self._pieces[-1].append(record | facts)
+
+    def summed(self, payload: Payload, received: Reassembly, summed: Sum) -> None:
+        truth, model, order = payload.truth, payload.broadcast, received.order
+        true_sum = truth.mean(summed.intended * summed.transmitted)
+        arrays = self._arrays | {"updates": truth.rows, "true_sum": true_sum, "estimate": summed.estimate}
+        if model and model.copies is not None:
+            arrays |= {"model": model.model, "copies": model.copies}
         content = safetensors.torch.save(
             {name: value.resolve_conj().contiguous().clone() for name, value in arrays.items()}
         )
         bursts = {
+            "format_version": FORMAT_VERSION,
             "round": self._round,
-            "weights": result.metrics["intended_weights"],
-            "participants": result.metrics["participants"],
-            "scale": delivery.unit,
-            "pieces": pieces,
+            "key": list(order.key),
+            "weights": summed.intended.tolist(),
+            "participants": order.senders.tolist(),
+            "trained": truth.trained.tolist(),
+            "scale": order.unit,
+            "pieces": self._pieces,
         }
-        self._flush(
-            {
-                ARRAYS: content,
-                UPLINK: json.dumps(bursts | {"sha256": seal(self._index, bursts, content)}).encode(),
-            }
-        )
+        stem = self._drafted() / ("uplink" if len(order.key) == 2 else f"uplink-{order.key[-1]}")
+        stem.with_suffix(".safetensors").write_bytes(content)
+        sealed = bursts | {"sha256": seal(self._index, bursts, content)}
+        stem.with_suffix(".json").write_text(json.dumps(sealed), encoding="utf-8")
 
-    def _flush(self, files: dict[str, bytes]) -> None:
+    def end_round(self) -> None:
         """A round's folder appears whole or not at all. One that is done again, after a resume, is set aside."""
-        if not self._segments and not files:
+        draft, self._draft = self._draft, None
+        if draft is None:
             return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        write_json(self._folder / INDEX, self._index)
-        draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
         for (name, kind), segments in self._segments.items():
             facts = {"radio": name, "round": self._round, **asdict(self.levels[name])}
-            write_segments(draft / f"{name}-{kind}", segments, self._ofdm, facts)
-        for name, content in files.items():
-            (draft / name).write_bytes(content)
+            describe_segments(draft / f"{name}-{kind}", list(segments.values()), self._ofdm, facts)
         self._segments.clear()
-        final = self._folder / f"{'round' if files else 'no-sum'}-{self._round:06d}"
+        final = self._folder / f"{'round' if any(draft.glob('uplink*.json')) else 'no-sum'}-{self._round:06d}"
         if final.exists():
             final.rename(self._folder / f"superseded-{final.name}-{draft.name.partition('-')[2]}")
         draft.chmod(self._folder.stat().st_mode)
         draft.rename(final)
+
+    def _drafted(self) -> Path:
+        if self._draft is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_json(self._folder / INDEX, self._index)
+            self._draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
+        return self._draft
+
+
+def _continues(index: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    """Keys that the earlier version did not have are no difference."""
+    ours, theirs = (flatten(each) for each in (index, earlier))
+    return "linear" in theirs and all(
+        ours.get(key) in (value, OBJECT)
+        or key.removeprefix("config.").startswith(("format_version", *MAY_DIFFER))
+        for key, value in theirs.items()
+    )

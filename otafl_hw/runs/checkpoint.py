@@ -1,4 +1,4 @@
-"""The model and the link after a round, as safetensors: loading it runs no code."""
+"""The model, the link and the parts' states after a round, as safetensors: loading it runs no code."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +17,11 @@ class Checkpoint:
     round: int
     model: dict[str, Tensor]
     link: dict[str, Tensor]
+    server: dict[str, Tensor]
 
     def save(self, folder: Path) -> None:
         tensors = {"round": torch.tensor(self.round)}
-        for part, state in (("model", self.model), ("link", self.link)):
+        for part, state in (("model", self.model), ("link", self.link), ("server", self.server)):
             for name, value in state.items():
                 # A copy, since safetensors refuses tied weights and channels-last strides.
                 tensors[f"{part}/{name}"] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
@@ -33,8 +34,8 @@ class Checkpoint:
             number = int(tensors["round"])
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"{folder / CHECKPOINT} is damaged or unreadable: {error}") from error
-        model, link = (
+        parts = (
             {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
-            for part in ("model/", "link/")
+            for part in ("model/", "link/", "server/")
         )
-        return cls(number, model, link)
+        return cls(number, *parts)

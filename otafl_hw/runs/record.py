@@ -37,9 +37,10 @@ class Run:
 
     def state_dict(self) -> dict[str, "Tensor"]:
         """The global model after the last whole round, for `module.load_state_dict`."""
+        from fl.learner import module_state
         from otafl_hw.runs.checkpoint import Checkpoint
 
-        return Checkpoint.load(self.folder).model
+        return module_state(Checkpoint.load(self.folder).model)
 
     def column(self, key: str) -> list[Any]:
         """A metric's values, from the rounds that have one."""

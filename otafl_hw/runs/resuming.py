@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from otafl_hw.runs import identity
+from otafl_hw.runs import forgetting, identity
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
@@ -38,6 +38,8 @@ def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
             found += identity.differences(earlier["fingerprint"], manifest["fingerprint"])
     if found:
         raise InputError("\n  ".join([f"cannot resume {folder} as a different experiment:", *found]))
+    if "unkept" in earlier and not is_over(earlier, manifest):
+        raise InputError(f"cannot resume {folder}: {forgetting.explain(earlier['unkept'])}")
     return earlier
 
 

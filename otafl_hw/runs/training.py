@@ -4,8 +4,10 @@ import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,16 +19,18 @@ from threadpoolctl import threadpool_limits
 
 from fl.errors import Diverged
 from fl.server import Federation, Task
+from otafl_hw.aggregation import Link
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.links import check_device, open_link
+from otafl_hw.parts import as_input_errors
 from otafl_hw.plugins import OBJECT
-from otafl_hw.runs import figures, identity, notices, resuming
+from otafl_hw.runs import figures, forgetting, identity, notices, resuming
 from otafl_hw.runs.checkpoint import Checkpoint
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import as_input_errors, build_task, describe_task, load_data
+from otafl_hw.tasks import build_task, describe_task, load_data
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 
@@ -36,6 +40,8 @@ PART_KEYS = {
     "data": "data.name",
     "scheduler": "training.scheduler",
     "scheme": "uplink.scheme",
+    "downlink": "downlink.scheme",
+    "codecs": "uplink.codecs",
     "channel": "channel.model",
 }
 """For each part that can be given as an object, the key that it replaces."""
@@ -51,6 +57,7 @@ def train(
     at_end: Callable[[Run], None] | None = None,
 ) -> Run:
     """As `ota.run`. parts: the objects, by the names in PART_KEYS. at_end: called even if the link failed."""
+    kinds = {PART_KEYS[role]: _kind(role, part) for role, part in parts.items()}
     config = _marked(config, parts)
     manifest: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
@@ -60,7 +67,7 @@ def train(
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
         "threads": torch.get_num_threads(),
         "config": config.model_dump(mode="json"),
-        "objects": {PART_KEYS[role]: type(part).__qualname__ for role, part in parts.items()},
+        "objects": kinds,
         "unused": unused_settings(config),
         "changes": [],
     }
@@ -70,7 +77,8 @@ def train(
         resuming.earlier_run(folder, manifest, resume)
     check_device(config)
     data, used = load_data(config, parts.get("data"))
-    task = build_task(config, parts.get("model"), data, parts.get("scheduler"))
+    own = {role: _copied(role, part) for role, part in parts.items() if role not in ("model", "data")}
+    task = build_task(config, parts.get("model"), data, own.pop("scheduler", None))
     manifest["task"] = describe_task(config, task)
     manifest["fingerprint"] = used | identity.of_references(identity.references(config))
     manifest["fingerprint"] |= identity.of_objects(parts)
@@ -80,13 +88,9 @@ def train(
         earlier, error = resuming.earlier_run(folder, manifest, resume), None
         if not resuming.is_over(earlier, manifest):
             stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
-            with open_link(
-                config,
-                record_dir=folder / "recordings" if config.record else None,
-                scheme=parts.get("scheme"),
-                channel=parts.get("channel"),
-                size=task.learner.payload.size,
-            ) as link:
+            recordings, payload = folder / "recordings" if config.record else None, task.learner.payload
+            with open_link(config, record_dir=recordings, size=payload.trainable, **own) as link:
+                link.shapes = [tuple(each.shape) for each in payload.parameters]
                 error = _Training(config, folder, manifest, task, link).complete(earlier, progress)
         result = load_run(folder)
         if at_end:
@@ -114,7 +118,11 @@ class _Training:
     folder: Path
     manifest: dict[str, Any]
     task: Task
-    link: Any
+    link: Link
+
+    @cached_property
+    def federation(self) -> Federation:
+        return Federation(self.task, self.config.training, partial(stream, self.config.seed))
 
     def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
@@ -149,8 +157,9 @@ class _Training:
             done = 0
         else:
             checkpoint = Checkpoint.load(self.folder)
-            self.task.learner.model.load_state_dict(checkpoint.model)
+            self.task.learner.load_state_dict(checkpoint.model)
             self.link.load_state_dict(checkpoint.link)
+            self.federation.load_state_dict(checkpoint.server)
             done = checkpoint.round
         timing = files.read_rounds(self.folder / files.TIMING)
         for name, records in ((files.METRICS, metrics), (files.TIMING, timing)):
@@ -165,7 +174,7 @@ class _Training:
 
     def _play(self, done: int, progress: bool) -> None:
         settings = self.config.training
-        federation = Federation(self.task, settings, lambda *key: stream(self.config.seed, *key))
+        watch = forgetting.Watch({"scheduler": self.task.scheduler} | self.link.parts.by_role())
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         text = TextColumn("{task.fields[accuracy]}  {task.fields[nmse]}")
         console = Console(stderr=True)
@@ -182,22 +191,46 @@ class _Training:
             job = bar.add_task("", total=settings.rounds, completed=done, accuracy="", nmse="")
             for number in range(done + 1, settings.rounds + 1):
                 start = time.perf_counter()
-                record = federation.play(number, self.link)
+                record = self.federation.play(number, self.link)
+                if "unkept" not in self.manifest and (changed := watch.changed()):
+                    self.manifest["unkept"] = changed
+                    self._set_status("running")
+                    if progress:
+                        console.out(forgetting.explain(changed), highlight=False)
                 timing = {"round": number, "wall_s": time.perf_counter() - start}
                 files.append(self.folder / files.METRICS, record)
                 files.append(self.folder / files.TIMING, timing)
-                state = self.task.learner.model.state_dict()
-                Checkpoint(number, state, self.link.state_dict()).save(self.folder)
+                state = self.task.learner.state_dict()
+                Checkpoint(number, state, self.link.state_dict(), self.federation.state_dict()).save(
+                    self.folder
+                )
                 if record["test_accuracy"] is not None:
                     bar.update(job, accuracy=f"accuracy {record['test_accuracy']:.1%}")
                 bar.update(job, advance=1, nmse=", ".join(figures.in_words(record)))
 
 
+def _kind(role: str, part: Any) -> str:
+    if role == "codecs" and not isinstance(part, list | tuple):
+        raise InputError(f"codecs: should be a list of ota.Codec objects, not {part!r:.80}")
+    return ", ".join(type(each).__qualname__ for each in (part if role == "codecs" else [part]))
+
+
+def _copied(role: str, part: Any) -> Any:
+    """The run's own, so that nothing passes from one run to the next."""
+    try:
+        return deepcopy(part)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{role}: a run works on a copy of it, and it cannot be copied: {error}") from error
+
+
 def _marked(config: Config, parts: Mapping[str, Any]) -> Config:
     """Name no built-in part where an object replaced it, or config.yaml would describe another run."""
-    marks = {PART_KEYS[role]: OBJECT for role in parts}
+    marks: dict[str, Any] = {PART_KEYS[role]: OBJECT for role in parts}
+    if "codecs" in parts:
+        marks["uplink.codecs"] = [{"name": OBJECT} for _ in parts["codecs"]]
     named = files.flatten(config.model_dump())
     for name, key in PART_KEYS.items():
-        if named[key] == OBJECT and key not in marks:
+        names = [each["name"] for each in named[key]] if name == "codecs" else [named[key]]
+        if OBJECT in names and key not in marks:
             raise InputError(f"{key}: this run was given a Python object; pass it to ota.run as `{name}=`")
     return load_config(config, marks) if marks else config

@@ -1,5 +1,6 @@
 """One run of a study, as a worker carries it out."""
 
+import shutil
 import tempfile
 import threading
 import time
@@ -54,6 +55,8 @@ def perform(job: Job, folder: Path) -> JobResult:
     try:
         with _ONE_AT_A_TIME, thread_count(job.threads):
             if job.trials is None:
+                if (folder / files.MANIFEST).exists() and "unkept" in files.read_manifest(folder):
+                    shutil.rmtree(folder)  # a part's memory is in no checkpoint, so the run begins again
                 train(job.config, folder, {}, resume=True)
             else:
                 _measure(job.config, job.trials, folder)

@@ -15,7 +15,8 @@ from fl.data.datasets import SOURCES
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.hardware import keys
-from otafl_hw.links import make_scheme, open_link
+from otafl_hw.links import open_link
+from otafl_hw.parts import link_parts, make_part
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
 from otafl_hw.runs import identity, notices
@@ -25,8 +26,9 @@ from otafl_hw.studies import cluster
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
-from otafl_hw.tasks import build_task, load_data, payload_size
+from otafl_hw.tasks import build_task, client_sizes, load_data, make_scheduler, payload_size
 from phy.errors import InputError
+from phy.schemes.base import Scheme
 
 
 def sweep(
@@ -136,16 +138,19 @@ def _tried_cases(plan: Plan) -> Iterator[Experiment]:
 def _try_task(config: Config, trains: bool) -> identity.Fingerprint:
     """Returns the data's fingerprint. A link measurement needs no files of a built-in data set."""
     data, used = load_data(config) if trains or config.data.name not in SOURCES else (None, {})
-    build_task(config, data=data) if trains else payload_size(config)
+    if trains:
+        build_task(config, data=data)
+    else:
+        payload_size(config), client_sizes(config), make_scheduler(config)
     return used
 
 
 def _try_without_radios(config: Config) -> None:
     if config.backend == "replay":
         if config.replay.combiner:
-            make_scheme("replay", config.replay.combiner, dict(config.replay.options))
+            make_part(Scheme, "replay.combiner", config.replay.combiner, config.replay.options)
         return
-    make_scheme("uplink", config.uplink.scheme, config.uplink.options)
+    link_parts(config)
     if not config.usrp.virtual:
         if config.usrp.key:
             keys.key_pair(config.usrp.key)

@@ -32,9 +32,9 @@ def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
 
 
 def as_weights(given: Any, clients: int) -> np.ndarray:
-    """[clients], summing to 1."""
+    """[clients], in the caller's unit."""
     if given is None:
-        return np.full(clients, 1 / clients)
+        return np.ones(clients)
     try:
         weights = np.array(given.tolist() if isinstance(given, Tensor) else given, dtype=float)
     except (TypeError, ValueError) as error:
@@ -43,4 +43,4 @@ def as_weights(given: Any, clients: int) -> np.ndarray:
         raise InputError(f"weights: has shape {list(weights.shape)}, but there are {clients} clients")
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
         raise InputError("weights: should be finite, none negative, and not all zero")
-    return weights / weights.sum()
+    return weights

@@ -1,4 +1,4 @@
-"""What a round gave, measured against the truth that the controller holds."""
+"""The figures of a sum: what the server knows of it, and what an observer adds who holds the truth."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 
 from phy.beams import objective
-from phy.link.segmentation import Delivery
-from phy.schemes.transfer import RoundCosts
-from phy.seams.air import client_name
+from phy.link.reassembly import Reassembly
 from phy.settings import BeamSettings
-from phy.units import ratio_db, to_db
+from phy.units import EXACT_DB, ratio_db
 
-DROWNED_DB = 10
-"""Above this predicted NMSE, the round's notes name the weakest client."""
+ROUNDING = 1e-12
+"""An error under this share of the energy that was carried is float32's rounding: the link was exact."""
 
 
 def energy(values: Tensor) -> Tensor:
     """The sum of squares of each row, in float64."""
-    return torch.linalg.vector_norm(values, dim=-1, dtype=torch.float64).square()
+    if values.ndim > 1:  # a row at a time, since each is converted
+        return torch.stack([energy(row) for row in values])
+    return torch.linalg.vector_norm(values, dtype=torch.float64).square()
 
 
 @dataclass(frozen=True)
 class Broadcast:
     model: Tensor
-    copies: Tensor
-    reached: np.ndarray
+    copies: Tensor | None
+    """[clients, d]; kept only where they go back up."""
     mse: np.ndarray | None = None
-    """[clients]: predicted, per complex symbol. None for the ideal downlink."""
+    """[clients]: predicted, per complex symbol. None for exact copies."""
 
 
 @dataclass(frozen=True)
@@ -39,78 +39,103 @@ class Aggregate:
     target: Tensor
     """[d]: the exact weighted mean over those who sent."""
     weights: np.ndarray
-    """[clients]: each one's actual weight in the estimate, as far as the receiver knows."""
+    """[clients]: each one's actual weight in the estimate. NaN for a sender whose scheme reports no gains."""
     status: list[str]
     """For each client `sent`, or why not."""
     predicted_error: float | None
-    """The squared norm of estimate - target that the receiver expects."""
+    """The squared norm of the error that the receiver expects."""
     metrics: dict[str, Any]
+    beside: dict[str, Tensor]
+    """The weighted means of what was sent beside the updates."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """All that the server knows of one."""
+
+    estimate: Tensor
+    intended: np.ndarray
+    """[clients]: the weights of all that were scheduled, summing to 1."""
+    due: np.ndarray
+    """[clients]: the same over those that were ordered to send."""
+    transmitted: np.ndarray
+    """[clients] bool"""
+    gains: np.ndarray
+    """[clients]; NaN where they are not known."""
+    predicted_error: float | None
+    """The error's squared norm, as the receiver expects it. None if it expects none in the estimate's units."""
+    figures: dict[str, Any]
 
 
 def summarise(
+    received: Reassembly,
     estimate: Tensor,
-    updates: Tensor,
     intended: np.ndarray,
-    senders: np.ndarray,
-    status: list[str],
-    delivery: Delivery,
     broadcast: Broadcast | None,
-    ledger: RoundCosts,
-    attempts: int,
     beams: BeamSettings,
-    whole_models: bool,
-) -> Aggregate:
-    shares, weights = np.zeros((2, len(intended)))
-    shares[senders], weights[senders] = intended[senders] / intended[senders].sum(), delivery.gains
-    target = (torch.from_numpy(shares).to(updates) @ updates).to(estimate)
-    signal, size = float(energy(target)), len(target)
-    predicted = float(delivery.mse[0]) * size / 2
-    downlink_nmse_db = objective_h = None
+) -> Sum:
+    """estimate: of the received values, less the model if the broadcast's copies came back up in them."""
+    senders, symbols = received.order.senders, len(estimate) / 2
+    due, gains, transmitted = np.zeros_like(intended), np.zeros_like(intended), np.zeros(len(intended), bool)
+    due[senders] = intended[senders] / intended[senders].sum()
+    gains[senders], transmitted[senders] = received.gains, received.transmitted
+    noise, known = float(received.noise[0]), bool(np.isfinite(gains).all())
+    echo, objective_h = 0.0, None
     if broadcast and broadcast.mse is not None:
-        errors = energy(broadcast.copies[broadcast.reached] - broadcast.model).cpu().numpy()
-        downlink_nmse_db = ratio_db(float(errors.max()), float(energy(broadcast.model)))
-        if downlink_nmse_db > 0:
-            worst = np.flatnonzero(broadcast.reached)[errors.argmax()]
-            ledger.note(f"the copy of the model at {client_name(worst)} is more noise than model")
-        if whole_models:  # the copies' noise comes back up
-            predicted += float(shares**2 @ broadcast.mse) * size / 2
-        if np.isfinite(delivery.noise[0]):
-            bracket = objective(weights, broadcast.mse, float(delivery.noise[0]), beams.drift_weight)
-            objective_h = beams.smoothness * size / 2 * float(bracket)
-    predicted_nmse_db = ratio_db(predicted, signal) if np.isfinite(predicted) else None
-    strength = delivery.transfers[0].strength if delivery.transfers else None
-    if strength is not None and predicted_nmse_db is not None and predicted_nmse_db > DROWNED_DB:
-        weakest = client_name(senders[strength.argmin()])
-        ledger.note(f"the error is far above the signal; the weakest client is {weakest}")
-    wanted = (torch.from_numpy(intended).to(updates) @ updates).to(estimate)
-    known = broadcast is None or broadcast.reached[intended > 0].all()
-    metrics = {
-        "uplink_nmse_db": ratio_db(float(energy(estimate - wanted)), float(energy(wanted)))
-        if known
-        else None,
-        "senders_nmse_db": ratio_db(float(energy(estimate - target)), signal),
-        "missing_weight": float(intended[shares == 0].sum()),
-        "predicted_nmse_db": predicted_nmse_db,
-        "downlink_nmse_db": downlink_nmse_db,
+        if broadcast.copies is not None:
+            echo = float(due**2 @ broadcast.mse)
+        if known and np.isfinite(noise + broadcast.mse).all():
+            objective_h = (
+                beams.smoothness * symbols * float(objective(gains, broadcast.mse, noise, beams.drift_weight))
+            )
+    predicted, checked = (symbols * (float(mse) + echo) for mse in (received.mse[0], received.checked_mse))
+    signal = float(energy(estimate)) - checked
+    figures = {
+        "estimated_nmse_db": ratio_db(checked, signal) if signal > 0 else None,
+        "missing_weight": float(intended[~transmitted].sum()),
         "objective_h": objective_h,
-        "uplink_noise": float(delivery.noise[0]) if np.isfinite(delivery.noise[0]) else None,
-        "downlink_noise": None if broadcast is None or broadcast.mse is None else broadcast.mse.tolist(),
-        "participants": senders.tolist(),
-        "client_status": status,
+        "uplink_noise": noise if np.isfinite(noise) else None,
+        "participants": np.flatnonzero(transmitted).tolist(),
         "intended_weights": intended.tolist(),
-        "client_weights": weights.tolist(),
-        "effective_clients": float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0,
-        "tx_power_dbm": to_db(float(ledger.client_power_mw.max())),
-        "client_power_mw": ledger.client_power_mw.tolist(),
-        "energy_mj": ledger.energy_mj,
-        "pilot_energy_mj": ledger.pilot_energy_mj,
-        "airtime_s": ledger.airtime_s,
-        "pilot_airtime_s": ledger.pilot_airtime_s,
-        "side_channel_bytes": ledger.side_channel_bytes,
-        "attempts": attempts,
-        "notes": list(ledger.notes),
-        **ledger.metrics,
+        "client_weights": gains.tolist() if known else None,
+        "effective_clients": float(gains.sum() ** 2 / ((gains**2).sum() or 1)) if known else None,
     }
-    return Aggregate(
-        estimate, target, weights, status, predicted if np.isfinite(predicted) else None, metrics
+    return Sum(
+        estimate, intended, due, transmitted, gains, predicted if np.isfinite(predicted) else None, figures
     )
+
+
+class Truth:
+    """What the clients had to send. No receiver, check or scheduler sees it."""
+
+    def __init__(self, rows: Tensor, trained: np.ndarray, model: Tensor | None = None) -> None:
+        """rows: [clients, d]. trained: [clients] bool, whose rows are known. model: what travels with them."""
+        self.rows, self.trained = rows, trained
+        self._beside = 0.0 if model is None else float(energy(model).sqrt())
+
+    def mean(self, weights: np.ndarray) -> Tensor:
+        return torch.from_numpy(weights / (weights.sum() or 1)).to(self.rows) @ self.rows
+
+    def knows(self, weights: np.ndarray) -> bool:
+        return bool(weights.any() and self.trained[weights > 0].all())
+
+    def nmse_db(self, estimate: Tensor, weights: np.ndarray) -> float | None:
+        """Against the mean with these weights. None where that is unknown."""
+        if not self.knows(weights):
+            return None
+        mean = self.mean(weights)
+        error, signal = float(energy(estimate - mean)), float(energy(mean))
+        return EXACT_DB if error <= ROUNDING * (signal**0.5 + self._beside) ** 2 else ratio_db(error, signal)
+
+    def figures(self, summed: Sum) -> dict[str, float | None]:
+        """The predicted error is over the same mean as the measured one, and also counts those who are missing."""
+        predicted_db = None
+        if summed.predicted_error is not None:
+            wanted = self.mean(summed.intended if self.knows(summed.intended) else summed.due)
+            lost = float(energy(self.mean(summed.due) - wanted))
+            predicted_db = ratio_db(summed.predicted_error + lost, float(energy(wanted)))
+        return {
+            "uplink_nmse_db": self.nmse_db(summed.estimate, summed.intended),
+            "senders_nmse_db": self.nmse_db(summed.estimate, summed.intended * summed.transmitted),
+            "predicted_nmse_db": predicted_db,
+        }

@@ -36,7 +36,7 @@ class Scrambler:
     order: Tensor
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, size: int, device: torch.device) -> "Scrambler":
+    def draw(cls, rng: np.random.Generator, size: int, device: str) -> "Scrambler":
         phases = np.exp(2j * np.pi * rng.random(size)).astype(np.complex64)
         return cls(torch.from_numpy(phases).to(device), torch.from_numpy(rng.permutation(size)).to(device))
 

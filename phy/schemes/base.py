@@ -1,10 +1,13 @@
 """What an uplink scheme is."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from phy.errors import InputError
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Transmission
 
@@ -14,7 +17,7 @@ class Outcome:
     estimate: Tensor
     """[n]: the weighted sum of the clients' symbols, as received."""
     gains: np.ndarray | None = None
-    """[clients]: each one's mean weight in it, as far as the receiver knows. Default: as intended."""
+    """[clients]: each one's mean weight in it, if the receiver knows it."""
     mse: float | None = None
     """The error that the receiver predicts, per complex symbol, bias included."""
     noise: float | None = None
@@ -32,7 +35,14 @@ class Outcome:
         )
 
 
-class Scheme:
+class Stateful:
+    @cached_property
+    def state(self) -> dict[Any, Any]:
+        """Tensors and numbers that last from round to round. They are checkpointed, and attributes are not."""
+        return {}
+
+
+class Scheme(Stateful):
     """Override `combine` for a new receiver, `send` for a new transmitter too, and `encode` and `decode`
     where the air does not carry the updates themselves."""
 
@@ -44,20 +54,25 @@ class Scheme:
     """It takes its beams from `beams.design`, and can follow a joint design."""
     oracle = False
     """It stands for the air, and reads the true `transfer.symbols`. The clients must be in this process."""
+    exact = False
+    """An oracle that gives the mean itself, and uses no radio."""
     unbiased = True
-    """It aims to give each client its weight. `network.association: interference` judges it so."""
+    """It aims to give each client its weight. Conformance and `network.association` judge it so."""
     needs_mmse_csi = False
     """It takes its estimates' errors to be independent of them, which `uplink.csi: additive` is not."""
 
     def encode(self, updates: Tensor) -> Tensor:
-        """[clients, d] -> [clients, any], real. Neighbours share a complex symbol."""
+        """[clients, d] -> [clients, any], real. Neighbours share a complex symbol.
+
+        It runs at the clients, once a sum, on a copy. Row n is client n's, and zero if that client is not to send.
+        """
         return updates
 
     def send(self, transfer: Transfer) -> Outcome:
         return self.combine(transfer, transfer.transmit(transfer.scale))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
-        raise NotImplementedError(f"{type(self).__name__} must define `combine` or `send`")
+        raise InputError(f"the scheme {type(self).__name__} has no `combine`, so it cannot receive a burst")
 
     def decode(self, values: Tensor) -> Tensor:
         """The received counterpart of one encoded row -> [d]."""

@@ -13,10 +13,12 @@ from phy.units import from_db
 class Ideal(Scheme):
     """The exact weighted mean, at no cost."""
 
-    linear, oracle = False, True
+    linear, oracle, exact = False, True, True
 
     def send(self, transfer: Transfer) -> Outcome:
-        return Outcome(transfer.tensor(transfer.weights) @ transfer.symbols, mse=0.0, noise=0.0)
+        return Outcome(
+            transfer.tensor(transfer.weights) @ transfer.symbols, transfer.weights, mse=0.0, noise=0.0
+        )
 
 
 class TruncatedInversion(Scheme):
@@ -26,7 +28,7 @@ class TruncatedInversion(Scheme):
     shrinks. Several antennas are first joined into one, by the clients' strongest common direction.
     """
 
-    sounds = needs_mmse_csi = True
+    sounds, unbiased, needs_mmse_csi = True, False, True
 
     def __init__(self, cutoff: float = 0.2) -> None:
         if not 0 <= cutoff < np.inf:
@@ -43,7 +45,7 @@ class TruncatedInversion(Scheme):
         active = abs(gain) ** 2 > self.cutoff * transfer.strength
         precoder = transfer.tensor(np.where(active, transfer.weights / np.where(active, gain, 1), 0))
         if not transfer.power_mw(precoder).any():
-            return Outcome(torch.zeros_like(transfer.symbols[0]), np.zeros(len(transfer.clients)))
+            return Outcome(transfer.tensor(np.zeros(transfer.size)), np.zeros(len(transfer.clients)))
         scale = transfer.headroom(precoder)
         aim = BeamTarget(transfer.tensor(beam / scale), transfer.tensor(active * transfer.weights))
         return self.combine(transfer, transfer.transmit(scale * precoder, aim))
@@ -59,7 +61,8 @@ class TruncatedInversion(Scheme):
 class Digital(Scheme):
     """Clients take turns, each at its Shannon rate with MRC over all antennas, less `gap_db`.
 
-    Only the sounding goes on air. The bits are quantised, assumed to arrive, and charged at that rate.
+    Only the sounding goes on air. The bits are quantised, assumed to arrive, and charged at that rate,
+    with the pilots that each turn needs.
     """
 
     linear, oracle, needs_mmse_csi = False, True, True
@@ -70,22 +73,24 @@ class Digital(Scheme):
         self.bits, self.gap_db = bits, gap_db
 
     def send(self, transfer: Transfer) -> Outcome:
-        route = transfer.route
-        if route.power.alpha:
+        context = transfer.context
+        if context.power.alpha:
             raise InputError("uplink.alpha: `digital` has no analog scale; set uplink.power_dbm")
         chunk = next(transfer.sounding())  # enough sub-bands for an ergodic rate
-        tone_mw = route.power.limit_mw / route.band.tones
+        tone_mw = context.power.limit_mw / context.band.tones
         missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T.clamp(min=0)
         snr = (tone_mw * chunk.channel.abs().square() / (chunk.noise_mw[:, None] + tone_mw * missed)).sum(1)
-        rate = route.band.tones * np.log2(1 + snr.double().cpu().numpy() / from_db(self.gap_db)).mean(0)
+        rate = context.band.tones * np.log2(1 + snr.double().cpu().numpy() / from_db(self.gap_db)).mean(0)
         transfer.blame(~(rate > 0), "no usable channel")
         values = torch.view_as_real(transfer.symbols)
-        seconds = route.band.symbol_s * values[0].numel() * self.bits / rate
-        transfer.spend(float(seconds.sum()), np.full(len(rate), route.power.limit_mw), seconds)
+        turns = values[0].numel() * self.bits / rate  # in OFDM symbols
+        transfer.spend(float(turns.sum()), np.full(len(rate), context.power.limit_mw), turns)
+        for place, symbols in enumerate(turns):
+            transfer.among(np.array([place])).spend_pilots(symbols)
         if self.bits < 32:  # stochastic rounding over each client's own range
             values = values.double()
             low = values.amin((1, 2), keepdim=True)
             step = (values.amax((1, 2), keepdim=True) - low).clamp(min=1e-300) / (2**self.bits - 1)
-            dither = torch.from_numpy(route.rng.random(values.shape)).to(values)
+            dither = torch.from_numpy(context.rng.random(values.shape)).to(values)
             values = (low + step * ((values - low) / step + dither).floor()).float()
-        return Outcome(transfer.tensor(transfer.weights) @ torch.view_as_complex(values))
+        return Outcome(transfer.tensor(transfer.weights) @ torch.view_as_complex(values), transfer.weights)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from phy.schemes.base import Outcome
+from phy.schemes.context import Spoiled
+from phy.schemes.likeness import extremes, likeness
 from phy.schemes.mrc_design import solve_scaled
-from phy.schemes.transfer import Spoiled, Transfer
+from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Combiner, Transmission
 
 
@@ -28,8 +30,6 @@ class Reception:
         self.noise = torch.diag_embed(chunk.noise_mw.view(aps, antennas)).to(chunk.error)
         self.disturbance = torch.tensordot(load, chunk.error, 1) + self.noise
         """Z, of noise and of what the estimates miss: [aps, antennas, antennas]"""
-        self.used = (chunk.where < sent.burst.size).sum(1) / sent.burst.size
-        """[blocks]: each one's share of the payload."""
 
     def at_aps(self, matrices: Tensor, vectors: Tensor) -> Tensor:
         """One matrix an AP, applied to [blocks, antennas, any]."""
@@ -52,7 +52,7 @@ def combiner_beams(combiner: Combiner, like: Tensor) -> Callable[[Tensor], Tenso
 
 def apply_combiner(transfer: Transfer, sent: Transmission, combiner: Combiner) -> Tensor:
     """z = v^H y: [n]."""
-    beams = combiner_beams(combiner, transfer.symbols)
+    beams = combiner_beams(combiner, transfer.tensor(0.0))
     return transfer.gather(
         sent, lambda chunk: (beams(chunk.channel).conj()[..., None] * chunk.received).sum(1)
     )
@@ -69,28 +69,36 @@ def weigh_over_band(
     beams gives V: [blocks, antennas, clients]. With G the mean of V^H H over the burst, G^T u = q makes every
     client's mean gain its weight; `plain` asks for u = plain / diag(G) instead.
     """
-    symbols = transfer.symbols
-    gram = (symbols @ symbols.mH).to(torch.complex128) / symbols.shape[1]
-    mean_gain, covariance = torch.zeros_like(gram), torch.zeros_like(gram)
-    estimator, precoder = transfer.estimator(), sent.burst.precoder
+    count, amplitude = len(transfer.clients), np.sqrt(transfer.energy)
+    # The mean of V^H H, and the covariances of z for independent symbols and for identical ones.
+    sums = torch.zeros(3, count, count, dtype=torch.complex128, device=transfer.context.device)
+    estimator, precoder, sigma = (
+        transfer.estimator(),
+        sent.burst.precoder,
+        torch.from_numpy(amplitude).to(sums),
+    )
     assert precoder is not None
-    sent_gram = (gram * (precoder.T @ precoder.conj()) / len(precoder)).cpu().numpy()
-    shared = transfer.tensor(0.0 if estimator is None else estimator.shared_error(sent_gram))
+    shared = None  # clients on one pilot have related errors, which add up as far as their symbols are alike
+    if estimator is not None and estimator.sharers:
+        on_air = precoder.cpu().numpy() * amplitude
+        shared = transfer.tensor(estimator.shared_error(on_air.T @ on_air.conj() / len(on_air)))
 
     def receiver(chunk: Chunk) -> Tensor:
         seen = Reception(transfer, sent, chunk)
-        vectors = beams(seen)
-        gains = (vectors.mH @ seen.channel).to(gram)
-        used = seen.used[:, None, None]
-        noise = (vectors * used).flatten(0, 1).mH @ seen.at_aps(seen.disturbance + shared, vectors).flatten(
-            0, 1
-        )
-        mean_gain.add_((used * gains).sum(0))
-        covariance.add_(torch.einsum("bnm,bkm->nk", used * gains @ gram, gains.conj()) + noise)
+        vectors, counted = beams(seen), chunk.share > 0
+        if counted.any():
+            some, share = vectors[counted], chunk.share[counted, None, None]
+            gains, weighed = (some.mH @ seen.channel[counted]).to(sums), (some * share).flatten(0, 1).mH
+            arrivals = gains * sigma * share.double().sqrt()
+            apart, alike = arrivals.transpose(0, 1).flatten(1), arrivals.sum(2).T
+            sums.add_(torch.stack([(share * gains).sum(0), apart @ apart.mH, alike @ alike.mH]))
+            sums[1:] += weighed @ seen.at_aps(seen.disturbance, some).flatten(0, 1)
+            if shared is not None:
+                sums[2] += weighed @ seen.at_aps(shared, some).flatten(0, 1)
         return vectors.mH @ chunk.received
 
     outputs = transfer.gather(sent, receiver)
-    gain, wanted = mean_gain.cpu().numpy().T, transfer.weights
+    gain, wanted = sums[0].cpu().numpy().T, transfer.weights
     transfer.blame(~(abs(gain.diagonal()) > 0), "no usable channel")
     try:
         weights = solve_scaled(gain, wanted) if plain is None else plain / gain.diagonal()
@@ -99,6 +107,7 @@ def weigh_over_band(
             f"{len(wanted)} clients cannot be given their weights on {transfer.antennas} antennas in this "
             "channel: use `aligned`, or `mmse`, whose groups take turns"
         ) from None
-    gains, overlap = gain @ weights, gram.cpu().numpy() @ wanted
-    mse = weights @ covariance.cpu().numpy() @ weights.conj() - 2 * gains @ overlap + wanted @ overlap
-    return Outcome(transfer.tensor(weights) @ outputs, gains.real, max(float(mse.real), 0))
+    estimate, gains = transfer.tensor(weights) @ outputs, gain @ weights
+    received = (weights @ sums[1:].cpu().numpy() @ weights.conj()).real
+    errors = received - extremes(gains, transfer.energy) + extremes(gains - wanted, transfer.energy)
+    return Outcome(estimate, gains.real, max(float(errors @ likeness(estimate, received, count)), 0))

@@ -1,20 +1,77 @@
-"""What a downlink is, and the built-in ones."""
+"""What a downlink is, and the two built-in ones."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy.beams import downlink_beam
+from phy.errors import InputError
+from phy.schemes.base import Outcome, Stateful
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import Chunk, Transmission
 
 
-class Downlink:
-    """Carries the model to the clients."""
+class Downlink(Stateful):
+    """Carries the model to the clients. Override `beam` for a new precoder, `equalise` for a new receiver at the
+    clients, or `send` for all of it."""
 
+    linear = True
+    """Each copy is what was sent plus an error, so the link may scramble, rescale and check it."""
     sounds = False
-    """It uses transmit CSI."""
+    """It uses transmit CSI, so the link gives it no more than one sounding covers."""
     steers = False
     """It takes its beams from `beams.design`, and can follow a joint design."""
     exact = False
-    """Every client gets the model itself, and nothing goes on air."""
+    """The clients get the values themselves, and nothing goes on air."""
+
+    def beam(self, transfer: Transfer) -> np.ndarray | Tensor | float:
+        """[antennas] or [subbands, antennas], at any scale. The APs' antennas follow one another."""
+        raise InputError(f"the downlink {type(self).__name__} must define `beam` or `send`")
+
+    def send(self, transfer: Transfer) -> list[Outcome]:
+        """One outcome for each of `transfer.clients`."""
+        beam = transfer.tensor(self.beam(transfer))
+        return self.equalise(transfer, transfer.transmit(beam * transfer.headroom(beam)))
+
+    def equalise(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:
+        """MMSE per sub-band, from the beamformed pilot. Each client then removes the shrinkage over the band."""
+        energy = float(transfer.energy[0])
+        moments = torch.zeros(3, len(transfer.clients), dtype=torch.float64, device=transfer.context.device)
+
+        def receiver(chunk: Chunk) -> Tensor:
+            gain = chunk.channel[..., 0]
+            disturbance = chunk.noise_mw + energy * chunk.error.real.flatten()
+            taps = gain.conj() / (gain.abs().square() + disturbance / energy)
+            through = (taps * gain).real.double()
+            terms = torch.stack([through, through.square(), taps.abs().square() * disturbance])
+            moments.add_(chunk.share.double() @ terms)
+            return taps[..., None] * chunk.received
+
+        outputs = transfer.gather(sent, receiver)
+        mean, square, noise = moments.cpu().numpy()
+        transfer.blame(~(mean > 0), "no usable channel")
+        mse = (energy * (square - mean**2).clip(0) + noise) / mean**2
+        return [
+            Outcome(out.div_(gain), mse=error) for out, gain, error in zip(outputs, mean, mse, strict=True)
+        ]
 
 
 class IdealDownlink(Downlink):
+    """Exact copies, at no cost."""
+
     exact = True
 
 
 class Multicast(Downlink):
+    """One beam a sub-band for all clients, designed from a sounding."""
+
     sounds = steers = True
+
+    def beam(self, transfer: Transfer) -> np.ndarray:
+        context = transfer.context
+        if context.plan is not None:
+            return context.plan.downlink
+        channel, budget = transfer.sound()[0], float(transfer.budgets[0])
+        return downlink_beam(
+            context.design, channel, transfer.weights, budget, context.phy.size.aps, context.rng
+        )

@@ -1,5 +1,6 @@
 """MMSE combining for the sum, with the shrinkage of weak clients removed over the band."""
 
+from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -15,9 +16,13 @@ from phy.schemes.transfer import Transfer
 from phy.seams.phy import Transmission
 from phy.theory.closed_form import weigh
 
+BURIED, STRONG = 0.5, 20
+"""SNRs: of a direction in which nothing arrives, and of a client that would be received well alone."""
+SAMPLED_BLOCKS = 8
+
 
 class Mmse(Scheme):
-    """One receiver for all antennas. More clients than `group_size`, or than antennas, take turns."""
+    """One receiver for all antennas. More clients than the channel separates, or than `group_size`, take turns."""
 
     needs_mmse_csi = True
 
@@ -27,19 +32,40 @@ class Mmse(Scheme):
         self.group_size = group_size
 
     def send(self, transfer: Transfer) -> Outcome:
-        count = len(transfer.clients)
-        groups = np.array_split(np.arange(count), -(-count // (self.group_size or transfer.antennas)))
-        if len(groups) == 1:
-            return self._turn(transfer)
-        transfer.route.ledger.note(f"{count} clients took turns in {len(groups)} groups")
-        return reduce(add, (self._turn(transfer.among(members)) for members in groups))
-
-    def _turn(self, transfer: Transfer) -> Outcome:
+        count, context = len(transfer.clients), transfer.context
+        most = self.group_size or min(transfer.antennas, context.learnt.get("separable", count))
+        if count > most:
+            groups = np.array_split(np.arange(count), -(-count // most))
+            context.costs.note(f"{count} clients took turns in {len(groups)} groups")
+            return reduce(add, (Mmse.send(self, transfer.among(members)) for members in groups))
         choose_pilots(transfer)
-        return super().send(transfer)
+        sent = transfer.transmit(transfer.scale)
+        if self.group_size or (rank := separable(transfer, sent)) == count:
+            return self.combine(transfer, sent)
+        context.costs.note(f"the channel separated only {rank} of {count} clients, so they were sent again")
+        context.learnt["separable"] = rank
+        transfer.history.pop()
+        return Mmse.send(self, transfer)
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         return weigh_over_band(transfer, sent, mmse_beams)
+
+
+def separable(transfer: Transfer, sent: Transmission) -> int:
+    """How many of a burst's clients can send together: all, unless the strong ones outnumber the channel's rank.
+
+    The eigenvalues of E^1/2 H^H Z^-1 H E^1/2 are the SNRs of the directions in which the clients arrive, and its
+    diagonal has each client's SNR alone. A dead antenna, or one that repeats another, adds no direction.
+    """
+    pilots = replace(sent, burst=replace(sent.burst, size=0))
+    seen = Reception(transfer, sent, next(transfer.receive(pilots)))
+    channel = seen.channel[:: -(-len(seen.channel) // SAMPLED_BLOCKS)] * seen.energy.sqrt()
+    whitened = seen.at_aps(torch.linalg.inv(seen.disturbance), channel)
+    snr = channel.to(torch.complex128).mH @ whitened.to(torch.complex128)
+    directions = torch.linalg.eigvalsh(snr).mean(0)
+    rank = int((directions > max(BURIED, 1e-9 * float(directions[-1]))).sum())
+    strong = int((snr.diagonal(dim1=1, dim2=2).real.mean(0) > STRONG).sum())
+    return rank if rank < strong else len(transfer.clients)
 
 
 def mmse_beams(seen: Reception) -> Tensor:

@@ -4,10 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phy.errors import InputError
 from phy.estimation import Estimator
 from phy.schemes import mrc_design
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.combining import Reception, apply_combiner, weigh_over_band
+from phy.schemes.likeness import extremes, likeness
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Combiner, KnownStatistics, Transmission
 from phy.theory.closed_form import predict, served_gain
@@ -44,8 +46,12 @@ class Mrc(Scheme):
         estimator = choose_pilots(transfer, self.whiten)
         if estimator is None:
             return super().send(transfer)
+        if estimator.static and estimator.csi == "additive":
+            raise InputError(
+                "uplink.csi: `additive` estimates would shrink the weights on a static channel; use `mmse`"
+            )
         goal = mrc_design.Goal(estimator, transfer.weights, transfer.energy, self.whiten)
-        if self.power_control and not transfer.route.power.alpha:
+        if self.power_control and not transfer.context.power.alpha:
             design = mrc_design.control_power(goal, transfer.budgets)
         else:
             design = mrc_design.design(goal, np.full(len(transfer.clients), transfer.scale**2))
@@ -77,7 +83,7 @@ def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
     goal = mrc_design.Goal(estimator, transfer.weights, transfer.energy, whiten)
     if not mrc_design.contaminated(goal, np.full(len(transfer.clients), transfer.scale**2)):
         return estimator
-    transfer.route.ledger.note(
+    transfer.context.costs.note(
         "clients that share a pilot cannot be told apart here, so each was given its own"
     )
     transfer.shared_pilots = False
@@ -85,11 +91,13 @@ def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
 
 
 def _combine(transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner) -> Outcome:
-    phy, precoder = transfer.route.phy, sent.burst.precoder
+    phy, precoder = transfer.context.phy, sent.burst.precoder
     assert isinstance(phy, KnownStatistics) and precoder is not None
     estimate = phy.shortcut(sent, combiner)
     if estimate is None:
         estimate = apply_combiner(transfer, sent, combiner)
     prediction = predict(estimator, combiner, precoder[0].real.double().cpu().numpy(), transfer.energy)
-    bias = (transfer.tensor(prediction.gains - transfer.weights) @ transfer.symbols).abs().square().mean()
-    return Outcome(estimate, prediction.gains.real, prediction.variance + float(bias), prediction.noise)
+    gains, energy, variance = prediction.gains, transfer.energy, prediction.variance
+    mix = likeness(estimate, extremes(gains, energy) + variance, len(gains))
+    bias = max(float(extremes(gains - transfer.weights, energy) @ mix), 0)
+    return Outcome(estimate, gains.real, variance + bias, prediction.noise)

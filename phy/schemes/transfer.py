@@ -1,8 +1,9 @@
-"""What a scheme works with: one piece of payload, its limits, and the means to send and receive it."""
+"""What a scheme works with: one piece of payload, its limits, and the means to order and receive it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,102 +11,89 @@ from torch import Tensor
 
 from phy.errors import InputError
 from phy.estimation import Estimator, trace
+from phy.schemes.context import LinkContext, Missed
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import (
     UNUSABLE_GAIN,
-    Band,
     BeamTarget,
     Burst,
     Chunk,
     KnownStatistics,
+    Overhead,
     Phy,
     Pilots,
     Transmission,
 )
-from phy.settings import Csi, Direction
 from phy.units import from_db
 
 MAX_SOUNDING_ENTRIES = 5 * 10**7
 
 
-class Missed(Exception):
-    """Some radios were not heard whole. The link sends again, or goes on without them."""
-
-    def __init__(self, faults: dict[str, str]) -> None:
-        super().__init__(faults)
-        self.faults = faults
-
-
-class Spoiled(Exception):
-    """What arrived cannot be trusted, and no one radio is to blame. The link sends again."""
-
-
 @dataclass(frozen=True)
-class Power:
-    limit_mw: float
-    """Of a client, or of an AP, summed over the subcarriers."""
-    pilot_boost_db: float
-    alpha: float | None = None
-    pilot_mw: float | None = None
+class Report:
+    """What its senders tell of a piece."""
+
+    size: int
+    energy: np.ndarray
+    """mean |x|^2: [senders]"""
 
 
-@dataclass
-class RoundCosts:
-    """What a round has cost and shown so far, on both links, failed attempts included."""
+class Source(Protocol):
+    """A piece, where its senders hold it."""
 
-    client_power_mw: np.ndarray
-    airtime_s: float = 0.0
-    pilot_airtime_s: float = 0.0
-    energy_mj: float = 0.0
-    pilot_energy_mj: float = 0.0
-    side_channel_bytes: int = 0
-    notes: list[str] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
+    def subband_energy(self) -> np.ndarray:
+        """A further report: each sub-band's part of the energy, [subbands, senders]."""
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def radiate(self) -> Tensor:
+        """[senders, n], for the air alone."""
 
-
-@dataclass(frozen=True)
-class LinkContext:
-    """What all pieces of one payload share."""
-
-    phy: Phy
-    direction: Direction
-    band: Band
-    power: Power
-    csi: Csi
-    ledger: RoundCosts
-    rng: np.random.Generator
-    absent: frozenset[str] = frozenset()
-    """Radios that the link has given up on for this round."""
+    def reveal(self) -> Tensor:
+        """The same for the server, or NaN where it may not see them."""
 
 
 @dataclass
 class Transfer:
-    route: LinkContext
+    context: LinkContext
     clients: np.ndarray
+    """Those who send on the uplink, or listen on the downlink."""
     weights: np.ndarray
     """q: [clients], the intended weights."""
-    symbols: Tensor
-    """[clients, n] on the uplink, [1, n] on the downlink."""
+    report: Report
+    source: Source | None = None
+    """None for a transfer that only sounds."""
+    rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
+    """Its senders' places in the report and the source."""
     shared_pilots: bool = False
     history: list[Transmission] = field(default_factory=list)
-    """The data bursts sent so far."""
+    """The data bursts that the estimate is made of."""
     strength: np.ndarray | None = None
     """[clients]: mean power gain to an antenna, once something has shown it."""
 
+    @property
+    def size(self) -> int:
+        """n, the piece's complex symbols."""
+        return self.report.size
+
+    @property
+    def unit(self) -> float:
+        """The values are the symbols times this. It is 1, unless they are too tiny or too huge for float32."""
+        return self.context.unit
+
+    @property
+    def symbols(self) -> Tensor:
+        """The truth: [clients, n] on the uplink, [1, n] on the downlink. No real receiver has it."""
+        return self._source.reveal()[self.rows]
+
     @cached_property
     def energy(self) -> np.ndarray:
-        """mean |x|^2 of each row of `symbols`. An empty row gets a trace of it, to keep its budget finite."""
-        energy = _mean_square(self.symbols)
-        return energy.clip(1e-12 * energy.max())
+        """mean |x|^2 of each sender. An empty row gets a trace of it, to keep its budget finite."""
+        energy = self.report.energy[self.rows]
+        return energy.clip(1e-12 * (energy.max() or self.report.energy.max()))
 
     @property
     def budgets(self) -> np.ndarray:
-        """The largest mean |precoder|^2 that each row's power limit allows."""
-        power = self.route.power
+        """The largest mean |precoder|^2 that each sender's power limit allows."""
+        power = self.context.power
         if power.alpha:
             return np.full(len(self.energy), power.alpha**2)
         return power.limit_mw / (self._width * self.energy)
@@ -117,116 +105,104 @@ class Transfer:
 
     @property
     def pilots(self) -> Pilots:
-        power = self.route.power
-        data_mw = (
-            power.alpha**2 * self.energy.max() if power.alpha else power.limit_mw / self.route.band.tones
-        )
+        power, tones = self.context.power, self.context.band.tones
+        data_mw = power.alpha**2 * self.energy.max() if power.alpha else power.limit_mw / tones
         pilot_mw = power.pilot_mw or float(data_mw) * from_db(power.pilot_boost_db)
-        return Pilots(pilot_mw, self.route.csi, self.shared_pilots)
+        return Pilots(pilot_mw, self.context.csi, self.shared_pilots)
 
     @property
     def antennas(self) -> int:
         """In all, at the APs that are present."""
-        size = self.route.phy.size
-        return size.antennas * sum(ap_name(ap) not in self.route.absent for ap in range(size.aps))
+        size = self.context.phy.size
+        return size.antennas * sum(ap_name(ap) not in self.context.absent for ap in range(size.aps))
 
     def among(self, members: np.ndarray) -> "Transfer":
         """The share of some of the clients, given by their places in `clients`."""
+        rows = np.arange(len(self.report.energy))[self.rows][members] if self._uplink else self.rows
         return replace(
-            self,
-            clients=self.clients[members],
-            weights=self.weights[members],
-            symbols=self.symbols[members],
-            strength=None,
+            self, clients=self.clients[members], weights=self.weights[members], rows=rows, strength=None
         )
 
     def estimator(self) -> Estimator | None:
         """The channel's statistics and the estimator that follows from them, where they are known."""
-        if not isinstance(self.route.phy, KnownStatistics):
+        if not isinstance(self.context.phy, KnownStatistics):
             return None
-        estimator = self.route.phy.estimator(self.clients, self.pilots, self.route.band)
+        estimator = self.context.phy.estimator(self.clients, self.pilots, self.context.band)
         self.strength = trace(estimator.correlation).mean(1) / estimator.correlation.shape[-1]
         self.blame(self.strength < UNUSABLE_GAIN, "no usable channel")
         return estimator
 
     def sounding(self) -> Iterator[Chunk]:
-        return self.receive(
-            self._send(Burst(self.route.direction, self.clients, self.route.band, self.pilots))
-        )
+        return self.receive(self._send(self._order(), None))
 
     def sound(self) -> tuple[np.ndarray, float]:
         """The channel [subbands, clients, antennas], such that a beam's gain is conj(h) @ w, and the noise.
 
         That beam is applied as w^H y on the uplink, and as w x on the downlink.
         """
-        if self.route.band.subbands * len(self.clients) * self.antennas > MAX_SOUNDING_ENTRIES:
+        if self.context.band.subbands * len(self.clients) * self.antennas > MAX_SOUNDING_ENTRIES:
             raise InputError(
                 f"sub-bands x clients x antennas is over the limit of {MAX_SOUNDING_ENTRIES:,} for a sounding: "
                 "lower ofdm.tones, or raise channel.coherence_tones"
             )
         chunks = list(self.sounding())
         channel = torch.cat([chunk.channel for chunk in chunks])
-        channel = channel.mT if self.route.direction == "uplink" else channel.conj()
+        channel = channel.mT if self._uplink else channel.conj()
         self.blame(channel.abs().sum(2).amin(0).cpu().numpy() == 0, "no usable channel")
         return channel.numpy(force=True).astype(complex), float(chunks[0].noise_mw.mean())
 
     def power_mw(self, precoder: Tensor) -> np.ndarray:
         """What each sending radio would spend, as a mean over the data symbols."""
-        band, gain = self.route.band, precoder.abs().square().double()
-        if len(precoder) == 1:
-            spent = gain[0].cpu().numpy() * _mean_square(self.symbols)
-        else:
-            subband = (
-                torch.arange(self.symbols.shape[1], device=gain.device) % band.tones // band.subband_tones
-            )
-            energy = gain.new_zeros(len(gain), len(self.symbols))
-            energy.index_add_(0, subband, self.symbols.abs().square().double().T)
-            spent = (gain * energy).sum(0).cpu().numpy() / self.symbols.shape[1]
-        radios = len(self.clients) if self.route.direction == "uplink" else self.route.phy.size.aps
-        return self._width * spent.reshape(radios, -1).sum(1)
+        gain = torch.atleast_2d(precoder).abs().double().square().cpu().numpy()
+        energy = self.report.energy[None] if len(gain) == 1 else self._source.subband_energy()
+        radios = len(self.clients) if self._uplink else self.context.phy.size.aps
+        return self._width * (gain * energy[:, self.rows]).sum(0).reshape(radios, -1).sum(1)
 
-    def headroom(self, precoder: Tensor) -> float:
+    def headroom(self, precoder: np.ndarray | Tensor | float) -> float:
         """The factor that brings the most loaded radio exactly to its limit."""
-        if self.route.power.alpha:
-            return self.route.power.alpha / float(precoder.abs().square().mean(0).max().sqrt())
-        return float(np.sqrt(self.route.power.limit_mw / self.power_mw(precoder).max()))
+        factors, power = self._factors(precoder), self.context.power
+        if power.alpha:
+            return power.alpha / float(factors.abs().square().mean(0).max().sqrt())
+        loaded_mw = self.power_mw(factors).max()
+        return float(np.sqrt(power.limit_mw / loaded_mw)) if loaded_mw else 1.0
 
     def tensor(self, values: np.ndarray | Tensor | float) -> Tensor:
-        return torch.as_tensor(values).to(self.symbols)
+        return torch.as_tensor(values).to(self.context.device, torch.complex64)
 
     def transmit(self, precoder: np.ndarray | Tensor | float, aim: BeamTarget | None = None) -> Transmission:
-        """Send `precoder * symbols`. precoder: one amplitude, [inputs] or [subbands, inputs]."""
-        route, uplink = self.route, self.route.direction == "uplink"
-        inputs = len(self.clients) if uplink else route.phy.size.aps * route.phy.size.antennas
-        factors = torch.atleast_2d(self.tensor(precoder)).expand(-1, inputs)
+        """Have `precoder * symbols` sent. precoder: one amplitude, [inputs] or [subbands, inputs]."""
+        context, factors = self.context, self._factors(precoder)
         power_mw = self.power_mw(factors)
-        if not route.power.alpha and not power_mw.max() <= route.power.limit_mw * (1 + 1e-4):
+        if not context.power.alpha and not power_mw.max() <= context.power.limit_mw * (1 + 1e-4):
             raise InputError(
-                f"the {route.direction} scheme asks for {power_mw.max():.4g} mW, over the limit of "
-                f"{route.power.limit_mw:.4g} mW: scale its precoder by `transfer.headroom(precoder)`"
+                f"the {context.direction} scheme asks for {power_mw.max():.4g} mW, over the limit of "
+                f"{context.power.limit_mw:.4g} mW: scale its precoder by `transfer.headroom(precoder)`"
             )
-        pilots = replace(self.pilots, precoded=not uplink)
-        size = self.symbols.shape[1]
-        seconds = route.band.symbol_s * -(-size // route.band.tones)
-        self.spend(seconds, power_mw, route.band.symbol_s * size / self._width)
-        route.ledger.side_channel_bytes += 4 * len(self.symbols) + 8 * factors.numel()
-        sent = self._send(
-            Burst(route.direction, self.clients, route.band, pilots, self.symbols, factors, aim)
-        )
-        self.history.append(sent)
-        return sent
+        self.spend(-(-self.size // context.band.tones), power_mw, self.size / self._width)
+        context.costs.side_channel_bytes += 4 * len(self.energy) + 8 * factors.numel()
+        if self._uplink and len(factors) > 1:  # the energies by sub-band
+            context.costs.side_channel_bytes += 4 * factors.numel()
+        pilots = replace(self.pilots, precoded=not self._uplink)
+        order = replace(self._order(), pilots=pilots, size=self.size, precoder=factors, target=aim)
+        self.history.append(self._send(order, self._source.radiate()[self.rows]))
+        return self.history[-1]
 
-    def spend(self, airtime_s: float, power_mw: np.ndarray, sending_s: float | np.ndarray) -> None:
-        """Count data in the round's totals. power_mw: of each sending radio."""
-        ledger = self.route.ledger
-        ledger.airtime_s += airtime_s
-        ledger.energy_mj += float((power_mw * sending_s).sum())
-        if self.route.direction == "uplink":
-            ledger.client_power_mw[self.clients] = np.maximum(ledger.client_power_mw[self.clients], power_mw)
+    def spend(self, symbols: float, power_mw: np.ndarray, sending: float | np.ndarray) -> None:
+        """Bill data that takes so many OFDM symbols. Each radio sends at `power_mw` for `sending` of them."""
+        self.context.charge(symbols, self.context.band.symbol_s * float((power_mw * sending).sum()))
+        if self._uplink:
+            highest = self.context.costs.client_power_mw
+            highest[self.clients] = np.maximum(highest[self.clients], power_mw)
+
+    def spend_pilots(self, symbols: float) -> None:
+        """Bill the pilots that so many OFDM symbols of data need, beyond those of the sounding before them."""
+        order = self._order()
+        data = replace(order, size=int(np.ceil(symbols * self.context.band.tones)))
+        self._charge(self._phy.overhead(data) + self._phy.overhead(order) * -1)
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
-        for chunk in self.route.phy.receive(sent):
-            if self.strength is None and self.route.direction == "uplink":
+        for chunk in self.context.phy.receive(sent):
+            if self.strength is None and self._uplink:
                 self.strength = chunk.channel.abs().square().mean((0, 1)).cpu().numpy()
             yield chunk
 
@@ -241,32 +217,55 @@ class Transfer:
         assert gathered is not None
         return gathered[..., :-1]
 
-    @property
-    def _width(self) -> int:
-        return min(self.route.band.tones, self.symbols.shape[1])
-
-    def _send(self, burst: Burst) -> Transmission:
-        sent, ledger = self.route.phy.transmit(burst), self.route.ledger
-        seconds, energy_mj = (
-            burst.band.symbol_s * part for part in (sent.overhead_symbols, sent.overhead_energy)
-        )
-        ledger.airtime_s += seconds
-        ledger.pilot_airtime_s += seconds
-        ledger.energy_mj += energy_mj
-        ledger.pilot_energy_mj += energy_mj
-        for name, value in sent.metrics.items():
-            ledger.metrics[name] = max(value, ledger.metrics.get(name, value))
-        if burst.direction == "downlink" and not burst.size:  # the clients report their estimates
-            ledger.side_channel_bytes += 8 * burst.band.subbands * len(self.clients) * self.antennas
-        if faults := {name: why for name, why in sent.faults.items() if name not in self.route.absent}:
-            raise Missed(faults)
-        return sent
-
     def blame(self, members: np.ndarray, why: str) -> None:
         """Raise Missed for the clients marked in `members`, if there are any."""
         if members.any():
             raise Missed({client_name(client): why for client in self.clients[members]})
 
+    @property
+    def _uplink(self) -> bool:
+        return self.context.direction == "uplink"
 
-def _mean_square(symbols: Tensor) -> np.ndarray:
-    return np.array([float(torch.view_as_real(row).square().sum()) for row in symbols]) / symbols.shape[1]
+    @property
+    def _width(self) -> int:
+        return min(self.context.band.tones, self.size)
+
+    @property
+    def _source(self) -> Source:
+        assert self.source is not None
+        return self.source
+
+    @property
+    def _phy(self) -> Phy:
+        if not isinstance(self.context.phy, Phy):
+            raise InputError("a recording can be received again, but nothing new can be sent")
+        return self.context.phy
+
+    def _factors(self, precoder: np.ndarray | Tensor | float) -> Tensor:
+        size, factors = self.context.phy.size, torch.atleast_2d(self.tensor(precoder))
+        shape = (self.context.band.subbands, len(self.clients) if self._uplink else size.aps * size.antennas)
+        if factors.ndim > 2 or any(
+            got not in (1, due) for got, due in zip(factors.shape, shape, strict=True)
+        ):
+            raise InputError(
+                f"the {self.context.direction} scheme's precoder has shape {list(factors.shape)}, "
+                f"but should be one number, [{shape[1]}] or {list(shape)}"
+            )
+        return factors.expand(-1, shape[1])
+
+    def _order(self) -> Burst:
+        return Burst(self.context.direction, self.clients, self.context.band, self.pilots)
+
+    def _charge(self, overhead: Overhead) -> None:
+        self.context.charge(overhead.symbols, self.context.band.symbol_s * overhead.energy, pilots=True)
+
+    def _send(self, order: Burst, symbols: Tensor | None) -> Transmission:
+        sent, costs = self._phy.transmit(order, symbols), self.context.costs
+        self._charge(sent.overhead)
+        for name, value in sent.metrics.items():
+            costs.measure(name, value)
+        if not self._uplink and not order.size:  # the clients report their estimates
+            costs.side_channel_bytes += 8 * order.band.subbands * len(self.clients) * self.antennas
+        if faults := {name: why for name, why in sent.faults.items() if name not in self.context.absent}:
+            raise Missed(faults)
+        return sent

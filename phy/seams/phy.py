@@ -71,22 +71,18 @@ class BeamTarget:
 
 @dataclass(frozen=True)
 class Burst:
-    """Data with its pilots. Without `symbols` it is a sounding, for the data that follows."""
+    """The order for data with its pilots. Without data it is a sounding, for the data that follows."""
 
     direction: Direction
     clients: np.ndarray
     """Those who send on the uplink, or listen on the downlink."""
     band: Band
     pilots: Pilots
-    symbols: Tensor | None = None
-    """[clients, n] on the uplink, [1, n] on the downlink."""
+    size: int = 0
+    """n, the data's complex symbols."""
     precoder: Tensor | None = None
     """[subbands or 1, inputs]"""
-    aim: BeamTarget | None = None
-
-    @property
-    def size(self) -> int:
-        return 0 if self.symbols is None else self.symbols.shape[1]
+    target: BeamTarget | None = None
 
     def precoder_at(self, subband: Tensor) -> Tensor:
         """[blocks] -> [blocks or 1, 1, inputs], ready to multiply a channel."""
@@ -94,9 +90,9 @@ class Burst:
         return self.precoder[:, None] if len(self.precoder) == 1 else self.precoder[subband, None]
 
     def aimed(self) -> BeamTarget:
-        if self.aim is None:
+        if self.target is None:
             raise InputError("this receiver needs a burst that was precoded for a beam, and this one was not")
-        return self.aim
+        return self.target
 
     def pilot_beam(self, aps: int) -> Tensor:
         """The downlink's precoder, scaled so that its most loaded AP sends at the pilots' power."""
@@ -106,12 +102,25 @@ class Burst:
 
 
 @dataclass(frozen=True)
+class Overhead:
+    """All of a burst that is not data."""
+
+    symbols: float
+    """Its airtime, in OFDM symbols."""
+    energy: float
+    """In mW x OFDM symbols."""
+
+    def __add__(self, other: "Overhead") -> "Overhead":
+        return Overhead(self.symbols + other.symbols, self.energy + other.energy)
+
+    def __mul__(self, times: float) -> "Overhead":
+        return Overhead(self.symbols * times, self.energy * times)
+
+
+@dataclass(frozen=True)
 class Transmission:
     burst: Burst
-    overhead_symbols: float
-    """Airtime of all that is not data, in OFDM symbols."""
-    overhead_energy: float
-    """Its energy, in mW x OFDM symbols."""
+    overhead: Overhead
     trace: Any
     """The backend's own record, for `receive`."""
     faults: dict[str, str] = field(default_factory=dict)
@@ -135,6 +144,8 @@ class Chunk:
     """[blocks]"""
     where: Tensor
     """[blocks, elements]: each element's place in the payload; n for one that carries nothing."""
+    share: Tensor
+    """[blocks]: weights for a mean over the burst. Where blocks repeat one estimate, a few stand for all."""
 
 
 @dataclass(frozen=True)
@@ -147,10 +158,18 @@ class Combiner:
     """F: [aps, antennas, antennas]"""
 
 
-class Phy(Protocol):
+class Receiver(Protocol):
+    """The half of a Phy that also works on a recording."""
+
     @property
     def size(self) -> Size: ...
 
+    def receive(self, sent: Transmission) -> Iterator[Chunk]:
+        """A sounding gives one block a sub-band, in order, with no elements."""
+
+
+@runtime_checkable
+class Phy(Receiver, Protocol):
     def band(self, direction: Direction, payload: int) -> Band:
         """The resources for a payload of so many complex symbols."""
 
@@ -159,10 +178,11 @@ class Phy(Protocol):
     def recover(self) -> None:
         """Called between a spoiled attempt and the next."""
 
-    def transmit(self, burst: Burst) -> Transmission: ...
+    def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
+        """symbols: [clients, n] on the uplink, [1, n] on the downlink. Each call has noise of its own."""
 
-    def receive(self, sent: Transmission) -> Iterator[Chunk]:
-        """A sounding gives one block a sub-band, in order, with no elements."""
+    def overhead(self, burst: Burst) -> Overhead:
+        """What data of this size would cost in pilots, without sending it."""
 
     def describe(self) -> dict[str, Any]: ...
 

@@ -55,7 +55,9 @@ class Medium:
         self, scene: Scene, impairments: Impairments, clock: Clock, model: ChannelModel | None = None
     ) -> None:
         self.scene, self._impairments = scene, impairments
-        self.propagation = Propagation(scene, model, timing_span(impairments, clock, scene.ofdm))
+        self.propagation = Propagation(
+            scene, model, timing_span(impairments, clock, scene.ofdm), impairments.noise_dbm
+        )
         self._latency = impairments.latency_samples if impairments.enabled else 0
         self._width = filters.half_width(scene.ofdm)
         self._pulse = filters.pulse(self._width)

@@ -33,7 +33,7 @@ def initial_weights():
 
 
 class MeanLink:
-    """The exact weighted mean, plus `offset`."""
+    """The exact weighted mean, with `offset` added to the statistics."""
 
     def __init__(self, offset=0.0, reach=(True,) * 4):
         self.offset, self.reach = offset, np.array(reach)
@@ -42,15 +42,16 @@ class MeanLink:
         self.invited = weights
 
     def broadcast(self, model):
-        return model.expand(4, -1)
+        return model.repeat(4, 1)
 
     def reached(self):
         return self.reach
 
-    def aggregate(self, updates, weights=None):
+    def aggregate(self, updates, weights, beside):
         self.updates, self.weights = updates, weights
-        mean = torch.tensor(weights / weights.sum()).float() @ updates
-        return SimpleNamespace(estimate=mean + self.offset, metrics={})
+        shares = torch.tensor(weights / weights.sum()).float()
+        others = {name: shares @ rows + self.offset for name, rows in beside.items()}
+        return SimpleNamespace(estimate=shares @ updates, beside=others, metrics={})
 
 
 def federation(model, scheduler=None, samples=SAMPLES, **settings):
@@ -125,7 +126,7 @@ def test_rounds_equal_federated_averaging_written_the_usual_way():
 
 def test_noise_makes_no_variance_negative():
     model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
-    record = federation(model).play(1, MeanLink(offset=-5))
+    record = federation(model).play(1, MeanLink(offset=-1e3))
     assert model[1].running_var.tolist() == [1, 1, 1] and model[1].running_mean.max() < -4
     assert model[1].num_batches_tracked == 5 and np.isfinite(record["test_loss"])
 

@@ -11,13 +11,13 @@ import psutil
 import pytest
 
 from otafl_hw import InputError, LinkError, load_config, measure_link, open_link, run
+from otafl_hw.aggregation import Link
 from otafl_hw.backends import modem_over, open_ready_lab
 from otafl_hw.conformance import check_link
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.wire import Reply
-from otafl_hw.links import make_scheme
 from otafl_hw.measure import run_trials, summarise
-from phy.link.rounds import Link, LinkSettings
+from otafl_hw.parts import link_parts, link_settings
 from phy.units import to_db
 from tests.hardware.labs import RATE, burst, fit, flat, node_processes, send, small, until
 
@@ -144,8 +144,7 @@ def bench():
 
 def link_over(lab, scheme, config=BENCH):
     config = load_config(config, {"uplink.scheme": scheme})
-    settings = LinkSettings(config.seed, config.uplink, config.downlink, config.beams, config.faults)
-    return Link(modem_over(lab, config), make_scheme("uplink", scheme, {}), settings, {})
+    return Link(modem_over(lab, config), link_parts(config), link_settings(config))
 
 
 @pytest.mark.parametrize("scheme", ["mrc", "mmse", "aligned"])

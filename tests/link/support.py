@@ -29,3 +29,34 @@ def updates(clients, size=2000, seed=0):
 def mean_and_error(samples):
     samples = np.asarray(samples)
     return samples.mean(0), samples.std(0, ddof=1) / np.sqrt(len(samples))
+
+
+class Half(ota.Codec):
+    """Sends half, and remembers the rest."""
+
+    calls = ()
+
+    def encode(self, update, client):
+        self.calls = [*self.calls, (client.round, client.index)]
+        update += client.state.get("residual", 0)
+        client.state["residual"] = update / 2
+        return update / 2
+
+    def decode(self, mean, server):
+        self.server = server
+        server.log(kept=0.5)
+        return mean
+
+
+class Flaky(ota.schemes.Ideal):
+    """Exact, but the attempts in `spoiled` fail, and those in `lost` lose a client."""
+
+    def __init__(self, spoiled=(), lost=()):
+        self.spoiled, self.lost = spoiled, dict(lost)
+
+    def send(self, transfer):
+        attempt = self.state["attempts"] = self.state.get("attempts", -1) + 1
+        if attempt in self.spoiled:
+            raise ota.schemes.Spoiled("on purpose")
+        transfer.blame(transfer.clients == self.lost.get(attempt), "no usable channel")
+        return super().send(transfer)

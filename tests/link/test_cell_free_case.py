@@ -94,7 +94,9 @@ def test_monte_carlo_through_the_link(receiver, shortcuts, tmp_path):
     errors = abs(result.estimate.double().numpy().view(complex).reshape(repeats, -1) - X.mean(0)) ** 2
     mse, error = mean_and_error(errors.mean(1))
     assert mse == pytest.approx(expected["mse"], abs=4 * error)
-    assert result.predicted_error / errors.size == pytest.approx(expected["mse"], rel=1e-4)
+    # Only a biased receiver's error depends on the symbols' correlation, which it can only estimate.
+    exact = 1e-2 if receiver == "mmse" else 1e-4
+    assert result.predicted_error / errors.size == pytest.approx(expected["mse"], rel=exact)
     assert_allclose(result.weights, expected["mean_gain"], rtol=1e-5)
     gains, gain_errors = mean_and_error(np.array(probes).T)
     assert (abs(gains - expected["mean_gain"]) < 4 * gain_errors).all()

@@ -3,13 +3,14 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import otafl_hw as ota
 from otafl_hw.conformance import check_link
 from phy.schemes import SCHEMES
 from phy.schemes.mmse import Mmse
-from tests.link.support import bench, small, updates
+from tests.link.support import Half, bench, small, updates
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BACKENDS = {
@@ -69,7 +70,58 @@ class Boasts(Mmse):
         return ota.Outcome(outcome.estimate, outcome.gains, outcome.mse / 10)
 
 
-@pytest.mark.parametrize(("scheme", "name"), [(Shrinks(), "weight reported"), (Boasts(), "as predicted")])
+class Peeks(Mmse):
+    def combine(self, transfer, sent):
+        outcome = super().combine(transfer, sent)
+        truth = transfer.tensor(transfer.weights) @ transfer.symbols
+        return ota.Outcome((outcome.estimate + truth) / 2, outcome.gains)
+
+
+class Mixes(Mmse):
+    def encode(self, updates):
+        return updates + 0.01 * updates.mean(0)
+
+
+class Halves(ota.Scheme):
+    def send(self, transfer):
+        half = transfer.among(np.arange(len(transfer.clients))[::2])
+        return ota.Outcome(Mmse().send(half).estimate)
+
+
+WRONG = {
+    "weight reported": Shrinks(),
+    "as predicted": Boasts(),
+    "no true symbols": Peeks(),
+    "groups of one": Mixes(),
+    "no client out": Halves(),
+}
+
+
+@pytest.mark.parametrize(("name", "scheme"), WRONG.items())
 def test_the_suite_catches_a_wrong_scheme(scheme, name):
     [failure] = failures(ota.check_conformance(small({"uplink.power_dbm": -10}), scheme=scheme))
     assert name in failure.name
+
+
+def test_the_suite_goes_on_until_a_wrong_gain_would_show():
+    class Quiet(ota.schemes.Mrc):
+        def send(self, transfer):
+            transfer.weights = transfer.weights * np.where(transfer.clients % 2, 0.6, 1)
+            return ota.Outcome(super().send(transfer).estimate)
+
+    assert [each.name for each in failures(ota.check_conformance("demo", scheme=Quiet()))] == [
+        "each client has the weight reported"
+    ]
+
+
+def test_a_codec_that_keeps_its_memory_for_all_clients_is_caught():
+    class Shared(ota.Codec):
+        residual = 0
+
+        def encode(self, update, client):
+            self.residual = (update + self.residual) / 2
+            return self.residual
+
+    assert failures(ota.check_conformance(small(), codecs=[Half()])) == []
+    [failure] = failures(ota.check_conformance(small(), codecs=[Shared()]))
+    assert "groups of one" in failure.name

@@ -104,7 +104,7 @@ def test_a_client_without_a_channel_is_named_and_left_out(scheme, downlink, tmp_
         result = link.aggregate(updates(3))
     assert result.status == ["sent", "absent: no usable channel", "sent"]
     assert "ue1" in result.metrics["notes"][0]
-    assert copies.isfinite().all() and result.metrics["uplink_nmse_db"] < 0
+    assert copies.isfinite().all() and result.metrics["senders_nmse_db"] < 0
     assert_close(result.target, updates(3)[[0, 2]].mean(0))
     with (
         ota.open_link(ota.load_config("demo", settings | {"faults.min_clients": 3})) as link,

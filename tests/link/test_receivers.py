@@ -20,6 +20,12 @@ def measure(config, trials=30, size=2000, weights=None):
     return summarise(kept), [trial.result for trial in kept]
 
 
+def assert_gains(figures, expected):
+    gains, errors = (np.array(figures[key], float) for key in ("client_gains", "client_gain_errors"))
+    assert (np.isnan(gains) == (UNEQUAL == 0)).all()
+    assert (abs(gains - expected) < 4 * errors)[UNEQUAL > 0].all()
+
+
 def assert_error_as_predicted(results):
     excess, error = mean_and_error(
         [float(energy(r.estimate - r.target)) - r.predicted_error for r in results]
@@ -45,17 +51,15 @@ def test_mrc_is_unbiased_with_shared_pilots_unequal_shards_and_an_absentee(setti
     figures, results = measure(small(SHARED, settings), weights=UNEQUAL)
     assert not any("pilot" in note for note in figures["notes"])
     assert_allclose(results[0].weights, UNEQUAL / UNEQUAL.sum(), rtol=1e-6)
-    assert (
-        abs(np.array(figures["client_gains"]) - (UNEQUAL > 0)) < 4 * np.array(figures["client_gain_errors"])
-    ).all()
+    assert_gains(figures, 1)
     assert_error_as_predicted(results)
 
 
 def test_the_papers_receiver_shows_its_bias_in_closed_form_and_as_measured():
     figures, results = measure(small(SHARED, EVERY_SYMBOL, {"uplink.scheme": "paper-mrc"}), weights=UNEQUAL)
-    predicted, errors = np.array(figures["predicted_client_gains"]), np.array(figures["client_gain_errors"])
+    predicted = np.array(figures["predicted_client_gains"], float)
     assert abs(predicted - 1)[UNEQUAL > 0].max() > 0.5
-    assert (abs(figures["client_gains"] - predicted) < 4 * errors).all()
+    assert_gains(figures, predicted)
     assert_error_as_predicted(results)
 
 
@@ -72,9 +76,7 @@ def test_the_papers_receiver_shows_its_bias_in_closed_form_and_as_measured():
 )
 def test_the_other_receivers_keep_the_weights_and_predict_their_error(settings):
     figures, results = measure(small(settings), weights=UNEQUAL)
-    assert (
-        abs(np.array(figures["client_gains"]) - (UNEQUAL > 0)) < 4 * np.array(figures["client_gain_errors"])
-    ).all()
+    assert_gains(figures, 1)
     assert_error_as_predicted(results)
 
 

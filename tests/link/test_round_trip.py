@@ -76,20 +76,26 @@ def test_copies_from_distributed_aps_are_unbiased_and_as_noisy_as_predicted(csi)
 def test_no_ap_exceeds_its_power():
     with ota.open_link(small({"downlink.scheme": "multicast", "downlink.power_dbm": 20})) as link:
         bursts, transmit = [], link.phy.transmit
-        link.phy.transmit = lambda burst: bursts.append(burst) or transmit(burst)
+        link.phy.transmit = lambda *sent: bursts.append(sent) or transmit(*sent)
         link.broadcast(updates(1, 2 * 52 * 10)[0])
-    grid = bursts[-1].symbols.view(10, 52, 1) * bursts[-1].precoder.repeat_interleave(4, 0)
+    burst, symbols = bursts[-1]
+    grid = symbols.view(10, 52, 1) * burst.precoder.repeat_interleave(4, 0)
     assert float(grid.abs().square().sum(1).mean(0).view(8, 2).sum(1).max()) == pytest.approx(100, rel=1e-4)
 
 
 def test_downlink_differences_build_on_the_last_copy_and_survive_a_checkpoint():
     config = small({"downlink.scheme": "multicast", "downlink.full_model_every": 3})
     models = [updates(1, SIZE)[0] + 1e-3 * updates(1, SIZE, seed)[0] for seed in range(1, 5)]
+
+    def error(link, index):
+        link.start_round(index + 1)
+        return link.broadcast(models[index]) - models[index]
+
     with ota.open_link(config) as link, ota.open_link(config) as resumed:
-        errors = [link.broadcast(model) - model for model in models[:2]]
+        errors = [error(link, index) for index in (0, 1)]
         resumed.load_state_dict(link.state_dict())
         assert min(resumed.state_dict()["mse"]) > 0.5 * float(energy(errors[0]).min()) / (SIZE / 2)
-        errors += [link.broadcast(model) - model for model in models[2:]]
-        assert torch.equal(resumed.broadcast(models[2]) - models[2], errors[2])
+        errors += [error(link, index) for index in (2, 3)]
+        assert torch.equal(error(resumed, 2), errors[2])
     assert (errors[2] - errors[0]).norm() < 0.01 * errors[0].norm()
     assert (errors[3] - errors[2]).norm() > errors[0].norm() / 2

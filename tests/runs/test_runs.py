@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import otafl_hw as ota
+from otafl_hw.aggregation import Link
 from otafl_hw.cli import app as cli
 from otafl_hw.config.load import dump_config
 from otafl_hw.storage import folders as files
 from otafl_hw.tasks import payload_size
-from phy.link.rounds import Link
 from phy.units import EXACT_DB
 from tests.runs.parts import blobs, network, tiny
 
@@ -221,7 +221,7 @@ def test_a_damaged_run_is_named_and_left_as_it_is(name, content):
 
 def test_payload_size_reads_no_data():
     assert payload_size(ota.load_config("paper-cell-free", {"data.dir": "nowhere"})) == 454_922
-    assert payload_size(tiny()) == 35 + 14 + 14 + 24
+    assert payload_size(tiny()) == 35 + 14 + 24
 
 
 def test_the_example_trains_its_own_model(capsys):

@@ -73,7 +73,7 @@ def test_by_default_a_missing_client_is_waited_for_a_bounded_time(times, partici
         metrics = link.aggregate(updates(4, SIZE)).metrics
     assert (metrics["participants"], metrics["attempts"]) == (participants, attempts)
     assert metrics["notes"][0].startswith("sent again for ue2")
-    assert metrics["uplink_nmse_db"] < -27
+    assert metrics["senders_nmse_db"] < -27
 
 
 @pytest.mark.parametrize("start", [700, 1300, 1700, 4000])
@@ -128,3 +128,46 @@ def test_the_link_goes_on_without_a_dead_ap(scheme, clock):
     assert "went on without ap0: no answer" in metrics["notes"]
     assert metrics["participants"] == [0, 1, 2, 3]
     assert max(metrics["uplink_nmse_db"], metrics["downlink_nmse_db"]) < -10
+
+
+SHORT = {"backend": "sionna", "ofdm.burst_symbols": 4, "uplink.scheme": "mmse"}
+
+
+def spoil(link, chosen, change):
+    """Change the frames whose numbers are in `chosen`. Returns the clients of each frame."""
+    carry, frames = link.phy.channel.carry, []
+
+    def spoiled(direction, clients, grid, coherent):
+        frames.append(len(clients))
+        return carry(direction, clients, change(grid) if len(frames) in chosen else grid, coherent)
+
+    link.phy.channel.carry = spoiled
+    return frames
+
+
+def test_only_a_spoiled_burst_is_sent_again():
+    """One in a hundred, of 423."""
+
+    def flip(grid):
+        grid[:, -3:-1] *= -1
+        return grid
+
+    with ota.open_link(bench(SHORT)) as link:
+        frames = spoil(link, range(50, 500, 100), flip)
+        metrics = link.aggregate(updates(4, 2 * 423 * (4 * 52 - 64))).metrics
+    assert 423 + 4 <= len(frames) == 422 + metrics["attempts"] <= 1.03 * 423
+    assert metrics["uplink_nmse_db"] < -15
+
+
+def test_all_bursts_start_over_when_a_client_is_lost():
+    def silence(grid):
+        grid[1] = 0
+        return grid
+
+    sent = updates(4, 2 * 5 * (4 * 52 - 64))
+    with ota.open_link(bench(SHORT, {"faults.on_missing": "proceed"})) as link:
+        frames = spoil(link, [4], silence)
+        result = link.aggregate(sent)
+    assert frames == [4] * 4 + [3] * 5
+    fitted = np.linalg.lstsq(sent.T, result.estimate)[0]
+    assert fitted == pytest.approx([1 / 3, 0, 1 / 3, 1 / 3], abs=0.01)

@@ -7,7 +7,7 @@ import sigmf
 import torch
 
 import otafl_hw as ota
-from tests.link.support import bench, updates
+from tests.link.support import Half, bench, updates
 from tests.waveform.test_faults import stop, tamper
 
 
@@ -133,3 +133,12 @@ def test_recording_again_loses_nothing(recording):
     record(recording, {"uplink.scheme": "mrc"}, rounds=1)
     assert len(list(recording.glob("superseded-round-000001-*"))) == 1
     assert ota.measure_link(replaying(recording))["trials"] == 2
+
+
+def test_each_sum_of_a_round_is_replayed_with_what_the_codecs_sent(tmp_path):
+    with ota.open_link(bench(), record_dir=tmp_path, codecs=[Half()]) as link:
+        sent = [updates(4, size) for size in (500, 300)]
+        results = [link.aggregate(rows, last=False, beside={"other": rows[:, :9]}) for rows in sent]
+    for rows, result, again in zip(sent, results, ota.replay(replaying(tmp_path)), strict=True):
+        assert again.round == 1 and torch.equal(again.updates, rows / 2)
+        torch.testing.assert_close(again.estimate, result.estimate)

@@ -1,0 +1,1 @@
+"""Codecs change what is sent: a client's half beside the server's half."""

@@ -1,0 +1,80 @@
+"""What a codec is, and what each of its halves can see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+
+import numpy as np
+from torch import Tensor
+
+from fl.errors import TaskError
+from fl.state import State
+
+
+@dataclass
+class Client:
+    index: int
+    round: int
+    stage: int
+    """0 in `encode`, and from 1 in `answer`."""
+    size: float
+    """Its number of samples; on a link alone, its weight as given."""
+    state: State
+    """Its own, for this codec. Changes are kept only if its signal was in the accepted sum."""
+    rng: np.random.Generator
+    """Its own."""
+    shared_rng: np.random.Generator
+    """The same at all clients and, for this stage's mean, at the server."""
+    shapes: Sequence[tuple[int, ...]]
+    """Of the model's trainable tensors, in the update's order."""
+
+
+@dataclass
+class Server:
+    round: int
+    stage: int
+    state: State
+    shared_rng: np.random.Generator
+    shapes: Sequence[tuple[int, ...]]
+    senders: np.ndarray
+    """The indices of the clients that are in the sum."""
+    weights: np.ndarray
+    """[clients]: their intended weights, and 0 for all others."""
+    gains: np.ndarray | None
+    """[clients]: their actual weights, if the receiver knows them."""
+    noise_variance: float | None
+    """The link's predicted error in each entry of the mean, in the units of what this codec encoded. None if it
+    predicts none, or if a later codec changed the mean and did not set this to the new figure."""
+    logged: dict[str, float] = field(repr=False, default_factory=dict)
+
+    def log(self, **values: float | Tensor) -> None:
+        """Each number becomes a metric of the round."""
+        for name, value in values.items():
+            number = (
+                value.item()
+                if isinstance(value, Tensor | np.ndarray | np.generic) and not value.ndim
+                else value
+            )
+            if not isinstance(number, Real):
+                raise TaskError(f"log: {name} should be one number, not {value!r:.60}")
+            self.logged[name] = number
+
+
+class Codec:
+    """Override `encode` and `decode`. For more than one sum a round, also `reply` and `answer`."""
+
+    def encode(self, update: Tensor, client: Client) -> Tensor:
+        """[d] -> [n], with the same n at all clients. Once a round, on a copy, for each client that is to send."""
+        return update
+
+    def reply(self, mean: Tensor, server: Server) -> Tensor | None:
+        """After each sum: [m] to broadcast, for the clients to `answer`; or None, to `decode` this mean."""
+        return None
+
+    def answer(self, reply: Tensor, client: Client) -> Tensor | None:
+        """From this client's copy of the reply to its part of the next sum; or None at all clients, to end."""
+        return None
+
+    def decode(self, mean: Tensor, server: Server) -> Tensor:
+        """The last sum's weighted mean [n] -> [d]."""
+        return mean

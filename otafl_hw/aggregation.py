@@ -1,0 +1,182 @@
+"""The link that users get: rounds on the air, with the codecs around each sum."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl import state
+from fl.codecs.clients import Encoders, Terms
+from fl.codecs.server import Coding, Decoded
+from otafl_hw.parts import Parts, as_input_errors
+from phy.errors import InputError
+from phy.link.air_link import AirLink, Observer
+from phy.link.arguments import as_values, as_weights
+from phy.link.metrics import Aggregate, Sum, Truth
+from phy.link.round import LinkSettings
+from phy.seams.phy import Phy
+from phy.streams import stream
+
+SAMPLED_VALUES = 500
+_STATE = "state/"
+
+
+class Link(AirLink):
+    def __init__(
+        self,
+        phy: Phy,
+        parts: Parts,
+        settings: LinkSettings,
+        facts: dict[str, Any] | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        if parts.codecs and not settings.uplink.payload:  # what a codec gives need not fit a model
+            settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
+        super().__init__(phy, parts.scheme, parts.downlink, settings, observer)
+        self.parts, self.codecs = parts, parts.codecs
+        self.shapes: Sequence[tuple[int, ...]] | None = None
+        """Of the model's tensors, for the codecs. By default an update is one vector."""
+        self._coding = Coding(self.codecs, [Encoders(self.groups[0], self.codecs)])
+        self._facts = facts or {}
+        self._sample: dict[str, list[float]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.phy.close()
+
+    def describe(self) -> dict[str, Any]:
+        return self._facts | self.phy.describe()
+
+    def diagnostics(self) -> dict[str, Any]:
+        """On a sample-level backend: spectra, channels, radios, and some values sent and received."""
+        signals = self.phy.diagnostics()
+        return signals and signals | self._sample
+
+    def separate(self) -> None:
+        super().separate()
+        self._coding = Coding(self.codecs, [Encoders(each, deepcopy(self.codecs)) for each in self.groups])
+
+    def aggregate(
+        self,
+        updates: Any,
+        weights: Any = None,
+        *,
+        last: bool = True,
+        beside: Mapping[str, Any] | None = None,
+        trained: np.ndarray | None = None,
+    ) -> Aggregate:
+        """The weighted mean of updates [clients, d], each a trained model less that client's copy.
+
+        last: end the round. beside: further [clients, n] by name, which skip the codecs. Each is a sum of its own,
+        over the same clients. trained: [clients] bool, whose rows are real; by default those that were `reached`.
+        """
+        count, device = self.phy.size.clients, self.settings.device
+        rows = as_values(updates, "updates", count, device)
+        others = {name: as_values(values, name, count, device) for name, values in (beside or {}).items()}
+        given = None if weights is None else as_weights(weights, count)
+        now = self.now
+        sizes, known = (
+            now.weights if given is None else given,
+            now.reached.copy() if trained is None else trained,
+        )
+        slot, serial = now.count("aggregation")
+        streams = partial(stream, self.settings.seed, "codec", now.index, serial)
+        terms = Terms(now.index, slot, sizes, self.shapes or [rows.shape[1:]], streams)
+        try:
+            with as_input_errors():
+                plain = {
+                    name: partial(self.sum, self.load(values, (sizes > 0) & known, known, name), sizes)
+                    for name, values in others.items()
+                }
+                decoded, sums = self._together(self._coding.begin(self, terms, rows, sizes, known), plain)
+                result = self._result(decoded, sums, Truth(rows, known), updates)
+                self._coding.settle(decoded)
+            return result
+        finally:
+            if last:
+                self.end_round()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        with as_input_errors():
+            states = self._coding.states() | {
+                (name, ""): part.state for name, part in self._stateful().items()
+            }
+            return super().state_dict() | {_STATE + name: value for name, value in state.pack(states).items()}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        ours = {
+            name.removeprefix(_STATE): value for name, value in tensors.items() if name.startswith(_STATE)
+        }
+        super().load_state_dict(
+            {name: value for name, value in tensors.items() if not name.startswith(_STATE)}
+        )
+        states = state.unpack(ours)
+        self._coding.restore(states)
+        for name, part in self._stateful().items():
+            part.state.clear()
+            part.state.update(states.get((name, ""), {}))
+
+    def _stateful(self) -> dict[str, Any]:
+        """The parts that have a `state` of their own. A codec's are those of its clients and its server."""
+        return {role: part for role, part in self.parts.by_role().items() if hasattr(part, "state")}
+
+    def _together(
+        self, stages: Callable[[], Decoded], plain: Mapping[str, Callable[[], tuple[Sum, Any]]]
+    ) -> tuple[Decoded, dict[str, tuple[Sum, Any]]]:
+        """All sums over the same clients: one that holds a client who has since been lost is done again."""
+
+        def stale(summed: Sum) -> bool:
+            return bool(summed.due[~self.able()].any())
+
+        sums: dict[str, tuple[Sum, Any]] = {}
+        decoded = None
+        while True:
+            if name := next((name for name in plain if name not in sums or stale(sums[name][0])), None):
+                sums[name] = plain[name]()
+            elif decoded is None or stale(decoded.sums[0][0]):
+                decoded = stages()
+            else:
+                return decoded, sums
+
+    def _result(
+        self, decoded: Decoded, sums: dict[str, tuple[Sum, Any]], truth: Truth, like: Any
+    ) -> Aggregate:
+        (first, errors), estimate, heard = decoded.sums[0], decoded.estimate, decoded.heard
+        for key in errors:  # of several stages, the worst
+            levels = [each[key] for _, each in decoded.sums]
+            errors[key] = None if None in levels else max(levels)
+        update_db = truth.nmse_db(estimate, first.intended) if self.codecs else errors["uplink_nmse_db"]
+        status = [
+            self.now.status(client, weight, heard[client]) for client, weight in enumerate(first.intended)
+        ]
+        metrics = errors | {
+            "update_nmse_db": update_db,
+            **first.figures,
+            "client_status": status,
+            **self.bill(),
+        }
+        metrics |= {f"{name}_nmse_db": each["senders_nmse_db"] for name, (_, each) in sums.items()}
+        if taken := sorted(metrics.keys() & decoded.logged.keys()):
+            raise InputError(f"log: {taken[0]} is one of the link's own metrics; choose another name")
+        target, step = truth.mean(first.intended * heard), max(1, len(estimate) // SAMPLED_VALUES)
+        self._sample = {"sent": target[::step].tolist(), "received": estimate[::step].tolist()}
+        device = like.device if isinstance(like, Tensor) else torch.device(self.settings.device)
+        return Aggregate(
+            estimate.to(device),
+            target.to(device),
+            first.gains,
+            status,
+            None if self.codecs else first.predicted_error,
+            metrics | decoded.logged,
+            {name: summed.estimate.to(device) for name, (summed, _) in sums.items()},
+        )

@@ -1,0 +1,89 @@
+"""The parts of a link that a config names, or that the caller hands over."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import create_model
+
+from fl.codecs.base import Codec
+from fl.errors import TaskError
+from otafl_hw import plugins
+from otafl_hw.config.schema import Config
+from otafl_hw.storage.reading import validate
+from phy.errors import InputError
+from phy.link.round import LinkSettings
+from phy.schemes import DOWNLINKS, SCHEMES
+from phy.schemes.base import Scheme
+from phy.schemes.downlink import Downlink
+from phy.settings import Section
+
+Part = TypeVar("Part")
+_BUILT_IN: dict[type, Mapping[str, str]] = {Scheme: SCHEMES, Downlink: DOWNLINKS, Codec: {}}
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except TaskError as error:
+        raise InputError(str(error)) from error
+
+
+@dataclass(frozen=True)
+class Parts:
+    scheme: Scheme
+    downlink: Downlink
+    codecs: Sequence[Codec]
+    channel: Any
+    """A user's channel model, or None."""
+
+    def by_role(self) -> dict[str, Any]:
+        codecs = {f"codec {place}": codec for place, codec in enumerate(self.codecs)}
+        channel = {} if self.channel is None else {"channel": self.channel}
+        return {"scheme": self.scheme, "downlink": self.downlink} | codecs | channel
+
+
+def link_parts(
+    config: Config, scheme: Any = None, downlink: Any = None, codecs: Any = None, channel: Any = None
+) -> Parts:
+    up, down = config.uplink, config.downlink
+    if not isinstance(codecs, list | tuple | None):
+        raise InputError(f"codecs: should be a list of ota.Codec objects, not {codecs!r:.80}")
+    named = (
+        [(each.name, each.options) for each in up.codecs]
+        if codecs is None
+        else [(each, {}) for each in codecs]
+    )
+    if channel is None and ":" in config.channel.model:
+        factory = plugins.find("channel.model", config.channel.model)
+        channel = plugins.build("channel.options", factory, config.channel.options)
+    return Parts(
+        make_part(Scheme, "uplink.scheme", up.scheme if scheme is None else scheme, up.options),
+        make_part(Downlink, "downlink.scheme", down.scheme if downlink is None else downlink, down.options),
+        [make_part(Codec, f"uplink.codecs.{place}.name", *each) for place, each in enumerate(named)],
+        channel,
+    )
+
+
+def link_settings(config: Config) -> LinkSettings:
+    return LinkSettings(
+        config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device
+    )
+
+
+def make_part(kind: type[Part], key: str, given: Any, options: Mapping[str, Any]) -> Part:
+    """given: an object, or the name that stands under `key` in the config, with `options` beside it."""
+    built_in, options_key = _BUILT_IN[kind], f"{key.rpartition('.')[0]}.options"
+    if isinstance(given, str):
+        factory = plugins.find(key, built_in.get(given, given))
+        if given in built_in:
+            parameters = inspect.signature(factory).parameters.values()
+            fields: dict[str, Any] = {each.name: (each.annotation, each.default) for each in parameters}
+            options = dict(validate(create_model(given, __base__=Section, **fields), options, options_key))
+        given = plugins.build(options_key, factory, options) if callable(factory) else factory
+    if not isinstance(given, kind):
+        raise InputError(f"{key}: {given!r:.80} is not an instance of otafl_hw.{kind.__name__}")
+    return given

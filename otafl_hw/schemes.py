@@ -1,0 +1,32 @@
+"""`ota.schemes`: the built-in uplinks and downlinks, and what they are written with."""
+
+from phy.schemes.aligned import Aligned
+from phy.schemes.base import Outcome, Scheme
+from phy.schemes.baselines import Digital, Ideal, TruncatedInversion
+from phy.schemes.context import Spoiled
+from phy.schemes.downlink import Downlink, IdealDownlink, Multicast
+from phy.schemes.mmse import LocalMmse, Mmse
+from phy.schemes.mrc import Mrc, PaperMrc
+from phy.schemes.transfer import Transfer
+from phy.seams.phy import BeamTarget, Chunk, Transmission
+
+__all__ = [
+    "Aligned",
+    "BeamTarget",
+    "Chunk",
+    "Digital",
+    "Downlink",
+    "Ideal",
+    "IdealDownlink",
+    "LocalMmse",
+    "Mmse",
+    "Mrc",
+    "Multicast",
+    "Outcome",
+    "PaperMrc",
+    "Scheme",
+    "Spoiled",
+    "Transfer",
+    "Transmission",
+    "TruncatedInversion",
+]

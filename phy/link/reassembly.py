@@ -1,0 +1,134 @@
+"""The receiving side of a payload: each piece is checked as it arrives, and only its values are kept."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy.errors import InputError, LinkError
+from phy.link.segmentation import Piece, Segmentation
+from phy.schemes.base import Outcome
+from phy.schemes.context import Spoiled
+from phy.schemes.likeness import extremes, mean_square
+from phy.schemes.transfer import Transfer
+from phy.units import from_db, ratio_db
+
+CHECK_MARGIN = 4
+"""The check values' error may be this many times the predicted one."""
+
+
+class Reassembly:
+    """A payload at its receivers: the server on the uplink, and each client on the downlink.
+
+    Errors are per complex symbol, in the payload's own units, and NaN where they are not known.
+    """
+
+    def __init__(self, order: Segmentation, receivers: int, error_floor_db: float) -> None:
+        self.order, self._floor = order, from_db(error_floor_db)
+        self._received = torch.zeros(receivers, order.size, dtype=torch.complex64, device=order.device)
+        self.mse, self.noise = np.zeros((2, receivers))
+        """[receivers]: the predicted error, and its part that is receiver noise."""
+        self.checked_mse = 0.0 if order.band.checks and order.linear else np.nan
+        """On the uplink: the error of the check values."""
+        self.gains = np.zeros(len(order.senders))
+        """On the uplink: each sender's weight in the sum."""
+        self.transmitted = np.zeros(len(order.senders), bool)
+        self.strength: np.ndarray | None = None
+
+    def accept_sum(self, piece: Piece, transfer: Transfer, outcome: Outcome) -> None:
+        """Raises Spoiled, and keeps nothing, if the check values show more error than the outcome predicts."""
+        gains, transmitted = _senders_of(transfer, outcome)
+        data, checks = piece.unwrap(_estimates(transfer, [outcome]))
+        if piece.checks:
+            known, due = piece.check_values(transfer.report.energy), transfer.weights
+            aimed = np.where(np.isnan(gains), due, gains)
+            error, miss = (mean_square(checks[0] - transfer.tensor(each) @ known) for each in (aimed, due))
+            apart, alike = extremes(due, transfer.energy)
+            if why := self._excess([error], [outcome], max(apart, min(mean_square(data) - miss, alike)))[1]:
+                raise Spoiled(why)
+            self.checked_mse += self._share(piece) * self.order.unit**2 * miss
+        self._keep(piece, [0], data, [outcome])
+        self.gains += self._share(piece) * gains
+        self.transmitted |= transmitted
+        if self.strength is None:
+            self.strength = transfer.strength
+
+    def accept_silence(self, piece: Piece, weights: np.ndarray) -> None:
+        """The reports say that the piece is zero at every sender, so nothing needs sending."""
+        self.gains += self._share(piece) * weights
+        self.transmitted[:] = True
+
+    def accept_copies(
+        self, piece: Piece, transfer: Transfer, outcomes: list[Outcome], rows: np.ndarray
+    ) -> None:
+        """rows: the listeners' places among the receivers. Raises Missed for those whose checks fail."""
+        if not isinstance(outcomes, list | tuple) or len(outcomes) != len(rows):
+            raise InputError(
+                f"the downlink's `send` must return a list of {len(rows)} outcomes, one a client"
+            )
+        data, checks = piece.unwrap(_estimates(transfer, outcomes))
+        if piece.checks:
+            errors = [mean_square(row) for row in checks - piece.check_values(transfer.report.energy)]
+            transfer.blame(*self._excess(errors, outcomes, float(transfer.energy[0])))
+        self._keep(piece, rows.tolist(), data, outcomes)
+
+    def values(self, receiver: int) -> Tensor:
+        """[length]"""
+        values = self.order.gather(self._received[receiver])
+        if not values.isfinite().all():
+            raise LinkError(
+                "what was received is not finite: the link's error is beyond the range of float32"
+            )
+        return values
+
+    def _share(self, piece: Piece) -> float:
+        return (piece.part.stop - piece.part.start) / self.order.size
+
+    def _keep(self, piece: Piece, rows: list[int], data: Tensor, outcomes: list[Outcome]) -> None:
+        self._received[rows, piece.part] = data
+        predicted = np.array([(each.mse, each.noise) for each in outcomes], dtype=float).T
+        self.mse[rows] += self._share(piece) * self.order.unit**2 * predicted[0]
+        self.noise[rows] += self._share(piece) * self.order.unit**2 * predicted[1]
+
+    def _excess(self, errors: list[float], outcomes: list[Outcome], signal: float) -> tuple[np.ndarray, str]:
+        """Which receivers' errors are too large, and if any is, why."""
+        predicted = np.array([np.inf if each.mse is None else each.mse for each in outcomes])
+        wrong = np.array(errors) > CHECK_MARGIN * predicted + self._floor * signal
+        if not wrong.any():
+            return wrong, ""
+        return wrong, (
+            f"known values arrived with {ratio_db(np.array(errors)[wrong].max(), signal):.0f} dB of error, far "
+            "more than the pilots explain: interference, clipping, or a channel that changed within the burst"
+        )
+
+
+def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:
+    for outcome in outcomes:
+        if not isinstance(outcome, Outcome):
+            raise InputError(f"the scheme returned a {type(outcome).__name__}, not an ota.Outcome")
+        if tuple(outcome.estimate.shape) != (transfer.size,):
+            raise InputError(
+                f"the scheme returned an estimate of shape {list(outcome.estimate.shape)} "
+                f"for {transfer.size} symbols"
+            )
+    return torch.stack([transfer.tensor(outcome.estimate) for outcome in outcomes])
+
+
+def _senders_of(transfer: Transfer, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
+    """Each client's gain, NaN where the scheme gives none, and whether it transmitted. Both [clients]."""
+    gains = np.full(len(transfer.clients), np.nan)
+    ordered, transmitted = np.zeros((2, len(gains)), bool)
+    for sent in transfer.history:
+        assert sent.burst.precoder is not None
+        places = np.searchsorted(transfer.clients, sent.burst.clients)
+        ordered[places] = True
+        transmitted[places] |= sent.burst.precoder.any(0).cpu().numpy()
+    if outcome.gains is not None:
+        given = torch.as_tensor(outcome.gains).numpy(force=True).real
+        if given.shape not in (gains.shape, (ordered.sum(),)):
+            raise InputError(
+                f"the scheme returned gains of shape {list(given.shape)} for {len(gains)} clients"
+            )
+        gains[ordered if given.shape != gains.shape else slice(None)] = given
+    if not transfer.history:  # it stands for the air
+        transmitted = gains != 0
+    return np.where(transmitted, gains, 0), transmitted

@@ -1,0 +1,137 @@
+"""What the sums and broadcasts of one round share: the fading, the radios that are present, and the bill."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from phy.beams import Beams, joint_beams
+from phy.link.retries import Attendance
+from phy.link.segmentation import Segmentation, unit_for
+from phy.link.senders import Group
+from phy.schemes.base import Scheme
+from phy.schemes.context import LinkContext, Power, RoundCosts
+from phy.schemes.downlink import Downlink
+from phy.schemes.transfer import Report, Transfer
+from phy.seams.air import client_name
+from phy.seams.phy import Band, Phy, Receiver
+from phy.settings import BeamSettings, Direction, DownlinkSettings, Faults, UplinkSettings
+from phy.streams import stream
+from phy.units import from_db
+
+Key = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    seed: int
+    uplink: UplinkSettings
+    downlink: DownlinkSettings
+    beams: BeamSettings
+    faults: Faults
+    device: str = "cpu"
+
+    def context(
+        self, phy: Receiver, band: Band, key: Key, costs: RoundCosts, unit: float = 1.0, **shared: Any
+    ) -> LinkContext:
+        """key: the direction, the round, and what tells the round's payloads apart."""
+        up, down, rng = self.uplink, self.downlink, stream(self.seed, "scheme", *key)
+        direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
+        if direction == "uplink":
+            pilot_mw = None if up.pilot_power_dbm is None else from_db(up.pilot_power_dbm)
+            power = Power(from_db(up.power_dbm), up.pilot_boost_db, up.alpha and up.alpha * unit, pilot_mw)
+            csi = up.csi
+        else:
+            power = Power(from_db(down.power_dbm), down.pilot_boost_db)
+            csi = down.csi or ("perfect" if up.csi == "perfect" else "mmse")
+        return LinkContext(
+            phy, direction, band, power, csi, costs, rng, self.device, unit, self.beams.design, **shared
+        )
+
+
+@dataclass
+class Round:
+    phy: Phy
+    settings: LinkSettings
+    index: int
+    weights: np.ndarray
+    """[clients], as given."""
+    counts: Counter[str] = field(default_factory=Counter)
+    before: Counter[str] = field(default_factory=Counter)
+    """The counts of earlier rounds with this index."""
+    plan: Beams | None = None
+
+    def __post_init__(self) -> None:
+        self.costs = RoundCosts(np.zeros(len(self.weights)))
+        self.attendance = Attendance(self.phy, self.settings.faults, self.costs)
+        self.reached = np.ones(len(self.weights), bool)
+        """Who holds a copy of all that was broadcast."""
+        self.attempts = 1
+        self._learnt: dict[str, Any] = {}
+
+    @property
+    def planned(self) -> np.ndarray:
+        """[clients] bool: whom the joint design, if there is one, lets send."""
+        return np.ones(len(self.weights), bool) if self.plan is None else self.plan.powers.sum(0) > 0
+
+    @property
+    def able(self) -> np.ndarray:
+        """[clients] bool: who could send now."""
+        here = [client_name(client) not in self.attendance.absent for client in range(len(self.weights))]
+        return self.reached & self.planned & np.array(here)
+
+    def count(self, what: str) -> tuple[int, int]:
+        """Count one more. Returns how many came before it in this round, and under this index."""
+        self.counts[what] += 1
+        return self.counts[what] - 1, self.counts[what] - 1 + self.before[what]
+
+    def key(self, direction: Direction, name: str = "") -> Key:
+        """A new one for each payload."""
+        count = self.count(f"{direction} {name}")[1]
+        return (direction, self.index, *((name, count) if name or count else ()))
+
+    def order(
+        self, key: Key, groups: list[Group], senders: np.ndarray, part: Scheme | Downlink
+    ) -> tuple[Segmentation, LinkContext]:
+        """From the senders' first reports, the payload's length and their peaks."""
+        settings, length = self.settings, groups[0].length
+        unit = unit_for(max(group.peak(senders) for group in groups)) if part.linear else 1.0
+        context = self._context(key, length, unit)
+        handling = (part.sounds, part.linear, settings.uplink.scramble, settings.device)
+        return Segmentation(settings.seed, key, senders, length, unit, context.band, *handling), context
+
+    def plan_jointly(self, clients: np.ndarray, length: int, energy: float) -> None:
+        """Sound both links, and fix the design that minimises H for payloads of this length and total energy."""
+        size = -(-length // 2)
+        up, down = (self._context((direction, self.index), length) for direction in ("uplink", "downlink"))
+
+        def attempt(clients: np.ndarray) -> Beams:
+            weights, mean = np.full(len(clients), 1 / len(clients)), (energy or length) / size
+            uplink = Transfer(up, clients, weights, Report(size, np.full(len(clients), mean)))
+            downlink = Transfer(down, clients, weights, Report(size, np.array([mean])))
+            (h_up, up_noise_mw), (h_down, down_noise_mw) = uplink.sound(), downlink.sound()
+            budgets = (uplink.budgets, float(downlink.budgets[0]))
+            drift, aps = self.settings.beams.drift_weight, self.phy.size.aps
+            beams = joint_beams(h_up, h_down, up_noise_mw, down_noise_mw, *budgets, drift, aps)
+            powers = np.zeros((len(h_up), len(self.weights)))
+            powers[:, clients] = beams.powers
+            return Beams(beams.downlink, beams.uplink, powers)
+
+        self.plan = self.attendance.with_retries(clients, attempt)
+
+    def status(self, client: int, weight: float, transmitted: bool) -> str:
+        if why := self.attendance.absent.get(client_name(client)):
+            return f"absent: {why}"
+        if transmitted:
+            return "sent"
+        if self.weights[client] and self.plan is not None and not self.plan.powers[:, client].any():
+            return "silenced by the joint design"
+        if not weight:
+            return "not scheduled"
+        return "silenced by the scheme" if self.reached[client] else "had no copy of the model"
+
+    def _context(self, key: Key, length: int, unit: float = 1.0) -> LinkContext:
+        band = self.phy.band("uplink" if key[0] == "uplink" else "downlink", -(-length // 2))
+        shared = {"plan": self.plan, "absent": self.attendance.absent, "learnt": self._learnt}
+        return self.settings.context(self.phy, band, key, self.costs, unit, **shared)

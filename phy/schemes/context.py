@@ -1,0 +1,117 @@
+"""What all the pieces of a payload share: the radios, the limits, and the round's bill."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from phy.beams import Beams
+from phy.seams.phy import Band, Receiver
+from phy.settings import Csi, Direction
+from phy.units import to_db
+
+
+class Missed(Exception):
+    """Some radios were not heard whole. The link sends again, or goes on without them."""
+
+    def __init__(self, faults: dict[str, str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+
+class Spoiled(Exception):
+    """What arrived cannot be trusted, and no one radio is to blame. The link sends again."""
+
+
+@dataclass(frozen=True)
+class Power:
+    limit_mw: float
+    """Of a client, or of an AP, summed over the subcarriers."""
+    pilot_boost_db: float
+    alpha: float | None = None
+    pilot_mw: float | None = None
+
+
+@dataclass
+class LinkCosts:
+    """Of one direction, pilots included."""
+
+    symbols: float = 0.0
+    """Resource elements."""
+    airtime_s: float = 0.0
+    energy_mj: float = 0.0
+
+
+@dataclass
+class RoundCosts:
+    """What a round has cost and shown so far, failed attempts included."""
+
+    client_power_mw: np.ndarray
+    uplink: LinkCosts = field(default_factory=LinkCosts)
+    downlink: LinkCosts = field(default_factory=LinkCosts)
+    pilot_airtime_s: float = 0.0
+    pilot_energy_mj: float = 0.0
+    side_channel_bytes: int = 0
+    notes: list[str] = field(default_factory=list)
+    measured: dict[str, float] = field(default_factory=dict)
+    """The worst of each figure that is taken more than once a round."""
+
+    def measure(self, name: str, value: float) -> None:
+        self.measured[name] = max(value, self.measured.get(name, value))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def metrics(self) -> dict[str, Any]:
+        up, down = self.uplink, self.downlink
+        return {
+            "tx_power_dbm": to_db(float(self.client_power_mw.max())),
+            "client_power_mw": self.client_power_mw.tolist(),
+            "energy_mj": up.energy_mj + down.energy_mj,
+            "pilot_energy_mj": self.pilot_energy_mj,
+            "airtime_s": up.airtime_s + down.airtime_s,
+            "pilot_airtime_s": self.pilot_airtime_s,
+            "uplink_symbols": round(up.symbols),
+            "downlink_symbols": round(down.symbols),
+            "uplink_airtime_s": up.airtime_s,
+            "downlink_airtime_s": down.airtime_s,
+            "uplink_energy_mj": up.energy_mj,
+            "downlink_energy_mj": down.energy_mj,
+            "side_channel_bytes": self.side_channel_bytes,
+            "notes": list(self.notes),
+            **self.measured,
+        }
+
+
+@dataclass(frozen=True)
+class LinkContext:
+    phy: Receiver
+    direction: Direction
+    band: Band
+    power: Power
+    csi: Csi
+    costs: RoundCosts
+    rng: np.random.Generator
+    device: str = "cpu"
+    unit: float = 1.0
+    """The payload's values are its symbols times this."""
+    design: str = "unbiased"
+    """`beams.design`"""
+    plan: Beams | None = None
+    """The round's joint design, with powers for all the network's clients."""
+    absent: Container[str] = frozenset()
+    """Radios that the link has given up on for this round."""
+    learnt: dict[str, Any] = field(default_factory=dict)
+    """For a scheme to note what it finds out about the round's channel. Each round starts empty."""
+
+    def charge(self, symbols: float, energy_mj: float, pilots: bool = False) -> None:
+        """Bill so many OFDM symbols."""
+        link: LinkCosts = getattr(self.costs, self.direction)
+        link.symbols += symbols * self.band.tones
+        link.airtime_s += symbols * self.band.symbol_s
+        link.energy_mj += energy_mj
+        if pilots:
+            self.costs.pilot_airtime_s += symbols * self.band.symbol_s
+            self.costs.pilot_energy_mj += energy_mj
