@@ -40,7 +40,7 @@ def of_bytes(pieces: Iterable[Any]) -> str:
 def raw(values: Tensor) -> np.ndarray:
     """A tensor's bytes, whatever its type, strides and device."""
     dense = values.detach().cpu().to_dense().resolve_conj().resolve_neg()
-    return dense.contiguous().view(-1).view(torch.uint8).numpy()
+    return dense.contiguous().as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def of_path(path: Path) -> str:

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
@@ -23,3 +23,18 @@ def sigterm_as_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait until the end. Threads and processes that start meanwhile have both blocked."""
+    stops = (signal.SIGINT, signal.SIGTERM)
+    arrived: list[int] = []
+    with ExitStack() as stack:
+        stack.callback(lambda: signal.raise_signal(arrived[0]) if arrived else None)
+        for each in stops if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, each, signal.signal(each, lambda got, _: arrived.append(got)))
+        stack.callback(
+            signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+        )
+        yield

@@ -1,6 +1,7 @@
 """Train over a link, and keep the record."""
 
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,6 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from threadpoolctl import threadpool_limits
 
 from fl.errors import Diverged
@@ -26,8 +26,9 @@ from otafl_hw.config.unused import unused_settings
 from otafl_hw.links import check_device, open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.plugins import OBJECT
-from otafl_hw.runs import figures, forgetting, identity, notices, resuming
+from otafl_hw.runs import forgetting, identity, resuming
 from otafl_hw.runs.checkpoint import Checkpoint
+from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
 from otafl_hw.tasks import build_task, describe_task, load_data
@@ -175,20 +176,7 @@ class _Training:
     def _play(self, done: int, progress: bool) -> None:
         settings = self.config.training
         watch = forgetting.Watch({"scheduler": self.task.scheduler} | self.link.parts.by_role())
-        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-        text = TextColumn("{task.fields[accuracy]}  {task.fields[nmse]}")
-        console = Console(stderr=True)
-        if progress:
-            facts = self.manifest["task"]
-            console.out(
-                f"{facts['data']}; {self.config.network.clients} clients, "
-                f"{facts['parameters']:,} parameters, backend {self.config.backend}",
-                highlight=False,
-            )
-            for line in notices.of_run(self.manifest, []):
-                console.out(line, highlight=False)
-        with Progress("Round", *columns, text, console=console, disable=not progress) as bar:
-            job = bar.add_task("", total=settings.rounds, completed=done, accuracy="", nmse="")
+        with shown_progress(self.manifest, done, progress) as advance:
             for number in range(done + 1, settings.rounds + 1):
                 start = time.perf_counter()
                 record = self.federation.play(number, self.link)
@@ -196,7 +184,7 @@ class _Training:
                     self.manifest["unkept"] = changed
                     self._set_status("running")
                     if progress:
-                        console.out(forgetting.explain(changed), highlight=False)
+                        print(forgetting.explain(changed), file=sys.stderr)
                 timing = {"round": number, "wall_s": time.perf_counter() - start}
                 files.append(self.folder / files.METRICS, record)
                 files.append(self.folder / files.TIMING, timing)
@@ -204,9 +192,7 @@ class _Training:
                 Checkpoint(number, state, self.link.state_dict(), self.federation.state_dict()).save(
                     self.folder
                 )
-                if record["test_accuracy"] is not None:
-                    bar.update(job, accuracy=f"accuracy {record['test_accuracy']:.1%}")
-                bar.update(job, advance=1, nmse=", ".join(figures.in_words(record)))
+                advance(record)
 
 
 def _kind(role: str, part: Any) -> str:

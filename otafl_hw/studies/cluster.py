@@ -3,12 +3,14 @@
 import logging
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -18,6 +20,7 @@ from distributed import Client, Future, KilledWorker, LocalCluster
 from distributed.comm import get_address_host_port
 
 from otafl_hw.config.load import dump_config
+from otafl_hw.runs.stopping import uninterrupted
 from otafl_hw.storage import folders as files
 from otafl_hw.studies.jobs import Job, JobResult, perform
 from otafl_hw.studies.worker_files import WorkerFiles, perform_on_copies
@@ -42,24 +45,34 @@ def local_workers(asked: int | None, threads: int) -> int:
 
 def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
     """The workers write to `runs` themselves, so that a stopped run resumes at its last round."""
-    with ExitStack() as stack:
-        stack.callback(_restore_environment, dict(os.environ))  # Dask sets its workers' variables in ours
-        stack.enter_context(dask.config.set(LOCAL_SETTINGS))
-        cluster = LocalCluster(
-            n_workers=min(workers, len(jobs)),
-            threads_per_worker=1,
-            memory_limit=0,
-            local_directory=stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")),
-            silence_logs=logging.CRITICAL,
-            host="127.0.0.1",
-            security=True,  # a throw-away certificate: without it, any user of this machine could send code
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-        )
-        client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
+    stack = ExitStack()
+    resource_tracker.ensure_running()  # or its start, before the first worker's, would unblock the signals
+    try:
+        with uninterrupted():  # Dask cannot close a cluster that has half started
+            client = _start_cluster(stack, min(workers, len(jobs)))
         for job, result in _results(client, jobs, partial(_perform_in, runs)):
             yield job, result.error
+    finally:
+        with uninterrupted():
+            stack.close()
+
+
+def _start_cluster(stack: ExitStack, workers: int) -> Client:
+    scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-"))
+    stack.callback(_restore_environment, dict(os.environ))  # Dask sets its workers' variables in ours
+    stack.enter_context(dask.config.set(LOCAL_SETTINGS | {"temporary-directory": scratch}))
+    cluster = LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        memory_limit=0,
+        silence_logs=logging.CRITICAL,
+        host="127.0.0.1",
+        security=True,  # a throw-away certificate: without it, any user of this machine could send code
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    )
+    return stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
 
 
 def connect(address: str) -> Client:
@@ -84,6 +97,8 @@ def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
 
 
 def _perform_in(runs: Path, job: Job) -> JobResult:
+    """Ctrl-C stays blocked on a worker: it is for the study, which then closes its workers in order."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     return perform(job, runs / job.id)
 
 
@@ -98,6 +113,8 @@ def _results(
     running: dict[Future, Job] = {}
     ended: SimpleQueue[Future] = SimpleQueue()
     while waiting or running:
+        if client.status != "running":
+            raise ConnectionError(SCHEDULER_GONE)
         try:
             while waiting and len(running) < max(1, len(client.nthreads())):
                 future = client.submit(task, waiting[0], pure=False)

@@ -1,8 +1,14 @@
 import json
+import os
 import subprocess
 import sys
+import tempfile
+import time
+from pathlib import Path
 
 import pytest
+
+from otafl_hw.cli import app as cli
 
 
 def otafl(folder, *arguments, python=()):
@@ -47,3 +53,29 @@ def test_link_prints_one_object_and_replays_its_own_recording(tmp_path):
 def test_check_opens_the_files_that_a_config_names(tmp_path):
     done = otafl(tmp_path, "check", "paper-cell-free", "--set", "data.dir=nowhere")
     assert done.returncode == 2 and "nowhere" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", [["check"], ["link", "--trials", "1"]])
+def test_unused_settings_are_named(command, monkeypatch, capsys):
+    settings = ["network.clients=2", "network.aps=1", "channel.delay_spread_s=1e-6"]
+    monkeypatch.setattr(sys, "argv", ["otafl", *command, "demo", *(f"--set={each}" for each in settings)])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    assert "Left unused: channel.delay_spread_s (needs" in capsys.readouterr().err
+
+
+def test_sigterm_closes_a_virtual_lab_and_leaves_no_temporary_folder(tmp_path):
+    with (
+        tempfile.TemporaryDirectory() as scratch,  # short, for the nodes' sockets
+        subprocess.Popen(
+            [sys.executable, "-m", "otafl_hw", "link", "virtual-lab", "--trials", "100000"],
+            cwd=tmp_path,
+            env=os.environ | {"TMPDIR": scratch},
+            stderr=subprocess.PIPE,
+        ) as process,
+    ):
+        while process.poll() is None and not any(p.stat().st_size for p in Path(scratch).glob("*/*.jsonl")):
+            time.sleep(0.05)
+        process.terminate()
+        assert b"Traceback" not in process.communicate()[1] and process.returncode == 130
+        assert not list(Path(scratch).glob("otafl-*"))

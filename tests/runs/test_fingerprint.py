@@ -188,6 +188,24 @@ def test_attributes_show_any_memory_outside_state():
         } - {None}
 
 
+def test_a_tensor_counts_by_its_values_however_they_lie_in_memory():
+    table = torch.arange(6.0).view(2, 3) * (1 + 1j)
+    views = (
+        table.T,
+        table[:1, 1],
+        table[1, 2],
+        table[:0],
+        table.conj(),
+        table[1].expand(2, 3),
+        table[1].real,
+    )
+    digests = [fingerprint.digest(view) for view in views]
+    assert digests == [
+        fingerprint.digest(torch.tensor(v.tolist(), dtype=v.dtype).view(v.shape)) for v in views
+    ]
+    assert len(set(digests)) == len(views)
+
+
 def test_nesting_past_the_limit_is_refused():
     nested = []
     for _ in range(5000):

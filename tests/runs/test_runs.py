@@ -2,8 +2,10 @@ import itertools
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -229,3 +231,16 @@ def test_the_example_trains_its_own_model(capsys):
         run = runpy.run_path(str(ROOT / "examples/own_model.py"), run_name="__main__")["run"]
     assert run.metrics[-1]["test_accuracy"] > 0.8 and "Finished" in capsys.readouterr().out
     assert run.column("participants")[:2] == [[1, 3, 5], [0, 2, 4]]
+
+
+def test_sigterm_interrupts_a_run_in_python_and_the_handler_goes_again():
+    class Terminated(ota.Scheduler):
+        def invite(self, round):
+            assert callable(signal.getsignal(signal.SIGTERM))
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny(), "a", scheduler=Terminated())
+    assert ota.load_run("a").status == "interrupted" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train, tiny(training__rounds=1)).result().status == "finished"

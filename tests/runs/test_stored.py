@@ -1,11 +1,16 @@
 """What each format version stored must keep opening. Never regenerate these folders."""
 
+import itertools
+import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 import otafl_hw as ota
+from phy.units import EXACT_DB
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -24,3 +29,58 @@ def test_a_stored_run_loads_replays_and_resumes(stored, tmp_path):
     assert replayed["uplink_nmse_db"] == pytest.approx(recorded, abs=0.05)
     longer = ota.load_config(folder / "config.yaml", {"training.rounds": 2})
     assert ota.run(longer, folder, resume=True, report=False).metrics[0] == first
+
+
+def test_an_old_figure_that_held_batchnorm_statistics_is_not_given_as_the_parameters(tmp_path):
+    run = ota.load_run(shutil.copytree(STORED / "format-1", tmp_path / "run"))
+    [first] = run.metrics
+    assert first["uplink_nmse_db"] is first["senders_nmse_db"] is None and first["missing_weight"] == 0
+    assert "uplink NMSE unknown, NMSE with statistics -31.9 dB" in run.outcome()
+    assert "may be far larger" in ota.report([run.folder]).read_text()
+
+
+@pytest.fixture
+def old_runs(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(STORED / "study-1")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield {
+        entry.labels["link"]: entry.folder for entry in ota.load_results(STORED / "study-1/training").entries
+    }
+    sys.modules.pop("stored_parts", None)
+
+
+def test_an_old_error_free_link_is_exact_whatever_its_rounding(old_runs, tmp_path):
+    metrics = shutil.copytree(old_runs["exact"], tmp_path / "run") / "metrics.jsonl"
+    metrics.write_text(metrics.read_text().replace('"uplink_nmse_db": -134', '"uplink_nmse_db": -113'))
+    assert ota.load_run(tmp_path / "run").column("uplink_nmse_db") == [EXACT_DB] * 2
+
+
+def test_a_stop_inside_any_write_of_the_upgrade_loses_nothing(old_runs, tmp_path, monkeypatch):
+    class Stop(BaseException):
+        pass
+
+    def fsync(descriptor):
+        if next(calls) == count:
+            os.ftruncate(descriptor, max(0, os.fstat(descriptor).st_size - 7))
+            raise Stop
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    old, results = ota.load_run(old_runs["lossy"]).metrics, []
+    config = ota.load_config(old_runs["lossy"] / "config.yaml", {"training.rounds": 3})
+    for count in range(8):
+        calls, folder = itertools.count(), shutil.copytree(old_runs["lossy"], tmp_path / str(count))
+        with pytest.raises(Stop):
+            ota.run(config, folder, resume=True, report=False)
+        assert ota.load_run(folder).metrics[:2] == old
+        run = ota.run(config, folder, resume=True, report=False)
+        results.append([json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()])
+        assert run.manifest["format_version"] == 2 and results[-1] == results[0] == run.metrics
+        assert sum("no fingerprint" in each["change"] for each in run.manifest["changes"]) == 1
+    assert results[0][:2] == old and old[0]["senders_nmse_db"] == pytest.approx(-9.024785)
+
+
+def test_a_later_format_is_refused(tmp_path):
+    manifest = shutil.copytree(STORED / "format-1", tmp_path / "run") / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 3'))
+    with pytest.raises(ota.InputError, match="has format 3"):
+        ota.load_run(tmp_path / "run")

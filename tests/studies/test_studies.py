@@ -68,20 +68,6 @@ def numbers(results):
     return results.runs.drop(columns=["wall_s", "folder"])
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    """Carries out the jobs without workers, and lists them."""
-    done = []
-
-    def run_locally(jobs, runs, workers):
-        for job in jobs:
-            done.append(job)
-            yield job, perform(job, runs / job.id).error
-
-    monkeypatch.setattr(cluster, "run_locally", run_locally)
-    return done
-
-
 def watch(monkeypatch, count, action):
     """Call `action` when `count` jobs have ended."""
     outcomes = cluster._results
@@ -235,7 +221,13 @@ def test_a_bad_study_is_refused_before_anything_starts(changes, cause):
 def test_paths_are_relative_to_the_study_and_quick_replaces_axes(tmp_path):
     study({"extends": "demo", "training": {"rounds": 7}}, "papers/base.yaml")
     quick = {"vary": {"uplink.scheme": ["mrc"]}, "seeds": [3], "set": {"network": {"aps": 2}}}
-    path = study(GRID, "papers/study.yaml", base="base.yaml", set={"data.dir": "digits"}, quick=quick)
+    path = study(
+        GRID,
+        "papers/study.yaml",
+        base="base.yaml",
+        set={"data.name": "mnist", "data.dir": "digits"},
+        quick=quick,
+    )
     plan = load_plan(path, quick=True, overrides={"network.clients": 3})
     config = plan.cases[0].config
     assert (len(plan.cases), plan.seeds, config.data.dir) == (4, [3], tmp_path / "papers/digits")
@@ -287,3 +279,11 @@ def test_a_case_on_radios_is_validated_before_anything_starts():
     with pytest.raises(ota.InputError, match="nonsense"):
         ota.sweep(study({"base": "virtual-lab", "measure": "link", "set": {"uplink.options.nonsense": 1}}))
     assert not Path("runs").exists()
+
+
+def test_a_scheduler_that_has_gone_is_no_fault_of_a_link():
+    with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as local:
+        client = Client(local, set_as_default=False)
+        client.close()
+    with pytest.raises(ConnectionError, match="same command continues"):
+        next(cluster._results(client, [1], abs))

@@ -1,0 +1,40 @@
+"""What the terminal shows while a run trains."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from otafl_hw.runs import figures, notices
+
+
+@contextmanager
+def shown_progress(
+    manifest: Mapping[str, Any], done: int, shown: bool
+) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function that takes each round's record. The errors have a line of their own, under the bar."""
+    if not shown:
+        yield lambda record: None
+        return
+    config, task, console = manifest["config"], manifest["task"], Console(stderr=True, highlight=False)
+    console.out(
+        f"{task['data']}; {config['network']['clients']} clients, "
+        f"{task['parameters']:,} parameters, backend {config['backend']}"
+    )
+    for line in notices.of_run(manifest, []):
+        console.out(line)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+    bar = Progress("Round", *columns, console=console)
+    job = bar.add_task("", total=config["training"]["rounds"], completed=done)
+
+    def advance(record: Mapping[str, Any]) -> None:
+        accuracy = record["test_accuracy"]
+        bar.update(job, advance=1, description=None if accuracy is None else f"accuracy {accuracy:.1%}")
+        live.update(Group(bar, Text(", ".join(figures.in_words(record)))))
+
+    with Live(bar, console=console) as live:
+        yield advance
