@@ -1,4 +1,5 @@
 # B210s on one clock distributor: 10 MHz to each REF IN, and PPS to each PPS IN.
+# A B210 with a GPSDO fitted cannot use REF IN: see lab-gpsdo. A B200mini needs `clock: free`.
 # Copy it with `otafl presets lab-b210 > lab.yaml`, and follow docs/lab.md. No physical USRP has been tried yet.
 # To rehearse it on virtual radios: otafl run lab.yaml --set usrp.virtual=true
 extends: virtual-lab  # the task and the waveform; its channel counts only in simulation
@@ -17,9 +18,9 @@ faults: {on_missing: retry, retries: 3, min_clients: 2}
 # Each radio's node, its public key, and gains to start from. `otafl check` proposes better ones.
 # Once you have measured them, add full_scale_dbm and rx_full_scale_dbm for levels in true dBm.
 radios:
-  ap0: {address: "tcp://192.0.2.10:5600", key: keys/ap0.key, tx_gain_db: 40, rx_gain_db: 30}
-  ap1: {address: "tcp://192.0.2.11:5600", key: keys/ap1.key, tx_gain_db: 40, rx_gain_db: 30}
-  ue0: {address: "tcp://192.0.2.12:5600", key: keys/ue0.key, tx_gain_db: 40, rx_gain_db: 30}
-  ue1: {address: "tcp://192.0.2.13:5600", key: keys/ue1.key, tx_gain_db: 40, rx_gain_db: 30}
-  ue2: {address: "tcp://192.0.2.14:5600", key: keys/ue2.key, tx_gain_db: 40, rx_gain_db: 30}
-  ue3: {address: "tcp://192.0.2.15:5600", key: keys/ue3.key, tx_gain_db: 40, rx_gain_db: 30}
+  ap0: {address: "tcp://192.0.2.10:5600", key: keys/ap0.key, tx_gain_db: 50, rx_gain_db: 30}
+  ap1: {address: "tcp://192.0.2.11:5600", key: keys/ap1.key, tx_gain_db: 50, rx_gain_db: 30}
+  ue0: {address: "tcp://192.0.2.12:5600", key: keys/ue0.key, tx_gain_db: 50, rx_gain_db: 30}
+  ue1: {address: "tcp://192.0.2.13:5600", key: keys/ue1.key, tx_gain_db: 50, rx_gain_db: 30}
+  ue2: {address: "tcp://192.0.2.14:5600", key: keys/ue2.key, tx_gain_db: 50, rx_gain_db: 30}
+  ue3: {address: "tcp://192.0.2.15:5600", key: keys/ue3.key, tx_gain_db: 50, rx_gain_db: 30}

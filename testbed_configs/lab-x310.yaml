@@ -5,7 +5,7 @@ extends: virtual-lab  # the task and the waveform; its channel counts only in si
 clock: shared
 network: {clients: 2, aps: 1, antennas: 2}
 ofdm:
-  carrier_hz: 915e6  # must lie in every node's limits.bands_hz
+  carrier_hz: 915e6  # must lie in every node's limits.bands_hz; under 1 GHz, the node slows a UBX's clock
   subcarrier_spacing_hz: 15625  # 1 MS/s, which must divide the master clock
 usrp:
   virtual: false

@@ -15,7 +15,13 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link, run_trials, summarise
 from otafl_hw.parts import link_parts, link_settings
-from otafl_hw.preflight.diagnosis import diagnose, frequency_offsets, link_snr_db, propose_gains
+from otafl_hw.preflight.diagnosis import (
+    bounded_gains,
+    diagnose,
+    frequency_offsets,
+    link_snr_db,
+    propose_gains,
+)
 from otafl_hw.preflight.result import Preflight, phase_figure, response_figure, snr_figure
 from otafl_hw.preflight.sounding import sound
 from otafl_hw.preflight.stability import HOLD_DEG, measure_stability
@@ -105,7 +111,7 @@ def _judge(prober: Prober, found: Survey) -> Preflight:
         for (client, ap), snr in snr_db.items()
         if client in prober.clients
     ]
-    return Preflight(config.usrp.virtual, radios, links=links)
+    return Preflight(config.usrp.virtual, radios, notes=bounded_gains(config, found, facts), links=links)
 
 
 def _measure(

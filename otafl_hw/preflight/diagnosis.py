@@ -79,9 +79,38 @@ def link_snr_db(config: Config, found: Survey) -> dict[tuple[str, str], float]:
     }
 
 
+def _shortfalls_db(config: Config, found: Survey) -> dict[str, float]:
+    """By sender: a client aims at the target SNR at its best AP, and an AP at its weakest client."""
+    snrs_db = defaultdict(list)
+    for link, snr in link_snr_db(config, found).items():
+        if link in found.tones:
+            snrs_db[link[0]].append(snr)
+    return {
+        name: TARGET_SNR_DB - (max(own) if found.roles[name].is_client else min(own))
+        for name, own in snrs_db.items()
+    }
+
+
+def bounded_gains(config: Config, found: Survey, facts: dict[str, Any]) -> list[str]:
+    """A line for each sender whose proposed gain cannot reach the target SNR."""
+    lines = []
+    for name, shortfall_db in _shortfalls_db(config, found).items():
+        limit_db, top_db = facts[name]["limits"]["max_tx_gain_db"], facts[name]["tx_gain_range_db"][1]
+        if (missing_db := round(facts[name]["tx_gain_db"]["got"] + shortfall_db - min(limit_db, top_db))) > 0:
+            bound = (
+                f"its node's limits.max_tx_gain_db of {limit_db:g}"
+                if limit_db < top_db
+                else "its highest gain"
+            )
+            lines.append(
+                f"{name} stays {missing_db} dB under the target SNR of {TARGET_SNR_DB} dB, held by {bound}: "
+                f"{'raise that, or ' * (limit_db < top_db)}attenuate less."
+            )
+    return lines
+
+
 def propose_gains(config: Config, found: Survey, facts: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """A client aims at the target SNR at its best AP, and an AP at its weakest client; then the receivers."""
-    snr_db = {link: snr for link, snr in link_snr_db(config, found).items() if link in found.tones}
+    """The transmitters, and then the receivers for what those will send."""
     proposed: dict[str, dict[str, float]] = defaultdict(dict)
 
     def move(name: str, way: str, change_db: float) -> float:
@@ -91,17 +120,12 @@ def propose_gains(config: Config, found: Survey, facts: dict[str, Any]) -> dict[
         proposed[name][f"{way}_gain_db"] = float(max(np.floor(min(round(now + change_db), high)), low))
         return proposed[name][f"{way}_gain_db"] - now
 
-    raised_db = {}
-    for name in dict.fromkeys(sender for sender, _ in snr_db):
-        own = [snr for (sender, _), snr in snr_db.items() if sender == name]
-        raised_db[name] = move(
-            name, "tx", TARGET_SNR_DB - (max(own) if found.roles[name].is_client else min(own))
-        )
+    raised_db = {name: move(name, "tx", more_db) for name, more_db in _shortfalls_db(config, found).items()}
     for name, noise in found.noise.items():
         levels = [
             level * from_db(raised_db[sender])
             for (sender, listener), level in found.signal.items()
-            if listener == name and (sender, name) in snr_db
+            if listener == name and (sender, name) in found.tones
         ]
         if levels:
             in_phase = np.sqrt(np.concatenate(levels)).sum(0) ** 2 + noise

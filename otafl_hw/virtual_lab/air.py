@@ -30,7 +30,8 @@ class SharedAir:
     """Serves a `Medium` at a Unix socket, and is the controller's `LabClock`.
 
     `faults[name]` may be changed at any time. Beside the set-up faults, a radio knows `late`, `underflow`,
-    `overflow`, `no-ack`, `slip` (its time moves) and `interference`.
+    `overflow`, `no-ack`, `slip` (its time moves), `interference`, `no-lo` and `lo-misses-once`; and when it is
+    opened, `no-images`, `gpsdo-fitted`, `gpsdo-unpowered` and `b200mini` (one input for 10 MHz or PPS).
     """
 
     def __init__(self, settings: LabSettings, medium: Medium, path: Path) -> None:
@@ -119,6 +120,7 @@ class SharedAir:
             case "attach":
                 model, carrier_hz = self._settings.usrp.virtual_model, self._settings.carrier_hz
                 reply = {"name": name, "model": model, "rate": self._rate, "carrier_hz": carrier_hz}
+                reply["gpsdo"] = self._settings.clock == "gpsdo"
             case "retune":
                 self._medium.restart(name)
             case "wait":

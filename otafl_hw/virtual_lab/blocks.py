@@ -39,7 +39,7 @@ class UsrpBlock:
     _streamer: Any = None
 
     def _time(self, time_spec: Any) -> Any:
-        rate = self._usrp.air.rate
+        rate = self._usrp.time.rate
         return self._uhd.time_spec_t.from_ticks(time_spec.to_ticks(rate), rate)
 
     def set_clock_source(self, source: str, mboard: int = 0) -> None:
@@ -169,7 +169,7 @@ class VirtualSink(UsrpBlock, gr.sync_block):
         return True
 
     def work(self, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> int:
-        metadata, rate = self._metadata, self._usrp.air.rate
+        metadata, rate = self._metadata, self._usrp.time.rate
         for tag in self.get_tags_in_window(0, 0, 1):
             key, value = pmt.to_python(tag.key), pmt.to_python(tag.value)
             if key == "tx_time":

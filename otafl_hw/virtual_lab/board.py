@@ -17,11 +17,14 @@ class Chain:
     mixer_hz: float = 0.0
     gain_db: float = 0.0
     locks_at: float = 0.0
+    tunings: int = 0
+    readings: int = 0
+    """Of its lock sensor."""
 
 
 @dataclass
 class Timekeeper:
-    """Device time is the air's plus `base`. PPS edges come at the air's whole seconds."""
+    """Device time is the air's, counted at `rate`, plus `base`. PPS edges come at the air's whole seconds."""
 
     air: AirConnection
     base: int
@@ -30,6 +33,18 @@ class Timekeeper:
     """An edge on the air's clock, and the base from then on."""
     latched: int = 0
     sets: int = 0
+    fast: float = 0.0
+    """The share by which the master clock runs over the one that was asked for."""
+
+    @property
+    def rate(self) -> float:
+        return self.air.rate * (1 + self.fast)
+
+    def counted(self, air_tick: int) -> int:
+        return air_tick + round(air_tick * self.fast)
+
+    def on_air(self, tick: int) -> int:
+        return tick - self.base - round((tick - self.base) * self.fast)
 
     def edge(self, later: int = 0) -> int:
         return round((math.floor(self.air.tick / self.air.rate) + later) * self.air.rate)
@@ -43,16 +58,19 @@ class Timekeeper:
         if self.pending and tick >= self.pending[0] and self.has_pps:
             self.base, self.pending = self.pending[1], None
         if self.has_pps:
-            self.latched = self.edge() + self.base + 10 * ("slip" in self.air.faults)
-        return tick + self.base
+            self.latched = self.counted(self.edge()) + self.base + 10 * ("slip" in self.air.faults)
+        return self.counted(tick) + self.base
 
     def lose(self) -> None:
-        self.base, self.pending = 12_345 - self.air.look(), None
+        self.base, self.pending = 12_345 - self.counted(self.air.look()), None
 
 
 class Board:
     def __init__(self, air: AirConnection, uhd_types: Any) -> None:
         facts = air.attach()
+        self.has_gpsdo = (
+            facts["gpsdo"] or "gpsdo-fitted" in air.faults
+        ) and "gpsdo-unpowered" not in air.faults
         self.air, self.types, self.model = air, uhd_types, MODELS[facts["model"]]
         self.serial = f"virtual-{facts['name']}"
         self.air_carrier_hz: float = facts["carrier_hz"]

@@ -8,12 +8,15 @@ import numpy as np
 from otafl_hw.hardware.node.radio import rotation
 from otafl_hw.virtual_lab.board import Board
 
-MOST_AT_ONCE = 8 * 2040
+PACKET = 2040
+MOST_AT_ONCE = 8 * PACKET
 """A call moves no more samples than this."""
 TRANSIENT = 24
 """Samples that are spoiled at the start of a burst or capture, and held back at the end of a burst."""
 LEAK = 0.01
 """What a port without an antenna picks up."""
+B2X0_INVERTS_FROM_DB = 34
+"""From this gain up, a B210's receive phase is half a turn on, as was measured at 920 MHz."""
 WRONG_CARRIER = 0.1
 """Of the sample rate: how far off a radio with that fault is, whatever it reads back."""
 
@@ -38,6 +41,8 @@ class Streamer:
                 for chain in chains
             ]
         )
+        if way == "rx" and usrp.model.is_b2x0:
+            gains *= [-1 if chain.gain_db >= B2X0_INVERTS_FROM_DB else 1 for chain in chains]
         weights = rotation(offsets, tick, 1) * (gains * (np.abs(offsets) < 0.5)).astype(np.float32)[:, None]
         turning = rotation(offsets + mixers, 0, count)
         return weights * turning, chains[0].gain_db - usrp.model.nominal_gain_db[way]
@@ -49,8 +54,10 @@ class Streamer:
 
 
 class TxStreamer(Streamer):
-    def __init__(self, usrp: Board, channels: list[int]) -> None:
+    def __init__(self, usrp: Board, channels: list[int], gives_up: bool) -> None:
+        """gives_up: after an error, it drops the rest of the burst, and not just that packet."""
         super().__init__(usrp, channels)
+        self._gives_up = gives_up
         self._parts: list[np.ndarray] = []
         self._start = 0
         self._events: deque[tuple[str, int]] = deque()
@@ -62,7 +69,9 @@ class TxStreamer(Streamer):
         part = array[: len(self._channels), :MOST_AT_ONCE]
         if not self._parts:
             now = time.now()
-            self._start = (metadata.time_spec.to_ticks(rate) if metadata.has_time_spec else now) - time.base
+            self._start = time.on_air(
+                metadata.time_spec.to_ticks(time.rate) if metadata.has_time_spec else now
+            )
         elif self._start - self._air.tick > timeout * rate:
             self._air.sleep(timeout)  # The buffer is full until the burst begins.
             return 0
@@ -74,17 +83,21 @@ class TxStreamer(Streamer):
         return part.shape[1]
 
     def _radiate(self, burst: np.ndarray) -> None:
-        faults, errors = self._air.faults, []
-        if self._start < self._air.tick or "late" in faults:
-            errors = ["time_error"] * 3
-        else:
-            burst[:, :TRANSIENT] = burst[:, -TRANSIENT:] = 0
+        faults, count = self._air.faults, burst.shape[1]
+        late = -(-max(self._air.tick - self._start, "late" in faults) // PACKET)
+        events = ["time_error"] * min(late, 1 if self._gives_up else -(-count // PACKET))
+        first = count if late and self._gives_up else late * PACKET
+        if first < count:
+            burst[:, : first + TRANSIENT] = burst[:, -TRANSIENT:] = 0
             if "underflow" in faults:
-                errors, burst[:, burst.shape[1] // 2 :] = ["underflow"], 0
-            front_end, gain_db = self._front_end("tx", self._start, burst.shape[1])
+                events.append("underflow")
+                burst[:, count // 2 : count if self._gives_up else count // 2 + PACKET] = 0
+            front_end, gain_db = self._front_end("tx", self._start, count)
             self._air.call("emit", burst * front_end, tick=self._start, gain_db=gain_db)
+            if not (events and self._gives_up):
+                events.append("burst_ack")
         channels = range(0 if "no-ack" in faults else len(self._channels))
-        self._events.extend((name, channel) for name in (*errors, "burst_ack") for channel in channels)
+        self._events.extend((name, channel) for name in events for channel in channels)
 
     def recv_async_msg(self, async_metadata: Any, timeout: float = 0.1) -> bool:
         if not self._events:
@@ -101,7 +114,7 @@ class RxStreamer(Streamer):
         super().__init__(usrp, channels)
         self._order: tuple[int, int] | None = None
         self._samples = np.zeros((len(channels), 0), np.complex64)
-        self._next_tick = 0
+        self._first_tick = self._next_tick = 0
         self._then = "timeout"
 
     def issue_stream_cmd(self, command: Any, /) -> None:
@@ -112,11 +125,11 @@ class RxStreamer(Streamer):
             raise RuntimeError("RuntimeError: several channels cannot start in step without a time")
         time = self._usrp.time
         now = time.now()
-        tick = now if command.stream_now else command.time_spec.to_ticks(self._air.rate)
+        tick = now if command.stream_now else command.time_spec.to_ticks(time.rate)
         if tick < now or "late" in self._air.faults:
             self._then = "late"
         elif time.sets <= 1:  # Setting the time again and again kills real receivers.
-            self._order = tick - time.base, command.num_samps
+            self._order, self._first_tick = (time.on_air(tick), command.num_samps), tick
 
     @property
     def busy(self) -> bool:
@@ -134,7 +147,7 @@ class RxStreamer(Streamer):
             error = "none"
             if usable:
                 array[: len(self._channels), :count] = self._samples[:, :count]
-            metadata.time_spec = self._usrp.types.TimeSpec.from_ticks(self._next_tick, self._air.rate)
+            metadata.time_spec = self._usrp.types.TimeSpec.from_ticks(self._next_tick, self._usrp.time.rate)
             self._samples, self._next_tick = self._samples[:, count:], self._next_tick + count
         else:
             error, self._then = self._then, "timeout"
@@ -145,7 +158,7 @@ class RxStreamer(Streamer):
         return count
 
     def _capture(self, tick: int, count: int) -> None:
-        self._order, self._next_tick = None, tick + self._usrp.time.base
+        self._order, self._next_tick = None, self._first_tick
         front_end, gain_db = self._front_end("rx", tick, count)
         _, heard = self._air.call("capture", tick=tick, count=count, gain_db=gain_db)
         self._samples = heard.reshape(-1, count)[: len(self._channels)] * front_end.conj()

@@ -107,6 +107,14 @@ class Rig:
             self.config = load_config(config, overrides)
             self._stack = stack.pop_all()
 
+    def restart(self, name: str, **keys) -> None:
+        """With these keys added to its node file."""
+        path = self.nodes.folder / f"{name}.yaml"
+        path.write_text(write_yaml(read_yaml(path) | keys))
+        self.nodes.stop(name)
+        self.nodes.start(name)
+        self.nodes.await_listening(name)
+
     def log(self, name: str) -> list[dict]:
         """The node's emission log."""
         lines = (self.nodes.folder / f"{name}.emissions.jsonl").read_text(encoding="utf-8").split("\n")

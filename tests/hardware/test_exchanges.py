@@ -51,7 +51,7 @@ def test_the_next_tick_is_the_last_exchange_plus_the_lead_time(lab):
     [("ue0", "late"), ("ue0", "underflow"), ("ap0", "late"), ("ap0", "overflow"), ("ap0", "clipping")],
 )
 def test_a_fault_is_typed_and_spoils_only_its_exchange(lab, name, fault):
-    """A late burst has time errors and then an acknowledgement."""
+    """After an error, a B210 acknowledges nothing."""
     lab.air.faults[name].add(fault)
     captures, faults = send(lab)
     assert kinds(faults) == {name: fault} and ("ap0" in captures) == (name != "ap0")

@@ -240,7 +240,7 @@ def test_an_x310_that_throws_for_want_of_a_reference_is_unlocked(make_bench):
 
 
 def test_a_lost_gps_lock_is_named(make_bench):
-    bench = make_bench().arm(clock="gpsdo")
+    bench = make_bench(overrides={"clock": "gpsdo"}).arm(clock="gpsdo")
     bench.air.faults["ue0"].add("no-gps")
     for _ in range(3):
         bench.ask(wire.AwaitPps())

@@ -48,6 +48,7 @@ def test_the_proposed_gains_cure_a_clipping_receiver_within_the_limits(tmp_path)
     assert "clips" in first.radios["ap0"]["problems"][0]
     proposed = {name: radio["proposed"] for name, radio in first.radios.items()}
     assert proposed["ue0"]["tx_gain_db"] == first.radios["ue0"]["limits"]["max_tx_gain_db"]
+    assert any("ue0 stays" in note and "limits.max_tx_gain_db of 70" in note for note in first.notes)
     second = check_lab(load_config(config, {"radios": proposed}), tmp_path, rounds=2)
     assert second.ok and min(link["uplink_snr_db"] for link in second.links) > 20
 
@@ -56,6 +57,7 @@ def test_a_healthy_labs_twin_predicts_it_and_shows_its_oscillators(tmp_path):
     config = load_config("virtual-lab", {"usrp.timeout_s": 30})
     result = check_lab(config, tmp_path, twin=tmp_path / "twin.yaml", rounds=5)
     assert json.loads(json.dumps(result.as_json(), allow_nan=False))["ok"]
+    assert not any("max_tx_gain_db" in note for note in result.notes)
     assert result.predicted_nmse_db.keys() == {"mrc", "mmse", "aligned", "multicast"}
     twin = measure_link(tmp_path / "twin.yaml", 5, size=8000)
     for scheme, key in (("aligned", "uplink_nmse_db"), ("multicast", "downlink_nmse_db")):

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from otafl_hw.hardware.node.driver import STREAM_OPTIONS
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.virtual_lab import types
 from otafl_hw.virtual_lab.air import SharedAir
@@ -17,6 +18,7 @@ class Device:
     def __init__(self, path, name, channels):
         self.usrp = usrp = VirtualUsrp("", AirConnection(path, name), types.UHD.types)
         self.arguments = types.StreamArgs("fc32", "sc16")
+        self.arguments.args = STREAM_OPTIONS
         self.arguments.channels = list(range(channels))
         self.rx, self.tx = usrp.get_rx_stream(self.arguments), usrp.get_tx_stream(self.arguments)
         for channel in range(channels):
@@ -53,12 +55,45 @@ def radios(folder, request):
         yield Device(folder / "air", "ue0", 1), Device(folder / "air", "ap0", 2)
 
 
-def test_a_late_burst_is_dropped_while_send_succeeds(radios):
+@pytest.mark.parametrize(
+    ("radios", "events", "sends_the_rest"),
+    [({}, ["time_error"], False), ({"usrp.virtual_model": "x310"}, ["time_error"] * 2 + ["burst_ack"], True)],
+    indirect=["radios"],
+)
+def test_send_succeeds_with_a_late_burst_of_which_only_an_x310_radiates_the_rest(
+    radios, events, sends_the_rest
+):
     client, ap = radios
-    client.usrp.air.sleep(0.02)
-    assert client.send(burst(), 10_000) == 2000
-    assert client.events()[0] == "time_error"
-    assert fit(ap.receive(10_000), burst())[1] > 0.9
+    client.usrp.air.sleep(0.013)
+    assert client.send(burst(8000), 10_000) == 8000
+    assert client.events() == events
+    power = abs(ap.receive(10_000, 8000)[0]) ** 2
+    assert (power[5000:].mean() > 100 * power[100:4000].mean()) == sends_the_rest
+
+
+@pytest.mark.parametrize(
+    ("clock_hz", "share"), [(16e6, 0), (30.72e6, 7.8e-10), (15.36e6, 7.8e-10), (23.04e6, 7.3e-9)]
+)
+def test_a_b210_rounds_its_master_clock(radios, clock_hz, share):
+    usrp = VirtualUsrp(f"master_clock_rate={clock_hz}", radios[0].usrp.air, types.UHD.types)
+    usrp.set_rx_rate(clock_hz / 16)
+    assert usrp.get_rx_rate() / (clock_hz / 16) - 1 == pytest.approx(share, rel=0.01)
+
+
+@pytest.mark.parametrize("radios", [{"usrp.virtual_model": "x310"}], indirect=True)
+def test_a_ubx_now_and_then_denies_its_lock(radios):
+    usrp = radios[0].usrp
+    usrp.air.sleep(0.1)
+    assert 0.8 < np.mean([usrp.get_tx_sensor("lo_locked").to_bool() for _ in range(50)]) < 1
+
+
+def test_a_b210s_receive_phase_turns_over_between_two_gains(radios):
+    (client, ap), gains = radios, []
+    for place, gain_db in enumerate((32, 33, 34), 1):
+        ap.usrp.set_rx_gain(gain_db)
+        client.send(burst(), place * 10_000)
+        gains.append(fit(ap.receive(place * 10_000), burst())[0][0] / 10 ** (gain_db / 20))
+    assert np.divide(gains, gains[0]) == pytest.approx([1, 1, -1], abs=0.02)
 
 
 def test_without_has_time_spec_a_burst_goes_at_once(radios):

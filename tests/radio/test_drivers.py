@@ -11,7 +11,6 @@ import zmq
 
 from otafl_hw import LinkError, check_conformance, load_config
 from otafl_hw.backends import open_ready_lab
-from otafl_hw.storage.reading import read_yaml, write_yaml
 from tests.hardware.labs import burst, fit, flat, kinds, send, until
 from tests.hardware.rig import Rig
 
@@ -33,14 +32,6 @@ def turn():
 def hoard():
     return blocks.keep_one_in_n(8, 2)
 """
-
-
-def restart(nodes, name, **keys):
-    path = nodes.folder / f"{name}.yaml"
-    path.write_text(write_yaml(read_yaml(path) | keys))
-    nodes.stop(name)
-    nodes.start(name)
-    nodes.await_listening(name)
 
 
 @pytest.mark.parametrize(
@@ -68,8 +59,8 @@ def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
             context.socket(zmq.SUB) as watcher,
         ):
             plain = fit(send(lab)[0]["ap0"], burst())[0]
-            restart(nodes, "ue0", gnuradio={"tx_block": "mine:halve"})
-            restart(nodes, "ap0", gnuradio={"rx_block": "mine:turn", "rx_tap": tap})
+            rig.restart("ue0", gnuradio={"tx_block": "mine:halve"})
+            rig.restart("ap0", gnuradio={"rx_block": "mine:turn", "rx_tap": tap})
             assert lab.recover() == {"ap0", "ue0"}
             watcher.subscribe(b"")
             watcher.connect(tap)
@@ -83,7 +74,7 @@ def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
             assert abs(np.concatenate(tapped)[-capture.shape[1] - padding : -padding]) == pytest.approx(
                 abs(capture[0]), abs=1e-6
             )
-            restart(nodes, "ue0", gnuradio={"tx_block": "mine:hoard"})
+            rig.restart("ue0", gnuradio={"tx_block": "mine:hoard"})
             lab.recover()
             assert kinds(send(lab)[1]) == {"ue0": "device"}
 
@@ -92,8 +83,8 @@ def test_a_flowgraph_that_cannot_start_is_a_fault_and_the_node_still_stops():
     with Rig(flat(RADIO | {"usrp.driver": "gnuradio", "network.clients": 1})) as rig:
         nodes = rig.nodes
         (nodes.folder / "mine.py").write_text(BLOCKS)
-        restart(nodes, "ap0", device="master_clock_rate=32e6")
-        restart(nodes, "ue0", gnuradio={"rx_block": "mine:Stalls"})
+        rig.restart("ap0", device="master_clock_rate=32e6")
+        rig.restart("ue0", gnuradio={"rx_block": "mine:Stalls"})
         with pytest.raises(LinkError, match=r"ap0 .*30\.72 MHz.*\n.*ue0 .*did not start"):
             open_ready_lab(rig.config)
         for process in nodes.processes.values():

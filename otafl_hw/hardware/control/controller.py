@@ -110,11 +110,13 @@ class Controller:
         opened = self._replies(calls, self._usrp.setup_timeout_s)
         for peer, reply in opened.items():
             peer.facts |= reply.facts or {}
+            peer.rate_hz = peer.facts.get("sample_rate_hz", {}).get("got", self._rate)
         if self.settings.clock == "free":
             self._read_time()
             joined = self.time.set_roughly(list(opened))
         else:
             joined = self.time.set_on_pps(list(opened), running)
+            self.time.keep_step([*running, *joined])
         for peer in joined:
             peer.fault = None
             self._reset.add(peer.name)
@@ -170,7 +172,7 @@ class Controller:
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]
             for peer, reply in self._ask(unchecked, wire.Status()).items():
-                if self.settings.clock != "free" and (slip := self.time.slip(reply)):
+                if self.settings.clock != "free" and (slip := self.time.slip(peer, reply)):
                     peer.drop(slip)
             checked += unchecked
             if due := [peer.name for peer in self._peers.values() if self._worth_a_try(peer)]:
@@ -179,6 +181,8 @@ class Controller:
                 time.sleep(0.05)
             elif set(self._ready()) <= set(checked):
                 break
+        if self.settings.clock != "free":
+            self.time.keep_step(self._ready())
         reset, self._reset = self._reset, set()
         return reset
 

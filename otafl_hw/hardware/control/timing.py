@@ -1,7 +1,7 @@
 """Brings radios to the lab's time, and verifies it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import LabClock
@@ -65,22 +65,29 @@ class LabTime:
         witnesses = [*running, *joining]
         edge = self._await_edge(witnesses)
         if edge is not None and edge[0] in running:
-            second = round(edge[1] / self._rate) + 1
+            second = round(edge[1] / edge[0].rate_hz) + 1
         else:
             second = math.ceil(self.now() / self._rate) + 1
-        joining = list(self._ask(joining, wire.SetTime(tick=round(second * self._rate), at_pps=True)))
+        joining = [
+            peer
+            for rate_hz in dict.fromkeys(peer.rate_hz for peer in joining)
+            for peer in self._ask(
+                [peer for peer in joining if peer.rate_hz == rate_hz],
+                wire.SetTime(tick=round(second * rate_hz), at_pps=True),
+            )
+        ]
         # Some radios show the new time only at the edge after the one that set it.
         self._await_edge(witnesses)
         self._await_edge(witnesses)
         replies = self._ask([peer for peer in witnesses if peer in running or peer in joining], wire.Status())
-        edges = {peer: reply.last_pps or 0 for peer, reply in replies.items()}
-        trusted = [tick for peer, tick in edges.items() if peer in running] or edges.values()
-        truth = min(trusted, key=lambda tick: abs(tick - (second + 1) * self._rate), default=0)
+        edges = {peer: (reply.last_pps or 0) / peer.rate_hz for peer, reply in replies.items()}
+        trusted = [edge_s for peer, edge_s in edges.items() if peer in running] or edges.values()
+        truth = min(trusted, key=lambda edge_s: abs(edge_s - second - 1), default=0)
         good = []
         for peer in (peer for peer in joining if peer in edges):
-            error_s = (edges[peer] - truth) / self._rate
+            error_s = edges[peer] - truth
             peer.facts["time"] = {"set": "on a PPS edge", "error_s": error_s}
-            if abs(edges[peer] - truth) <= self._tolerance:
+            if abs(error_s) * self._rate <= self._tolerance:
                 good.append(peer)
             else:
                 words = f"its time is {error_s:+.6g} s off the other radios'"
@@ -95,9 +102,15 @@ class LabTime:
             del witnesses[0]
         return None
 
-    def slip(self, reply: Reply) -> Fault | None:
+    def keep_step(self, peers: Iterable[Peer]) -> None:
+        """The lab counts ticks at the rate that was asked, and each radio at the one that it gave."""
+        now = self.now()
+        for peer in peers:
+            peer.offset = round(now * (peer.rate_hz / self._rate - 1))
+
+    def slip(self, peer: Peer, reply: Reply) -> Fault | None:
         """A radio that keeps step sees every PPS edge on a whole second."""
-        ticks = math.remainder(reply.last_pps or 0, self._rate)
+        ticks = math.remainder(reply.last_pps or 0, peer.rate_hz)
         if abs(ticks) <= self._tolerance:
             return None
         return Fault(kind="time", message=f"its time slipped by {ticks:.0f} samples: check the 10 MHz cable")

@@ -1,5 +1,6 @@
 """Puts a driver on the device that the node file names."""
 
+import gc
 from typing import Any, Protocol
 
 from otafl_hw.hardware.clock import HostClock, NodeClock
@@ -7,6 +8,9 @@ from otafl_hw.hardware.node.driver import Driver, import_library
 from otafl_hw.hardware.node.settings import Flowgraph, NodeFile
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
 from otafl_hw.hardware.wire import Open, RadioError
+
+UBX_CLOCK_HZ, UBX_LOW_BAND_HZ = 20e6, 1e9
+"""UHD's manual asks for this daughterboard clock for a UBX in an X3x0, under that carrier."""
 
 
 class Libraries(Protocol):
@@ -32,6 +36,24 @@ class InstalledLibraries:
 
 
 def open_driver(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
+    """The daughterboard shows only once the device is open, so one that needs an argument is opened twice."""
+    driver = _open(libraries, file, asked)
+    if asked.carrier_hz >= UBX_LOW_BAND_HZ or "dboard_clock_rate" in file.device:
+        return driver
+    facts = driver.facts()
+    if (
+        not (facts["model"] in ("X300", "X310") and "UBX" in facts["front_end"])
+        or facts["master_clock_hz"] % UBX_CLOCK_HZ
+    ):
+        return driver
+    driver.close()
+    del driver
+    device = f"{file.device},dboard_clock_rate={UBX_CLOCK_HZ:.0f}".lstrip(",")
+    return _open(libraries, file.model_copy(update={"device": device}), asked)
+
+
+def _open(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
+    gc.collect()  # An old flowgraph holds the device until it is collected.
     transmits = asked.tx_gain_db is not None
     if asked.driver == "uhd":
         if file.gnuradio != Flowgraph():

@@ -15,6 +15,15 @@ Way = Literal["tx", "rx"]
 
 STREAM_OPTIONS = "underflow_policy=next_burst"
 """Without it, a B2x0 or N2x0 sends the rest of a spoiled burst."""
+ADVICE = {
+    "No devices found": "if `uhd_find_devices` misses it too, run `uhd_images_downloader` on its host, since a "
+    "B2x0 is not found without its firmware; then check `device`, the cable and UHD's udev rules",
+    "Could not find path for image": "run `uhd_images_downloader` on its host",
+    "compatibility number": "run `uhd_images_downloader` on its host; for an X3x0, then run "
+    "`uhd_image_loader --args type=x300,addr=ADDRESS` and switch it off and on",
+    "cannot be both a": "a B200mini has one input for 10 MHz or PPS, and a lab needs both: set clock: free",
+}
+"""By words in UHD's errors."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +77,17 @@ def import_library(name: str) -> Any:
 
 
 def judge_burst(events: Iterable[str], channels: int) -> None:
-    """events: the names of a burst's async messages. An acknowledgement does not undo an error."""
+    """events: the names of a burst's async messages. An acknowledgement does not undo an error.
+
+    An X3x0 sends the packets of a late burst that are still on time, and acknowledges them. A B2x0 gives the
+    burst up, and acknowledges nothing.
+    """
     events = list(events)
     if "time_error" in events:
-        raise RadioError("late", "its burst reached the radio late and was dropped: raise usrp.lead_time_s")
+        raise RadioError(
+            "late",
+            "its burst reached the radio late, and at most a part of it was sent: raise usrp.lead_time_s",
+        )
     if errors := sorted(set(events) - {"burst_ack"}):
         raise RadioError(
             "underflow",
@@ -79,6 +95,19 @@ def judge_burst(events: Iterable[str], channels: int) -> None:
         )
     if len(events) < channels:
         raise RadioError("no_ack", "the radio did not confirm its burst: check its USB or network cable")
+
+
+def device_fault(error: Exception) -> RadioError:
+    """What a library raised, and what to do about it."""
+    words = " ".join(str(error).split()) or type(error).__name__
+    known = (advice for sign, advice in ADVICE.items() if sign in words)
+    advice = next(known, "check the radio's power and cable, and `device`")
+    return RadioError("device", f"{words[:1000]}: {advice}")
+
+
+def board_facts(info: Any) -> dict[str, Any]:
+    """info: UHD's description of the first receive channel."""
+    return {"model": info["mboard_id"], "serial": info["mboard_serial"], "front_end": info["rx_subdev_name"]}
 
 
 def overflow() -> RadioError:

@@ -5,6 +5,7 @@ feeder -> tx_block -> usrp_sink        usrp_source -> rx_block -> collector
 """
 
 import math
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
@@ -15,14 +16,25 @@ import pmt
 from gnuradio import gr
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import STREAM_OPTIONS, Tuning, Way, import_library, judge_burst, overflow
+from otafl_hw.hardware.node.driver import (
+    STREAM_OPTIONS,
+    Tuning,
+    Way,
+    board_facts,
+    import_library,
+    judge_burst,
+    overflow,
+)
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.wire import RadioError
 from otafl_hw.plugins import find
 
 LENGTH_TAG = "burst_length"
 IDLE_S = 0.05
+REPORT_DELAY_S = 0.15
+"""The sink passes on the radio's messages up to 100 ms late."""
 SCHEDULER_WAIT_S = 10.0
+DRAIN_S = 1.0
 
 
 class Feeder(gr.sync_block):
@@ -39,8 +51,8 @@ class Feeder(gr.sync_block):
                 (seconds, fraction), self._rest = self.bursts.get(timeout=IDLE_S)
             except Empty:
                 return 0
-            time = pmt.make_tuple(pmt.from_uint64(seconds), pmt.from_double(fraction))
-            for key, value in (("tx_time", time), (LENGTH_TAG, pmt.from_long(self._rest.shape[1]))):
+            start = pmt.make_tuple(pmt.from_uint64(seconds), pmt.from_double(fraction))
+            for key, value in (("tx_time", start), (LENGTH_TAG, pmt.from_long(self._rest.shape[1]))):
                 self.add_item_tag(0, self.nitems_written(0), pmt.intern(key), value)
         count = min(len(outputs[0]), self._rest.shape[1])
         for output, samples in zip(outputs, self._rest, strict=True):
@@ -97,13 +109,18 @@ class Reports(gr.basic_block):
 
     def clear(self) -> None:
         self.events: list[str] = []
-        self.done = Event()
+        self.decided = Event()
+        """The burst is acknowledged, or has an error."""
 
     def note(self, message: Any) -> None:
         codes = pmt.dict_ref(pmt.cdr(message), pmt.intern("event_code"), pmt.PMT_NIL)
         self.events += [pmt.symbol_to_string(pmt.nth(index, codes)) for index in range(pmt.length(codes))]
-        if self.events.count("burst_ack") >= self._channels:
-            self.done.set()
+        if self.spoiled or len(self.events) >= self._channels:
+            self.decided.set()
+
+    @property
+    def spoiled(self) -> bool:
+        return any(event != "burst_ack" for event in self.events)
 
 
 def _finishes(call: Callable[[], None]) -> bool:
@@ -121,7 +138,7 @@ def _finishes(call: Callable[[], None]) -> bool:
 class GnuRadioDriver:
     def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
         self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
-        self.time_spec = uhd.time_spec_t
+        self._device, self.time_spec = file.device, uhd.time_spec_t
 
         def stream(options: str) -> Any:
             return uhd.stream_args(cpu_format="fc32", args=options, channels=list(range(channels)))
@@ -193,11 +210,19 @@ class GnuRadioDriver:
         self._reports.clear()
         self._fed += samples.shape[1]
         self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
-        confirmed = self._clock.wait(self._reports.done, wait_s)
+        decided = self._clock.wait(self._reports.decided, wait_s)
+        if self._reports.spoiled:  # More messages may follow, and must not be taken for the next burst's.
+            time.sleep(samples.shape[1] / self._rate + REPORT_DELAY_S)
         # What is stuck in the flowgraph would go out with the next burst. This fault closes the radio.
-        if not confirmed and self._ends["tx"].nitems_read(0) != self._fed:
+        if (self._reports.spoiled or not decided) and not self._drains():
             raise RadioError("device", "its burst is stuck: gnuradio.tx_block must pass every sample at once")
         judge_burst(self._reports.events, self._channels)
+
+    def _drains(self) -> bool:
+        deadline = time.monotonic() + DRAIN_S
+        while self._ends["tx"].nitems_read(0) != self._fed and time.monotonic() < deadline:
+            time.sleep(IDLE_S)
+        return self._ends["tx"].nitems_read(0) == self._fed
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         collector = self._collector
@@ -215,10 +240,8 @@ class GnuRadioDriver:
         return collector.first, np.concatenate(collector.parts, axis=1)[:, :count]
 
     def facts(self) -> dict[str, Any]:
-        info = self.board.get_usrp_info(0)
-        return {
-            "model": info["mboard_id"],
-            "serial": info["mboard_serial"],
+        return board_facts(self.board.get_usrp_info(0)) | {
+            "device": self._device,
             "master_clock_hz": self.board.get_clock_rate(),
             "uhd": self._uhd.get_version_string(),
             "gnuradio": gr.version(),

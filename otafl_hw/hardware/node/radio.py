@@ -23,6 +23,10 @@ PAD_S, MIN_PAD = 100e-6, 64
 """Zeros at both ends of a burst, and spare samples at both ends of a capture, for the transients."""
 MAX_RESIDUAL = 0.01
 """Of the sample rate: how far the synthesiser's nearest step may lie from the carrier."""
+HALF_STEP_HZ = 6200.0
+"""At any rate it may lie this far, since a UBX tunes in steps of up to 12.2 kHz."""
+LO_READINGS = 3
+"""A UBX's sensor now and then denies a lock that it has."""
 CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
 
 
@@ -58,9 +62,17 @@ class OpenRadio:
 
     def _lock_to_reference(self) -> None:
         board, clock = self._driver.board, self._asked.clock
-        unlocked = RadioError(
-            "unlocked", "no lock to the 10 MHz reference: check the cable to REF IN, or set clock: free"
-        )
+        sensors = board.get_mboard_sensor_names()
+        if clock == "gpsdo" and "gps_locked" not in sensors:
+            raise RadioError("unlocked", "it finds no GPSDO: fit one, and on a B2x0 plug in the DC supply")
+        advice = "check the cable to REF IN, or set clock: free"
+        if (
+            clock == "shared"
+            and "gps_locked" in sensors
+            and self._driver.facts()["model"] in ("B200", "B210")
+        ):
+            advice = "a B2x0 cannot use REF IN while its GPSDO is fitted: remove that, or set clock: gpsdo"
+        unlocked = RadioError("unlocked", f"no lock to the 10 MHz reference: {advice}")
         try:
             board.set_clock_source(SOURCES[clock])
         except RuntimeError as error:  # An X3x0 waits for the lock itself.
@@ -69,10 +81,9 @@ class OpenRadio:
             raise
         if clock != "free":
             board.set_time_source(SOURCES[clock])
-        sensors = board.get_mboard_sensor_names()
         # On its own oscillator, a B2x0 reports no lock.
         self._has_reference = clock != "free" and "ref_locked" in sensors
-        if clock == "gpsdo" and not ("gps_locked" in sensors and self._gps_locked()):
+        if clock == "gpsdo" and not self._gps_locked():
             raise RadioError("unlocked", "no GPS lock: give the antenna a view of the sky, and 15 minutes")
         if not self._poll(self._reference_locked, LOCK_WAIT_S):
             raise unlocked
@@ -90,7 +101,10 @@ class OpenRadio:
         return not self._has_reference or self._driver.board.get_mboard_sensor("ref_locked").to_bool()
 
     def _lo_locked(self, way: Way) -> bool:
-        return all(self._driver.lo_locked(way, channel) for channel in range(self._asked.antennas))
+        return all(
+            any(self._driver.lo_locked(way, channel) for _ in range(LO_READINGS))
+            for channel in range(self._asked.antennas)
+        )
 
     def _poll(self, condition: Callable[[], bool], wait_s: float) -> bool:
         for _ in range(round(wait_s / POLL_S)):
@@ -100,9 +114,19 @@ class OpenRadio:
         return condition()
 
     def _tune(self, way: Way, asked: Tuning) -> None:
-        self._tuned[way] = [self._driver.tune(way, channel, asked) for channel in range(self._asked.antennas)]
+        """A UBX that misses its lock may find it at a second try."""
+        for _ in range(2):
+            self._tuned[way] = [
+                self._driver.tune(way, channel, asked) for channel in range(self._asked.antennas)
+            ]
+            self._check_coercion(way, asked)
+            if self._poll(lambda: self._lo_locked(way), 1.0):
+                return
+        raise RadioError("unlocked", f"its {way} synthesiser does not lock: check the 10 MHz level")
+
+    def _check_coercion(self, way: Way, asked: Tuning) -> None:
         for got in self._tuned[way]:
-            if abs(got.carrier_hz - asked.carrier_hz) > MAX_RESIDUAL * self._rate:
+            if abs(got.carrier_hz - asked.carrier_hz) > max(MAX_RESIDUAL * self._rate, HALF_STEP_HZ):
                 raise RadioError(
                     "coerced",
                     f"wrong carrier: it tuned to {got.carrier_hz / 1e6:.4f} MHz for "
@@ -115,8 +139,6 @@ class OpenRadio:
                     f"it gave {got.gain_db:g} dB for {asked.gain_db:g}: "
                     f"choose a {way}_gain_db from {low:g} to {high:g}",
                 )
-        if not self._poll(lambda: self._lo_locked(way), 1.0):
-            raise RadioError("unlocked", f"its {way} synthesiser does not lock: check the 10 MHz level")
 
     def check_locks(self, way: Way = "rx") -> None:
         if not self._reference_locked():

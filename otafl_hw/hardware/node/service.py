@@ -1,7 +1,6 @@
 """A node's answers to its controller: the lease, and each order carried out at most once."""
 
 import contextlib
-import gc
 import logging
 import platform
 import secrets
@@ -14,7 +13,7 @@ import numpy as np
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node.devices import Libraries, open_driver
-from otafl_hw.hardware.node.driver import Driver
+from otafl_hw.hardware.node.driver import Driver, device_fault
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
 from otafl_hw.hardware.node.settings import NodeFile
@@ -103,8 +102,7 @@ class Service:
         except RadioError as error:
             fault = error.fault
         except Exception as error:  # UHD, GNU OpenRadio and the operator's blocks raise all kinds.
-            words = " ".join(str(error).split()) or type(error).__name__
-            fault = RadioError("device", f"{words}: check the radio's power and cable, and `device`").fault
+            fault = device_fault(error).fault
         log.warning("%s: %s", fault.kind, fault.message)
         if fault.kind in CLOSING_FAULTS or self._radio is None:
             self._disarm(fault.message)
@@ -154,7 +152,6 @@ class Service:
         self._disarm("the radio is opened again")
         if asked.tx_gain_db is not None:
             self._guard.check_tuning(asked.carrier_hz, asked.sample_rate_hz, asked.tx_gain_db)
-        gc.collect()  # An old flowgraph holds the device until it is collected.
         self._driver = open_driver(self._libraries, self._file, asked)
         radio = OpenRadio(self._driver, asked, self._file, self._guard, self._libraries.clock)
         self._guard.record("armed", session=lease.session[:8], **asked.model_dump(exclude={"op"}))

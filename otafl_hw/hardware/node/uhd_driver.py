@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from otafl_hw.hardware.node.driver import STREAM_OPTIONS, Tuning, Way, judge_burst, overflow
+from otafl_hw.hardware.node.driver import STREAM_OPTIONS, Tuning, Way, board_facts, judge_burst, overflow
 from otafl_hw.hardware.wire import RadioError
 
 QUIET_S = 0.05
@@ -14,7 +14,7 @@ QUIET_S = 0.05
 class UhdDriver:
     def __init__(self, uhd: Any, device: str, channels: int, transmits: bool) -> None:
         self._uhd, self._channels, self._transmits = uhd, channels, transmits
-        self.board = uhd.usrp.MultiUSRP(device)
+        self._device, self.board = device, uhd.usrp.MultiUSRP(device)
         self.time_spec = uhd.types.TimeSpec
         self._rx: Any = None
         self._tx: Any = None
@@ -114,10 +114,8 @@ class UhdDriver:
         raise RadioError("device", "the radio does not stop streaming")
 
     def facts(self) -> dict[str, Any]:
-        info = self.board.get_usrp_rx_info(0)
-        return {
-            "model": info["mboard_id"],
-            "serial": info["mboard_serial"],
+        return board_facts(self.board.get_usrp_rx_info(0)) | {
+            "device": self._device,
             "master_clock_hz": self.board.get_master_clock_rate(),
             "uhd": getattr(self._uhd, "__version__", "unknown"),
         }
