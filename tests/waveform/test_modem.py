@@ -15,6 +15,7 @@ from phy.waveform.coordinator import Coordinator
 from phy.waveform.headroom import headroom_problems, planned_drives
 from phy.waveform.modem import MARGIN, Modem, Signals, demodulate, spectrum
 from sim_backend.waveform.air import WaveformAir
+from sim_backend.waveform.medium import Medium
 from tests.channels.bench import TONES_HZ, Wire, error_db, only, scene
 
 PAIR = {"clients": 1, "aps": 1, "antennas": 2, "client_gain_db": (-65, -55)}
@@ -69,6 +70,11 @@ def test_one_beacon_keeps_a_free_radio_on_time_between_its_ticks():
     for gains in later:
         turns = (gains / first).mean(0)
         assert np.angle((turns[1:] / turns[:-1])[:20].mean()) * 64 / (2 * np.pi) == pytest.approx(0, abs=0.02)
+
+
+def test_a_receivers_gain_raises_its_noise_too():
+    medium = Medium(scene(0, PAIR, snr_db=10), only(rx_full_scale_dbm=-31), "shared")
+    assert medium.capture("ap0", 0, 100, 20.0) == pytest.approx(10 * medium.capture("ap0", 0, 100), rel=1e-4)
 
 
 def test_a_correction_changes_the_frequency_with_no_jump_in_phase():
