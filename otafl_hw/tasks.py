@@ -96,6 +96,18 @@ def _arrays_in(source: Any) -> list[Any]:
     return found
 
 
+def loaded_weights(config: Config) -> dict[str, str]:
+    """The fingerprint of what a named model loads, such as pretrained weights: all that two seeds agree on."""
+    if config.model.name in (*MODELS, plugins.OBJECT):
+        return {}
+    draws = []
+    for seed in (0, 1):
+        with seeded(stream(seed, "model")):
+            state = _plugin("model.name", config.model.name, config.model.options).state_dict()
+        draws.append({name: fingerprint.digest(value) for name, value in state.items()})
+    return {"model's loaded weights": fingerprint.digest(draws[0].items() & draws[1].items())}
+
+
 def payload_size(config: Config) -> int:
     """The length of the configured model's updates. A built-in data set is not read for this."""
     with as_input_errors():

@@ -31,7 +31,7 @@ from otafl_hw.runs.checkpoint import Checkpoint
 from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import build_task, describe_task, load_data
+from otafl_hw.tasks import build_task, describe_task, load_data, loaded_weights
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 
@@ -82,7 +82,7 @@ def train(
     task = build_task(config, parts.get("model"), data, own.pop("scheduler", None))
     manifest["task"] = describe_task(config, task)
     manifest["fingerprint"] = used | identity.of_references(identity.references(config))
-    manifest["fingerprint"] |= identity.of_objects(parts)
+    manifest["fingerprint"] |= identity.of_objects(parts) | loaded_weights(config)
 
     with ExitStack() as stack:
         folder = stack.enter_context(files.claimed(folder, config.name))

@@ -26,7 +26,7 @@ from otafl_hw.studies import cluster
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
-from otafl_hw.tasks import build_task, client_sizes, load_data, make_scheduler, payload_size
+from otafl_hw.tasks import build_task, client_sizes, load_data, loaded_weights, make_scheduler, payload_size
 from phy.errors import InputError
 from phy.schemes.base import Scheme
 
@@ -136,13 +136,14 @@ def _tried_cases(plan: Plan) -> Iterator[Experiment]:
 
 
 def _try_task(config: Config, trains: bool) -> identity.Fingerprint:
-    """Returns the data's fingerprint. A link measurement needs no files of a built-in data set."""
-    data, used = load_data(config) if trains or config.data.name not in SOURCES else (None, {})
+    """Returns its fingerprint. A link measurement reads a built-in data set only to deal it unequally."""
     if trains:
+        data, used = load_data(config)
         build_task(config, data=data)
-    else:
-        payload_size(config), client_sizes(config), make_scheduler(config)
-    return used
+        return used | loaded_weights(config)
+    payload_size(config), client_sizes(config), make_scheduler(config)
+    deals = config.data.partition != "iid" and config.backend != "replay"
+    return load_data(config)[1] if deals or config.data.name not in SOURCES else {}
 
 
 def _try_without_radios(config: Config) -> None:

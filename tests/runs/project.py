@@ -16,6 +16,11 @@ from layers import Activation
 def model(**options):
     return nn.Sequential(nn.Linear(4, 5), Activation(), nn.Linear(5, 3))
 
+def pretrained():
+    net = model()
+    net[0].weight.data[:] = net[0].weight.new_tensor(np.load("first.npy"))
+    return net
+
 def data(path):
     inputs, targets = np.load(path) + np.load("offset.npy"), np.arange(60) % 3
     return (inputs[12:], targets[12:]), (inputs[:12], targets[:12])

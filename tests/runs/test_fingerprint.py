@@ -89,6 +89,33 @@ def test_imports_are_followed_through_packages_and_functions_but_not_into_librar
     assert list(fingerprint.modules("pack.top")) == ["layers", "pack", "pack.deep.leaf", "pack.top"]
 
 
+def test_pretrained_weights_count_and_the_seed_does_not():
+    pretrained = {"model.name": "mine:pretrained"}
+    np.save("first.npy", np.ones((5, 4)))
+    first = train(1, overrides=pretrained).manifest["fingerprint"]
+    other_seed = ota.load_config("mine.yaml", pretrained | {"seed": 5, "data.train_samples": 20})
+    assert ota.run(other_seed, "b", report=False).manifest["fingerprint"] == first
+    np.save("first.npy", np.zeros((5, 4)))
+    with pytest.raises(ota.InputError, match="model's loaded weights: changed"):
+        train(2, overrides=pretrained)
+
+
+def test_a_codec_object_counts_by_its_attributes_but_not_by_its_state():
+    class Scaled(ota.Codec):
+        def __init__(self, factor):
+            self.factor = factor
+
+        def encode(self, update, client):
+            client.state["rounds"] = client.state.get("rounds", 0) + 1
+            return update * self.factor
+
+    codecs = [Scaled(1), Scaled(0.5)]
+    train(1, codecs=codecs)
+    with pytest.raises(ota.InputError, match=r"codecs\.1\.factor: changed"):
+        train(2, codecs=[Scaled(1), Scaled(2)])
+    assert "update NMSE" in train(2, codecs=codecs).outcome()
+
+
 def test_a_log_that_a_part_writes_is_no_input():
     logging = {"training.scheduler": "mine:Logging", "training.scheduler_options.log": "log.txt"}
     for rounds in (1, 2, 3):
@@ -234,6 +261,19 @@ def test_lazy_data_that_augments_has_one_fingerprint_at_a_bounded_cost(noise, mo
     prints = [tasks.load_data(config, (each, Augmented(9, noise)))[1] for each in (first, second, edited)]
     assert prints[0] == prints[1] and first.reads < 1300
     assert identity.differences(prints[0], prints[2]) == ["training inputs: changed"]
+
+
+def test_inputs_that_are_only_on_disk_count_under_random_augmentation():
+    class OnDisk:
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, index):
+            return np.load("inputs.npy")[index] + np.random.rand(), index % 3
+
+    first, second = (tasks.load_data(tiny(), (OnDisk(), OnDisk()))[1] for _ in range(2))
+    project.change("option")
+    assert first == second != tasks.load_data(tiny(), (OnDisk(), OnDisk()))[1]
 
 
 def test_a_channel_file_counts_by_content():

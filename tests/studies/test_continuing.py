@@ -77,7 +77,7 @@ def test_a_longer_lead_time_continues_a_study_and_an_axis_of_them_keeps_its_case
     results = sweep(**lab, set=small | {"usrp.lead_time_s": 0.2}, seeds=2)
     assert done == [0.05, 0.2] and any("lead_time_s was 0.05, and is now 0.2" in x for x in results.cautions)
     shutil.rmtree("out")
-    sweep(**lab, set=small, vary={"usrp.lead_time_s": [0.1]})
+    sweep(**lab, set=small | {"usrp.lead_time_s": 0.1})
     assert sweep(**lab, set=small, vary={"usrp.lead_time_s": [0.3, 0.1]}).runs.folder.nunique() == 2
     assert done[2:] == [0.1, 0.3]
 
