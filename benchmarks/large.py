@@ -1,0 +1,71 @@
+"""Large models and many clients: the memory of a sum and of a run, and the time of a sum on a multipath channel.
+
+Each case runs in a process of its own.
+"""
+
+import argparse
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import otafl_hw as ota
+
+CLIENTS, PARAMETERS = 20, 11_200_000
+
+
+def peak_gb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def a_sum(preset, settings, parameters):
+    """The seconds of the fastest sum, and the gigabytes beyond the updates."""
+    config, times = ota.load_config(preset, settings), []
+    updates = torch.randn(config.network.clients, parameters, generator=torch.Generator().manual_seed(0))
+    with ota.open_link(config) as link:
+        link.aggregate(updates[:, :2000])
+        before = peak_gb()
+        for _ in range(3 if parameters < 10**5 else 1):
+            began = time.perf_counter()
+            link.aggregate(updates)
+            times.append(time.perf_counter() - began)
+    return min(times), peak_gb() - before
+
+
+def a_run():
+    width = PARAMETERS // 795
+    layers = (torch.nn.Flatten(), torch.nn.Linear(784, width), torch.nn.ReLU(), torch.nn.Linear(width, 10))
+    config = ota.load_config("demo", {"training.rounds": 2, "training.local_steps": 1})
+    with tempfile.TemporaryDirectory() as folder:
+        ota.run(config, folder, model=torch.nn.Sequential(*layers))
+    return peak_gb()
+
+
+def memory(apart):
+    print(f"aggregate, {CLIENTS} x {PARAMETERS:,}: {apart(a_sum, 'demo', {}, PARAMETERS)[1]:.2f} GB beyond the updates")
+    print(f"a run of that size: {apart(a_run):.2f} GB in all")
+
+
+def antennas(apart):
+    for aps in (2, 16):
+        settings = {"backend": "sionna-waveform", "network.aps": aps}
+        small, large = (apart(a_sum, "virtual-lab", settings, size)[1] for size in (200_000, 1_000_000))
+        print(f"sionna-waveform, {2 * aps} antennas: {1e9 * (large - small) / 800_000:.0f} bytes a further parameter")
+
+
+def clients(apart):
+    few, many = (
+        apart(a_sum, "demo", {"channel.model": "taps", "network.clients": count}, 13_610)[0] for count in (20, 200)
+    )
+    print(f"mrc on taps: {few:.2f} s for 20 clients, and {many / few:.1f} times that for 200")
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (memory, antennas, clients)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for name in parser.parse_args().cases:
+            cases[name](lambda *call: pool.submit(*call).result())
