@@ -108,6 +108,17 @@ class BeamSettings(Section):
     smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")
 
 
+class Hosts(Section):
+    turnaround_s: float = Field(
+        5e-3, ge=5e-4, le=0.5, description="From a radio's last captured sample to its first sent one, at its node."
+    )
+    planning_s: float = Field(
+        0.05, ge=0, le=2, description="For the controller to turn a capture into orders. Queued bursts go on."
+    )
+    message_s: float = Field(5e-4, ge=0, le=0.5, description="For a message between controller and node.")
+    network_bits_s: float = Field(1e9, ge=1e6, le=1e12, description="Of the controller's cable, each way.")
+
+
 class Faults(Section):
     on_missing: Literal["retry", "proceed"] = Field(
         "retry", description="`retry` waits for a missing client for `retries` attempts; `proceed` does not."

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fl.settings import Data, Model, Training
 from otafl_hw.hardware.settings import Radio, Usrp
-from phy.settings import BeamSettings, Clock, DownlinkSettings, Faults, Ofdm, Section, UplinkSettings
+from phy.settings import BeamSettings, Clock, DownlinkSettings, Faults, Hosts, Ofdm, Section, UplinkSettings
 from sim_backend.settings import Channel, Impairments, Network
 
 
@@ -39,6 +39,7 @@ class Config(Section):
     downlink: DownlinkSettings = DownlinkSettings()
     beams: BeamSettings = BeamSettings()
     faults: Faults = Faults()
+    hosts: Hosts = Hosts()
     impairments: Impairments = Impairments()
     usrp: Usrp = Usrp()
     radios: dict[str, Radio] = Field({}, description="By name: ue0, ue1, ... and ap0, ap1, ...")

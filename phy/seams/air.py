@@ -12,6 +12,13 @@ import numpy as np
 
 from phy.settings import Direction
 
+MAX_QUEUED = 128
+
+
+def guard_ticks(sample_rate_hz: float) -> int:
+    """Between two orders of one radio: it pads both ends of each, for its transients."""
+    return 2 * max(64, round(100e-6 * sample_rate_hz))
+
 
 def client_name(index: int) -> str:
     return f"ue{index}"
@@ -55,6 +62,12 @@ class Levels:
 class Emission:
     tick: int
     samples: np.ndarray
+    follows: bool = False
+    """The radio turns it by the phase that its `Watch`es have shown."""
+
+    @property
+    def count(self) -> int:
+        return self.samples.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -64,30 +77,70 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Watch:
+    """A window in which the radio looks for a beacon itself. The capture stays with it."""
+
+    tick: int
+    pattern: np.ndarray
+    """[count]: what it would capture of the beacon over a perfect link."""
+    fresh: bool
+    """Forget the beacons before it."""
+    wander: tuple[float, float]
+    """Of the beacon's phase: the variances of its two random walks, in rad^2 a tick and in rad^2 a tick^3."""
+
+    @property
+    def count(self) -> int:
+        return len(self.pattern)
+
+
+Order = Emission | Window | Watch
+
+
+@dataclass(frozen=True)
 class Exchange:
-    """What came back. Every radio that was asked to listen is in `captures` or in `faults`."""
+    """What came back. Every radio that had a `Window` is in `captures` or in `faults`."""
 
     captures: dict[str, np.ndarray]
     faults: dict[str, str] = field(default_factory=dict)
     """Why a radio's burst or capture cannot be trusted, in words for the user."""
+    missed: frozenset[str] = frozenset()
+    """Those that watched, and found no beacon."""
 
 
 class Air(Protocol):
+    """An exchange is one order for each of some radios. Exchanges are ordered ahead, and in the order of their time.
+
+    A radio needs `guard_ticks` between two orders. It needs `hosts.turnaround_s` between two that send, between two
+    that capture, and from the end of a `Watch` to an emission that follows it. Otherwise the second one is late.
+    """
+
     @property
     def levels(self) -> Mapping[str, Levels]:
         """By radio name: ue0, ue1, ... and ap0, ap1, ..."""
 
     def start_round(self, index: int) -> set[str]:
-        """Returns the radios whose clock or phase has been reset since the last call."""
+        """As `recover`, and a simulated air takes this round's channel."""
 
     def recover(self) -> set[str]:
-        """After a fault, bring back the radios that can be. Returns those whose clock or phase was reset."""
+        """Drop the exchanges whose results were not asked for, and bring back the radios that can be.
 
-    def next_tick(self) -> int:
-        """The earliest tick that leaves time to prepare and load an exchange."""
+        Returns those whose clock or phase has been reset since the last call.
+        """
 
-    def exchange(self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]) -> Exchange:
-        """Send and capture, each radio at its own tick. A radio's fault is a result, not an exception."""
+    def now(self) -> int:
+        """The controller's time. It is past the latest result that was asked for."""
+
+    def next_tick(self, sending: Mapping[str, int]) -> int:
+        """The earliest start for an exchange in which these radios send for so many ticks.
+
+        It leaves time to prepare and load the orders, and keeps to each radio's duty cycle.
+        """
+
+    def order(self, orders: Mapping[str, Order]) -> int:
+        """Returns at once, with a ticket. At most MAX_QUEUED may be waiting for `result`."""
+
+    def result(self, ticket: int) -> Exchange:
+        """Waits for it. Each is asked for once, oldest first. A radio's fault is a result, not an exception."""
 
     def describe(self) -> dict[str, Any]:
         """JSON-ready facts for the manifest."""

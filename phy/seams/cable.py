@@ -1,0 +1,41 @@
+"""When orders reach the nodes, and results the controller, by the figures in `hosts`. Needs numpy alone."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from phy.seams.air import Emission, Order, Watch
+from phy.settings import Hosts
+
+SAMPLE_BITS = 64
+
+
+class Cable:
+    """The controller's cable carries one message at a time each way. Times are ticks on the lab's clock.
+
+    A controller plans by it. A simulated lab also charges by it, so no result depends on the host's load.
+    """
+
+    def __init__(self, hosts: Hosts, lead_time_s: float, sample_rate_hz: float) -> None:
+        self._hosts, self._lead_s, self._rate = hosts, lead_time_s, sample_rate_hz
+        self._out = self._back = -math.inf
+
+    def earliest(self, now: int, samples: int) -> int:
+        """The first safe start for orders with so many samples in all."""
+        return math.ceil(max(now, self._out) + self._ticks(samples, self._lead_s))
+
+    def send(self, now: int, orders: Mapping[str, Order]) -> dict[str, int]:
+        """When each order is at its node."""
+        arrivals = {}
+        for name, order in orders.items():
+            samples = order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, Watch)
+            self._out = max(now, self._out) + self._ticks(samples)
+            arrivals[name] = math.ceil(self._out + self._ticks(0, self._hosts.message_s))
+        return arrivals
+
+    def known(self, end: int, captured: Iterable[int]) -> int:
+        """When the controller can act on an exchange that ends at `end`. captured: each capture's samples."""
+        self._back = max(end, self._back) + self._ticks(sum(captured))
+        return math.ceil(self._back + self._ticks(0, self._hosts.message_s + self._hosts.planning_s))
+
+    def _ticks(self, samples: int, seconds: float = 0.0) -> float:
+        return (samples * SAMPLE_BITS / self._hosts.network_bits_s + seconds) * self._rate

@@ -1,0 +1,73 @@
+"""What a radio does with a `Watch`: it follows a beacon's phase, and turns its bursts by it. Needs numpy alone.
+
+A beacon shows its sender's phase less the radio's, D. The radio's burst carries the opposite, so multiplying it by
+exp(jD) makes it arrive as if both shared one oscillator. The chains are not reciprocal, so only the change since the
+first beacon counts. D and its rate are the two states of a Kalman filter, which also bridges a missed beacon.
+"""
+
+import numpy as np
+
+from phy.seams.air import Watch
+
+FOUND = 12
+"""A match scores under 1 by chance, and the beacon's length where it is perfect."""
+TAPS = np.arange(-16, 17)
+"""The delays around the strongest one that are compared from beacon to beacon."""
+FIRST_RATE = 2e-4
+"""The spread of the rate before the second beacon, in rad a tick."""
+MAX_RATE = 2e-3 * np.pi
+"""A thousandth of the sample rate, so that no beacon can move a burst out of its band."""
+AMBIGUOUS_RAD2 = 0.3
+"""With this much wander between two beacons, whole turns may have passed unseen."""
+
+
+class Follower:
+    def __init__(self) -> None:
+        self._response: np.ndarray | None = None
+
+    def watch(self, order: Watch, capture: np.ndarray) -> bool:
+        """capture: [antennas, count]. Returns whether the beacon was found."""
+        if order.fresh:
+            self._response = None
+        response = np.fft.ifft(np.fft.fft(capture) * np.fft.fft(order.pattern).conj())
+        power, weights = (abs(response) ** 2).sum(0), abs(order.pattern) ** 2
+        chance = float((abs(capture) ** 2).sum()) * weights.sum() / max(1, np.count_nonzero(weights))
+        if not power.max() > FOUND * chance:
+            return False
+        tick = order.tick + float(weights @ np.arange(order.count) / weights.sum())
+        if self._response is None or self._response.shape != response.shape:
+            self._measured, self._state = 0.0, np.zeros(2)
+            self._covariance = np.diag([0, FIRST_RATE**2])
+        else:
+            taps = (power.argmax() + TAPS) % order.count
+            now, before = response[:, taps], self._response[:, taps]
+            overlap = np.vdot(before, now)
+            unlike = np.vdot(now, now).real * np.vdot(before, before).real / max(abs(overlap) ** 2, 1e-300) - 1
+            self._measured += float(np.angle(overlap))
+            self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)
+        self._response, self._tick = response, tick
+        return True
+
+    def line(self, tick: int) -> tuple[float, float]:
+        """The turn for a burst: its phase at `tick` in radians, and its rate in rad a tick."""
+        if self._response is None:
+            return 0.0, 0.0
+        phase, rate = self._state[0], float(np.clip(self._state[1], -MAX_RATE, MAX_RATE))
+        return float((phase + rate * (tick - self._tick)) % (2 * np.pi)), rate
+
+    def turned(self, tick: int, samples: np.ndarray) -> np.ndarray:
+        """samples: [antennas, count], which start at `tick`. The result may pass full scale."""
+        phase, rate = self.line(tick)
+        angles = np.float32(phase) + np.float32(rate) * np.arange(samples.shape[1], dtype=np.float32)
+        return samples * (np.cos(angles) + 1j * np.sin(angles))
+
+    def _update(self, ticks: float, wander: tuple[float, float], noise: float) -> None:
+        step = np.array([[1, ticks], [0, 1]])
+        process = wander[1] * np.array([[ticks**3 / 3, ticks**2 / 2], [ticks**2 / 2, ticks]])
+        process[0, 0] += wander[0] * ticks
+        state, covariance = step @ self._state, step @ self._covariance @ step.T + process
+        if process[0, 0] > AMBIGUOUS_RAD2:  # the beacon then gives the phase, and says nothing of the rate
+            covariance[0, 1] = covariance[1, 0] = 0
+        surprise = (self._measured - state[0] + np.pi) % (2 * np.pi) - np.pi
+        gain = covariance[0] / (covariance[0, 0] + noise)
+        self._state, self._covariance = state + gain * surprise, covariance - np.outer(gain, covariance[0])
