@@ -1,5 +1,7 @@
 """What carries the samples of a config: the simulated air or a lab, and the modem over it."""
 
+import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from otafl_hw.config.schema import Config
@@ -8,11 +10,12 @@ from otafl_hw.hardware.settings import LabSettings
 from phy.errors import LinkError
 from phy.seams.air import Air, roles_of
 from phy.seams.phy import Size
-from phy.settings import Direction, DownlinkSettings, UplinkSettings
+from phy.settings import Direction, DownlinkSettings, Hosts, UplinkSettings
 from phy.waveform.coordinator import Coordinator
 from phy.waveform.framed import FramedPhy
 from phy.waveform.headroom import planned_drives
 from phy.waveform.modem import check_headroom
+from phy.waveform.pace import Pace
 
 if TYPE_CHECKING:
     from sim_backend.scene import Scene
@@ -36,6 +39,40 @@ def size_of(config: Config) -> Size:
     return Size(config.network.clients, config.network.aps, config.network.antennas)
 
 
+def pace_of(config: Config) -> Pace:
+    """What the link plans by. On radios too, the oscillators are taken to be as `impairments` says."""
+    hosts, lead_s = _latencies(config)
+    round_trip_s = hosts.planning_s + 2 * hosts.message_s + lead_s
+    if not config.sample_level:
+        return Pace(round_trip_s=round_trip_s)
+    radios = config.impairments
+    # A mixer's image is a quarter of its squared errors, whose mean square is a third of their bounds'.
+    image = ((radios.iq_gain_db * math.log(10) / 20) ** 2 + math.radians(radios.iq_phase_deg) ** 2) / 12
+    pace = Pace(hosts.turnaround_s, round_trip_s, hosts is config.hosts, distortion=2 * image * radios.enabled)
+    if config.clock == "shared":
+        return pace
+    figures = radios.model_copy(update={"enabled": True}).oscillator(
+        config.clock, config.ofdm.carrier_hz
+    )
+    phase_walk = math.radians(figures.phase_walk_deg_sqrt_s) ** 2
+    return replace(
+        pace, phase_walk=phase_walk, frequency_walk=(2 * math.pi * figures.frequency_walk_hz_sqrt_s) ** 2
+    )
+
+
+def _latencies(config: Config) -> tuple[Hosts, float]:
+    """The hosts and the lead time. In a simulator, a fixed gap stands for all of them."""
+    if config.backend == "usrp" or (gap_s := config.impairments.gap_s) is None:
+        return config.hosts, config.usrp.lead_time_s
+    turnaround_s = min(config.hosts.turnaround_s, gap_s / 2)
+    if config.sample_level:  # an order must be ahead on every radio's own clock
+        offset_s = config.impairments.oscillator(config.clock, config.ofdm.carrier_hz).clock_offset_s
+        gap_s = max(gap_s, turnaround_s + 2 * offset_s)
+    return Hosts.model_construct(
+        turnaround_s=turnaround_s, planning_s=0, message_s=0, network_bits_s=math.inf
+    ), gap_s
+
+
 def modem_over(air: Air, config: Config) -> FramedPhy:
     size = size_of(config)
     links: dict[Direction, UplinkSettings | DownlinkSettings] = {
@@ -45,16 +82,16 @@ def modem_over(air: Air, config: Config) -> FramedPhy:
     for name, role in roles_of(size.clients, size.aps, size.antennas).items():
         check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
     power_dbm = {direction: link.power_dbm for direction, link in links.items()}
-    return FramedPhy(
-        Coordinator(air, size, config.ofdm, config.clock, power_dbm), size, config.ofdm, config.device
-    )
+    pace = pace_of(config)
+    coordinator = Coordinator(air, size, config.ofdm, config.clock, power_dbm, pace)
+    return FramedPhy(coordinator, size, config.ofdm, pace, config.device)
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
     if config.backend == "sionna-waveform":
         from sim_backend.waveform.air import WaveformAir
 
-        return WaveformAir(scene, config.impairments, config.clock, channel)
+        return WaveformAir(scene, config.impairments, config.clock, *_latencies(config), channel)
     return open_ready_lab(config, scene, channel)
 
 

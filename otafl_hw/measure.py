@@ -34,6 +34,7 @@ _AVERAGED = (
     "energy_mj",
     "airtime_s",
     "pilot_airtime_s",
+    "link_time_s",
     "sounding_delay_s",
     "phase_drift_deg",
 )

@@ -31,9 +31,17 @@ class Ofdm(Section):
     )
     carrier_hz: float = Field(915e6, ge=1e6, le=1e11, description="Centre frequency.")
     backoff_db: float = Field(12, ge=0, le=60, description="Mean power stays this far under full scale.")
-    tracking_period: int = Field(16, ge=1, le=4096, description="Data symbols between tracking pilots.")
-    burst_symbols: int = Field(
-        256, ge=4, le=4096, description="Most data symbols in a burst; a longer payload is sounded again."
+    tracking_period: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="Data symbols between tracking pilots. Default: 16, or as the oscillators need.",
+    )
+    burst_symbols: int | None = Field(
+        None,
+        ge=4,
+        le=4096,
+        description="Most data symbols in a burst. Default: 20 ms, or as the oscillators need.",
     )
 
     @property
@@ -110,7 +118,10 @@ class BeamSettings(Section):
 
 class Hosts(Section):
     turnaround_s: float = Field(
-        5e-3, ge=5e-4, le=0.5, description="From a radio's last captured sample to its first sent one, at its node."
+        5e-3,
+        ge=5e-4,
+        le=0.5,
+        description="From a radio's last captured sample to its first sent one, at its node.",
     )
     planning_s: float = Field(
         0.05, ge=0, le=2, description="For the controller to turn a capture into orders. Queued bursts go on."

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from phy.seams.grid import Arrival, used_bins
+from phy.seams.grid import Arrival, Flight, used_bins
+from phy.seams.phy import Overhead
 from phy.settings import Direction
 from phy.streams import stream
 from sim_backend.channels.propagation import Propagation
@@ -27,7 +28,10 @@ class SimulatedGrid:
         self._round, self._frames, self._time_s = index, 0, 0.0
         self._propagation.start_round(index)
 
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, coherent: bool) -> Arrival:
+    def now_s(self) -> float:
+        return self._time_s
+
+    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool) -> Flight:
         scene, symbols, start_s = self._scene, grid.shape[1], self._time_s
         times_s = start_s + scene.ofdm.symbol_s * (np.arange(symbols) + 0.5)
         frequencies_hz = used_bins(scene.ofdm) * scene.ofdm.subcarrier_spacing_hz
@@ -45,7 +49,7 @@ class SimulatedGrid:
                 received[:, rows] = self._apply(inputs[..., rows, :], now, noise_mw)[0, 0].cpu().numpy()
         self._frames += 1
         self._time_s += symbols * scene.ofdm.symbol_s + self._gap_s
-        return Arrival(received, start_s, channel=truth)
+        return Flight(Overhead(0, 0), lambda: Arrival(received, start_s, channel=truth))
 
     def describe(self) -> dict[str, Any]:
         return {"channel": self._propagation.describe()}

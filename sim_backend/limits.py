@@ -50,7 +50,7 @@ def timing_span(impairments: Impairments, clock: Clock, ofdm: Ofdm) -> float:
     """
     if not impairments.enabled:
         return 0
-    clock_offset_s = 0 if clock == "free" else impairments.oscillator(clock).clock_offset_s
+    clock_offset_s = 0 if clock == "free" else impairments.oscillator(clock, ofdm.carrier_hz).clock_offset_s
     return 4 * (impairments.timing_offset_samples + clock_offset_s * ofdm.sample_rate_hz)
 
 

@@ -12,7 +12,18 @@ from torch import Tensor
 from phy.estimation import Estimator
 from phy.schemes.combining import combiner_beams
 from phy.seams.air import client_name
-from phy.seams.phy import UNUSABLE_GAIN, Band, Burst, Chunk, Combiner, Overhead, Pilots, Size, Transmission
+from phy.seams.phy import (
+    UNUSABLE_GAIN,
+    Band,
+    Burst,
+    Chunk,
+    Combiner,
+    Overhead,
+    Pilots,
+    Size,
+    Transmission,
+    Verdict,
+)
 from phy.settings import Direction
 from phy.streams import stream
 from phy.units import from_db, to_db
@@ -103,11 +114,19 @@ class RayleighPhy:
         self._pilot_sets[direction] += not sounded
         if burst.size and band.coherent_symbols:
             self._time[direction] += blocks.times
-        dead = burst.clients[self._gain[burst.clients].mean(1) < UNUSABLE_GAIN]
         pilot_noise = f"pilot noise{self._pilot_sets[direction] - 1 or ''}"
         trace = _Trace(self._round, self._serial, blocks, estimator, pilot_noise, symbols)
-        faults = {client_name(client): "no usable channel" for client in dead}
-        return Transmission(burst, self.overhead(burst) * (1 - sounded / blocks.times), trace, faults)
+        return Transmission(burst, self.overhead(burst) * (1 - sounded / blocks.times), trace)
+
+    def has_room(self) -> bool:
+        return False
+
+    def now_s(self) -> None:
+        return None
+
+    def wait_for(self, sent: Transmission) -> Verdict:
+        dead = sent.burst.clients[self._gain[sent.burst.clients].mean(1) < UNUSABLE_GAIN]
+        return Verdict({client_name(client): "no usable channel" for client in dead})
 
     def overhead(self, burst: Burst) -> Overhead:
         """Pilots for each coherence block."""

@@ -94,12 +94,13 @@ class Oscillator(NamedTuple):
     clock_offset_s: float
 
 
+REFERENCE_HZ = 915e6
 OSCILLATORS: dict[Clock, Oscillator] = {
-    "shared": Oscillator(0, 3, 0, 0.5, 3, 0),
-    "gpsdo": Oscillator(1e-3, 3, 0.05, 0.5, 3, 50e-9),
-    "free": Oscillator(2, 10, 1, 0.5, 3, 2e-3),
+    "shared": Oscillator(0, 1.25, 0, 0.5, 0, 0),
+    "gpsdo": Oscillator(1e-3, 1.85, 0.323, 0.5, 0, 87e-9),
+    "free": Oscillator(2, 9.59, 2.148, 0.5, 0, 2e-3),
 }
-"""Assumed, not measured."""
+"""At REFERENCE_HZ: the two walks grow in proportion to the carrier. docs/channels.md gives each figure's source."""
 
 
 class Impairments(Section):
@@ -137,8 +138,11 @@ class Impairments(Section):
     chain_gain_db: float = Field(
         0, ge=0, le=20, description="Each transmit and receive chain's gain error is within +- this."
     )
-    iq_gain_db: float = Field(0, ge=0, le=6, description="Each chain's Q over I gain is within +- this.")
-    iq_phase_deg: float = Field(0, ge=0, le=45, description="A chain's quadrature error is within +- this.")
+    iq_gain_db: float = Field(0.38, ge=0, le=6, description="Each chain's Q over I gain is within +- this.")
+    iq_phase_deg: float = Field(2.5, ge=0, le=45, description="A chain's quadrature error is within +- this.")
+    leakage_dbfs: Decibels | None = Field(
+        -50, description="A transmitter's own carrier while it sends; `null` for none."
+    )
     amplifier_saturation_dbfs: float | None = Field(
         None, ge=-60, le=60, description="Where a Rapp amplifier saturates; `null` for a linear one."
     )
@@ -149,14 +153,25 @@ class Impairments(Section):
     rx_full_scale_dbm: Decibels | None = Field(
         None, description="Default: each receiver is levelled once, from its mean received power."
     )
-    gap_s: float = Field(0.05, ge=0, le=60, description="Time between one burst and the next.")
+    gap_s: float | None = Field(
+        None,
+        ge=0,
+        le=60,
+        description="A fixed time between bursts, with none ordered ahead. Default: by `hosts`.",
+    )
     noise_dbm: dict[Annotated[str, Field(pattern=r"^(ue|ap)(0|[1-9]\d{0,3})$")], Decibels] = Field(
         {}, description="Noise per subcarrier of named radios, such as `ap0`, in place of the channel's."
     )
 
-    def oscillator(self, clock: Clock) -> Oscillator:
-        """The clock's figures, with those that are set here in their place."""
+    def oscillator(self, clock: Clock, carrier_hz: float) -> Oscillator:
+        """The clock's figures at this carrier, with those that are set here in their place."""
         if not self.enabled:
             return Oscillator(0, 0, 0, 0, 0, 0)
         given = {name: getattr(self, name) for name in Oscillator._fields}
-        return OSCILLATORS[clock]._replace(**{k: value for k, value in given.items() if value is not None})
+        usual = OSCILLATORS[clock]
+        walks = {
+            name: value * carrier_hz / REFERENCE_HZ
+            for name, value in usual._asdict().items()
+            if "walk" in name
+        }
+        return usual._replace(**walks | {name: value for name, value in given.items() if value is not None})

@@ -1,7 +1,7 @@
 """Running the uplink's receiver again, on recorded captures."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import add
 from os import PathLike
@@ -31,10 +31,11 @@ from phy.schemes.context import Missed, RoundCosts, Spoiled
 from phy.schemes.transfer import Transfer
 from phy.seams.air import ap_name
 from phy.seams.grid import Arrival
-from phy.seams.phy import BeamTarget, Burst, Pilots
+from phy.seams.phy import Band, BeamTarget, Burst, Overhead, Pilots, Transmission, Verdict
 from phy.units import to_db
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
+from phy.waveform.pace import Pace
 from phy.waveform.reader import FrameReader
 
 
@@ -143,8 +144,11 @@ class _RecordedSum:
         """The clients' side is done again for its reports, and the server's side on the captures."""
         reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
-        payload, band = self._payload(scheme), reader.band("uplink", 1)
-        handling = (band, scheme.sounds, scheme.linear, settings.uplink.scramble)
+        payload, band = (
+            self._payload(scheme),
+            Band(**facts["band"]) if "band" in facts else Pace().band(self._recording.config.ofdm, "uplink"),
+        )
+        handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
         order = Segmentation(
             settings.seed, payload.key, clients, payload.groups[0].length, facts["scale"], *handling
         )
@@ -161,6 +165,7 @@ class _RecordedSum:
             if not transfer.report.energy.any():
                 received.accept_silence(piece, due)
             elif bursts := next(recorded, None):
+                bursts = sorted(bursts, key=lambda burst: burst["clients"])
                 outcome = reduce(add, (self._combine(scheme, transfer, burst) for burst in bursts))
                 received.accept_sum(piece, transfer, outcome)
             else:
@@ -205,5 +210,6 @@ class _RecordedSum:
         band, pilots = transfer.context.band, Pilots(**record["pilots"])
         burst = Burst("uplink", transfer.clients, band, pilots, transfer.size, precoder, target)
         transfer.spend(0, transfer.power_mw(precoder), 0)
-        whole.history.append(reader.interpret(burst, Arrival(grid, 0)))
+        trace = replace(reader.interpret(burst, Arrival(grid, 0)), verdict=Verdict())  # it was accepted
+        whole.history.append(Transmission(burst, Overhead(0, 0), lambda: trace))
         return scheme.combine(transfer, whole.history[-1])

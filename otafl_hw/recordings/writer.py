@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from phy.errors import InputError
 from phy.link.air_link import Payload
 from phy.link.metrics import Sum
 from phy.link.reassembly import Reassembly
-from phy.seams.air import Air, Emission, Exchange, Levels, Window
+from phy.seams.air import Air, Emission, Exchange, Levels, Order
 from phy.seams.phy import Transmission
 
 RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults"}
@@ -35,8 +36,8 @@ class Recorder:
         self._segments: dict[tuple[str, str], dict[int, Segment]] = defaultdict(dict)
         self._round = self._exchanges = 0
         self._draft: Path | None = None
-        self._pieces: list[list[dict[str, Any]]] = []
-        self._arrays: dict[str, Tensor] = {}
+        self._ordered: dict[int, tuple[int, dict[str, int]]] = {}
+        self._pieces: dict[int, tuple[list[dict[str, Any]], dict[str, Tensor]]] = {}
         self._index = {
             "format_version": FORMAT_VERSION,
             "config": config.model_dump(mode="json", include=RECORDED_SECTIONS),
@@ -54,23 +55,31 @@ class Recorder:
         return self._air.levels
 
     def start_round(self, index: int) -> set[str]:
-        self._round, self._exchanges = index, 0
+        self._round, self._exchanges, self._ordered = index, 0, {}
         return self._air.start_round(index)
 
     def recover(self) -> set[str]:
         return self._air.recover()
 
-    def next_tick(self) -> int:
-        return self._air.next_tick()
+    def now(self) -> int:
+        return self._air.now()
 
-    def exchange(self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]) -> Exchange:
-        exchange, number = self._air.exchange(emissions, windows), self._exchanges
-        passed = [(name, "sent", each.tick, each.samples) for name, each in emissions.items()]
-        passed += [(name, "captured", windows[name].tick, each) for name, each in exchange.captures.items()]
-        for name, kind, tick, samples in passed:
-            stem = self._drafted() / f"{name}-{kind}"
-            self._segments[name, kind][number] = append_segment(stem, number, tick, samples)
+    def next_tick(self, sending: Mapping[str, int]) -> int:
+        return self._air.next_tick(sending)
+
+    def order(self, orders: Mapping[str, Order]) -> int:
+        ticket, number = self._air.order(orders), self._exchanges
         self._exchanges += 1
+        self._ordered[ticket] = number, {name: order.tick for name, order in orders.items()}
+        for name, order in orders.items():
+            if isinstance(order, Emission):
+                self._keep(name, "sent", number, order.tick, order.samples)
+        return ticket
+
+    def result(self, ticket: int) -> Exchange:
+        exchange, (number, ticks) = self._air.result(ticket), self._ordered.pop(ticket)
+        for name, capture in exchange.captures.items():
+            self._keep(name, "captured", number, ticks[name], capture)
         return exchange
 
     def describe(self) -> dict[str, Any]:
@@ -83,22 +92,22 @@ class Recorder:
             self.end_round()
 
     def accepted(self, index: int, bursts: list[Transmission]) -> None:
-        if not index:
-            self._pieces, self._arrays = [], {}
-        self._pieces.append([])
+        records, arrays = self._pieces[index] = [], {}
         for sent in bursts:
-            burst, record = sent.burst, sent.trace.arrival.record
+            burst, record = sent.burst, sent.trace().arrival.record
             number = record["exchange"]
             held = {"precoder": burst.precoder} | (vars(burst.target) if burst.target else {})
-            self._arrays |= {f"{name}-{number}": value for name, value in held.items() if value is not None}
+            arrays |= {f"{name}-{number}": value for name, value in held.items() if value is not None}
             crc32 = {name: self._segments[name, "captured"][number].crc32 for name in record["radios"]}
             facts = {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
-            self._pieces[-1].append(record | facts)
+            records.append(record | facts)
 
     def summed(self, payload: Payload, received: Reassembly, summed: Sum) -> None:
         truth, model, order = payload.truth, payload.broadcast, received.order
         true_sum = truth.mean(summed.intended * summed.transmitted)
-        arrays = self._arrays | {"updates": truth.rows, "true_sum": true_sum, "estimate": summed.estimate}
+        pieces = [self._pieces[index] for index in range(len(order.pieces))]
+        arrays = {name: value for _, held in pieces for name, value in held.items()}
+        arrays |= {"updates": truth.rows, "true_sum": true_sum, "estimate": summed.estimate}
         if model and model.copies is not None:
             arrays |= {"model": model.model, "copies": model.copies}
         content = safetensors.torch.save(
@@ -112,7 +121,9 @@ class Recorder:
             "participants": order.senders.tolist(),
             "trained": truth.trained.tolist(),
             "scale": order.unit,
-            "pieces": self._pieces,
+            "band": asdict(order.band),
+            "sounds": order.sounds,
+            "pieces": [records for records, _ in pieces],
         }
         stem = self._drafted() / ("uplink" if len(order.key) == 2 else f"uplink-{order.key[-1]}")
         stem.with_suffix(".safetensors").write_bytes(content)
@@ -133,6 +144,11 @@ class Recorder:
             final.rename(self._folder / f"superseded-{final.name}-{draft.name.partition('-')[2]}")
         draft.chmod(self._folder.stat().st_mode)
         draft.rename(final)
+
+    def _keep(self, name: str, kind: str, number: int, tick: int, samples: np.ndarray) -> None:
+        self._segments[name, kind][number] = append_segment(
+            self._drafted() / f"{name}-{kind}", number, tick, samples
+        )
 
     def _drafted(self) -> Path:
         if self._draft is None:

@@ -1,7 +1,9 @@
-"""Getting a payload across, a piece at a time. A spoiled piece is sent again, and the others stand."""
+"""Getting a payload across, with pieces on air while others are received. Only a spoiled piece is sent again."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,12 +13,15 @@ from phy.link.round import Key, Round
 from phy.link.segmentation import Piece
 from phy.link.senders import Group, Senders
 from phy.schemes.base import Scheme
+from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Transmission
 
 Accepted = Callable[[int, list[Transmission]], None]
-"""Hears of each piece of a sum, with the bursts that it is made of. Piece 0 begins the sum, or begins it again."""
+"""Hears of each piece of a sum, with the bursts that it is made of. A piece may be heard of again."""
+Launch = Callable[[int, np.ndarray], Callable[[], None]]
+"""Orders a piece's bursts, for these clients. Its result receives them."""
 
 
 def deliver_sum(
@@ -35,26 +40,26 @@ def deliver_sum(
         senders, due = Senders(groups, order, hidden), weights[clients] / weights[clients].sum()
         received = Reassembly(order, 1, now.settings.faults.error_floor_db)
 
-        def attempt(index: int, present: np.ndarray) -> bool:
-            if len(present) < len(clients):
-                return False
+        def launch(index: int, present: np.ndarray) -> Callable[[], None]:
             piece = Piece(order, index)
             transfer = Transfer(context, clients, due, *senders.load(piece))
-            if transfer.report.energy.any():
-                received.accept_sum(piece, transfer, scheme.send(transfer))
-            else:
-                received.accept_silence(piece, due)
-            accepted(index, transfer.history)
-            return True
+            outcome = _begin(scheme, Scheme, transfer) if transfer.report.energy.any() else None
 
-        arrived = (
-            now.attendance.with_retries(clients, partial(attempt, i)) for i in range(len(order.pieces))
-        )
-        return received if all(arrived) else None
+            def finish() -> None:
+                if outcome:
+                    received.accept_sum(piece, transfer, outcome())
+                else:
+                    received.accept_silence(piece, due)
+                accepted(index, transfer.history)
+
+            return finish
+
+        return received if _stream(now, clients, len(order.pieces), launch, whole=True) is not None else None
 
     before = now.attendance.repeats
-    while (received := among(now.attendance.present(np.flatnonzero(weights)))) is None:
-        pass
+    with now.timed("uplink"):
+        while (received := among(now.attendance.present(np.flatnonzero(weights)))) is None:
+            pass
     now.attempts += now.attendance.repeats - before
     return received
 
@@ -72,19 +77,72 @@ def deliver_copies(
     )
     weights = np.where(now.weights > 0, now.weights, now.weights.mean()) / now.weights.sum()
 
-    def attempt(index: int, clients: np.ndarray) -> np.ndarray:
-        piece = Piece(order, index)
+    def launch(index: int, clients: np.ndarray) -> Callable[[], None]:
+        piece, rows = Piece(order, index), np.searchsorted(listeners, clients)
         transfer = Transfer(context, clients, weights[clients], *sender.load(piece))
-        if transfer.report.energy.any():
-            received.accept_copies(
-                piece, transfer, downlink.send(transfer), np.searchsorted(listeners, clients)
-            )
-        return clients
+        if not transfer.report.energy.any():
+            return lambda: None
+        outcomes = _begin(downlink, Downlink, transfer)
+        return lambda: received.accept_copies(piece, transfer, outcomes(), rows)
 
-    clients = listeners
-    for index in range(len(order.pieces)):
-        clients = now.attendance.with_retries(clients, partial(attempt, index))
+    with now.timed("downlink"):
+        clients = _stream(now, now.attendance.present(listeners), len(order.pieces), launch, whole=False)
+    assert clients is not None
     copies, mse = values.new_zeros(len(weights), len(values)), np.zeros(len(weights))
     for client, row in zip(clients, np.searchsorted(listeners, clients), strict=True):
         copies[client], mse[client] = received.values(row), received.mse[row]
     return np.isin(np.arange(len(weights)), clients), copies, mse
+
+
+def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Callable[[], Any]:
+    """A part with a `send` of its own orders and receives in one call, so nothing goes on air meanwhile."""
+    if type(part).send is base.send:
+        finish = partial(part.finish, transfer, part.launch(transfer))
+    else:
+        finish = partial(lambda outcome: outcome, part.send(transfer))
+
+    def outcome() -> Any:
+        result = finish()
+        for sent in transfer.history:  # also one that the part did not look at
+            transfer.wait_for(sent)
+        return result
+
+    return outcome
+
+
+def _stream(now: Round, clients: np.ndarray, count: int, launch: Launch, whole: bool) -> np.ndarray | None:
+    """Carry `count` pieces. Returns the clients that are left; or None at once if one is lost and they must be `whole`.
+
+    After a failure, the pieces in flight are received, and the failed one goes alone until it succeeds.
+    """
+    waiting = deque(range(count))
+
+    def alone(index: int, present: np.ndarray) -> np.ndarray | None:
+        if whole and len(present) < len(clients):
+            return None
+        launch(index, present)()
+        return present
+
+    while waiting:
+        flying: deque[tuple[int, Callable[[], None]]] = deque()
+        failed: list[tuple[int, Spoiled | Missed]] = []
+        while flying or (waiting and not failed):
+            try:
+                if waiting and not failed and (not flying or now.phy.has_room()):
+                    index = waiting.popleft()
+                    flying.append((index, launch(index, clients)))
+                else:
+                    index, finish = flying.popleft()
+                    finish()
+                    del finish
+            except (Spoiled, Missed) as failure:
+                failed.append((index, failure.with_traceback(None)))
+        if failed:
+            (index, first), *others = sorted(failed, key=lambda each: each[0])
+            left = now.attendance.with_retries(clients, partial(alone, index), first)
+            if left is None:
+                return None
+            clients = left
+            waiting.extendleft(index for index, _ in reversed(others))
+            now.attendance.repeats += len(others)
+    return clients

@@ -41,11 +41,15 @@ class Attendance:
             raise _too_few("no AP is left", self.absent)
         return clients
 
-    def with_retries(self, clients: np.ndarray, attempt: Callable[[np.ndarray], Result]) -> Result:
-        """Run `attempt` on the clients that are present, until it succeeds."""
+    def with_retries(
+        self, clients: np.ndarray, attempt: Callable[[np.ndarray], Result], failed: Exception | None = None
+    ) -> Result:
+        """Run `attempt` on the clients that are present, until it succeeds. failed: how a first one has ended."""
         policy, failures, clients = self.policy, 0, self.present(clients)
         while True:
             try:
+                if failed:
+                    raise failed
                 return attempt(clients)
             except Spoiled as spoiled:
                 failures += 1
@@ -64,7 +68,7 @@ class Attendance:
                     self.absent.update(missed.faults)
                 for name, why in missed.faults.items():
                     self.costs.note(f"{'sent again for' if waiting else 'went on without'} {name}: {why}")
-            clients = self.present(clients)
+            failed, clients = None, self.present(clients)
             self.phy.recover()
             self.repeats += 1
 

@@ -1,6 +1,8 @@
 """What the sums and broadcasts of one round share: the fading, the radios that are present, and the bill."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,6 +93,14 @@ class Round:
         count = self.count(f"{direction} {name}")[1]
         return (direction, self.index, *((name, count) if name or count else ()))
 
+    @contextmanager
+    def timed(self, direction: Direction) -> Iterator[None]:
+        """Adds the time that passes on the radios' clocks, where there are any."""
+        start_s, link = self.phy.now_s(), getattr(self.costs, direction)
+        yield
+        if start_s is not None and (end_s := self.phy.now_s()) is not None:
+            link.time_s = (link.time_s or 0) + end_s - start_s
+
     def order(
         self, key: Key, groups: list[Group], senders: np.ndarray, part: Scheme | Downlink
     ) -> tuple[Segmentation, LinkContext]:
@@ -118,7 +128,8 @@ class Round:
             powers[:, clients] = beams.powers
             return Beams(beams.downlink, beams.uplink, powers)
 
-        self.plan = self.attendance.with_retries(clients, attempt)
+        with self.timed("downlink"):
+            self.plan = self.attendance.with_retries(clients, attempt)
 
     def status(self, client: int, weight: float, transmitted: bool) -> str:
         if why := self.attendance.absent.get(client_name(client)):

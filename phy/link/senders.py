@@ -4,15 +4,18 @@ On the uplink the senders are the clients: one group of all in a simulator, or a
 On the downlink the server is the one sender.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.likeness import mean_square
 from phy.schemes.transfer import Report
+from phy.seams.phy import Band
 
 
 class Group:
@@ -48,18 +51,11 @@ class _Prepared:
     def __init__(self, rows: np.ndarray, symbols: Tensor) -> None:
         self.rows, self._symbols = rows, symbols
 
-    def load(self, piece: Piece) -> np.ndarray:
-        """Make the piece ready to send, and report its energies."""
+    def load(self, piece: Piece) -> tuple[np.ndarray, Tensor]:
+        """The piece's energies to report, and its symbols, ready to send."""
         data = self._symbols[:, piece.part]
         energy = np.array([mean_square(row) for row in data])
-        self.loaded = piece.wrap(data, piece.check_values(energy, self.rows))
-        return energy
-
-    def subband_energy(self, order: Segmentation) -> np.ndarray:
-        band, size = order.band, self.loaded.shape[1]
-        subband = torch.arange(size, device=order.device) % band.tones // band.subband_tones
-        sums = [torch.bincount(subband, row.abs().double().square(), band.subbands) for row in self.loaded]
-        return torch.stack(sums, dim=1).cpu().numpy() / size
+        return energy, piece.wrap(data, piece.check_values(energy, self.rows))
 
 
 class Senders:
@@ -73,26 +69,32 @@ class Senders:
         ]
 
     def load(self, piece: Piece) -> tuple[Report, "_Loaded"]:
-        energy = np.concatenate([group.load(piece) for group in self._groups])
-        return Report(piece.size, energy), _Loaded(self._groups, self._order, self._hidden)
+        energies, symbols = zip(*(group.load(piece) for group in self._groups), strict=True)
+        return Report(piece.size, np.concatenate(energies)), _Loaded(symbols, self._order.band, self._hidden)
 
 
 class _Loaded:
-    """The piece that the groups have loaded, as a transfer's source."""
+    """A piece at the groups that have loaded it, as a transfer's source."""
 
-    def __init__(self, groups: list[_Prepared], order: Segmentation, hidden: bool) -> None:
-        self._groups, self._order, self._hidden = groups, order, hidden
+    def __init__(self, parts: Sequence[Tensor], band: Band, hidden: bool) -> None:
+        self._parts, self._band, self._hidden = parts, band, hidden
 
     def subband_energy(self) -> np.ndarray:
         return self._subband_energy
 
     def radiate(self) -> Tensor:
-        parts = [group.loaded for group in self._groups]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self._parts[0] if len(self._parts) == 1 else torch.cat(list(self._parts))
 
     def reveal(self) -> Tensor:
         return torch.full_like(self.radiate(), torch.nan) if self._hidden else self.radiate()
 
     @cached_property
     def _subband_energy(self) -> np.ndarray:
-        return np.concatenate([group.subband_energy(self._order) for group in self._groups], axis=1)
+        return np.stack([subband_energy(row, self._band) for part in self._parts for row in part], axis=1)
+
+
+def subband_energy(symbols: Tensor, band: Band) -> np.ndarray:
+    """Each sub-band's part of mean |x|^2: [n] -> [subbands]."""
+    parts = pad(torch.view_as_real(symbols).flatten(), (0, -2 * len(symbols) % (2 * band.tones)))
+    by_tone = parts.view(-1, 2 * band.tones).double().square().sum(0).cpu().numpy()
+    return np.add.reduceat(by_tone, np.arange(0, 2 * band.tones, 2 * band.subband_tones)) / len(symbols)

@@ -15,21 +15,20 @@ from phy.units import from_db, ratio_db
 
 LOST_ALIGNMENT_DB = -15
 """Misalignment over the signal, beyond what noise explains, at which a burst is refused."""
+CHANGE, MORE_POWER = 0.1, 1.25
+"""A beam is designed again once a client's channel has changed by this share, or needs this much more power."""
 
 
 class Aligned(Scheme):
     sounds = steers = needs_mmse_csi = True
 
-    def send(self, transfer: Transfer) -> Outcome:
+    def launch(self, transfer: Transfer) -> list[Transmission]:
         channel, _ = transfer.sound()
-        context = transfer.context
-        if context.plan is None:
-            beam, powers = uplink_beam(
-                context.design, channel, transfer.weights, transfer.budgets, context.rng
-            )
+        if (plan := transfer.context.plan) is None:
+            beam, powers = _refreshed(transfer, channel) or _designed(transfer, channel)
         else:
-            beam, powers = context.plan.uplink, context.plan.powers[:, transfer.clients]
-        gain = np.einsum("ba,bka->bk", beam.conj(), channel)
+            beam, powers = plan.uplink, plan.powers[:, transfer.clients]
+        gain = _gains(beam, channel)
         precoder = np.sqrt(powers) * np.exp(-1j * np.angle(gain))
         precoder *= transfer.headroom(precoder)
         amplitude = abs(gain * precoder)
@@ -37,7 +36,7 @@ class Aligned(Scheme):
         if not total.all():
             raise Spoiled("the joint design silenced all of this round's clients in a sub-band")
         aim = BeamTarget(transfer.tensor(beam / total), transfer.tensor(amplitude / total))
-        return self.combine(transfer, transfer.transmit(precoder, aim))
+        return [transfer.transmit(precoder, aim)]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         """Correct the beam by what the burst's own pilots show of the drift since the sounding.
@@ -70,7 +69,32 @@ class Aligned(Scheme):
         if total["misalignment"] > from_db(LOST_ALIGNMENT_DB) * signal + 4 * total["disturbance"]:
             raise Spoiled(
                 f"phase alignment did not hold from sounding to data ({ratio_db(total['misalignment'], signal):.0f}"
-                " dB of error). Shorten the delay between bursts, share a clock, or set uplink.scheme: mmse, "
+                " dB of error). Shorten ofdm.burst_symbols or hosts.turnaround_s, share a clock, or set "
+                "uplink.scheme: mmse, "
                 "which needs no alignment and lets groups take turns"
             )
         return Outcome(estimate, mean_gain, total["bias"] + total["disturbance"], total["noise"])
+
+
+def _gains(beam: np.ndarray, channel: np.ndarray) -> np.ndarray:
+    return np.einsum("ba,bka->bk", beam.conj(), channel)
+
+
+def _designed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    context = transfer.context
+    beam, powers = uplink_beam(context.design, channel, transfer.weights, transfer.budgets, context.rng)
+    if context.design == "unbiased":
+        arrivals = powers * abs(_gains(beam, channel)) ** 2
+        context.designed[transfer.clients.tobytes().hex()] = channel, beam, arrivals
+    return beam, powers
+
+
+def _refreshed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """An earlier piece's beam, with the powers that give the same arrivals now; or None if it no longer serves."""
+    if not (designed := transfer.context.designed.get(transfer.clients.tobytes().hex())):
+        return None
+    before, beam, arrivals = designed
+    change = (abs(channel - before) ** 2).sum((0, 2)) / (abs(before) ** 2).sum((0, 2))
+    powers = arrivals / (abs(_gains(beam, channel)) ** 2).clip(1e-300)
+    load = (powers.mean(0) / transfer.budgets).max()
+    return (beam, powers) if change.max() < CHANGE and 1 / MORE_POWER < load < MORE_POWER else None

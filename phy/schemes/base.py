@@ -1,7 +1,8 @@
 """What an uplink scheme is."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class Stateful:
 
 
 class Scheme(Stateful):
-    """Override `combine` for a new receiver, `send` for a new transmitter too, and `encode` and `decode`
+    """Override `combine` for a new receiver, `launch` or `send` for a new transmitter too, and `encode` and `decode`
     where the air does not carry the updates themselves."""
 
     linear = True
@@ -69,7 +70,17 @@ class Scheme(Stateful):
         return updates
 
     def send(self, transfer: Transfer) -> Outcome:
-        return self.combine(transfer, transfer.transmit(transfer.scale))
+        return self.finish(transfer, self.launch(transfer))
+
+    def launch(self, transfer: Transfer) -> list[Transmission]:
+        """Order a piece's bursts. Unless `send` is overridden, later pieces are launched before this one's `finish`."""
+        return [transfer.transmit(transfer.scale)]
+
+    def finish(self, transfer: Transfer, bursts: list[Transmission]) -> Outcome:
+        """The bursts' clients follow one another, in the order of `transfer.clients`."""
+        if not bursts:
+            return Outcome(transfer.tensor(np.zeros(transfer.size)), np.zeros(len(transfer.clients)))
+        return reduce(add, (self.combine(transfer.of(sent), sent) for sent in bursts))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         raise InputError(f"the scheme {type(self).__name__} has no `combine`, so it cannot receive a burst")

@@ -35,7 +35,7 @@ class TruncatedInversion(Scheme):
             raise InputError("uplink.options.cutoff: should be 0 or more")
         self.cutoff = cutoff
 
-    def send(self, transfer: Transfer) -> Outcome:
+    def launch(self, transfer: Transfer) -> list[Transmission]:
         transfer.estimator()
         channel, _ = transfer.sound()
         assert transfer.strength is not None
@@ -45,10 +45,10 @@ class TruncatedInversion(Scheme):
         active = abs(gain) ** 2 > self.cutoff * transfer.strength
         precoder = transfer.tensor(np.where(active, transfer.weights / np.where(active, gain, 1), 0))
         if not transfer.power_mw(precoder).any():
-            return Outcome(transfer.tensor(np.zeros(transfer.size)), np.zeros(len(transfer.clients)))
+            return []
         scale = transfer.headroom(precoder)
         aim = BeamTarget(transfer.tensor(beam / scale), transfer.tensor(active * transfer.weights))
-        return self.combine(transfer, transfer.transmit(scale * precoder, aim))
+        return [transfer.transmit(scale * precoder, aim)]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         aim = sent.burst.aimed()

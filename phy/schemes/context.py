@@ -41,6 +41,8 @@ class LinkCosts:
     """Resource elements."""
     airtime_s: float = 0.0
     energy_mj: float = 0.0
+    time_s: float | None = None
+    """On the radios' clocks, waiting included."""
 
 
 @dataclass
@@ -79,6 +81,11 @@ class RoundCosts:
             "downlink_airtime_s": down.airtime_s,
             "uplink_energy_mj": up.energy_mj,
             "downlink_energy_mj": down.energy_mj,
+            "link_time_s": None
+            if up.time_s is down.time_s is None
+            else (up.time_s or 0) + (down.time_s or 0),
+            "uplink_time_s": up.time_s,
+            "downlink_time_s": down.time_s,
             "side_channel_bytes": self.side_channel_bytes,
             "notes": list(self.notes),
             **self.measured,
@@ -105,6 +112,8 @@ class LinkContext:
     """Radios that the link has given up on for this round."""
     learnt: dict[str, Any] = field(default_factory=dict)
     """For a scheme to note what it finds out about the round's channel. Each round starts empty."""
+    designed: dict[str, Any] = field(default_factory=dict)
+    """The same for beams that may serve several pieces. Each payload starts empty."""
 
     def charge(self, symbols: float, energy_mj: float, pilots: bool = False) -> None:
         """Bill so many OFDM symbols."""

@@ -30,8 +30,14 @@ class Downlink(Stateful):
 
     def send(self, transfer: Transfer) -> list[Outcome]:
         """One outcome for each of `transfer.clients`."""
+        return self.finish(transfer, self.launch(transfer))
+
+    def launch(self, transfer: Transfer) -> Transmission:
         beam = transfer.tensor(self.beam(transfer))
-        return self.equalise(transfer, transfer.transmit(beam * transfer.headroom(beam)))
+        return transfer.transmit(beam * transfer.headroom(beam))
+
+    def finish(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:
+        return self.equalise(transfer, sent)
 
     def equalise(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:
         """MMSE per sub-band, from the beamformed pilot. Each client then removes the shrinkage over the band."""
@@ -71,7 +77,11 @@ class Multicast(Downlink):
         context = transfer.context
         if context.plan is not None:
             return context.plan.downlink
-        channel, budget = transfer.sound()[0], float(transfer.budgets[0])
-        return downlink_beam(
-            context.design, channel, transfer.weights, budget, context.phy.size.aps, context.rng
-        )
+        channel, designed = transfer.sound()[0], context.designed
+        if not np.array_equal(
+            channel, designed.get("channel", ())
+        ):  # else the same sounding has served again
+            budget, aps = float(transfer.budgets[0]), context.phy.size.aps
+            beam = downlink_beam(context.design, channel, transfer.weights, budget, aps, context.rng)
+            designed.update(channel=channel, beam=beam)
+        return designed["beam"]

@@ -31,21 +31,28 @@ class Mmse(Scheme):
             raise InputError("uplink.options.group_size: should be 1 or more")
         self.group_size = group_size
 
-    def send(self, transfer: Transfer) -> Outcome:
+    def launch(self, transfer: Transfer) -> list[Transmission]:
         count, context = len(transfer.clients), transfer.context
         most = self.group_size or min(transfer.antennas, context.learnt.get("separable", count))
-        if count > most:
-            groups = np.array_split(np.arange(count), -(-count // most))
+        groups = np.array_split(np.arange(count), -(-count // most))
+        if len(groups) > 1:
             context.costs.note(f"{count} clients took turns in {len(groups)} groups")
-            return reduce(add, (Mmse.send(self, transfer.among(members)) for members in groups))
-        choose_pilots(transfer)
-        sent = transfer.transmit(transfer.scale)
+        turns = [transfer.among(members) for members in groups]
+        for turn in turns:
+            choose_pilots(turn)
+        return [turn.transmit(turn.scale) for turn in turns]
+
+    def finish(self, transfer: Transfer, bursts: list[Transmission]) -> Outcome:
+        return reduce(add, (self._turn(transfer.of(sent), sent) for sent in bursts))
+
+    def _turn(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        count, context = len(transfer.clients), transfer.context
         if self.group_size or (rank := separable(transfer, sent)) == count:
             return self.combine(transfer, sent)
         context.costs.note(f"the channel separated only {rank} of {count} clients, so they were sent again")
         context.learnt["separable"] = rank
-        transfer.history.pop()
-        return Mmse.send(self, transfer)
+        transfer.history[:] = [each for each in transfer.history if each is not sent]
+        return Mmse.finish(self, transfer, Mmse.launch(self, transfer))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         return weigh_over_band(transfer, sent, mmse_beams)
@@ -81,9 +88,9 @@ class LocalMmse(Scheme):
 
     needs_mmse_csi = True
 
-    def send(self, transfer: Transfer) -> Outcome:
+    def launch(self, transfer: Transfer) -> list[Transmission]:
         choose_pilots(transfer)
-        return super().send(transfer)
+        return super().launch(transfer)
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         estimator, precoder = transfer.estimator(), sent.burst.precoder

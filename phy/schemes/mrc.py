@@ -23,9 +23,9 @@ class PaperMrc(Scheme):
 
     unbiased = False
 
-    def send(self, transfer: Transfer) -> Outcome:
+    def launch(self, transfer: Transfer) -> list[Transmission]:
         transfer.shared_pilots = True
-        return super().send(transfer)
+        return super().launch(transfer)
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         count = len(transfer.clients)
@@ -42,10 +42,10 @@ class Mrc(Scheme):
     def __init__(self, whiten: bool = True, power_control: bool = True) -> None:
         self.whiten, self.power_control = whiten, power_control
 
-    def send(self, transfer: Transfer) -> Outcome:
+    def launch(self, transfer: Transfer) -> list[Transmission]:
         estimator = choose_pilots(transfer, self.whiten)
         if estimator is None:
-            return super().send(transfer)
+            return super().launch(transfer)
         if estimator.static and estimator.csi == "additive":
             raise InputError(
                 "uplink.csi: `additive` estimates would shrink the weights on a static channel; use `mmse`"
@@ -55,15 +55,14 @@ class Mrc(Scheme):
             design = mrc_design.control_power(goal, transfer.budgets)
         else:
             design = mrc_design.design(goal, np.full(len(transfer.clients), transfer.scale**2))
-        sent = transfer.transmit(np.sqrt(design.powers))
-        return (
-            self.combine(transfer, sent)
-            if estimator.static
-            else _combine(transfer, sent, estimator, design.combiner)
-        )
+        if not estimator.static:
+            transfer.memo["designed"] = estimator, design.combiner
+        return [transfer.transmit(np.sqrt(design.powers))]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         """On a channel that may stand still, the cross terms are a bias, and are removed over the band."""
+        if "designed" in transfer.memo:
+            return _combine(transfer, sent, *transfer.memo.pop("designed"))
         return weigh_over_band(transfer, sent, self._beams)
 
     def _beams(self, seen: Reception) -> Tensor:
@@ -93,6 +92,7 @@ def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
 def _combine(transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner) -> Outcome:
     phy, precoder = transfer.context.phy, sent.burst.precoder
     assert isinstance(phy, KnownStatistics) and precoder is not None
+    transfer.wait_for(sent)
     estimate = phy.shortcut(sent, combiner)
     if estimate is None:
         estimate = apply_combiner(transfer, sent, combiner)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -68,6 +68,8 @@ class Transfer:
     """The data bursts that the estimate is made of."""
     strength: np.ndarray | None = None
     """[clients]: mean power gain to an antenna, once something has shown it."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    """For a scheme to pass something from `launch` to `finish`."""
 
     @property
     def size(self) -> int:
@@ -122,6 +124,15 @@ class Transfer:
         return replace(
             self, clients=self.clients[members], weights=self.weights[members], rows=rows, strength=None
         )
+
+    def of(self, sent: Transmission) -> "Transfer":
+        """The share of those who took part in one of its bursts."""
+        clients = sent.burst.clients
+        share = (
+            self if len(clients) == len(self.clients) else self.among(np.searchsorted(self.clients, clients))
+        )
+        share.shared_pilots = sent.burst.pilots.shared
+        return share
 
     def estimator(self) -> Estimator | None:
         """The channel's statistics and the estimator that follows from them, where they are known."""
@@ -200,7 +211,18 @@ class Transfer:
         data = replace(order, size=int(np.ceil(symbols * self.context.band.tones)))
         self._charge(self._phy.overhead(data) + self._phy.overhead(order) * -1)
 
+    def wait_for(self, sent: Transmission) -> None:
+        """Raises Missed if some radios were not heard whole."""
+        verdict, costs = self.context.phy.wait_for(sent), self.context.costs
+        for name, value in verdict.metrics.items():
+            costs.measure(name, value)
+        for text in verdict.notes:
+            costs.note(text)
+        if faults := {name: why for name, why in verdict.faults.items() if name not in self.context.absent}:
+            raise Missed(faults)
+
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
+        self.wait_for(sent)
         for chunk in self.context.phy.receive(sent):
             if self.strength is None and self._uplink:
                 self.strength = chunk.channel.abs().square().mean((0, 1)).cpu().numpy()
@@ -260,12 +282,12 @@ class Transfer:
         self.context.charge(overhead.symbols, self.context.band.symbol_s * overhead.energy, pilots=True)
 
     def _send(self, order: Burst, symbols: Tensor | None) -> Transmission:
-        sent, costs = self._phy.transmit(order, symbols), self.context.costs
+        sent = self._phy.transmit(order, symbols)
         self._charge(sent.overhead)
-        for name, value in sent.metrics.items():
-            costs.measure(name, value)
-        if not self._uplink and not order.size:  # the clients report their estimates
-            costs.side_channel_bytes += 8 * order.band.subbands * len(self.clients) * self.antennas
-        if faults := {name: why for name, why in sent.faults.items() if name not in self.context.absent}:
-            raise Missed(faults)
+        if (
+            not self._uplink and not order.size and sent.overhead.symbols
+        ):  # the clients report their estimates
+            self.context.costs.side_channel_bytes += (
+                8 * order.band.subbands * len(self.clients) * self.antennas
+            )
         return sent

@@ -27,7 +27,9 @@ class Cable:
         """When each order is at its node."""
         arrivals = {}
         for name, order in orders.items():
-            samples = order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, Watch)
+            samples = (
+                order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, Watch)
+            )
             self._out = max(now, self._out) + self._ticks(samples)
             arrivals[name] = math.ceil(self._out + self._ticks(0, self._hosts.message_s))
         return arrivals

@@ -24,6 +24,7 @@ AMBIGUOUS_RAD2 = 0.3
 class Follower:
     def __init__(self) -> None:
         self._response: np.ndarray | None = None
+        self._tick = 0.0
 
     def watch(self, order: Watch, capture: np.ndarray) -> bool:
         """capture: [antennas, count]. Returns whether the beacon was found."""
@@ -42,7 +43,9 @@ class Follower:
             taps = (power.argmax() + TAPS) % order.count
             now, before = response[:, taps], self._response[:, taps]
             overlap = np.vdot(before, now)
-            unlike = np.vdot(now, now).real * np.vdot(before, before).real / max(abs(overlap) ** 2, 1e-300) - 1
+            unlike = (
+                np.vdot(now, now).real * np.vdot(before, before).real / max(abs(overlap) ** 2, 1e-300) - 1
+            )
             self._measured += float(np.angle(overlap))
             self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)
         self._response, self._tick = response, tick

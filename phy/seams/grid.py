@@ -1,10 +1,12 @@
 """The seam between a frame of resource elements and what carries it: the modem, or a simulated channel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from phy.seams.phy import Overhead
 from phy.settings import Direction, Ofdm
 
 
@@ -23,11 +25,19 @@ class Arrival:
     faults: dict[str, str] = field(default_factory=dict)
     channel: np.ndarray | None = None
     """The truth, [symbols or 1, tones, outputs, inputs], from a simulator of resource grids."""
-    overhead_symbols: float = 0.0
-    """What the grid channel added: preamble and beacons."""
-    overhead_energy: float = 0.0
     record: dict[str, Any] | None = None
     """JSON-ready: all that is needed to demodulate a recording of it again."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A frame that has been ordered."""
+
+    overhead: Overhead
+    """What the grid channel adds: preamble and beacons."""
+    arrival: Callable[[], Arrival]
+    """Waits for it."""
 
 
 class GridChannel(Protocol):
@@ -37,8 +47,10 @@ class GridChannel(Protocol):
 
     def start_round(self, index: int) -> None: ...
 
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, coherent: bool) -> Arrival:
-        """grid: [inputs, symbols, tones]. `coherent`: keep the phase of the frame before."""
+    def now_s(self) -> float: ...
+
+    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool) -> Flight:
+        """grid: [inputs, symbols, tones]. From a sounding on, the senders of its direction keep their phases."""
 
     def describe(self) -> dict[str, Any]: ...
 
@@ -47,14 +59,10 @@ class GridChannel(Protocol):
 
 @runtime_checkable
 class Radios(Protocol):
-    """A grid channel whose radios have oscillators of their own."""
+    """A grid channel whose radios have oscillators and queues of their own."""
 
-    @property
-    def drifts(self) -> bool: ...
+    def has_room(self) -> bool: ...
 
     def recover(self) -> None: ...
-
-    def correct(self, residual_hz: dict[str, float], time_s: float) -> None:
-        """From `time_s` on, also undo these frequency offsets."""
 
     def diagnostics(self) -> dict[str, Any]: ...

@@ -42,6 +42,12 @@ class Band:
     """The longest payload that one sounding covers."""
     checks: int = 0
     """Known values that a link should add to each burst, where a burst can be spoiled unseen."""
+    tracking_period: int = 0
+    """Data symbols between tracking pilots, where there are any."""
+    merges: bool = False
+    """Neighbouring symbols whose tracked phases hardly differ share a block."""
+    distortion: float = 0.0
+    """The share of the received power that a receiver should take for noise."""
 
     @property
     def subbands(self) -> int:
@@ -123,9 +129,16 @@ class Transmission:
     overhead: Overhead
     trace: Any
     """The backend's own record, for `receive`."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a burst went."""
+
     faults: dict[str, str] = field(default_factory=dict)
     """The radios that were not heard whole, and why."""
     metrics: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -164,6 +177,9 @@ class Receiver(Protocol):
     @property
     def size(self) -> Size: ...
 
+    def wait_for(self, sent: Transmission) -> Verdict:
+        """Until the burst has arrived. It may be asked again."""
+
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
         """A sounding gives one block a sub-band, in order, with no elements."""
 
@@ -179,7 +195,16 @@ class Phy(Receiver, Protocol):
         """Called between a spoiled attempt and the next."""
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
-        """symbols: [clients, n] on the uplink, [1, n] on the downlink. Each call has noise of its own."""
+        """symbols: [clients, n] on the uplink, [1, n] on the downlink. Each call has noise of its own.
+
+        It may return before the burst is on air. A sounding that recent pilots make needless has no overhead.
+        """
+
+    def has_room(self) -> bool:
+        """Whether bursts are on their way, and another should be ordered before the oldest is waited for."""
+
+    def now_s(self) -> float | None:
+        """The time on the radios' clocks, where they have any."""
 
     def overhead(self, burst: Burst) -> Overhead:
         """What data of this size would cost in pilots, without sending it."""

@@ -1,96 +1,124 @@
-"""All radios' modems over one Air: who sends and who listens when, and the beacons that time them."""
+"""All radios' modems over one Air: who sends and who listens when, with bursts ordered ahead."""
 
-from dataclasses import asdict
+from collections import deque
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from phy.seams.air import Air, Exchange, client_name, roles_of
-from phy.seams.grid import Arrival
-from phy.seams.phy import Size
+from phy.seams.air import MAX_QUEUED, Air, Order, client_name, guard_ticks, roles_of
+from phy.seams.grid import Arrival, Flight
+from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
+from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, Following
 from phy.waveform.clocks import Sighting
-from phy.waveform.modem import MARGIN, Modem, Signals, demodulate_all, spectrum
+from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
+from phy.waveform.pace import Pace
 
 ACQUISITION_S, TRACKING_S = 10e-3, 1e-3
-"""How far a beacon is looked for, on a radio that has not heard one yet and on one that has."""
-BEACON_AGE_S = 0.5
+"""How far a long beacon is looked for, on a radio that has not heard one yet and on one that has."""
+WATCH_MARGIN = 48
+"""The same for a short beacon, in samples, once a long one has shown the delay."""
+SLACK = 4
+"""Ticks, for radios whose own ticks slide against the reference's."""
 SPECTRUM_APS, POINTS_PER_BIN = 8, 4
+
+
+@dataclass
+class _Ordered:
+    """A frame that the radios have been told to carry."""
+
+    direction: Direction
+    senders: list[str]
+    listeners: list[str]
+    symbols: int
+    faults: dict[str, str]
+    following: Following | None
+    beacons: list[int] = field(default_factory=list)
+    """Their tickets."""
+    ticket: int = 0
+    number: int = 0
+    """Among the round's exchanges."""
+    tick: int = 0
+    end: int = 0
+    arrival: Arrival | None = None
 
 
 class Coordinator:
     """A `GridChannel` with `Radios`."""
 
     def __init__(
-        self, air: Air, size: Size, ofdm: Ofdm, clock: Clock, power_dbm: dict[Direction, float]
+        self, air: Air, size: Size, ofdm: Ofdm, clock: Clock, power_dbm: dict[Direction, float], pace: Pace
     ) -> None:
         """power_dbm: each link's limit, at which preambles and beacons are sent."""
-        self.air, self._size, self._ofdm, self._clock = air, size, ofdm, clock
-        self._signals = Signals(ofdm)
+        self.air, self._size, self._ofdm, self._clock, self._pace = air, size, ofdm, clock, pace
+        self._signals, self._rate = Signals(ofdm), ofdm.sample_rate_hz
         roles = roles_of(size.clients, size.aps, size.antennas)
         self._aps = [name for name, role in roles.items() if not role.is_client]
-        self._modems = {
+        self.modems = {
             name: Modem(name, role.antennas, air.levels[name], power_dbm[role.sends], self._signals)
             for name, role in roles.items()
         }
-        self._sighted: dict[str, int] = {}  # the tick of each radio's last beacon
-        self._spectra: dict[str, np.ndarray] = {}
+        self._acquisition = Acquisition(self.modems, self._aps, self._long_beacon)
+        self._guard = guard_ticks(self._rate) + SLACK
+        self._turnaround = max(round(pace.turnaround_s * self._rate) + SLACK, self._guard)
+        self._captures: dict[str, np.ndarray] = {}  # of the last uplink frame, for its spectrum
+        self._overhead = Overhead(0, 0)  # since the last frame
+        self._failed: set[str] = set()  # as sources of beacons, in this round
         self._exchanges = 0
-        self._overhead = np.zeros(2)  # symbols and energy since the last arrival
+        self._restart(set())
 
     @property
     def preamble_symbols(self) -> int:
         return len(self._signals.preamble)
 
-    @property
-    def drifts(self) -> bool:
-        return self._clock != "shared"
+    def now_s(self) -> float:
+        return self.air.now() / self._rate
+
+    def has_room(self) -> bool:
+        """Whether the queue would run dry before the oldest frame's result could refill it."""
+        if not (self._queue and self._pace.streams) or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1:
+            return False
+        oldest = self._queue[0]
+        return (
+            self._queue[-1].end - oldest.end < self._pace.round_trip_s * self._rate + oldest.end - oldest.tick
+        )
 
     def start_round(self, index: int) -> None:
-        self._exchanges = 0
-        self._forget(self.air.start_round(index))
+        self._exchanges, self._failed = 0, set()
+        self._restart(self.air.start_round(index))
 
     def recover(self) -> None:
-        self._sighted = dict.fromkeys(self._sighted, -(2**62))  # so that the next frame has a fresh beacon
-        self._forget(self.air.recover())
+        self._acquisition.expire()
+        self._restart(self.air.recover())
 
-    def _forget(self, reset: set[str]) -> None:
-        for name in reset:
-            self._modems[name].reset()
-            self._sighted.pop(name, None)
-
-    def correct(self, residual_hz: dict[str, float], time_s: float) -> None:
-        for name, hz in residual_hz.items():
-            self._modems[name].follow(round(time_s * self._ofdm.sample_rate_hz), 0, hz)
-
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, coherent: bool) -> Arrival:
+    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool) -> Flight:
         names = [client_name(client) for client in clients]
-        faults = self._acquire(names) if self._clock == "free" and not coherent else {}
         senders, listeners = (names, self._aps) if direction == "uplink" else (self._aps, names)
+        faults = self._acquire(names) if sounding or direction not in self._following else {}
+        if sounding and self._clock != "shared" and len(senders) > 1:
+            self._choose_source(direction, [name for name in listeners if name not in faults] or listeners)
         grids = {
-            name: self._modems[name].with_preamble(own)
+            name: self.modems[name].with_preamble(own)
             for name, own in zip(senders, np.split(grid, len(senders)), strict=True)
-            if self._clock != "free" or name in self._sighted
+            if self._clock != "free" or name in self._acquisition.sighted
         }
-        self._charge(self.preamble_symbols, list(grids))
-        tick, exchange = self._exchange(grids, listeners, self.preamble_symbols + grid.shape[1], MARGIN)
-        faults, captures = exchange.faults | faults, exchange.captures
-        found = {
-            name: self._modems[name].detect(captures[name], tick) for name in listeners if name not in faults
+        symbols, following = self.preamble_symbols + grid.shape[1], self._following.get(direction)
+        frame = _Ordered(direction, list(grids), listeners, grid.shape[1], faults, following)
+        self._charge(self.preamble_symbols, frame.senders)
+        frame.tick = self._slot(frame, symbols * self._signals.waveform.length + 2 * PADDING)
+        orders: dict[str, Order] = {
+            name: self.modems[name].modulate(own, frame.tick, follows=following is not None)
+            for name, own in grids.items()
         }
-        self._spectra |= {
-            name: spectrum(captures[name], POINTS_PER_BIN * self._ofdm.fft_size)
-            for name in self._aps[:SPECTRUM_APS]
-            if name in found
-        }
-        record = {"exchange": self._exchanges - 1, "symbols": grid.shape[1], "radios": found}
-        antennas = self._size.antennas if direction == "uplink" else 1
-        received = demodulate_all(self._signals.waveform, record, captures, listeners, antennas)
-        (symbols, energy), self._overhead = self._overhead, np.zeros(2)
-        return Arrival(
-            received, tick / self._ofdm.sample_rate_hz, faults, None, float(symbols), float(energy), record
-        )
+        orders |= {name: self.modems[name].window(frame.tick, symbols, MARGIN) for name in listeners}
+        frame.number, frame.ticket = self._exchanges, self._order(orders)
+        self._end = frame.end = frame.tick + (symbols + 1) * self._signals.waveform.length + MARGIN
+        self._queue.append(frame)
+        overhead, self._overhead = self._overhead, Overhead(0, 0)
+        return Flight(overhead, partial(self._arrival, frame))
 
     def describe(self) -> dict[str, Any]:
         facts = self.air.describe()
@@ -101,84 +129,128 @@ class Coordinator:
         return facts | {"radios": radios}
 
     def diagnostics(self) -> dict[str, Any]:
-        bins, rate_hz = self._ofdm.fft_size, self._ofdm.sample_rate_hz
-        clients_first = sorted(self._modems, key=lambda name: name in self._aps)
+        bins, size = self._ofdm.fft_size, POINTS_PER_BIN * self._ofdm.fft_size
+        clients_first = sorted(self.modems, key=lambda name: name in self._aps)
         return {
-            "radios": {name: self._modems[name].diagnostics() for name in clients_first},
-            "spectrum_hz": np.fft.fftshift(np.fft.fftfreq(POINTS_PER_BIN * bins, 1 / rate_hz)).tolist(),
+            "radios": {name: self.modems[name].diagnostics() for name in clients_first},
+            "spectrum_hz": np.fft.fftshift(np.fft.fftfreq(size, 1 / self._rate)).tolist(),
             "spectrum_dbfs": {
-                name: [round(to_db(level / bins), 2) for level in density.tolist()]
-                for name, density in self._spectra.items()
+                name: [round(to_db(level / bins), 2) for level in spectrum(capture, size).tolist()]
+                for name, capture in self._captures.items()
             },
         }
 
     def close(self) -> None:
         self.air.close()
 
+    def _restart(self, reset: set[str]) -> None:
+        self._queue: deque[_Ordered] = deque()
+        self._following: dict[Direction, Following] = {}
+        self._end = -(2**62)  # of the last order
+        for name in reset:
+            self.modems[name].reset()
+            self._acquisition.sighted.pop(name, None)
+
     def _acquire(self, clients: list[str]) -> dict[str, str]:
-        """Time the clients by an AP's beacon, and the other APs by a client's. Returns who heard none."""
-        now, rate = self.air.next_tick(), self._ofdm.sample_rate_hz
-        if all(
-            now - self._sighted.get(name, -np.inf) < BEACON_AGE_S * rate for name in (*clients, *self._aps)
-        ):
+        since = self.air.now() - round(ACQUISITION_AGE_S * self._rate)
+        if self._clock != "free" or not self._acquisition.is_due(clients, since):
             return {}
-        faults: dict[str, str] = {}
-        for source in sorted(self._aps, key=lambda name: name not in self._sighted):
-            tick, sightings, failed = self._send_beacon(source, clients)
-            if sightings:
-                break
-            faults[source] = failed.get(source, "no client heard its beacon")
-        else:
-            return faults
-        faults = {name: why for name, why in failed.items() if name in clients}
-        self._follow(tick, sightings | {source: Sighting(0, 0, 0)})
-        if len(self._aps) > 1:
-            relay = max(sightings, key=lambda name: sightings[name].quality)
-            tick, sightings, failed = self._send_beacon(relay, self._aps)
-            if source not in sightings:
-                return faults | {name: why for name, why in failed.items() if name != source}
-            # What the source sees of its own beacon's echo is the radios' latency, which all APs share.
-            echo = sightings[source]
-            self._follow(
-                tick, {n: Sighting(s.samples - echo.samples, s.hz - echo.hz, 0) for n, s in sightings.items()}
-            )
-            faults |= failed
-        return faults
+        if self._queue:  # their captures are read with the clocks as they were ordered
+            self._arrival(self._queue[-1])
+        self._following = {}
+        return self._acquisition.acquire(clients)
 
-    def _send_beacon(
-        self, source: str, listeners: list[str]
+    def _choose_source(self, direction: Direction, candidates: list[str]) -> None:
+        heard = self._acquisition.sources.get(direction)
+        source = min(candidates, key=lambda name: (name in self._failed, name != heard))
+        if direction not in self._following or self._following[direction].source != source:
+            self._following[direction] = Following(source)
+
+    def _slot(self, frame: _Ordered, count: int) -> int:
+        """The frame's tick. Where its senders follow beacons, these are ordered first."""
+        following, sending = frame.following, dict.fromkeys(frame.senders, count)
+        start = self._end + self._turnaround + MARGIN
+        if following is None:
+            return max(self.air.next_tick(sending) + MARGIN, start)
+        source, grid = following.source, self.modems[following.source].beacon(short=True)
+        margin = WATCH_MARGIN if self._clock == "free" else MARGIN
+        length = (grid.shape[1] + 1) * self._signals.waveform.length + 2 * margin
+        lag = max(0, *(self.modems[name].beacon_lag for name in (source, *frame.senders)))
+        tick = max(self.air.next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
+        fresh, wander = following.enlist(frame.senders), self._wander()
+        paused = bool(fresh) or tick - self._end > self._turnaround
+        for _ in range(WARM_UP if paused else 1):
+            orders: dict[str, Order] = {source: self.modems[source].modulate(grid, tick)}
+            orders |= {
+                name: self.modems[name].watch(tick, margin, name in fresh, wander) for name in frame.senders
+            }
+            frame.beacons.append(self._order(orders))
+            self._charge(grid.shape[1], [source])
+            fresh, end = set(), tick + lag + length - margin
+            tick = end + self._turnaround + margin
+        return max(end + self._turnaround + PADDING, end + self._guard + MARGIN, start)
+
+    def _wander(self) -> tuple[float, float]:
+        """A beacon's phase has two oscillators in it."""
+        return 2 * self._pace.phase_walk / self._rate, 2 * self._pace.frequency_walk / self._rate**3
+
+    def _arrival(self, frame: _Ordered) -> Arrival:
+        while frame.arrival is None:
+            oldest = self._queue.popleft()
+            oldest.arrival = self._receive(oldest)
+        return frame.arrival
+
+    def _receive(self, frame: _Ordered) -> Arrival:
+        beacons = [self.air.result(ticket) for ticket in frame.beacons]
+        exchange = self.air.result(frame.ticket)
+        notes: list[str] = []
+        faults = {
+            name: why for each in (*beacons, exchange) for name, why in each.faults.items()
+        } | frame.faults
+        if frame.following:
+            lost, notes = frame.following.judge(frame.senders, beacons)
+            if lost or frame.following.source in faults:
+                self._failed.add(frame.following.source)
+            if self._clock == "free" and frame.direction == "uplink":
+                faults = faults if frame.following.source in faults else lost | faults
+            else:  # its phase drifts slowly, or the clients' pilots take it in: the receivers will judge
+                notes += [f"{name}: {why}" for name, why in lost.items()]
+        found = {
+            name: self.modems[name].detect(exchange.captures[name], frame.tick)
+            for name in frame.listeners
+            if name not in faults
+        }
+        self._captures |= {
+            name: exchange.captures[name] for name in self._aps[:SPECTRUM_APS] if name in found
+        }
+        record = {"exchange": frame.number, "symbols": frame.symbols, "radios": found}
+        antennas = self._size.antennas if frame.direction == "uplink" else 1
+        grid = demodulate_all(self._signals.waveform, record, exchange.captures, frame.listeners, antennas)
+        return Arrival(grid, frame.tick / self._rate, faults, None, record, notes)
+
+    def _long_beacon(
+        self, source: str, listeners: list[str], known: bool
     ) -> tuple[int, dict[str, Sighting], dict[str, str]]:
-        grid, known = (
-            self._modems[source].beacon(),
-            all(name in self._sighted for name in (source, *listeners)),
+        grid, length = self.modems[source].beacon(short=False), self._signals.waveform.length
+        symbols, margin = (
+            grid.shape[1],
+            max(MARGIN, int((TRACKING_S if known else ACQUISITION_S) * self._rate)),
         )
-        self._charge(grid.shape[1], [source])
-        margin = max(MARGIN, int((TRACKING_S if known else ACQUISITION_S) * self._ofdm.sample_rate_hz))
-        tick, exchange = self._exchange({source: grid}, listeners, grid.shape[1], margin)
-        sightings, faults = {}, dict(exchange.faults)
-        for name in listeners:
-            if name not in faults and (
-                sighting := self._modems[name].find_beacon(exchange.captures[name], tick, margin)
-            ):
-                sightings[name] = sighting
-            else:
-                faults.setdefault(name, f"it did not hear the beacon of {source}")
-                self._sighted.pop(name, None)
-        return tick, sightings, faults
-
-    def _follow(self, tick: int, sightings: dict[str, Sighting]) -> None:
-        for name, sighting in sightings.items():
-            self._modems[name].follow(tick, sighting.samples, sighting.hz)
-            self._sighted[name] = tick
+        self._charge(symbols, [source])
+        earliest = self.air.next_tick({source: symbols * length + 2 * PADDING})
+        tick = max(earliest, self._end + self._turnaround) + margin
+        orders: dict[str, Order] = {source: self.modems[source].modulate(grid, tick)}
+        orders |= {name: self.modems[name].window(tick, symbols, margin) for name in listeners}
+        exchange, self._end = self.air.result(self._order(orders)), tick + (symbols + 1) * length + 2 * margin
+        found = {
+            name: self.modems[name].find_beacon(each, tick, margin)
+            for name, each in exchange.captures.items()
+        }
+        return tick, {name: each for name, each in found.items() if each}, dict(exchange.faults)
 
     def _charge(self, symbols: int, senders: list[str]) -> None:
-        self._overhead += symbols * np.array([1, sum(self._modems[name].symbol_mw for name in senders)])
+        self._overhead += Overhead(1, sum(self.modems[name].symbol_mw for name in senders)) * symbols
 
-    def _exchange(
-        self, grids: dict[str, np.ndarray], listeners: list[str], symbols: int, margin: int
-    ) -> tuple[int, Exchange]:
-        tick = self.air.next_tick() + margin
-        emissions = {name: self._modems[name].modulate(grid, tick) for name, grid in grids.items()}
-        windows = {name: self._modems[name].window(tick, symbols, margin) for name in listeners}
+    def _order(self, orders: dict[str, Order]) -> int:
         self._exchanges += 1
-        return tick, self.air.exchange(emissions, windows)
+        return self.air.order(orders)

@@ -1,6 +1,7 @@
 """A Phy that knows only what its frames' pilots show."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,53 +9,85 @@ import torch
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import GridChannel, Radios, used_bins
-from phy.seams.phy import Burst, Overhead, Size, Transmission
-from phy.settings import Ofdm
+from phy.seams.grid import Flight, GridChannel, Radios, used_bins
+from phy.seams.phy import Band, Burst, Overhead, Size, Transmission, Verdict
+from phy.settings import Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.reader import FrameReader
-from phy.waveform.receiver import fit_phases
+from phy.waveform.pace import Pace
+from phy.waveform.reader import FrameReader, Trace
+from phy.waveform.receiver import Reading
+
+FRESH_S = 0.2
+"""Beyond the round trip, for how long the latest pilots stand for a new sounding."""
+STILL, SMOOTHING = 0.05, 0.3
+"""An estimate that is within this share of the last is averaged into it, with this weight."""
+ON_BEAM = 0.1
+"""The share of a client's beamformed pilots that the downlink's sounding may fail to explain."""
+
+
+@dataclass
+class _Known:
+    """The latest that is known of one direction's channel."""
+
+    burst: Burst
+    trace: Trace
+    time_s: float
+    """When pilots last confirmed it."""
 
 
 class FramedPhy(FrameReader):
-    def __init__(self, channel: GridChannel, size: Size, ofdm: Ofdm, device: str = "cpu") -> None:
+    def __init__(self, channel: GridChannel, size: Size, ofdm: Ofdm, pace: Pace, device: str = "cpu") -> None:
         super().__init__(size, ofdm, device)
-        self.channel = channel
-        self._sounded: Transmission | None = None
-        self._uplink: Transmission | None = None
+        self.channel, self._pace = channel, pace
+        self._radios = channel if isinstance(channel, Radios) else None
+        self._known: dict[Direction, _Known] = {}
+        self._uplink: tuple[Burst, Reading] | None = None
+
+    def band(self, direction: Direction, payload: int) -> Band:
+        return self._pace.band(self._ofdm, direction)
 
     def start_round(self, index: int) -> None:
-        self._sounded = None
+        self._known = {}
         self.channel.start_round(index)
 
     def recover(self) -> None:
-        self._sounded = None
-        if isinstance(self.channel, Radios):
-            self.channel.recover()
+        self._known = {}
+        if self._radios:
+            self._radios.recover()
+
+    def has_room(self) -> bool:
+        return self._radios is not None and self._radios.has_room()
+
+    def now_s(self) -> float | None:
+        return self.channel.now_s() if self._radios else None
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
-        sounded, self._sounded = self._sounded, None
-        if burst.size:
-            sent = self._send(burst, sounded is not None, symbols)
-            if sounded and sounded.burst.direction == burst.direction and isinstance(self.channel, Radios):
-                sent.metrics.update(self._drift(sounded, sent))
-        else:
-            sent = self._sounded = self._sound(burst)
-        if burst.direction == "uplink":
-            self._uplink = sent
-        return sent
+        known = self._known.get(burst.direction)
+        if known and not np.array_equal(known.burst.clients, burst.clients):
+            known = None
+        if (
+            known
+            and not burst.size
+            and self.channel.now_s() - known.time_s < FRESH_S + self._pace.round_trip_s
+        ):
+            trace = known.trace
+            return Transmission(burst, Overhead(0, 0), lambda: trace)
+        flight = self.channel.carry(
+            burst.direction, burst.clients, self._grid(burst, symbols), not burst.size
+        )
+        arrived = partial(self._arrived, burst, flight, known, known.time_s if known else 0.0)
+        return Transmission(burst, self._pilots(burst) + flight.overhead, cache(arrived))
 
     def overhead(self, burst: Burst) -> Overhead:
         """Of as many bursts as the data needs. Beacons are left out, since the clock sets their number."""
-        most = burst.band.tones * self._ofdm.burst_symbols
-        count = max(1, -(-burst.size // most))
+        count = max(1, -(-burst.size // (burst.band.tones * (burst.band.max_symbols or 1))))
         preamble = Overhead(1, burst.pilots.power_mw * burst.band.tones) * self.channel.preamble_symbols
         return (self._pilots(replace(burst, size=-(-burst.size // count))) + preamble) * count
 
     def describe(self) -> dict[str, Any]:
         facts = self.channel.describe()
         if self._uplink:
-            reading, burst = self._uplink.trace.reading, self._uplink.burst
+            burst, reading = self._uplink
             gain = (abs(reading.channel) ** 2).mean(3)
             snr = (gain / reading.noise[..., None]).sum((0, 1)) * burst.pilots.power_mw
             facts["link_budget"] = [
@@ -71,9 +104,9 @@ class FramedPhy(FrameReader):
 
     def diagnostics(self) -> dict[str, Any]:
         """Of the last uplink burst, and of the radios."""
-        if not (self._uplink and isinstance(self.channel, Radios)):
+        if not (self._uplink and self._radios):
             return {}
-        burst, reading = self._uplink.burst, self._uplink.trace.reading
+        burst, reading = self._uplink
         gain, delays = (abs(reading.channel) ** 2).mean(1), self._smoother.delays(reading.channel)
         links = [
             {
@@ -86,7 +119,7 @@ class FramedPhy(FrameReader):
             for ap in np.argsort(-gain[:, place].sum(1))[:4].tolist()
         ]
         tones_hz = (used_bins(self._ofdm) * self._ofdm.subcarrier_spacing_hz).tolist()
-        signals = self.channel.diagnostics()
+        signals = self._radios.diagnostics()
         # A link's delay is its client's lateness less its AP's. The first AP is the reference.
         late = {ap_name(ap): (delays[0] - row).mean() for ap, row in enumerate(delays)}
         late |= {
@@ -101,46 +134,62 @@ class FramedPhy(FrameReader):
     def close(self) -> None:
         self.channel.close()
 
-    def _sound(self, burst: Burst) -> Transmission:
-        """Without a shared clock, sound twice: the phases that moved between the two show each radio's frequency."""
-        first = self._send(burst, coherent=False)
-        if not (isinstance(self.channel, Radios) and self.channel.drifts):
-            return first
-        second = self._send(burst, coherent=True)
-        time_s = second.trace.arrival.time_s
-        client_rad, ap_rad = self._moved(first, second)
-        to_hz = 1 / (2 * np.pi * (time_s - first.trace.arrival.time_s))
-        names = [*map(client_name, burst.clients), *map(ap_name, range(self.size.aps))]
-        faults = first.faults | second.faults
-        residuals = zip(names, to_hz * np.concatenate([client_rad, ap_rad]), strict=True)
-        self.channel.correct({name: float(hz) for name, hz in residuals if name not in faults}, time_s)
-        return replace(second, overhead=first.overhead + second.overhead, faults=faults)
-
-    def _moved(self, before: Transmission, after: Transmission) -> tuple[np.ndarray, np.ndarray]:
-        """How far each client's and each AP's oscillator has advanced on the strongest AP's, in radians."""
-        products = (after.trace.reading.channel * before.trace.reading.channel.conj()).sum((1, 3))
-        if after.burst.direction == "downlink":
-            products = products.reshape(len(products), self.size.aps, -1).sum(2).conj().T
-        aps, clients = fit_phases(products)
-        reference = aps[abs(products).sum(1).argmax()]
-        return np.angle(np.exp(1j * (clients + reference))), np.angle(np.exp(1j * (reference - aps)))
-
-    def _drift(self, sounded: Transmission, sent: Transmission) -> dict[str, float]:
-        metrics = {"sounding_delay_s": sent.trace.arrival.time_s - sounded.trace.arrival.time_s}
-        comparable = not sent.trace.frame.precoded and np.array_equal(
-            sounded.burst.clients, sent.burst.clients
-        )
-        if comparable and not sent.faults:
-            metrics["phase_drift_deg"] = float(np.degrees(self._moved(sounded, sent)[0].std()))
-        return metrics
-
-    def _send(self, burst: Burst, coherent: bool, symbols: Tensor | None = None) -> Transmission:
+    def _grid(self, burst: Burst, symbols: Tensor | None) -> np.ndarray:
         frame = self._frame(burst)
         grid = frame.pilot_grid() * np.float32(self._pilot_amplitude(burst))
         if symbols is not None and burst.precoder is not None:
             precoder = burst.precoder.numpy(force=True).T[:, None]
             data = torch.nn.functional.pad(symbols, (0, frame.data_symbols * frame.tones - burst.size))
-            data_grid = data.numpy(force=True).reshape(len(data), -1, frame.tones)
             grid = grid * precoder if frame.precoded else grid
-            grid[:, frame.data_rows] = data_grid * precoder
-        return self.interpret(burst, self.channel.carry(burst.direction, burst.clients, grid, coherent))
+            grid[:, frame.data_rows] = data.numpy(force=True).reshape(len(data), -1, frame.tones) * precoder
+        return grid
+
+    def _arrived(self, burst: Burst, flight: Flight, known: _Known | None, planned_from_s: float) -> Trace:
+        """known: what was known of the channel when the burst was ordered, and as of when."""
+        trace = self.interpret(burst, flight.arrival())
+        time_s = trace.arrival.time_s
+        if not burst.size:
+            self._known[burst.direction] = _Known(burst, trace, time_s)
+        elif known and burst.direction == "downlink":
+            known.time_s = time_s if _on_beam(burst, trace.reading, known.trace.reading) else -np.inf
+        elif known:
+            trace = self._refresh(known, trace)
+        if known and burst.size and self._radios and np.isfinite(planned_from_s):
+            trace.verdict.metrics["sounding_delay_s"] = time_s - planned_from_s
+        if burst.direction == "uplink":
+            self._uplink = burst, trace.reading
+        return trace
+
+    def _refresh(self, known: _Known, trace: Trace) -> Trace:
+        """Turn each AP's frame back to its phase at the sounding, and let the pilots update what is known."""
+        reading, before = trace.reading, known.trace.reading.channel
+        if (record := trace.arrival.record) is not None:
+            products = (reading.channel * before.conj()).sum((1, 3))
+            ap_rad = np.angle(products.sum(1))
+            back = np.exp(-1j * ap_rad).astype(np.complex64)[:, None, None, None]
+            reading = replace(reading, data=reading.data * back, channel=reading.channel * back)
+            for ap, angle in enumerate(ap_rad.tolist()):
+                if found := record["radios"].get(ap_name(ap)):  # so that a replay turns it too
+                    found["sync"]["phase"] -= angle
+            drift_rad = np.angle((products * back[..., 0, 0]).sum(0))
+            trace.verdict.metrics["phase_drift_deg"] = float(np.degrees(drift_rad.std()))
+        trace = replace(trace, reading=reading)
+        if trace.verdict.faults.keys() <= known.trace.verdict.faults.keys():
+            change = (abs(reading.channel - before) ** 2).sum((0, 1, 3))
+            noise = (reading.error + known.trace.reading.error).sum((0, 1)) * before.shape[3]
+            still = change < STILL * (abs(before) ** 2).sum((0, 1, 3)) + 2 * noise
+            weight = np.where(still, SMOOTHING, 1)[:, None]
+            channel = replace(reading, channel=before + weight * (reading.channel - before))
+            known.trace = replace(trace, reading=channel, verdict=Verdict(trace.verdict.faults))
+            known.time_s = trace.arrival.time_s
+        return trace
+
+
+def _on_beam(burst: Burst, seen: Reading, sounded: Reading) -> bool:
+    """Whether each client's gain is what the sounding promised, but for a phase of its own."""
+    assert burst.precoder is not None
+    promised = (sounded.channel[:, 0] * burst.precoder.numpy(force=True).T).sum(1)
+    gains, noise = seen.channel[:, 0, 0], seen.error[:, 0, 0] * promised.shape[1]
+    energy = (abs(gains) ** 2).sum(1)
+    explained = abs((gains * promised.conj()).sum(1)) ** 2 / (abs(promised) ** 2).sum(1).clip(1e-300)
+    return bool((energy - explained < ON_BEAM * energy + 2 * noise).all())

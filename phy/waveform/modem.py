@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft
 
 from phy.errors import InputError
-from phy.seams.air import Emission, Levels, Window
+from phy.seams.air import Emission, Levels, Watch, Window
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
 from phy.waveform.clocks import Beacon, Sighting, Track
@@ -20,7 +20,7 @@ MARGIN = 384
 """Samples captured before and after a burst: the largest delay that the radios' pipelines may add."""
 PADDING = 32
 """Silent samples at both ends of an emission, for the radio's start-up and its filters' tails."""
-PREAMBLE_SAMPLES = 160
+PREAMBLE_SAMPLES, SHORT_BEACON_SAMPLES = 160, 240
 FRAME_EXCESS_DB = 3.1
 """How far boosted pilots may lift a frame's mean power over the limit for data."""
 SPECTRUM_SEGMENTS = 32
@@ -34,6 +34,7 @@ class Signals:
         self.beacon = Beacon(self.waveform)
         self.preamble = self.waveform.known_symbols("preamble", PREAMBLE_SAMPLES)
         self.preamble_samples = self.waveform.modulate(self.preamble[None], Sync(0, 0, 0))[0]
+        self.short_beacon = self.waveform.known_symbols("short beacon", SHORT_BEACON_SAMPLES)
 
 
 class Modem:
@@ -54,6 +55,8 @@ class Modem:
     def reset(self) -> None:
         """The radio's clock and phase have started again."""
         self._track, self._lag = Track(self._ofdm), 0
+        self.beacon_lag = 0
+        """How late a short beacon comes, in samples."""
 
     def follow(self, tick: int, samples: float, hz: float) -> None:
         """From `tick` on, also undo this much of time and of frequency."""
@@ -64,20 +67,27 @@ class Modem:
         preamble = self._signals.preamble * np.float32(np.sqrt(self.symbol_mw / grid[:, 0].size))
         return np.concatenate([np.broadcast_to(preamble, (len(grid), *preamble.shape)), grid], axis=1)
 
-    def beacon(self) -> np.ndarray:
-        symbols = self._signals.beacon.symbols
+    def beacon(self, short: bool) -> np.ndarray:
+        symbols = self._signals.short_beacon if short else self._signals.beacon.symbols
         grid = np.zeros((self._antennas, *symbols.shape), np.complex64)
         grid[0] = symbols * np.sqrt(self.symbol_mw / symbols.shape[1])
         return grid
 
-    def modulate(self, grid: np.ndarray, tick: int) -> Emission:
+    def modulate(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
         start, sync = self._track.place(tick)
         samples = self._waveform.modulate(grid, sync) * np.float32(from_db(-self._levels.full_scale_dbm / 2))
-        return Emission(start - PADDING, np.pad(self._clip(samples), ((0, 0), (PADDING, PADDING))))
+        return Emission(start - PADDING, np.pad(self._clip(samples), ((0, 0), (PADDING, PADDING))), follows)
 
     def window(self, tick: int, symbols: int, margin: int) -> Window:
         """What to capture, for a burst at `tick` that may be `margin` samples early or late."""
         return Window(self._track.place(tick, margin)[0], (symbols + 1) * self._waveform.length + 2 * margin)
+
+    def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> Watch:
+        """The order to look for a short beacon. The pattern has what this modem corrects already."""
+        start, sync = self._track.place(tick)
+        pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
+        padded = np.pad(pattern, (margin, margin + self._waveform.length))
+        return Watch(start + self.beacon_lag - margin, padded, fresh, wander)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> Sighting | None:
         return self._signals.beacon.find(capture, self._track.place(tick, margin)[1])

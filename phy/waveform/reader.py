@@ -10,20 +10,21 @@ from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
 from phy.seams.grid import Arrival
-from phy.seams.phy import Band, Burst, Chunk, Overhead, Size, Transmission
-from phy.settings import Direction, Ofdm
+from phy.seams.phy import Burst, Chunk, Overhead, Size, Transmission, Verdict
+from phy.settings import Ofdm
 from phy.units import to_db
 from phy.waveform.frame import Frame
 from phy.waveform.receiver import Reading, read_frame
 from phy.waveform.smoothing import Smoother
 
-CHECKS = 64
 CHUNK_ENTRIES = 1 << 20
 INTERFERENCE_FACTOR = 10
 """A noise floor this far over a radio's usual one is interference."""
 STREAMS_A_STEP = 8
 """A mean over a burst takes every data symbol, and one in s from s times this many streams on. The symbols differ
 only by their tracked phases, and each costs the square of the streams."""
+MERGED_RAD2 = 3e-5
+"""Symbols share a block if that leaves no more than this variance in their tracked phases: -45 dB."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Trace:
     frame: Frame
     arrival: Arrival
     reading: Reading
+    verdict: Verdict
 
 
 class FrameReader:
@@ -39,12 +41,7 @@ class FrameReader:
         self._smoother = Smoother(ofdm)
         self._floors: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=15))
 
-    def band(self, direction: Direction, payload: int) -> Band:
-        ofdm = self._ofdm
-        checks = min(CHECKS, int(ofdm.tones) * ofdm.burst_symbols // 2)
-        return Band(int(ofdm.tones), 1, ofdm.symbol_s, ofdm.burst_symbols, ofdm.burst_symbols, checks)
-
-    def interpret(self, burst: Burst, arrival: Arrival) -> Transmission:
+    def interpret(self, burst: Burst, arrival: Arrival) -> Trace:
         """Run the receiver on a frame that has arrived."""
         frame, uplink = self._frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
@@ -67,14 +64,18 @@ class FrameReader:
                         f"interference raised its noise floor by {to_db(noise / np.median(usual)):.0f} dB"
                     )
                 usual.append(noise)
-        overhead = self._pilots(burst) + Overhead(arrival.overhead_symbols, arrival.overhead_energy)
-        return Transmission(burst, overhead, Trace(frame, arrival, reading), faults | arrival.faults)
+        return Trace(frame, arrival, reading, Verdict(faults | arrival.faults, {}, arrival.notes))
+
+    def wait_for(self, sent: Transmission) -> Verdict:
+        return sent.trace().verdict
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
-        burst, frame, reading = sent.burst, sent.trace.frame, sent.trace.reading
+        """A transmission's trace is a function that waits for the frame, and gives its `Trace`."""
+        burst, frame, reading = sent.burst, sent.trace().frame, sent.trace().reading
         radios, antennas, streams, tones = reading.channel.shape
         perfect = burst.pilots.csi == "perfect"
-        noise = self._tensor(reading.noise.ravel()).real
+        heard_mw = (abs(reading.data) ** 2).mean((2, 3)) if burst.size and burst.band.distortion else 0
+        noise = self._tensor((reading.noise + burst.band.distortion * heard_mw).ravel()).real
         error = torch.diag_embed(self._tensor(reading.error * (not perfect)).permute(2, 0, 1))
         channel = self._tensor(reading.channel).permute(3, 0, 1, 2)
         subband = torch.arange(tones, device=self._device)
@@ -83,19 +84,26 @@ class FrameReader:
             share = torch.ones_like(subband) / tones
             yield Chunk(channel[..., :0], channel, error, noise, subband, subband[:, None][:, :0], share)
             return
-        places = torch.arange(frame.data_symbols * tones, device=self._device).view(-1, tones)
-        skip = min(max(1, streams // STREAMS_A_STEP), frame.data_symbols)
-        counted = (places < burst.size) & (places // tones % skip == (skip - 1) // 2)
-        shares = counted / counted.sum()
-        step = max(1, CHUNK_ENTRIES // (tones * streams * max(streams, radios * antennas)))
-        for start in range(0, frame.data_symbols, step):
+        data, turn, merged = (
+            _merged(reading) if burst.band.merges and not perfect else (reading.data, reading.turn, 1)
+        )
+        places = torch.arange(len(turn) * merged * tones, device=self._device).view(-1, merged, tones).mT
+        skip = min(max(1, streams // STREAMS_A_STEP // merged), len(turn))
+        counted = (places < burst.size).sum(2)
+        counted[torch.arange(len(turn)) % skip != (skip - 1) // 2] = 0
+        shares, by_block = (
+            counted / counted.sum(),
+            self._tensor(data).view(radios * antennas, -1, merged, tones),
+        )
+        step = max(1, CHUNK_ENTRIES // (tones * max(streams, merged) * max(streams, radios * antennas)))
+        for start in range(0, len(turn), step):
             rows = slice(start, start + step)
             if perfect:
                 moved = self._truth(sent, frame.data_rows[rows])
             else:
-                moved = (channel * self._tensor(reading.turn[rows])[:, None, :, None]).flatten(2, 3)
-            received = self._tensor(reading.data[:, :, rows]).flatten(0, 1).flatten(1).T[..., None]
-            where, share = places[rows].reshape(-1, 1).clamp(max=burst.size), shares[rows].flatten()
+                moved = (channel * self._tensor(turn[rows])[:, None, :, None]).flatten(2, 3)
+            received = by_block[:, rows].permute(1, 3, 0, 2).flatten(0, 1)
+            where, share = places[rows].flatten(0, 1).clamp(max=burst.size), shares[rows].flatten()
             yield Chunk(received, moved.flatten(0, 1), error, noise, subband.repeat(len(moved)), where, share)
 
     def _pilots(self, burst: Burst) -> Overhead:
@@ -109,7 +117,7 @@ class FrameReader:
         tones, precoded = burst.band.tones, burst.pilots.precoded
         inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
         return Frame(
-            tones, 1 if precoded else inputs, -(-burst.size // tones), self._ofdm.tracking_period, precoded
+            tones, 1 if precoded else inputs, -(-burst.size // tones), burst.band.tracking_period, precoded
         )
 
     def _pilot_amplitude(self, burst: Burst) -> float:
@@ -123,13 +131,34 @@ class FrameReader:
 
     def _truth(self, sent: Transmission, rows: np.ndarray) -> Tensor:
         """[rows, tones, outputs, streams]"""
-        truth, precoder = sent.trace.arrival.channel, sent.burst.precoder
+        truth, precoder = sent.trace().arrival.channel, sent.burst.precoder
         channel = self._tensor(truth[np.minimum(rows, len(truth) - 1)])
         return (
             (channel * precoder[:, None]).sum(3, keepdim=True)
-            if sent.trace.frame.precoded and precoder is not None
+            if sent.trace().frame.precoded and precoder is not None
             else channel
         )
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.complex64)).to(self._device)
+        return torch.from_numpy(np.ascontiguousarray(values, np.complex64)).to(self._device)
+
+
+def _merged(reading: Reading) -> tuple[np.ndarray, np.ndarray, int]:
+    """The data with each radio's common phase undone, and one turn for each run of symbols, and that run's length.
+
+    A receiver then works out its beams once a run. The data is padded to whole runs.
+    """
+    common = np.exp(1j * np.angle(reading.turn.sum(2)))
+    own, length = reading.turn * common.conj()[..., None], 1
+    turn = own
+    while length < len(own):
+        starts = np.arange(0, len(own), 2 * length)
+        means = np.exp(1j * np.angle(np.add.reduceat(own, starts)))
+        if (abs(own - means.repeat(2 * length, 0)[: len(own)]) ** 2).mean() > MERGED_RAD2:
+            break
+        turn, length = means, min(2 * length, len(own))
+    data = np.zeros((*reading.data.shape[:2], len(turn) * length, reading.data.shape[3]), np.complex64)
+    np.multiply(
+        reading.data, common.T.conj()[:, None, :, None].astype(np.complex64), out=data[:, :, : len(own)]
+    )
+    return data, turn, length

@@ -30,7 +30,10 @@ class WaveformAir:
         model: ChannelModel | None = None,
     ) -> None:
         self.medium, self._rate = Medium(scene, impairments, clock, model), scene.ofdm.sample_rate_hz
-        self._figures = {"clock": clock, "oscillator": impairments.oscillator(clock, scene.ofdm.carrier_hz)._asdict()}
+        self._figures = {
+            "clock": clock,
+            "oscillator": impairments.oscillator(clock, scene.ofdm.carrier_hz)._asdict(),
+        }
         self._hosts, self._lead_s, self._tickets = hosts, lead_time_s, count()
         self._turnaround, self._guard = round(hosts.turnaround_s * self._rate), guard_ticks(self._rate)
         self.start_round(0)
@@ -49,6 +52,7 @@ class WaveformAir:
         return set(self.levels)
 
     def recover(self) -> set[str]:
+        self._now = max([self._now, *(known for known, _ in self._results.values())])
         self._results.clear()
         return set()
 
@@ -61,10 +65,14 @@ class WaveformAir:
 
     def order(self, orders: Mapping[str, Order]) -> int:
         arrivals, captures, missed = self._cable.send(self._now, orders), {}, set()
-        faults = {name: why for name, order in orders.items() if (why := self._late(name, order, arrivals[name]))}
+        faults = {
+            name: why for name, order in orders.items() if (why := self._late(name, order, arrivals[name]))
+        }
         if orders:
             self.medium.forget(min(order.tick for order in orders.values()))
-        for name in sorted(orders.keys() - faults.keys(), key=lambda name: not isinstance(orders[name], Emission)):
+        for name in sorted(
+            orders.keys() - faults.keys(), key=lambda name: not isinstance(orders[name], Emission)
+        ):
             order, follower = orders[name], self._followers[name]
             self._ends[name][type(order)] = order.tick + order.count
             if isinstance(order, Emission):
@@ -97,7 +105,9 @@ class WaveformAir:
             return f"its order came {1e3 * ticks / self._rate:.1f} ms late: raise usrp.lead_time_s"
         sends = isinstance(order, Emission)
         for kind, end in self._ends[name].items():
-            waits = (kind is Emission) == sends or (kind is Watch and isinstance(order, Emission) and order.follows)
+            waits = (kind is Emission) == sends or (
+                kind is Watch and isinstance(order, Emission) and order.follows
+            )
             if order.tick < end + (self._turnaround if waits else self._guard):
                 return "it was still busy with the order before: raise hosts.turnaround_s"
         return None

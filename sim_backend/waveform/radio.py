@@ -13,7 +13,14 @@ from sim_backend.waveform import kernels
 from sim_backend.waveform.oscillator import Reference
 
 PERFECT = Impairments(
-    enabled=False, timing_offset_samples=0, chain_phase_deg=0, converter_bits=None, clipping=False
+    enabled=False,
+    timing_offset_samples=0,
+    chain_phase_deg=0,
+    converter_bits=None,
+    clipping=False,
+    iq_gain_db=0,
+    iq_phase_deg=0,
+    leakage_dbfs=None,
 )
 
 
@@ -51,13 +58,18 @@ class Transceiver:
         """The seed fixes the timing error and the chains."""
         self.port, self._scene, self._free = port, scene, clock == "free"
         self._impairments = impairments = impairments if impairments.enabled else PERFECT
-        self._figures = impairments.oscillator(clock)
+        self._figures = impairments.oscillator(clock, scene.ofdm.carrier_hz)
         self._jitter = (
             (kernels.QUANTILES * self._figures.jitter_deg / 360 * 2**32).astype(np.int64).astype(np.int32)
         )
         built = stream(scene.seed, "radio", port.name)
         self._timing_samples = built.uniform(-1, 1) * impairments.timing_offset_samples
         self._tx, self._rx = (Chains.draw(impairments, port.antennas, built) for _ in range(2))
+        self._leak = None
+        if impairments.leakage_dbfs is not None:
+            self._leak = _phasor(
+                np.array(impairments.leakage_dbfs), built.uniform(0, 360, (port.antennas, 1))
+            )
         self._limit = np.float32(1 if impairments.clipping else np.inf)
         self._steps = np.float32(2 ** (impairments.converter_bits - 1) if impairments.converter_bits else 0)
 
@@ -75,6 +87,8 @@ class Transceiver:
     def transmit(self, tick: int, samples: np.ndarray, gain_db: float) -> np.ndarray:
         """Samples, which are overwritten, to a field in sqrt(mW): converter, mixer, amplifier, carrier."""
         samples = self._tx.mix(self._convert(samples))
+        if self._leak is not None:
+            samples += self._leak
         if (saturation_dbfs := self._impairments.amplifier_saturation_dbfs) is not None:
             saturation = 10 ** ((saturation_dbfs - gain_db) / 20)
             samples = compress(samples, saturation, self._impairments.amplifier_smoothness)

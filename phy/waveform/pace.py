@@ -1,0 +1,51 @@
+"""How long a burst may be, and how closely bursts follow each other, given the oscillators and the hosts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from phy.seams.phy import Band
+from phy.settings import Direction, Ofdm
+
+CHECKS = 64
+BURST_S = 20.48e-3
+"""Of data, and a turnaround more, to make up for the pause after it. A channel that people walk through holds for about this long."""
+SHORTEST, LONGEST = 32, 4096
+BUDGET_RAD2: dict[Direction, float] = {"uplink": 6e-3, "downlink": 2.5e-2}
+"""The variance of a sender's phase that is allowed in the middle of a burst. On the downlink each burst's own
+pilots take out all that built up before it."""
+TRACKING_PERIOD, TRACKING_RAD2 = 16, 3e-4
+
+
+@dataclass(frozen=True)
+class Pace:
+    turnaround_s: float = 0.0
+    round_trip_s: float = 0.0
+    """From the end of a capture to the start of a burst that was planned from it."""
+    streams: bool = False
+    """Bursts are ordered ahead, to fill that time."""
+    phase_walk: float = 0.0
+    """Of one oscillator that no cable holds, in rad^2 / s."""
+    frequency_walk: float = 0.0
+    """The same, in rad^2 / s^3."""
+    distortion: float = 0.0
+    """The share of a signal's power that two radios' mixers turn into error."""
+
+    def phase_variance(self, age_s: np.ndarray) -> np.ndarray:
+        """Of a radio that follows beacons, so long after the last one. Its rate is known only so well."""
+        rate = np.sqrt(self.phase_walk * self.frequency_walk) + self.frequency_walk * age_s / 3
+        return self.phase_walk * age_s + rate * age_s**2 + self.frequency_walk * age_s**3 / 3
+
+    def band(self, ofdm: Ofdm, direction: Direction) -> Band:
+        """What `ofdm` sets stands. The rest is as long as the oscillators allow."""
+        longest = ofdm.burst_symbols or int(np.clip(round((BURST_S + self.turnaround_s) / ofdm.symbol_s), SHORTEST, LONGEST))
+        lengths = np.arange(SHORTEST, longest + 1)
+        holds = self.phase_variance(self.turnaround_s + lengths * ofdm.symbol_s / 2) <= BUDGET_RAD2[direction]
+        coherent = ofdm.burst_symbols or int(lengths[holds].max(initial=SHORTEST))
+        # Between two tracking symbols T apart, a link's walk strays from the straight line by 2 q T / 6.
+        fits = 3 * TRACKING_RAD2 / (self.phase_walk * ofdm.symbol_s) if self.phase_walk else np.inf
+        period = ofdm.tracking_period or int(np.clip(fits, 2, TRACKING_PERIOD))
+        checks = min(CHECKS, int(ofdm.tones) * coherent // 2)
+        return Band(
+            int(ofdm.tones), 1, ofdm.symbol_s, longest, coherent, checks, period, not ofdm.tracking_period
+        )
