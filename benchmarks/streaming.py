@@ -27,10 +27,14 @@ def show(label, settings, size):
             rounds.append(ota.measure_link(bench(settings | {"seed": seed}), trials=1, size=size))
         except ota.LinkError:
             rounds.append({"uplink_nmse_db": np.inf, "link_time_s": np.inf, "notes": []})
-    error_db, seconds = (np.median([each[key] for each in rounds]) for key in ("uplink_nmse_db", "link_time_s"))
+    error_db, seconds = (
+        np.median([each[key] for each in rounds]) for key in ("uplink_nmse_db", "link_time_s")
+    )
     refused = sum(each["link_time_s"] == np.inf for each in rounds)
     again = sum(any("again" in note for note in each["notes"]) for each in rounds)
-    print(f"{label:<52}{error_db:6.1f} dB {seconds:6.2f} s, {again} sent again, {refused} refused", flush=True)
+    print(
+        f"{label:<52}{error_db:6.1f} dB {seconds:6.2f} s, {again} sent again, {refused} refused", flush=True
+    )
 
 
 def error():
@@ -59,7 +63,9 @@ def limits():
 def duration():
     for rate, spacing_hz in ((1, 15_625), (10, 156_250)):
         for name, clock in (("shared", {}), ("free", FREE)):
-            show(f"both links, {name}, {rate} MS/s", clock | {"ofdm.subcarrier_spacing_hz": spacing_hz}, LARGE)
+            show(
+                f"both links, {name}, {rate} MS/s", clock | {"ofdm.subcarrier_spacing_hz": spacing_hz}, LARGE
+            )
 
 
 def work():

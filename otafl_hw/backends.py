@@ -48,12 +48,12 @@ def pace_of(config: Config) -> Pace:
     radios = config.impairments
     # A mixer's image is a quarter of its squared errors, whose mean square is a third of their bounds'.
     image = ((radios.iq_gain_db * math.log(10) / 20) ** 2 + math.radians(radios.iq_phase_deg) ** 2) / 12
-    pace = Pace(hosts.turnaround_s, round_trip_s, hosts is config.hosts, distortion=2 * image * radios.enabled)
+    pace = Pace(
+        hosts.turnaround_s, round_trip_s, hosts is config.hosts, distortion=2 * image * radios.enabled
+    )
     if config.clock == "shared":
         return pace
-    figures = radios.model_copy(update={"enabled": True}).oscillator(
-        config.clock, config.ofdm.carrier_hz
-    )
+    figures = radios.model_copy(update={"enabled": True}).oscillator(config.clock, config.ofdm.carrier_hz)
     phase_walk = math.radians(figures.phase_walk_deg_sqrt_s) ** 2
     return replace(
         pace, phase_walk=phase_walk, frequency_walk=(2 * math.pi * figures.frequency_walk_hz_sqrt_s) ** 2

@@ -144,10 +144,7 @@ class _RecordedSum:
         """The clients' side is done again for its reports, and the server's side on the captures."""
         reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
-        payload, band = (
-            self._payload(scheme),
-            Band(**facts["band"]) if "band" in facts else Pace().band(self._recording.config.ofdm, "uplink"),
-        )
+        payload, band = self._payload(scheme), self._band()
         handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
         order = Segmentation(
             settings.seed, payload.key, clients, payload.groups[0].length, facts["scale"], *handling
@@ -176,6 +173,11 @@ class _RecordedSum:
         metrics, target = truth.figures(summed) | summed.figures | spent, self._arrays["true_sum"]
         result = Aggregate(summed.estimate, target, summed.gains, status, summed.predicted_error, metrics, {})
         return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])
+
+    def _band(self) -> Band:
+        if "band" in self._facts:
+            return Band(**self._facts["band"])
+        return replace(Pace().band(self._recording.config.ofdm, "uplink"), fast_scrambler=False)  # version 1
 
     def _payload(self, scheme: Scheme) -> Payload:
         facts, arrays, updates = self._facts, self._arrays, self._arrays["updates"]

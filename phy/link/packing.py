@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.fft import prev_fast_len
 from torch import Tensor
 
 
@@ -32,19 +33,31 @@ class Scrambler:
     It makes any update look Gaussian to the amplifier, and spreads the error evenly over the entries.
     """
 
-    phases: Tensor
+    phases: list[tuple[slice, Tensor]]
+    """For each DFT, the entries that it covers and their phases."""
     order: Tensor
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, size: int, device: str) -> "Scrambler":
-        phases = np.exp(2j * np.pi * rng.random(size)).astype(np.complex64)
-        return cls(torch.from_numpy(phases).to(device), torch.from_numpy(rng.permutation(size)).to(device))
+    def draw(cls, rng: np.random.Generator, size: int, device: str, fast: bool = False) -> "Scrambler":
+        """fast: in place of one DFT of an awkward length, two of the nearest good one, from either end."""
+        span = prev_fast_len(size, real=True) if fast else size
+        phases = []
+        for start in sorted({0, size - span}):
+            angles = torch.from_numpy(2 * np.pi * rng.random(span)).to(device, torch.float32)
+            phases.append((slice(start, start + span), torch.complex(angles.cos(), angles.sin())))
+        return cls(phases, torch.from_numpy(rng.permutation(size)).to(device))
 
     def apply(self, symbols: Tensor) -> Tensor:
-        return torch.fft.fft(symbols * self.phases, norm="ortho")[..., self.order]
+        symbols = symbols.clone()
+        for part, phases in self.phases:
+            symbols[..., part] = torch.fft.fft(symbols[..., part].mul_(phases), norm="ortho")
+        return symbols.index_select(-1, self.order)
 
     def undo(self, symbols: Tensor) -> Tensor:
-        return torch.fft.ifft(put_back(symbols, self.order), norm="ortho") * self.phases.conj()
+        symbols = put_back(symbols, self.order)
+        for part, phases in reversed(self.phases):
+            symbols[..., part] = torch.fft.ifft(symbols[..., part], norm="ortho").mul_(phases.conj())
+        return symbols
 
 
 def put_back(symbols: Tensor, order: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Segmentation:
 
     @cached_property
     def _scrambler(self) -> Scrambler:
-        return Scrambler.draw(self.shared_rng("payload"), self.size, self.device)
+        return Scrambler.draw(self.shared_rng("payload"), self.size, self.device, self.band.fast_scrambler)
 
 
 class Piece:
@@ -87,7 +87,7 @@ class Piece:
         self._phases = np.exp(2j * np.pi * rng.random((len(order.senders), self.checks)))
         self._scrambler = self._places = None
         if order.scrambles and self.checks:
-            self._scrambler = Scrambler.draw(rng, self.size, order.device)
+            self._scrambler = Scrambler.draw(rng, self.size, order.device, order.band.fast_scrambler)
         elif not order.scrambles and self.size > order.band.tones:
             self._places = by_subcarrier(self.size, order.band.tones).to(order.device)
 

@@ -234,7 +234,7 @@ class Transfer:
         for chunk in self.receive(sent):
             values = receiver(chunk).movedim(0, -2)
             if gathered is None:
-                gathered = values.new_zeros(*values.shape[:-2], sent.burst.size + 1)
+                gathered = values.new_empty(*values.shape[:-2], sent.burst.size + 1)
             gathered[..., chunk.where] = values
         assert gathered is not None
         return gathered[..., :-1]

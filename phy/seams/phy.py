@@ -48,6 +48,8 @@ class Band:
     """Neighbouring symbols whose tracked phases hardly differ share a block."""
     distortion: float = 0.0
     """The share of the received power that a receiver should take for noise."""
+    fast_scrambler: bool = False
+    """Scramble by DFTs of a fast length, so that the controller keeps up with the radios."""
 
     @property
     def subbands(self) -> int:

@@ -144,6 +144,7 @@ class Coordinator:
         self.air.close()
 
     def _restart(self, reset: set[str]) -> None:
+        self._since = object()  # a restart or a long beacon, after which bursts are searched for again
         self._queue: deque[_Ordered] = deque()
         self._following: dict[Direction, Following] = {}
         self._end = -(2**62)  # of the last order
@@ -157,7 +158,7 @@ class Coordinator:
             return {}
         if self._queue:  # their captures are read with the clocks as they were ordered
             self._arrival(self._queue[-1])
-        self._following = {}
+        self._following, self._since = {}, object()
         return self._acquisition.acquire(clients)
 
     def _choose_source(self, direction: Direction, candidates: list[str]) -> None:
@@ -216,7 +217,7 @@ class Coordinator:
             else:  # its phase drifts slowly, or the clients' pilots take it in: the receivers will judge
                 notes += [f"{name}: {why}" for name, why in lost.items()]
         found = {
-            name: self.modems[name].detect(exchange.captures[name], frame.tick)
+            name: self.modems[name].detect(exchange.captures[name], frame.tick, (self._since, frame.senders))
             for name in frame.listeners
             if name not in faults
         }

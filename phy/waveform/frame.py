@@ -67,9 +67,20 @@ class Frame:
         )
         return self.data_rows[ends - 1, None] + 1 + np.arange(self.combs.shape[1])
 
+    @cached_property
+    def interpolation(self) -> np.ndarray:
+        """[data symbols, groups]: straight lines between the groups' values, from 0 at the pilots' instant."""
+        knots = np.concatenate([[self.slots - 0.5], self.tracking_rows.mean(1)])
+        return np.stack([np.interp(self.data_rows, knots, unit) for unit in np.eye(len(knots))[1:]], axis=1)
+
     @property
     def symbols(self) -> int:
         return self.blanks.stop + self.data_symbols + self.tracking_rows.size
+
+    @property
+    def pilot_energy(self) -> int:
+        """Of all streams' pilots, at unit power."""
+        return (2 * self.slots + len(self.tracking_rows) * self.streams) * self.tones
 
     def pilot_grid(self) -> np.ndarray:
         """[streams, symbols, tones], at unit power, with the data left empty."""

@@ -40,7 +40,7 @@ class Signals:
 class Modem:
     """Grids are [antennas, symbols, tones] in sqrt(mW), and ticks are the reference clock's.
 
-    It knows no other radio, and keeps no samples.
+    It knows no other radio, and keeps only its last samples.
     """
 
     def __init__(self, name: str, antennas: int, levels: Levels, power_dbm: float, signals: Signals) -> None:
@@ -49,12 +49,14 @@ class Modem:
         self._signals, self._waveform, self._ofdm = signals, signals.waveform, signals.waveform.ofdm
         self.symbol_mw = from_db(min(power_dbm, levels.full_scale_dbm - self._ofdm.backoff_db))
         """Of a preamble or a beacon."""
-        self._seen: dict[str, Any] = {}
+        self._sent: np.ndarray | None = None
+        self._captured: np.ndarray | None = None
         self.reset()
 
     def reset(self) -> None:
         """The radio's clock and phase have started again."""
         self._track, self._lag = Track(self._ofdm), 0
+        self._found: object = None
         self.beacon_lag = 0
         """How late a short beacon comes, in samples."""
 
@@ -75,8 +77,12 @@ class Modem:
 
     def modulate(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
         start, sync = self._track.place(tick)
-        samples = self._waveform.modulate(grid, sync) * np.float32(from_db(-self._levels.full_scale_dbm / 2))
-        return Emission(start - PADDING, np.pad(self._clip(samples), ((0, 0), (PADDING, PADDING))), follows)
+        samples = self._waveform.modulate(grid, sync)
+        samples *= np.float32(from_db(-self._levels.full_scale_dbm / 2))
+        self._sent = samples
+        padded = np.zeros((len(samples), samples.shape[1] + 2 * PADDING), np.complex64)
+        np.clip(samples.view(np.float32), -1, 1, out=padded[:, PADDING:-PADDING].view(np.float32))
+        return Emission(start - PADDING, padded, follows)
 
     def window(self, tick: int, symbols: int, margin: int) -> Window:
         """What to capture, for a burst at `tick` that may be `margin` samples early or late."""
@@ -86,20 +92,24 @@ class Modem:
         """The order to look for a short beacon. The pattern has what this modem corrects already."""
         start, sync = self._track.place(tick)
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
-        padded = np.pad(pattern, (margin, margin + self._waveform.length))
+        padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
+        padded[margin : margin + len(pattern)] = pattern
         return Watch(start + self.beacon_lag - margin, padded, fresh, wander)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> Sighting | None:
         return self._signals.beacon.find(capture, self._track.place(tick, margin)[1])
 
-    def detect(self, capture: np.ndarray, tick: int) -> dict[str, Any]:
-        """What `demodulate` needs, JSON-ready. A preamble too weak to find is put where the last one was."""
+    def detect(self, capture: np.ndarray, tick: int, senders: object = None) -> dict[str, Any]:
+        """What `demodulate` needs, JSON-ready. A preamble too weak to find is put where the last one was.
+
+        senders: whatever tells them apart. Those that were found before are not searched for again.
+        """
         sync = self._track.place(tick, MARGIN)[1]
         head = capture[:, : 2 * MARGIN + len(self._signals.preamble) * self._waveform.length]
-        if found := locate(self._waveform.derotate(head, sync), self._signals.preamble_samples):
-            self._lag = found[0] - MARGIN
-        peak_dbfs = to_db(float(abs(capture.view(np.float32)).max()) ** 2)
-        self._seen |= {"arrival_samples": self._lag, "capture_peak_dbfs": peak_dbfs}
+        if senders is None or senders != self._found:
+            found = locate(self._waveform.derotate(head, sync), self._signals.preamble_samples)
+            self._lag, self._found = (found[0] - MARGIN, senders) if found else (self._lag, None)
+        self._captured = capture
         return {
             "sync": asdict(sync),
             "peak": MARGIN + self._lag,
@@ -107,19 +117,19 @@ class Modem:
         }
 
     def diagnostics(self) -> dict[str, Any]:
-        track = self._track
-        return self._seen | {"clock_offset_samples": track.ahead, "frequency_offset_hz": track.offset_hz}
-
-    def _clip(self, samples: np.ndarray) -> np.ndarray:
-        parts, power = samples.view(np.float32), abs(samples) ** 2
-        if power.any():
-            papr_db = to_db(float(power.max() / power[power > 0].mean()))
-            self._seen |= {"papr_db": papr_db, "clipped_share": float((abs(parts) > 1).mean())}
-        return parts.clip(-1, 1).view(np.complex64)
+        """Of the last burst that it sent, and the last that it captured."""
+        seen = {"clock_offset_samples": self._track.ahead, "frequency_offset_hz": self._track.offset_hz}
+        if self._sent is not None and (power := abs(self._sent) ** 2).any():
+            seen["papr_db"] = to_db(float(power.max() / power[power > 0].mean()))
+            seen["clipped_share"] = float((abs(self._sent.view(np.float32)) > 1).mean())
+        if self._captured is not None:
+            seen["arrival_samples"] = self._lag
+            seen["capture_peak_dbfs"] = to_db(float(abs(self._captured.view(np.float32)).max()) ** 2)
+        return seen
 
     def _check_power(self, grid: np.ndarray) -> None:
         """Data is held to the configured limit elsewhere. This catches a fixed alpha, and pilots."""
-        symbol_mw = (abs(grid) ** 2).sum(2)
+        symbol_mw = np.vecdot(grid, grid).real
         drives = (
             Drive(
                 "uplink.alpha, or the pilots' power", to_db(float(symbol_mw.mean())), slack_db=FRAME_EXCESS_DB
@@ -138,7 +148,7 @@ def demodulate(waveform: Waveform, capture: np.ndarray, found: Mapping[str, Any]
     """The frame in sqrt(mW), less its preamble. found: from `Modem.detect`."""
     preamble, sync = -(-PREAMBLE_SAMPLES // waveform.length), Sync(**found["sync"])
     whole = waveform.demodulate(waveform.derotate(capture, sync), preamble + symbols, found["peak"], sync)
-    return whole[:, preamble:] * from_db(found["full_scale_dbm"] / 2)
+    return whole[:, preamble:] * np.float32(from_db(found["full_scale_dbm"] / 2))
 
 
 def demodulate_all(

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 from phy.seams.grid import used_bins
 from phy.settings import Ofdm
 from phy.streams import stream
+
+STRIDE = 128
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Waveform:
         self.ofdm, self._bins = ofdm, used_bins(ofdm)
         self.length = ofdm.fft_size + ofdm.cyclic_prefix
         """Of a symbol, in samples."""
+        self._halves = [slice(half[0], half[-1] + 1) for half in np.split(self._bins % ofdm.fft_size, 2)]
 
     def known_symbols(self, purpose: str, samples: int) -> np.ndarray:
         """[symbols, tones] of unit QPSK that fill at least `samples`. Recordings rely on these values."""
@@ -35,11 +39,17 @@ class Waveform:
 
     def modulate(self, grid: np.ndarray, sync: Sync) -> np.ndarray:
         """[antennas, symbols, tones] -> [antennas, samples]. Sample power is the sum over subcarriers."""
-        spectrum = np.zeros((*grid.shape[:2], self.ofdm.fft_size), np.complex64)
-        spectrum[..., self._bins] = grid * self._ramp(grid.shape[1], sync.delay, sync).conj()
-        body = fft.ifft(spectrum, norm="forward")
-        samples = np.concatenate([body[..., -self.ofdm.cyclic_prefix :], body], axis=2).reshape(len(grid), -1)
-        return samples * self._rotation(samples.shape[1], sync).conj()
+        size, prefix, half = self.ofdm.fft_size, self.ofdm.cyclic_prefix, len(self._bins) // 2
+        ramp, spectrum = (
+            self._ramp(grid.shape[1], sync.delay, sync).conj(),
+            np.zeros((*grid.shape[:2], size), np.complex64),
+        )
+        for tones, bins in zip((slice(half), slice(half, None)), self._halves, strict=True):
+            np.multiply(grid[..., tones], ramp[:, tones], out=spectrum[..., bins])
+        body = fft.ifft(spectrum, norm="forward", overwrite_x=True)
+        samples = np.concatenate([body[..., -prefix:], body], axis=2).reshape(len(grid), -1)
+        samples *= self._rotation(samples.shape[1], sync).conj()
+        return samples
 
     def derotate(self, capture: np.ndarray, sync: Sync) -> np.ndarray:
         return capture * self._rotation(capture.shape[1], sync)
@@ -50,25 +60,47 @@ class Waveform:
         The result's delays are measured from `sync.delay`, wherever the FFT window is put.
         """
         start = self._window(samples, symbols, peak)
-        rows = start + self.length * np.arange(symbols)[:, None] + np.arange(self.ofdm.fft_size)
-        spectrum = fft.fft(samples[:, rows], norm="forward")[..., self._bins]
-        return spectrum * self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync)
+        spectrum = fft.fft(self._rows(samples, start, symbols, self.ofdm.fft_size), norm="forward")
+        grid = np.concatenate([spectrum[..., bins] for bins in self._halves], axis=2)
+        return grid * self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync)
+
+    def _rows(self, samples: np.ndarray, start: int, symbols: int, width: int) -> np.ndarray:
+        """A view, [antennas, symbols, width], of the same stretch of each symbol."""
+        return sliding_window_view(samples, width, axis=1)[:, start :: self.length][:, :symbols]
 
     def _window(self, samples: np.ndarray, symbols: int, peak: int) -> int:
         """The middle of the stretch where every sender's cyclic prefix repeats cleanly."""
-        rows = peak - 1 + self.length * np.arange(symbols)[:, None] + np.arange(self.ofdm.cyclic_prefix + 2)
-        mismatch = (abs(samples[:, rows] - samples[:, rows + self.ofdm.fft_size]) ** 2).mean((0, 1))
+        heads, tails = (
+            self._rows(samples, peak - 1 + shift, symbols, self.ofdm.cyclic_prefix + 2)
+            for shift in (0, self.ofdm.fft_size)
+        )
+        parts = (heads - tails).reshape(-1, heads.shape[2]).view(np.float32)
+        mismatch = np.einsum("sp,sp->p", parts, parts).reshape(-1, 2).sum(1)
         mismatch = np.convolve(mismatch, np.ones(3), "valid")
         clean = np.flatnonzero(mismatch <= mismatch.min() * (1 + 3 / np.sqrt(symbols * len(samples))))
-        return peak + int(np.ceil(np.median(clean)))
+        return peak + int(np.ceil((clean[len(clean) // 2] + clean[(len(clean) - 1) // 2]) / 2))
 
     def _ramp(self, symbols: int, delay: float, sync: Sync) -> np.ndarray:
         """[symbols, tones]: advances each symbol by `delay` samples, and by the sample clock's drift."""
-        delays = delay + sync.offset_hz / self.ofdm.carrier_hz * self.length * (np.arange(symbols) + 0.5)
-        delays = delays if sync.offset_hz else delays[:1]
-        return np.exp(2j * np.pi * delays[:, None] * self._bins / self.ofdm.fft_size).astype(np.complex64)
+        first = delay + (drift := sync.offset_hz / self.ofdm.carrier_hz * self.length) / 2
+        turns = self._bins / self.ofdm.fft_size
+        ramp = _phasors(first * turns % 1)
+        return (
+            ramp
+            * _phasors(np.arange(symbols, dtype=np.float32)[:, None] * (drift * turns).astype(np.float32))
+            if drift
+            else ramp[None]
+        )
 
     def _rotation(self, count: int, sync: Sync) -> np.ndarray:
-        elapsed_s = (np.arange(count if sync.offset_hz else 1) - sync.delay) / self.ofdm.sample_rate_hz
-        angle = ((sync.phase + 2 * np.pi * sync.offset_hz * elapsed_s) % (2 * np.pi)).astype(np.float32)
-        return np.cos(angle) + 1j * np.sin(angle)
+        """[count], or [1] where it stands still: a coarse phasor for every STRIDE samples, times a fine one."""
+        step = sync.offset_hz / self.ofdm.sample_rate_hz
+        first = sync.phase / (2 * np.pi) - step * sync.delay
+        coarse = _phasors((first + step * np.arange(0, count if step else 1, STRIDE)) % 1)
+        return np.outer(coarse, _phasors(step * np.arange(STRIDE) % 1)).ravel()[:count] if step else coarse
+
+
+def _phasors(turns: np.ndarray) -> np.ndarray:
+    angles, phasors = np.float32(2 * np.pi) * turns.astype(np.float32), np.empty(turns.shape, np.complex64)
+    phasors.real, phasors.imag = np.cos(angles), np.sin(angles)
+    return phasors

@@ -1,6 +1,7 @@
 """How long a burst may be, and how closely bursts follow each other, given the oscillators and the hosts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from phy.settings import Direction, Ofdm
 
 CHECKS = 64
 BURST_S = 20.48e-3
-"""Of data, and a turnaround more, to make up for the pause after it. A channel that people walk through holds for about this long."""
+"""Of data: a channel that people walk through holds about this long. A turnaround more makes up for the pause."""
 SHORTEST, LONGEST = 32, 4096
 BUDGET_RAD2: dict[Direction, float] = {"uplink": 6e-3, "downlink": 2.5e-2}
 """The variance of a sender's phase that is allowed in the middle of a burst. On the downlink each burst's own
@@ -38,7 +39,9 @@ class Pace:
 
     def band(self, ofdm: Ofdm, direction: Direction) -> Band:
         """What `ofdm` sets stands. The rest is as long as the oscillators allow."""
-        longest = ofdm.burst_symbols or int(np.clip(round((BURST_S + self.turnaround_s) / ofdm.symbol_s), SHORTEST, LONGEST))
+        longest = ofdm.burst_symbols or int(
+            np.clip(round((BURST_S + self.turnaround_s) / ofdm.symbol_s), SHORTEST, LONGEST)
+        )
         lengths = np.arange(SHORTEST, longest + 1)
         holds = self.phase_variance(self.turnaround_s + lengths * ofdm.symbol_s / 2) <= BUDGET_RAD2[direction]
         coherent = ofdm.burst_symbols or int(lengths[holds].max(initial=SHORTEST))
@@ -46,6 +49,11 @@ class Pace:
         fits = 3 * TRACKING_RAD2 / (self.phase_walk * ofdm.symbol_s) if self.phase_walk else np.inf
         period = ofdm.tracking_period or int(np.clip(fits, 2, TRACKING_PERIOD))
         checks = min(CHECKS, int(ofdm.tones) * coherent // 2)
+        frame: dict[str, Any] = {
+            "tracking_period": period,
+            "merges": not ofdm.tracking_period,
+            "distortion": self.distortion,
+        }
         return Band(
-            int(ofdm.tones), 1, ofdm.symbol_s, longest, coherent, checks, period, not ofdm.tracking_period
+            int(ofdm.tones), 1, ofdm.symbol_s, longest, coherent, checks, fast_scrambler=True, **frame
         )

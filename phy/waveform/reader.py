@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -25,6 +26,9 @@ STREAMS_A_STEP = 8
 only by their tracked phases, and each costs the square of the streams."""
 MERGED_RAD2 = 3e-5
 """Symbols share a block if that leaves no more than this variance in their tracked phases: -45 dB."""
+
+_shared_frame = lru_cache(maxsize=8)(Frame)
+"""A payload's bursts are alike, and a frame works out its tables once."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,11 @@ class FrameReader:
         burst, frame, reading = sent.burst, sent.trace().frame, sent.trace().reading
         radios, antennas, streams, tones = reading.channel.shape
         perfect = burst.pilots.csi == "perfect"
-        heard_mw = (abs(reading.data) ** 2).mean((2, 3)) if burst.size and burst.band.distortion else 0
+        heard_mw = (
+            np.vecdot(reading.data, reading.data).real.mean(2) / tones
+            if burst.size and burst.band.distortion
+            else 0
+        )
         noise = self._tensor((reading.noise + burst.band.distortion * heard_mw).ravel()).real
         error = torch.diag_embed(self._tensor(reading.error * (not perfect)).permute(2, 0, 1))
         channel = self._tensor(reading.channel).permute(3, 0, 1, 2)
@@ -110,13 +118,13 @@ class FrameReader:
         frame, power_mw = self._frame(burst), burst.pilots.power_mw
         if frame.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
-        energy = float((abs(frame.pilot_grid()) ** 2).sum()) * power_mw
+        energy = frame.pilot_energy * power_mw
         return Overhead(frame.symbols - frame.data_symbols, energy)
 
     def _frame(self, burst: Burst) -> Frame:
         tones, precoded = burst.band.tones, burst.pilots.precoded
         inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
-        return Frame(
+        return _shared_frame(
             tones, 1 if precoded else inputs, -(-burst.size // tones), burst.band.tracking_period, precoded
         )
 
@@ -148,17 +156,21 @@ def _merged(reading: Reading) -> tuple[np.ndarray, np.ndarray, int]:
 
     A receiver then works out its beams once a run. The data is padded to whole runs.
     """
-    common = np.exp(1j * np.angle(reading.turn.sum(2)))
+    common = _unit(reading.turn.sum(2))
     own, length = reading.turn * common.conj()[..., None], 1
-    turn = own
+    turn = sums = own
     while length < len(own):
-        starts = np.arange(0, len(own), 2 * length)
-        means = np.exp(1j * np.angle(np.add.reduceat(own, starts)))
-        if (abs(own - means.repeat(2 * length, 0)[: len(own)]) ** 2).mean() > MERGED_RAD2:
+        sums = np.add.reduceat(sums, np.arange(0, len(sums), 2))
+        if 2 * (1 - abs(sums).sum(dtype=float) / own.size) > MERGED_RAD2:
             break
-        turn, length = means, min(2 * length, len(own))
+        turn, length = sums, min(2 * length, len(own))
+    turn = _unit(turn)
     data = np.zeros((*reading.data.shape[:2], len(turn) * length, reading.data.shape[3]), np.complex64)
     np.multiply(
         reading.data, common.T.conj()[:, None, :, None].astype(np.complex64), out=data[:, :, : len(own)]
     )
     return data, turn, length
+
+
+def _unit(values: np.ndarray) -> np.ndarray:
+    return values / abs(values).clip(1e-30)

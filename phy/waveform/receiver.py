@@ -37,11 +37,11 @@ class Reading:
 def read_frame(frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoother, radios: int) -> Reading:
     """grid: [outputs, symbols, tones]. amplitude: of the pilots, over that of a unit input."""
     by_radio = (radios, len(grid) // radios)
-    grid = grid.astype(complex)
-    noise = (abs(grid[:, frame.blanks]) ** 2).mean((1, 2)).reshape(by_radio)
+    head, flat = grid[:, : frame.blanks.stop].astype(complex), grid.reshape(-1)
+    noise = (abs(head[:, frame.blanks]) ** 2).mean((1, 2)).reshape(by_radio)
     # A radio that gave nothing, or whose noise hides under its converter's last bit, still needs a floor.
-    noise = np.maximum(noise, 1e-9 * (abs(grid) ** 2).mean() or 1e-20)
-    pairs = frame.pilot_pairs(grid).reshape(2, *by_radio, frame.streams, frame.tones) / amplitude
+    noise = np.maximum(noise, 1e-9 * float(np.vdot(flat, flat).real) / grid.size or 1e-20)
+    pairs = frame.pilot_pairs(head).reshape(2, *by_radio, frame.streams, frame.tones) / amplitude
     # Noise and leakage differ between a stream's two pilots; only its own channel is in both.
     agreement = abs((pairs[0] * pairs[1].conj()).sum((1, 3)))
     chance = np.sqrt((abs(pairs[0] * pairs[1]) ** 2).sum((1, 3)))
@@ -53,7 +53,7 @@ def read_frame(frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoot
         channel, error = smoother(pairs.mean(0), variance)
     rows = grid.reshape(*by_radio, *grid.shape[1:])
     turn, stopped, cut_short = _track(
-        frame, rows[:, :, frame.tracking_rows] / amplitude, channel, 2 * variance
+        frame, rows[:, :, frame.tracking_rows].astype(complex) / amplitude, channel, 2 * variance
     )
     return Reading(rows[:, :, frame.data_rows], channel, error, noise, turn, heard, stopped, cut_short)
 
@@ -75,16 +75,17 @@ def _track(
     links = (len(channel), frame.streams)
     if not frame.data_symbols:
         return np.ones((0, *links)), np.zeros(links, bool), np.zeros(frame.streams, bool)
-    despread = np.einsum("ragjt,sjt->ragst", tracking, frame.combs.conj(), optimize=True)
-    products = np.einsum("ragst,rast->grs", despread, channel.conj() / noise[..., None, None])
-    snr = np.einsum("rast,st->rs", abs(channel) ** 2 / noise[..., None, None], (abs(frame.combs) ** 2).sum(1))
+    # Each stream's comb lies in one symbol of a group.
+    symbol, combs = abs(frame.combs).sum(2).argmax(1), frame.combs.sum(1)
+    expected = channel * combs / noise[..., None, None]
+    products = np.vecdot(expected[:, :, None], tracking[:, :, :, symbol]).sum(1).swapaxes(0, 1)
+    snr = np.einsum("rast,st->rs", abs(channel) ** 2 / noise[..., None, None], abs(combs) ** 2)
     radio, stream = fit_phases(products)
     phase = np.unwrap(np.angle(np.exp(1j * (radio[..., None] + stream[:, None]))), axis=0)
     phase_variance = 1 / (2 * np.minimum(snr.sum(1, keepdims=True), snr.sum(0)).clip(1e-9))
     phase *= DRIFT_PRIOR_RAD**2 / (DRIFT_PRIOR_RAD**2 + phase_variance)
-    knots = np.concatenate([[frame.slots - 0.5], frame.tracking_rows.mean(1)])
-    hats = np.stack([np.interp(frame.data_rows, knots, unit) for unit in np.eye(len(knots))[1:]], axis=1)
-    turn = np.exp(1j * np.tensordot(hats, phase, 1))
+    angles = (frame.interpolation @ phase.reshape(len(phase), -1)).astype(np.float32).reshape(-1, *links)
+    turn = np.cos(angles) + 1j * np.sin(angles)
     return turn, _faded(abs(products), snr), _faded(abs(products).sum(1), snr.sum(0))
 
 

@@ -7,6 +7,7 @@ import pytest
 from torch.testing import assert_close
 
 import otafl_hw as ota
+from phy.seams.air import Emission
 from phy.streams import complex_normal
 from tests.link.support import bench, updates
 
@@ -17,22 +18,23 @@ DATA_SAMPLES = 5000
 
 def tamper(link, times, emit=None, capture=None):
     """Change the next `times` data bursts."""
-    air, left = link.phy.channel.air, [times]
-    exchange = air.exchange
+    air, left, chosen = link.phy.channel.air, [times], set()
+    order, result = air.order, air.result
 
-    def tampered(emissions, windows):
-        if not left[0] or max(window.count for window in windows.values()) < DATA_SAMPLES:
-            return exchange(emissions, windows)
+    def ordered(orders):
+        if not left[0] or max(each.count for each in orders.values()) < DATA_SAMPLES:
+            return order(orders)
         left[0] -= 1
-        result = exchange(emit(dict(emissions)) if emit else emissions, windows)
-        return capture(result) if capture else result
+        chosen.add(ticket := order(emit(dict(orders)) if emit else orders))
+        return ticket
 
-    air.exchange = tampered
+    air.order = ordered
+    air.result = lambda ticket: capture(result(ticket)) if capture and ticket in chosen else result(ticket)
 
 
 def stop(name, share):
     def emit(emissions):
-        if name in emissions:
+        if isinstance(emissions.get(name), Emission):
             samples = emissions[name].samples.copy()
             samples[:, int(share * samples.shape[1]) :] = 0
             emissions[name] = replace(emissions[name], samples=samples)
@@ -112,17 +114,17 @@ def test_the_link_goes_on_without_a_dead_ap(scheme, clock):
         bench({"uplink.scheme": scheme, "clock": clock, "downlink.scheme": "multicast"})
     ) as link:
         air = link.phy.channel.air
-        exchange = air.exchange
+        order, result, dead = air.order, air.result, set()
 
-        def without(emissions, windows):
-            alive = (
-                {name: item for name, item in each.items() if name != "ap0"} for each in (emissions, windows)
-            )
-            return replace(
-                exchange(*alive), faults={"ap0": "no answer"} if "ap0" in {*emissions, *windows} else {}
-            )
+        def without(orders):
+            ticket = order({name: each for name, each in orders.items() if name != "ap0"})
+            dead.update([ticket] * ("ap0" in orders))
+            return ticket
 
-        air.exchange = without
+        air.order = without
+        air.result = lambda ticket: replace(
+            result(ticket), faults={"ap0": "no answer"} if ticket in dead else {}
+        )
         link.broadcast(updates(1, SIZE)[0])
         metrics = link.aggregate(updates(4, SIZE)).metrics
     assert "went on without ap0: no answer" in metrics["notes"]
