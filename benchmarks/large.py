@@ -44,7 +44,9 @@ def a_run():
 
 
 def memory(apart):
-    print(f"aggregate, {CLIENTS} x {PARAMETERS:,}: {apart(a_sum, 'demo', {}, PARAMETERS)[1]:.2f} GB beyond the updates")
+    print(
+        f"aggregate, {CLIENTS} x {PARAMETERS:,}: {apart(a_sum, 'demo', {}, PARAMETERS)[1]:.2f} GB beyond the updates"
+    )
     print(f"a run of that size: {apart(a_run):.2f} GB in all")
 
 
@@ -52,12 +54,15 @@ def antennas(apart):
     for aps in (2, 16):
         settings = {"backend": "sionna-waveform", "network.aps": aps}
         small, large = (apart(a_sum, "virtual-lab", settings, size)[1] for size in (200_000, 1_000_000))
-        print(f"sionna-waveform, {2 * aps} antennas: {1e9 * (large - small) / 800_000:.0f} bytes a further parameter")
+        print(
+            f"sionna-waveform, {2 * aps} antennas: {1e9 * (large - small) / 800_000:.0f} bytes a further parameter"
+        )
 
 
 def clients(apart):
     few, many = (
-        apart(a_sum, "demo", {"channel.model": "taps", "network.clients": count}, 13_610)[0] for count in (20, 200)
+        apart(a_sum, "demo", {"channel.model": "taps", "network.clients": count}, 13_610)[0]
+        for count in (20, 200)
     )
     print(f"mrc on taps: {few:.2f} s for 20 clients, and {many / few:.1f} times that for 200")
 

@@ -2,6 +2,7 @@
 
 import math
 
+from phy.seams.air import roles_of
 from phy.settings import Clock, Ofdm
 from sim_backend.settings import Channel, Impairments, Network
 
@@ -34,11 +35,11 @@ def problems(
     if spread + timing > ofdm.cyclic_prefix:
         found.append(prefix_problem(spread, timing, ofdm))
     if sample_level:
-        counts = {"ue": network.clients, "ap": network.aps}
+        roles = roles_of(network.clients, network.aps, network.antennas)
         found += [
             f"impairments.noise_dbm: the network has no radio {name}"
             for name in impairments.noise_dbm
-            if int(name[2:]) >= counts[name[:2]]
+            if name not in roles
         ]
     return found
 

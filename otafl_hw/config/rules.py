@@ -8,7 +8,8 @@ from otafl_hw.config.schema import Config
 from otafl_hw.hardware import settings as hardware
 from otafl_hw.storage.reading import suggestion
 from phy.schemes import DOWNLINKS, SCHEMES
-from phy.settings import PILOT_BACKOFF_DB, Direction
+from phy.settings import Direction
+from phy.waveform.headroom import headroom_problems, planned_drives
 from sim_backend import limits
 
 MAX_CORRELATION_ENTRIES = 10**8
@@ -158,14 +159,9 @@ def _waveform(config: Config) -> Iterator[str]:
 
 
 def _over_full_scale(config: Config, link: Direction) -> Iterator[str]:
-    if not (config.sample_level and config.simulated) or (link == "uplink" and config.uplink.alpha):
-        return
-    section, full_scale_dbm = getattr(config, link), config.impairments.full_scale_dbm
-    boosted = link == "downlink" or section.pilot_power_dbm is None
-    if boosted and section.power_dbm + section.pilot_boost_db > full_scale_dbm - PILOT_BACKOFF_DB:
-        yield f"{link}.pilot_boost_db: pilots must stay {PILOT_BACKOFF_DB} dB under impairments.full_scale_dbm"
-    if section.power_dbm > (highest_dbm := full_scale_dbm - config.ofdm.backoff_db):
-        yield (
-            f"{link}.power_dbm: {section.power_dbm:g} is above impairments.full_scale_dbm less "
-            f"ofdm.backoff_db ({highest_dbm:g} dBm)"
+    if config.sample_level and config.simulated:
+        drives, full_scale_dbm = (
+            planned_drives(link, getattr(config, link)),
+            config.impairments.full_scale_dbm,
         )
+        yield from headroom_problems(drives, config.ofdm, full_scale_dbm, "impairments.full_scale_dbm")
