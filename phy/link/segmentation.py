@@ -56,7 +56,7 @@ class Segmentation:
         return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
     def spread(self, values: Tensor) -> Tensor:
-        """[length] -> [size]"""
+        """[..., length] -> [..., size]"""
         symbols = pack(values if self.unit == 1 else values / self.unit)
         return self._scrambler.apply(symbols) if self.scrambles else symbols
 

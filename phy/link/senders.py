@@ -14,6 +14,9 @@ from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.likeness import mean_square
 from phy.schemes.transfer import Report
 
+BATCH_VALUES = 1 << 21
+"""Spread together, since each call of the FFT makes its plan anew."""
+
 
 class Group:
     """Some senders, with what they have to send."""
@@ -33,11 +36,11 @@ class Group:
         )
 
     def prepare(self, order: Segmentation) -> "_Prepared":
-        """A row at a time, so that the symbols are the only copy."""
-        rows = self._rows(order.senders)
+        """A few rows at a time, so that the symbols are the only large copy."""
+        rows, step = self._rows(order.senders), max(1, BATCH_VALUES // self.length)
         symbols = torch.empty(len(rows), order.size, dtype=torch.complex64, device=order.device)
-        for place, row in enumerate(rows):
-            symbols[place] = order.spread(row)
+        for start in range(0, len(rows), step):
+            symbols[start : start + step] = order.spread(torch.stack(rows[start : start + step]))
         return _Prepared(np.searchsorted(order.senders, np.intersect1d(self.members, order.senders)), symbols)
 
     def _rows(self, senders: np.ndarray) -> list[Tensor]:

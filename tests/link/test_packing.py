@@ -1,11 +1,13 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import otafl_hw as ota
 from phy.link.packing import Scrambler, by_subcarrier, pack, put_back, unpack
-from tests.link.support import updates
+from tests.link.support import small, updates
 
 sizes = st.integers(1, 700)
 
@@ -41,3 +43,11 @@ def test_the_scrambler_flattens_one_huge_entry():
     assert_close(
         Scrambler.draw(np.random.default_rng(0), 500, spike.device).apply(spike).abs(), torch.ones(500)
     )
+
+
+@pytest.mark.parametrize("batch_values", [1, 500, 10**6])
+def test_a_slice_of_wider_updates_arrives_in_batches_of_any_size(batch_values, monkeypatch):
+    monkeypatch.setattr("phy.link.senders.BATCH_VALUES", batch_values)
+    sent, weights = updates(6, 101)[:, :100], torch.arange(6.0)
+    with ota.open_link(small({"uplink.scheme": "ideal"})) as link:
+        assert_close(link.aggregate(sent, weights).estimate, weights @ sent / 15)
