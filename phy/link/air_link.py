@@ -214,6 +214,8 @@ def conclude(
         raise InputError(
             f"the scheme's `decode` must return a tensor of {payload.truth.rows.shape[1]} values"
         )
+    if not estimate.isfinite().all():
+        raise InputError("the scheme's `decode` returned NaN or infinite values")
     changed = not torch.equal(estimate, values)
     estimate = estimate.to(values) - (model.model if model and model.copies is not None else 0)
     summed = summarise(received, estimate, weights / weights.sum(), model, settings.beams)

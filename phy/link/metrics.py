@@ -78,7 +78,7 @@ def summarise(
     senders, symbols = received.order.senders, len(estimate) / 2
     due, gains, transmitted = np.zeros_like(intended), np.zeros_like(intended), np.zeros(len(intended), bool)
     due[senders] = intended[senders] / intended[senders].sum()
-    gains[senders], transmitted[senders] = received.gains, received.transmitted
+    gains[senders], transmitted[senders] = received.gains * received.transmitted, received.transmitted
     noise, known = float(received.noise[0]), bool(np.isfinite(gains).all())
     echo, objective_h = 0.0, None
     if broadcast and broadcast.mse is not None:
@@ -128,9 +128,12 @@ class Truth:
         return EXACT_DB if error <= ROUNDING * (signal**0.5 + self._beside) ** 2 else ratio_db(error, signal)
 
     def figures(self, summed: Sum) -> dict[str, float | None]:
-        """The predicted error is over the same mean as the measured one, and also counts those who are missing."""
+        """The predicted error is over the same mean as the measured one, and also counts those who are missing.
+
+        It is unknown where the scheme left clients out, since its own prediction need not cover them.
+        """
         predicted_db = None
-        if summed.predicted_error is not None:
+        if summed.predicted_error is not None and summed.transmitted[summed.due > 0].all():
             wanted = self.mean(summed.intended if self.knows(summed.intended) else summed.due)
             lost = float(energy(self.mean(summed.due) - wanted))
             predicted_db = ratio_db(summed.predicted_error + lost, float(energy(wanted)))

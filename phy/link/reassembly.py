@@ -31,7 +31,9 @@ class Reassembly:
         """On the uplink: the error of the check values."""
         self.gains = np.zeros(len(order.senders))
         """On the uplink: each sender's weight in the sum."""
-        self.transmitted = np.zeros(len(order.senders), bool)
+        self.transmitted = np.ones(len(order.senders), bool)
+        """On the uplink: who was in a burst; all, for as long as nothing has needed one."""
+        self._silent = True
         self.strength: np.ndarray | None = None
 
     def accept_sum(self, piece: Piece, transfer: Transfer, outcome: Outcome) -> None:
@@ -48,14 +50,13 @@ class Reassembly:
             self.checked_mse += self._share(piece) * self.order.unit**2 * miss
         self._keep(piece, [0], data, [outcome])
         self.gains += self._share(piece) * gains
-        self.transmitted |= transmitted
+        self.transmitted, self._silent = transmitted | (self.transmitted & (not self._silent)), False
         if self.strength is None:
             self.strength = transfer.strength
 
     def accept_silence(self, piece: Piece, weights: np.ndarray) -> None:
         """The reports say that the piece is zero at every sender, so nothing needs sending."""
         self.gains += self._share(piece) * weights
-        self.transmitted[:] = True
 
     def accept_copies(
         self, piece: Piece, transfer: Transfer, outcomes: list[Outcome], rows: np.ndarray
@@ -105,30 +106,30 @@ def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:
     for outcome in outcomes:
         if not isinstance(outcome, Outcome):
             raise InputError(f"the scheme returned a {type(outcome).__name__}, not an ota.Outcome")
-        if tuple(outcome.estimate.shape) != (transfer.size,):
-            raise InputError(
-                f"the scheme returned an estimate of shape {list(outcome.estimate.shape)} "
-                f"for {transfer.size} symbols"
-            )
+        if (shape := list(np.shape(outcome.estimate))) != [transfer.size]:
+            raise InputError(f"the scheme returned an estimate of shape {shape} for {transfer.size} symbols")
+        if any(each is not None and (np.ndim(each) or each < 0) for each in (outcome.mse, outcome.noise)):
+            raise InputError("an outcome's `mse` and `noise` should each be one number, 0 or more")
     return torch.stack([transfer.tensor(outcome.estimate) for outcome in outcomes])
 
 
 def _senders_of(transfer: Transfer, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     """Each client's gain, NaN where the scheme gives none, and whether it transmitted. Both [clients]."""
     gains = np.full(len(transfer.clients), np.nan)
-    ordered, transmitted = np.zeros((2, len(gains)), bool)
+    ordered, transmitted = np.zeros(0, int), np.zeros(len(gains), bool)
     for sent in transfer.history:
         assert sent.burst.precoder is not None
         places = np.searchsorted(transfer.clients, sent.burst.clients)
-        ordered[places] = True
+        ordered = np.append(ordered, places[~np.isin(places, ordered)])
         transmitted[places] |= sent.burst.precoder.any(0).cpu().numpy()
     if outcome.gains is not None:
         given = torch.as_tensor(outcome.gains).numpy(force=True).real
-        if given.shape not in (gains.shape, (ordered.sum(),)):
+        if given.shape not in (gains.shape, ordered.shape):
             raise InputError(
                 f"the scheme returned gains of shape {list(given.shape)} for {len(gains)} clients"
             )
-        gains[ordered if given.shape != gains.shape else slice(None)] = given
+        as_sent = given.shape == ordered.shape and (outcome.in_turns or given.shape != gains.shape)
+        gains[ordered if as_sent else slice(None)] = given
     if not transfer.history:  # it stands for the air
         transmitted = gains != 0
     return np.where(transmitted, gains, 0), transmitted

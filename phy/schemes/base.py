@@ -1,6 +1,6 @@
 """What an uplink scheme is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -22,9 +22,11 @@ class Outcome:
     """The error that the receiver predicts, per complex symbol, bias included."""
     noise: float | None = None
     """The part of it that is receiver noise."""
+    in_turns: bool = field(default=False, repr=False)
+    """It is a sum of outcomes, so its gains are in the order in which the clients were sent."""
 
     def __add__(self, other: "Outcome") -> "Outcome":
-        """Two groups of clients that took turns."""
+        """Two groups of clients that took turns, the earlier one first."""
         both = (self, other)
         gains = [outcome.gains for outcome in both if outcome.gains is not None]
         return Outcome(
@@ -32,6 +34,7 @@ class Outcome:
             np.concatenate(gains) if len(gains) == 2 else None,
             None if self.mse is None or other.mse is None else self.mse + other.mse,
             None if self.noise is None or other.noise is None else self.noise + other.noise,
+            in_turns=True,
         )
 
 
