@@ -16,7 +16,7 @@ from fl.codecs.server import Coding, Decoded
 from otafl_hw.parts import Parts, as_input_errors
 from phy.errors import InputError
 from phy.link.air_link import AirLink, Observer
-from phy.link.arguments import as_values, as_weights
+from phy.link.arguments import as_mask, as_named_values, as_values, as_weights
 from phy.link.metrics import Aggregate, Sum, Truth
 from phy.link.round import LinkSettings
 from phy.seams.phy import Phy
@@ -82,12 +82,12 @@ class Link(AirLink):
         """
         count, device = self.phy.size.clients, self.settings.device
         rows = as_values(updates, "updates", count, device)
-        others = {name: as_values(values, name, count, device) for name, values in (beside or {}).items()}
+        others = as_named_values(beside or {}, count, device)
         given = None if weights is None else as_weights(weights, count)
         now = self.now
         sizes, known = (
             now.weights if given is None else given,
-            now.reached.copy() if trained is None else trained,
+            now.reached.copy() if trained is None else as_mask(trained, "trained", count),
         )
         slot, serial = now.count("aggregation")
         streams = partial(stream, self.settings.seed, "codec", now.index, serial)

@@ -1,5 +1,6 @@
 """Checks on what callers hand to a link."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from phy.errors import InputError
+
+_TAKEN = ("uplink", "downlink", "senders", "update", "predicted", "estimated")
 
 
 def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
@@ -29,6 +32,20 @@ def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
         whose = "" if rows is None else f" from clients {torch.nonzero(~finite).flatten().tolist()}"
         raise InputError(f"{name}: NaN or infinite values{whose}")
     return values
+
+
+def as_named_values(given: Any, rows: int, device: str) -> dict[str, Tensor]:
+    """What goes beside the updates. Each name is to have a metric `<name>_nmse_db`."""
+    if not isinstance(given, Mapping) or not all(name and name not in _TAKEN for name in given):
+        raise InputError(f"beside: should be a dict of [{rows}, n] by names other than {', '.join(_TAKEN)}")
+    return {name: as_values(values, name, rows, device) for name, values in given.items()}
+
+
+def as_mask(given: Any, name: str, clients: int) -> np.ndarray:
+    mask = np.array(given.tolist() if isinstance(given, Tensor) else given)
+    if mask.shape != (clients,) or mask.dtype != bool:
+        raise InputError(f"{name}: should be {clients} bools, one for each client")
+    return mask
 
 
 def as_weights(given: Any, clients: int) -> np.ndarray:

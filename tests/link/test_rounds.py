@@ -183,3 +183,12 @@ def test_a_downlink_may_stand_for_a_digital_link():
 def test_an_object_is_refused_where_its_name_would_be():
     with pytest.raises(ota.InputError, match="needs transmit CSI"):
         ota.open_link(small({"channel.coherence_symbols": 1}), scheme=ota.schemes.Aligned())
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"beside": {"uplink": updates(6)}}, {"beside": {"": updates(6)}}, {"beside": [0]}, {"trained": [0, 2]}],
+)
+def test_nothing_beside_the_updates_takes_their_place_or_their_figure(given):
+    with ota.open_link(small()) as link, pytest.raises(ota.InputError, match=next(iter(given))):
+        link.aggregate(updates(6), **given)
