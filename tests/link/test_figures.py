@@ -45,8 +45,8 @@ def test_where_a_client_never_trained_the_error_is_unknown_but_to_the_probes(tmp
         assert metrics["uplink_nmse_db"] is metrics["update_nmse_db"] is None
         assert metrics["trained"] == metrics["participants"]
         assert metrics["missing_weight"] > 0 and np.isfinite(metrics["senders_nmse_db"])
-    figures = ota.measure_link(config, 4, size=2000)
-    assert figures["uplink_nmse_db"] > figures["senders_nmse_db"] + 10 and figures["missing_weight"] > 0
+    figures = ota.measure_link(ota.load_config("beamforming", {"beams.design": "joint"}), 1, size=2000)
+    assert figures["uplink_nmse_db"] > figures["senders_nmse_db"] + 20 and figures["missing_weight"] > 0.5
 
 
 @pytest.mark.parametrize("scheduler", ["all", "random"])
@@ -157,4 +157,5 @@ def test_batchnorms_statistics_neither_drown_the_weights_nor_each_other(downlink
     assert nmse_db(*updates) == pytest.approx(air.metrics[0]["uplink_nmse_db"], abs=1)
     assert max(air.metrics[0]["uplink_nmse_db"], air.metrics[0]["statistics_nmse_db"]) < -12
     assert wanted["1.running_var"].mean() > 1000 * wanted["4.running_var"].mean()
-    assert nmse_db(got["4.running_var"], wanted["4.running_var"]) < -10
+    for name in ("1.running_var", "4.running_var"):
+        assert nmse_db(got[name] - start[name], wanted[name] - start[name]) < -10
