@@ -1,8 +1,10 @@
 """Measuring a link without training: its error, and the weight that each client really gets."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
@@ -17,7 +19,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.recordings.replay import Recording, replay
-from otafl_hw.tasks import client_sizes, make_scheduler, payload_size
+from otafl_hw.tasks import client_sizes, make_scheduler, payload_shapes
 from phy.errors import InputError
 from phy.link.metrics import Aggregate, energy
 from phy.streams import stream
@@ -53,15 +55,17 @@ def measure_link(
 ) -> dict[str, Any]:
     """What `otafl link --json` prints. size: of the updates, if not the model's. parts: as for `open_link`."""
     config = load_config(config)
-    if not 1 <= trials <= MAX_TRIALS:
-        raise InputError(f"trials: should be 1 to {MAX_TRIALS:,}, not {trials}")
+    if not isinstance(trials, Integral) or not 1 <= trials <= MAX_TRIALS:
+        raise InputError(f"trials: should be a whole number from 1 to {MAX_TRIALS:,}, not {trials}")
     if config.backend == "replay":
         return _measure_recording(config)
-    size = payload_size(config) if size is None else size
+    shapes = payload_shapes(config) if size is None else [(size,)]
+    size = sum(map(math.prod, shapes))
     if size <= config.network.clients:
         raise InputError(f"the gains of {config.network.clients} clients cannot be fitted from {size} values")
     sizes, scheduler = client_sizes(config), make_scheduler(config)
     with open_link(config, size=size, **parts) as link:
+        link.shapes = shapes
         figures = summarise(run_trials(link, trials, size, sizes, scheduler))
         return figures | {"link": link.describe(), "diagnostics": link.diagnostics()}
 
@@ -103,7 +107,8 @@ def run_trials(
                 errors = energy(link.broadcast(model).sub_(model)) / energy(model)
                 copy_errors = np.where(link.reached(), errors.numpy(), np.nan)
             trained = (schedule.invited > 0) & link.reached()
-            weights = schedule.selected(trained, trained * updates.norm(dim=1).numpy(), updates)
+            seen = updates if trained.all() else updates * torch.from_numpy(trained)[:, None]
+            weights = schedule.selected(trained, seen.norm(dim=1).numpy(), seen)
         yield Trial(updates, link.aggregate(updates, weights, trained=np.ones(clients, bool)), copy_errors)
 
 

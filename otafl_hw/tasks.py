@@ -1,6 +1,7 @@
 """The data, the model and the scheduler that a config names, or that the caller hands over."""
 
 import hashlib
+import math
 from functools import partial
 from typing import Any
 
@@ -109,14 +110,20 @@ def loaded_weights(config: Config) -> dict[str, str]:
 
 
 def payload_size(config: Config) -> int:
-    """The length of the configured model's updates. A built-in data set is not read for this."""
+    """The length of the configured model's updates."""
+    return sum(map(math.prod, payload_shapes(config)))
+
+
+def payload_shapes(config: Config) -> list[tuple[int, ...]]:
+    """Of the configured model's trainable tensors. A built-in data set is not read for this."""
     with as_input_errors():
         if source := datasets.SOURCES.get(config.data.name):
             images = torch.rand(CLASSES, *source.shape, generator=torch.Generator().manual_seed(0))
             train = test = Samples(images.__getitem__, torch.arange(CLASSES))
         else:
             train, test = _read(config, None)[1]
-        return _learner(config, None, train, _outputs(config, train, test), CPU).payload.trainable
+        payload = _learner(config, None, train, _outputs(config, train, test), CPU).payload
+    return [tuple(each.shape) for each in payload.parameters]
 
 
 def describe_task(config: Config, task: Task) -> dict[str, Any]:

@@ -159,3 +159,22 @@ def test_batchnorms_statistics_neither_drown_the_weights_nor_each_other(downlink
     assert wanted["1.running_var"].mean() > 1000 * wanted["4.running_var"].mean()
     for name in ("1.running_var", "4.running_var"):
         assert nmse_db(got[name] - start[name], wanted[name] - start[name]) < -10
+
+
+def test_a_measurement_shows_its_parts_what_a_run_would():
+    class Shapes(ota.Codec):
+        def encode(self, update, client):
+            self.seen = client.shapes
+            return update
+
+    codec, config = Shapes(), tiny(training__scheduler=f"{__name__}:AllButTheFirst")
+    assert ota.measure_link(config, 1, codecs=[codec])["client_gains"][0] is None
+    assert codec.seen == [(7, 4), (7,), (7,), (7,), (3, 7), (3,)]
+
+
+class AllButTheFirst(ota.Scheduler):
+    def invite(self, round):
+        return np.arange(1, len(round.sizes))
+
+    def select(self, round, trained, updates):
+        return np.flatnonzero(updates.any(1))
