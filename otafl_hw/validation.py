@@ -7,14 +7,16 @@ from otafl_hw.recordings.replay import replay
 from otafl_hw.tasks import build_task, payload_size
 
 
-def open_everything(config: Config) -> None:
-    """Raises InputError where a run would. Downloads nothing."""
+def open_everything(config: Config) -> list[str]:
+    """Raises InputError where a run would, and returns the link's cautions. Downloads nothing."""
     if config.backend == "replay":
         for _ in replay(config):
             pass
-        return
-    open_link(load_config(config, {"record": False})).close()
+        return []
+    with open_link(load_config(config, {"record": False})) as link:
+        notes = link.describe().get("notes", [])
     if config.data.dir or config.data.name == "mnist-5k":
         build_task(config)
     else:
         payload_size(config)
+    return notes

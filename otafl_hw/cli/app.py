@@ -42,6 +42,8 @@ def link(
 
         print_figures(figures)
     _name_unused(figures["unused"])
+    for note in figures["link"].get("notes", []):
+        typer.echo(f"Note: {note}", err=True)
 
 
 def _name_unused(unused: dict[str, str]) -> None:
@@ -72,7 +74,8 @@ def check(
 
     from otafl_hw.validation import open_everything
 
-    open_everything(config)
+    for note in open_everything(config):
+        typer.echo(f"Note: {note}", err=True)
     typer.echo(json.dumps({"ok": True}) if as_json else f"{source} is valid")
 
 

@@ -34,6 +34,8 @@ def run(
     from otafl_hw import experiment
 
     result = experiment.run(config, out, resume=resume, progress=True)
+    for note in result.manifest["link"].get("notes", []):
+        typer.echo(f"Note: {note}", err=True)
     typer.echo(result.outcome())
     typer.echo(f"Report: {result.report}")
     if result.status != "finished":

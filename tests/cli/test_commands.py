@@ -7,8 +7,11 @@ import time
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from otafl_hw.cli import app as cli
+from otafl_hw.config.load import dump_config
+from tests.runs.parts import tiny
 
 
 def otafl(folder, *arguments, python=()):
@@ -79,3 +82,13 @@ def test_sigterm_closes_a_virtual_lab_and_leaves_no_temporary_folder(tmp_path):
         process.terminate()
         assert b"Traceback" not in process.communicate()[1] and process.returncode == 130
         assert not list(Path(scratch).glob("otafl-*"))
+
+
+@pytest.mark.parametrize("command", [["link", "--trials", "1"], ["check"], ["run"]], ids=lambda each: each[0])
+def test_a_caution_about_the_channel_reaches_the_terminal(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("otafl_hw.links.describe_network", lambda *_: {"notes": ["its delays were erased"]})
+    monkeypatch.setattr("otafl_hw.experiment._write_report", lambda run: None)
+    (tmp_path / "tiny.yaml").write_text(dump_config(tiny(training__rounds=1)))
+    done = CliRunner().invoke(cli.app, [*command, "tiny.yaml"], catch_exceptions=False)
+    assert done.exit_code == 0 and "Note: its delays were erased" in done.output
