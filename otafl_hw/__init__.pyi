@@ -24,6 +24,7 @@ from .theory import (
     mrc_distance_floor,
     mrc_error_bound,
     mrc_loss_bound,
+    mrc_uplink,
 )
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "mrc_distance_floor",
     "mrc_error_bound",
     "mrc_loss_bound",
+    "mrc_uplink",
     "open_link",
     "replay",
     "report",

@@ -1,6 +1,12 @@
 """The beam designs and the bounds, as functions."""
 
+from typing import TYPE_CHECKING
+
+import numpy as np
+
 from phy.beams import design_beams
+from phy.errors import InputError
+from phy.seams.phy import KnownStatistics, Pilots
 from phy.theory.bounds import (
     MrcUplink,
     beamforming_loss_bound,
@@ -9,6 +15,11 @@ from phy.theory.bounds import (
     mrc_error_bound,
     mrc_loss_bound,
 )
+from phy.theory.closed_form import paper_constants
+from phy.units import from_db
+
+if TYPE_CHECKING:
+    from phy.link.air_link import AirLink
 
 __all__ = [
     "MrcUplink",
@@ -18,4 +29,22 @@ __all__ = [
     "mrc_distance_floor",
     "mrc_error_bound",
     "mrc_loss_bound",
+    "mrc_uplink",
 ]
+
+
+def mrc_uplink(link: "AirLink", parameters: int) -> MrcUplink:
+    """Theorem 1's constants for an open link, with all its clients sending updates of this length."""
+    phy, uplink = link.phy, link.settings.uplink
+    clients, band = phy.size.clients, phy.band("uplink", -(-parameters // 2))
+    if not isinstance(phy, KnownStatistics) or uplink.alpha is None or uplink.pilot_power_dbm is None:
+        raise InputError("the bound needs `channel.model: rayleigh`, uplink.alpha and uplink.pilot_power_dbm")
+    pilots = Pilots(from_db(uplink.pilot_power_dbm), uplink.csi, shared=True)
+    estimator = phy.estimator(np.arange(clients), pilots, band)
+    return MrcUplink(
+        **paper_constants(estimator),
+        clients=clients,
+        parameters=parameters,
+        noise_mw=estimator.noise_mw,
+        alpha=uplink.alpha,
+    )

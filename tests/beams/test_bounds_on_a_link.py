@@ -7,10 +7,7 @@ import pytest
 from pytest import approx
 
 import otafl_hw as ota
-from phy.seams.phy import Pilots
 from phy.streams import stream
-from phy.theory.closed_form import paper_constants
-from phy.units import from_db
 
 PARAMETERS = 1000
 
@@ -34,11 +31,12 @@ def cell_free():
 def opened(changes):
     config = ota.load_config("paper-cell-free", changes | {"uplink.csi": "additive"})
     with ota.open_link(config) as link:
-        clients = link.phy.size.clients
-        pilots = Pilots(from_db(config.uplink.pilot_power_dbm), "additive", shared=True)
-        estimator = link.phy.estimator(np.arange(clients), pilots, link.phy.band("uplink", PARAMETERS // 2))
-        sizes = {"clients": clients, "parameters": PARAMETERS, "noise_mw": estimator.noise_mw}
-        yield link, ota.MrcUplink(**paper_constants(estimator), **sizes, alpha=config.uplink.alpha)
+        yield link, ota.mrc_uplink(link, PARAMETERS)
+
+
+def test_the_constants_need_a_fixed_alpha():
+    with ota.open_link("demo") as link, pytest.raises(ota.InputError, match="alpha"):
+        ota.mrc_uplink(link, PARAMETERS)
 
 
 @pytest.mark.parametrize("pilot_dbm", [20, -135], ids=["exact estimates", "noisy estimates"])
