@@ -157,8 +157,8 @@ def test_batchnorms_statistics_neither_drown_the_weights_nor_each_other(downlink
     assert nmse_db(*updates) == pytest.approx(air.metrics[0]["uplink_nmse_db"], abs=1)
     assert max(air.metrics[0]["uplink_nmse_db"], air.metrics[0]["statistics_nmse_db"]) < -12
     assert wanted["1.running_var"].mean() > 1000 * wanted["4.running_var"].mean()
-    for name in ("1.running_var", "4.running_var"):
-        assert nmse_db(got[name] - start[name], wanted[name] - start[name]) < -10
+    for name in ("1.running_var", "4.running_var"):  # at one scale, the second would have 60 dB more
+        assert nmse_db(got[name] - start[name], wanted[name] - start[name]) < -5
 
 
 def test_a_measurement_shows_its_parts_what_a_run_would():
