@@ -14,7 +14,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from phy.seams.air import Emission, Window
-from phy.settings import DownlinkSettings, Ofdm, UplinkSettings
+from phy.settings import DownlinkSettings, Hosts, Ofdm, UplinkSettings
 from phy.streams import complex_normal, stream
 from sim_backend.scene import Scene
 from sim_backend.seeding import channel
@@ -33,9 +33,9 @@ ROUND = [(*DOWN, BEACON), (*DOWN, SOUNDING), (*DOWN, FRAME), (*UP, SOUNDING), (*
 
 def simulate(air: WaveformAir, exchanges: list[tuple[dict, dict, int]]) -> None:
     for senders, receivers, count in exchanges:
-        tick = air.next_tick()
+        tick = air.next_tick({})
         emissions = {name: Emission(tick, samples[:, :count]) for name, samples in senders.items()}
-        air.exchange(emissions, {name: Window(tick - 32, count + 64) for name in receivers})
+        air.result(air.order(emissions | {name: Window(tick - 32, count + 64) for name in receivers}))
 
 
 def simulate_round(air: WaveformAir) -> None:
@@ -78,8 +78,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    airs = {"perfect radios": WaveformAir(BENCH, Impairments(enabled=False), "shared")}
-    airs |= {f"{clock} clock": WaveformAir(BENCH, Impairments(), clock) for clock in OSCILLATORS}
+    airs = {"perfect radios": WaveformAir(BENCH, Impairments(enabled=False), "shared", Hosts(), 0.05)}
+    airs |= {
+        f"{clock} clock": WaveformAir(BENCH, Impairments(), clock, Hosts(), 0.05) for clock in OSCILLATORS
+    }
     jobs = {"whole frame": baseline(FRAME)} | {f"pieces of {n}": baseline(n) for n in (500, 1000, 3000)}
     chunkings = list(jobs)
     for name, air in airs.items():

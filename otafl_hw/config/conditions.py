@@ -49,9 +49,16 @@ class Use:
             "full_scale_dbm",
             "rx_full_scale_dbm",
             "noise_dbm",
+            "leakage_dbfs",
         )
         given, usual = self.impairments, Impairments()
         return self.config.sample_level and any(getattr(given, key) != getattr(usual, key) for key in keys)
+
+    @property
+    def has_time(self) -> bool:
+        """Whether it matters to a simulator when a burst goes."""
+        moves = self.channel.speed_m_s or self.channel.file or self.users_channel
+        return self.config.backend == "sionna-waveform" or (self.config.backend == "sionna" and bool(moves))
 
     @property
     def power_sets_noise(self) -> bool:
@@ -93,6 +100,8 @@ _PATH_LOSS = _of("network", "gain_at_1m_db path_loss_exponent shadowing_db angul
 _GEOMETRY = f"{_PATH_LOSS} {_of('network', 'side_m wrap ap_layout ring_m *_positions_m height_m')}"
 _GAINS = f"{_GEOMETRY} network.client_gain_db network.file"
 _ASSOCIATION = _of("network", "pilots association threshold_db")
+_EXPECTED = "-*_walk_* -*.iq_*"
+"""On real radios, these tell the link what to expect."""
 _STATISTICAL = "`backend: sionna` with `channel.model: rayleigh`"
 _FRAMES = "a `backend` other than `sionna`, or a `channel.model` other than `rayleigh`"
 _SAMPLES = "`backend: sionna-waveform` or `usrp`"
@@ -104,12 +113,12 @@ NOT_REPLAYED = Condition(
     lambda use: use.config.backend != "replay",
 )
 SIMULATED = Condition(
-    f"channel.* impairments.* *.noise_figure_db {_GAINS}",
+    f"channel.* impairments.* *.noise_figure_db {_GAINS} {_EXPECTED}",
     "simulated radios: a `backend` other than `usrp`, or `usrp.virtual: true`",
     lambda use: use.config.simulated,
 )
 ON_AIR = Condition(
-    "clock network.* -network.clients -network.file channel.* ofdm.* faults.* impairments.*",
+    "clock network.* -network.clients -network.file channel.* ofdm.* faults.* impairments.* hosts.* usrp.lead_time_s",
     "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
     lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
 )
@@ -120,7 +129,18 @@ CONDITIONS = (
     NOT_REPLAYED,
     Condition("replay.*", "`backend: replay`", lambda use: use.config.backend == "replay"),
     Condition("replay.options", "`replay.combiner`", lambda use: use.config.replay.combiner),
-    Condition("usrp.* radios.*", "`backend: usrp`", lambda use: use.config.backend == "usrp"),
+    Condition(
+        "usrp.* radios.* -usrp.lead_time_s", "`backend: usrp`", lambda use: use.config.backend == "usrp"
+    ),
+    Condition(
+        "hosts.* usrp.lead_time_s",
+        "`backend: usrp`, or `impairments.gap_s: null` in a simulator with time in it",
+        lambda use: (
+            use.config.backend == "usrp"
+            or (use.has_time and (use.impairments.gap_s is None or use.key == "hosts.turnaround_s"))
+        ),
+    ),
+    Condition("hosts.turnaround_s hosts.network_bits_s", _SAMPLES, lambda use: use.config.sample_level),
     Condition(
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
         + " data.test_samples beams.smoothness",
@@ -288,18 +308,17 @@ CONDITIONS = (
     Condition(
         "impairments.gap_s",
         "`backend: sionna-waveform`, or `sionna` with `channel.speed_m_s` above 0 or a `channel.file`",
-        lambda use: (
-            use.config.backend == "sionna-waveform"
-            or (
-                use.config.backend == "sionna"
-                and (use.channel.speed_m_s or use.channel.file or use.users_channel)
-            )
-        ),
+        lambda use: use.has_time,
     ),
     Condition(
-        "impairments.* -*.enabled -*.gap_s -*full_scale_dbm -*.noise_dbm",
+        "impairments.* -*.enabled -*.gap_s -*full_scale_dbm -*.noise_dbm -*_walk_*",
         "`impairments.enabled: true`",
         lambda use: use.impairments.enabled,
+    ),
+    Condition(
+        "impairments.*_walk_*",
+        "`impairments.enabled: true` on simulated radios, or a `clock` other than `shared`",
+        lambda use: (use.impairments.enabled and use.config.simulated) or use.config.clock != "shared",
     ),
     Condition(
         "impairments.amplifier_smoothness",

@@ -25,6 +25,7 @@ _LABELS = {
     "tx_power_dbm": "Highest client power (dBm)",
     "effective_clients": "Effective clients",
     "airtime_s": "Airtime a round (s)",
+    "link_time_s": "With the waiting (s)",
     "uplink_symbols": "Uplink symbols a round",
     "downlink_symbols": "Downlink symbols a round",
     "sounding_delay_s": "From sounding to data (s)",

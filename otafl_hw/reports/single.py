@@ -25,7 +25,11 @@ CURVES = {
     "Effective clients": ("effective_clients", {"effective_clients": ""}),
     "Beam design": ("objective_h", {"objective_h": ""}),
 }
-_NOT_DRAWN = {*TITLES, "uplink_noise", "downlink_noise", "attempts", "sounding_delay_s", "phase_drift_deg"}
+_NOT_DRAWN = {*TITLES, "attempts", "sounding_delay_s", "phase_drift_deg"} | {
+    f"{link}_{key}"
+    for link in ("uplink", "downlink")
+    for key in ("noise", "time_s", "airtime_s", "pilot_airtime_s", "energy_mj")
+}
 MAX_OTHER_CURVES = 16
 """Of the numbers that parts log."""
 
@@ -36,7 +40,11 @@ def write_run_report(run: Run) -> Path:
     logged = {key: None for each in rounds for key in each if key not in _NOT_DRAWN and each[key] is not None}
     curves = CURVES | {key: (key, {key: ""}) for key in list(logged)[:MAX_OTHER_CURVES]}
     figures = {title: _curves(rounds, *what) for title, what in curves.items()}
-    figures |= {"Clients' weights": _weights(run), "Network": network_map(link)}
+    figures |= {
+        "Clients' weights": _weights(run),
+        "Where a round's time goes": _time(run),
+        "Network": network_map(link),
+    }
     if (run.folder / DIAGNOSTICS).exists():
         from otafl_hw.reports import signals
 
@@ -176,6 +184,25 @@ def _curves(rounds: list[dict[str, Any]], y: str, labels: dict[str, str]) -> Fig
         axes.set_ylim(low - 1, high + 1)
     if len(labels) > 1:
         axes.legend(frameon=False)
+    return figure
+
+
+def _time(run: Run) -> Figure | None:
+    """For each link, on the radios' clocks."""
+    timed = [record for record in run.metrics if record.get("link_time_s")]
+    if not timed:
+        return None
+    figure, axes = new_axes("Seconds a round, on the radios' clocks", "")
+    links, left = ("downlink", "uplink"), np.zeros(2)
+    total, airtime, pilots = (
+        np.mean([[record[f"{link}_{key}"] or 0 for link in links] for record in timed], axis=0)
+        for key in ("time_s", "airtime_s", "pilot_airtime_s")
+    )
+    parts = {"data": airtime - pilots, "pilots and beacons": pilots, "waiting": (total - airtime).clip(0)}
+    for (label, seconds), colour in zip(parts.items(), COLOURS, strict=False):
+        axes.barh(links, seconds, left=left, color=colour, label=label)
+        left = left + seconds
+    axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
 
 

@@ -27,6 +27,7 @@ TITLES = {
     "effective_clients": "Effective clients",
     "objective_h": "Objective H",
     "airtime_s": "Airtime (s)",
+    "link_time_s": "Link time (s)",
     "pilot_airtime_s": "Pilots' airtime (s)",
     "energy_mj": "Energy (mJ)",
     "pilot_energy_mj": "Pilots' energy (mJ)",

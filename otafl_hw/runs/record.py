@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _TOTALS = ("airtime_s", "pilot_airtime_s", "energy_mj", "pilot_energy_mj", "side_channel_bytes")
-_TOTALS_IF_KNOWN = ("uplink_symbols", "downlink_symbols")
+_TOTALS_IF_KNOWN = ("uplink_symbols", "downlink_symbols", "link_time_s")
 
 
 @dataclass(frozen=True)

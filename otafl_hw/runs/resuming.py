@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from otafl_hw.runs import forgetting, identity
+from otafl_hw.runs import forgetting, identity, version1
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
@@ -64,7 +64,8 @@ def continued(earlier: Manifest, manifest: Manifest, done: int) -> Manifest:
 
 def _changed_settings(earlier: Manifest, manifest: Manifest) -> dict[str, str]:
     fingerprint = earlier.get("fingerprint", {})
-    return identity.changes(*(identity.settings(each["config"], fingerprint) for each in (earlier, manifest)))
+    old = version1.pinned_stored(earlier["config"]) if earlier["format_version"] == 1 else earlier["config"]
+    return identity.changes(*(identity.settings(each, fingerprint) for each in (old, manifest["config"])))
 
 
 def _rounds(manifest: Manifest) -> int:

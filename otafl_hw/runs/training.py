@@ -26,7 +26,7 @@ from otafl_hw.config.unused import unused_settings
 from otafl_hw.links import check_device, open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.plugins import OBJECT
-from otafl_hw.runs import forgetting, identity, resuming
+from otafl_hw.runs import forgetting, identity, resuming, version1
 from otafl_hw.runs.checkpoint import Checkpoint
 from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
@@ -59,9 +59,18 @@ def train(
 ) -> Run:
     """As `ota.run`. parts: the objects, by the names in PART_KEYS. at_end: called even if the link failed."""
     kinds = {PART_KEYS[role]: _kind(role, part) for role, part in parts.items()}
-    config = _marked(config, parts)
+    config, began = _marked(config, parts), files.FORMAT_VERSION
+    unused = unused_settings(config)
+    if resume and folder and (folder / files.MANIFEST).is_file():
+        began = version1.began_with(files.read_manifest(folder))
+    if began == 1:
+        config, unused = (
+            version1.pinned(config),
+            {k: why for k, why in unused.items() if k not in version1.PINNED},
+        )
     manifest: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
+        version1.BEGAN: began,
         "status": "running",
         "reason": None,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -69,7 +78,7 @@ def train(
         "threads": torch.get_num_threads(),
         "config": config.model_dump(mode="json"),
         "objects": kinds,
-        "unused": unused_settings(config),
+        "unused": unused,
         "changes": [],
     }
     if resume and folder is None:

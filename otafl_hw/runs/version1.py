@@ -1,4 +1,4 @@
-"""The rounds of format version 1, under today's names.
+"""What format version 1 stored, in today's terms: its rounds under today's names, and the defaults that it had.
 
 There, `uplink_nmse_db` was the error against those who sent, over the whole payload. Each record shows by its
 own keys whether it is old, so a folder is readable however far its rewriting got.
@@ -11,8 +11,47 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from otafl_hw.storage.folders import CHECKPOINT
+from otafl_hw.config.load import load_config
+from otafl_hw.config.schema import Config
+from otafl_hw.storage.folders import CHECKPOINT, flatten
 from phy.units import EXACT_DB
+
+BEGAN = "began_with_version"
+"""In a manifest or a study's record: the format version of its first start."""
+DEFAULTS = {
+    **{"ofdm.burst_symbols": 256, "ofdm.tracking_period": 16, "impairments.gap_s": 0.05},
+    **{"impairments.iq_gain_db": 0.0, "impairments.iq_phase_deg": 0.0, "impairments.leakage_dbfs": None},
+}
+OSCILLATORS = {
+    "impairments.phase_walk_deg_sqrt_s": {"shared": 3.0, "gpsdo": 3.0, "free": 10.0},
+    "impairments.frequency_walk_hz_sqrt_s": {"shared": 0.0, "gpsdo": 0.05, "free": 1.0},
+    "impairments.drift_deg_s": {"shared": 3.0, "gpsdo": 3.0, "free": 3.0},
+    "impairments.clock_offset_s": {"shared": 0.0, "gpsdo": 50e-9, "free": 2e-3},
+}
+"""What null stood for, at any carrier."""
+PINNED = (*DEFAULTS, *OSCILLATORS)
+
+
+def began_with(record: Mapping[str, Any]) -> int:
+    return record.get(BEGAN, record["format_version"])
+
+
+def old_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1's values for the keys that a dumped config leaves open."""
+    given = flatten(config)
+    walks = {key: by_clock[given.get("clock", "shared")] for key, by_clock in OSCILLATORS.items()}
+    found = {key: value for key, value in DEFAULTS.items() if key not in given}
+    return found | {key: value for key, value in walks.items() if given.get(key) is None}
+
+
+def pinned(config: Config) -> Config:
+    """For what began under version 1, so that it goes on with the radios and the frame that it had."""
+    return load_config(config, old_defaults(config.model_dump(exclude_unset=True)))
+
+
+def pinned_stored(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for a stored config, with dotted keys."""
+    return flatten(config) | old_defaults(config)
 
 
 def upgraded(

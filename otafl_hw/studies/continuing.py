@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fl.data import datasets
-from otafl_hw.runs import identity
+from otafl_hw.runs import identity, version1
 from otafl_hw.storage import folders as files
 from otafl_hw.storage.reading import read_yaml
 from otafl_hw.studies.jobs import is_done
@@ -48,6 +48,12 @@ class _Earlier:
     fingerprint: identity.Fingerprint | None
     """None in format version 1."""
     trials: int | None
+    began: int
+    """The study's first format version."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return version1.pinned_stored(self.config) if self.began == 1 else self.config
 
 
 def adopt(folder: Path, experiments: list[Experiment], seeds: list[int]) -> list[str]:
@@ -65,7 +71,7 @@ def adopt(folder: Path, experiments: list[Experiment], seeds: list[int]) -> list
     ids: dict[str, str] = {}
     for exactly in (True, False):  # so that cases which differ in an operational setting keep their own runs
         for old in list(earlier):
-            candidates = alike[identity.outline(old.config)]
+            candidates = alike[identity.outline(old.settings)]
             for new in sorted(candidates, key=lambda each: each.case.labels != old.labels):
                 operational, other = _differences(old, new)
                 if not other and not (exactly and operational) and set(old.ended) <= set(seeds):
@@ -99,7 +105,17 @@ def _earlier_cases(folder: Path, record: dict[str, Any]) -> list[_Earlier]:
         config = files.read_manifest(run)["config"] if trains else read_yaml(run / files.CONFIG)
         ended = [entry["seed"] for entry, run in runs if is_done(run)]
         fingerprint = record.get("fingerprints", {}).get(id)
-        found.append(_Earlier(id, entry["labels"], config, ended, fingerprint, record.get("trials")))
+        found.append(
+            _Earlier(
+                id,
+                entry["labels"],
+                config,
+                ended,
+                fingerprint,
+                record.get("trials"),
+                version1.began_with(record),
+            )
+        )
     return found
 
 
@@ -118,7 +134,7 @@ def _differences(old: _Earlier, new: Experiment) -> tuple[list[str], list[str]]:
     else:
         by_content, other = old.fingerprint, identity.differences(old.fingerprint, new.fingerprint)
         other += identity.changes({"trials": old.trials}, {"trials": new.trials}).values()
-    changed = identity.changes(_settings(old.config, by_content), _settings(new.dumped(), by_content))
+    changed = identity.changes(_settings(old.settings, by_content), _settings(new.dumped(), by_content))
     operational = [changed.pop(key) for key in list(changed) if identity.is_operational(key)]
     return operational, [*changed.values(), *other]
 

@@ -11,10 +11,10 @@ _ERRORS = (
     *("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "downlink_nmse_db"),
     "missing_weight",
 )
-LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation")
+LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation", "link_time_s")
 _TRAINING = (
     *("test_accuracy", "test_loss", *_ERRORS, "statistics_nmse_db", "estimated_nmse_db", "effective_clients"),
-    *("airtime_s", "energy_mj", "uplink_symbols", "downlink_symbols"),
+    *("airtime_s", "energy_mj", "uplink_symbols", "downlink_symbols", "link_time_s"),
 )
 RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
 ROUND_METRICS = (*_TRAINING, "train_loss", "tx_power_dbm", "objective_h", "wall_s")

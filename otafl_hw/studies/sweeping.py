@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from otafl_hw.links import open_link
 from otafl_hw.parts import link_parts, make_part
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
-from otafl_hw.runs import identity, notices
+from otafl_hw.runs import identity, notices, version1
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster
@@ -52,6 +53,13 @@ def sweep(
     folder = Path(out or files.RUNS / files.file_name(plan.name)).expanduser().absolute()
     if not files.is_unused(folder) and not (folder / files.STUDY).exists():
         raise InputError(f"{folder} is not empty and holds no study; choose another folder")
+    unused, began = _unused(plan), files.FORMAT_VERSION
+    if (folder / files.STUDY).exists():
+        began = version1.began_with(files.read_json(folder / files.STUDY, "format_version"))
+    if began == 1:
+        plan = replace(
+            plan, cases=[replace(case, config=version1.pinned(case.config)) for case in plan.cases]
+        )
     console = Console(stderr=True, quiet=not progress, highlight=False)
     with sigterm_as_interrupt(), ExitStack() as stack:
         experiments = list(_tried_cases(plan))
@@ -59,8 +67,7 @@ def sweep(
         stack.enter_context(files.sole_writer(folder))
         changes = adopt(folder, experiments, plan.seeds)
         jobs, record = _jobs(plan, experiments)
-        unused = _unused(plan)
-        record |= {"cautions": [*plan.cautions, *unused, *changes], "changes": changes}
+        record |= {"cautions": [*plan.cautions, *unused, *changes], "changes": changes, version1.BEGAN: began}
         files.write_json(folder / files.STUDY, record)
         for text in unused + changes:
             console.out(text)

@@ -41,6 +41,7 @@ class LinkCosts:
     """Resource elements."""
     airtime_s: float = 0.0
     energy_mj: float = 0.0
+    pilot_airtime_s: float = 0.0
     time_s: float | None = None
     """On the radios' clocks, waiting included."""
 
@@ -52,7 +53,6 @@ class RoundCosts:
     client_power_mw: np.ndarray
     uplink: LinkCosts = field(default_factory=LinkCosts)
     downlink: LinkCosts = field(default_factory=LinkCosts)
-    pilot_airtime_s: float = 0.0
     pilot_energy_mj: float = 0.0
     side_channel_bytes: int = 0
     notes: list[str] = field(default_factory=list)
@@ -74,11 +74,13 @@ class RoundCosts:
             "energy_mj": up.energy_mj + down.energy_mj,
             "pilot_energy_mj": self.pilot_energy_mj,
             "airtime_s": up.airtime_s + down.airtime_s,
-            "pilot_airtime_s": self.pilot_airtime_s,
+            "pilot_airtime_s": up.pilot_airtime_s + down.pilot_airtime_s,
             "uplink_symbols": round(up.symbols),
             "downlink_symbols": round(down.symbols),
             "uplink_airtime_s": up.airtime_s,
             "downlink_airtime_s": down.airtime_s,
+            "uplink_pilot_airtime_s": up.pilot_airtime_s,
+            "downlink_pilot_airtime_s": down.pilot_airtime_s,
             "uplink_energy_mj": up.energy_mj,
             "downlink_energy_mj": down.energy_mj,
             "link_time_s": None
@@ -122,5 +124,5 @@ class LinkContext:
         link.airtime_s += symbols * self.band.symbol_s
         link.energy_mj += energy_mj
         if pilots:
-            self.costs.pilot_airtime_s += symbols * self.band.symbol_s
+            link.pilot_airtime_s += symbols * self.band.symbol_s
             self.costs.pilot_energy_mj += energy_mj

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from phy.settings import DownlinkSettings, Ofdm, UplinkSettings
+from phy.settings import DownlinkSettings, Hosts, Ofdm, UplinkSettings
 from sim_backend.channels.paths import Paths
 from sim_backend.scene import Scene
 from sim_backend.settings import Channel, Impairments, Network
+from sim_backend.waveform.air import WaveformAir
 
 RATE_HZ = 1e6
 TONES_HZ = np.r_[-26:0, 1:27] * RATE_HZ / 64
@@ -19,6 +20,9 @@ CLEAN = {
     "jitter_deg": 0,
     "drift_deg_s": 0,
     "chain_phase_deg": 0,
+    "iq_gain_db": 0,
+    "iq_phase_deg": 0,
+    "leakage_dbfs": None,
     "converter_bits": None,
     "clipping": False,
     "full_scale_dbm": 0,
@@ -29,6 +33,10 @@ CLEAN = {
 def scene(seed=0, network=BENCH, ofdm=None, **channel):
     channel = Channel(**{"model": "taps", "snr_db": 200} | channel)
     return Scene(seed, Network(**network), channel, Ofdm(**ofdm or {}), UplinkSettings(), DownlinkSettings())
+
+
+def air_of(world, impairments, clock, model=None, lead_time_s=0.05, **hosts):
+    return WaveformAir(world, impairments, clock, Hosts(**hosts), lead_time_s, model)
 
 
 def only(**impairments):

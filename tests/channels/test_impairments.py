@@ -27,7 +27,7 @@ def link_truth(medium, sender, receiver, tick):
 
 
 def references(count, clock="shared", **figures):
-    figures = only(**figures).oscillator(clock)
+    figures = only(**figures).oscillator(clock, 915e6)
     return [Reference(figures, Ofdm(), 0, clock == "free", stream(n, "test")) for n in range(count)]
 
 
@@ -68,7 +68,14 @@ def test_a_locked_clock_keeps_its_time_and_a_continuous_phase():
 @pytest.mark.parametrize("clock", OSCILLATORS)
 def test_offsets_fill_the_clocks_range(clock):
     table = OSCILLATORS[clock]
-    impairments = Impairments(timing_offset_samples=0, phase_walk_deg_sqrt_s=0, frequency_walk_hz_sqrt_s=0)
+    impairments = Impairments(
+        timing_offset_samples=0,
+        phase_walk_deg_sqrt_s=0,
+        frequency_walk_hz_sqrt_s=0,
+        leakage_dbfs=None,
+        iq_gain_db=0,
+        iq_phase_deg=0,
+    )
     medium = Medium(scene(network=BENCH | {"clients": 200}), impairments, clock)
     timing, frequency = np.abs([medium.truth(name, 0) for name in medium.levels]).max(0)
     most_hz = table.frequency_offset_ppm * 915 + table.drift_deg_s / 360

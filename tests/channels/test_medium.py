@@ -12,9 +12,8 @@ from phy.streams import complex_normal, stream
 from sim_backend.channels.propagation import Propagation
 from sim_backend.settings import Impairments
 from sim_backend.waveform import filters
-from sim_backend.waveform.air import WaveformAir
 from sim_backend.waveform.medium import Medium
-from tests.channels.bench import RATE_HZ, TONES_HZ, Wire, error_db, multitone, only, scene
+from tests.channels.bench import RATE_HZ, TONES_HZ, Wire, air_of, error_db, multitone, only, scene
 
 SENDERS = {"uplink": {f"ue{n}": 1 for n in range(4)}, "downlink": {"ap0": 2, "ap1": 2}}
 OTHER = {"uplink": "downlink", "downlink": "uplink"}
@@ -25,10 +24,10 @@ def noise_like(antennas, count, key=0):
 
 
 def exchange(air, direction="uplink", count=1000):
-    tick = air.next_tick()
+    tick = air.next_tick({})
     sent = {name: Emission(tick, noise_like(n, count, name)) for name, n in SENDERS[direction].items()}
     windows = {name: Window(tick - 50, count + 100) for name in SENDERS[OTHER[direction]]}
-    return np.concatenate(list(air.exchange(sent, windows).captures.values()))
+    return np.concatenate(list(air.result(air.order(sent | windows)).captures.values()))
 
 
 @given(st.floats(0, 8), st.sampled_from([(64, 52), (64, 60), (256, 208), (1024, 896)]))
@@ -50,19 +49,19 @@ def test_a_fractional_delay_is_accurate_on_every_used_tone(delay, sizes):
 )
 def test_samples_see_the_frequency_domain_backends_channel(direction, channel):
     world, ticks = scene(**channel), np.arange(1500)
-    air, propagation = WaveformAir(world, Impairments(enabled=False), "free"), Propagation(world)
+    air, propagation = air_of(world, Impairments(enabled=False), "free"), Propagation(world)
     air.start_round(3)
     propagation.start_round(3)
     symbols = complex_normal(stream(0, "symbols"), len(TONES_HZ), 4)
     tones = np.exp(2j * np.pi * np.outer(ticks, TONES_HZ / RATE_HZ))
     parts = np.split((tones @ symbols).T, len(SENDERS[direction]))
-    tick, late = air.next_tick(), 60_000
+    tick, late = air.now(), 60_000
     sent = {name: Emission(tick + late, part) for name, part in zip(SENDERS[direction], parts, strict=True)}
     windows = {name: Window(tick + late, len(ticks)) for name in SENDERS[OTHER[direction]]}
     got = np.concatenate(
         [
             samples * 10 ** ((air.levels[name].rx_full_scale_dbm - 22) / 20)
-            for name, samples in air.exchange(sent, windows).captures.items()
+            for name, samples in air.result(air.order(sent | windows)).captures.items()
         ]
     )
     h = propagation.response(direction, (late + ticks) / RATE_HZ, TONES_HZ)
@@ -79,7 +78,7 @@ def test_the_fast_filter_equals_sionnas(direction, clock, speed_m_s, delays, mon
     impairments = Impairments(converter_bits=None, clock_offset_s=0)
     fast, full = (
         exchange(
-            WaveformAir(
+            air_of(
                 scene(speed_m_s=speed_m_s, tap_delays_samples=delays, shortcuts=shortcuts), impairments, clock
             ),
             direction,
@@ -111,7 +110,10 @@ def test_the_noise_is_gaussian_to_its_tail_and_independent():
 
 
 def test_neither_the_order_of_calls_nor_cutting_a_capture_matters():
-    first, second = (Medium(scene(snr_db=20), Impairments(converter_bits=None), "gpsdo") for _ in range(2))
+    first, second = (
+        Medium(scene(snr_db=20), Impairments(converter_bits=None, iq_gain_db=0, iq_phase_deg=0), "gpsdo")
+        for _ in range(2)
+    )
     for medium, order in ((first, 1), (second, -1)):
         for n in range(4)[::order]:
             medium.emit(f"ue{n}", 700 * n, noise_like(1, 3000, n))
@@ -184,19 +186,21 @@ def test_memory_stays_flat_over_rounds_and_time_jumps():
 
 
 def test_receivers_are_levelled_between_clipping_and_quantisation():
-    air = WaveformAir(scene(snr_db=30), Impairments(), "shared")
+    air = air_of(scene(snr_db=30), Impairments(), "shared")
     common = noise_like(1, 500) * 1.25
     for index in range(20):
         air.start_round(index)
-        tick = air.next_tick()
+        tick = air.next_tick({})
         sent = {name: Emission(tick, common) for name in SENDERS["uplink"]}
-        assert abs(air.exchange(sent, {"ap0": Window(tick, 500)}).captures["ap0"].view("f")).max() < 1
+        assert (
+            abs(air.result(air.order(sent | {"ap0": Window(tick, 500)})).captures["ap0"].view("f")).max() < 1
+        )
     for port in air.medium.ports.values():
         assert port.noise_mw / 10 ** (port.levels.rx_full_scale_dbm / 10) > 10 * 2.0**-22 / 6
 
 
 def test_a_round_depends_on_nothing_before_it():
-    used, fresh = (WaveformAir(scene(snr_db=30, speed_m_s=1), Impairments(), "free") for _ in range(2))
+    used, fresh = (air_of(scene(snr_db=30, speed_m_s=1), Impairments(), "free") for _ in range(2))
     used.start_round(6)
     before = exchange(used, count=6000)
     used.medium.restart("ue0")
@@ -206,10 +210,6 @@ def test_a_round_depends_on_nothing_before_it():
     assert error_db(after, before) > -3
 
 
-def test_the_gap_follows_each_exchange():
-    air = WaveformAir(scene(), Impairments(), "shared")
-    tick = air.next_tick()
-    exchange(air, count=1000)
-    assert tick > 20_000
-    assert air.next_tick() == tick + 1050 + 50_000
-    assert json.loads(json.dumps(air.describe()))["levels"]["ap0"]["full_scale_dbm"] == 22
+def test_the_air_describes_itself():
+    facts = json.loads(json.dumps(air_of(scene(), Impairments(), "shared").describe()))
+    assert facts["levels"]["ap0"]["full_scale_dbm"] == 22

@@ -60,7 +60,9 @@ OTHER = by_key(
         },
         "beams": {"design": "random", "drift_weight": 3, "smoothness": 2},
         "faults": {"on_missing": "proceed", "retries": 0, "min_clients": 3, "error_floor_db": -200},
+        "hosts": {"turnaround_s": 0.004, "planning_s": 0.02, "message_s": 0.002, "network_bits_s": 1e8},
         "impairments": {
+            "leakage_dbfs": -40,
             **{"enabled": False, "timing_offset_samples": 1, "latency_samples": 1, "clock_offset_s": 1e-7},
             **{"frequency_offset_ppm": 1e-3, "phase_walk_deg_sqrt_s": 9, "frequency_walk_hz_sqrt_s": 0.1},
             **{

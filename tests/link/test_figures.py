@@ -45,8 +45,8 @@ def test_where_a_client_never_trained_the_error_is_unknown_but_to_the_probes(tmp
         assert metrics["uplink_nmse_db"] is metrics["update_nmse_db"] is None
         assert metrics["trained"] == metrics["participants"]
         assert metrics["missing_weight"] > 0 and np.isfinite(metrics["senders_nmse_db"])
-    figures = ota.measure_link(config, 4, size=2000)
-    assert figures["uplink_nmse_db"] > figures["senders_nmse_db"] + 10 and figures["missing_weight"] > 0
+    figures = ota.measure_link(ota.load_config("beamforming", {"beams.design": "joint"}), 1, size=2000)
+    assert figures["uplink_nmse_db"] > figures["senders_nmse_db"] + 20 and figures["missing_weight"] > 0.5
 
 
 @pytest.mark.parametrize("scheduler", ["all", "random"])
@@ -157,4 +157,24 @@ def test_batchnorms_statistics_neither_drown_the_weights_nor_each_other(downlink
     assert nmse_db(*updates) == pytest.approx(air.metrics[0]["uplink_nmse_db"], abs=1)
     assert max(air.metrics[0]["uplink_nmse_db"], air.metrics[0]["statistics_nmse_db"]) < -12
     assert wanted["1.running_var"].mean() > 1000 * wanted["4.running_var"].mean()
-    assert nmse_db(got["4.running_var"], wanted["4.running_var"]) < -10
+    for name in ("1.running_var", "4.running_var"):  # at one scale, the second would have 60 dB more
+        assert nmse_db(got[name] - start[name], wanted[name] - start[name]) < -5
+
+
+def test_a_measurement_shows_its_parts_what_a_run_would():
+    class Shapes(ota.Codec):
+        def encode(self, update, client):
+            self.seen = client.shapes
+            return update
+
+    codec, config = Shapes(), tiny(training__scheduler=f"{__name__}:AllButTheFirst")
+    assert ota.measure_link(config, 1, codecs=[codec])["client_gains"][0] is None
+    assert codec.seen == [(7, 4), (7,), (7,), (7,), (3, 7), (3,)]
+
+
+class AllButTheFirst(ota.Scheduler):
+    def invite(self, round):
+        return np.arange(1, len(round.sizes))
+
+    def select(self, round, trained, updates):
+        return np.flatnonzero(updates.any(1))

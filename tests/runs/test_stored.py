@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import otafl_hw as ota
+from otafl_hw.storage.reading import read_yaml, write_yaml
 from phy.units import EXACT_DB
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -84,3 +85,19 @@ def test_a_later_format_is_refused(tmp_path):
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 3'))
     with pytest.raises(ota.InputError, match="has format 3"):
         ota.load_run(tmp_path / "run")
+
+
+def test_a_version_1_run_goes_on_with_the_radios_that_it_began_with(tmp_path):
+    """Named again by a config that leaves them to the defaults, which have changed since."""
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "run")
+    typed = read_yaml(folder / "config.yaml")
+    del typed["impairments"], typed["ofdm"]["burst_symbols"], typed["ofdm"]["tracking_period"]
+    (tmp_path / "mine.yaml").write_text(write_yaml(typed))
+    for rounds in (2, 3):
+        config = ota.load_config(tmp_path / "mine.yaml", {"training.rounds": rounds})
+        run = ota.run(config, folder, resume=True, report=False)
+        assert run.manifest["link"]["oscillator"]["phase_walk_deg_sqrt_s"] == 3
+        assert run.manifest["config"]["impairments"]["leakage_dbfs"] is None
+        assert run.metrics[-1]["sounding_delay_s"] == pytest.approx(
+            run.metrics[0]["sounding_delay_s"], abs=1e-3
+        )

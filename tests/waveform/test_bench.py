@@ -104,7 +104,9 @@ def test_more_clients_than_antennas_take_turns_under_mmse():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"impairments.gap_s": 0.5}, {"impairments.frequency_walk_hz_sqrt_s": 30}], ids=str
+    "settings",
+    [{"hosts.turnaround_s": 0.3, "usrp.lead_time_s": 0.4}, {"impairments.phase_walk_deg_sqrt_s": 500}],
+    ids=str,
 )
 def test_lost_alignment_is_refused_and_its_way_out_works(settings):
     hopeless = {"clock": "free", "network.clients": 8} | settings

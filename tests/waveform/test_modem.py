@@ -14,20 +14,20 @@ from phy.waveform.clocks import Track
 from phy.waveform.coordinator import Coordinator
 from phy.waveform.headroom import headroom_problems, planned_drives
 from phy.waveform.modem import MARGIN, Modem, Signals, demodulate, spectrum
-from sim_backend.waveform.air import WaveformAir
+from phy.waveform.pace import Pace
 from sim_backend.waveform.medium import Medium
-from tests.channels.bench import TONES_HZ, Wire, error_db, only, scene
+from tests.channels.bench import TONES_HZ, Wire, air_of, error_db, only, scene
 
 PAIR = {"clients": 1, "aps": 1, "antennas": 2, "client_gain_db": (-65, -55)}
 CLIENT = np.array([0])
 POWER_DBM = {"uplink": 0.0, "downlink": 3.0}
 
 
-def over_the_air(clock="shared", channel=None, seed=0, **impairments):
+def over_the_air(clock="shared", channel=None, seed=0, lead_time_s=0.05, **impairments):
     world = scene(seed, PAIR)
     levels = {"full_scale_dbm": 17, "rx_full_scale_dbm": 23 if channel else -31}
-    air = WaveformAir(world, only(**levels | impairments), clock, channel)
-    coordinator = Coordinator(air, Size(1, 1, 2), world.ofdm, clock, POWER_DBM)
+    air = air_of(world, only(**levels | impairments), clock, channel, lead_time_s)
+    coordinator = Coordinator(air, Size(1, 1, 2), world.ofdm, clock, POWER_DBM, Pace(0.005))
     coordinator.start_round(1)
     return coordinator
 
@@ -48,7 +48,7 @@ def test_the_measured_gain_is_the_simulated_channels(direction):
     truth = coordinator.air.medium.propagation.response(direction, np.zeros(1), TONES_HZ)[0, :, :, 0].T
     wanted = truth[:, None] * sent
     wanted = wanted if direction == "uplink" else wanted.sum(0, keepdims=True)
-    assert error_db(coordinator.carry(direction, CLIENT, sent, False).grid, wanted) < -40
+    assert error_db(coordinator.carry(direction, CLIENT, sent, False).arrival().grid, wanted) < -40
 
 
 @pytest.mark.parametrize("direction", ["uplink", "downlink"])
@@ -56,7 +56,7 @@ def test_the_sample_clocks_drift_is_undone_over_a_full_burst(direction):
     coordinator = over_the_air("free", Wire(), seed=1, frequency_offset_ppm=20)
     medium, sent = coordinator.air.medium, qpsk(1 if direction == "uplink" else 2, 256)
     sent[1:] = 0
-    gains = coordinator.carry(direction, CLIENT, sent, False).grid[0] / sent[0]
+    gains = coordinator.carry(direction, CLIENT, sent, False).arrival().grid[0] / sent[0]
     offset = (medium.truth("ue0").frequency_hz - medium.truth("ap0").frequency_hz) / 915e6
     assert abs(offset) * 256 * 80 > 0.1  # samples, if nothing undid it
     slope = np.polyfit(TONES_HZ / 1e6, np.angle(gains[-8:].mean(0) / gains[:8].mean(0)), 1)[0]
@@ -65,8 +65,13 @@ def test_the_sample_clocks_drift_is_undone_over_a_full_burst(direction):
 
 def test_one_beacon_keeps_a_free_radio_on_time_between_its_ticks():
     """Over these bursts its clock runs off by several samples, and by every fraction of one."""
-    coordinator, sent = over_the_air("free", Wire(), seed=1, frequency_offset_ppm=20, gap_s=0.13), qpsk(1, 4)
-    first, *later = (coordinator.carry("uplink", CLIENT, sent, n > 0).grid[0] / sent[0] for n in range(10))
+    coordinator, sent = (
+        over_the_air("free", Wire(), seed=1, frequency_offset_ppm=20, lead_time_s=0.08),
+        qpsk(1, 4),
+    )
+    first, *later = (
+        coordinator.carry("uplink", CLIENT, sent, False).arrival().grid[0] / sent[0] for n in range(10)
+    )
     for gains in later:
         turns = (gains / first).mean(0)
         assert np.angle((turns[1:] / turns[:-1])[:20].mean()) * 64 / (2 * np.pi) == pytest.approx(0, abs=0.02)
@@ -86,7 +91,7 @@ def test_a_correction_changes_the_frequency_with_no_jump_in_phase():
 
 def test_what_was_known_of_a_clock_goes_when_its_radio_is_reset():
     coordinator = over_the_air("gpsdo")
-    coordinator.correct({"ue0": 40.0}, 0.1)
+    coordinator.modems["ue0"].follow(100_000, 0, 40.0)
     assert coordinator.diagnostics()["radios"]["ue0"]["frequency_offset_hz"] == 40
     coordinator.start_round(2)
     assert coordinator.diagnostics()["radios"]["ue0"]["frequency_offset_hz"] == 0
@@ -97,11 +102,11 @@ def test_the_preamble_has_the_links_power_and_is_billed_as_sent(direction, anten
     coordinator, emitted = over_the_air(), []
     emit = coordinator.air.medium.emit
     coordinator.air.medium.emit = lambda name, tick, x: (emitted.append(x), emit(name, tick, x))
-    arrival = coordinator.carry(direction, CLIENT, 0 * qpsk(antennas, 3), False)
+    overhead = coordinator.carry(direction, CLIENT, 0 * qpsk(antennas, 3), False).overhead
     symbols = coordinator.preamble_symbols
-    assert arrival.overhead_symbols == symbols == 2
-    assert arrival.overhead_energy == pytest.approx(symbols * 10 ** (POWER_DBM[direction] / 10))
-    assert (abs(emitted[0]) ** 2).sum() / 80 * 10**1.7 == pytest.approx(arrival.overhead_energy, rel=0.1)
+    assert overhead.symbols == symbols == 2
+    assert overhead.energy == pytest.approx(symbols * 10 ** (POWER_DBM[direction] / 10))
+    assert (abs(emitted[0]) ** 2).sum() / 80 * 10**1.7 == pytest.approx(overhead.energy, rel=0.1)
 
 
 def test_one_radios_modem_works_alone():
@@ -152,19 +157,17 @@ def test_the_spectrum_shows_a_tone_at_its_frequency_and_power(count):
     assert density.argmax() == 128 + 32 and density.mean() == pytest.approx(0.01, rel=0.01)
 
 
-def test_no_samples_are_kept_from_burst_to_burst():
-    coordinator, samples = over_the_air(), []
-    exchange = coordinator.air.exchange
+def test_only_the_last_bursts_samples_are_kept():
+    coordinator, captures = over_the_air(), []
+    result = coordinator.air.result
 
-    def watched(emissions, windows):
-        result = exchange(emissions, windows)
-        samples.extend(
-            map(weakref.ref, [*result.captures.values(), *(e.samples for e in emissions.values())])
-        )
-        return result
+    def watched(ticket):
+        exchange = result(ticket)
+        captures.extend(map(weakref.ref, exchange.captures.values()))
+        return exchange
 
-    coordinator.air.exchange = watched
+    coordinator.air.result = watched
     for _ in range(5):
-        coordinator.carry("uplink", CLIENT, qpsk(1, 20), False)
-        assert samples and not any(each() is not None for each in samples)
+        coordinator.carry("uplink", CLIENT, qpsk(1, 20), False).arrival()
+        assert captures and not any(each() is not None for each in captures[:-1])
         assert len(coordinator.air.medium._bursts["uplink"]) == 1
