@@ -13,6 +13,8 @@ FOUND = 12
 """A match scores under 1 by chance, and the beacon's length where it is perfect."""
 TAPS = np.arange(-16, 17)
 """The delays around the strongest one that are compared from beacon to beacon."""
+UNLIKE = 1.0
+"""A response that the last one explains less than half of is no beacon."""
 FIRST_RATE = 2e-4
 """The spread of the rate before the second beacon, in rad a tick."""
 MAX_RATE = 2e-3 * np.pi
@@ -40,12 +42,14 @@ class Follower:
             self._measured, self._state = 0.0, np.zeros(2)
             self._covariance = np.diag([0, FIRST_RATE**2])
         else:
-            taps = (power.argmax() + TAPS) % order.count
+            taps = (abs(self._response).sum(0).argmax() + TAPS) % order.count
             now, before = response[:, taps], self._response[:, taps]
             overlap = np.vdot(before, now)
             unlike = (
                 np.vdot(now, now).real * np.vdot(before, before).real / max(abs(overlap) ** 2, 1e-300) - 1
             )
+            if not unlike < UNLIKE:
+                return False
             self._measured += float(np.angle(overlap))
             self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)
         self._response, self._tick = response, tick

@@ -181,7 +181,7 @@ def test_the_bench_fits(settings):
     [
         ({"model": "taps", "ofdm": {"cyclic_prefix": 13}}, "Set it to 14"),
         ({"model": "tdl", "delay_spread_s": 2e-6, "sample_level": False}, "Set it to 20"),
-        ({"clock": "gpsdo", "ofdm": {"subcarrier_spacing_hz": 480e3}}, "Set it to 25"),
+        ({"clock": "gpsdo", "ofdm": {"subcarrier_spacing_hz": 480e3}}, "Set it to 23"),
         ({"model": "taps", "tap_powers_db": [0]}, "1 powers for the 3 delays"),
         ({"model": "rice"}, "none of"),
         ({"options": {"k": 1}}, "channel.options"),

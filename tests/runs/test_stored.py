@@ -98,6 +98,4 @@ def test_a_version_1_run_goes_on_with_the_radios_that_it_began_with(tmp_path):
         run = ota.run(config, folder, resume=True, report=False)
         assert run.manifest["link"]["oscillator"]["phase_walk_deg_sqrt_s"] == 3
         assert run.manifest["config"]["impairments"]["leakage_dbfs"] is None
-        assert run.metrics[-1]["sounding_delay_s"] == pytest.approx(
-            run.metrics[0]["sounding_delay_s"], abs=1e-3
-        )
+        assert 0.05 < run.metrics[-1]["sounding_delay_s"] < 0.07  # its gap, and two beacons

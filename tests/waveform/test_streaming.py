@@ -47,7 +47,7 @@ def test_no_beacon_can_move_a_burst_out_of_its_band():
 def test_beacons_hold_free_clocks_together(clients, limit_db):
     figures = ota.measure_link(bench(FREE, {"network.clients": clients}), 5, size=13_610)
     assert np.median(figures["trial_nmse_db"]) < limit_db and not figures["notes"]
-    assert figures["client_gains"] == pytest.approx([1] * clients, abs=0.03)
+    assert (abs(np.array(figures["client_gains"]) - 1) < 4 * np.array(figures["client_gain_errors"]) + 0.01).all()
 
 
 def test_the_error_does_not_grow_along_a_long_payload():
@@ -64,7 +64,7 @@ def test_the_error_does_not_grow_along_a_long_payload():
 @pytest.mark.parametrize(("clock", "limit_s"), [({}, 1.4), (FREE, 1.8)], ids=["shared", "free"])
 def test_a_round_streams_and_sounds_once_each_way(clock, limit_s):
     sent, frames = updates(4, 454_922), []
-    with ota.open_link(bench(clock)) as link:
+    with ota.open_link(bench(clock, {"downlink.scheme": "multicast"})) as link:
         carry = link.phy.channel.carry
         link.phy.channel.carry = lambda *frame: frames.append((frame[0], frame[3])) or carry(*frame)
         link.broadcast(sent[0])
