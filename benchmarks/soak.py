@@ -22,56 +22,88 @@ import psutil
 import otafl_hw as ota
 from otafl_hw.config.load import parse_settings
 from otafl_hw.measure import probe_updates
+from phy.seams.air import MAX_QUEUED, Emission, Watch, Window
 from phy.streams import stream
 from phy.units import ratio_db
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.hardware.labs import stream_bursts, until
 from tests.hardware.rig import Mishap, Rig
 
 FAULTS = (
     "killed", "frozen", "cut", "unlocked", "lose", "delay", "repeat", "late", "underflow", "overflow", "interference",
+    "lost-beacon",
 )  # fmt: skip
+MISHAPS = ("lose", "delay", "repeat")
+VICTIMS = {"underflow": Emission, "overflow": Window, "interference": Window, "lost-beacon": Watch}
+OPS = {Emission: "send", Window: "capture", Watch: "watch"}
+EXCHANGES = 9
+"""A fault strikes within so many of a round."""
 SIZE = 4000
+BURST_SYMBOLS = 12
+"""So that each link streams four bursts."""
 WRONG_DB = -17
 """Under a client's share: leaving out one of four, unnoticed, gives -13 dB or worse."""
+LIMITS = {"max_burst_s": 0.1, "lease_s": 5}
+"""With these, all of a node's limits are the defaults."""
 GROWTH_MB = 30
 HANG_S = 300
 
 
 class Saboteur:
-    """Strikes at a chosen exchange of a round, and heals the lasting faults after a while."""
+    """Strikes in mid-stream, and heals the lasting faults after a while.
+
+    A radio's fault befalls an exchange as it is carried out, with later ones queued.
+    A message's befalls an order as it is given.
+    """
 
     def __init__(self, rig: Rig, lab: Any, longest_s: float) -> None:
         self._rig, self._lab, self._longest_s = rig, lab, longest_s
-        self._fire, lab.fire = lab.fire, self._exchange
+        self._order, lab.order = lab.order, self._ordered
+        self._result, lab.result = lab.result, self._carried_out
+        self._orders: dict[int, Mapping[str, Any]] = {}
+        self._lost_beacons = 0
         self._plan: tuple[int, str, np.random.Generator] | None = None
         self._healing: dict[str, Timer] = {}
         self.struck: Counter[str] = Counter()
 
     def plan(self, fault: str, rng: np.random.Generator) -> None:
-        self._plan = int(rng.integers(4)), fault, rng
+        self._plan = int(rng.integers(EXCHANGES)), fault, rng
 
-    def _exchange(self, emissions: Mapping[str, Any], windows: Mapping[str, Any]) -> Any:
-        plan, self._plan = self._plan, None
-        if plan and plan[0]:
-            self._plan = plan[0] - 1, *plan[1:]
-        elif plan:
-            _, fault, rng = plan
-            names = {"underflow": [*emissions], "overflow": [*windows], "interference": [*windows]}
-            name = str(rng.choice(names.get(fault) or [*emissions, *windows]))
+    def _ordered(self, orders: Mapping[str, Any]) -> int:
+        if self._plan and self._plan[1] in MISHAPS:
+            self._count_down(orders)
+        ticket = self._order(orders)
+        self._orders = {each: given for each, given in self._orders.items() if each > ticket - MAX_QUEUED}
+        self._orders[ticket] = orders
+        return ticket
+
+    def _carried_out(self, ticket: int) -> Any:
+        orders = self._orders[ticket]
+        if self._plan and self._plan[1] not in MISHAPS:
+            self._count_down(orders)
+        try:
+            return self._result(ticket)
+        finally:
+            self._lost_beacons -= any(isinstance(order, Watch) for order in orders.values())
+            for faults in self._lab.air.faults.values():
+                faults -= set(FAULTS) - ({"lost-beacon"} if self._lost_beacons > 0 else set())
+
+    def _count_down(self, orders: Mapping[str, Any]) -> None:
+        assert self._plan
+        left, fault, rng = self._plan
+        names = [name for name, order in orders.items() if isinstance(order, VICTIMS.get(fault, object))]
+        self._plan = (left - 1, fault, rng) if left > 0 or not names else None
+        if not self._plan:
+            name = str(rng.choice(names))
             if name in self._healing:
                 self._healing.pop(name).join()
             self.struck[fault] += 1
-            if heal := self._strike(fault, name, rng):
+            if heal := self._strike(fault, name, OPS[type(orders[name])], rng):
                 self._healing[name] = Timer(rng.uniform(0, self._longest_s), heal)
                 self._healing[name].start()
-        try:
-            return self._fire(emissions, windows)
-        finally:
-            for faults in self._lab.air.faults.values():
-                faults -= set(FAULTS)
 
-    def _strike(self, fault: str, name: str, rng: np.random.Generator) -> Callable[[], None] | None:
+    def _strike(self, fault: str, name: str, op: str, rng: np.random.Generator) -> Callable[[], None] | None:
         nodes, relay, planted = self._rig.nodes, self._rig.relays[name], self._lab.air.faults[name]
         match fault:
             case "killed":
@@ -87,7 +119,10 @@ class Saboteur:
                 planted.add("no-reference")
                 return lambda: planted.discard("no-reference")
             case "lose" | "delay" | "repeat":
-                relay.mishaps.append(Mishap(fault, str(rng.choice(["load", "fire"])), bool(rng.integers(2))))
+                relay.mishaps.append(Mishap(fault, op, bool(rng.integers(2))))
+            case "lost-beacon":
+                planted.add(fault)
+                self._lost_beacons = int(rng.integers(1, 8))
             case _:
                 planted.add(fault)
         return None
@@ -103,14 +138,29 @@ def memory_mb(rig: Rig) -> tuple[float, float]:
     return psutil.Process().memory_info().rss / 1e6, max(nodes) / 1e6
 
 
+def _abandon(rig: Rig, lab: Any, emitted: Counter[tuple[str, int]]) -> int:
+    """Queue bursts, cut their node off until its lease lapses, and let their time come. Returns those sent."""
+    until(lambda: lab.recover() is not None and not lab.faults)
+    before, tickets = emitted.total(), stream_bursts(lab, 4)
+    until(lambda: rig.relays["ue0"].last_id == lab._peers["ue0"].last_id)
+    rig.relays["ue0"].cut = True
+    until(lambda: rig.log("ue0")[-1].get("reason") == "the lease lapsed")
+    for ticket in tickets:
+        lab.result(ticket)
+    rig.relays["ue0"].cut = False
+    return emitted.total() - before
+
+
 def soak(
     rounds: int, overrides: Mapping[str, Any], schedule: Sequence[str] = (), longest_s: float = 4
 ) -> dict[str, Any]:
     """schedule: the faults, one a round in turn, in place of random ones."""
-    config = ota.load_config("virtual-lab", {"usrp.timeout_s": 1, "usrp.rejoin_s": 2} | dict(overrides))
+    settings = {"usrp.timeout_s": 1, "usrp.rejoin_s": 2, "ofdm.burst_symbols": BURST_SYMBOLS}
+    config = ota.load_config("virtual-lab", settings | dict(overrides))
+    possible = [fault for fault in FAULTS if fault != "lost-beacon" or config.clock != "shared"]
     errors_db, seconds, memory, short, refused = [], [], [], 0, []
     faults = cycle(schedule)
-    with Rig(config) as rig, ota.open_link(rig.config) as link:
+    with Rig(config, **LIMITS) as rig, ota.open_link(rig.config) as link:
         lab = link.phy.channel.air
         saboteur, emit, emitted = Saboteur(rig, lab, longest_s), lab.medium.emit, Counter()
         lab.medium.emit = lambda name, tick, *rest: (emitted.update([(name, tick)]), emit(name, tick, *rest))
@@ -119,7 +169,7 @@ def soak(
                 rng, began = stream(config.seed, "soak", index), time.monotonic()
                 updates = probe_updates(rng, config.network.clients, SIZE)
                 if schedule or rng.random() < 0.1:
-                    saboteur.plan(next(faults) if schedule else str(rng.choice(FAULTS)), rng)
+                    saboteur.plan(next(faults) if schedule else str(rng.choice(possible)), rng)
                 try:
                     link.start_round(index)
                     link.broadcast(updates[0])
@@ -141,8 +191,9 @@ def soak(
                     faulthandler.dump_traceback_later(HANG_S, exit=True)
         finally:
             saboteur.finish()
+        after_lease = _abandon(rig, lab, emitted)
         orders = Counter(
-            (name, line["session"], line["load"])
+            (name, line["session"], line["id"])
             for name in rig.relays
             for line in rig.log(name)
             if line["event"] == "burst"
@@ -158,6 +209,7 @@ def soak(
         "worst_nmse_db": max(errors_db),
         "bursts": emitted.total(),
         "bursts_sent_twice": sum(count - 1 for count in (*emitted.values(), *orders.values())),
+        "bursts_after_the_lease": after_lease,
         "longest_round_s": max(seconds),
         "controller_mb": [each[0] for each in memory],
         "node_mb": [each[1] for each in memory],
@@ -166,7 +218,7 @@ def soak(
 
 def passed(outcome: Mapping[str, Any]) -> bool:
     flat = all(outcome[key][-1] - outcome[key][0] < GROWTH_MB for key in ("controller_mb", "node_mb"))
-    return flat and outcome["wrong"] == outcome["bursts_sent_twice"] == 0
+    return flat and outcome["wrong"] == outcome["bursts_sent_twice"] == outcome["bursts_after_the_lease"] == 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """How nodes and the controller wait for device time, which in a virtual lab is not the host's."""
 
 import time
-from contextlib import AbstractContextManager, nullcontext
 from threading import Event
 from typing import Protocol
 
@@ -15,15 +14,17 @@ class NodeClock(Protocol):
     def wait(self, event: Event, seconds: float) -> bool:
         """Whether another thread set the event within that much device time."""
 
+    def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
+        """Waits until the time has come at which the node begins on this order. Returns when it arrived."""
+
+    def hold(self, dropped: Event, seconds: float) -> None:
+        """Keeps an order back for that long, unless it is dropped."""
+
 
 class LabClock(Protocol):
     def now(self) -> float: ...
 
-    def patience(self, seconds: float) -> float:
-        """How many of the host's seconds may pass before that much device time has."""
-
-    def sending(self) -> AbstractContextManager[None]:
-        """Spans the time in which bursts are handed to the transmitters."""
+    def sleep(self, seconds: float) -> None: ...
 
     def catch_up(self) -> None:
         """All nodes have answered, so the time that they waited for has passed."""
@@ -41,11 +42,11 @@ class HostClock:
     def wait(self, event: Event, seconds: float) -> bool:
         return event.wait(seconds)
 
-    def patience(self, seconds: float) -> float:
-        return seconds
+    def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
+        return arrived_s
 
-    def sending(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def hold(self, dropped: Event, seconds: float) -> None:
+        dropped.wait(seconds)
 
     def catch_up(self) -> None:
         pass

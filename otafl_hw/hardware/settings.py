@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Protocol, Self
 from pydantic import AfterValidator, Field
 
 from phy.seams.air import Role, roles_of
-from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Ofdm, Section
+from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Hosts, Ofdm, Section
 from sim_backend.settings import Network
 
 MAX_RADIOS = 256
@@ -97,6 +97,8 @@ class Sections(Protocol):
     def downlink(self) -> DownlinkSettings: ...
     @property
     def faults(self) -> Faults: ...
+    @property
+    def hosts(self) -> Hosts: ...
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class LabSettings:
     sample_rate_hz: float
     awaits_clients: bool
     """Whether a lost client is waited for, as a lost AP always is."""
+    hosts: Hosts
 
     @classmethod
     def of(cls, sections: Sections) -> Self:
@@ -125,6 +128,7 @@ class LabSettings:
             ofdm.carrier_hz,
             ofdm.sample_rate_hz,
             sections.faults.on_missing == "retry",
+            sections.hosts,
         )
 
 

@@ -9,21 +9,25 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from otafl_hw.hardware.settings import MAX_ANTENNAS, DriverName
 from phy.settings import Clock, Decibels
 
-VERSION = 1
+VERSION = 2
 PPS_WAIT_S = 1.5
 SAMPLE = np.dtype("<c8")
 MAX_HEADER_BYTES = 65536
 MAX_SAMPLES = 2**23
 """In one message, over all antennas."""
+MAX_QUEUED_SAMPLES = 4 * MAX_SAMPLES
+"""In all the orders that a node holds, and in their replies."""
 MAX_FRAME_BYTES = 2 * MAX_SAMPLES * SAMPLE.itemsize
 """A larger frame is not even read: ZeroMQ drops the connection."""
 
 Tick = Annotated[int, Field(gt=-(2**62), lt=2**62)]
 Id = Annotated[int, Field(ge=0, lt=2**63)]
+Variance = Annotated[float, Field(ge=0, le=1e6)]
+Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 Token = Annotated[str, Field(max_length=64)]
 
 FaultKind = Literal[
-    "malformed", "oversized", "version", "busy", "no_lease", "stale", "out_of_order",
+    "malformed", "oversized", "version", "busy", "no_lease", "stale", "out_of_order", "queue_full", "dropped",
     "no_driver", "device", "coerced", "no_pps", "unlocked",
     "limit", "bad_samples", "late", "too_far", "underflow", "overflow", "no_ack", "clipping",
     "silent", "time", "mismatch",
@@ -85,19 +89,31 @@ class SetTime(Message):
     at_pps: bool
 
 
-class LoadOrder(Message):
-    op: Literal["load"] = "load"
-    way: Literal["tx", "rx"]
+class Order(Message):
+    """It is queued, and answered once it has been carried out."""
+
     tick: Tick
     count: int = Field(ge=1)
+    oldest: Id
+    """The controller awaits no reply with a lower id."""
 
 
-class Fire(Message):
-    op: Literal["fire"] = "fire"
-    load: int
+class Send(Order):
+    op: Literal["send"] = "send"
+    follows: bool = False
 
 
-Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | LoadOrder | Fire
+class Capture(Order):
+    op: Literal["capture"] = "capture"
+
+
+class Watch(Order):
+    op: Literal["watch"] = "watch"
+    fresh: bool
+    wander: tuple[Variance, Variance]
+
+
+Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | Send | Capture | Watch
 
 
 class Envelope(Message):
@@ -119,6 +135,8 @@ class Reply(Envelope):
     facts: dict[str, Any] | None = None
     now: Tick | None = None
     last_pps: Tick | None = None
+    missed: bool | None = None
+    airtime_s: tuple[Seconds, Seconds] | None = None
 
 
 Header = TypeVar("Header", Request, Reply)
@@ -131,12 +149,33 @@ def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[b
     return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), payload]
 
 
-def id_of(frames: Sequence[bytes]) -> int:
-    """The id to answer a bad message with: its own if that can be read, else 0."""
+def _number(frames: Sequence[bytes], key: str) -> int:
     try:
-        return _ID.validate_python(_OBJECT.validate_json(frames[0][:MAX_HEADER_BYTES]).get("id"), strict=True)
+        return _ID.validate_python(_OBJECT.validate_json(frames[0][:MAX_HEADER_BYTES]).get(key), strict=True)
     except (ValidationError, IndexError):
         return 0
+
+
+def id_of(frames: Sequence[bytes]) -> int:
+    """The id to answer a bad message with: its own if that can be read, else 0."""
+    return _number(frames, "id")
+
+
+def refusal(frames: Sequence[bytes], fault: Fault, retry_s: float | None = None) -> list[bytes]:
+    """It bears the request's version, so that a controller of any version shows its words."""
+    version = _number(frames, "version") or VERSION
+    return encode(Reply(version=version, id=id_of(frames), fault=fault, retry_s=retry_s))
+
+
+def _mismatch(kind: type[Header], version: object) -> RadioError:
+    if type(version) is not int:
+        return RadioError("version", f"the message names no protocol version, and {VERSION} is needed")
+    node, controller = (VERSION, version) if kind is Request else (version, VERSION)
+    return RadioError(
+        "version",
+        f"its node speaks protocol version {node}, and the controller version {controller}: "
+        + f"upgrade otafl-hw on the {'node' if node < controller else 'controller'}'s host",
+    )
 
 
 def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndarray]:
@@ -148,11 +187,7 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndar
         raise RadioError("oversized", f"at most {MAX_HEADER_BYTES} header bytes and {MAX_SAMPLES} samples")
     try:
         if (version := _OBJECT.validate_json(header).get("version")) != VERSION:
-            raise RadioError(
-                "version",
-                f"protocol version {version!r:.20} met version {VERSION}: "
-                "install the same otafl-hw on the controller and on every node",
-            )
+            raise _mismatch(kind, version)
         parsed = kind.model_validate_json(header)
     except ValidationError as error:
         first = error.errors()[0]

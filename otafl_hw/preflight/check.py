@@ -7,10 +7,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from otafl_hw.aggregation import Link
-from otafl_hw.backends import modem_over, open_lab
+from otafl_hw.backends import modem_over, open_lab, pace_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link, run_trials, summarise
@@ -22,9 +23,10 @@ from otafl_hw.preflight.diagnosis import (
     link_snr_db,
     propose_gains,
 )
+from otafl_hw.preflight.latency import measure_network, measure_turnaround
 from otafl_hw.preflight.result import Preflight, phase_figure, response_figure, snr_figure
 from otafl_hw.preflight.sounding import sound
-from otafl_hw.preflight.stability import HOLD_DEG, measure_stability
+from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
 from phy.errors import InputError, LinkError
@@ -36,7 +38,9 @@ SIZE = 8000
 MAX_NOTES = 10
 PREDICTED = ("mrc", "mmse", "aligned")
 LEAD_MARGIN = 2
-"""Over the longest that an exchange took to build and load. Firing it takes a shorter trip."""
+"""Over the longest that an exchange took to build and send off."""
+HOSTS_MARGIN = 1.5
+"""A real host is now and then slower than in a few tries."""
 
 
 def check_lab(
@@ -118,20 +122,16 @@ def _measure(
     prober: Prober, found: Survey, result: Preflight, figures: dict[str, Figure], twin: Path, rounds: int
 ) -> None:
     lab, config = prober.lab, prober.config
+    _measure_hosts(prober, result)
+    if not result.ok:
+        return
     stability = measure_stability(prober, found)
     figures["Phase"] = phase_figure(stability)
     result.oscillator = oscillator_figures(config, found, stability.pooled)
     phy = modem_over(lab, config)
-    gap_s = _try_the_link(prober, phy, result, rounds)
-    sounds = link_parts(config).scheme.sounds
-    for name, walk in stability.walks.items():
-        result.radios[name]["phase_holds_s"] = walk.holds_s
-        if walk.holds_s < gap_s and sounds:
-            result.radios[name]["problems"].append(
-                f"its phase holds within {HOLD_DEG} degrees for {1e3 * walk.holds_s:.0f} ms, but data "
-                f"follows a sounding by {1e3 * gap_s:.0f} ms: lower usrp.lead_time_s, share a clock, or set "
-                "uplink.scheme: mmse, whose clients take turns in groups"
-            )
+    delay_s = _try_the_link(prober, phy, result, rounds)
+    _judge_phase(config, stability, delay_s, result)
+    _propose_hosts(config, result)
     aps_send = all(map(prober.transmits, prober.aps))
     directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
     soundings = [sound(phy, prober, direction, rounds) for direction in directions]
@@ -143,28 +143,74 @@ def _measure(
         )
     if not aps_send:
         result.notes.append("An AP only listens, so the twin's downlink is not measured.")
-    write_twin(twin, prober, soundings, result.oscillator | {"gap_s": round(gap_s, 4)})
+    write_twin(twin, prober, soundings, result)
+
+
+def _measure_hosts(prober: Prober, result: Preflight) -> None:
+    planned, turnaround = prober.config.hosts, measure_turnaround(prober)
+    network = {key: float(f"{value:.2g}") for key, value in measure_network(prober).items()}
+    result.hosts = planned.model_dump() | network | {"turnaround_s": turnaround.seconds}
+    for name in sorted(turnaround.too_slow):
+        result.radios[name]["problems"].append(
+            f"its node, with driver {result.radios[name]['driver']}, cannot follow a beacon within "
+            f"{1e3 * planned.turnaround_s:g} ms: set hosts.turnaround_s: {HOSTS_MARGIN * turnaround.seconds:.2g}"
+        )
+
+
+def _propose_hosts(config: Config, result: Preflight) -> None:
+    margin = 1 if config.usrp.virtual else HOSTS_MARGIN
+    proposed = {key: value * margin ** (-1 if "bits" in key else 1) for key, value in result.hosts.items()}
+    result.notes.append(f"For these hosts, set hosts: {_flow(proposed)}")
+    if config.clock != "shared":
+        walks = {key: value for key, value in result.oscillator.items() if "walk" in key}
+        result.notes.append(f"To size the bursts for these oscillators, set impairments: {_flow(walks)}")
+
+
+def _flow(figures: dict[str, float]) -> str:
+    return "{" + ", ".join(f"{key}: {value:.3g}" for key, value in figures.items()) + "}"
+
+
+def _judge_phase(config: Config, stability: Stability, delay_s: float, result: Preflight) -> None:
+    """delay_s: from a sounding to its data. Without a shared clock, the phase need only hold from a beacon."""
+    since, advice = "sounding", "lower usrp.lead_time_s, check the 10 MHz cables"
+    if config.clock != "shared":
+        since, advice = "beacon", "lower hosts.turnaround_s or ofdm.burst_symbols, share a clock"
+        band = pace_of(config).band(config.ofdm, "uplink")
+        delay_s = config.hosts.turnaround_s + (band.coherent_symbols or 0) * config.ofdm.symbol_s
+    sounds = link_parts(config).scheme.sounds
+    for name, walk in stability.walks.items():
+        result.radios[name]["phase_holds_s"] = walk.holds_s
+        if walk.holds_s < delay_s and sounds:
+            result.radios[name]["problems"].append(
+                f"its phase holds within {HOLD_DEG} degrees for {1e3 * walk.holds_s:.0f} ms, but data "
+                f"follows a {since} by {1e3 * delay_s:.0f} ms: {advice}, or set "
+                "uplink.scheme: mmse, whose clients take turns in groups"
+            )
 
 
 def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int) -> float:
     """Runs the configured schemes. Returns the time from a sounding to its data."""
     lab, config = prober.lab, prober.config
     link = Link(phy, link_parts(config), link_settings(config))
-    lab.longest_load_s = 0.0
+    lab.longest_load_s, usual_s = 0.0, pace_of(config).round_trip_s
+    lab.plannings_s.clear()
     try:
         figures = summarise(run_trials(link, rounds, SIZE))
     except LinkError as error:
         result.problems.append(" ".join(str(error).split()))
-        return lab.gap_s
+        return usual_s
     result.measured_nmse_db = _errors(config, figures)
     result.notes += figures["notes"][:MAX_NOTES]
+    if lab.plannings_s:
+        result.hosts["planning_s"] = min(round(float(np.quantile(lab.plannings_s, 0.9)), 3), 2)
     if lab.longest_load_s:
-        result.shortest_lead_time_s = math.ceil(1e3 * LEAD_MARGIN * lab.longest_load_s) / 1e3
+        at_node_s = HOSTS_MARGIN * (result.hosts["message_s"] + result.hosts["turnaround_s"])
+        result.shortest_lead_time_s = math.ceil(1e3 * (LEAD_MARGIN * lab.longest_load_s + at_node_s)) / 1e3
         result.notes.append(
             f"The shortest safe usrp.lead_time_s on these hosts is {result.shortest_lead_time_s:g}; "
             f"it is set to {config.usrp.lead_time_s:g}."
         )
-    return figures.get("sounding_delay_s", lab.gap_s)
+    return figures.get("sounding_delay_s", usual_s)
 
 
 def _errors(config: Config, figures: dict[str, float]) -> dict[str, float]:

@@ -34,6 +34,8 @@ class Preflight:
     notes: list[str] = field(default_factory=list)
     links: list[Row] = field(default_factory=list)
     oscillator: dict[str, float] = field(default_factory=dict)
+    hosts: dict[str, float] = field(default_factory=dict)
+    """As measured, with no margin."""
     shortest_lead_time_s: float | None = None
     predicted_nmse_db: dict[str, float] = field(default_factory=dict)
     """By scheme, from the twin. `multicast` is the downlink."""
@@ -117,6 +119,7 @@ class Preflight:
         details: dict[str, list[Row]] = {
             "Versions, locks and time": facts,
             "Oscillators": [self.oscillator] * bool(self.oscillator),
+            "Hosts": [self.hosts] * bool(self.hosts),
         }
         cautions = [*[VIRTUAL] * self.virtual, *self._complaints()]
         paragraphs = ["The lab is ready." if self.ok else "The lab is not ready.", *self.notes]

@@ -37,13 +37,13 @@ def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> 
     for index in range(1, rounds + 1):
         phy.start_round(index)
         for _ in range(config.faults.retries + 1):
-            if not (sent := phy.transmit(burst)).faults:
+            if not (faults := (trace := phy.transmit(burst).trace()).verdict.faults):
                 break
             phy.recover()
         else:
-            lines = (f"{name}: {why}" for name, why in sent.faults.items())
+            lines = (f"{name}: {why}" for name, why in faults.items())
             raise LinkError(f"the {direction} could not be sounded: {'; '.join(lines)}")
-        readings.append(sent.trace.reading)
+        readings.append(trace.reading)
     # [rounds, listeners, their antennas, inputs, tones]
     channel = np.array([reading.channel for reading in readings])
     noise = np.mean([reading.noise for reading in readings], axis=0)

@@ -1,5 +1,7 @@
 """How long the phase holds, from tones that are repeated at equal intervals."""
 
+import math
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +12,9 @@ from otafl_hw.preflight.survey import Prober, Survey
 from phy.errors import LinkError
 
 BURSTS = 48
+PERIOD_S = {"shared": 0.07, "gpsdo": 0.07, "free": 0.025}
+"""Short enough that no turn passes unseen, and long enough that the wander stands out of the noise."""
+AHEAD_S = 0.25
 LAGS = np.array([1, 2, 4])
 HOLD_DEG = 20
 """Root mean square, over both radios of a link. Fitting the combiner again makes up for part of it."""
@@ -58,24 +63,35 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
         for name in clients
     }
     shifted = cycles + np.array([found.tones[best[name]].offset_hz for name in clients]) / rate
-    period = round(1.2 * lab.gap_s * rate) + prober.length
+    hosts = prober.config.hosts
+    period = max(
+        round(PERIOD_S[prober.config.clock] * rate), prober.length + round(1.2 * hosts.turnaround_s * rate)
+    )
+    ahead = math.ceil((AHEAD_S + hosts.planning_s + prober.config.usrp.lead_time_s) * rate / period)
     taper = np.hanning(prober.count).astype(np.float32)
     seen = {
         name: np.full((BURSTS, prober.roles[best[name][1]].antennas), np.nan, complex) for name in clients
     }
-    first = lab.next_tick()
+    queued: deque[tuple[int, int]] = deque()
+
+    def read_oldest() -> None:
+        index, ticket = queued.popleft()
+        exchange, start = lab.result(ticket), first + index * period + prober.margin
+        for name, mixer in zip(clients, rotation(-shifted, start, prober.count), strict=True):
+            if name not in exchange.faults and best[name][1] in exchange.captures:
+                seen[name][index] = exchange.captures[best[name][1]] @ (mixer * taper)
+
+    sending = dict.fromkeys(clients, prober.length)
+    first = lab.next_tick(sending) + period
     for index in range(BURSTS):
-        tick = first + index * period
-        if index and tick < lab.next_tick():
-            continue
-        tones = rotation(cycles, tick, prober.length)
-        emissions = {
-            name: prober.emission(name, tick, tone) for name, tone in zip(clients, tones, strict=True)
-        }
-        captures, faults = lab.fire(emissions, prober.windows(prober.aps, tick))
-        for name, mixer in zip(clients, rotation(-shifted, tick + prober.margin, prober.count), strict=True):
-            if name not in faults and best[name][1] in captures:
-                seen[name][index] = captures[best[name][1]] @ (mixer * taper)
+        if len(queued) > ahead:
+            read_oldest()
+        if (tick := first + index * period) >= lab.next_tick(sending):
+            tones = zip(clients, rotation(cycles, tick, prober.length), strict=True)
+            emissions = {name: prober.emission(name, tick, tone) for name, tone in tones}
+            queued.append((index, lab.order({**emissions, **prober.windows(prober.aps, tick)})))
+    while queued:
+        read_oldest()
     period_s, shared = period / rate, prober.config.clock == "shared"
     phases, variances, drifts = {}, {}, {}
     for name, values in seen.items():

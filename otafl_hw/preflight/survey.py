@@ -76,7 +76,7 @@ class Prober:
 
 def survey(prober: Prober) -> Survey:
     found, lab = Survey(prober.roles), prober.lab
-    quiet, found.faults = lab.fire({}, prober.windows(prober.aps + prober.clients, lab.next_tick()))
+    quiet, found.faults = lab.fire({}, prober.windows(prober.aps + prober.clients, lab.next_tick({})))
     found.noise = {name: np.maximum(capture.var(1), 1e-12) for name, capture in quiet.items()}
     waveform = Waveform(prober.config.ofdm)
     symbols = waveform.known_symbols("survey", prober.length)
@@ -113,7 +113,7 @@ def _hear(
     for back_off_db in BACK_OFF_DB:
         if not listeners:
             break
-        tick = prober.lab.next_tick()
+        tick = prober.lab.next_tick({sender: prober.length})
         emission = prober.emission(sender, tick, shape * from_db(-back_off_db / 2), antenna)
         captures, faults = prober.lab.fire({sender: emission}, prober.windows(listeners, tick))
         found.faults = faults | found.faults

@@ -8,6 +8,7 @@ import numpy as np
 
 from otafl_hw.config.schema import Config
 from otafl_hw.preflight.diagnosis import frequency_offsets
+from otafl_hw.preflight.result import Preflight
 from otafl_hw.preflight.sounding import Sounding
 from otafl_hw.preflight.stability import Walk
 from otafl_hw.preflight.survey import Prober, Survey
@@ -35,14 +36,14 @@ def channels_file(twin: Path) -> Path:
     return twin.with_name(f"{twin.stem}-channels.npz")
 
 
-def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: dict[str, float]) -> None:
-    """soundings: the uplink's, and the downlink's if the APs can send. measured: more `impairments`."""
+def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: Preflight) -> None:
+    """soundings: the uplink's, and the downlink's if the APs can send."""
     lab, config = prober.lab, prober.config
     # Round r of a run takes draw r, and the first sounding was of round 1.
     files.save(channels_file(path), *([*each.draws[-1:], *each.draws[:-1]] for each in soundings))
     noise_dbm = {name: round(to_db(mw), 2) for each in soundings for name, mw in each.noise_mw.items()}
     # The measured channels hold the radios' timing errors and their chains' gains.
-    impairments: dict[str, Any] = {"timing_offset_samples": 0, **measured, "noise_dbm": noise_dbm}
+    impairments: dict[str, Any] = {"timing_offset_samples": 0, **measured.oscillator, "noise_dbm": noise_dbm}
     impairments["full_scale_dbm"] = max(levels.full_scale_dbm for levels in lab.levels.values())
     if config.clock != "free":
         impairments["clock_offset_s"] = 0
@@ -52,7 +53,10 @@ def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: 
         "network": config.network.model_dump(include={"clients", "aps", "antennas"}),
         "channel": {"model": "file", "file": channels_file(path).name},
         "impairments": impairments,
+        "hosts": measured.hosts,
     }
+    if lead := config.usrp.model_dump(include={"lead_time_s"}, exclude_defaults=True):
+        data["usrp"] = lead
     kind = "virtual lab" if config.usrp.virtual else "lab"
     path.write_text(
         f"# The twin of a {kind}, as `otafl check` measured it.\n{write_yaml(data)}", encoding="utf-8"

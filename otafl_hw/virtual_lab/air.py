@@ -1,16 +1,17 @@
 """The air that all virtual radios share, and their common time.
 
-Time moves only where the controller says that it has, and no capture is computed until all bursts of its
-exchange are on the air. So results do not depend on how the host schedules the nodes.
+Time moves only where the controller says that it has. A node's queued order waits for its turn, which the
+controller gives to an exchange's senders and then to its listeners, with the time at which that node would
+have been ready. So results do not depend on how the host schedules the nodes.
 """
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from threading import Condition, Thread
-from typing import Any
+from threading import Condition, Lock, Thread
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,53 +25,70 @@ CLIPPING_GAIN_DB = 36
 """How much more than it should a receiver with the fault `clipping` hears, as without its attenuator."""
 INTERFERENCE = 0.1
 """Root mean square, of full scale, over the last third of a capture."""
+TURN_WAIT_S = 0.02
+"""A node that waits for a turn looks this often whether its order was dropped."""
+
+
+class Turn(NamedTuple):
+    """Ticks are the air's."""
+
+    order: int
+    arrival: int
+    ready: int
+    watches: bool = False
 
 
 class SharedAir:
     """Serves a `Medium` at a Unix socket, and is the controller's `LabClock`.
 
     `faults[name]` may be changed at any time. Beside the set-up faults, a radio knows `late`, `underflow`,
-    `overflow`, `no-ack`, `slip` (its time moves), `interference`, `no-lo` and `lo-misses-once`; and when it is
-    opened, `no-images`, `gpsdo-fitted`, `gpsdo-unpowered` and `b200mini` (one input for 10 MHz or PPS).
+    `overflow`, `no-ack`, `slip` (its time moves), `interference`, `lost-beacon`, `no-lo` and `lo-misses-once`;
+    and when it is opened, `no-images`, `gpsdo-fitted`, `gpsdo-unpowered` and `b200mini` (one input for 10 MHz or PPS).
     """
 
     def __init__(self, settings: LabSettings, medium: Medium, path: Path) -> None:
         self._settings, self._medium, self._path = settings, medium, path
         self._roles, self._rate = settings.roles, settings.sample_rate_hz
         self.faults = {name: set[str](settings.usrp.virtual_faults.get(name, ())) for name in self._roles}
-        self._tick = 0
+        self.tick = 0
         self._waited = dict.fromkeys(self._roles, 0)
-        self._sending = self._closed = False
-        self._turn = Condition()
+        self._closed = False
+        self._lock = Lock()
+        self._turns: dict[str, Turn] = {}
+        self._called = {name: Condition(self._lock) for name in self._roles}
         self._visitors: dict[Thread, socket.socket] = {}
         self._listener = _listen(path)
         self._door = Thread(target=self._accept, name="virtual air", daemon=True)
         self._door.start()
 
     def now(self) -> float:
-        return self._tick / self._rate
+        return self.tick / self._rate
 
-    def patience(self, seconds: float) -> float:
-        return float("inf")
+    def sleep(self, seconds: float) -> None:
+        self.tick += round(seconds * self._rate)
 
     @contextmanager
-    def sending(self) -> Iterator[None]:
-        with self._turn:
-            self._medium.forget(self._tick)
-            self._sending = True
+    def turns(self, turns: Mapping[str, Turn], first_tick: int) -> Iterator[None]:
+        """These radios carry out an order each, in their own time. None begins before first_tick."""
+        with self._lock:
+            self._medium.forget(first_tick)
+            self._turns = dict(turns)
+            for name, turn in turns.items():
+                self._waited[name] = turn.ready
+                self._called[name].notify_all()
         try:
             yield
         finally:
-            with self._turn:
-                self._sending = False
-                self._turn.notify_all()
+            with self._lock:
+                self._turns = {}
+                self._waited |= dict.fromkeys(turns, 0)
 
     def catch_up(self) -> None:
-        with self._turn:
-            self._tick = max(self._tick, *self._waited.values())
+        with self._lock:
+            self.tick = max(self.tick, *self._waited.values())
 
     def start_round(self, index: int) -> None:
-        with self._turn:
+        with self._lock:
             self._medium.start_round(index)
 
     def close(self) -> None:
@@ -103,7 +121,7 @@ class SharedAir:
                 request, samples = get(connection)
                 name = request.get("name", name)
                 try:
-                    with self._turn:
+                    with self._lock:
                         reply, heard = self._answer(name, request, samples)
                 except Exception as error:  # The radio reports it, which names the radio.
                     reply, heard = {"error": f"the virtual air: {error}"}, None
@@ -115,7 +133,9 @@ class SharedAir:
         if name not in self._roles:
             raise InputError(f"the network has no radio named {name!r}")
         faults, reply, heard = self.faults[name], {}, None
-        tick = max(self._tick, self._waited[name])
+        if request["op"] == "turn":
+            return self._await_turn(name, request["order"]), None
+        tick = self._waited[name] if name in self._turns else max(self.tick, self._waited[name])
         match request["op"]:
             case "attach":
                 model, carrier_hz = self._settings.usrp.virtual_model, self._settings.carrier_hz
@@ -131,11 +151,18 @@ class SharedAir:
                 self._medium.emit(name, request["tick"], burst, request["gain_db"])
                 tick = request["tick"] + burst.shape[1]
             case "capture":
-                self._turn.wait_for(lambda: not self._sending)
                 heard = self._capture(name, request["tick"], request["count"], request["gain_db"])
                 tick = request["tick"] + request["count"]
         self._waited[name] = tick
         return reply | {"tick": tick, "faults": sorted(faults)}, heard
+
+    def _await_turn(self, name: str, order: int) -> dict[str, Any]:
+        if not self._called[name].wait_for(
+            lambda: name in self._turns and self._turns[name].order == order, TURN_WAIT_S
+        ):
+            return {}
+        turn = self._turns[name]
+        return {"arrival": turn.arrival, "tick": turn.ready, "faults": sorted(self.faults[name])}
 
     def _capture(self, name: str, tick: int, count: int, gain_db: float) -> np.ndarray:
         faults = self.faults[name]
@@ -144,6 +171,9 @@ class SharedAir:
         if "dead-antenna" in faults:
             noise = complex_normal(stream(self._medium.scene.seed, "dead antenna", name, tick), count)
             heard[-1] = noise * self._floor(name, gain_db)
+        if "lost-beacon" in faults and name in self._turns and self._turns[name].watches:
+            rng = stream(self._medium.scene.seed, "lost beacon", name, tick)
+            heard[:] = complex_normal(rng, *heard.shape) * self._floor(name, gain_db)
         if "interference" in faults:
             rng = stream(self._medium.scene.seed, "interference", name, tick)
             heard[:, count - count // 3 :] += INTERFERENCE * complex_normal(rng, len(heard), count // 3)

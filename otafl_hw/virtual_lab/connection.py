@@ -3,7 +3,7 @@
 import json
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
-from threading import Event, Lock
+from threading import Event, Lock, current_thread, main_thread
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,27 @@ def get(connection: Connection) -> tuple[dict[str, Any], np.ndarray]:
     return json.loads(connection.recv_bytes()), np.frombuffer(connection.recv_bytes(), np.complex64)
 
 
+def _ask(
+    connection: Connection, request: dict[str, Any], samples: np.ndarray | None = None
+) -> tuple[dict[str, Any], np.ndarray]:
+    try:
+        put(connection, request, samples)
+        reply, payload = get(connection)
+    except (OSError, EOFError) as error:
+        raise RuntimeError("the virtual air is gone") from error
+    if "error" in reply:
+        raise RuntimeError(reply["error"])
+    return reply, payload
+
+
 class AirConnection:
     """Ticks here are the air's, common to all radios. Every call refreshes `tick` and `faults`."""
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
         self._connection: Connection | None = None
+        self._lanes: dict[str, Connection] = {}
+        """By way: to wait for an order's turn on, while the other way works."""
         self._lock = Lock()
         self._origin_s = 0.0
         self.rate, self.tick = 1.0, 0
@@ -35,10 +50,11 @@ class AirConnection:
     def attach(self) -> dict[str, Any]:
         """Power the radio up. Returns what it is: its model, and the air's carrier."""
         with self._lock:
-            if self._connection:
-                self._connection.close()
+            for connection in filter(None, (self._connection, *self._lanes.values())):
+                connection.close()
             try:
                 self._connection = Client(str(self._path), "AF_UNIX")
+                self._lanes = {way: Client(str(self._path), "AF_UNIX") for way in ("tx", "rx")}
             except OSError as error:
                 raise RuntimeError(f"no virtual air at {self._path}, which is usrp.virtual_air") from error
         before_s = self.now()
@@ -52,18 +68,24 @@ class AirConnection:
     ) -> tuple[dict[str, Any], np.ndarray]:
         with self._lock:
             assert self._connection is not None
-            try:
-                put(self._connection, {"op": op, **fields}, samples)
-                reply, payload = get(self._connection)
-            except (OSError, EOFError) as error:
-                raise RuntimeError("the virtual air is gone") from error
-        if "error" in reply:
-            raise RuntimeError(reply["error"])
+            reply, payload = _ask(self._connection, {"op": op, **fields}, samples)
         self.tick, self.faults = reply["tick"], reply["faults"]
         return reply, payload
 
     def look(self) -> int:
-        return self.call("wait", ticks=0)[0]["tick"]
+        """The other threads work on an order, and its turn has told them the time."""
+        return self.call("wait", ticks=0)[0]["tick"] if current_thread() is main_thread() else self.tick
+
+    def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
+        while not dropped.is_set():
+            reply, _ = _ask(self._lanes[way], {"op": "turn", "name": self._name, "order": order})
+            if "arrival" in reply:
+                self.tick, self.faults = reply["tick"], reply["faults"]
+                return self._origin_s + reply["arrival"] / self.rate
+        return arrived_s
+
+    def hold(self, dropped: Event, seconds: float) -> None:
+        """An order whose turn has come is not dropped."""
 
     def now(self) -> float:
         return self._origin_s + self.tick / self.rate
@@ -72,7 +94,4 @@ class AirConnection:
         self.call("wait", ticks=round(seconds * self.rate))
 
     def wait(self, event: Event, seconds: float) -> bool:
-        if event.wait(THREAD_SLACK_S / 5):
-            return True
-        self.look()  # It queues behind a capture that waits for the other radios.
         return event.wait(THREAD_SLACK_S)

@@ -5,16 +5,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.hardware.control.controller import Controller, Queued
+from otafl_hw.hardware.control.peer import Answer, Call, Peer
+from otafl_hw.hardware.node.radio import MIN_LEAD_S
 from otafl_hw.hardware.settings import LabSettings, Radio
-from otafl_hw.virtual_lab.air import SharedAir
+from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.models import MODELS
 from otafl_hw.virtual_lab.nodes import Nodes
+from phy.seams.air import Emission, Order, Watch, Window, guard_ticks
 from sim_backend.waveform.medium import Medium
 
 
 class VirtualLab(Controller):
-    """It only builds the lab around the controller, and gives each round its channel."""
+    """It builds the lab around the controller, gives each round its channel, and charges for time by `hosts`."""
 
     def __init__(self, settings: LabSettings, medium: Medium) -> None:
         usrp, nominal_db = settings.usrp, MODELS[settings.usrp.virtual_model].nominal_gain_db
@@ -23,6 +26,8 @@ class VirtualLab(Controller):
             name: Radio.model_validate(gains | radio.model_dump(exclude_none=True))
             for name, radio in settings.radios.items()
         }
+        self._ends: dict[tuple[str, str], int] = {}
+        """By radio and by `tx`, `rx` or `watch`: of its latest such order."""
         with ExitStack() as stack:
             if usrp.virtual_air is None:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
@@ -47,6 +52,57 @@ class VirtualLab(Controller):
         self.air.start_round(index)
         return super().start_round(index)
 
+    def _await(self, queued: Queued, calls: list[Call]) -> dict[Peer, Answer]:
+        """The nodes have held these orders since they were given, and carry them out now."""
+        origin = self.now() - self.air.tick
+        answers: dict[Peer, Answer] = {}
+        first = min((order.tick for order in queued.orders.values()), default=queued.end)
+        for sends in (True, False):
+            group = [call for call in calls if isinstance(queued.orders[call.peer.name], Emission) == sends]
+            turns = {call.peer.name: self._turn(queued, call, origin) for call in group}
+            with self.air.turns(turns, first - origin - guard_ticks(self._rate)):
+                for call in group:
+                    call.expect_in(0)
+                answers |= self._collect(group, self._usrp.timeout_s)
+        known = self._cable.known(queued.end, [answer.samples.size for answer in answers.values()])
+        if any(peer.missed for peer in answers):
+            known += round(self._usrp.timeout_s * self._rate)
+        self.air.tick = max(self.air.tick, known - origin)
+        self.answered_at = known - round(self.settings.hosts.planning_s * self._rate)
+        return answers
+
+    def _turn(self, queued: Queued, call: Call, origin: int) -> Turn:
+        """A node is ready a turnaround after the order came, and after the orders that it waits for ended."""
+        name, pad = call.peer.name, guard_ticks(self._rate) // 2
+        order, arrival = queued.orders[name], queued.arrivals[name]
+        awaited, kinds = _kinds(order)
+        ready = max(arrival, *(self._ends.get((name, kind), arrival) for kind in awaited))
+        ready += round(self.settings.hosts.turnaround_s * self._rate)
+        if ready <= order.tick:
+            self._ends |= {(name, kind): order.tick + order.count for kind in kinds}
+            ready = min(ready, order.tick - pad)  # A radio's own count may be a few ticks off the lab's.
+        # The turnaround includes the padding, and the lead that a node demands.
+        ready -= pad + round(MIN_LEAD_S * self._rate)
+        return Turn(call.id, arrival - origin, ready - origin, isinstance(order, Watch))
+
+    def recover(self) -> set[str]:
+        """On a bench, the radios have most of a short queue already. So dropping it saves no time."""
+        for queued in self._queued.values():
+            orders = queued.orders.items()
+            sizes = [
+                self._roles[name].antennas * one.count for name, one in orders if isinstance(one, Window)
+            ]
+            self.air.tick += max(self._cable.known(queued.end, sizes) - self.now(), 0)
+        self._ends.clear()
+        return super().recover()
+
     def close(self) -> None:
         with self._lab:
             super().close()
+
+
+def _kinds(order: Order) -> tuple[list[str], list[str]]:
+    """The kinds of order that it waits for, and those that it counts as."""
+    if isinstance(order, Emission):
+        return ["tx", *["watch"] * order.follows], ["tx"]
+    return ["rx"], ["rx", *["watch"] * isinstance(order, Watch)]

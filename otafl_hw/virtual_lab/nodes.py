@@ -29,11 +29,8 @@ class Nodes:
         limits = {
             "bands_hz": [[max(carrier_hz - rate_hz, 1), carrier_hz + rate_hz]],
             "max_tx_gain_db": MODELS[self._usrp.virtual_model].nominal_gain_db["tx"] + 20,
-            "max_burst_s": 10,
-            "max_duty_cycle": 1,
-            "duty_window_s": 60,
-            "max_ahead_s": 12,
-            "lease_s": 60,
+            "max_burst_s": 1,
+            "lease_s": 60,  # It runs in the host's time, which a busy host stretches.
         }
         for name, address in self.addresses.items():
             virtual = {

@@ -22,6 +22,7 @@ def make_bench(folder):
         def make(*arguments, **options):
             bench = Bench(folder, *arguments, **options)
             stack.callback(bench.air.close)
+            stack.callback(bench.service.release, "the test ended")
             return bench
 
         yield make

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import time
+from queue import SimpleQueue
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import Service
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.settings import LabSettings
-from otafl_hw.virtual_lab.air import SharedAir
+from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.libraries import libraries_for
 from phy.seams.air import Emission, Window
 from phy.streams import stream
@@ -53,9 +54,20 @@ def burst(count=2000, antennas=1, key=0):
 def send(lab, senders=("ue0",), listeners=("ap0",), samples=None, delay=0):
     """The captures and the typed faults of one exchange."""
     samples = burst() if samples is None else samples
-    tick = lab.next_tick() + delay
+    tick = lab.next_tick(dict.fromkeys(senders, samples.shape[1])) + MARGIN + delay
     window = Window(tick - MARGIN, samples.shape[1] + 2 * MARGIN)
     return lab.fire(dict.fromkeys(senders, Emission(tick, samples)), dict.fromkeys(listeners, window))
+
+
+def stream_bursts(air, count, senders=("ue0",), samples=None, gap=5600):
+    """The tickets of so many bursts to the first AP, all ordered ahead."""
+    samples, tick, tickets = burst() if samples is None else samples, 0, []
+    for _ in range(count):
+        tick = max(tick, air.next_tick(dict.fromkeys(senders, samples.shape[1])) + MARGIN)
+        window = Window(tick - MARGIN, samples.shape[1] + 2 * MARGIN)
+        tickets.append(air.order(dict.fromkeys(senders, Emission(tick, samples)) | {"ap0": window}))
+        tick += samples.shape[1] + gap
+    return tickets
 
 
 def fit(capture, samples):
@@ -104,13 +116,31 @@ class Bench:
         self.stream = io.StringIO()
         self.service = Service(self.file, Guard(self.file.limits, self.stream), libraries_for(self.file))
         self.ids, self.session = itertools.count(1), ""
+        self.name, self.replies = name, SimpleQueue()
 
     def frames(self, command, samples=None):
         self.last_id = next(self.ids)
         return wire.encode(wire.Request(id=self.last_id, session=self.session, command=command), samples)
 
+    def post(self, frames):
+        self.service.answer(frames, self.replies.put)
+
+    def reply(self):
+        return wire.Reply.model_validate_json(self.replies.get(timeout=60)[0])
+
+    def run(self, number, arrival=None):
+        """Give the order its turn, at the air's present time."""
+        self.air.catch_up()
+        turn = Turn(number, self.air.tick if arrival is None else arrival, self.air.tick)
+        with self.air.turns({self.name: turn}, 0):
+            reply = self.reply()
+            self.air.catch_up()
+        self.service.watch_radio()
+        return reply
+
     def answer(self, frames):
-        return wire.decode(wire.Reply, self.service.answer(frames))[0]
+        self.post(frames)
+        return self.run(wire.id_of(frames))
 
     def ask(self, command, samples=None):
         return self.answer(self.frames(command, samples))
@@ -131,14 +161,20 @@ class Bench:
         assert self.ask(wire.SetTime(tick=0, at_pps=False)).fault is None
         return self
 
-    def load(self, samples=None, lead=50_000):
+    def now(self):
+        return self.ask(wire.Status()).now or 0
+
+    def queue(self, tick, samples=None, follows=False, oldest=0):
+        """Returns the id of a burst that waits for its turn."""
         samples = burst() if samples is None else samples
-        tick = self.ask(wire.Status()).now + lead
-        return self.ask(wire.LoadOrder(way="tx", tick=tick, count=samples.shape[1]), samples)
+        self.post(
+            self.frames(wire.Send(tick=tick, count=samples.shape[1], oldest=oldest, follows=follows), samples)
+        )
+        return self.last_id
 
     def send(self, samples=None, lead=50_000):
         """The kind of fault, or None."""
-        fault = self.load(samples, lead).fault or self.ask(wire.Fire(load=self.last_id)).fault
+        fault = self.run(self.queue(self.now() + lead, samples)).fault
         return fault and fault.kind
 
     @property

@@ -34,7 +34,7 @@ class Relay:
     """Passes messages between any controller and one node, unless it is `cut` or has `mishaps` waiting."""
 
     def __init__(self, context: zmq.Context, address: str, node_address: str) -> None:
-        self.cut = False
+        self.cut, self.last_id = False, 0
         self.mishaps: deque[Mishap] = deque()
         self._front, self._back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
         self._front.bind(address)
@@ -53,8 +53,9 @@ class Relay:
                 sender, *frames = self._front.recv_multipart()
                 header = json.loads(frames[0])
                 self._asked[header["id"]] = sender, header["command"]["op"]
-                self._asked.pop(header["id"] - 100 or -1, None)
+                self._asked.pop(header["id"] - 300 or -1, None)
                 self._pass(self._back, frames, header["command"]["op"], reply=False)
+                self.last_id = max(self.last_id, header["id"])
             if self._back in readable:
                 frames = self._back.recv_multipart()
                 sender, op = self._asked.get(json.loads(frames[0])["id"], (b"", ""))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.hardware.labs import MARGIN, RATE, burst, fit, kinds, send
+from tests.hardware.labs import MARGIN, burst, fit, kinds, send
 
 WHOLE = 1e-4
 """The error that 70 dB of SNR and the air's interpolation leave, with room for a weak fade."""
@@ -38,12 +38,6 @@ def test_each_antenna_sends_its_own_samples(lab):
     capture = send(lab, ["ap0"], ["ue1"], samples)[0]["ue1"][0]
     gains, residual, *_ = np.linalg.lstsq(np.pad(samples, ((0, 0), (MARGIN, MARGIN))).T, capture)
     assert residual < WHOLE * np.vdot(capture, capture).real and abs(gains).min() > 0.01 * abs(gains).max()
-
-
-def test_the_next_tick_is_the_last_exchange_plus_the_lead_time(lab):
-    first = lab.next_tick()
-    send(lab)
-    assert lab.next_tick() - first == pytest.approx(0.05 * RATE + 2000 + MARGIN, abs=100)
 
 
 @pytest.mark.parametrize(

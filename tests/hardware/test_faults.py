@@ -15,10 +15,10 @@ import otafl_hw as ota
 from benchmarks.soak import FAULTS, soak
 from otafl_hw.backends import open_ready_lab
 from otafl_hw.config.load import dump_config
-from otafl_hw.hardware.control import controller
+from otafl_hw.hardware.control import radios
 from otafl_hw.measure import probe_updates
 from phy.streams import stream
-from tests.hardware.labs import burst, bursts_in, fit, flat, kinds, send, small, until
+from tests.hardware.labs import burst, bursts_in, fit, flat, send, small, stream_bursts, until
 from tests.hardware.rig import Mishap, Rig
 
 UPDATES = probe_updates(stream(0, "faults"), 2, 2000)
@@ -46,17 +46,12 @@ def is_mean_of(result, clients):
 
 
 def test_a_lost_late_or_repeated_message_costs_nothing_and_sends_no_burst_twice(rig):
-    mishaps = [
-        Mishap(kind, op, reply)
-        for kind in ("lose", "delay", "repeat")
-        for op in ("load", "fire")
-        for reply in (False, True)
-    ]
+    mishaps = [(kind, reply) for kind in ("lose", "delay", "repeat") for reply in (False, True)]
     with closing(open_ready_lab(rig.config)) as lab:
         before = len(bursts_in(rig.log("ue0")))
-        for mishap in mishaps:
-            rig.relays["ue0"].mishaps.append(mishap)
-            rig.relays["ap0"].mishaps.append(mishap)
+        for kind, reply in mishaps:
+            rig.relays["ue0"].mishaps.append(Mishap(kind, "send", reply))
+            rig.relays["ap0"].mishaps.append(Mishap(kind, "capture", reply))
             captures, faults = send(lab)
             assert not faults and fit(captures["ap0"], burst())[1] < 1e-4
             assert not rig.relays["ue0"].mishaps
@@ -116,22 +111,28 @@ def test_interference_is_never_accepted_and_too_few_radios_stop_the_link(rig):
             link.aggregate(UPDATES)
 
 
-def test_a_node_that_is_slow_to_load_is_left_out_and_the_others_go_on_time(rig, monkeypatch):
-    with closing(open_ready_lab(ota.load_config(rig.config, {"usrp.lead_time_s": 1}))) as lab:
-        monkeypatch.setattr(lab.air, "patience", lambda seconds: 2.0)
-        rig.relays["ue1"].mishaps.extend([Mishap("lose", "load")] * 10)
-        captures, faults = send(lab, ["ue0", "ue1"])
-        rig.relays["ue1"].mishaps.clear()
-        assert kinds(faults) == {"ue1": "late"} and fit(captures["ap0"], burst())[1] < 1e-4
-
-
-def test_the_wait_for_loads_ends_before_the_burst_however_long_it_took_to_build(rig, monkeypatch):
-    waits_s, gather = [], controller.gather
+@pytest.mark.parametrize("fault", ["frozen", "deaf to orders"])
+def test_a_silent_node_costs_one_timeout_however_much_is_queued(rig, monkeypatch, fault):
     with closing(open_ready_lab(rig.config)) as lab:
-        monkeypatch.setattr(lab.air, "patience", lambda seconds: seconds)
-        monkeypatch.setattr(controller, "gather", lambda calls, s: waits_s.append(s) or gather(calls, 30))
-        assert not send(lab, delay=-40_000)[1]
-    assert 0.005 < waits_s[0] < 0.01
+        before, waits, gather = len(bursts_in(rig.log("ue1"))), [], radios.gather
+
+        def counted(calls, timeout_s):
+            waits.extend(silent := [call for call in calls if call.peer.name == "ue1"])
+            return gather(calls, 2 if silent else timeout_s)
+
+        if fault == "frozen":
+            rig.nodes.processes["ue1"].send_signal(signal.SIGSTOP)
+        else:
+            rig.relays["ue1"].mishaps.extend([Mishap("lose", "send")] * 100)
+        with monkeypatch.context() as patch:
+            patch.setattr(radios, "gather", counted)
+            exchanges = [lab.result(ticket) for ticket in stream_bursts(lab, 8, ["ue0", "ue1"])]
+        rig.nodes.processes["ue1"].send_signal(signal.SIGCONT)
+        rig.relays["ue1"].mishaps.clear()
+        assert len(waits) == 1 and all(each.faults.keys() == {"ue1"} for each in exchanges)
+        assert all(fit(each.captures["ap0"], burst())[1] < 1e-4 for each in exchanges)
+        lab.recover()
+        assert not send(lab, ["ue1"])[1] and len(bursts_in(rig.log("ue1"))) == before + 1
 
 
 def test_a_controller_closes_though_a_node_is_frozen(rig):
@@ -175,6 +176,8 @@ def test_leases_outlast_training_and_lapse_when_the_controller_is_killed(tmp_pat
 
 
 def test_a_short_soak_with_every_fault_accepts_nothing_wrong():
-    outcome = soak(len(FAULTS), {"usrp.rejoin_s": 60, "usrp.timeout_s": 3}, FAULTS, longest_s=0.5)
+    outcome = soak(
+        len(FAULTS), {"usrp.rejoin_s": 60, "usrp.timeout_s": 3, "clock": "free"}, FAULTS, longest_s=0.5
+    )
     assert set(outcome["faults"]) == set(FAULTS) and outcome["accepted"] == len(FAULTS)
-    assert outcome["wrong"] == outcome["bursts_sent_twice"] == 0
+    assert outcome["wrong"] == outcome["bursts_sent_twice"] == outcome["bursts_after_the_lease"] == 0

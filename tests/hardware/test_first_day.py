@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from otafl_hw.backends import open_ready_lab
-from otafl_hw.hardware import wire
 from otafl_hw.virtual_lab.connection import AirConnection
 from tests.hardware.labs import MARGIN, burst, bursts_in, fit, flat, kinds, send
 from tests.hardware.rig import Rig
@@ -76,9 +75,9 @@ def test_a_ubx_under_a_gigahertz_gets_its_slow_clock_unless_the_operator_chose(
 def test_a_false_reading_of_a_ubxs_lock_costs_nothing_and_a_lost_lock_still_counts(make_bench):
     bench = make_bench(overrides=X310).arm(tx_gain_db=5)
     assert [bench.send() for _ in range(10)] == [None] * 10
-    bench.load()
+    number = bench.queue(bench.now() + 50_000)
     bench.air.faults["ue0"].add("no-lo")
-    assert bench.ask(wire.Fire(load=bench.last_id)).fault.kind == "unlocked"
+    assert bench.run(number).fault.kind == "unlocked"
     assert len(bursts_in(bench.log)) == 10
 
 

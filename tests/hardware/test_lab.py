@@ -102,7 +102,7 @@ def test_results_do_not_depend_on_the_hosts_load():
                 process = lab.nodes.processes["ue1"]
                 process.send_signal(signal.SIGSTOP)
                 threading.Timer(0.6, process.send_signal, [signal.SIGCONT]).start()
-            return [send(lab, ["ue0", "ue1"])[0]["ap0"] for _ in range(3)], lab.next_tick()
+            return [send(lab, ["ue0", "ue1"])[0]["ap0"] for _ in range(3)], lab.next_tick({})
 
     (calm, calm_tick), (busy, busy_tick) = captures(False), captures(True)
     assert calm_tick == busy_tick and np.array_equal(calm, busy)

@@ -85,12 +85,10 @@ def test_times_past_or_too_far_ahead_are_refused(bench, lead, kind):
     assert not bursts_in(bench.log)
 
 
-def test_a_load_that_is_fired_too_late_is_not_sent(bench):
-    bench.load()
-    load = bench.last_id
-    bench.ask(wire.AwaitPps())
-    assert bench.ask(wire.Fire(load=load)).fault.kind == "late"
-    assert not bursts_in(bench.log)
+def test_an_order_that_is_taken_up_too_late_is_not_sent(bench):
+    number = bench.queue(50_000)
+    bench.air.sleep(0.05)
+    assert bench.run(number).fault.kind == "late" and not bursts_in(bench.log)
 
 
 def test_burst_length_and_duty_cycle_hold_across_leases_and_time_settings(make_bench):
@@ -119,39 +117,27 @@ def test_a_burst_must_end_within_the_horizon(bench):
     assert bench.send(burst(40_000), lead=2 * RATE - 50_000) is None
 
 
-def test_a_refused_load_leaves_no_earlier_one_waiting(bench):
-    bench.load()
-    earlier = bench.last_id
-    assert bench.load(lead=-1).fault.kind == "late"
-    assert bench.ask(wire.Fire(load=earlier)).fault.kind == "stale" and not bursts_in(bench.log)
+def test_a_radio_that_lost_its_lock_sends_nothing_of_its_queue(bench):
+    first, _ = bench.queue(50_000), bench.queue(60_000)
+    bench.air.faults["ue0"].add("no-reference")
+    assert [bench.run(first).fault.kind, bench.reply().fault.kind] == ["unlocked"] * 2
+    assert not bench.emitted and not bursts_in(bench.log) and bench.log[-1]["event"] == "disarmed"
 
 
-@pytest.mark.parametrize("lost_before", ["load", "fire"])
-def test_a_radio_that_lost_its_lock_sends_nothing(bench, lost_before):
-    faults = bench.air.faults["ue0"]
-    if lost_before == "load":
-        faults.add("no-reference")
-    fault = bench.ask(wire.LoadOrder(way="tx", tick=50_000, count=2000), burst()).fault
-    if lost_before == "fire":
-        faults.add("no-reference")
-        fault = bench.ask(wire.Fire(load=bench.last_id)).fault
-    assert fault.kind == "unlocked" and not bench.emitted and not bursts_in(bench.log)
-
-
-@pytest.mark.parametrize(("way", "call"), [("tx", "emit"), ("rx", "capture")])
-def test_a_lock_that_is_lost_in_mid_burst_spoils_it(bench, way, call):
+@pytest.mark.parametrize(("order", "call"), [(wire.Send, "emit"), (wire.Capture, "capture")])
+def test_a_lock_that_is_lost_in_mid_burst_spoils_it(bench, order, call):
     carry_out = getattr(bench.medium, call)
     setattr(
         bench.medium, call, lambda *order: bench.air.faults["ue0"].add("no-reference") or carry_out(*order)
     )
-    bench.ask(wire.LoadOrder(way=way, tick=50_000, count=2000), burst() if way == "tx" else None)
-    assert bench.ask(wire.Fire(load=bench.last_id)).fault.kind == "unlocked"
+    reply = bench.ask(order(tick=50_000, count=2000, oldest=0), burst() if call == "emit" else None)
+    assert reply.fault.kind == "unlocked"
 
 
 def test_turning_a_full_scale_burst_keeps_it_within_full_scale(make_bench, monkeypatch):
     """An X310's synthesiser misses the carrier, and the node turns the samples by the difference."""
     bench, sent = make_bench(overrides={"usrp.virtual_model": "x310"}).arm(tx_gain_db=5), []
-    monkeypatch.setattr(UhdDriver, "send", lambda self, tick, samples, wait_s: sent.append(samples))
+    monkeypatch.setattr(UhdDriver, "send", lambda self, tick, samples, wait_s: sent.append(samples) or int)
     assert bench.send(np.full((1, 5000), 0.9 + 0.9j)) is None
     assert abs(sent[0].view(np.float32)).max() == 1
 
@@ -161,8 +147,7 @@ def test_one_antenna_that_clips_spoils_the_capture(make_bench):
     heard = np.zeros((2, 2200), np.complex64)
     heard[1, 1000:1030] = 1
     bench.medium.capture = lambda *order: heard
-    bench.ask(wire.LoadOrder(way="rx", tick=50_000, count=2000))
-    assert bench.ask(wire.Fire(load=bench.last_id)).fault.kind == "clipping"
+    assert bench.ask(wire.Capture(tick=50_000, count=2000, oldest=0)).fault.kind == "clipping"
 
 
 def test_what_cannot_be_logged_is_not_sent(bench, monkeypatch):
@@ -174,27 +159,11 @@ def test_what_cannot_be_logged_is_not_sent(bench, monkeypatch):
     assert bench.ask(wire.Status()).now == 0
 
 
-@shares_a_node
-@given(order=st.lists(st.integers(0, 5), max_size=20))
-def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, order):
-    now, before = bench.ask(wire.Status()).now, len(bursts_in(bench.log))
-    messages = []
-    for lead in (50_000, 100_000):
-        messages.append(bench.frames(wire.LoadOrder(way="tx", tick=now + lead, count=200), burst(200)))
-        load = bench.last_id
-        messages += [bench.frames(wire.Fire(load=load)), bench.frames(wire.Fire(load=load))]
-    for place in order:
-        bench.answer(messages[place])
-    ticks = [line["tick"] for line in bursts_in(bench.log)[before:]]
-    assert len(ticks) == len(set(ticks))
-
-
-def test_a_repeated_request_gets_the_same_answer_and_dies_with_its_session(bench):
-    bench.load()
-    fire = bench.frames(wire.Fire(load=bench.last_id))
-    assert [bench.answer(fire).fault for _ in range(3)] == [None] * 3
+def test_a_repeated_order_gets_the_same_answer_and_dies_with_its_session(bench):
+    order = bench.frames(wire.Send(tick=50_000, count=2000, oldest=0), burst())
+    assert [bench.answer(order).fault for _ in range(3)] == [None] * 3
     bench.arm()
-    assert bench.answer(fire).fault.kind == "no_lease"
+    assert bench.answer(order).fault.kind == "no_lease"
     assert len(bursts_in(bench.log)) == 1
 
 
@@ -209,10 +178,10 @@ def test_one_controller_holds_the_lease_until_it_lapses(bench, monkeypatch):
     after(1000)
     refusal = bench.claim("second")
     assert (refusal.fault.kind, refusal.retry_s) == ("busy", pytest.approx(100))
-    bench.load()
-    load = bench.last_id
+    bench.queue(50_000)
     after(1601)
-    assert bench.ask(wire.Fire(load=load)).fault.kind == "no_lease"
+    bench.service.watch_lease()
+    assert bench.reply().fault.kind == "dropped"
     assert bench.log[-1]["event"] == "disarmed" and not bursts_in(bench.log)
     assert bench.claim("second").fault is None
 
@@ -282,9 +251,9 @@ def test_any_bytes_get_an_error_and_the_node_goes_on(bench, frames):
 @given(data=st.data(), value=json_values, payload=st.binary(max_size=24))
 def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, data, value, payload):
     commands = [
-        wire.LoadOrder(way="rx", tick=50_000, count=100),
-        wire.LoadOrder(way="tx", tick=50_000, count=2),
-        wire.Fire(load=0),
+        wire.Capture(tick=50_000, count=100, oldest=0),
+        wire.Send(tick=50_000, count=4, oldest=0),
+        wire.Watch(tick=50_000, count=2, oldest=0, fresh=True, wander=(0, 0)),
         wire.SetTime(tick=0, at_pps=True),
     ]
     header = json.loads(bench.frames(data.draw(st.sampled_from(commands)))[0])
@@ -298,11 +267,11 @@ def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, d
 @pytest.mark.parametrize(
     ("frames", "kind"),
     [
-        (lambda: [b'{"version": 2, "id": 7, "anything": []}', b""], "version"),
+        (lambda: [b'{"version": 3, "id": 7, "anything": []}', b""], "version"),
         (lambda: [b'{"id": 7, "command": {"op": "status"}}', b""], "version"),
         (lambda: [b"[" * 60_000, b""], "malformed"),
         (lambda: [b" " * (wire.MAX_HEADER_BYTES + 1), b""], "oversized"),
-        (lambda: [b'{"version": 1, "id": 7}', bytes(8 * wire.MAX_SAMPLES + 8)], "oversized"),
+        (lambda: [b'{"version": 2, "id": 7}', bytes(8 * wire.MAX_SAMPLES + 8)], "oversized"),
     ],
 )
 def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
@@ -312,7 +281,7 @@ def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
 
 @given(tick=st.integers(-(2**62) + 1, 2**62 - 1), count=st.integers(1, 50), seed=st.integers(0, 9))
 def test_ticks_and_samples_cross_the_wire_exactly(tick, count, seed):
-    request = wire.Request(id=1, command=wire.LoadOrder(way="tx", tick=tick, count=count))
+    request = wire.Request(id=1, command=wire.Send(tick=tick, count=count, oldest=0))
     samples = burst(2 * count + 8, 2, seed)[:, ::2]
     received, flat = wire.decode(wire.Request, wire.encode(request, samples))
     assert received == request and np.array_equal(flat.reshape(2, -1), samples)

@@ -4,8 +4,10 @@ import pytest
 
 from otafl_hw import InputError, load_config, measure_link
 from otafl_hw.preflight import check_lab
+from otafl_hw.virtual_lab.lab import VirtualLab
 from tests.hardware.labs import small
 
+HOSTS = {"turnaround_s": 0.008, "planning_s": 0.03, "message_s": 0.002, "network_bits_s": 4e8}
 CAUSES = {
     "no-pps": "no PPS edge",
     "no-reference": "10 MHz reference",
@@ -54,7 +56,9 @@ def test_the_proposed_gains_cure_a_clipping_receiver_within_the_limits(tmp_path)
 
 
 def test_a_healthy_labs_twin_predicts_it_and_shows_its_oscillators(tmp_path):
-    config = load_config("virtual-lab", {"usrp.timeout_s": 30})
+    config = load_config(
+        "virtual-lab", {"usrp.timeout_s": 30, "hosts": HOSTS, "impairments.phase_walk_deg_sqrt_s": 3}
+    )
     result = check_lab(config, tmp_path, twin=tmp_path / "twin.yaml", rounds=5)
     assert json.loads(json.dumps(result.as_json(), allow_nan=False))["ok"]
     assert not any("max_tx_gain_db" in note for note in result.notes)
@@ -65,6 +69,8 @@ def test_a_healthy_labs_twin_predicts_it_and_shows_its_oscillators(tmp_path):
         assert twin[key] == pytest.approx(result.measured_nmse_db[scheme], abs=2)
     # About 100 independent second differences give a variance to 14%, and its root to 7%.
     assert result.oscillator["phase_walk_deg_sqrt_s"] == pytest.approx(3, rel=0.3)
+    assert result.hosts == HOSTS == load_config(tmp_path / "twin.yaml").hosts.model_dump()
+    assert twin["link_time_s"] == pytest.approx(measure_link(config, 1, size=8000)["link_time_s"], rel=0.01)
     assert result.oscillator["jitter_deg"] == pytest.approx(0.5, rel=0.3)
     assert (tmp_path / "check.html").read_text().count("<img") == 3
     with pytest.raises(InputError, match="would replace"):
@@ -72,6 +78,33 @@ def test_a_healthy_labs_twin_predicts_it_and_shows_its_oscillators(tmp_path):
 
 
 def test_oscillators_too_unsteady_to_align_are_named_with_the_way_out(tmp_path):
-    config = small({"clock": "free", "impairments.frequency_walk_hz_sqrt_s": 10, "downlink.scheme": "ideal"})
+    config = small({"clock": "free", "impairments.phase_walk_deg_sqrt_s": 150, "downlink.scheme": "ideal"})
     result = check_lab(config, tmp_path, rounds=1)
     assert not result.ok and "uplink.scheme: mmse" in result.radios["ue0"]["problems"][0]
+
+
+def test_a_phase_that_beacons_hold_is_no_problem_and_the_walks_keep_their_meaning(tmp_path):
+    config = small({"clock": "free", "ofdm.carrier_hz": 2.45e9, "downlink.scheme": "ideal"})
+    result = check_lab(config, tmp_path, twin=tmp_path / "twin.yaml", rounds=1)
+    assert result.ok and result.radios["ue0"]["phase_holds_s"] < 0.1
+    truth = config.impairments.oscillator("free", 2.45e9)
+    twin = load_config(tmp_path / "twin.yaml").impairments.oscillator("free", 2.45e9)
+    assert twin.phase_walk_deg_sqrt_s == pytest.approx(truth.phase_walk_deg_sqrt_s, rel=0.4)
+    assert twin.frequency_walk_hz_sqrt_s == pytest.approx(truth.frequency_walk_hz_sqrt_s, rel=0.4)
+
+
+def test_a_node_too_slow_to_follow_a_beacon_is_named_with_the_turnaround_that_it_needs(tmp_path, monkeypatch):
+    turn = VirtualLab._turn
+
+    def slower(lab, queued, call, origin):
+        given, order = turn(lab, queued, call, origin), queued.orders[call.peer.name]
+        return given._replace(
+            ready=given.ready + 4000 * (call.peer.name == "ue1" and getattr(order, "follows", 0))
+        )
+
+    monkeypatch.setattr(VirtualLab, "_turn", slower)
+    result = check_lab(small(), tmp_path)
+    assert [name for name, radio in result.radios.items() if radio["problems"]] == ["ue1"]
+    assert (
+        result.hosts["turnaround_s"] == 0.01 and "turnaround_s: 0.015" in result.radios["ue1"]["problems"][0]
+    )

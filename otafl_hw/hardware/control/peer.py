@@ -1,6 +1,5 @@
 """The controller's end of one node's connection, and requests to many nodes at once."""
 
-import itertools
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, public_key
 from otafl_hw.hardware.wire import Command, Fault, RadioError, Reply
 from phy.errors import InputError
+from phy.seams.air import MAX_QUEUED
 
 REPEAT_S = 0.25
 """An unanswered request is sent again after this long, then ever less often. Nodes act on it only once."""
@@ -38,7 +38,7 @@ class Peer:
         self.name, self.address, self._context = name, address, context
         self._keys = (public_key(node_key), *key_pair(own_key)) if node_key and own_key else None
         self.socket = self.connect()
-        self.ids = itertools.count(1)
+        self.last_id = 0
         self.session = ""
         self.facts: dict[str, Any] = {}
         self.offset = 0
@@ -47,13 +47,16 @@ class Peer:
         """The sample rate that it gave, which a B2x0 rounds by up to 1.4e-8."""
         self.fault: Fault | None = Fault(kind="silent", message="it has not been opened")
         """Why it must be opened and synchronised before it can be used."""
+        self.calls: dict[int, Call] = {}
+        """By id, oldest first: those that await their answer."""
         self.missed = False
+        """It left a request unanswered, and gets no order until it has answered another."""
         self.heard_at = self.dropped_at = self.tried_at = time.monotonic()
 
     def connect(self, monitored: bool = False) -> zmq.Socket:
         socket = self._context.socket(zmq.DEALER)
         socket.linger, socket.immediate, socket.ipv6 = 0, True, "[" in self.address
-        socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 4, 64, wire.MAX_FRAME_BYTES
+        socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 2 * MAX_QUEUED, 64, wire.MAX_FRAME_BYTES
         # A host that loses power closes no connection.
         socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 20_000
         if self._keys:
@@ -66,6 +69,18 @@ class Peer:
             socket.close()
             raise InputError(f"radios.{self.name}.address: cannot connect to {self.address}") from error
         return socket
+
+    def read(self) -> None:
+        """Give the calls the answers that have come."""
+        with suppress(zmq.Again):
+            while True:
+                frames = self.socket.recv_multipart(zmq.NOBLOCK)
+                self.heard_at = time.monotonic()
+                if call := self.calls.pop(wire.id_of(frames), None):
+                    try:
+                        call.answer = Answer(*wire.decode(Reply, frames))
+                    except RadioError as error:
+                        call.answer = Answer(Reply(id=call.id, fault=error.fault))
 
     def drop(self, fault: Fault) -> None:
         if self.fault is None:
@@ -80,55 +95,48 @@ class Call:
     """A request on its way."""
 
     def __init__(self, peer: Peer, command: Command, samples: np.ndarray | None = None) -> None:
-        self.peer, self.id = peer, next(peer.ids)
+        peer.last_id += 1
+        self.peer, self.id = peer, peer.last_id
         self._frames = wire.encode(wire.Request(id=self.id, session=peer.session, command=command), samples)
         self._pause_s = REPEAT_S
+        self.answer: Answer | None = None
+        peer.calls[self.id] = self
         self.send()
 
     def send(self) -> None:
         try:
-            self.peer.socket.send_multipart(self._frames, zmq.NOBLOCK)
+            self.peer.socket.send_multipart(self._frames, zmq.NOBLOCK, copy=False)
         except zmq.Again:
-            self.due = time.monotonic() + 0.01
+            self._sent, self.due = False, time.monotonic() + 0.01
         else:
-            self.due, self._pause_s = time.monotonic() + self._pause_s, 2 * self._pause_s
+            self._sent, self.due, self._pause_s = True, time.monotonic() + self._pause_s, 2 * self._pause_s
 
-    def read(self) -> Answer | None:
-        """The answer, if it is among the messages that have come."""
-        with suppress(zmq.Again):
-            while True:
-                frames = self.peer.socket.recv_multipart(zmq.NOBLOCK)
-                self.peer.heard_at = time.monotonic()
-                if wire.id_of(frames) == self.id:
-                    try:
-                        return Answer(*wire.decode(Reply, frames))
-                    except RadioError as error:
-                        return Answer(Reply(id=self.id, fault=error.fault))
-        return None
+    def expect_in(self, seconds: float) -> None:
+        """An order is answered only once it is over, and is not repeated before."""
+        if self._sent:
+            self.due = time.monotonic() + seconds + REPEAT_S
 
 
 def gather(calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
     """An answer for each, in their order. Silence is a fault."""
     calls = list(calls)
-    answers: dict[Peer, Answer] = {}
     deadline = time.monotonic() + timeout_s
-    waiting = {call.peer.socket: call for call in calls}
+    waiting = {call.peer.socket: call for call in calls if not call.answer}
     while waiting:
         wake = min(deadline, *(call.due for call in waiting.values()))
         for socket in zmq.select(list(waiting), [], [], max(wake - time.monotonic(), 0) + 0.001)[0]:
-            if answer := waiting[socket].read():
-                answers[waiting.pop(socket).peer] = answer
+            waiting[socket].peer.read()
+            if waiting[socket].answer:
+                del waiting[socket]
         if time.monotonic() >= deadline:
             break
         for call in waiting.values():
             if call.due <= time.monotonic():
                 call.send()
     for call in calls:
-        call.peer.missed = call.peer not in answers
-    return {
-        call.peer: answers.get(call.peer) or Answer(Reply(id=call.id, fault=call.peer.silence()))
-        for call in calls
-    }
+        call.peer.missed = not call.answer
+        call.peer.calls.pop(call.id, None)
+    return {call.peer: call.answer or Answer(Reply(id=call.id, fault=call.peer.silence())) for call in calls}
 
 
 def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:

@@ -27,6 +27,10 @@ class LabTime:
         """The lab's tick, from the last reading and the time since."""
         return round(self._origin + self._clock.now() * self._rate)
 
+    def passed(self, tick: int) -> None:
+        """A radio has seen this tick, so a host whose clock runs slow is behind."""
+        self._origin += max(tick - self.now(), 0)
+
     def read(self, peer: Peer) -> None:
         if reading := self._probe(peer, 2):
             self._origin += reading[0] - peer.offset

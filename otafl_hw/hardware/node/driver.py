@@ -2,17 +2,22 @@
 
 import contextlib
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from otafl_hw.hardware.wire import RadioError
+from otafl_hw.hardware.wire import Fault, RadioError
 
 Way = Literal["tx", "rx"]
 
+CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
+"""After these, the radio's time, phase and buffers cannot be trusted until it is opened again."""
+GRACE_S = 0.5
+"""A driver's `wait_s` runs this far past the order's end."""
+LATE_ADVICE = "raise usrp.lead_time_s or hosts.turnaround_s, as `otafl check` proposes"
 STREAM_OPTIONS = "underflow_policy=next_burst"
 """Without it, a B2x0 or N2x0 sends the rest of a spoiled burst."""
 ADVICE = {
@@ -34,7 +39,10 @@ class Tuning:
 
 
 class Driver(Protocol):
-    """One USRP. Ticks count samples at the rate that `start` returned."""
+    """One USRP. Ticks count samples at the rate that `start` returned.
+
+    `send` and `receive` may run at once, each on one thread.
+    """
 
     board: Any
     """Has the calls for sources, time and motherboard sensors, which both libraries name alike."""
@@ -51,8 +59,8 @@ class Driver(Protocol):
 
     def gain_range(self, way: Way) -> tuple[float, float]: ...
 
-    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> None:
-        """Returns once the device has confirmed the whole burst."""
+    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
+        """Returns once it can take the next burst, with a call that waits until this one is confirmed."""
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         """The tick of the first sample, and [channels, count] without gaps."""
@@ -86,7 +94,7 @@ def judge_burst(events: Iterable[str], channels: int) -> None:
     if "time_error" in events:
         raise RadioError(
             "late",
-            "its burst reached the radio late, and at most a part of it was sent: raise usrp.lead_time_s",
+            f"its burst reached the radio late, and at most a part of it was sent: {LATE_ADVICE}",
         )
     if errors := sorted(set(events) - {"burst_ack"}):
         raise RadioError(
@@ -97,12 +105,14 @@ def judge_burst(events: Iterable[str], channels: int) -> None:
         raise RadioError("no_ack", "the radio did not confirm its burst: check its USB or network cable")
 
 
-def device_fault(error: Exception) -> RadioError:
-    """What a library raised, and what to do about it."""
+def fault_of(error: Exception) -> Fault:
+    """UHD, GNU Radio and the operator's blocks raise all kinds."""
+    if isinstance(error, RadioError):
+        return error.fault
     words = " ".join(str(error).split()) or type(error).__name__
     known = (advice for sign, advice in ADVICE.items() if sign in words)
     advice = next(known, "check the radio's power and cable, and `device`")
-    return RadioError("device", f"{words[:1000]}: {advice}")
+    return RadioError("device", f"{words[:1000]}: {advice}").fault
 
 
 def board_facts(info: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ feeder -> tx_block -> usrp_sink        usrp_source -> rx_block -> collector
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 from typing import Any
@@ -17,6 +18,8 @@ from gnuradio import gr
 
 from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import (
+    GRACE_S,
+    LATE_ADVICE,
     STREAM_OPTIONS,
     Tuning,
     Way,
@@ -98,29 +101,37 @@ class Collector(gr.sync_block):
 
 
 class Reports(gr.basic_block):
-    """Gathers the sink's async messages about one burst."""
+    """Gathers the sink's async messages, which come in the order of the bursts."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("reports", None, None)
         self._channels = channels
         self.message_port_register_in(pmt.intern("in"))
         self.set_msg_handler(pmt.intern("in"), self.note)
-        self.clear()
-
-    def clear(self) -> None:
-        self.events: list[str] = []
+        self._lock = Lock()
+        self._events: list[str] = []
         self.decided = Event()
-        """The burst is acknowledged, or has an error."""
+        """The oldest burst is acknowledged, or has an error."""
 
     def note(self, message: Any) -> None:
         codes = pmt.dict_ref(pmt.cdr(message), pmt.intern("event_code"), pmt.PMT_NIL)
-        self.events += [pmt.symbol_to_string(pmt.nth(index, codes)) for index in range(pmt.length(codes))]
-        if self.spoiled or len(self.events) >= self._channels:
-            self.decided.set()
+        names = [pmt.symbol_to_string(pmt.nth(index, codes)) for index in range(pmt.length(codes))]
+        with self._lock:
+            self._events += sorted(names, key="burst_ack".__eq__)
+            self._decide()
 
-    @property
-    def spoiled(self) -> bool:
-        return any(event != "burst_ack" for event in self.events)
+    def take(self, most: int | None = None) -> list[str]:
+        with self._lock:
+            taken = self._events[:most]
+            del self._events[:most]
+            self._decide()
+        return taken
+
+    def _decide(self) -> None:
+        if len(self._events) >= self._channels or set(self._events) - {"burst_ack"}:
+            self.decided.set()
+        else:
+            self.decided.clear()
 
 
 def _finishes(call: Callable[[], None]) -> bool:
@@ -153,6 +164,11 @@ class GnuRadioDriver:
         self._feeder, self._collector = Feeder(channels), Collector(channels)
         self._reports = Reports(channels)
         self._fed, self._running = 0, False
+        self._feeding = Lock()
+        self._busy_until = 0.0
+        """On the host's clock: when the last burst that was fed is over."""
+        self._lost: tuple[int, list[str]] = 0, []
+        """The bursts within so many fed samples share these messages."""
 
     def start(self, sample_rate_hz: float) -> float:
         for end in self._ends.values():
@@ -205,18 +221,33 @@ class GnuRadioDriver:
         limits = self._ends[way].get_gain_range(0)
         return limits.start(), limits.stop()
 
-    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> None:
+    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
         seconds = math.floor(tick / self._rate)
-        self._reports.clear()
-        self._fed += samples.shape[1]
-        self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
-        decided = self._clock.wait(self._reports.decided, wait_s)
-        if self._reports.spoiled:  # More messages may follow, and must not be taken for the next burst's.
-            time.sleep(samples.shape[1] / self._rate + REPORT_DELAY_S)
-        # What is stuck in the flowgraph would go out with the next burst. This fault closes the radio.
-        if (self._reports.spoiled or not decided) and not self._drains():
-            raise RadioError("device", "its burst is stuck: gnuradio.tx_block must pass every sample at once")
-        judge_burst(self._reports.events, self._channels)
+        with self._feeding:
+            self._fed += samples.shape[1]
+            self._busy_until = time.monotonic() + min(wait_s - GRACE_S, DRAIN_S)
+            self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
+            return partial(self._confirm, self._fed, wait_s)
+
+    def _confirm(self, fed: int, wait_s: float) -> None:
+        """The messages after an error cannot be told apart, so it spoils every burst that was fed by then."""
+        if fed > self._lost[0]:
+            self._clock.wait(self._reports.decided, wait_s)
+            events = self._reports.take(self._channels)
+            if events == ["burst_ack"] * self._channels:
+                return
+            with self._feeding:
+                time.sleep(max(self._busy_until - time.monotonic(), 0) + REPORT_DELAY_S)
+                # What is stuck in the flowgraph would go out with the next burst. This fault closes the radio.
+                if not self._drains():
+                    raise RadioError(
+                        "device", "its burst is stuck: gnuradio.tx_block must pass every sample at once"
+                    )
+                self._lost = (
+                    self._fed,
+                    [event for event in events + self._reports.take() if event != "burst_ack"],
+                )
+        judge_burst(self._lost[1], self._channels)
 
     def _drains(self) -> bool:
         deadline = time.monotonic() + DRAIN_S
@@ -234,7 +265,7 @@ class GnuRadioDriver:
         self.board.issue_stream_cmd(command)
         complete = self._clock.wait(collector.done, wait_s)
         if collector.first is None:  # The source only logs a late command.
-            raise RadioError("late", "its capture never began: raise usrp.lead_time_s")
+            raise RadioError("late", f"its capture never began: {LATE_ADVICE}")
         if collector.gap or not complete:
             raise overflow()
         return collector.first, np.concatenate(collector.parts, axis=1)[:, :count]

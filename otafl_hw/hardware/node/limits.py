@@ -1,12 +1,12 @@
 """The operator's limits on a transmitter, and the log of what it sent."""
 
 import json
-from collections import deque
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
 import numpy as np
 
+from otafl_hw.hardware.airtime import Airtime
 from otafl_hw.hardware.node.settings import Limits
 from otafl_hw.hardware.wire import RadioError
 
@@ -17,7 +17,7 @@ class Guard:
     def __init__(self, limits: Limits, log: TextIO) -> None:
         self.limits = limits
         self._log = log
-        self._bursts: deque[tuple[float, float]] = deque()
+        self.airtime = Airtime(limits.max_duty_cycle * limits.duty_window_s, limits.duty_window_s)
 
     def check_tuning(self, carrier_hz: float, sample_rate_hz: float, gain_db: float) -> None:
         low, high = carrier_hz - sample_rate_hz / 2, carrier_hz + sample_rate_hz / 2
@@ -49,21 +49,18 @@ class Guard:
                 f"a burst of {duration_s:.3g} s is over its limits.max_burst_s of {limits.max_burst_s:g}: "
                 "lower ofdm.burst_symbols",
             )
-        opens = start_s + duration_s - limits.duty_window_s
-        on_air = duration_s + sum(end - max(start, opens) for start, end in self._bursts if end > opens)
-        if on_air > limits.max_duty_cycle * limits.duty_window_s:
+        if start_s < self.airtime.earliest(duration_s):
             raise RadioError(
                 "limit",
                 f"the burst would pass its limits.max_duty_cycle of {limits.max_duty_cycle:g}: "
-                "raise usrp.lead_time_s, or lower ofdm.burst_symbols",
+                "lower ofdm.burst_symbols",
             )
 
     def book(self, start_s: float, duration_s: float, **facts: Any) -> None:
         """Call it before the burst is handed over: what cannot be logged is not sent."""
+        self.check_airtime(start_s, duration_s)
         self.record("burst", duration_s=duration_s, **facts)
-        self._bursts.append((start_s, start_s + duration_s))
-        while self._bursts[0][1] < start_s - self.limits.duty_window_s - self.limits.max_ahead_s:
-            self._bursts.popleft()
+        self.airtime.book(start_s, duration_s, start_s)
 
     def record(self, event: str, **facts: Any) -> None:
         line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, **facts}

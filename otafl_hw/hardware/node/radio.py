@@ -1,26 +1,26 @@
 """An open radio: locked, tuned, and ready for timed bursts. The same for both drivers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from threading import RLock
 from typing import Any
 
 import numpy as np
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import Driver, Tuning, Way
+from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, Driver, Tuning, Way
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, LoadOrder, Open, RadioError
+from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, Open, Order, RadioError, Send, Watch
+from phy.seams.air import guard_ticks
+from phy.seams.following import Follower
 
 SOURCES = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
 POLL_S = 0.05
 LOCK_WAIT_S = 5.0
 GPS_PERIOD_S = 2.0
 """The GPS sensor is on a serial line, and may take a second to read."""
-GRACE_S = 0.5
 MIN_LEAD_S = 0.0005
-PAD_S, MIN_PAD = 100e-6, 64
-"""Zeros at both ends of a burst, and spare samples at both ends of a capture, for the transients."""
 MAX_RESIDUAL = 0.01
 """Of the sample rate: how far the synthesiser's nearest step may lie from the carrier."""
 HALF_STEP_HZ = 6200.0
@@ -38,10 +38,16 @@ class LoadedOrder:
     count: int
     samples: np.ndarray | None
 
+    def turned(self, follower: Follower) -> "LoadedOrder":
+        assert self.samples is not None
+        return replace(self, samples=_within_full_scale(follower.turned(self.tick, self.samples)))
+
 
 class OpenRadio:
     def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
         self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
+        self._control = RLock()
+        """UHD's streamers may run on threads of their own, but its other calls may not."""
         self._time_is_set = False
         self._edge_before_set: int | None = None
         self._tuned: dict[Way, list[Tuning]] = {}
@@ -53,7 +59,8 @@ class OpenRadio:
                 f"it gave {self._rate:.7g} samples/s for {asked.sample_rate_hz:.7g}: choose a rate that "
                 "divides its master clock, or set master_clock_rate in its node file's `device`",
             )
-        self._pad = max(MIN_PAD, round(PAD_S * self._rate))
+        self._pad = guard_ticks(asked.sample_rate_hz) // 2
+        """Zeros at both ends of a burst, and spare samples at both ends of a capture, for the transients."""
         self._tune("rx", Tuning(asked.carrier_hz, asked.rx_gain_db, file.rx_antenna))
         if asked.tx_gain_db is not None:
             self._tune("tx", Tuning(asked.carrier_hz, asked.tx_gain_db, file.tx_antenna))
@@ -141,10 +148,11 @@ class OpenRadio:
                 )
 
     def check_locks(self, way: Way = "rx") -> None:
-        if not self._reference_locked():
-            raise RadioError("unlocked", "it lost its lock to the 10 MHz reference: check the cable")
-        if not self._lo_locked(way):
-            raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
+        with self._control:
+            if not self._reference_locked():
+                raise RadioError("unlocked", "it lost its lock to the 10 MHz reference: check the cable")
+            if not self._lo_locked(way):
+                raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
 
     def facts(self) -> dict[str, Any]:
         asked = self._asked
@@ -164,7 +172,8 @@ class OpenRadio:
         return facts
 
     def now(self) -> int:
-        return self._driver.board.get_time_now().to_ticks(self._rate)
+        with self._control:
+            return self._driver.board.get_time_now().to_ticks(self._rate)
 
     def last_pps(self) -> int:
         return self._driver.board.get_time_last_pps().to_ticks(self._rate)
@@ -186,40 +195,39 @@ class OpenRadio:
         )
         self._edge_before_set = self.last_pps() if at_pps else None
 
-    def prepare(self, load: LoadOrder, samples: np.ndarray) -> LoadedOrder:
-        antennas = self._asked.antennas
+    def prepare(self, load: Order, samples: np.ndarray) -> LoadedOrder:
+        antennas, sends = self._asked.antennas, isinstance(load, Send)
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
         if self._edge_before_set is not None:
             if self.last_pps() == self._edge_before_set:
                 raise RadioError("out_of_order", "its time is about to change, at the next PPS edge")
             self._edge_before_set = None
-        if load.way not in self._tuned:
+        if sends and "tx" not in self._tuned:
             raise RadioError("limit", "it was opened only to listen: give it a tx_gain_db")
         if antennas * load.count > MAX_SAMPLES:
             raise RadioError("oversized", f"over {MAX_SAMPLES} samples at once: lower ofdm.burst_symbols")
-        if samples.size != (expected := antennas * load.count if load.way == "tx" else 0):
+        if samples.size != (expected := load.count * (antennas if sends else isinstance(load, Watch))):
             raise RadioError("malformed", f"{samples.size} samples came where {expected} belong")
         tick, count = load.tick - self._pad, load.count + 2 * self._pad
-        lead_s = self._lead_s(tick, count)
-        self.check_locks(load.way)
-        if load.way == "rx":
+        if not sends:
+            if not np.isfinite(samples).all():
+                raise RadioError("bad_samples", "a beacon's pattern must be finite")
             return LoadedOrder(tick, count, None)
         self._guard.check_samples(samples)
-        self._guard.check_airtime(self._clock.now() + lead_s, count / self._rate)
         burst = np.zeros((antennas, count), np.complex64)
         burst[:, self._pad : -self._pad] = samples.reshape(antennas, -1)
         burst *= self._residual("tx", tick, count)
-        np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
-        return LoadedOrder(tick, count, burst)
+        return LoadedOrder(tick, count, _within_full_scale(burst))
 
-    def _lead_s(self, tick: int, count: int) -> float:
-        lead_s = (tick - self.now()) / self._rate
+    def lead_s(self, order: LoadedOrder, waited_s: float = 0.0) -> float:
+        """The time until it starts. waited_s: since it arrived."""
+        lead_s = (order.tick - self.now()) / self._rate
         if lead_s < MIN_LEAD_S:
             raise RadioError(
-                "late", f"its order came {1e3 * (MIN_LEAD_S - lead_s):.1f} ms late: raise usrp.lead_time_s"
+                "late", f"its order was {1e3 * (MIN_LEAD_S - lead_s):.1f} ms late: {LATE_ADVICE}"
             )
-        if (ahead_s := lead_s + count / self._rate) > self._guard.limits.max_ahead_s:
+        if (ahead_s := waited_s + lead_s + order.count / self._rate) > self._guard.limits.max_ahead_s:
             raise RadioError(
                 "too_far",
                 f"its order ends {ahead_s:.3g} s ahead, over its limits.max_ahead_s of "
@@ -236,10 +244,11 @@ class OpenRadio:
         cycles = np.array([self._asked.carrier_hz - got.carrier_hz for got in self._tuned[way]]) / self._rate
         return rotation(cycles, tick, count)
 
-    def send(self, order: LoadedOrder, **labels: Any) -> None:
+    def send(self, order: LoadedOrder, **labels: Any) -> Callable[[], None]:
+        """Returns the call that waits until the radio has confirmed it."""
         assert order.samples is not None
-        self.check_locks("tx")
-        lead_s, duration_s = self._lead_s(order.tick, order.count), order.count / self._rate
+        self._guard.check_samples(order.samples)
+        lead_s, duration_s = self.lead_s(order), order.count / self._rate
         start_s, tuned = self._clock.now() + lead_s, self._tuned["tx"][0]
         self._guard.book(
             start_s,
@@ -250,13 +259,11 @@ class OpenRadio:
             sample_rate_hz=self._rate,
             gain_db=tuned.gain_db,
         )
-        self._driver.send(order.tick, order.samples, lead_s + duration_s + GRACE_S)
-        self.check_locks("tx")
+        return self._driver.send(order.tick, order.samples, lead_s + duration_s + GRACE_S)
 
     def receive(self, order: LoadedOrder) -> np.ndarray:
-        wait_s = self._lead_s(order.tick, order.count) + order.count / self._rate + GRACE_S
+        wait_s = self.lead_s(order) + order.count / self._rate + GRACE_S
         first, samples = self._driver.receive(order.tick, order.count, wait_s)
-        self.check_locks("rx")
         if abs(first - order.tick) > self._pad // 2:
             raise RadioError("late", f"its capture began {first - order.tick} samples off its time")
         tick, count = order.tick + self._pad, order.count - 2 * self._pad
@@ -264,6 +271,12 @@ class OpenRadio:
         if (clipped := (np.abs(samples) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
             raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: lower rx_gain_db")
         return samples * self._residual("rx", tick, count).conj()
+
+
+def _within_full_scale(burst: np.ndarray) -> np.ndarray:
+    """A turn can carry a corner of full scale past it."""
+    np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
+    return burst
 
 
 def rotation(cycles: np.ndarray, tick: int, count: int) -> np.ndarray:

@@ -4,9 +4,11 @@ import logging
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import zmq
 
@@ -17,6 +19,10 @@ from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import Service, log
 from otafl_hw.hardware.node.settings import NodeFile
 from phy.errors import InputError
+from phy.seams.air import MAX_QUEUED
+
+SWITCH_S = 2e-4
+"""Python lets one thread keep the others waiting for 5 ms, which is a whole turnaround."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,36 @@ class Allowlist:
         return key in self.keys
 
 
+class Outbox:
+    """Carries replies from any thread to the one that owns the socket."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._replies: SimpleQueue[list[bytes]] = SimpleQueue()
+        self.bell, self._pull = map(stack.enter_context, socket.socketpair())
+        for end in (self.bell, self._pull):
+            end.setblocking(False)
+
+    def put(self, receiver: bytes, frames: list[bytes]) -> None:
+        self._replies.put([receiver, *frames])
+        with suppress(BlockingIOError):
+            self._pull.send(b"!")
+
+    def flush(self, router: zmq.Socket) -> None:
+        with suppress(BlockingIOError):
+            self.bell.recv(4096)
+        while not self._replies.empty():
+            router.send_multipart(self._replies.get(), copy=False)
+
+
 def serve(file: NodeFile, libraries: Libraries) -> None:
     """Runs until Ctrl-C or SIGTERM."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    sys.setswitchinterval(SWITCH_S)
     with ExitStack() as stack:
-        router = _listen(file, stack)
+        router, outbox, poller = _listen(file, stack), Outbox(stack), zmq.Poller()
+        for source in (router, outbox.bell):
+            poller.register(source, zmq.POLLIN)
         assert file.log is not None
         try:
             emissions = stack.enter_context(file.log.open("a", encoding="utf-8"))
@@ -44,10 +74,12 @@ def serve(file: NodeFile, libraries: Libraries) -> None:
         stack.callback(service.release, "the node stopped")
         print(f"listening on {file.listen}", flush=True)
         while True:
+            service.watch_radio()
             left_s = service.watch_lease()
-            if router.poll(1000 if left_s is None else int(1000 * left_s) + 1):
+            if router in dict(poller.poll(1000 if left_s is None else int(1000 * left_s) + 1)):
                 sender, *frames = router.recv_multipart()
-                router.send_multipart([sender, *service.answer(frames)])
+                service.answer(frames, partial(outbox.put, sender))
+            outbox.flush(router)
 
 
 def _listen(file: NodeFile, stack: ExitStack) -> zmq.Socket:
@@ -55,7 +87,7 @@ def _listen(file: NodeFile, stack: ExitStack) -> zmq.Socket:
     stack.callback(context.destroy, linger=0)
     router = context.socket(zmq.ROUTER)
     router.maxmsgsize = wire.MAX_FRAME_BYTES
-    router.rcvhwm = router.sndhwm = 16
+    router.rcvhwm, router.sndhwm = 16, 2 * MAX_QUEUED
     router.ipv6 = "[" in file.listen
     if file.key:
         from zmq.auth.thread import ThreadAuthenticator

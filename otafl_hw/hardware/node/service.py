@@ -5,7 +5,9 @@ import logging
 import platform
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
@@ -13,16 +15,15 @@ import numpy as np
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node.devices import Libraries, open_driver
-from otafl_hw.hardware.node.driver import Driver, device_fault
+from otafl_hw.hardware.node.driver import CLOSING_FAULTS, Driver, fault_of
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
+from otafl_hw.hardware.node.radio import OpenRadio
+from otafl_hw.hardware.node.schedule import Schedule
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.wire import RadioError, Reply, Request
+from phy.seams.air import MAX_QUEUED
 
 log = logging.getLogger("otafl.node")
-
-CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
-"""After these, the radio's time, phase and buffers cannot be trusted until it is opened again."""
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Lease:
     ends: float = 0.0
     last_id: int = -1
     last_reply: list[bytes] | None = None
+    orders: dict[int, tuple[int, Future[list[bytes]]]] = field(default_factory=dict)
+    """By id, its samples and its reply: those that are queued, or whose reply may be asked for again."""
 
 
 class Service:
@@ -40,7 +43,14 @@ class Service:
         self._lease: Lease | None = None
         self._driver: Driver | None = None
         self._radio: OpenRadio | None = None
-        self._loaded: tuple[int, LoadedOrder] | None = None
+        self._schedule: Schedule | None = None
+        self._antennas = 1
+
+    def watch_radio(self) -> None:
+        """Disarms if an order has found the radio at fault."""
+        if self._schedule and (fault := self._schedule.broken):
+            log.warning("%s: %s", fault.kind, fault.message)
+            self._disarm(fault.message)
 
     def watch_lease(self) -> float | None:
         """Disarms if the lease has lapsed. Returns the seconds that are left of it."""
@@ -53,7 +63,9 @@ class Service:
         self._disarm(reason)
 
     def _disarm(self, reason: str) -> None:
-        driver, self._driver, self._radio, self._loaded = self._driver, None, None, None
+        if self._schedule:
+            self._schedule.close()
+        driver, self._driver, self._radio, self._schedule = self._driver, None, None, None
         if driver is not None:
             try:
                 driver.close()
@@ -63,24 +75,29 @@ class Service:
             with contextlib.suppress(RadioError):
                 self._guard.record("disarmed", reason=reason)
 
-    def answer(self, frames: list[bytes]) -> list[bytes]:
-        """One reply for any message."""
+    def answer(self, frames: list[bytes], reply: Callable[[list[bytes]], None]) -> None:
+        """One reply for any message. An order's comes later, from another thread, and serves its repeats too."""
+        self.watch_radio()
         self.watch_lease()
         try:
             request, samples = wire.decode(Request, frames)
             lease = self._admit(request)
         except RadioError as error:
             retry_s = self.watch_lease() if error.fault.kind == "busy" else None
-            return wire.encode(Reply(id=wire.id_of(frames), fault=error.fault, retry_s=retry_s))
+            return reply(wire.refusal(frames, error.fault, retry_s))
         if isinstance(request.command, wire.Renew):
-            reply = wire.encode(Reply(id=request.id))
-        elif request.id == lease.last_id and lease.last_reply:
-            reply = lease.last_reply
+            reply(wire.encode(Reply(id=request.id)))
+        elif request.id in lease.orders:
+            if (coming := lease.orders[request.id][1]).done():
+                reply(coming.result())
         else:
-            lease.last_id = request.id
-            reply = lease.last_reply = self._attempt(request, samples, lease)
+            if request.id > lease.last_id:
+                lease.last_id, lease.last_reply = request.id, self._attempt(request, samples, lease)
+            if lease.last_reply:
+                reply(lease.last_reply)
+            else:
+                lease.orders[request.id][1].add_done_callback(lambda done: reply(done.result()))
         lease.ends = time.monotonic() + self._file.limits.lease_s
-        return reply
 
     def _admit(self, request: Request) -> Lease:
         command, lease = request.command, self._lease
@@ -91,37 +108,59 @@ class Service:
                 raise RadioError("busy", "another controller holds it: end that run, or wait for it")
         elif lease is None or request.session != lease.session:
             raise RadioError("no_lease", "its lease lapsed, or its node was restarted")
-        if request.id < lease.last_id and not isinstance(command, wire.Renew):
+        if (
+            request.id < lease.last_id
+            and request.id not in lease.orders
+            and not isinstance(command, wire.Renew)
+        ):
             raise RadioError("stale", f"request {request.id} came after request {lease.last_id}")
         return lease
 
-    def _attempt(self, request: Request, samples: np.ndarray, lease: Lease) -> list[bytes]:
+    def _attempt(self, request: Request, samples: np.ndarray, lease: Lease) -> list[bytes] | None:
+        """The reply, or None for an order that was queued."""
         try:
-            fields, captured = self._carry_out(request, samples, lease)
-            return wire.encode(Reply(id=request.id, **fields), captured)
-        except RadioError as error:
-            fault = error.fault
-        except Exception as error:  # UHD, GNU OpenRadio and the operator's blocks raise all kinds.
-            fault = device_fault(error).fault
+            if isinstance(request.command, wire.Order):
+                self._queue(request.id, request.command, samples, lease)
+                return None
+            if self._schedule:
+                self._schedule.drop()
+                self.watch_radio()
+            lease.orders.clear()
+            return wire.encode(Reply(id=request.id, **self._carry_out(request.command, lease)))
+        except Exception as error:
+            fault = fault_of(error)
         log.warning("%s: %s", fault.kind, fault.message)
         if fault.kind in CLOSING_FAULTS or self._radio is None:
             self._disarm(fault.message)
         return wire.encode(Reply(id=request.id, fault=fault))
 
-    def _carry_out(
-        self, request: Request, samples: np.ndarray, lease: Lease
-    ) -> tuple[dict[str, Any], np.ndarray | None]:
-        command = request.command
+    def _queue(self, number: int, order: wire.Order, samples: np.ndarray, lease: Lease) -> None:
+        if self._schedule is None:
+            raise RadioError("out_of_order", "its radio is not open")
+        lease.orders = {
+            n: held for n, held in lease.orders.items() if n >= order.oldest or not held[1].done()
+        }
+        size = min(self._antennas * order.count, wire.MAX_SAMPLES)
+        if (
+            len(lease.orders) >= MAX_QUEUED
+            or size + sum(held[0] for held in lease.orders.values()) > wire.MAX_QUEUED_SAMPLES
+        ):
+            words = f"it holds at most {MAX_QUEUED} orders, of {wire.MAX_QUEUED_SAMPLES} samples in all"
+            raise RadioError("queue_full", f"{words}: lower ofdm.burst_symbols or hosts.planning_s")
+        lease.orders[number] = size, self._schedule.add(number, order, samples)
+
+    def _carry_out(self, command: wire.Command, lease: Lease) -> dict[str, Any]:
         match command:
             case wire.Claim():
                 self._disarm("a new session began")
                 lease.session = secrets.token_hex(16)
-                return {"session": lease.session, "facts": self._facts()}, None
+                return {"session": lease.session, "facts": self._facts()}
             case wire.Release():
                 self.release("the controller let go")
-                return {}, None
+                return {}
             case wire.Open():
-                return {"facts": self._open(command, lease).facts()}, None
+                facts = self._open(command, lease).facts()
+                return {"facts": facts, "airtime_s": self._guard.airtime.recent(self._libraries.clock.now())}
         if (radio := self._radio) is None:
             raise RadioError("out_of_order", "its radio is not open")
         match command:
@@ -133,20 +172,8 @@ class Service:
                 times = {"last_pps": radio.last_pps(), "now": radio.now()}
                 radio.check_locks()
                 radio.check_gps()
-                return times, None
-            case wire.LoadOrder():
-                self._loaded = None
-                self._loaded = request.id, radio.prepare(command, samples)
-                return {}, None
-            case wire.Fire():
-                loaded, self._loaded = self._loaded, None
-                if loaded is None or loaded[0] != command.load:
-                    raise RadioError("stale", f"load {command.load} is not waiting: it is fired only once")
-                if loaded[1].samples is None:
-                    return {}, radio.receive(loaded[1])
-                radio.send(loaded[1], session=lease.session[:8], load=command.load)
-                return {}, None
-        return {"last_pps": radio.last_pps(), "now": radio.now()}, None
+                return times
+        return {"last_pps": radio.last_pps(), "now": radio.now()}
 
     def _open(self, asked: wire.Open, lease: Lease) -> OpenRadio:
         self._disarm("the radio is opened again")
@@ -156,7 +183,8 @@ class Service:
         radio = OpenRadio(self._driver, asked, self._file, self._guard, self._libraries.clock)
         self._guard.record("armed", session=lease.session[:8], **asked.model_dump(exclude={"op"}))
         log.info("armed: %g MHz, driver %s", asked.carrier_hz / 1e6, asked.driver)
-        self._radio = radio
+        self._radio, self._antennas = radio, asked.antennas
+        self._schedule = Schedule(radio, self._libraries.clock, lease.session[:8])
         return radio
 
     def _facts(self) -> dict[str, Any]:

@@ -1,10 +1,19 @@
 """The driver on UHD's Python API."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from otafl_hw.hardware.node.driver import STREAM_OPTIONS, Tuning, Way, board_facts, judge_burst, overflow
+from otafl_hw.hardware.node.driver import (
+    LATE_ADVICE,
+    STREAM_OPTIONS,
+    Tuning,
+    Way,
+    board_facts,
+    judge_burst,
+    overflow,
+)
 from otafl_hw.hardware.wire import RadioError
 
 QUIET_S = 0.05
@@ -51,7 +60,7 @@ class UhdDriver:
             return True
         return getattr(self.board, f"get_{way}_sensor")("lo_locked", channel).to_bool()
 
-    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> None:
+    def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
         event = self._uhd.types.TXAsyncMetadata()
         while self._tx.recv_async_msg(event, 0.0):
             pass
@@ -73,7 +82,7 @@ class UhdDriver:
                 wait_s = 0.0
             elif events[-1] != "burst_ack":
                 wait_s = sent / self._rate + QUIET_S
-        judge_burst(events, self._channels)
+        return lambda: judge_burst(events, self._channels)
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         types = self._uhd.types
@@ -94,7 +103,7 @@ class UhdDriver:
             if error != "none" or not got or at != first + received:
                 self._flush()
                 if error == "late":
-                    raise RadioError("late", "its capture reached the radio late: raise usrp.lead_time_s")
+                    raise RadioError("late", f"its capture reached the radio late: {LATE_ADVICE}")
                 if error == "timeout":
                     raise RadioError("device", "the radio gave no samples: check its USB or network cable")
                 raise overflow()

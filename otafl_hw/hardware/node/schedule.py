@@ -1,0 +1,136 @@
+"""The orders that a node has taken. One thread sends and one captures, so each way keeps its own time.
+
+A third awaits the radio's word on each burst, which GNU Radio passes on too late for the next one.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Event
+from typing import Any
+
+import numpy as np
+
+from otafl_hw.hardware import wire
+from otafl_hw.hardware.clock import NodeClock
+from otafl_hw.hardware.node.driver import CLOSING_FAULTS, fault_of
+from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
+from otafl_hw.hardware.wire import Fault, RadioError, Reply
+from phy.seams.air import Watch
+from phy.seams.following import Follower
+
+HANDOVER_S = 0.1
+"""An order goes to the radio no sooner than this before its start, since it cannot be called back."""
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    order: LoadedOrder
+    arrived_s: float
+    reply: Future[list[bytes]] = field(default_factory=Future)
+
+    def finish(self, samples: np.ndarray | None = None, **fields: Any) -> None:
+        self.reply.set_result(wire.encode(Reply(id=self.id, **fields), samples))
+
+
+class Schedule:
+    def __init__(self, radio: OpenRadio, clock: NodeClock, session: str) -> None:
+        self._radio, self._clock, self._session = radio, clock, session
+        self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("tx", "rx", "confirm")}
+        self._dropped = Event()
+        self._free_from: int | None = None
+        self._follower = Follower()
+        self._followed: Future[Follower] = Future()
+        """The follower as the latest watch will leave it."""
+        self._followed.set_result(Follower())
+        self.broken: Fault | None = None
+        """Why the radio must be closed. No order is carried out after it."""
+
+    def add(self, number: int, command: wire.Order, samples: np.ndarray) -> Future[list[bytes]]:
+        """Returns the reply to come."""
+        job = Job(number, self._radio.prepare(command, samples), self._clock.now())
+        if self._free_from is not None and job.order.tick < self._free_from:
+            raise RadioError("late", "it was still busy with the order before")
+        self._free_from = job.order.tick + job.order.count
+        if isinstance(command, wire.Send):
+            self._lanes["tx"].submit(self._send, job, self._followed if command.follows else None)
+        elif isinstance(command, wire.Watch):
+            watch, self._followed = Watch(command.tick, samples, command.fresh, command.wander), Future()
+            self._lanes["rx"].submit(self._watch, job, watch, self._followed)
+        else:
+            self._lanes["rx"].submit(self._capture, job)
+        return job.reply
+
+    def drop(self) -> None:
+        """Returns once the radio is idle: what it already had has ended, and the rest will never start."""
+        self._dropped.set()
+        for lane in self._lanes.values():
+            lane.submit(int).result()
+        self._dropped.clear()
+        self._free_from = None
+
+    def close(self) -> None:
+        self._dropped.set()
+        for lane in self._lanes.values():
+            lane.shutdown()
+
+    @contextmanager
+    def _reporting(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            fault = fault_of(error)
+            if fault.kind in CLOSING_FAULTS:
+                self.broken = fault
+                self._dropped.set()
+            job.finish(fault=fault)
+
+    def _check_wanted(self) -> None:
+        if self.broken:
+            raise RadioError(self.broken.kind, self.broken.message)
+        if self._dropped.is_set():
+            raise RadioError("dropped", "its order was dropped before it began")
+
+    def _await_handover(self, job: Job, way: str) -> None:
+        arrived_s = self._clock.take_up(job.id, way, job.arrived_s, self._dropped)
+        self._check_wanted()
+        lead_s = self._radio.lead_s(job.order, self._clock.now() - arrived_s)
+        self._clock.hold(self._dropped, lead_s - HANDOVER_S)
+        self._check_wanted()
+
+    def _send(self, job: Job, followed: Future[Follower] | None) -> None:
+        with self._reporting(job):
+            self._await_handover(job, "tx")
+            self._radio.check_locks("tx")
+            order = job.order.turned(followed.result()) if followed else job.order
+            self._check_wanted()
+            confirm = self._radio.send(order, session=self._session, id=job.id)
+            self._lanes["confirm"].submit(self._confirm, job, confirm)
+
+    def _confirm(self, job: Job, confirm: Callable[[], None]) -> None:
+        with self._reporting(job):
+            confirm()
+            self._radio.check_locks("tx")
+            job.finish()
+
+    def _capture(self, job: Job) -> None:
+        with self._reporting(job):
+            self._await_handover(job, "rx")
+            samples = self._radio.receive(job.order)
+            self._radio.check_locks("rx")
+            job.finish(samples)
+
+    def _watch(self, job: Job, watch: Watch, followed: Future[Follower]) -> None:
+        with self._reporting(job):
+            try:
+                if watch.fresh:
+                    self._follower = Follower()
+                self._await_handover(job, "rx")
+                found = self._follower.watch(watch, self._radio.receive(job.order))
+            finally:  # A burst is waiting for this, so the locks are read afterwards.
+                followed.set_result(copy.copy(self._follower))
+            self._radio.check_locks("rx")
+            job.finish(missed=not found)

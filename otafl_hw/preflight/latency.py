@@ -1,0 +1,84 @@
+"""A lab's own figures for `hosts`, on the lab's clock."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+
+from otafl_hw.preflight.survey import Prober
+from phy.errors import LinkError
+from phy.seams.air import Emission, Order, Watch, Window
+from phy.seams.cable import SAMPLE_BITS
+
+TURNAROUNDS_S = (5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2)
+TRIES = 10
+BEACON, BURST_S = 512, 0.01
+SHORT, LONG = 16, 2**16
+"""Samples of the two captures whose way back is timed."""
+
+
+@dataclass(frozen=True)
+class Turnaround:
+    seconds: float
+    """The shortest that every radio kept each time."""
+    too_slow: set[str]
+    """The radios that did not keep the configured one."""
+
+
+def measure_turnaround(prober: Prober) -> Turnaround:
+    """It is tried, since no clock on the host shows how long samples take to reach the radio."""
+    planned_s = prober.config.hosts.turnaround_s
+    steps_s = sorted({*TURNAROUNDS_S, planned_s})
+    faults = _try(prober, planned_s)
+    too_slow, place = set(faults), steps_s.index(planned_s)
+    low, high = (place + 1, len(steps_s)) if faults else (0, place)
+    found = bisect_left(steps_s, True, low, high, key=lambda gap_s: not _try(prober, gap_s))
+    if found == len(steps_s):
+        lines = "; ".join(f"{name}: {why}" for name, why in faults.items())
+        raise LinkError(f"no turnaround up to {steps_s[-1]:g} s lets every node follow a beacon: {lines}")
+    return Turnaround(steps_s[found], too_slow)
+
+
+def _try(prober: Prober, gap_s: float) -> dict[str, str]:
+    """All radios watch twice, and send silence twice, that far apart. Returns the first faults."""
+    lab, gap, count = prober.lab, round(gap_s * prober.rate), round(BURST_S * prober.rate)
+    names = prober.aps + prober.clients
+    silence = {
+        name: np.zeros((prober.roles[name].antennas, count), np.complex64)
+        for name in names
+        if prober.transmits(name)
+    }
+    for _ in range(TRIES):
+        tick = lab.next_tick(dict.fromkeys(silence, 3 * (count + gap)))
+        tick += round(prober.config.hosts.turnaround_s * prober.rate)
+        exchanges: list[dict[str, Order]] = []
+        for _ in range(2):
+            exchanges.append(dict.fromkeys(names, Watch(tick, np.ones(BEACON, np.complex64), True, (0, 0))))
+            tick += BEACON + gap
+        for _ in range(2):
+            exchanges.append({name: Emission(tick, samples, True) for name, samples in silence.items()})
+            tick += count + gap
+        tickets = [lab.order(orders) for orders in exchanges]
+        if faults := {name: why for ticket in tickets for name, why in lab.result(ticket).faults.items()}:
+            lab.recover()
+            return faults
+    return {}
+
+
+def measure_network(prober: Prober) -> dict[str, float]:
+    """From a capture's end to its arrival: the slowest radio's time for a short one, and the extra for a long one."""
+    short_s = {name: _way_back_s(prober, name, SHORT) for name in prober.aps + prober.clients}
+    ap, long = prober.aps[0], min(LONG, round(0.1 * prober.rate))
+    bits = (long - SHORT) * prober.roles[ap].antennas * SAMPLE_BITS
+    extra_s = max(_way_back_s(prober, ap, long) - short_s[ap], bits / 1e12)
+    return {"message_s": min(max(*short_s.values(), 0), 0.5), "network_bits_s": max(bits / extra_s, 1e6)}
+
+
+def _way_back_s(prober: Prober, name: str, count: int) -> float:
+    lab, ticks = prober.lab, []
+    for _ in range(5):
+        tick = lab.next_tick({})
+        if faults := lab.result(lab.order({name: Window(tick, count)})).faults:
+            raise LinkError(f"the network could not be timed: {name}: {faults[name]}")
+        ticks.append((lab.answered_at or 0) - tick - count)
+    return float(np.median(ticks)) / prober.rate
