@@ -47,7 +47,10 @@ def test_no_beacon_can_move_a_burst_out_of_its_band():
 def test_beacons_hold_free_clocks_together(clients, limit_db):
     figures = ota.measure_link(bench(FREE, {"network.clients": clients}), 5, size=13_610)
     assert np.median(figures["trial_nmse_db"]) < limit_db and not figures["notes"]
-    assert (abs(np.array(figures["client_gains"]) - 1) < 4 * np.array(figures["client_gain_errors"]) + 0.01).all()
+    gains, reported, errors = (
+        np.array(figures[key]) for key in ("client_gains", "predicted_client_gains", "client_gain_errors")
+    )
+    assert (abs(gains - reported) < 4 * errors).all() and gains.mean() == pytest.approx(1, abs=0.03)
 
 
 def test_the_error_does_not_grow_along_a_long_payload():
