@@ -120,7 +120,7 @@ class AirLink:
         copies, mse = self._broadcaster.send(now, values, first)
         kept = first and self._sends_models()
         if first:
-            self._model = Broadcast(values, copies if kept else None, mse)
+            self._model = Broadcast(values, copies, mse) if kept else Broadcast(Tensor(), None, mse)
         device = model.device if isinstance(model, Tensor) else values.device
         return copies.to(device, copy=kept or mse is None)  # the caller may train in place
 

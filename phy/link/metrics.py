@@ -27,7 +27,7 @@ def energy(values: Tensor) -> Tensor:
 class Broadcast:
     model: Tensor
     copies: Tensor | None
-    """[clients, d]; kept only where they go back up."""
+    """[clients, d]. They and the model are kept only where they go back up."""
     mse: np.ndarray | None = None
     """[clients]: predicted, per complex symbol. None for exact copies."""
 

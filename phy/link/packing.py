@@ -9,7 +9,8 @@ from torch import Tensor
 
 def pack(values: Tensor) -> Tensor:
     """Neighbours share a symbol, since layers differ in scale: [..., d] -> [..., ceil(d / 2)]."""
-    padded = torch.nn.functional.pad(values, (0, 1)) if values.shape[-1] % 2 else values
+    odd = values.shape[-1] % 2  # padding also copies, which a row at an odd address needs
+    padded = torch.nn.functional.pad(values, (0, odd)) if odd or values.storage_offset() % 2 else values
     return torch.view_as_complex(padded.reshape(*values.shape[:-1], -1, 2).contiguous())
 
 

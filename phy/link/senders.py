@@ -40,7 +40,8 @@ class Group:
         rows, step = self._rows(order.senders), max(1, BATCH_VALUES // self.length)
         symbols = torch.empty(len(rows), order.size, dtype=torch.complex64, device=order.device)
         for start in range(0, len(rows), step):
-            symbols[start : start + step] = order.spread(torch.stack(rows[start : start + step]))
+            batch = torch.stack(rows[start : start + step]) if step > 1 else rows[start]
+            symbols[start : start + step] = order.spread(batch)
         return _Prepared(np.searchsorted(order.senders, np.intersect1d(self.members, order.senders)), symbols)
 
     def _rows(self, senders: np.ndarray) -> list[Tensor]:
