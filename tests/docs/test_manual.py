@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import otafl_hw as ota
 from otafl_hw.config.reference import reference
 
 ROOT = Path(__file__).parents[2]
@@ -45,3 +46,18 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference()
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(
+        r"\b(?:otafl_hw|phy|fl|sim_backend)/[\w/]*(?:\.py)?",
+        (ROOT / "docs/architecture.md").read_text("utf-8"),
+    )
+    assert len(named) > 20 and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_each_metric_of_a_round_is_described(tmp_path):
+    settings = {"backend": "sionna-waveform", "training.rounds": 1}
+    record = ota.run(ota.load_config("virtual-lab", settings), tmp_path, report=False).metrics[0]
+    text = (ROOT / "docs/runs.md").read_text("utf-8")
+    assert [key for key in record if f"`{key}`" not in text] == []
