@@ -111,6 +111,14 @@ class AirLink:
         """[clients] bool: who could send now."""
         return self.now.able
 
+    def sound(self, index: int, like: Tensor) -> tuple[np.ndarray, float]:
+        """Round `index`'s uplink [subbands, clients, antennas] and its noise in mW, from pilots that are billed.
+
+        like: [d], a payload whose length and level the pilots are to suit.
+        """
+        self.start_round(index)
+        return self.now.sound(len(like), float(like.square().sum()))
+
     def broadcast(self, model: Any) -> Tensor:
         """[d] -> [clients, d], as each client received it. Rows of clients not `reached` are zero."""
         values = as_values(model, "model", None, self.settings.device).clone()

@@ -120,6 +120,21 @@ class Round:
 
         self.plan = self.attendance.with_retries(clients, attempt)
 
+    def sound(self, length: int, energy: float) -> tuple[np.ndarray, float]:
+        """All clients' uplink, zero for those not heard, as for a payload of this length and total energy."""
+        size, context = -(-length // 2), self._context(("uplink", self.index, "sounding"), length)
+
+        def attempt(clients: np.ndarray) -> tuple[np.ndarray, float]:
+            report = Report(size, np.full(len(clients), (energy or length) / size))
+            heard, noise_mw = Transfer(
+                context, clients, np.full(len(clients), 1 / len(clients)), report
+            ).sound()
+            channel = np.zeros((len(heard), len(self.weights), heard.shape[2]), complex)
+            channel[:, clients] = heard
+            return channel, noise_mw
+
+        return self.attendance.with_retries(np.arange(len(self.weights)), attempt)
+
     def status(self, client: int, weight: float, transmitted: bool) -> str:
         if why := self.attendance.absent.get(client_name(client)):
             return f"absent: {why}"

@@ -56,6 +56,8 @@ class RoundCosts:
     notes: list[str] = field(default_factory=list)
     measured: dict[str, float] = field(default_factory=dict)
     """The worst of each figure that is taken more than once a round."""
+    logged: list[dict[str, Any]] = field(default_factory=list)
+    """What schemes and downlinks gave to `transfer.log`."""
 
     def measure(self, name: str, value: float) -> None:
         self.measured[name] = max(value, self.measured.get(name, value))

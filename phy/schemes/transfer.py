@@ -217,6 +217,10 @@ class Transfer:
         assert gathered is not None
         return gathered[..., :-1]
 
+    def log(self, /, **values: float | Tensor) -> None:
+        """Each number becomes a metric of the round: its mean, if it is logged several times."""
+        self.context.costs.logged.append(values)
+
     def blame(self, members: np.ndarray, why: str) -> None:
         """Raise Missed for the clients marked in `members`, if there are any."""
         if members.any():
