@@ -6,16 +6,21 @@ Both take the same steps on the same batches with the same threads, in turns. Ea
 import argparse
 import copy
 import time
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from fl import models
+from fl.algorithms import FedAvg
+from fl.clients import MODEL, Method, Order, Trainers
 from fl.data import datasets
 from fl.learner import Learner
+from fl.optimizers import Recipe
 from fl.seeding import CPU
 from fl.settings import Training
+from phy.streams import stream
 
 CASES = [("cnn-mnist", 50, 12), ("cnn-small", 100, 5), ("cnn-small", 20, 5)]
 
@@ -51,12 +56,16 @@ def compare(name, batch_size, steps, repeats, precision):
     share, rng = np.arange(len(train)), np.random.default_rng(0)
     images, usual = train.inputs(torch.from_numpy(share)), usual_model(name)
     learner = Learner(models.build(name, (1, 28, 28), 10), train, CPU)
-    start = learner.payload.read()
     settings = Training(local_steps=steps, batch_size=batch_size, learning_rate=0.01, precision=precision)
-    calls = [
-        lambda: usual_update(usual, images, train.targets, settings, rng),
-        lambda: learner.train(start, {}, train, share, settings, rng),
-    ]
+    method = Method(settings, FedAvg(), Recipe.named("sgd", {}))
+    client, start = Trainers(learner, train, {0: share}, method, partial(stream, 0)), learner.payload.read()
+
+    def ours():
+        client.begin(1, 1)
+        client.receive(MODEL, start[None].clone())
+        client.train(Order(client.members, settings.learning_rate, {}, torch.empty(0)))
+
+    calls = [lambda: usual_update(usual, images, train.targets, settings, rng), ours]
     best = [float("inf")] * len(calls)
     for _ in range(repeats):
         for index, call in enumerate(calls):

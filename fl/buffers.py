@@ -1,11 +1,12 @@
 """What a model holds beside its trainable parameters, and how training changes it.
 
-A frozen parameter counts as a buffer here, since a forward pass may change either.
+A frozen parameter that a forward pass changes counts as a buffer here. The others are the base.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fl.errors import TaskError
+from fl.data.samples import Batch
+from fl.errors import TaskError, cause
 from fl.seeding import seeded
+
+_BASE = "otafl_base"
 
 
 class _Detaching(TorchFunctionMode):
@@ -26,14 +30,73 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def copy_of(model: nn.Module) -> nn.Module:
-    """A deep copy, even of a model that holds results of its last pass, as `weight_norm` does."""
+def copy_of(
+    model: nn.Module, training: bool | None = None, shared: Iterable[Tensor] | None = None
+) -> nn.Module:
+    """A deep copy, even of a model that holds results of its last pass, as `weight_norm` does.
+
+    shared: the frozen parameters whose values are not copied; by default the base.
+    """
+    memo: dict[int, Any] = {}
+    for each in base_of(model).values() if shared is None else shared:
+        memo[id(each)] = nn.Parameter(each.detach(), requires_grad=False)
+        setattr(memo[id(each)], _BASE, True)
     with _Detaching(), torch.enable_grad():  # or a TorchScript copy's parameters come out frozen
-        return copy.deepcopy(model)
+        try:
+            copied = copy.deepcopy(model, memo)
+        except Exception as error:  # an attribute may refuse in any way that it likes
+            raise TaskError(
+                f"model: each client trains a copy of it, and {_uncopied(model)} cannot be copied "
+                f"({cause(error)}). Keep such an object outside the module"
+            ) from error
+    for each in copied.parameters():
+        if not each.is_leaf:  # TorchScript's copies hang on their originals
+            each.detach_().requires_grad_()
+    if training is not None:
+        copied.train(training)
+    return copied
+
+
+def _uncopied(model: nn.Module) -> str:
+    for path, layer in model.named_modules():
+        for name in sorted(vars(layer).keys() - vars(nn.Module()).keys()):
+            try:
+                copy.deepcopy(vars(layer)[name], {id(each): each for each in model.modules()})
+            except Exception:
+                return f"its `{path}{'.' * bool(path)}{name}`"
+    return "it"
+
+
+def frozen_of(model: nn.Module) -> list[Tensor]:
+    return [each for each in model.parameters() if not each.requires_grad and type(each) is nn.Parameter]
+
+
+def base_of(model: nn.Module) -> dict[str, Tensor]:
+    """The frozen parameters that nothing changes. All copies of the model hold the same values in memory."""
+    return {name: each for name, each in model.named_parameters() if getattr(each, _BASE, False)}
+
+
+def find_base(model: nn.Module, use: Callable[[nn.Module], None]) -> None:
+    """Make the base of those frozen parameters that `use` leaves alone on a whole copy."""
+    if not (frozen := {id(each) for each in frozen_of(model)}):
+        return
+    probe = copy_of(model, shared=())
+    versions = {name: each._version for name, each in probe.named_parameters() if not each.requires_grad}
+    use(probe)
+    used = dict(probe.named_parameters())
+    for name, each in model.named_parameters():
+        if id(each) in frozen:
+            setattr(each, _BASE, same(used.get(name), each) and used[name]._version == versions[name])
+            if not getattr(each, _BASE):
+                each.data = each.data.clone()
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+    frozen = {
+        name: each
+        for name, each in model.named_parameters()
+        if not (each.requires_grad or getattr(each, _BASE, False))
+    }
     return dict(model.named_buffers()) | frozen
 
 
@@ -47,24 +110,34 @@ def same(first: Tensor | None, second: Tensor) -> bool:
     return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
 
 
-def trial(model: nn.Module, inputs: Tensor) -> Tensor:
-    """A forward pass that draws the same random numbers every time."""
-    with torch.no_grad(), seeded(np.random.default_rng(0), inputs.device):
-        return model(inputs.clone())
+@dataclass(frozen=True)
+class Trials:
+    """Forward passes that draw the same random numbers every time."""
+
+    forward: Callable[[nn.Module, Batch], Tensor]
+    device: torch.device
+    usual: Batch
+    uniform: Batch
+    """Its first sample, repeated."""
+    reversed: Batch
+
+    def __call__(self, model: nn.Module, batch: Batch | None = None) -> Tensor:
+        with torch.no_grad(), seeded(np.random.default_rng(0), self.device):
+            return self.forward(model, batch or self.usual)
 
 
 @torch.no_grad()
-def settle(model: nn.Module, inputs: Tensor) -> tuple[list[str], list[str]]:
+def settle(model: nn.Module, trial: Trials) -> tuple[list[str], list[str]]:
     """Find the buffers that training changes, and give each the shape and type that it will keep.
 
     Returns their names, and those of the caches: buffers that a pass builds whatever the data and weights.
     """
-    first, second = copy_of(model).train(), copy_of(model).train()
+    first, second = copy_of(model, True), copy_of(model, True)
     for parameter in second.parameters():
         if parameter.requires_grad:
             parameter.mul_(0.9)
-    trial(first, inputs)
-    for batch in (inputs[:1].expand_as(inputs), inputs):
+    trial(first)
+    for batch in (trial.uniform, trial.usual):
         trial(second, batch)
     before, after, other = buffers_of(model), buffers_of(first), buffers_of(second)
     varying = {name for name in after if not same(other.get(name), after[name])}
@@ -96,30 +169,30 @@ def _start(name: str, before: Tensor | None, after: Tensor) -> Tensor:
     if before is not None and (before.shape == after.shape or before.numel() == 1):
         own = before if before.shape == after.shape else before.reshape(())
         start = torch.where(own.isfinite(), own.to(after.dtype), after)
-    if start.is_complex() or not start.isfinite().all():
+    if not start.isfinite().all():
         raise TaskError(
             f"model: training changes its buffer `{name}`, so the clients' values are averaged. "
-            "They must be finite and real; torch.view_as_real splits a complex number in two"
+            "They must be finite"
         )
     return start
 
 
 @torch.no_grad()
-def refuse_hidden_memory(model: nn.Module, inputs: Tensor, changing: list[str]) -> None:
+def refuse_hidden_memory(model: nn.Module, trial: Trials, changing: list[str]) -> None:
     """With its parameters and buffers put back, a model must answer as it did before a training pass."""
-    used = copy_of(model).train()
-    trial(used, inputs)
+    used = copy_of(model, True)
+    trial(used)
     numbers = [(vars(each), dict(vars(each))) for each in used.modules()]
-    trial(used, inputs.flip(0))
+    trial(used, trial.reversed)
     for now, earlier in numbers:  # a count of steps may matter only much later, as at the end of a warm-up
         now |= {key: 10**9 for key, value in earlier.items() if type(value) is int and now.get(key) != value}
     wanted, got = (dict(each.named_parameters()) | buffers_of(each) for each in (model, used))
     for name in (*changing, *dict(model.named_parameters())):
         got[name].data = wanted[name].data
     for training in (True, False):
-        fresh, later = trial(copy_of(model).train(training), inputs), None
+        fresh, later = trial(copy_of(model, training)), None
         with suppress(LookupError):  # the count was an index
-            later = trial(copy_of(used).train(training), inputs)
+            later = trial(copy_of(used, training))
         if later is None or not torch.allclose(fresh, later, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise TaskError(
                 "model: it remembers earlier batches outside its parameters and buffers, where nothing can "

@@ -1,31 +1,38 @@
-"""Local SGD and evaluation, on one working model that every client borrows in turn."""
+"""A working model, checked against the data, and its evaluation."""
 
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl.buffers import buffers_of, copy_of
-from fl.data.samples import Samples
-from fl.errors import TaskError
-from fl.losses import check_class_axis, loss_of
+from fl import buffers
+from fl.buffers import Trials, base_of, buffers_of, copy_of, same
+from fl.data.samples import PADDING, Batch, Samples, are_classes, tensors_in
+from fl.errors import TaskError, cause
+from fl.logs import Log
+from fl.losses import parts_of
+from fl.objective import Loss, Objective
 from fl.payload import Payload
 from fl.seeding import seeded
-from fl.settings import Training
 
 EVALUATION_BATCH = 100
 """Small enough for a CNN's activations to stay in the CPU's cache."""
 UNSAVED = "unsaved:"
 """In a learner's state, marks a buffer that the module's own `state_dict` leaves out."""
+Metrics = Mapping[str, Callable[[Any, Any], Any]]
+"""By name: (the whole test set's scores, its targets) -> one number."""
 
 
 @dataclass(frozen=True)
-class Trained:
-    update: Tensor
-    """[d]: the trained model less the model that the client started from."""
+class Evaluation:
     loss: float
-    counters: dict[str, Tensor]
+    accuracy: float | None
+    metrics: dict[str, float]
 
 
 def module_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -39,108 +46,192 @@ class Learner:
     Checks and evaluation run on a copy, so that nothing they see stays in the model.
     """
 
-    def __init__(self, model: nn.Module, example: Samples, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, example: Samples, device: torch.device, loss: Loss | None = None
+    ) -> None:
         """example: training samples."""
-        if dtypes := {each.dtype for each in model.parameters() if each.requires_grad} - {torch.float32}:
+        dtypes = {each.dtype for each in model.parameters() if each.requires_grad}
+        if dtypes := dtypes - {torch.float32, torch.complex64}:
             raise TaskError(
-                f"model: its trainable parameters must be float32, not {dtypes.pop()}. Call model.float(), "
-                "and keep a complex weight as two real ones. training.precision sets the arithmetic"
+                f"model: its trainable parameters must be float32 or complex64, not {dtypes.pop()}. Call "
+                "model.float(), or .float() on the layers that train. training.precision sets the arithmetic"
             )
-        self.model, self.device, self._classifies = model.to(device), device, example.classifies
-        tried = copy_of(model).eval()
-        inputs = self._try(tried, example)
+        if any(each.is_meta for each in model.parameters()):
+            raise TaskError("model: its parameters are on the meta device, and have no values")
+        self.model, self.device = model.to(device), device
+        self.objective = Objective(model, loss, device)
+        batch = self._trial_batch(example)
+        self._classifies = are_classes(batch.targets)
+        with seeded(np.random.default_rng(0), device):
+            buffers.find_base(model, lambda probe: self._probe(probe, batch))
+        self._try(tried := copy_of(model, training=False), example, batch, False)
         built = [name for name, each in model.named_parameters() if not nn.parameter.is_lazy(each)]
         if built != [name for name, _ in tried.named_parameters()]:  # its first pass makes some layers
             self.model = tried
-        self._try(copy_of(self.model).train(), example)
+        self._try(copy_of(self.model, training=True), example, batch, True)
         if others := {name for name, each in self.model.state_dict().items() if not isinstance(each, Tensor)}:
             raise TaskError(
                 f"model: a checkpoint holds only tensors, and `{min(others)}` is none. Use register_buffer"
             )
-        self.payload = Payload(self.model, inputs)
+        variants = (example.batch(each) for each in (batch.indices[:1].repeat(4), batch.indices.flip(0)))
+        with self.blaming(example, batch):
+            self.payload = Payload(self.model, Trials(self._answer, device, batch, *variants))
+
+    def twin(self) -> "Learner":
+        """Another working model. The two share only the frozen base."""
+        other = copy.copy(self)
+        other.model = copy_of(self.model)
+        other.payload = self.payload.of(other.model)
+        return other
 
     def check(self, samples: Samples) -> None:
         """Refuse samples on which the model cannot be evaluated."""
-        if samples.classifies != self._classifies:
+        batch = self._trial_batch(samples)
+        if are_classes(batch.targets) != self._classifies:
             raise TaskError("data: one set's targets are integer classes, and the other's are real values")
-        self._try(copy_of(self.model).eval(), samples)
+        self._try(copy_of(self.model, training=False), samples, batch, False)
 
-    @torch.no_grad()
-    def _try(self, model: nn.Module, samples: Samples) -> Tensor:
-        """Run `model` on a few samples, the highest class among them, and return their inputs."""
-        indices = torch.linspace(0, len(samples) - 1, 4, dtype=torch.float64).long()
-        indices[0] = samples.targets.reshape(len(samples), -1).amax(1).argmax()
-        inputs = samples.inputs(indices).to(self.device)
+    @contextmanager
+    def blaming(self, samples: Samples, batch: Batch) -> Iterator[None]:
+        """Around a user's model and loss. If they fail, say on which sample."""
         try:
-            for count in (4, 3):  # two sizes, so that no other axis passes for the batch's
-                outputs = model(inputs[:count].clone())
-                loss_of(
-                    outputs.cpu() if isinstance(outputs, Tensor) else outputs,
-                    samples.targets[indices[:count]],
-                )
-        except TaskError:
-            raise
-        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+            yield
+        except Exception as error:  # a user's code may raise anything
+            if str(error).startswith(("model: ", "training.")):
+                raise
+            indices = list(dict.fromkeys(batch.indices.tolist()))
+            failing = [index for index in indices if self._fails(samples, index)]
+            which = f"the batch that begins with {samples.name(indices[0])}" if indices else "a batch"
+            which = samples.name(failing[0]) if 0 < len(failing) < len(indices) else which
             raise TaskError(
-                f"model: it does not fit the data, whose inputs are {inputs.dtype} {list(inputs.shape[1:])} "
-                f"and whose targets reach {samples.targets.max().item():g}: {error}"
+                f"model: it does not fit {which}, whose inputs are {_described(batch.inputs)} and whose "
+                f"targets are {_described(batch.targets)}: {cause(error)}"
             ) from error
-        if samples.classifies:
-            check_class_axis(lambda batch: copy_of(model)(batch), inputs[:count], outputs)
-        return inputs
+
+    def base(self) -> dict[str, Tensor]:
+        """The frozen parameters that nothing changes, under their names in the module's state."""
+        frozen = {id(each) for each in base_of(self.model).values()}
+        return {
+            name: each for name, each in self.model.state_dict(keep_vars=True).items() if id(each) in frozen
+        }
 
     def state_dict(self) -> dict[str, Tensor]:
-        """All that a resume needs: the module's state, and its changing buffers with `persistent=False`."""
-        state, buffers = self.model.state_dict(), buffers_of(self.model)
-        return state | {UNSAVED + name: buffers[name] for name in self.payload.carried if name not in state}
+        """The module's state less the base, and its changing buffers with `persistent=False`."""
+        state, held, base = self.model.state_dict(), buffers_of(self.model), self.base()
+        unsaved = {UNSAVED + name: held[name] for name in self.payload.carried if name not in state}
+        return {name: each for name, each in state.items() if name not in base} | unsaved
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """A module's own state will do: the buffers that it leaves out stay as they are."""
-        buffers = buffers_of(self.model)
+        """A module's own state will do. What it leaves out stays as it is."""
+        held, base = buffers_of(self.model), self.base()
         for key, value in state.items():
             if (name := key.removeprefix(UNSAVED)) in self.payload.carried:
-                buffers[name].data = value.to(self.device, copy=True)  # a counter may have grown
-        self.model.load_state_dict(module_state(state))
-
-    def train(
-        self,
-        start: Tensor,
-        counters: dict[str, Tensor],
-        samples: Samples,
-        share: np.ndarray,
-        settings: Training,
-        rng: np.random.Generator,
-    ) -> Trained:
-        """All of a client's work in a round. start: [d]; share: the client's indices into `samples`."""
-        self.payload.write(start)
-        self.payload.set_counters(counters)
-        self.model.train()
-        parameters, total = self.payload.parameters, start.new_zeros(())
-        bfloat16 = settings.precision == "bfloat16"
-        with self.payload.lent(), seeded(rng, self.device), torch.enable_grad():
-            for _ in range(settings.local_steps):
-                batch = torch.from_numpy(rng.choice(share, min(settings.batch_size, len(share)), False))
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=bfloat16):
-                    outputs = self.model(samples.inputs(batch).to(self.device))
-                loss = loss_of(outputs, samples.targets[batch].to(self.device))
-                gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-                with torch.no_grad():
-                    total += loss
-                    for parameter, gradient in zip(parameters, gradients, strict=True):
-                        if gradient is not None:
-                            parameter.sub_(gradient, alpha=settings.learning_rate)
-        update = self.payload.read().sub_(start)
-        return Trained(update, total.item() / settings.local_steps, self.payload.counters())
+                held[name].data = value.to(self.device, copy=True)  # a counter may have grown
+            elif name in base and not same(base[name], value := value.to(self.device)):
+                base[name].data = value.clone()  # not in place: the user's module holds it too
+        own = {name: each for name, each in module_state(state).items() if name not in base}
+        if lacking := set(self.model.load_state_dict(own, strict=False).missing_keys) - base.keys():
+            raise TaskError(f"model: the checkpoint lacks its `{min(lacking)}`")
 
     @torch.no_grad()
-    def evaluate(self, samples: Samples, rng: np.random.Generator) -> tuple[float, float | None]:
-        """The working model's mean loss, and its accuracy if it classifies."""
-        model, loss, correct = copy_of(self.model).eval(), 0.0, 0
+    def evaluate(
+        self, samples: Samples, rng: np.random.Generator, metrics: Metrics | None = None
+    ) -> Evaluation:
+        """The working model's mean loss, its accuracy if it classifies, and the user's metrics."""
+        model, reading = copy_of(self.model, training=False), self.objective.readings[False]
+        layout = reading.layout if reading.layout and reading.layout.kind != "values" else None
+        loss, weights, correct, counted, unit, kept = 0.0, 0.0, 0, 0, 0.0, []
         with seeded(rng, self.device):
-            for batch in torch.arange(len(samples)).split(EVALUATION_BATCH):
-                outputs = model(samples.inputs(batch).to(self.device))
-                targets = samples.targets[batch].to(self.device)
-                loss += loss_of(outputs, targets).item() * len(batch)
-                if samples.classifies:
-                    correct += int((outputs.argmax(1) == targets).sum())
-        return loss / len(samples), correct / samples.targets.numel() if samples.classifies else None
+            for batch in samples.batches(EVALUATION_BATCH):
+                batch, weight = batch.to(self.device), float(len(batch.indices))
+                with self.blaming(samples, batch):
+                    outputs = self.objective.outputs(model, batch)
+                    mean = self.objective.loss(outputs, batch.targets, False).item()
+                    scores = parts_of(outputs).get(reading.scores, outputs)
+                    if layout:  # a batch weighs as much as it has targets that are no padding
+                        hits, count = layout.hits(scores, batch.targets)
+                        unit = unit or batch.targets.numel() / weight
+                        correct, counted, weight = correct + hits, counted + count, count / unit
+                loss, weights = loss + (mean * weight if weight else 0), weights + weight
+                if metrics:
+                    kept.append((scores, batch.targets))
+            if not weights:
+                raise TaskError("data: all the test set's targets are padding")
+            return Evaluation(
+                loss / weights, correct / counted if layout else None, _measured(metrics or {}, kept)
+            )
+
+    def _trial_batch(self, samples: Samples) -> Batch:
+        indices = torch.linspace(0, len(samples) - 1, 4, dtype=torch.float64).long()
+        indices[0] = samples.notable[0]
+        return samples.batch(indices).to(self.device)
+
+    @torch.no_grad()
+    def _probe(self, model: nn.Module, batch: Batch) -> None:
+        """A pass in each mode, which also finds whether a half-precision base needs its inputs converted."""
+        halves = {each.dtype for each in model.parameters()} & {torch.float16, torch.bfloat16}
+        for self.objective.autocast in (None, *halves):
+            with suppress(Exception):  # the trials that follow will say what is wrong
+                for training in (False, True):
+                    model.train(training)
+                    self.objective.outputs(model, batch.to(self.device, copy=True))
+                return
+
+    @torch.no_grad()
+    def _try(self, model: nn.Module, samples: Samples, batch: Batch, training: bool) -> None:
+        with self.blaming(samples, batch):
+            self.objective.learn(model, batch, training)
+        # Another size too, so that no other axis passes for the batch's.
+        other = samples.batch(torch.tensor(samples.notable * 3)[:3]).to(self.device)
+        with self.blaming(samples, other):
+            self.objective.learn(model, other, training)
+
+    def _answer(self, model: nn.Module, batch: Batch) -> Tensor:
+        outputs = self.objective.outputs(model, batch.to(self.device, copy=True))
+        parts = [each.flatten() for each in parts_of(outputs).values()]
+        return torch.cat(parts) if parts else self.objective.loss(outputs, batch.targets, True)
+
+    @torch.no_grad()
+    def _fails(self, samples: Samples, index: int) -> bool:
+        with suppress(Exception):
+            batch = samples.batch(torch.tensor([index, index])).to(self.device)
+            outputs = self.objective.outputs(copy_of(self.model, training=False), batch)
+            if False in self.objective.readings:
+                return bool(self.objective.loss(outputs, batch.targets, False).isnan())
+            return False
+        return True
+
+
+def _described(tree: Any) -> str:
+    if isinstance(tree, Mapping):
+        return ", ".join(f"{name}: {_described(each)}" for name, each in tree.items())
+    found = [f"{each.dtype} {list(each.shape[1:])}" for each in tensors_in(tree)]
+    return ", ".join(found) or ("absent" if tree is None else f"a {type(tree).__name__}")
+
+
+def _measured(metrics: Metrics, batches: list[tuple[Any, Any]]) -> dict[str, float]:
+    log = Log()
+    for name, metric in metrics.items():
+        try:
+            scores, targets = zip(*batches, strict=True)
+            value = metric(_joined(scores, 0), _joined(targets, PADDING))
+        except Exception as error:
+            raise TaskError(f"training.metrics: {name}: {cause(error)}") from error
+        log(**{name: value})
+    return log.means()
+
+
+def _joined(parts: Any, padding: int) -> Any:
+    """Batches as one, on the CPU, padded to the longest."""
+    if isinstance(parts[0], Mapping):
+        return {name: _joined([each[name] for each in parts], padding) for name in parts[0]}
+    if isinstance(parts[0], tuple | list):
+        return tuple(_joined(each, padding) for each in zip(*parts, strict=True))
+    if not isinstance(parts[0], Tensor):
+        return None
+    parts = [each.cpu() if each.ndim == parts[0].ndim else each.cpu()[None] for each in parts]
+    longest = np.max([each.shape for each in parts], axis=0)
+    gaps = ([n for gap in (longest - each.shape)[:0:-1] for n in (0, gap)] for each in parts)
+    return torch.cat(
+        [nn.functional.pad(each, gap, value=padding) for each, gap in zip(parts, gaps, strict=True)]
+    )

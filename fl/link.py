@@ -17,6 +17,17 @@ class Aggregate(Protocol):
         """The same for what was sent beside them."""
 
     @property
+    def status(self) -> list[str]:
+        """For each client `sent`, or why not."""
+
+    @property
+    def weights(self) -> np.ndarray:
+        """[clients]: each one's actual weight; NaN where it is unknown."""
+
+    @property
+    def predicted_error(self) -> float | None: ...
+
+    @property
     def metrics(self) -> dict[str, Any]:
         """JSON-ready figures of the round, on both links."""
 
@@ -24,6 +35,12 @@ class Aggregate(Protocol):
 class Link(Protocol):
     def start_round(self, index: int, weights: np.ndarray | None = None) -> None:
         """Key the round's randomness. weights: [clients], in any unit; 0 for those who sit it out."""
+
+    def sound(self, index: int, like: Tensor) -> tuple[np.ndarray, float]:
+        """Round `index`'s uplink [subbands, clients, antennas] and its noise in mW, for a payload like this [d]."""
+
+    def collect(self, name: str, rows: Tensor, weights: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """A sum of its own, before the round's broadcasts: the mean of rows [clients, n], and who is in it."""
 
     def broadcast(self, model: Tensor) -> Tensor:
         """[d] -> [clients, d], as each client received it. The caller may overwrite it."""

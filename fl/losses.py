@@ -1,74 +1,205 @@
 """How a model's outputs are held against the targets. Shapes that fit only by chance are refused."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fl.data.samples import PADDING, are_classes
 from fl.errors import TaskError
 
-CLASSES_SECOND = "Classes belong on axis 1: for [batch, time, classes], return logits.movedim(-1, 1)"
+OWN_LOSS = "or pass a `loss` of your own"
 
 
-def loss_of(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Cross-entropy over axis 1 for integer targets, mean squared error for real ones."""
-    if problem := _misfit(outputs, targets):
-        raise TaskError(f"model: it does not fit the data: {problem}")
-    if targets.is_floating_point():
-        return functional.mse_loss(outputs.float().reshape(targets.shape), targets)
-    return functional.cross_entropy(outputs.float(), targets)
+@dataclass(frozen=True)
+class Layout:
+    """What a tensor of scores means."""
+
+    kind: Literal["values", "classes", "one logit"]
+    rank: int
+    axis: int = 1
+    """Of the classes."""
+    shifted: bool = False
+    """Each position predicts the next one's target, as in a language model that shifts its own labels."""
+
+    def aligned(self, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Real scores, with any classes on axis 1, and the targets that they predict."""
+        if len(targets) == 1 and scores.ndim == self.rank - 1:  # the model squeezed a batch of one
+            scores = scores[None]
+        if self.kind != "classes":
+            scores, targets = real(scores).float(), real(targets)
+            if not _reshapes(scores.shape, targets.shape):
+                raise TaskError(f"it gives {list(scores.shape)} for targets {list(targets.shape)}")
+            return scores.reshape(targets.shape), targets
+        scores = scores.float() if self.axis == 1 else scores.float().movedim(-1, 1)
+        return (scores[..., :-1], targets[..., 1:]) if self.shifted else (scores, targets)
+
+    def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
+        """Mean squared error, or cross-entropy over the targets that are no padding."""
+        scores, targets = self.aligned(scores, targets)
+        if self.kind == "values":
+            return functional.mse_loss(scores, targets)
+        if self.kind == "classes":
+            loss = functional.cross_entropy(scores, targets, ignore_index=PADDING)
+        else:
+            counted = targets != PADDING
+            loss = functional.binary_cross_entropy_with_logits(scores[counted], targets[counted].float())
+        return scores.sum() * 0 if loss.isnan() and (targets == PADDING).all() else loss
+
+    def hits(self, scores: Tensor, targets: Tensor) -> tuple[int, int]:
+        """How many targets are predicted, and how many count."""
+        scores, targets = self.aligned(scores, targets)
+        predicted = scores.argmax(1) if self.kind == "classes" else (scores > 0).long()
+        return int((predicted == targets).sum()), int((targets != PADDING).sum())
+
+    def check_classes(self, scores: Tensor, targets: Tensor) -> None:
+        if self.kind == "values":
+            return
+        count = scores.shape[self.axis] if self.kind == "classes" else 2
+        if len(odd := targets[(targets != PADDING) & ((targets < 0) | (targets >= count))]):
+            raise TaskError(
+                f"it gives {list(scores.shape)}, which tells {count} classes apart, but a target is {odd[0]}. "
+                f"Classes count from 0, padding is {PADDING}, and values to regress are floats"
+            )
 
 
-def _misfit(outputs: Tensor, targets: Tensor) -> str | None:
-    if not isinstance(outputs, Tensor):
-        return f"it must return one tensor, not a {type(outputs).__name__}"
-    if not outputs.is_floating_point():
-        return f"its outputs are {outputs.dtype}, not real. torch.view_as_real splits a complex number in two"
-    got, wanted = list(outputs.shape), list(targets.shape)
-    shapes = f"it gives {got} for {'real' if targets.is_floating_point() else 'integer'} targets {wanted}"
-    if targets.is_floating_point():
-        if outputs.numel() != targets.numel():
-            return f"{shapes}. Real targets need one output each; classes must be integers"
-        # A reshape keeps each value's meaning only if it joins neighbouring axes, or splits them.
-        if not (_cuts(got) <= _cuts(wanted) or _cuts(wanted) <= _cuts(got)):
-            return f"{shapes}. Put the outputs' axes in the targets' order"
-    elif got == wanted or got[1:2] == [1]:
-        return (
-            f"{shapes}. Integer and bool targets are class numbers, and need a logit for each of two or more "
-            "classes. Pass one-hot rows as targets.argmax(1), and values to regress as floats"
-        )
-    elif got[:1] + got[2:] != wanted:
-        return f"{shapes}. {CLASSES_SECOND}"
-    return None
+@dataclass(frozen=True)
+class Reading:
+    """Which parts of a model's outputs are its scores and its own loss, by their keys in `parts_of`."""
+
+    scores: Hashable | None
+    layout: Layout | None
+    loss: Hashable | None = None
 
 
-def _cuts(shape: Sequence[int]) -> set[int]:
-    return {1, *accumulate(shape, mul)}
+def real(values: Tensor) -> Tensor:
+    """A complex number as its real and its imaginary part."""
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
-def check_class_axis(forward: Callable[[Tensor], Tensor], inputs: Tensor, logits: Tensor) -> None:
-    """Refuse logits [batch, ?, ..., ?] unless the classes are on axis 1, rather than the last.
+def parts_of(outputs: Any) -> dict[Hashable, Tensor]:
+    found: Mapping[Any, Any]
+    if isinstance(outputs, Tensor):
+        return {0: outputs}
+    if isinstance(outputs, Mapping):
+        found = outputs
+    elif isinstance(outputs, tuple | list):
+        found = dict(zip(getattr(outputs, "_fields", range(len(outputs))), outputs, strict=True))
+    else:
+        found = {name: getattr(outputs, name, None) for name in ("logits", "loss")}
+    return {key: value for key, value in found.items() if isinstance(value, Tensor)}
 
-    Shapes alone may not tell. An axis that shrinks when the input is cropped holds positions, not classes.
-    """
-    if logits.ndim < 3:
-        return
-    positions: set[int] = set()
-    for axis in range(1, inputs.ndim):
-        with suppress(Exception):  # a model may insist on its input's size, in any way that it likes
-            cropped = forward(inputs.narrow(axis, 0, (inputs.shape[axis] + 1) // 2).clone())
-            positions |= {each for each in range(logits.ndim) if cropped.shape[each] != logits.shape[each]}
-    shape = list(logits.shape)
-    if 1 in positions:
+
+def find_reading(
+    outputs: Any, targets: Any, told: bool, needed: bool, cropped: Callable[[], list[Any]]
+) -> Reading:
+    """told: the model was given the targets. needed: there is no user's loss. cropped: outputs for less input."""
+    parts = parts_of(outputs)
+    scalars = [key for key, each in parts.items() if not each.ndim]
+    own = "loss" if "loss" in parts else scalars[0] if len(scalars) == 1 and "logits" not in parts else None
+    if isinstance(outputs, Tensor) and targets is not None and not told:
+        own = None
+    keys = ["logits"] if "logits" in parts else [key for key in parts if key != own]
+    try:
+        key, layout = _scores({key: parts[key] for key in keys}, targets, type(outputs).__name__, cropped)
+    except TaskError:
+        if needed and own is None:
+            raise
+        return Reading(keys[0] if keys else None, None, own)
+    if own is None or not told:
+        if own is not None and needed:
+            raise TaskError(
+                "it returns a loss without having seen the targets, so whether that is the whole loss is "
+                f"ambiguous. Let `forward` take `labels`, {OWN_LOSS}"
+            )
+        return Reading(key, layout)
+    if layout.kind != "classes" or targets.ndim == 1:
+        return Reading(key, layout, own)
+    # Only the model's loss tells which position predicts which target.
+    errors = {
+        each: float((each.loss(parts[key], targets) / parts[own].float().mean() - 1).abs().nan_to_num(1))
+        for each in (layout, replace(layout, shifted=True))
+    }
+    best = min(errors, key=errors.__getitem__)
+    return Reading(key, best if errors[best] < torch.finfo(parts[key].dtype).eps ** 0.5 else None, own)
+
+
+def _scores(
+    parts: dict[Hashable, Tensor], targets: Any, kind: str, cropped: Callable[[], list[Any]]
+) -> tuple[Hashable, Layout]:
+    if not isinstance(targets, Tensor):
+        raise TaskError(f"the samples have no single target: name it `labels`, return a `loss`, {OWN_LOSS}")
+    if not parts:
+        raise TaskError(f"it returns a {kind} with no tensor to score: give it `logits` or a `loss`")
+    fitting, problems = {}, []
+    for key, scores in parts.items():
+        try:
+            layout = _layout(scores, targets, lambda key=key: [parts_of(each)[key] for each in cropped()])  # type: ignore[misc]
+            layout.check_classes(scores, targets)
+            fitting[key] = layout
+        except TaskError as problem:
+            problems.append(problem)
+    if not fitting:
+        raise problems[0]
+    if len(fitting) > 1 and are_classes(targets):  # features are wider than logits, as a rule
+        fitting = {
+            key: layout
+            for key, layout in fitting.items()
+            if layout.kind != "classes" or parts[key].shape[layout.axis] == targets.max() + 1
+        }
+    if len(fitting) != 1:
         raise TaskError(
-            f"model: axis 1 of its logits {shape} follows the input's size, so it is no class axis. "
-            + CLASSES_SECOND
+            f"which of its outputs to score is ambiguous. Return it as `logits` in a dict, {OWN_LOSS}"
         )
-    if len(set(shape[1:])) == 1 and not positions:
+    return fitting.popitem()
+
+
+def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]) -> Layout:
+    got, wanted = list(scores.shape), list(targets.shape)
+    shapes = f"it gives {scores.dtype} {got} for {targets.dtype} targets {wanted}"
+    if are_classes(scores) or (scores.is_complex() and are_classes(targets)):
+        raise TaskError(f"{shapes}, and not real scores")
+    if not are_classes(targets):
+        if real(scores).numel() != real(targets).numel():
+            raise TaskError(
+                f"{shapes}. Real targets need one output each, complex ones two; classes must be integers"
+            )
+        if not _reshapes(real(scores).shape, real(targets).shape):
+            raise TaskError(f"{shapes}. Put the outputs' axes in the targets' order")
+        return Layout("values", len(got))
+    if got == wanted and got[1:2] not in ([], [1]):
         raise TaskError(
-            f"model: the class axis of its logits {shape} is ambiguous. {CLASSES_SECOND}. "
-            "Then give it one spare class, so that the axes differ in size"
+            f"{shapes}. Integer and bool targets are class numbers. Pass one-hot rows as targets.argmax(1), "
+            f"values to regress as floats, {OWN_LOSS}"
         )
+    if wanted in (got, got[:1] + got[2:], got[:-1]) and scores.numel() == targets.numel():
+        return Layout("one logit", len(got))
+    axes = [axis for axis in {1, len(got) - 1} if axis > 0 and got[:axis] + got[axis + 1 :] == wanted]
+    if not axes:
+        raise TaskError(
+            f"{shapes}. Logits have the targets' shape, with the classes as the second axis or the last"
+        )
+    if len(got) > 2:  # an axis that shrinks when the input is cropped holds positions, not classes
+        smaller: list[Tensor] = []
+        with suppress(KeyError):
+            smaller = [each for each in cropped() if each.ndim == len(got)]
+        axes = [axis for axis in axes if all(each.shape[axis] == got[axis] for each in smaller)]
+    if not axes:
+        raise TaskError(f"{shapes}. The only axis that could hold the classes follows the input's size")
+    if len(axes) > 1:
+        raise TaskError(
+            f"the class axis of its logits {got} is ambiguous. Give it one spare class, {OWN_LOSS}"
+        )
+    return Layout("classes", len(got), 1 if axes == [1] else -1)
+
+
+def _reshapes(first: Sequence[int], second: Sequence[int]) -> bool:
+    """A reshape keeps each value's meaning only if it joins neighbouring axes, or splits them."""
+    one, other = ({1, *accumulate(shape, mul)} for shape in (first, second))
+    return max(one) == max(other) and (one <= other or other <= one)

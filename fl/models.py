@@ -1,23 +1,26 @@
-"""The publications' three CNNs, and a linear model.
+"""The publications' three CNNs, ResNet-18, and a linear model.
 
 Pooling comes before ReLU. The two commute, and ReLU then has a quarter of the values to work on.
 """
 
 import math
+from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fl.convolution import FourierConv2d
 from fl.errors import TaskError
 
 
-def build(name: str, shape: tuple[int, ...], outputs: int) -> nn.Module:
+def build(name: str, shape: tuple[int, ...], outputs: int, norm: str = "group") -> nn.Module:
     """shape: of one input; (channels, height, width) for a CNN."""
     if name == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
     if len(shape) != 3 or min(shape[1:]) < 8:
         raise TaskError(f"model.name: {name} needs inputs [channels, height, width], 8 by 8 or more: {shape}")
+    if name == "resnet18":
+        return _resnet18(shape[0], min(shape[1:]), outputs, norm)
     layers = {"cnn-small": _small, "cnn-mnist": _mnist, "cnn-cifar": _cifar}[name](*shape, outputs)
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -66,3 +69,31 @@ def _cifar(channels: int, height: int, width: int, outputs: int) -> list[nn.Modu
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return [*layers, nn.Flatten(), nn.Linear(128 * (height // 8) * (width // 8), outputs)]
+
+
+def _normalised(inputs: int, outputs: int, kernel: int, stride: int, norm: str) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    return nn.Sequential(
+        convolution, nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(2, outputs)
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, norm: str) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.first = _normalised(inputs, outputs, 3, stride, norm)
+        self.second = _normalised(outputs, outputs, 3, 1, norm)
+        self.shortcut = _normalised(inputs, outputs, 1, stride, norm) if stride > 1 else nn.Identity()
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return (self.second(self.first(maps).relu()) + self.shortcut(maps)).relu()
+
+
+def _resnet18(channels: int, side: int, outputs: int, norm: str) -> nn.Module:
+    """Images of up to 64 pixels a side keep their size in the first layer, as is usual for CIFAR-10."""
+    stem = [_normalised(channels, 64, *((3, 1) if side <= 64 else (7, 2)), norm), nn.ReLU()]
+    stem += [nn.MaxPool2d(3, 2, 1)] * (side > 64)
+    blocks = [_Residual(*pair, norm) for pair in pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, outputs))

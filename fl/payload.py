@@ -1,32 +1,34 @@
 """Which of a model's numbers go on the air, as one vector."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from fl.buffers import Attributes, alike, buffers_of, refuse_hidden_memory, same, settle
+from fl.buffers import Attributes, Trials, alike, base_of, buffers_of, refuse_hidden_memory, same, settle
 from fl.errors import TaskError
+from fl.losses import real
 
 
 class Payload:
-    """A model's trainable parameters, each once, then the real buffers that training changes.
+    """A model's trainable parameters, each once, then the buffers that training changes.
 
-    Constant buffers stay at home. So do the `counters`: the integer and bool buffers.
-    Buffers are held by name, since a module may replace them.
+    A complex number is two values. Constant buffers stay at home. So do the `counters`: the integer and
+    bool buffers. Buffers are held by name, since a module may replace them.
     """
 
-    def __init__(self, model: nn.Module, inputs: Tensor) -> None:
-        """inputs: a batch of training samples, to see which buffers change. Lazy layers must have been run."""
+    def __init__(self, model: nn.Module, trials: Trials) -> None:
+        """trials: on training samples, to see which buffers change. Lazy layers must have been run."""
         self._model = model
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
             raise TaskError("model: it has no trainable parameter")
-        changing, self._caches = settle(model, inputs)
-        refuse_hidden_memory(model, inputs, changing)
+        changing, self._caches = settle(model, trials)
+        refuse_hidden_memory(model, trials, changing)
         buffers = buffers_of(model)
-        self._statistics = [name for name in changing if buffers[name].is_floating_point()]
+        self._statistics = [name for name in changing if real(buffers[name]).is_floating_point()]
         self._counters = [
             name
             for name, each in buffers.items()
@@ -35,6 +37,7 @@ class Payload:
         self.carried = self._statistics + self._counters
         """The buffers that go on from round to round."""
         self._sizes = [each.numel() for each in self._tensors()]
+        self.shapes = [tuple(real(each).shape) for each in self.parameters]
         self.trainable = sum(self._sizes[: len(self.parameters)])
         """How many of the values are parameters. They come first."""
         self.statistics = self._sizes[len(self.parameters) :]
@@ -42,10 +45,16 @@ class Payload:
         self.size = sum(self._sizes)
         variances = [False] * len(self.parameters) + [n.endswith("running_var") for n in self._statistics]
         is_variance = torch.tensor(variances).repeat_interleave(torch.tensor(self._sizes))
-        self._variances = is_variance.nonzero()[:, 0].to(inputs.device)
+        self._variances = is_variance.nonzero()[:, 0].to(trials.device)
+
+    def of(self, model: nn.Module) -> "Payload":
+        """The same for a copy of the model."""
+        other = copy.copy(self)
+        other._model, other.parameters = model, [each for each in model.parameters() if each.requires_grad]
+        return other
 
     def _tensors(self) -> list[Tensor]:
-        return self.parameters + self._buffers(self._statistics)
+        return [real(each.detach()) for each in self.parameters + self._buffers(self._statistics)]
 
     def _buffers(self, names: list[str]) -> list[Tensor]:
         buffers = buffers_of(self._model) if names else {}
@@ -53,7 +62,7 @@ class Payload:
 
     @torch.no_grad()
     def read(self) -> Tensor:
-        vector = self.parameters[0].new_empty(self.size)
+        vector = self.parameters[0].new_empty(self.size, dtype=torch.float32)
         for part, tensor in zip(vector.split(self._sizes), self._tensors(), strict=True):
             part.view(tensor.shape).copy_(tensor)
         return vector
@@ -62,6 +71,32 @@ class Payload:
     def write(self, vector: Tensor) -> None:
         for part, tensor in zip(vector.split(self._sizes), self._tensors(), strict=True):
             tensor.copy_(part.reshape(tensor.shape))
+
+    @staticmethod
+    def flat(tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([real(each).reshape(-1) for each in tensors])
+
+    def gradient(self) -> Tensor:
+        """[trainable], with zeros where there is none."""
+        return self.flat(
+            [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
+        )
+
+    def set_gradient(self, vector: Tensor | None) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None if vector is None else torch.empty_like(parameter)
+        if vector is not None:
+            for part, parameter in zip(
+                vector.split(self._sizes[: len(self.shapes)]), self.parameters, strict=True
+            ):
+                assert parameter.grad is not None
+                real(parameter.grad).copy_(part.view(real(parameter).shape))
+
+    def spread(self, scales: Tensor) -> Tensor:
+        """[buffers] -> one for each value of the statistics."""
+        return scales.repeat_interleave(
+            torch.tensor(self.statistics, dtype=torch.int64, device=scales.device)
+        )
 
     def counters(self) -> dict[str, Tensor]:
         return dict(zip(self._counters, map(torch.clone, self._buffers(self._counters)), strict=True))
@@ -75,11 +110,16 @@ class Payload:
         """Around a client's work. Of what it changes, only the payload and the counters can be kept."""
         attributes, buffers = Attributes(self._model), buffers_of(self._model)
         before = {name: each.clone() for name, each in buffers.items()}
+        versions = {name: (each, each._version) for name, each in base_of(self._model).items()}
         try:
             yield
         finally:
             after = buffers_of(self._model)
             attributes.restore()
+        if changed := [name for name, (each, version) in versions.items() if each._version != version]:
+            raise TaskError(
+                f"model: training changed its frozen `{changed[0]}`, which the trial passes had left alone"
+            )
         for name, value in after.items():
             if name in self._statistics and not alike(before[name], value):
                 raise TaskError(
@@ -98,6 +138,6 @@ class Payload:
                 )
 
     def repaired(self, received: Tensor, previous: Tensor) -> Tensor:
-        """`received`, with the previous value wherever noise has made a variance negative."""
+        """`received`, with the value in `previous` wherever noise has made a variance negative."""
         negative = self._variances[received[self._variances] < 0]
         return received.index_put((negative,), previous[negative]) if len(negative) else received

@@ -1,17 +1,19 @@
 """Who trains in a round, and who uploads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import numpy as np
 from torch import Tensor
 
 from fl.errors import TaskError
+from fl.logs import Log
 from fl.seeding import Streams
 from fl.state import State
 
 Clients = Sequence[int] | np.ndarray | Tensor
+Sound = Callable[[], tuple[np.ndarray, float]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,26 @@ class Round:
     """Keyed by seed and round. Draw from it alone, and a resumed run equals an unbroken one."""
     norms: np.ndarray
     """[clients]: of the updates, as reported. Zero for a client that has not trained in this round."""
+    log: Log
+    sound: Sound = field(repr=False)
+
+    @property
+    def channel(self) -> np.ndarray:
+        """The uplink [subbands, clients, antennas], zero for a client that was not heard.
+
+        The round's first look at it, at `gains` or at `noise_mw` has all clients send pilots, which are billed.
+        """
+        return self.sound()[0]
+
+    @property
+    def gains(self) -> np.ndarray:
+        """[clients]: the mean power gain to an antenna."""
+        return (np.abs(self.channel) ** 2).mean((0, 2))
+
+    @property
+    def noise_mw(self) -> float:
+        """At an antenna, on one subcarrier."""
+        return self.sound()[1]
 
 
 class Scheduler:
@@ -62,9 +84,13 @@ class Largest(Scheduler):
 class Schedule:
     """One round's choices, as weights [clients] that are 0 for those left out."""
 
-    def __init__(self, scheduler: Scheduler, number: int, sizes: np.ndarray, streams: Streams) -> None:
+    def __init__(
+        self, scheduler: Scheduler, number: int, sizes: np.ndarray, streams: Streams, sound: Sound, log: Log
+    ) -> None:
         self._scheduler, self._sizes = scheduler, sizes
-        self._round = Round(number, sizes.copy(), streams("schedule", number), np.zeros(len(sizes)))
+        self._round = Round(
+            number, sizes.copy(), streams("schedule", number), np.zeros(len(sizes)), log, cache(sound)
+        )
         self.invited = sizes * _mask(scheduler.invite(self._round), np.ones(len(sizes), bool), "invite")
 
     def selected(self, trained: np.ndarray, norms: np.ndarray, updates: Tensor) -> np.ndarray:

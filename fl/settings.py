@@ -6,7 +6,13 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 DATA_SETS = ("mnist-5k", "mnist", "fashion-mnist", "cifar10")
-MODELS = ("cnn-small", "cnn-mnist", "cnn-cifar", "linear")
+MODELS = ("cnn-small", "cnn-mnist", "cnn-cifar", "resnet18", "linear")
+PARTITIONS = ("iid", "one-class", "shards", "dirichlet")
+ALGORITHMS = {
+    "fedavg": "fl.algorithms:FedAvg",
+    "fedprox": "fl.algorithms:FedProx",
+    "scaffold": "fl.algorithms:Scaffold",
+}
 SCHEDULERS = ("all", "random", "largest")
 
 
@@ -30,8 +36,17 @@ class Data(Section):
         None, description="Where the files are. If unset, they are downloaded to the user's cache."
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of a `module:name` data set.")
-    partition: Literal["iid", "one-class", "shards", "dirichlet"] = Field(
-        "iid", description="How the training set is dealt to the clients."
+    collate: str | None = Field(
+        None, description="`module:name` of a function from a list of samples to a batch."
+    )
+    augment: bool = Field(False, description="Crop training images at random, and mirror all but digits.")
+    partition: str = Field(
+        "iid",
+        description="How the training set is dealt to the clients: `iid`, `one-class`, `shards`, `dirichlet`, "
+        "or `module:name`.",
+    )
+    partition_options: dict[str, Any] = Field(
+        {}, description="Keyword arguments of a `module:name` partition."
     )
     shards_per_client: int = Field(
         2, ge=1, le=1000, description="Runs of the sorted labels that a client gets."
@@ -55,10 +70,19 @@ class Data(Section):
     def _name_is_known(cls, name: str) -> str:
         return _known(name, DATA_SETS)
 
+    @field_validator("partition")
+    @classmethod
+    def _partition_is_known(cls, name: str) -> str:
+        return _known(name, PARTITIONS)
+
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:
         if self.options and self.name in DATA_SETS:
             raise ValueError(f"{self.name} takes no options")
+        if self.collate and self.name in DATA_SETS:
+            raise ValueError(f"{self.name} takes no collate function")
+        if self.partition_options and self.partition in PARTITIONS:
+            raise ValueError(f"partition {self.partition} takes no partition_options")
         return self
 
 
@@ -66,9 +90,10 @@ class Model(Section):
     name: str = Field(
         "cnn-small",
         description="`cnn-small` (13,610 parameters on MNIST), `cnn-mnist` (454,922), `cnn-cifar` "
-        "(307,498 on CIFAR-10), `linear`, or `module:name`.",
+        "(307,498 on CIFAR-10), `resnet18`, `linear`, or `module:name`.",
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of a `module:name` model.")
+    norm: Literal["group", "batch"] = Field("group", description="GroupNorm in two groups, or BatchNorm.")
 
     @field_validator("name")
     @classmethod
@@ -84,9 +109,49 @@ class Model(Section):
 
 class Training(Section):
     rounds: int = Field(30, ge=1, le=10**6, description="Global rounds.")
-    local_steps: int = Field(5, ge=1, le=10**5, description="SGD steps that a client takes in a round.")
+    local_steps: int = Field(5, ge=1, le=10**5, description="Steps that a client takes in a round.")
+    local_epochs: int | None = Field(
+        None,
+        ge=1,
+        le=10**5,
+        description="Passes over its samples that a client makes in a round, in place of steps.",
+    )
     batch_size: int = Field(20, ge=1, le=10**6, description="A client that has fewer samples uses them all.")
-    learning_rate: float = Field(0.1, gt=0, le=1e12, description="Of the clients' SGD.")
+    learning_rate: float = Field(0.1, gt=0, le=1e12, description="Of the clients' optimiser.")
+    lr_schedule: str | None = Field(
+        None,
+        description="Changes the learning rate once a round: any of `torch.optim.lr_scheduler`, such as `StepLR`, "
+        "or `module:name` of a function from the round's number to a factor.",
+    )
+    lr_schedule_options: dict[str, Any] = Field({}, description="Its keyword arguments.")
+    optimizer: str = Field(
+        "sgd", description="The clients': any of `torch.optim`, in any letter case, or `module:name`."
+    )
+    optimizer_options: dict[str, Any] = Field({}, description="Its keyword arguments, such as `momentum`.")
+    keep_optimizer_state: bool = Field(
+        False,
+        description="A client's optimiser goes on from its last accepted round, and does not start afresh.",
+    )
+    clip_norm: float | None = Field(None, gt=0, description="A longer gradient is scaled to this norm.")
+    server_optimizer: str | None = Field(
+        None,
+        description="Named as `optimizer` is. Its gradient is minus the mean update. If unset, that mean is added.",
+    )
+    server_optimizer_options: dict[str, Any] = Field({}, description="Its keyword arguments, such as `lr`.")
+    algorithm: str = Field("fedavg", description="`fedavg`, `fedprox`, `scaffold`, or `module:name`.")
+    algorithm_options: dict[str, Any] = Field(
+        {}, description="Its keyword arguments: `mu` for `fedprox`, and `refresh_every` for `scaffold`."
+    )
+    loss: str | None = Field(
+        None, description="`module:name` of a function or a class. If unset, it follows from the targets."
+    )
+    loss_options: dict[str, Any] = Field({}, description="Its keyword arguments.")
+    metrics: dict[str, str] = Field(
+        {}, description="Further figures of the test set: a `module:name` for each name."
+    )
+    on_round: str | None = Field(
+        None, description="`module:name` of a function that gets each round's record."
+    )
     scheduler: str = Field(
         "all",
         description="Who uploads: `all`, `random`, `largest` (the updates of largest norm), "
@@ -108,6 +173,23 @@ class Training(Section):
     @classmethod
     def _scheduler_is_known(cls, name: str) -> str:
         return _known(name, SCHEDULERS)
+
+    @field_validator("algorithm")
+    @classmethod
+    def _algorithm_is_known(cls, name: str) -> str:
+        return _known(name if ":" in name else name.lower(), tuple(ALGORITHMS))
+
+    @field_validator("optimizer", "server_optimizer")
+    @classmethod
+    def _in_one_letter_case(cls, name: str | None) -> str | None:
+        return name if name is None or ":" in name else name.lower()
+
+    @field_validator("optimizer_options")
+    @classmethod
+    def _rate_stands_once(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if "lr" in options:
+            raise ValueError("set training.learning_rate in place of `lr`")
+        return options
 
     @model_validator(mode="after")
     def _scheduler_has_its_settings(self) -> Self:

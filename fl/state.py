@@ -34,6 +34,9 @@ class Memory:
         assert self._parent is not None
         self._parent.states |= {key: state for key, state in self.states.items() if key[0] in owners}
 
+    def restore(self, states: Mapping[tuple[Hashable, str], State], owners: Container[Hashable]) -> None:
+        self.states = {key: state for key, state in states.items() if key[0] in owners}
+
 
 def pack(states: Mapping[tuple[Hashable, str], State]) -> dict[str, Tensor]:
     """Each value as a tensor, whose name says whose it is, where it stood and what type it had."""

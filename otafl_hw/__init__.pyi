@@ -1,5 +1,6 @@
-from . import codecs, schedulers, schemes
+from . import algorithms, codecs, schedulers, schemes
 from .aggregation import Link
+from .algorithms import Algorithm
 from .channels import ChannelModel, Paths, save_channel
 from .codecs import Codec
 from .config.load import load_config
@@ -28,6 +29,7 @@ from .theory import (
 )
 
 __all__ = [
+    "Algorithm",
     "ChannelModel",
     "Chunk",
     "Codec",
@@ -44,6 +46,7 @@ __all__ = [
     "Scheme",
     "Transfer",
     "Transmission",
+    "algorithms",
     "beamforming_loss_bound",
     "check_conformance",
     "codecs",

@@ -13,6 +13,7 @@ from torch import Tensor
 from fl import state
 from fl.codecs.clients import Encoders, Terms
 from fl.codecs.server import Coding, Decoded
+from fl.logs import Log, bytes_of, over_clients, with_logged
 from otafl_hw.parts import Parts, as_input_errors
 from phy.errors import InputError
 from phy.link.air_link import AirLink, Observer
@@ -66,6 +67,18 @@ class Link(AirLink):
         super().separate()
         self._coding = Coding(self.codecs, [Encoders(each, deepcopy(self.codecs)) for each in self.groups])
 
+    def collect(self, name: str, rows: Any, weights: Any = None) -> tuple[Tensor, np.ndarray]:
+        """The weighted mean of rows [clients, n] that are no update, and the indices of those who are in it.
+
+        It skips the codecs, and has senders of its own. The round goes on, and its error is logged.
+        """
+        count = self.phy.size.clients
+        values, sizes = as_values(rows, name, count, self.settings.device), as_weights(weights, count)
+        summed, errors = self.sum(self.load(values, sizes > 0, sizes > 0, name), sizes)
+        if (level := errors["senders_nmse_db"]) is not None:
+            self.now.costs.logged.append({f"{name}_nmse_db": level})
+        return summed.estimate, np.flatnonzero(summed.transmitted)
+
     def aggregate(
         self,
         updates: Any,
@@ -99,7 +112,7 @@ class Link(AirLink):
                     for name, values in others.items()
                 }
                 decoded, sums = self._together(self._coding.begin(self, terms, rows, sizes, known), plain)
-                result = self._result(decoded, sums, Truth(rows, known), updates)
+                result = self._result(decoded, sums, Truth(rows, known), sizes, updates)
                 self._coding.settle(decoded)
             return result
         finally:
@@ -149,7 +162,7 @@ class Link(AirLink):
                 return decoded, sums
 
     def _result(
-        self, decoded: Decoded, sums: dict[str, tuple[Sum, Any]], truth: Truth, like: Any
+        self, decoded: Decoded, sums: dict[str, tuple[Sum, Any]], truth: Truth, sizes: np.ndarray, like: Any
     ) -> Aggregate:
         (first, errors), estimate, heard = decoded.sums[0], decoded.estimate, decoded.heard
         for key in errors:  # of several stages, the worst
@@ -165,9 +178,16 @@ class Link(AirLink):
             "client_status": status,
             **self.bill(),
         }
-        metrics |= {f"{name}_nmse_db": each["senders_nmse_db"] for name, (_, each) in sums.items()}
-        if taken := sorted(metrics.keys() & decoded.logged.keys()):
-            raise InputError(f"log: {taken[0]} is one of the link's own metrics; choose another name")
+        for name, (_, each) in sums.items():
+            if f"{name}_nmse_db" in metrics:
+                raise InputError(
+                    f"a further sum cannot be named {name!r}: {name}_nmse_db is the link's own metric"
+                )
+            metrics[f"{name}_nmse_db"] = each["senders_nmse_db"]
+        reported, on_air = self._coding.logged(), Log()
+        metrics["side_channel_bytes"] += bytes_of(reported)
+        for values in self.now.costs.logged:
+            on_air(**values)
         target, step = truth.mean(first.intended * heard), max(1, len(estimate) // SAMPLED_VALUES)
         self._sample = {"sent": target[::step].tolist(), "received": estimate[::step].tolist()}
         device = like.device if isinstance(like, Tensor) else torch.device(self.settings.device)
@@ -177,6 +197,6 @@ class Link(AirLink):
             first.gains,
             status,
             None if self.codecs else first.predicted_error,
-            metrics | decoded.logged,
+            with_logged(metrics, decoded.log.means(), over_clients(reported, sizes), on_air.means()),
             {name: summed.estimate.to(device) for name, (summed, _) in sums.items()},
         )

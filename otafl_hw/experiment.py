@@ -1,6 +1,6 @@
 """`ota.run` and `otafl link`: carry out one experiment, and write its page."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +24,18 @@ def run(
     *,
     model: "nn.Module | None" = None,
     data: tuple[Any, Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    partition: Any = None,
+    algorithm: Any = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    lr_schedule: Callable[[int], float] | None = None,
     scheduler: Any = None,
     scheme: Any = None,
     downlink: Any = None,
     codecs: Sequence[Any] | None = None,
     channel: Any = None,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
     resume: bool = False,
     progress: bool = False,
     report: bool = True,
@@ -36,11 +43,13 @@ def run(
     """Train, and return the record. A run that diverges is returned too, with that status.
 
     out: a new or empty folder; by default a new one under ./runs. With `resume`, a run there is continued.
-    model, data, scheduler, scheme, downlink, codecs, channel: objects to use in place of those that the config
-    names. All but the data are copied, and left as they are. data: (train, test), each a data set or (inputs, targets).
+    model to channel: objects to use in place of those that the config names; see docs/learning.md. The model,
+    the loss and the parts are copied, and left as they are. data: (train, test), each a data set or (inputs, targets);
+    a list in the training set's place has one for each client. on_round: gets each round's record, once it is saved.
     """
     given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
-    given |= {"downlink": downlink, "codecs": codecs}
+    given |= {"downlink": downlink, "codecs": codecs, "collate": collate, "partition": partition}
+    given |= {"algorithm": algorithm, "loss": loss, "metrics": metrics, "lr_schedule": lr_schedule}
     with sigterm_as_interrupt():
         return train(
             load_config(config),
@@ -48,6 +57,7 @@ def run(
             {role: part for role, part in given.items() if part is not None},
             resume=resume,
             progress=progress,
+            on_round=on_round,
             at_end=_write_report if report else None,
         )
 

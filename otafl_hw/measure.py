@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
@@ -98,9 +99,11 @@ def run_trials(
         rng = streams("probe", index)
         updates, copy_errors = probe_updates(rng, clients, size), None
         with as_input_errors():
-            schedule = Schedule(
-                scheduler or Scheduler(), index, np.ones(clients) if sizes is None else sizes, streams
+            shares, sound = (
+                np.ones(clients) if sizes is None else sizes,
+                partial(link.sound, index, updates[0]),
             )
+            schedule = Schedule(scheduler or Scheduler(), index, shares, streams, sound, Log())
             link.start_round(index, schedule.invited)
             if not link.downlink.exact:
                 model = probe_updates(rng, 1, size)[0]

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import create_model
 
+from fl.algorithms import Algorithm
 from fl.codecs.base import Codec
 from fl.errors import TaskError
+from fl.settings import ALGORITHMS
 from otafl_hw import plugins
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import validate
@@ -21,7 +23,12 @@ from phy.schemes.downlink import Downlink
 from phy.settings import Section
 
 Part = TypeVar("Part")
-_BUILT_IN: dict[type, Mapping[str, str]] = {Scheme: SCHEMES, Downlink: DOWNLINKS, Codec: {}}
+_BUILT_IN: dict[type, Mapping[str, str]] = {
+    Scheme: SCHEMES,
+    Downlink: DOWNLINKS,
+    Codec: {},
+    Algorithm: ALGORITHMS,
+}
 
 
 @contextmanager
@@ -74,9 +81,11 @@ def link_settings(config: Config) -> LinkSettings:
     )
 
 
-def make_part(kind: type[Part], key: str, given: Any, options: Mapping[str, Any]) -> Part:
+def make_part(
+    kind: type[Part], key: str, given: Any, options: Mapping[str, Any], options_key: str = ""
+) -> Part:
     """given: an object, or the name that stands under `key` in the config, with `options` beside it."""
-    built_in, options_key = _BUILT_IN[kind], f"{key.rpartition('.')[0]}.options"
+    built_in, options_key = _BUILT_IN[kind], options_key or f"{key.rpartition('.')[0]}.options"
     if isinstance(given, str):
         factory = plugins.find(key, built_in.get(given, given))
         if given in built_in:

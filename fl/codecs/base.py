@@ -1,13 +1,12 @@
 """What a codec is, and what each of its halves can see."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from numbers import Real
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-from fl.errors import TaskError
+from fl.logs import Log
 from fl.state import State
 
 
@@ -27,6 +26,7 @@ class Client:
     """The same at all clients and, for this stage's mean, at the server."""
     shapes: Sequence[tuple[int, ...]]
     """Of the model's trainable tensors, in the update's order."""
+    log: Log
 
 
 @dataclass
@@ -45,19 +45,7 @@ class Server:
     noise_variance: float | None
     """The link's predicted error in each entry of the mean, in the units of what this codec encoded. None if it
     predicts none, or if a later codec changed the mean and did not set this to the new figure."""
-    logged: dict[str, float] = field(repr=False, default_factory=dict)
-
-    def log(self, **values: float | Tensor) -> None:
-        """Each number becomes a metric of the round."""
-        for name, value in values.items():
-            number = (
-                value.item()
-                if isinstance(value, Tensor | np.ndarray | np.generic) and not value.ndim
-                else value
-            )
-            if not isinstance(number, Real):
-                raise TaskError(f"log: {name} should be one number, not {value!r:.60}")
-            self.logged[name] = number
+    log: Log
 
 
 class Codec:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from fl.codecs.base import Codec, Server
-from fl.codecs.clients import Encoders, Rows, Step, Terms, as_vector
+from fl.codecs.clients import Encoders, Step, Terms
 from fl.errors import TaskError
+from fl.logs import Log
 from fl.state import Memory, State
+from fl.vectors import Rows, as_vector
 
 MAX_STAGES = 1000
 SERVER = "server"
@@ -54,7 +56,7 @@ class Decoded:
     memory: Memory
     sums: list[tuple[Any, Any]] = field(default_factory=list)
     """What the air gave for each stage."""
-    logged: dict[str, float] = field(default_factory=dict)
+    log: Log = field(default_factory=Log)
     estimate: Tensor = field(default_factory=Tensor)
 
     @property
@@ -89,6 +91,12 @@ class Coding:
 
         return stages
 
+    def logged(self) -> dict[int, dict[str, float]]:
+        """What each client reports from its codecs."""
+        return {
+            client: log for group in self._groups if self.codecs for client, log in group.logged().items()
+        }
+
     def settle(self, decoded: Decoded) -> None:
         decoded.memory.keep([SERVER])
         for group in self._groups if self.codecs else ():
@@ -99,10 +107,9 @@ class Coding:
         return {key: state for memory in memories for key, state in memory.states.items()}
 
     def restore(self, states: dict[tuple[Hashable, str], State]) -> None:
-        self._memory.states = {key: state for key, state in states.items() if key[0] == SERVER}
+        self._memory.restore(states, [SERVER])
         for group in self._groups:
-            members = set(group.members.tolist())
-            group.memory.states = {key: state for key, state in states.items() if key[0] in members}
+            group.memory.restore(states, set(group.members.tolist()))
 
     def _mean(
         self, air: Air, terms: Terms, decoded: Decoded, step: Step, payload: Any, weights: np.ndarray
@@ -145,5 +152,5 @@ class Coding:
             terms.shapes,
             *heard,
             noise,
-            decoded.logged,
+            decoded.log,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pooch
 
 from fl.data import formats
 from fl.data.formats import Labelled
-from fl.data.samples import Samples, from_images
+from fl.data.samples import Samples, crop_and_flip, from_images
 from fl.errors import TaskError
 
 IDX_FILES = (
@@ -43,6 +43,8 @@ class Source:
     unpacked: tuple[str, ...] = ()
     """How the SHA-256 of each of IDX_FILES begins."""
     torchvision_folder: str = ""
+    mirrors: bool = False
+    """Whether an image keeps its class in a mirror, as a digit does not."""
 
 
 def _packed_idx(*sums: str) -> tuple[tuple[str, str], ...]:
@@ -84,6 +86,7 @@ SOURCES = {
         ),
         ("c59f468a2f672dc8", "bad3541b69d91243", "5b4141f0afbad91e", "0402a96d92fd2663"),
         "FashionMNIST",
+        mirrors=True,
     ),
     "cifar10": Source(
         "CIFAR-10",
@@ -93,11 +96,12 @@ SOURCES = {
         0.2516,
         "https://www.cs.toronto.edu/~kriz/",
         (("cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"),),
+        mirrors=True,
     ),
 }
 
 
-def load(name: str, folder: Path | None) -> tuple[Samples, Samples]:
+def load(name: str, folder: Path | None, augment: bool = False) -> tuple[Samples, Samples]:
     """The training set and the test set. A folder that is given is only read."""
     source = SOURCES[name]
     if name == "mnist-5k":
@@ -106,7 +110,12 @@ def load(name: str, folder: Path | None) -> tuple[Samples, Samples]:
         paths = locate(name, folder)
         train, test = _cifar(paths) if name == "cifar10" else _idx_set(source, paths)
     return (
-        from_images(*train, source.mean, source.deviation),
+        from_images(
+            *train,
+            source.mean,
+            source.deviation,
+            partial(crop_and_flip, flips=source.mirrors) if augment else None,
+        ),
         from_images(*test, source.mean, source.deviation),
     )
 

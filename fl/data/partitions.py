@@ -1,10 +1,11 @@
-"""Dealing a training set to the clients. Every sample goes to exactly one."""
+"""Dealing a training set to the clients. A built-in partition gives every sample to exactly one."""
 
 import heapq
+from typing import Any
 
 import numpy as np
 
-from fl.data.samples import Samples
+from fl.data.samples import Samples, are_classes
 from fl.errors import TaskError
 from fl.settings import Data
 
@@ -19,7 +20,7 @@ def partition(train: Samples, clients: int, settings: Data, rng: np.random.Gener
     order = rng.permutation(len(train))
     if settings.partition == "iid":
         return np.array_split(order, clients)
-    if not train.classifies or train.targets.ndim != 1:
+    if train.targets is None or not are_classes(train.targets) or train.targets.ndim != 1:
         raise TaskError(f"data.partition: {settings.partition} needs one integer class a sample")
     labels = train.targets.numpy()
     order = order[np.argsort(labels[order], kind="stable")]
@@ -33,6 +34,25 @@ def partition(train: Samples, clients: int, settings: Data, rng: np.random.Gener
     if min(map(len, shares)) < FEWEST:
         raise TaskError(f"data.partition: {settings.partition} leaves a client with fewer than two samples")
     return shares
+
+
+def as_shares(given: Any, samples: int) -> list[np.ndarray]:
+    """A user's index lists. A dict holds them under the clients' numbers."""
+    try:
+        lists = [given[client] for client in range(len(given))]
+        shares = [np.array(sorted(each) if isinstance(each, set) else each) for each in lists]
+    except (TypeError, ValueError, LookupError) as error:
+        raise TaskError(
+            f"data.partition: expected a list of indices for each client, not {given!r:.60}"
+        ) from error
+    for client, share in enumerate(shares):
+        numbers = share.ndim == 1 and len(share) and share.dtype.kind in "iu"
+        if not (numbers and share.min() >= 0 and share.max() < samples):
+            raise TaskError(
+                f"data.partition: client {client} needs one or more indices from 0 to {samples - 1}, "
+                f"not {lists[client]!r:.60}"
+            )
+    return [share.astype(np.int64) for share in shares]
 
 
 def _one_class(classes: list[np.ndarray], clients: int) -> list[np.ndarray]:

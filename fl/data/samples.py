@@ -1,115 +1,124 @@
-"""Labelled samples, read a batch at a time."""
+"""Samples, read a batch at a time."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.nn import functional
 
-from fl.errors import TaskError
+PADDING = -100
+"""A class target that counts for nothing."""
+CROP_MARGIN = 4
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`function` of each leaf of nested dicts, tuples and lists."""
+    if isinstance(tree, Mapping):
+        return {name: mapped(function, each) for name, each in tree.items()}
+    if type(tree) in (tuple, list):
+        return type(tree)(mapped(function, each) for each in tree)
+    return function(tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return [each for each in found if isinstance(each, Tensor)]
+
+
+def are_classes(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex())
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Any
+    """A float32, complex64 or integer tensor [batch, ...], or a tuple or a dict of them."""
+    targets: Any
+    """int64 classes, or float32 or complex64 values. Several in a tuple or a dict, or None, with a loss to suit."""
+    key: str = ""
+    """The targets' name, in rows that are dicts."""
+    indices: Tensor = field(default_factory=Tensor)
+    """Of its samples."""
+
+    def to(self, device: torch.device, copy: bool = False) -> "Batch":
+        def moved(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return leaf.to(device, copy=copy)
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+        return Batch(mapped(moved, self.inputs), mapped(moved, self.targets), self.key, self.indices)
 
 
 @dataclass(frozen=True)
 class Samples:
-    inputs: Callable[[Tensor], Tensor]
-    """Indices [batch] -> float32, complex64 or integer inputs [batch, ...]."""
-    targets: Tensor
-    """int64 classes, or float32 values for a regression."""
+    read: Callable[[Tensor], Batch]
+    size: int
+    targets: Tensor | None
+    """All of them; None unless they have one shape, and are in memory anyway or small."""
+    name: Callable[[int], str] = "sample {}".format
+    notable: tuple[int, ...] = (0,)
+    """Those that a trial must see: first the highest target, then the lowest, and any first input with a NaN."""
+    classes: tuple[str, ...] = ()
+    """Where labels are text, that of each class number."""
+    shares: list[np.ndarray] | None = None
+    """Each client's indices, where the user dealt them."""
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return self.size
 
-    @property
-    def classifies(self) -> bool:
-        return not self.targets.is_floating_point()
+    def batch(self, indices: Tensor) -> Batch:
+        found = self.read(indices)
+        return Batch(found.inputs, found.targets, found.key, indices)
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return map(self.batch, torch.arange(self.size).split(size))
+
+    def inputs(self, indices: Tensor) -> Any:
+        return self.read(indices).inputs
 
     def subset(self, count: int | None, rng: np.random.Generator) -> "Samples":
         if count is None or count >= len(self):
             return self
         kept = torch.from_numpy(np.sort(rng.choice(len(self), count, replace=False)))
-        return Samples(lambda indices: self.inputs(kept[indices]), self.targets[kept])
+        places = np.full(len(self), -1)
+        places[kept.numpy()] = np.arange(count)
+        return replace(
+            self,
+            read=lambda indices: self.read(kept[indices]),
+            size=count,
+            targets=None if self.targets is None else self.targets[kept],
+            name=lambda index: self.name(int(kept[index])),
+            notable=(0,),
+            shares=self.shares and [places[share][places[share] >= 0] for share in self.shares],
+        )
 
 
-def from_images(images: np.ndarray, labels: np.ndarray, mean: float, deviation: float) -> Samples:
+def from_images(
+    images: np.ndarray,
+    labels: np.ndarray,
+    mean: float,
+    deviation: float,
+    augment: Callable[[Tensor], Tensor] | None = None,
+) -> Samples:
     """images: uint8 [samples, channels, height, width]. They stay bytes until a batch is drawn."""
-    pixels = torch.tensor(images)
+    pixels, targets = torch.tensor(images), torch.tensor(labels, dtype=torch.int64)
 
-    def inputs(indices: Tensor) -> Tensor:
-        return pixels.index_select(0, indices).float().sub_(255 * mean).div_(255 * deviation)
+    def read(indices: Tensor) -> Batch:
+        drawn = pixels.index_select(0, indices)
+        drawn = augment(drawn) if augment else drawn
+        return Batch(drawn.float().sub_(255 * mean).div_(255 * deviation), targets[indices])
 
-    return Samples(inputs, torch.tensor(labels, dtype=torch.int64))
-
-
-def as_samples(source: Any, role: str) -> Samples:
-    """A pair of arrays (inputs, targets), or a data set whose items are (input, target)."""
-    if isinstance(source, Samples):
-        return source
-    if type(source) is TensorDataset:
-        source = source.tensors
-    try:
-        if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
-            samples = _from_arrays(*source)
-        else:
-            samples = _from_items(source)
-        samples.inputs(torch.zeros(1, dtype=torch.int64))
-    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
-        raise TaskError(
-            f"data: the {role} set must be a non-empty pair of arrays (inputs, targets), "
-            f"or a data set with a length whose items are (input, target): {error}"
-        ) from error
-    if samples.targets.is_complex():
-        raise TaskError(
-            f"data: the {role} set's targets are complex. Regress their real and imaginary parts: pass "
-            "torch.view_as_real(targets), and give the model two outputs for each"
-        )
-    if not samples.targets.isfinite().all() or (samples.classifies and samples.targets.min() < 0):
-        raise TaskError(
-            f"data: the {role} set's targets must be finite, and classes count from 0, with no padding"
-        )
-    return samples
+    return Samples(read, len(targets), targets, notable=(int(targets.argmax()),))
 
 
-def _from_arrays(inputs: Any, targets: Any) -> Samples:
-    values, labels = _tensor(inputs), _targets(_tensor(targets))
-    if len(values) != len(labels):
-        raise ValueError(f"{len(values)} inputs have {len(labels)} targets")
-    wide = torch.complex128 if values.is_complex() else torch.float64
-    if (values.is_floating_point() or values.is_complex()) and not values.sum(dtype=wide).isfinite():
-        raise ValueError("an input is NaN or infinite")
-    return Samples(lambda indices: _single(values[indices]), labels)
-
-
-def _from_items(items: Any) -> Samples:
-    def inputs(indices: Tensor) -> Tensor:
-        return _single(default_collate([items[index][0] for index in indices.tolist()]))
-
-    targets, shapes = [], None
-    for index in range(len(items)):
-        item = items[index]
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
-            raise ValueError(f"sample {index} is a {type(item).__name__}{size}")
-        targets.append(_tensor(item[1]))
-        found = [list(np.shape(item[0])), list(targets[-1].shape)]
-        if found != (shapes := shapes or found):
-            raise ValueError(f"sample {index} has the shapes {found}, but sample 0 has {shapes}; pad them")
-    return Samples(inputs, _targets(torch.stack(targets)))
-
-
-def _tensor(array: Any) -> Tensor:
-    return array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
-
-
-def _single(inputs: Tensor) -> Tensor:
-    if inputs.is_complex():
-        return inputs.to(torch.complex64)
-    return inputs.float() if inputs.is_floating_point() else inputs
-
-
-def _targets(targets: Tensor) -> Tensor:
-    if targets.is_floating_point() or targets.is_complex():
-        return _single(targets)
-    return (targets[:, 0] if targets.shape[1:] == (1,) else targets).long()
+def crop_and_flip(images: Tensor, flips: bool) -> Tensor:
+    """Shift each image by up to CROP_MARGIN black pixels each way, and mirror half of them."""
+    count, _, height, width = images.shape
+    windows = functional.pad(images, [CROP_MARGIN] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    top, left = torch.randint(2 * CROP_MARGIN + 1, (2, count))
+    cropped = windows[torch.arange(count), :, top, left]
+    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, cropped.flip(3), cropped) if flips else cropped

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from operator import attrgetter
 
+from fl.settings import DATA_SETS
 from otafl_hw.config.declared import Declared
 from otafl_hw.config.schema import Config
 from phy.schemes import DOWNLINKS, SCHEMES
@@ -24,7 +26,8 @@ class Use:
 
     @property
     def sends_up(self) -> bool:
-        return not self.uplink.exact
+        """The updates, or the pilots that a user's scheduler may ask for."""
+        return not self.uplink.exact or ":" in self.config.training.scheduler
 
     @property
     def sends_down(self) -> bool:
@@ -123,7 +126,9 @@ CONDITIONS = (
     Condition("usrp.* radios.*", "`backend: usrp`", lambda use: use.config.backend == "usrp"),
     Condition(
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
-        + " data.test_samples beams.smoothness",
+        + " training.*optimizer* training.lr_* training.algorithm* "
+        + _of("training", "local_epochs clip_norm metrics on_round")
+        + " data.augment data.test_samples beams.smoothness",
         "training: `otafl run`, or `measure: training` in a study",
         lambda use: use.trains,
     ),
@@ -149,6 +154,22 @@ CONDITIONS = (
         "data.concentration",
         "`data.partition: dirichlet`",
         lambda use: use.config.data.partition == "dirichlet",
+    ),
+    Condition("data.augment", "a built-in `data.name`", lambda use: use.config.data.name in DATA_SETS),
+    Condition("model.norm", "`model.name: resnet18`", lambda use: use.config.model.name == "resnet18"),
+    Condition(
+        "training.local_steps",
+        "`training.local_epochs: null`",
+        lambda use: not use.config.training.local_epochs,
+    ),
+    Condition(
+        "training.keep_optimizer_state",
+        "a `training.optimizer` with a memory: another than `sgd`, or one with `training.optimizer_options`",
+        lambda use: use.config.training.optimizer != "sgd" or use.config.training.optimizer_options,
+    ),
+    *(
+        Condition(f"training.{part}_options", f"`training.{part}`", attrgetter(f"config.training.{part}"))
+        for part in ("lr_schedule", "server_optimizer", "loss")
     ),
     Condition(
         "training.participants",

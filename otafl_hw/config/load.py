@@ -27,7 +27,18 @@ from phy.errors import InputError
 PRESETS = Path(testbed_configs.__file__).parent
 MAX_EXTENDS = 16
 _REPLACED_BY = {"power_dbm": "alpha", "pilot_boost_db": "pilot_power_dbm"}
-_OPTIONS_OF = dict.fromkeys(("scheme", "name", "model"), "options") | {"scheduler": "scheduler_options"}
+_OPTIONS_OF = dict.fromkeys(("scheme", "name", "model"), "options") | {
+    part: f"{part}_options"
+    for part in (
+        "scheduler",
+        "partition",
+        "optimizer",
+        "server_optimizer",
+        "lr_schedule",
+        "algorithm",
+        "loss",
+    )
+}
 
 
 def presets() -> dict[str, Path]:

@@ -1,5 +1,6 @@
 """The model, the link and the parts' states after a round, as safetensors: loading it runs no code."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from otafl_hw.storage.folders import CHECKPOINT, replace
 from phy.errors import InputError
+
+BASE = "base.safetensors"
+"""The model's frozen parameters, which are written once."""
 
 
 @dataclass(frozen=True)
@@ -39,3 +43,26 @@ class Checkpoint:
             for part in ("model/", "link/", "server/")
         )
         return cls(number, *parts)
+
+
+def save_base(folder: Path, base: dict[str, Tensor]) -> None:
+    """Straight to the file, since a base may fill much of the memory."""
+    if not base or (folder / BASE).exists():
+        return
+    tensors, seen, partial = {}, set(), folder / f".{BASE}"
+    for name, value in base.items():
+        value = value.detach().cpu().contiguous()
+        place = value.untyped_storage().data_ptr()
+        tensors[name] = value.clone() if place in seen else value
+        seen.add(place)
+    safetensors.torch.save_file(tensors, partial)
+    with partial.open("r+b") as file:
+        os.fsync(file.fileno())
+    partial.replace(folder / BASE)
+
+
+def load_base(folder: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(folder / BASE) if (folder / BASE).exists() else {}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder / BASE} is damaged or unreadable: {error}") from error

@@ -18,7 +18,7 @@ Fingerprint = dict[str, str]
 """A digest for each thing that was used, under the name by which a refusal calls it."""
 
 OPERATIONAL = (
-    *("name", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
+    *("name", "training.on_round", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
     *("usrp.lead_time_s", "usrp.*timeout_s", "usrp.rejoin_s", "usrp.virtual_air", "usrp.virtual_environment"),
 )
 """How an experiment is reached and what it is called. These may change while it is under way."""
@@ -71,7 +71,7 @@ def references(config: Config) -> tuple[tuple[str, str], ...]:
     return tuple(
         (key, value)
         for key, value in leaves(config.model_dump(mode="json"))
-        if isinstance(value, str) and (_may_be_a_path(key) or (key != "name" and is_plugin(value)))
+        if isinstance(value, str) and (_may_be_a_path(key) or (not is_operational(key) and is_plugin(value)))
     )
 
 
@@ -100,16 +100,20 @@ def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
 
 
 def of_objects(parts: Mapping[str, Any]) -> Fingerprint:
-    """parts: by the names of `ota.run`'s arguments. The data has its own fingerprint, from its samples."""
+    """parts: by the names of `ota.run`'s arguments. The data has its own fingerprint, from its batches."""
     from otafl_hw import fingerprint
 
     found = {}
     for role, part in parts.items():
         if role == "model":
             found["code of model"], found[WEIGHTS] = fingerprint.code_and_weights(part)
-        elif isinstance(part, list | tuple) and role != "data":
+        elif role in ("loss", "metrics", "lr_schedule", "partition"):
+            found[role] = fingerprint.digest(part)
+        elif role in ("data", "collate"):
+            continue
+        elif isinstance(part, list | tuple):
             found |= of_objects({f"{role}.{index}": each for index, each in enumerate(part)})
-        elif role != "data":
+        else:
             found[f"code of {role}"] = fingerprint.digest(part if hasattr(part, "__code__") else type(part))
             found |= {f"{role}.{name}": value for name, value in fingerprint.attributes(part).items()}
             for name, value in fingerprint.fields(part).items():

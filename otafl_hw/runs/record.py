@@ -38,9 +38,14 @@ class Run:
     def state_dict(self) -> dict[str, "Tensor"]:
         """The global model after the last whole round, for `module.load_state_dict`."""
         from fl.learner import module_state
-        from otafl_hw.runs.checkpoint import Checkpoint
+        from otafl_hw.runs.checkpoint import Checkpoint, load_base
 
-        return module_state(Checkpoint.load(self.folder).model)
+        return load_base(self.folder) | module_state(Checkpoint.load(self.folder).model)
+
+    @property
+    def logged(self) -> list[str]:
+        """The names of the metrics that parts added."""
+        return list({name: None for record in self.metrics for name in record.get("logged", ())})
 
     def column(self, key: str) -> list[Any]:
         """A metric's values, from the rounds that have one."""
@@ -49,10 +54,10 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """The run in one row. `power_dbm` is the cell-free paper's P (eq. 5): the largest client's mean.
 
-        A mean or a total is None unless every round has the figure.
+        A mean or a total is None unless every round has the figure. A logged metric is its last value.
         """
         row: dict[str, Any] = {"status": self.status, "rounds": len(self.metrics)}
-        for key in ("test_accuracy", "test_loss"):
+        for key in ("test_accuracy", "test_loss", *self.logged):
             row[key] = values[-1] if (values := self.column(key)) else None
         for key in figures.NMSE_NAMES:
             if key not in ("statistics_nmse_db", "payload_nmse_db") or self.column(key):

@@ -18,7 +18,8 @@ from rich.console import Console
 from threadpoolctl import threadpool_limits
 
 from fl.errors import Diverged
-from fl.server import Federation, Task
+from fl.server import Federation
+from fl.task import Task
 from otafl_hw.aggregation import Link
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.config.schema import Config
@@ -27,11 +28,11 @@ from otafl_hw.links import check_device, open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.plugins import OBJECT
 from otafl_hw.runs import forgetting, identity, resuming
-from otafl_hw.runs.checkpoint import Checkpoint
+from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import build_task, describe_task, load_data, loaded_weights
+from otafl_hw.tasks import build_task, describe_task, function, load_data, loaded_weights
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 
@@ -39,6 +40,12 @@ PACKAGES = ("otafl-hw", "torch", "numpy", "scipy", "sionna-no-rt")
 PART_KEYS = {
     "model": "model.name",
     "data": "data.name",
+    "collate": "data.collate",
+    "partition": "data.partition",
+    "algorithm": "training.algorithm",
+    "loss": "training.loss",
+    "metrics": "training.metrics",
+    "lr_schedule": "training.lr_schedule",
     "scheduler": "training.scheduler",
     "scheme": "uplink.scheme",
     "downlink": "downlink.scheme",
@@ -46,6 +53,8 @@ PART_KEYS = {
     "channel": "channel.model",
 }
 """For each part that can be given as an object, the key that it replaces."""
+_OF_THE_LINK = ("scheme", "downlink", "codecs", "channel")
+_COPIED = (*_OF_THE_LINK, "scheduler", "algorithm", "loss")
 
 
 def train(
@@ -55,6 +64,7 @@ def train(
     *,
     resume: bool = False,
     progress: bool = False,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
     at_end: Callable[[Run], None] | None = None,
 ) -> Run:
     """As `ota.run`. parts: the objects, by the names in PART_KEYS. at_end: called even if the link failed."""
@@ -77,12 +87,13 @@ def train(
     if folder:
         resuming.earlier_run(folder, manifest, resume)
     check_device(config)
-    data, used = load_data(config, parts.get("data"))
-    own = {role: _copied(role, part) for role, part in parts.items() if role not in ("model", "data")}
-    task = build_task(config, parts.get("model"), data, own.pop("scheduler", None))
+    on_round = function("training.on_round", on_round or config.training.on_round)
+    data, used = load_data(config, parts.get("data"), parts.get("collate"))
+    own = {role: _copied(role, part) if role in _COPIED else part for role, part in parts.items()}
+    loaded, task = loaded_weights(config), build_task(config, **own | {"data": data})
     manifest["task"] = describe_task(config, task)
     manifest["fingerprint"] = used | identity.of_references(identity.references(config))
-    manifest["fingerprint"] |= identity.of_objects(parts) | loaded_weights(config)
+    manifest["fingerprint"] |= identity.of_objects(parts) | loaded
 
     with ExitStack() as stack:
         folder = stack.enter_context(files.claimed(folder, config.name))
@@ -90,9 +101,10 @@ def train(
         if not resuming.is_over(earlier, manifest):
             stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
             recordings, payload = folder / "recordings" if config.record else None, task.learner.payload
+            own = {role: part for role, part in own.items() if role in _OF_THE_LINK}
             with open_link(config, record_dir=recordings, size=payload.trainable, **own) as link:
-                link.shapes = [tuple(each.shape) for each in payload.parameters]
-                error = _Training(config, folder, manifest, task, link).complete(earlier, progress)
+                link.shapes = payload.shapes
+                error = _Training(config, folder, manifest, task, link, on_round).complete(earlier, progress)
         result = load_run(folder)
         if at_end:
             at_end(result)
@@ -120,10 +132,11 @@ class _Training:
     manifest: dict[str, Any]
     task: Task
     link: Link
+    on_round: Callable[[dict[str, Any]], object] | None
 
     @cached_property
     def federation(self) -> Federation:
-        return Federation(self.task, self.config.training, partial(stream, self.config.seed))
+        return self.task.federation(partial(stream, self.config.seed))
 
     def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
@@ -132,6 +145,7 @@ class _Training:
         try:
             self._set_status("running")
             files.replace(self.folder / files.CONFIG, dump_config(self.config))
+            save_base(self.folder, self.task.learner.base())
             with as_input_errors():
                 self._play(done, progress)
         except Diverged as error:
@@ -158,7 +172,8 @@ class _Training:
             done = 0
         else:
             checkpoint = Checkpoint.load(self.folder)
-            self.task.learner.load_state_dict(checkpoint.model)
+            with as_input_errors():
+                self.task.learner.load_state_dict(load_base(self.folder) | checkpoint.model)
             self.link.load_state_dict(checkpoint.link)
             self.federation.load_state_dict(checkpoint.server)
             done = checkpoint.round
@@ -175,7 +190,12 @@ class _Training:
 
     def _play(self, done: int, progress: bool) -> None:
         settings = self.config.training
-        watch = forgetting.Watch({"scheduler": self.task.scheduler} | self.link.parts.by_role())
+        parts: dict[str, Any] = {
+            "scheduler": self.task.policy.scheduler,
+            "algorithm": self.task.policy.algorithm,
+        }
+        parts |= {"loss": loss} if (loss := self.task.learner.objective.users_loss) else {}
+        watch = forgetting.Watch(parts | self.link.parts.by_role())
         with shown_progress(self.manifest, done, progress) as advance:
             for number in range(done + 1, settings.rounds + 1):
                 start = time.perf_counter()
@@ -193,11 +213,15 @@ class _Training:
                     self.folder
                 )
                 advance(record)
+                if self.on_round:
+                    self.on_round(files.plain(record))
 
 
 def _kind(role: str, part: Any) -> str:
     if role == "codecs" and not isinstance(part, list | tuple):
         raise InputError(f"codecs: should be a list of ota.Codec objects, not {part!r:.80}")
+    if role == "metrics" and not (isinstance(part, Mapping) and all(isinstance(name, str) for name in part)):
+        raise InputError(f"metrics: should be a dict of functions by name, not {part!r:.80}")
     return ", ".join(type(each).__qualname__ for each in (part if role == "codecs" else [part]))
 
 
@@ -214,9 +238,10 @@ def _marked(config: Config, parts: Mapping[str, Any]) -> Config:
     marks: dict[str, Any] = {PART_KEYS[role]: OBJECT for role in parts}
     if "codecs" in parts:
         marks["uplink.codecs"] = [{"name": OBJECT} for _ in parts["codecs"]]
-    named = files.flatten(config.model_dump())
+    if "metrics" in parts:
+        marks["training.metrics"] = dict.fromkeys(parts["metrics"], OBJECT)
+    named = list(identity.leaves(config.model_dump()))
     for name, key in PART_KEYS.items():
-        names = [each["name"] for each in named[key]] if name == "codecs" else [named[key]]
-        if OBJECT in names and key not in marks:
+        if key not in marks and any(at.startswith(key) and value == OBJECT for at, value in named):
             raise InputError(f"{key}: this run was given a Python object; pass it to ota.run as `{name}=`")
     return load_config(config, marks) if marks else config

@@ -24,12 +24,16 @@ OTHER = by_key(
         "clock": "gpsdo",
         "data": {
             **{"dir": "elsewhere", "partition": "dirichlet", "shards_per_client": 3, "concentration": 9},
-            **{"train_samples": 50, "test_samples": 9},
+            **{"train_samples": 50, "test_samples": 9, "augment": True},
         },
         "training": {
             **{"rounds": 3, "local_steps": 2, "batch_size": 3, "learning_rate": 0.01, "participants": 1},
-            **{"evaluate_every": 2, "precision": "bfloat16"},
+            **{"evaluate_every": 2, "precision": "bfloat16", "local_epochs": 2, "clip_norm": 0.01},
+            **{"optimizer": "adam", "optimizer_options": {"weight_decay": 0.1}, "keep_optimizer_state": True},
+            **{"lr_schedule_options": {"gamma": 0.5}, "server_optimizer_options": {"lr": 2}},
+            **{"algorithm": "scaffold", "loss_options": {"label_smoothing": 0.1}},
         },
+        "model": {"norm": "batch"},
         "network": {
             **{"aps": 3, "antennas": 3, "pilots": 2, "side_m": 900, "wrap": False, "ap_layout": "grid"},
             **{"ring_m": [20, 40], "client_positions_m": [[1, 2], [30, 4], [5, 60]], "height_m": 30},
@@ -94,6 +98,8 @@ OTHER = by_key(
 )
 """Another value for each key."""
 CHOOSE_A_PART = {
+    *("data.collate", "data.partition_options", "training.lr_schedule", "training.server_optimizer"),
+    *("training.algorithm_options", "training.loss", "training.metrics", "training.on_round"),
     *("backend", "device", "record", "data.name", "data.options", "model.name", "model.options"),
     *(
         "training.scheduler",
@@ -232,7 +238,7 @@ USED = {
     "downlink alone": "uplink.csi uplink.scramble beams.design channel.reciprocal downlink.full_model_every",
     "downlink at an snr": "uplink.power_dbm downlink.power_dbm",
     "shared pilots": "network.association",
-    "one antenna": "data.concentration training.learning_rate",
+    "one antenna": "data.concentration training.learning_rate training.local_epochs training.clip_norm",
     "placed": "training.participants",
     "bench": "channel.tap_powers_db network.client_gain_db ofdm.dc_tones ofdm.tracking_period",
     "correlation file": "network.file",

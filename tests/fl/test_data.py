@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from fl.data import datasets, formats
 from fl.data.partitions import partition
-from fl.data.samples import as_samples
+from fl.data.reading import as_samples
 from fl.errors import TaskError
 from fl.settings import Data
 
@@ -155,7 +155,7 @@ def test_arrays_and_data_sets_give_the_same_samples():
 
 @pytest.mark.parametrize(
     "source",
-    [[], 3, (np.ones((3, 2)), np.ones(2)), (np.full((2, 2), np.nan), [0, 1]), (np.ones((2, 2)), [-1, 1])],
+    [[], 3, (np.ones((3, 2)), np.ones(2)), (np.ones((2, 2)), [0, np.nan]), iter([(1, 2)])],
 )
 def test_unusable_data_is_refused(source):
     with pytest.raises(TaskError, match="the test set"):

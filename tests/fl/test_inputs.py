@@ -9,18 +9,18 @@ import torch
 from torch import nn
 from torch.ao import quantization
 
-from fl.data.samples import as_samples
+from fl.data.reading import as_samples
 from fl.errors import TaskError
 from fl.learner import Learner
 from fl.seeding import CPU, seeded
-from fl.settings import Training
 from phy.streams import stream
+from tests.fl.support import MeanLink, federation_of
 
 X = torch.randn(60, 8, generator=torch.Generator().manual_seed(1))
 Y = X[:, :3].argmax(1)
 TOKENS = (torch.arange(60)[:, None] + torch.arange(7)) % 6
 SHARES = np.split(np.arange(60), 2)
-SETTINGS = Training(local_steps=3, batch_size=10, learning_rate=0.5)
+SETTINGS = {"local_steps": 3, "batch_size": 10, "learning_rate": 0.5, "evaluate_every": 400}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -47,15 +47,11 @@ def learner_of(model, inputs=X, targets=Y):
 
 def play(learner, samples, rounds, after=lambda: None):
     """Federated averaging of two equal clients."""
-    payload = learner.payload
+    server = federation_of(learner, samples, SHARES, **SETTINGS)
     for number in rounds:
-        start, counters = payload.read(), payload.counters()
-        train = partial(learner.train, start, counters, samples)
-        results = [train(share, SETTINGS, stream(0, "test", number, n)) for n, share in enumerate(SHARES)]
-        payload.write(start + sum(each.update for each in results) / 2)
-        payload.set_counters(results[-1].counters)
+        server.play(number + 1, MeanLink(2))
         after()
-    return payload.read()
+    return learner.payload.read()
 
 
 class Noted(nn.Linear):
@@ -74,19 +70,26 @@ def dense(outputs, function):
 @pytest.mark.parametrize(
     ("model", "inputs", "targets", "cause"),
     [
-        (lambda: nn.Linear(8, 2), X, 0.2 * torch.complex(X[:, 0], X[:, 1]), "complex.*view_as_real"),
-        (lambda: dense(2, torch.view_as_complex), X, X[:, 0], "complex64, not real"),
+        (lambda: nn.Linear(8, 3), X, 0.2 * torch.complex(X[:, 0], X[:, 1]), "complex ones two"),
+        (lambda: dense(2, torch.view_as_complex), X, X[:, 0], "one output each"),
+        (lambda: dense(6, lambda out: torch.view_as_complex(out.view(-1, 3, 2))), X, Y, "not real scores"),
+        (lambda: nn.Linear(8, 3), X, Y - 1, "a target is -1.*padding is -100"),
+        (
+            lambda: nn.Linear(8, 3),
+            X.index_fill(0, torch.tensor(37), torch.nan),
+            Y,
+            "sample 37 of the tr.*NaN",
+        ),
+        (lambda: dense(3, lambda out: (out, out.sum())), X, Y, "whole loss is ambiguous"),
+        (lambda: dense(3, lambda out: None), X, Y, "NoneType with no tensor"),
         (lambda: nn.Linear(8, 3), X * 1j, Y, "inputs are torch.complex64"),
-        (lambda: nn.Linear(8, 3), X * complex("nan"), Y, "NaN"),
         (lambda: nn.Linear(8, 3), X, nn.functional.one_hot(Y), "one-hot"),
         (lambda: nn.Linear(8, 3), X, X[:, :3] > 0, "one-hot"),
-        (lambda: nn.Linear(8, 1), X, Y * 0, "two or more"),
+        (lambda: nn.Linear(8, 1), X, Y, "2 classes apart, but a target is 2"),
         (lambda: nn.Linear(8, 3), X, Y.float(), "classes must be integers"),
         (lambda: dense(6, lambda out: out.view(-1, 3, 2)), X, X[:, :6].view(-1, 2, 3), "targets' order"),
-        (lambda: dense(4, lambda out: out.T), X, X[:, :4], "targets' order"),
-        (lambda: dense(3, lambda out: (out, out)), X, Y, "one tensor, not a tuple"),
-        (tagger, TOKENS[:, :6], TOKENS[:, 1:], "follows the input's size.*movedim"),
-        (tagger, TOKENS[:, :5], TOKENS[:, 1:6], r"gives \[4, 5, 6\].*movedim"),
+        (lambda: dense(4, lambda out: out.T), X, X[:, :4], r"\[4, 3\] for targets \[3, 4\]"),
+        (lambda: dense(3, lambda out: (out, out)), X, Y, "which of its outputs.*ambiguous"),
         (tagger, TOKENS[:, :5], nn.functional.one_hot(TOKENS[:, 5]), "follows the input's size"),
         (lambda: dense(36, lambda out: out.view(-1, 6, 6)), X, TOKENS[:, :6], "ambiguous.*spare class"),
         (lambda: Noted(8, 3), X, Y, "only tensors.*_extra_state"),
@@ -98,6 +101,7 @@ def test_what_would_be_misread_is_refused(model, inputs, targets, cause):
         learner_of(model(), inputs, targets)
 
 
+WAVES = torch.view_as_complex(X.view(-1, 4, 2))
 MAPS = torch.randn(60, 3, 3, 3, generator=torch.Generator().manual_seed(2))
 
 
@@ -111,6 +115,16 @@ MAPS = torch.randn(60, 3, 3, 3, generator=torch.Generator().manual_seed(2))
         (lambda: nn.Linear(8, 2), X, X[:, 0] > 0),
         (lambda: nn.Sequential(Then(torch.imag), nn.Linear(8, 3)), X.double() * 1j, Y),
         (lambda: nn.Linear(8, 6), X, X[:, :6].view(-1, 2, 3)),
+        (tagger, TOKENS[:, :6], TOKENS[:, 1:]),
+        (tagger, TOKENS[:, :5], TOKENS[:, 1:6]),
+        (lambda: nn.Linear(8, 1), X, X[:, 0] > 0),
+        (lambda: dense(1, torch.squeeze), X, (X[:, :1] > 0).int()),
+        (lambda: dense(3, lambda out: (out.repeat(1, 2), out)), X, Y),
+        (lambda: dense(3, lambda out: {"out": out}), X, Y),
+        (lambda: nn.Linear(8, 2), X, torch.complex(X[:, 0], X[:, 1])),
+        (lambda: nn.Linear(4, 1, dtype=torch.complex64), WAVES / 2, WAVES[:, :1] * 1j),
+        (lambda: nn.Sequential(nn.Linear(8, 32).bfloat16().requires_grad_(False), nn.Linear(32, 3)), X, Y),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 3)), X, Y),
         (lambda: nn.LazyLinear(3), X, Y),
         (lambda: nn.utils.weight_norm(nn.Linear(8, 3)), X, Y),
         (lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3))), X, Y),
@@ -119,8 +133,8 @@ MAPS = torch.randn(60, 3, 3, 3, generator=torch.Generator().manual_seed(2))
 def test_what_can_be_read_trains(model, inputs, targets):
     learner, samples = learner_of(model(), inputs, targets)
     play(learner, samples, range(15))
-    loss, accuracy = learner.evaluate(samples, stream(0, "test"))
-    assert loss < 1e-3 if accuracy is None else accuracy > 0.9
+    result = learner.evaluate(samples, stream(0, "test"))
+    assert result.loss < 1e-3 if result.accuracy is None else result.accuracy > 0.9
 
 
 def test_the_test_set_has_the_training_sets_kind_of_target():
@@ -132,11 +146,15 @@ def test_the_test_set_has_the_training_sets_kind_of_target():
 @pytest.mark.parametrize(
     ("items", "cause"),
     [
-        ([(row[: 7 if n == 37 else 8], 0) for n, row in enumerate(X)], r"sample 37 has the shapes \[\[7\]"),
-        ([(row, row > 0, 1) for row in X], "sample 0 is a tuple of 3"),
-        ([{"inputs": row, "labels": 0} for row in X], "sample 0 is a dict"),
-        (X, "sample 0 is a Tensor"),
-        ([(row, 1j) for row in X], "complex"),
+        (
+            [(row[: 7 if n == 37 else 8], 0) for n, row in enumerate(X)],
+            r"sample 37 .* has the shapes \[\[7\]",
+        ),
+        ([{"inputs": row, "labels": 0, "target": 1} for row in X], "sample 0 .*both `labels` and `target`"),
+        (X, "sample 0 .*is a Tensor"),
+        ([(None if n == 5 else row, 0) for n, row in enumerate(X)], "sample 5 .*NoneType"),
+        ((X[:3], ["a", float("nan"), "b"]), "sample 1 .*nan among text"),
+        (torch.utils.data.DataLoader(X), "its `dataset`"),
     ],
 )
 def test_items_that_are_no_input_and_target_are_named(items, cause):
@@ -220,10 +238,10 @@ def test_training_is_the_same_whatever_is_evaluated(model):
 
 def test_a_client_inherits_nothing_from_the_one_before(model):
     learner, samples = learner_of(model)
-    train = partial(learner.train, learner.payload.read(), learner.payload.counters())
-    first = train(samples, SHARES[0], SETTINGS, stream(0, "test"))
-    train(as_samples((1.2 * X, Y), "training"), SHARES[1], SETTINGS, stream(1, "test"))
-    assert torch.equal(train(samples, SHARES[0], SETTINGS, stream(0, "test")).update, first.update)
+    links = MeanLink(2), MeanLink(2, reach=(False, True))
+    for link in links:
+        federation_of(learner.twin(), samples, SHARES, **SETTINGS).play(1, link)
+    assert torch.equal(links[0].updates[1], links[1].updates[1])
 
 
 def test_a_learners_state_resumes_exactly(model):

@@ -1,7 +1,5 @@
 import copy
 import random
-from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +10,12 @@ from torch import nn
 
 from fl import models
 from fl.convolution import FourierConv2d
-from fl.data.samples import as_samples
+from fl.data.reading import as_samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Learner
 from fl.schedulers import Largest, Random, Scheduler
 from fl.seeding import CPU, seeded
-from fl.server import Federation, Task
-from fl.settings import Training
-from phy.streams import stream
+from tests.fl.support import MeanLink, federation_of
 
 INPUTS = torch.tensor(np.random.default_rng(0).normal(size=(60, 5))).float()
 SAMPLES = as_samples((INPUTS, INPUTS[:, :3].argmax(1)), "training")
@@ -32,31 +28,8 @@ def initial_weights():
         yield
 
 
-class MeanLink:
-    """The exact weighted mean, with `offset` added to the statistics."""
-
-    def __init__(self, offset=0.0, reach=(True,) * 4):
-        self.offset, self.reach = offset, np.array(reach)
-
-    def start_round(self, index, weights=None):
-        self.invited = weights
-
-    def broadcast(self, model):
-        return model.repeat(4, 1)
-
-    def reached(self):
-        return self.reach
-
-    def aggregate(self, updates, weights, beside):
-        self.updates, self.weights = updates, weights
-        shares = torch.tensor(weights / weights.sum()).float()
-        others = {name: shares @ rows + self.offset for name, rows in beside.items()}
-        return SimpleNamespace(estimate=shares @ updates, beside=others, metrics={})
-
-
 def federation(model, scheduler=None, samples=SAMPLES, **settings):
-    task = Task(Learner(model, samples, CPU), samples, samples, SHARES, scheduler or Scheduler())
-    return Federation(task, Training(**settings), partial(stream, 0))
+    return federation_of(Learner(model, samples, CPU), samples, SHARES, scheduler, **settings)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +38,7 @@ def federation(model, scheduler=None, samples=SAMPLES, **settings):
         ("cnn-small", (1, 28, 28), 13_610),
         ("cnn-mnist", (1, 28, 28), 454_922),
         ("cnn-cifar", (3, 32, 32), 307_498),
+        ("resnet18", (3, 32, 32), 11_173_962),
         ("linear", (1, 28, 28), 7_850),
     ],
 )
@@ -105,7 +79,7 @@ class Awkward(nn.Module):
 def test_rounds_equal_federated_averaging_written_the_usual_way():
     expected = Awkward()
     server = federation(copy.deepcopy(expected), local_steps=3, batch_size=60, learning_rate=0.2)
-    assert server.task.learner.payload.size == 25 + 5 + 5 + 10 + 2 + 10
+    assert server.learner.payload.size == 25 + 5 + 5 + 10 + 2 + 10
     for number in (1, 2):
         states = []
         for share in SHARES:
@@ -119,7 +93,7 @@ def test_rounds_equal_federated_averaging_written_the_usual_way():
         pairs = list(zip(states, SHARES, strict=True))
         expected.load_state_dict({k: sum(s[k].double() * len(n) for s, n in pairs) / 60 for k in states[0]})
         record = server.play(number, MeanLink())
-        torch.testing.assert_close(server.task.learner.model.state_dict(), expected.state_dict())
+        torch.testing.assert_close(server.learner.model.state_dict(), expected.state_dict())
         correct = expected.eval()(INPUTS).argmax(1) == SAMPLES.targets
         assert record["test_accuracy"] == pytest.approx(correct.float().mean().item())
 

@@ -1,0 +1,226 @@
+"""The forms in which users hold data, each as rows that can be put together in batches."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from fl.data.samples import Batch, mapped
+from fl.errors import TaskError
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class Table:
+    """Columns of one length, in a tuple or a dict."""
+
+    def __init__(self, columns: Any) -> None:
+        self.columns = columns
+        leaves: list[Any] = []
+        mapped(leaves.append, columns)
+        if len(lengths := {len(leaf) for leaf in leaves}) != 1:
+            raise TaskError(f"its inputs and targets differ in length: {[len(leaf) for leaf in leaves]}")
+        self._length = lengths.pop()
+        self.in_memory = all(isinstance(leaf, Tensor) or _is_text(leaf) for leaf in leaves)
+        """Whether a batch can be taken from each column at once."""
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return mapped(lambda column: column[index], self.columns)
+
+    def take(self, indices: Tensor | slice) -> Any:
+        places = indices.numpy() if isinstance(indices, Tensor) else indices
+        return mapped(lambda each: each[places].tolist() if _is_text(each) else each[indices], self.columns)
+
+
+class Chain:
+    """Data sets, one after another."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts, self.starts = parts, [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        part, place = self.locate(index)
+        return self.parts[part][place]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        part = bisect_right(self.starts, index) - 1
+        return part, index - self.starts[part]
+
+
+def as_rows(given: Any, collated: bool) -> Any:
+    """Something with a length, whose items are samples. collated: the user's function will make the batches."""
+    if isinstance(given, DataLoader):
+        raise TaskError("it is a DataLoader: pass its `dataset`, and its `collate_fn` as `collate`")
+    if isinstance(given, IterableDataset) or not (
+        hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    ):
+        raise TaskError(f"a {type(given).__name__} has no length and no sample by number; a list of it has")
+    if not len(given):
+        raise TaskError("it is empty")
+    if type(given) is TensorDataset:
+        given = given.tensors
+    elif _is_frame(given):
+        key = target_key(given.columns)
+        if collated:
+            return given.to_dict("records")
+        if not key:
+            raise TaskError(f"name its targets' column one of {', '.join(TARGET_KEYS)}, or pass a pair")
+        given = (_numbers(given.drop(columns=key)).astype(np.float32), given[key])
+    if not _holds_columns(given):
+        return given
+    if not len(table := Table(_column(given if isinstance(given, Mapping) else tuple(given)))):
+        raise TaskError("it is empty")
+    return table
+
+
+def are_several(train: Any, test: Any) -> bool:
+    """Whether `train` is a list of data sets: its values then lie one level deeper than the test set's."""
+    return isinstance(train, list | tuple) and _depth(train) == _depth(test) + 1
+
+
+def _depth(value: Any) -> int:
+    if _is_frame(value):  # with its targets, it is a whole data set
+        return 3 if target_key(value.columns) else 2
+    if hasattr(value, "ndim"):
+        return value.ndim
+    if isinstance(value, str | bytes) or not hasattr(value, "__getitem__"):
+        return 0
+    with suppress(Exception):  # the scan of the samples will name what is wrong
+        if isinstance(value, Mapping):
+            return 1 + max(map(_depth, value.values()))
+        return 1 + _depth(value[0])
+    return 1
+
+
+def _holds_columns(given: Any) -> bool:
+    if isinstance(given, Mapping):
+        return isinstance(next(iter(given)), str)
+    if not isinstance(given, tuple | list) or len(given) < 2:
+        return False
+    if len(given) == 2 and hasattr(given[0], "shape"):
+        return True
+    if isinstance(given, list):  # otherwise a list holds samples
+        return len(given) == 2 and all(isinstance(each, list) and len(each) > 2 for each in given)
+    return hasattr(given[-1], "shape") or (isinstance(given[-1], list | range) and len(given) <= 3)
+
+
+def _column(given: Any) -> Any:
+    """A tensor or an array of text, if it can be one. What lies on disk, such as a memory map, stays there."""
+    if isinstance(given, Mapping):
+        return {name: _column(each) for name, each in given.items()}
+    if isinstance(given, tuple) and not isinstance(given[0], Number | str):
+        return tuple(map(_column, given))
+    if isinstance(given, Tensor):
+        return given.detach().cpu()
+    if not (type(given) in (np.ndarray, list, tuple, range) or hasattr(given, "to_numpy")):
+        return given
+    if _is_frame(given):
+        given = (
+            given.iloc[:, 0] if given.shape[1] == 1 and _is_text(given.to_numpy()[:, 0]) else _numbers(given)
+        )
+    if not isinstance(given, np.ndarray) or given.dtype.hasobject:
+        given = list(given) if not hasattr(given, "dtype") or given.dtype.kind == "O" else given
+    with suppress(ValueError, TypeError, RuntimeError):
+        return torch.from_numpy(np.array(given))
+    return np.fromiter(given, object, len(given))
+
+
+def _is_text(column: Any) -> bool:
+    """By its ends: the scan of the samples sees the rest."""
+    objects = isinstance(column, np.ndarray) and column.dtype.hasobject and len(column)
+    return bool(objects and isinstance(column[0], str) and isinstance(column[-1], str))
+
+
+def _is_frame(given: Any) -> bool:
+    return hasattr(given, "iloc") and hasattr(given, "columns")
+
+
+def _numbers(frame: Any) -> np.ndarray:
+    if others := [name for name, dtype in frame.dtypes.items() if dtype.kind not in "biufc"]:
+        raise TaskError(
+            f"its columns {others} hold no numbers: drop or encode them, or pass a collate function"
+        )
+    values = frame.to_numpy()
+    return frame.to_numpy(float, na_value=np.nan) if values.dtype.hasobject else values
+
+
+def target_key(names: Any) -> str:
+    if len(found := [key for key in TARGET_KEYS if key in names]) > 1:
+        raise TaskError(f"it has both `{found[0]}` and `{found[1]}`, so its target is ambiguous; rename one")
+    return found[0] if found else ""
+
+
+def stacked(values: Sequence[Any]) -> Any:
+    """One batch from samples of one form. A list of numbers is an array, and text stays a list."""
+    first = values[0]
+    if isinstance(first, str):
+        return list(values)
+    if isinstance(first, Mapping):
+        return {name: stacked([each[name] for each in values]) for name in first}
+    if isinstance(first, tuple | list) and not _is_nested_numbers(first):
+        return tuple(stacked(each) for each in zip(*values, strict=True))
+    if not isinstance(first, Tensor | np.ndarray | np.generic | Number | tuple | list):
+        raise TaskError(f"it holds a {type(first).__name__}: make it a tensor, or pass a collate function")
+    return torch.stack(
+        [v.detach().cpu() if isinstance(v, Tensor) else torch.from_numpy(np.array(v)) for v in values]
+    )
+
+
+def _is_nested_numbers(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return len({isinstance(each, tuple | list) for each in value}) < 2 and all(
+            map(_is_nested_numbers, value)
+        )
+    return isinstance(value, Number | np.bool_)
+
+
+def collated(rows: Sequence[Any]) -> Any:
+    """The default collate function."""
+    if isinstance(rows[0], tuple | list):
+        return tuple(stacked(each) for each in zip(*rows, strict=True))
+    return stacked(rows)
+
+
+def as_batch(whole: Any) -> Batch:
+    """From a batch's (input, ..., target), or its dict."""
+    inputs: Any
+    if isinstance(whole, Mapping):
+        key = target_key(whole)
+        inputs, targets = {name: each for name, each in whole.items() if name != key}, whole.get(key)
+    elif isinstance(whole, tuple | list) and len(whole) > 1:
+        key, inputs, targets = "", whole[0] if len(whole) == 2 else tuple(whole[:-1]), whole[-1]
+    else:
+        raise TaskError(f"it is a {type(whole).__name__}, and neither (input, target) nor a dict")
+    if isinstance(targets, tuple | list) and isinstance(targets[0], Number):
+        targets = np.array(targets)
+    return Batch(mapped(_single, inputs), mapped(_target, targets), key)
+
+
+def _single(values: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        values = values.tolist() if values.dtype.kind in "OU" else torch.from_numpy(values.copy())
+    if not isinstance(values, Tensor):
+        return values
+    if values.is_complex():
+        return values.to(torch.complex64)
+    return values.float() if values.is_floating_point() else values
+
+
+def _target(values: Any) -> Any:
+    values = _single(values)
+    if not isinstance(values, Tensor) or values.is_floating_point() or values.is_complex():
+        return values
+    return values.long()

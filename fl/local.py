@@ -1,0 +1,164 @@
+"""A client as an algorithm sees it, and the steps of its training."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl import optimizers
+from fl.data.samples import Batch, Samples
+from fl.errors import TaskError
+from fl.learner import Learner
+from fl.logs import Log
+from fl.optimizers import Recipe
+from fl.seeding import Streams
+from fl.settings import Training
+from fl.state import State
+
+
+@dataclass
+class Client:
+    index: int
+    round: int
+    size: int
+    """Its number of samples."""
+    clients: int
+    """How many there are in all."""
+    shapes: Sequence[tuple[int, ...]]
+    """Of the model's trainable tensors, in the update's order."""
+    state: State
+    """Its own. Changes are kept only if its signal was in the accepted sum."""
+    log: Log
+    streams: Streams = field(repr=False)
+    """Keyed for this round."""
+    method: str = field(default="train", repr=False)
+    received: dict[str, Tensor] = field(default_factory=dict)
+    """Its copy of what the algorithm broadcast."""
+    learning_rate: float = 0.0
+    steps: int = 0
+    """Taken so far in this round."""
+    senders: np.ndarray | None = None
+    """In `send`: the indices of all who are to send."""
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """Its own."""
+        return self.streams(self.method, self.index)
+
+    @cached_property
+    def shared_rng(self) -> np.random.Generator:
+        """The same at all clients and the server."""
+        return self.streams("shared")
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a client trains with in one round."""
+
+    learner: Learner
+    samples: Samples
+    share: np.ndarray
+    """Its indices into `samples`."""
+    settings: Training
+    recipe: Recipe
+    optimizer_state: State
+    rng: np.random.Generator
+    """For its batches."""
+
+
+class Trainer(Client):
+    """A client while it trains. start: [d], its copy of the global model's parameters."""
+
+    def __init__(self, client: Client, work: Work, start: Tensor) -> None:
+        vars(self).update(vars(client))
+        self.start, self._work = start, work
+        self.model: nn.Module = work.learner.model
+        self._payload, self._total, self._losses = work.learner.payload, start.new_zeros(()), 0
+
+    def parameters(self) -> Tensor:
+        """[d]: the model's trainable values now. Gradients pass through it."""
+        return self._payload.flat(self._payload.parameters)
+
+    def batches(self) -> Iterator[Batch]:
+        """The round's batches, each with `inputs` and `targets`."""
+        for indices in self._draws():
+            yield self._work.samples.batch(torch.from_numpy(indices)).to(self._work.learner.device)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The task's loss. The mean of these is the `train_loss` that the client reports."""
+        learner, half = self._work.learner, self._work.settings.precision == "bfloat16"
+        with learner.blaming(self._work.samples, batch):
+            outputs = learner.objective.outputs(self.model, batch, torch.bfloat16 if half else None)
+            loss = learner.objective.loss(outputs, batch.targets, True)
+        self._total += loss.detach()
+        self._losses += 1
+        return loss
+
+    def step(
+        self,
+        batch: Batch,
+        loss: Callable[[Batch], Tensor] | None = None,
+        adjust: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """One step of the optimiser. loss: in place of the task's. adjust: changes the clipped gradient [d]."""
+        parameters = self._payload.parameters
+
+        def closure() -> Any:
+            value = (loss or self.loss)(batch)
+            self._differentiate(value, batch)
+            if adjust:
+                with torch.no_grad():
+                    self._payload.set_gradient(adjust(self._payload.gradient()))
+            return value.detach()
+
+        if self._work.recipe.is_plain:  # torch's SGD gives the same, and takes seconds to load
+            closure()
+            with torch.no_grad():
+                for parameter in parameters:
+                    if parameter.grad is not None:
+                        parameter.sub_(parameter.grad, alpha=self.learning_rate)
+        else:
+            self.optimizer.step(closure)
+        self.steps += 1
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._work.recipe.make(
+            self._payload.parameters, self._work.optimizer_state, lr=self.learning_rate
+        )
+
+    def finish(self) -> float | None:
+        """Put away what the optimiser remembers, and return the mean loss."""
+        if self._work.settings.keep_optimizer_state and "optimizer" in vars(self):
+            optimizers.remember(self.optimizer, self._payload.parameters, self._work.optimizer_state)
+        self._payload.set_gradient(None)
+        return self._total.item() / self._losses if self._losses else None
+
+    def _differentiate(self, loss: Tensor, batch: Batch) -> None:
+        work, parameters = self._work, self._payload.parameters
+        self._payload.set_gradient(None)
+        with work.learner.blaming(work.samples, batch):
+            loss.backward()
+            if all(each.grad is None for each in parameters):
+                raise TaskError("its loss depends on none of its trainable parameters")
+        if work.recipe.kind is not torch.optim.SparseAdam and (
+            work.settings.clip_norm or not work.recipe.is_plain
+        ):
+            for parameter in parameters:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_dense()
+        if work.settings.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, work.settings.clip_norm)
+
+    def _draws(self) -> Iterator[np.ndarray]:
+        share, rng, settings = self._work.share, self._work.rng, self._work.settings
+        size = min(settings.batch_size, len(share))
+        if settings.local_epochs is None:
+            yield from (rng.choice(share, size, False) for _ in range(settings.local_steps))
+        for _ in range(settings.local_epochs or 0):
+            # A last sample joins the batch before it, since BatchNorm cannot train on one.
+            yield from np.split(rng.permutation(share), range(size, len(share) - (size > 1), size))

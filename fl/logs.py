@@ -1,0 +1,60 @@
+"""Numbers that parts add to a round's metrics."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fl.errors import TaskError
+
+LOGGED = "logged"
+"""In a round's record, the names that parts added, if there are any."""
+_RESERVED = {
+    *(LOGGED, "status", "rounds", "seed", "on", "reason", "folder", "runs", "left_out", "source", "cdf"),
+    *("wall_s", "power_dbm", "gain_deviation", "total_airtime_s", "total_energy_mj", "total_wall_s"),
+    *("statistics_nmse_db", "payload_nmse_db"),
+}
+"""Columns of summaries and studies, which not every round's record has."""
+
+
+class Log:
+    """`log(name=number)` makes a metric of the round. A name that is logged several times gets the mean."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Any]] = defaultdict(list)
+
+    def __call__(self, /, **values: Any) -> None:
+        for name, value in values.items():
+            single = isinstance(value, Tensor | np.ndarray | np.generic) and not value.ndim
+            if not isinstance(number := value.item() if single else value, Real):
+                raise TaskError(f"log: {name} should be one number, not {value!r:.60}")
+            self._values[name].append(number)
+
+    def means(self) -> dict[str, float]:
+        return {
+            name: each[0] if len(each) == 1 else sum(each) / len(each) for name, each in self._values.items()
+        }
+
+
+def over_clients(logs: Mapping[int, Mapping[str, float]], sizes: np.ndarray) -> dict[str, float]:
+    """Each name's mean over the clients that logged it, weighted by their sizes."""
+    found = {}
+    for name in {name: None for log in logs.values() for name in log}:
+        clients = [client for client, log in logs.items() if name in log]
+        found[name] = float(np.average([logs[client][name] for client in clients], weights=sizes[clients]))
+    return found
+
+
+def bytes_of(logs: Mapping[int, Mapping[str, float]]) -> int:
+    return 4 * sum(map(len, logs.values()))
+
+
+def with_logged(record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
+    for log in filter(None, logs):
+        if taken := sorted(log.keys() & (record.keys() | _RESERVED)):
+            raise TaskError(f"log: {taken[0]} is one of the round's other metrics; choose another name")
+        record = record | dict(log) | {LOGGED: [*record.get(LOGGED, ()), *log]}
+    return record

@@ -1,0 +1,118 @@
+"""How a batch goes into a model, and what is minimised."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fl.buffers import copy_of
+from fl.data.samples import Batch, mapped, tensors_in
+from fl.errors import TaskError
+from fl.losses import Reading, find_reading, parts_of
+
+Loss = Callable[[Any, Any], Tensor]
+"""(the model's outputs, the targets) -> one number."""
+
+
+class Objective:
+    def __init__(self, model: nn.Module, loss: Loss | None, device: torch.device) -> None:
+        self.users_loss, self.device = loss, device
+        self.autocast: torch.dtype | None = None
+        """The type of a frozen half-precision base that does not convert its own inputs."""
+        self.readings: dict[bool, Reading] = {}
+        """In training, and in evaluation."""
+        found: list[inspect.Parameter] = []
+        with suppress(ValueError, TypeError):  # TorchScript has no signature
+            found = list(inspect.signature(model.forward).parameters.values())
+        self._named = {
+            p.name: p.default is p.empty for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
+        """The arguments of `forward`, and whether each is required."""
+        self._takes_any = len(self._named) < len(found)
+
+    def outputs(self, model: nn.Module, batch: Batch, autocast: torch.dtype | None = None) -> Any:
+        arguments, keywords = self._arguments(batch.inputs)
+        if name := self._targets_name(batch):
+            keywords[name] = batch.targets
+        if not (dtype := self.autocast or autocast):
+            return model(*arguments, **keywords)
+        with torch.autocast(self.device.type, dtype):
+            return model(*arguments, **keywords)
+
+    def loss(self, outputs: Any, targets: Any, training: bool) -> Tensor:
+        if self.users_loss:
+            loss = self.users_loss(outputs, targets)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+                got = (
+                    f"{loss.dtype} {list(loss.shape)}"
+                    if isinstance(loss, Tensor)
+                    else f"a {type(loss).__name__}"
+                )
+                raise TaskError(f"the loss must return a tensor of one real number, not {got}")
+            return loss.float().reshape(())
+        reading, parts = self.readings[training], parts_of(outputs)
+        if reading.loss is not None:
+            return parts[reading.loss].float().mean()
+        assert reading.layout
+        return reading.layout.loss(parts[reading.scores], targets)
+
+    def learn(self, model: nn.Module, batch: Batch, training: bool) -> None:
+        """Find how the model's outputs are to be read, or hold them to what was found before."""
+        outputs = self.outputs(model, batch.to(self.device, copy=True))
+        if training not in self.readings:
+            told, needed = bool(self._targets_name(batch)), not self.users_loss
+            found = find_reading(outputs, batch.targets, told, needed, lambda: self._cropped(model, batch))
+            self.readings[training] = found
+        reading = self.readings[training]
+        if reading.layout and not self.users_loss:
+            reading.layout.check_classes(parts_of(outputs)[reading.scores], batch.targets)
+        if self.loss(outputs, batch.targets, training).isnan():
+            raise TaskError("its loss is NaN")
+
+    def _cropped(self, model: nn.Module, batch: Batch) -> list[Any]:
+        """The outputs for inputs that are halved along each axis in turn."""
+        found = []
+        for axis in range(1, max((each.ndim for each in tensors_in(batch.inputs)), default=0)):
+
+            def halved(leaf: Any, axis: int = axis) -> Any:
+                fits = isinstance(leaf, Tensor) and leaf.ndim > axis
+                return leaf.narrow(axis, 0, (leaf.shape[axis] + 1) // 2).clone() if fits else leaf
+
+            smaller = replace(
+                batch, inputs=mapped(halved, batch.inputs), targets=mapped(halved, batch.targets)
+            )
+            with suppress(Exception):  # a model may insist on its input's size, in any way that it likes
+                found.append(self.outputs(copy_of(model), smaller))
+        return found
+
+    def _targets_name(self, batch: Batch) -> str:
+        """The argument of `forward` that takes the targets, if it has one."""
+        if batch.targets is None:
+            return ""
+        if not isinstance(batch.inputs, Mapping):
+            return "labels" if self._named.get("labels") and not isinstance(batch.inputs, tuple) else ""
+        if batch.key in self._named:
+            return batch.key
+        return "labels" if "labels" in self._named or (self._takes_any and batch.key == "labels") else ""
+
+    def _arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        takes_one = len(self._named.keys() - {"labels"}) == 1 and not self._takes_any
+        if not isinstance(inputs, Mapping):
+            several = type(inputs) in (tuple, list) and not takes_one and not _is_text(inputs)
+            return tuple(inputs) if several else (inputs,), {}
+        wanted = {name: each for name, each in inputs.items() if name in self._named or not _is_text(each)}
+        if wanted.keys() & self._named.keys():
+            return (), wanted
+        if takes_one and next(iter(self._named)) == "batch":
+            return (inputs,), {}
+        if len(wanted) == 1 and not (self._takes_any and not self._named):
+            return tuple(wanted.values()), {}
+        return ((inputs,), {}) if takes_one else ((), wanted)
+
+
+def _is_text(column: Any) -> bool:
+    return isinstance(column, list | tuple) and bool(column) and isinstance(column[0], str)

@@ -1,0 +1,56 @@
+"""Both sides of a learning task in one process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fl import state
+from fl.clients import Method, Trainers
+from fl.data.samples import Samples
+from fl.learner import Learner
+from fl.local import Client, Trainer, Work
+from fl.logs import Log, with_logged
+from fl.optimizers import refused_under
+from fl.seeding import Streams, seeded
+from fl.server import Federation, Policy, descend
+
+
+@dataclass(frozen=True)
+class Task:
+    learner: Learner
+    train: Samples
+    test: Samples
+    shares: list[np.ndarray]
+    method: Method
+    policy: Policy
+
+    def federation(self, streams: Streams, groups: Sequence[Sequence[int]] | None = None) -> Federation:
+        """groups: the clients that share a working model; by default all."""
+        trainers = [
+            Trainers(self.learner.twin(), self.train, {n: self.shares[n] for n in each}, self.method, streams)
+            for each in groups or [range(len(self.shares))]
+        ]
+        return Federation(self.learner, self.test, trainers, self.policy, streams)
+
+    def rehearse(self, streams: Streams) -> None:
+        """Refuse what would fail in the first round: a step of each optimiser, on a copy, and the user's metrics."""
+        learner, rng, settings = self.learner.twin(), streams("rehearsal"), self.method.settings
+        payload, share = learner.payload, min(self.shares, key=len)[:4]
+        work = Work(learner, self.train, share, settings, self.method.optimizer, {}, rng)
+        client = Client(0, 1, len(share), len(self.shares), payload.shapes, {}, Log(), streams)
+        client.learning_rate = settings.learning_rate
+        trainer = Trainer(client, work, payload.read())
+        learner.model.train()
+        with refused_under("optimizer"), seeded(rng, learner.device), torch.enable_grad():
+            trainer.step(next(trainer.batches()))
+        with refused_under("keep_optimizer_state"):
+            trainer.finish()
+            state.pack({(0, "optimizer"): work.optimizer_state})
+        if self.policy.optimizer:
+            with refused_under("server_optimizer"):
+                descend(learner, self.policy.optimizer, {}, trainer.start[: payload.trainable])
+        if self.policy.metrics:
+            own = dict.fromkeys(("round", "test_accuracy", "test_loss", "train_loss"))
+            with_logged(own, self.learner.evaluate(self.test, rng, self.policy.metrics).metrics)
