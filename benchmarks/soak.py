@@ -1,6 +1,8 @@
 """Many rounds on the virtual lab, with real node processes and a random fault in one round of ten.
 
 python benchmarks/soak.py [--rounds 1000] [--seed 0] [--set KEY=VALUE]...
+
+Beacons can be lost only with `--set clock=free` or `gpsdo`.
 """
 
 import argparse

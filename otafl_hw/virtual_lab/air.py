@@ -148,7 +148,8 @@ class SharedAir:
             case "emit":
                 burst = samples.reshape(self._roles[name].antennas, -1).copy()
                 burst[-1] *= "dead-antenna" not in faults
-                self._medium.emit(name, request["tick"], burst, request["gain_db"])
+                if len(burst) > ("dead-antenna" in faults):  # or its carrier would still leak
+                    self._medium.emit(name, request["tick"], burst, request["gain_db"])
                 tick = request["tick"] + burst.shape[1]
             case "capture":
                 heard = self._capture(name, request["tick"], request["count"], request["gain_db"])

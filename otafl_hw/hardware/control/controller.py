@@ -133,7 +133,7 @@ class Controller(Radios):
             watch = wire.Watch(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
             return Call(peer, watch, order.pattern)
         guard, now_s = guard_ticks(self._rate), self._clock.now()
-        start_s = now_s + (order.tick - guard / 2 - self.now()) / self._rate
+        start_s = now_s + (order.tick - peer.gained - guard / 2 - self.now()) / self._rate
         self._airtime[peer.name].book(start_s, (count + guard) / self._rate, now_s)
         send = wire.Send(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
         return Call(peer, send, order.samples)
@@ -171,7 +171,7 @@ class Controller(Radios):
             call.expect_in(max(left_s, 0))
         answers = self._collect(calls, max(left_s + self._usrp.timeout_s, REPEAT_S))
         for peer, answer in answers.items():
-            if not answer.fault:
+            if not answer.fault and self._keeps_lab_time(peer):
                 self.time.passed(int(queued.orders[peer.name].tick) + queued.orders[peer.name].count)
         self.answered_at = self.now()
         return answers

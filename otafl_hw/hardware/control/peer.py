@@ -43,6 +43,8 @@ class Peer:
         self.facts: dict[str, Any] = {}
         self.offset = 0
         """Its device time less the lab's."""
+        self.gained = 0
+        """The ticks that a free-running clock has since gained on the lab's, or a few less."""
         self.rate_hz = 0.0
         """The sample rate that it gave, which a B2x0 rounds by up to 1.4e-8."""
         self.fault: Fault | None = Fault(kind="silent", message="it has not been opened")

@@ -114,7 +114,7 @@ class Radios:
             joined = self.time.set_on_pps(list(opened), running)
             self.time.keep_step([*running, *joined])
         for peer in joined:
-            peer.fault = None
+            peer.fault, peer.gained = None, 0
             self._reset.add(peer.name)
         for peer in peers:
             peer.tried_at = time.monotonic()
@@ -160,11 +160,13 @@ class Radios:
             rx_gain_db=radio.rx_gain_db or 0.0,
         )
 
-    def _read_time(self) -> None:
+    def _keeps_lab_time(self, peer: Peer) -> bool:
         """Free-running clocks part ways, and the lab's time is then the first AP's."""
-        for peer in self._ready()[:1]:
-            if self.settings.clock != "free" or peer.name == ap_name(0):
-                self.time.read(peer)
+        return self.settings.clock != "free" or peer.name == ap_name(0)
+
+    def _read_time(self) -> None:
+        for peer in filter(self._keeps_lab_time, self._ready()[:1]):
+            self.time.read(peer)
 
     def start_round(self, index: int) -> set[str]:
         return self.recover()
@@ -175,7 +177,9 @@ class Radios:
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]
             for peer, reply in self._ask(unchecked, wire.Status()).items():
-                if self.settings.clock != "free" and (slip := self.time.slip(peer, reply)):
+                if self.settings.clock == "free":
+                    peer.gained = (reply.now or 0) - peer.offset - self.time.now()
+                elif slip := self.time.slip(peer, reply):
                     peer.drop(slip)
             checked += unchecked
             if due := [peer.name for peer in self._peers.values() if self._worth_a_try(peer)]:

@@ -223,11 +223,15 @@ class GnuRadioDriver:
 
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
         seconds = math.floor(tick / self._rate)
-        with self._feeding:
+        if not self._feeding.acquire(blocking=False):
+            raise RadioError("late", "its burst would have been late, after one that failed")
+        try:
             self._fed += samples.shape[1]
             self._busy_until = time.monotonic() + min(wait_s - GRACE_S, DRAIN_S)
             self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
             return partial(self._confirm, self._fed, wait_s)
+        finally:
+            self._feeding.release()
 
     def _confirm(self, fed: int, wait_s: float) -> None:
         """The messages after an error cannot be told apart, so it spoils every burst that was fed by then."""
