@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -69,6 +70,23 @@ class Method:
     settings: Training
     algorithm: Algorithm
     optimizer: Recipe
+
+
+class Group(Protocol):
+    """All that the server can ask of some clients, wherever they are. `Trainers` says what each call means."""
+
+    members: np.ndarray
+    sizes: np.ndarray
+    memory: Memory
+
+    def begin(self, round: int, clients: int) -> None: ...
+    def answer(self, name: str) -> Tensor: ...
+    def receive(self, name: str, copies: Tensor) -> None: ...
+    @property
+    def updates(self) -> Tensor: ...
+    def train(self, order: Order) -> dict[int, Report]: ...
+    def send(self, call: Call) -> dict[str, Tensor]: ...
+    def settle(self, heard: Container[int]) -> dict[int, dict[str, float]]: ...
 
 
 class Trainers:
@@ -165,9 +183,17 @@ class Trainers:
     def settle(self, heard: Container[int]) -> dict[int, dict[str, float]]:
         """The server's verdict: whose changes of state are kept. Returns what each member logged."""
         self._branch.keep(heard)
-        logs = {index: log.means() for index, log in self._logs.items()}
+        logs = self.logged()
         self.begin(self._round, self._clients)
         return logs
+
+    def logged(self) -> dict[int, dict[str, float]]:
+        return {index: log.means() for index, log in self._logs.items()}
+
+    @property
+    def pending(self) -> Memory:
+        """The states that `settle` would keep."""
+        return self._branch
 
     def _client(self, index: int, memory: Memory, method: str) -> Client:
         state, shapes = memory.state(index, "algorithm"), self._learner.payload.shapes

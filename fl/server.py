@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fl import optimizers, state
 from fl.algorithms import UPDATE, Algorithm, Server
-from fl.clients import MODEL, STATISTICS, Call, Order, Report, Trainers, check_range, levels
+from fl.clients import MODEL, STATISTICS, Call, Group, Order, Report, check_range, levels
 from fl.data.samples import Samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Evaluation, Learner, Metrics
@@ -44,7 +44,7 @@ class Federation:
     """The server. The learner's working model is the global model."""
 
     def __init__(
-        self, learner: Learner, test: Samples, groups: Sequence[Trainers], policy: Policy, streams: Streams
+        self, learner: Learner, test: Samples, groups: Sequence[Group], policy: Policy, streams: Streams
     ) -> None:
         """groups: all clients, in their order."""
         self.learner, self._test, self._groups, self._policy = learner, test, groups, policy
@@ -64,9 +64,10 @@ class Federation:
         server = self._server(number, parameters, log)
         scales = self._broadcast(model, server, link)
 
-        trained = (schedule.invited > 0) & link.reached()
-        order = Order(np.flatnonzero(trained), policy.learning_rates[number - 1], payload.counters(), scales)
-        reports = [report for group in self._groups for report in group.train(order).values()]
+        able = (schedule.invited > 0) & link.reached()
+        order = Order(np.flatnonzero(able), policy.learning_rates[number - 1], payload.counters(), scales)
+        heard = {client: each for group in self._groups for client, each in group.train(order).items()}
+        trained, reports = np.isin(np.arange(len(able)), list(heard)), list(heard.values())
         norms = np.zeros(len(trained))
         norms[trained] = [report.norm for report in reports]
         weights = schedule.selected(trained, norms, _joined([group.updates for group in self._groups]))

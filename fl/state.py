@@ -30,6 +30,10 @@ class Memory:
             self.states[owner, part] = {name: _copied(name, value) for name, value in kept.items()}
         return self.states[owner, part]
 
+    def whole(self) -> dict[tuple[Hashable, str], State]:
+        """All states as they would be if this branch were kept."""
+        return (self._parent.whole() if self._parent else {}) | self.states
+
     def keep(self, owners: Container[Hashable]) -> None:
         assert self._parent is not None
         self._parent.states |= {key: state for key, state in self.states.items() if key[0] in owners}

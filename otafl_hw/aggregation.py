@@ -17,7 +17,7 @@ from fl.logs import Log, bytes_of, over_clients, with_logged
 from otafl_hw.parts import Parts, as_input_errors
 from phy.errors import InputError
 from phy.link.air_link import AirLink, Observer
-from phy.link.arguments import as_mask, as_named_values, as_values, as_weights
+from phy.link.arguments import as_mask, as_named, as_values, as_weights
 from phy.link.metrics import Aggregate, Sum, Truth
 from phy.link.round import LinkSettings
 from phy.seams.phy import Phy
@@ -72,8 +72,7 @@ class Link(AirLink):
 
         It skips the codecs, and has senders of its own. The round goes on, and its error is logged.
         """
-        count = self.phy.size.clients
-        values, sizes = as_values(rows, name, count, self.settings.device), as_weights(weights, count)
+        values, sizes = self._rows(rows, name), as_weights(weights, self.phy.size.clients)
         summed, errors = self.sum(self.load(values, sizes > 0, sizes > 0, name), sizes)
         if (level := errors["senders_nmse_db"]) is not None:
             self.now.costs.logged.append({f"{name}_nmse_db": level})
@@ -93,9 +92,8 @@ class Link(AirLink):
         last: end the round. beside: further [clients, n] by name, which skip the codecs. Each is a sum of its own,
         over the same clients. trained: [clients] bool, whose rows are real; by default those that were `reached`.
         """
-        count, device = self.phy.size.clients, self.settings.device
-        rows = as_values(updates, "updates", count, device)
-        others = as_named_values(beside or {}, count, device)
+        count, rows = self.phy.size.clients, self._rows(updates, "updates")
+        others = {name: self._rows(each, name) for name, each in as_named(beside or {}, count).items()}
         given = None if weights is None else as_weights(weights, count)
         now = self.now
         sizes, known = (
@@ -103,8 +101,8 @@ class Link(AirLink):
             now.reached.copy() if trained is None else as_mask(trained, "trained", count),
         )
         slot, serial = now.count("aggregation")
-        streams = partial(stream, self.settings.seed, "codec", now.index, serial)
-        terms = Terms(now.index, slot, sizes, self.shapes or [rows.shape[1:]], streams)
+        streams = partial(stream, self.settings.seed)
+        terms = Terms(now.index, slot, sizes, self.shapes or [rows.shape[1:]], streams, serial)
         try:
             with as_input_errors():
                 plain = {
@@ -138,6 +136,9 @@ class Link(AirLink):
         for name, part in self._stateful().items():
             part.state.clear()
             part.state.update(states.get((name, ""), {}))
+
+    def _rows(self, given: Any, name: str) -> Tensor:
+        return as_values(given, name, self.phy.size.clients, self.settings.device)
 
     def _stateful(self) -> dict[str, Any]:
         """The parts that have a `state` of their own. A codec's are those of its clients and its server."""
@@ -189,7 +190,8 @@ class Link(AirLink):
         for values in self.now.costs.logged:
             on_air(**values)
         target, step = truth.mean(first.intended * heard), max(1, len(estimate) // SAMPLED_VALUES)
-        self._sample = {"sent": target[::step].tolist(), "received": estimate[::step].tolist()}
+        if truth.seen:
+            self._sample = {"sent": target[::step].tolist(), "received": estimate[::step].tolist()}
         device = like.device if isinstance(like, Tensor) else torch.device(self.settings.device)
         return Aggregate(
             estimate.to(device),

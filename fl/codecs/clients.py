@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -24,7 +25,8 @@ class Terms:
     sizes: np.ndarray
     shapes: Sequence[tuple[int, ...]]
     streams: Streams
-    """Keyed for this aggregation."""
+    serial: int
+    """With the round, it keys the aggregation's randomness."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,20 @@ class Step:
         return ".".join(map(str, ("codec", terms.slot, *self.stages[:-1])))
 
     def rng(self, terms: Terms, whose: str | int) -> np.random.Generator:
-        return terms.streams(*self.stages, "of", whose)
+        return terms.streams("codec", terms.round, terms.serial, *self.stages, "of", whose)
+
+
+class Group(Protocol):
+    """All that the server can ask of some clients' codecs, wherever they are. See `Encoders`."""
+
+    members: np.ndarray
+    memory: Memory
+
+    def encode(self, terms: Terms, updates: Tensor, senders: np.ndarray, sent: Rows) -> None: ...
+    def rewind(self) -> None: ...
+    def answer(self, terms: Terms, step: Step, copies: Tensor, senders: np.ndarray, sent: Rows) -> None: ...
+    def logged(self) -> dict[int, dict[str, float]]: ...
+    def settle(self, heard: Container[int]) -> None: ...
 
 
 class Encoders:
@@ -83,6 +98,11 @@ class Encoders:
 
     def logged(self) -> dict[int, dict[str, float]]:
         return {client: log.means() for client, log in self._logs.items()}
+
+    @property
+    def pending(self) -> Memory:
+        """The states that `settle` would keep."""
+        return self._answered
 
     def settle(self, heard: Container[int]) -> None:
         """The server's verdict: whose changes are kept."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fl.codecs.base import Codec, Server
-from fl.codecs.clients import Encoders, Step, Terms
+from fl.codecs.clients import Group, Step, Terms
 from fl.errors import TaskError
 from fl.logs import Log
 from fl.state import Memory, State
@@ -65,7 +65,7 @@ class Decoded:
 
 
 class Coding:
-    def __init__(self, codecs: Sequence[Codec], groups: list[Encoders]) -> None:
+    def __init__(self, codecs: Sequence[Codec], groups: Sequence[Group]) -> None:
         self.codecs, self._groups, self._memory = codecs, groups, Memory()
 
     def begin(

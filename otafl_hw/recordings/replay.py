@@ -24,7 +24,7 @@ from phy.link.air_link import Payload, conclude, encoded
 from phy.link.metrics import Aggregate, Broadcast, Truth
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import Group, Senders
+from phy.link.senders import Group
 from phy.schemes import SCHEMES
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.context import Missed, RoundCosts, Spoiled
@@ -147,18 +147,18 @@ class _RecordedSum:
         payload, band = self._payload(scheme), self._band()
         handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
         order = Segmentation(
-            settings.seed, payload.key, clients, payload.groups[0].length, facts["scale"], *handling
+            settings.seed, payload.key, clients, payload.holders.length, facts["scale"], *handling
         )
         costs, due = RoundCosts(np.zeros(len(weights))), weights[clients] / weights[clients].sum()
         context = settings.context(reader, band, payload.key, costs, order.unit)
-        senders, received = (
-            Senders(payload.groups, order),
+        load, received = (
+            payload.holders.prepare(order),
             Reassembly(order, 1, settings.faults.error_floor_db),
         )
         recorded = filter(None, facts["pieces"])
         for index in range(len(order.pieces)):
             piece = Piece(order, index)
-            transfer = Transfer(context, clients, due, *senders.load(piece))
+            transfer = Transfer(context, clients, due, *load(piece))
             if not transfer.report.energy.any():
                 received.accept_silence(piece, due)
             elif bursts := next(recorded, None):
@@ -190,7 +190,7 @@ class _RecordedSum:
         model = Broadcast(arrays["model"], arrays["copies"]) if "model" in arrays else None
         rows = encoded(scheme, updates + arrays.get("copies", 0), trained & (np.array(facts["weights"]) > 0))
         return Payload(
-            key, [Group(everyone, rows)], Truth(updates, trained, arrays.get("model")), False, model
+            key, Groups([Group(everyone, rows)]), Truth(updates, trained, arrays.get("model")), False, model
         )
 
     def _combine(self, scheme: Scheme, whole: Transfer, record: dict[str, Any]) -> Outcome:

@@ -15,7 +15,7 @@ from phy.link.delivery import deliver_sum
 from phy.link.metrics import Broadcast, Sum, Truth, summarise
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, LinkSettings, Round
-from phy.link.senders import Group
+from phy.link.senders import SERVER, Group, Groups, Holders, at_server
 from phy.schemes.base import Scheme
 from phy.schemes.downlink import Downlink
 from phy.schemes.mmse import Mmse
@@ -31,7 +31,7 @@ class Payload:
     """What the clients hold ready for one sum."""
 
     key: Key
-    groups: list[Group]
+    holders: Holders
     truth: Truth
     plain: bool
     """It is no update, and goes as it is."""
@@ -124,7 +124,7 @@ class AirLink:
         values = as_values(model, "model", None, self.settings.device).clone()
         now = self.now
         first = self._model is None and not self._loaded
-        self._plan(np.flatnonzero(now.weights), [Group(np.zeros(1, int), values[None])], np.zeros(1, int))
+        self._plan(np.flatnonzero(now.weights), at_server(values), SERVER)
         copies, mse = self._broadcaster.send(now, values, first)
         kept = first and self._sends_models()
         if first:
@@ -137,28 +137,22 @@ class AirLink:
         rows are known. plain: the name of values that are no update, which the scheme does not encode."""
         now, model = self.now, None if plain or self._loaded else self._model
         self._loaded |= not plain
-        values, carried = rows, None
+        copies = carried = None
         if model and model.copies is not None:
             if model.copies.shape != rows.shape:
                 raise InputError(
                     f"updates: {rows.shape[1]} entries, but the model had {len(model.model)}; "
                     "set uplink.payload: differences"
                 )
-            values, carried = model.copies + rows, model.model
-        groups = []
-        for members, scheme in zip(self.groups, self._at_clients, strict=True):
-            own = values[members[0] : members[-1] + 1]
-            groups.append(Group(members, own if plain else encoded(scheme, own, senders[members])))
-        if len({group.length for group in groups}) > 1:
-            raise InputError("the scheme's `encode` gave the clients rows of different lengths")
-        key = now.key("uplink", plain)
-        return Payload(key, groups, Truth(rows, trained, carried), bool(plain), model)
+            copies, carried = model.copies, model.model
+        holders = self._hold(rows, copies, senders, bool(plain))
+        return Payload(now.key("uplink", plain), holders, Truth(rows, trained, carried), bool(plain), model)
 
     def sum(self, payload: Payload, weights: np.ndarray) -> tuple[Sum, dict[str, float | None]]:
         """The weighted mean of a payload, and its errors against the truth. weights: of all who were scheduled."""
         now, observer = self.now, None if payload.plain else self._observer
         if (willing := np.flatnonzero(weights * now.reached)).size:
-            self._plan(willing, payload.groups, willing)
+            self._plan(willing, payload.holders, willing)
         if not (sending := weights * now.reached * now.planned).any():
             raise LinkError("none of the clients with a weight holds a copy of the model")
         scheme = self.scheme
@@ -166,8 +160,7 @@ class AirLink:
             now.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
             scheme = Mmse()
         accepted = observer.accepted if observer else lambda index, bursts: None
-        hidden = self.hidden and not scheme.oracle
-        received = deliver_sum(now, scheme, payload.key, payload.groups, sending, hidden, accepted)
+        received = deliver_sum(now, scheme, payload.key, payload.holders, sending, accepted)
         summed = conclude(None if payload.plain else scheme, payload, received, weights, self.settings)
         errors = payload.truth.figures(summed)
         if received.strength is not None and (errors["predicted_nmse_db"] or 0) > DROWNED_DB:
@@ -193,15 +186,24 @@ class AirLink:
             name: value.to(self.settings.device) for name, value in state.items() if name != "round"
         }
 
+    def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Holders:
+        """What the clients put on air: their rows, on top of any copies."""
+        values, groups = rows if copies is None else copies + rows, []
+        for members, scheme in zip(self.groups, self._at_clients, strict=True):
+            own = values[members[0] : members[-1] + 1]
+            groups.append(Group(members, own if plain else encoded(scheme, own, senders[members])))
+        if len({group.length for group in groups}) > 1:
+            raise InputError("the scheme's `encode` gave the clients rows of different lengths")
+        return Groups(groups, self.hidden and not self.scheme.oracle)
+
     def _sends_models(self) -> bool:
         slides = self.scheme.steers and self.settings.beams.design != "unbiased"
         return (self.settings.uplink.payload or ("models" if slides else "differences")) == "models"
 
-    def _plan(self, clients: np.ndarray, groups: list[Group], senders: np.ndarray) -> None:
+    def _plan(self, clients: np.ndarray, holders: Holders, senders: np.ndarray) -> None:
         """The round's first payload fixes its joint design, by the mean energy that `senders` report."""
         if self.settings.beams.design == "joint" and self.scheme.steers and self.now.plan is None:
-            energy = sum(group.energy(senders) for group in groups) / len(senders)
-            self.now.plan_jointly(clients, groups[0].length, energy)
+            self.now.plan_jointly(clients, holders.length, holders.energy(senders) / len(senders))
 
 
 def encoded(scheme: Scheme, rows: Tensor, sending: np.ndarray) -> Tensor:

@@ -34,11 +34,11 @@ def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
     return values
 
 
-def as_named_values(given: Any, rows: int, device: str) -> dict[str, Tensor]:
+def as_named(given: Any, rows: int) -> Mapping[str, Any]:
     """What goes beside the updates. Each name is to have a metric `<name>_nmse_db`."""
     if not isinstance(given, Mapping) or not all(name and name not in _TAKEN for name in given):
         raise InputError(f"beside: should be a dict of [{rows}, n] by names other than {', '.join(_TAKEN)}")
-    return {name: as_values(values, name, rows, device) for name, values in given.items()}
+    return given
 
 
 def as_mask(given: Any, name: str, clients: int) -> np.ndarray:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy.link.delivery import deliver_copies
-from phy.link.metrics import energy
+from phy.link.delivery import Listen, Listeners, deliver_copies
+from phy.link.metrics import energy, is_seen
 from phy.link.round import Round
 from phy.schemes.downlink import Downlink
 from phy.seams.air import client_name
@@ -13,8 +13,8 @@ from phy.units import ratio_db
 
 
 class Broadcaster:
-    def __init__(self, downlink: Downlink) -> None:
-        self.downlink = downlink
+    def __init__(self, downlink: Downlink, listen: Listen = Listeners) -> None:
+        self.downlink, self._listen = downlink, listen
         self.held: dict[str, Tensor] = {}
         """The last model and its copies, where differences build on them."""
 
@@ -31,15 +31,17 @@ class Broadcaster:
         if differences and not held["reached"].cpu().numpy()[listening].all():
             now.costs.note("the downlink sent the whole model, since a client lacks the last one")
             differences = False
-        payload = values - held["model"] if differences else values
-        now.reached, copies, mse = deliver_copies(now, self.downlink, payload, np.flatnonzero(listening))
-        for client in np.flatnonzero(now.reached) if differences else ():
-            copies[client] += held["copies"][client]
-            mse[client] += float(held["mse"][client])  # the errors pile up
+        payload, base = (values - held["model"], held["copies"]) if differences else (values, None)
+        copies, mse = deliver_copies(
+            now, self.downlink, payload, np.flatnonzero(listening), self._listen, base
+        )
+        if differences:  # the errors pile up
+            mse += np.where(now.reached, held["mse"].cpu().numpy(), 0)
         if every > 1:
             figures = {"mse": torch.tensor(mse), "reached": torch.tensor(now.reached)}
             self.held = {"model": values, "copies": copies.clone(), **figures}
-        _judge(now, values, copies)
+        if is_seen(copies):
+            _judge(now, values, copies)
         return copies, mse
 
 

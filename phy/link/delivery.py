@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, Round
-from phy.link.segmentation import Piece
-from phy.link.senders import Group, Senders
+from phy.link.segmentation import Piece, Segmentation
+from phy.link.senders import SERVER, Holders, at_server
 from phy.schemes.base import Scheme
 from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
@@ -28,21 +29,22 @@ def deliver_sum(
     now: Round,
     scheme: Scheme,
     key: Key,
-    groups: list[Group],
+    holders: Holders,
     weights: np.ndarray,
-    hidden: bool,
     accepted: Accepted,
 ) -> Reassembly:
     """Add up the payloads of those with a weight. If one is lost, all start again: weights must be equal throughout."""
 
     def among(clients: np.ndarray) -> Reassembly | None:
-        order, context = now.order(key, groups, clients, scheme)
-        senders, due = Senders(groups, order, hidden), weights[clients] / weights[clients].sum()
+        order, context = now.order(key, holders, clients, scheme)
+        load, due = holders.prepare(order), weights[clients] / weights[clients].sum()
+        if len(now.attendance.present(clients)) < len(clients):
+            return None
         received = Reassembly(order, 1, now.settings.faults.error_floor_db)
 
         def launch(index: int, present: np.ndarray) -> Callable[[], None]:
             piece = Piece(order, index)
-            transfer = Transfer(context, clients, due, *senders.load(piece))
+            transfer = Transfer(context, clients, due, *load(piece))
             outcome = _begin(scheme, Scheme, transfer) if transfer.report.energy.any() else None
 
             def finish() -> None:
@@ -64,34 +66,53 @@ def deliver_sum(
     return received
 
 
+class Listeners:
+    """The clients' receivers of one broadcast."""
+
+    def __init__(self, now: Round, downlink: Downlink, order: Segmentation, clients: np.ndarray) -> None:
+        self._downlink, self._clients, self._count = downlink, clients, len(now.weights)
+        self._received = Reassembly(order, len(clients), now.settings.faults.error_floor_db)
+
+    def launch(self, index: int, piece: Piece, transfer: Transfer) -> Callable[[], None]:
+        outcomes, rows = (
+            _begin(self._downlink, Downlink, transfer),
+            self._clients.searchsorted(transfer.clients),
+        )
+        return lambda: self._received.accept_copies(piece, transfer, outcomes(), rows)
+
+    def copies(self, clients: np.ndarray, base: Tensor | None) -> tuple[Tensor, np.ndarray]:
+        """[all clients, d] and their predicted errors, both zero but for `clients`. base: what each adds."""
+        order = self._received.order
+        copies, mse = torch.zeros(self._count, order.length, device=order.device), np.zeros(self._count)
+        for client, row in zip(clients, self._clients.searchsorted(clients), strict=True):
+            copies[client], mse[client] = self._received.values(row), self._received.mse[row]
+            if base is not None:
+                copies[client] += base[client]
+        return copies, mse
+
+
+Listen = Callable[[Round, Downlink, Segmentation, np.ndarray], Any]
+"""Makes `Listeners`, or their like."""
+
+
 def deliver_copies(
-    now: Round, downlink: Downlink, values: Tensor, listeners: np.ndarray
-) -> tuple[np.ndarray, Tensor, np.ndarray]:
-    """Returns who got all of `values`, the copies [clients, d] and their predicted errors, both zero for the rest."""
-    server = np.zeros(1, int)
-    groups = [Group(server, values[None])]
-    order, context = now.order(now.key("downlink"), groups, server, downlink)
-    sender, received = (
-        Senders(groups, order),
-        Reassembly(order, len(listeners), now.settings.faults.error_floor_db),
-    )
+    now: Round, downlink: Downlink, values: Tensor, clients: np.ndarray, listen: Listen, base: Tensor | None
+) -> tuple[Tensor, np.ndarray]:
+    """As `Listeners.copies`. Updates who has been reached."""
+    order, context = now.order(now.key("downlink"), sender := at_server(values), SERVER, downlink)
+    load, listeners = sender.prepare(order), listen(now, downlink, order, clients)
     weights = np.where(now.weights > 0, now.weights, now.weights.mean()) / now.weights.sum()
 
-    def launch(index: int, clients: np.ndarray) -> Callable[[], None]:
-        piece, rows = Piece(order, index), np.searchsorted(listeners, clients)
-        transfer = Transfer(context, clients, weights[clients], *sender.load(piece))
-        if not transfer.report.energy.any():
-            return lambda: None
-        outcomes = _begin(downlink, Downlink, transfer)
-        return lambda: received.accept_copies(piece, transfer, outcomes(), rows)
+    def launch(index: int, present: np.ndarray) -> Callable[[], None]:
+        piece = Piece(order, index)
+        transfer = Transfer(context, present, weights[present], *load(piece))
+        return listeners.launch(index, piece, transfer) if transfer.report.energy.any() else lambda: None
 
     with now.timed("downlink"):
-        clients = _stream(now, now.attendance.present(listeners), len(order.pieces), launch, whole=False)
-    assert clients is not None
-    copies, mse = values.new_zeros(len(weights), len(values)), np.zeros(len(weights))
-    for client, row in zip(clients, np.searchsorted(listeners, clients), strict=True):
-        copies[client], mse[client] = received.values(row), received.mse[row]
-    return np.isin(np.arange(len(weights)), clients), copies, mse
+        left = _stream(now, now.attendance.present(clients), len(order.pieces), launch, whole=False)
+    assert left is not None
+    now.reached = np.isin(np.arange(len(weights)), left)
+    return listeners.copies(left, base)
 
 
 def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Callable[[], Any]:

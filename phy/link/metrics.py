@@ -23,6 +23,11 @@ def energy(values: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values, dtype=torch.float64).square()
 
 
+def is_seen(rows: Tensor) -> bool:
+    """Rows that stay on the clients' hosts are NaN here."""
+    return not rows[0, 0].isnan()
+
+
 @dataclass(frozen=True)
 class Broadcast:
     model: Tensor
@@ -37,7 +42,7 @@ class Aggregate:
     estimate: Tensor
     """[d]: the weighted mean of the updates, as received."""
     target: Tensor
-    """[d]: the exact weighted mean over those who sent."""
+    """[d]: the exact weighted mean over those who sent. NaN where their updates stay on their hosts."""
     weights: np.ndarray
     """[clients]: each one's actual weight in the estimate. NaN for a sender whose scheme reports no gains."""
     status: list[str]
@@ -110,10 +115,13 @@ class Truth:
 
     def __init__(self, rows: Tensor, trained: np.ndarray, model: Tensor | None = None) -> None:
         """rows: [clients, d]. trained: [clients] bool, whose rows are known. model: what travels with them."""
-        self.rows, self.trained = rows, trained
+        self.rows, self.seen = rows, is_seen(rows)
+        self.trained = trained & self.seen
         self._beside = 0.0 if model is None else float(energy(model).sqrt())
 
     def mean(self, weights: np.ndarray) -> Tensor:
+        if not self.seen:
+            return self.rows[0]
         return torch.from_numpy(weights / (weights.sum() or 1)).to(self.rows) @ self.rows
 
     def knows(self, weights: np.ndarray) -> bool:
@@ -133,7 +141,11 @@ class Truth:
         It is unknown where the scheme left clients out, since its own prediction need not cover them.
         """
         predicted_db = None
-        if summed.predicted_error is not None and summed.transmitted[summed.due > 0].all():
+        if not self.seen:  # the estimate's own energy stands in, which says nothing of those who are missing
+            signal = float(energy(summed.estimate)) - (summed.predicted_error or np.inf)
+            if summed.predicted_error and signal > 0 and summed.transmitted[summed.intended > 0].all():
+                predicted_db = ratio_db(summed.predicted_error, signal)
+        elif summed.predicted_error is not None and summed.transmitted[summed.due > 0].all():
             wanted = self.mean(summed.intended if self.knows(summed.intended) else summed.due)
             lost = float(energy(self.mean(summed.due) - wanted))
             predicted_db = ratio_db(summed.predicted_error + lost, float(energy(wanted)))

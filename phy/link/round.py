@@ -11,7 +11,7 @@ import numpy as np
 from phy.beams import Beams, joint_beams
 from phy.link.retries import Attendance
 from phy.link.segmentation import Segmentation, unit_for
-from phy.link.senders import Group
+from phy.link.senders import Holders
 from phy.schemes.base import Scheme
 from phy.schemes.context import LinkContext, Power, RoundCosts
 from phy.schemes.downlink import Downlink
@@ -102,11 +102,11 @@ class Round:
             link.time_s = (link.time_s or 0) + end_s - start_s
 
     def order(
-        self, key: Key, groups: list[Group], senders: np.ndarray, part: Scheme | Downlink
+        self, key: Key, holders: Holders, senders: np.ndarray, part: Scheme | Downlink
     ) -> tuple[Segmentation, LinkContext]:
         """From the senders' first reports, the payload's length and their peaks."""
-        settings, length = self.settings, groups[0].length
-        unit = unit_for(max(group.peak(senders) for group in groups)) if part.linear else 1.0
+        settings, length = self.settings, holders.length
+        unit = unit_for(holders.peak(senders)) if part.linear else 1.0
         context = self._context(key, length, unit)
         handling = (part.sounds, part.linear, settings.uplink.scramble, settings.device)
         return Segmentation(settings.seed, key, senders, length, unit, context.band, *handling), context

@@ -4,8 +4,10 @@ On the uplink the senders are the clients: one group of all in a simulator, or a
 On the downlink the server is the one sender.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,11 +16,12 @@ from torch.nn.functional import pad
 
 from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.likeness import mean_square
-from phy.schemes.transfer import Report
+from phy.schemes.transfer import Report, Source
 from phy.seams.phy import Band
 
 BATCH_VALUES = 1 << 21
 """Spread together, since each call of the FFT makes its plan anew."""
+SERVER = np.zeros(1, int)
 
 
 class Group:
@@ -62,19 +65,53 @@ class _Prepared:
         return energy, piece.wrap(data, piece.check_values(energy, self.rows))
 
 
-class Senders:
-    """The server's handle on all groups that send a payload."""
+class Holders(Protocol):
+    """The server's handle on all who hold a payload."""
 
-    def __init__(self, groups: list[Group], order: Segmentation, hidden: bool = False) -> None:
-        """groups: in the order of their members. hidden: the server may not see their symbols."""
-        self._order, self._hidden = order, hidden
-        self._groups = [
-            group.prepare(order) for group in groups if np.isin(group.members, order.senders).any()
-        ]
+    @property
+    def length(self) -> int: ...
 
-    def load(self, piece: Piece) -> tuple[Report, "_Loaded"]:
-        energies, symbols = zip(*(group.load(piece) for group in self._groups), strict=True)
-        return Report(piece.size, np.concatenate(energies)), _Loaded(symbols, self._order.band, self._hidden)
+    def peak(self, senders: np.ndarray) -> float: ...
+
+    def energy(self, senders: np.ndarray) -> float:
+        """Summed over `senders`."""
+
+    def prepare(self, order: Segmentation) -> Callable[[Piece], tuple[Report, Source]]:
+        """Have them cut it into pieces. The result gives each piece's report, and the piece to send."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Holders in this process."""
+
+    groups: list[Group]
+    """In the order of their members."""
+    hidden: bool = False
+    """The server may not see their symbols."""
+
+    @property
+    def length(self) -> int:
+        return self.groups[0].length
+
+    def peak(self, senders: np.ndarray) -> float:
+        return max(group.peak(senders) for group in self.groups)
+
+    def energy(self, senders: np.ndarray) -> float:
+        return sum(group.energy(senders) for group in self.groups)
+
+    def prepare(self, order: Segmentation) -> Callable[[Piece], tuple[Report, Source]]:
+        prepared = [each.prepare(order) for each in self.groups if np.isin(each.members, order.senders).any()]
+
+        def load(piece: Piece) -> tuple[Report, Source]:
+            energies, symbols = zip(*(group.load(piece) for group in prepared), strict=True)
+            return Report(piece.size, np.concatenate(energies)), _Loaded(symbols, order.band, self.hidden)
+
+        return load
+
+
+def at_server(values: Tensor) -> Groups:
+    """The one sender of a broadcast."""
+    return Groups([Group(SERVER, values[None])])
 
 
 class _Loaded:
@@ -86,11 +123,12 @@ class _Loaded:
     def subband_energy(self) -> np.ndarray:
         return self._subband_energy
 
-    def radiate(self) -> Tensor:
-        return self._parts[0] if len(self._parts) == 1 else torch.cat(list(self._parts))
+    def radiate(self, rows: np.ndarray | slice) -> Tensor:
+        return (self._parts[0] if len(self._parts) == 1 else torch.cat(list(self._parts)))[rows]
 
     def reveal(self) -> Tensor:
-        return torch.full_like(self.radiate(), torch.nan) if self._hidden else self.radiate()
+        symbols = self.radiate(slice(None))
+        return torch.full_like(symbols, torch.nan) if self._hidden else symbols
 
     @cached_property
     def _subband_energy(self) -> np.ndarray:

@@ -44,11 +44,11 @@ class Source(Protocol):
     def subband_energy(self) -> np.ndarray:
         """A further report: each sub-band's part of the energy, [subbands, senders]."""
 
-    def radiate(self) -> Tensor:
-        """[senders, n], for the air alone."""
+    def radiate(self, rows: np.ndarray | slice) -> Tensor:
+        """[rows, n], for the air alone."""
 
     def reveal(self) -> Tensor:
-        """The same for the server, or NaN where it may not see them."""
+        """[senders, n] for the server, or NaN where it may not see them."""
 
 
 @dataclass
@@ -195,7 +195,7 @@ class Transfer:
             context.costs.side_channel_bytes += 4 * factors.numel()
         pilots = replace(self.pilots, precoded=not self._uplink)
         order = replace(self._order(), pilots=pilots, size=self.size, precoder=factors, target=aim)
-        self.history.append(self._send(order, self._source.radiate()[self.rows]))
+        self.history.append(self._send(order, self._source.radiate(self.rows)))
         return self.history[-1]
 
     def spend(self, symbols: float, power_mw: np.ndarray, sending: float | np.ndarray) -> None:

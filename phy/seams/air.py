@@ -59,11 +59,23 @@ class Levels:
 
 
 @dataclass(frozen=True)
+class Hosted:
+    """What travels in place of samples, where a radio's modem runs on its own host."""
+
+    text: bytes
+    values: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
+    samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
+    """In a reply: those that the host shows to an audit."""
+
+
+@dataclass(frozen=True)
 class Emission:
     tick: int
     samples: np.ndarray
     follows: bool = False
     """The radio turns it by the phase that its `Watch`es have shown."""
+    hosted: Hosted | None = None
+    """In any order: its host makes or reads the samples from this. Those here then only give their count."""
 
     @property
     def count(self) -> int:
@@ -74,6 +86,7 @@ class Emission:
 class Window:
     tick: int
     count: int
+    hosted: Hosted | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,7 @@ class Watch:
     """Forget the beacons before it."""
     wander: tuple[float, float]
     """Of the beacon's phase: the variances of its two random walks, in rad^2 a tick and in rad^2 a tick^3."""
+    hosted: Hosted | None = None
 
     @property
     def count(self) -> int:
@@ -98,13 +112,15 @@ Order = Emission | Window | Watch
 
 @dataclass(frozen=True)
 class Exchange:
-    """What came back. Every radio that had a `Window` is in `captures` or in `faults`."""
+    """What came back. Every radio that had a `Window` is in `captures`, `reports` or `faults`."""
 
     captures: dict[str, np.ndarray]
     faults: dict[str, str] = field(default_factory=dict)
     """Why a radio's burst or capture cannot be trusted, in words for the user."""
     missed: frozenset[str] = frozenset()
     """Those that watched, and found no beacon."""
+    reports: dict[str, Hosted] = field(default_factory=dict)
+    """The replies to hosted orders."""
 
 
 class Air(Protocol):

@@ -27,10 +27,7 @@ class Cable:
         """When each order is at its node."""
         arrivals = {}
         for name, order in orders.items():
-            samples = (
-                order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, Watch)
-            )
-            self._out = max(now, self._out) + self._ticks(samples)
+            self._out = max(now, self._out) + self._ticks(_carried(order))
             arrivals[name] = math.ceil(self._out + self._ticks(0, self._hosts.message_s))
         return arrivals
 
@@ -41,3 +38,10 @@ class Cable:
 
     def _ticks(self, samples: int, seconds: float = 0.0) -> float:
         return (samples * SAMPLE_BITS / self._hosts.network_bits_s + seconds) * self._rate
+
+
+def _carried(order: Order) -> int:
+    """Its size on the cable, in samples."""
+    if order.hosted:
+        return order.hosted.values.size + 8 * len(order.hosted.text) // SAMPLE_BITS
+    return order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, Watch)

@@ -28,6 +28,8 @@ class Arrival:
     record: dict[str, Any] | None = None
     """JSON-ready: all that is needed to demodulate a recording of it again."""
     notes: list[str] = field(default_factory=list)
+    reports: dict[str, Any] = field(default_factory=dict)
+    """In place of the grid, from listeners that read the frame on their own hosts."""
 
 
 @dataclass(frozen=True)

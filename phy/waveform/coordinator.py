@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from phy.seams.air import MAX_QUEUED, Air, Order, client_name, guard_ticks, roles_of
+from phy.seams.air import MAX_QUEUED, Air, Exchange, Order, Role, client_name, guard_ticks, roles_of
 from phy.seams.grid import Arrival, Flight
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
@@ -27,7 +27,7 @@ SPECTRUM_APS, POINTS_PER_BIN = 8, 4
 
 
 @dataclass
-class _Ordered:
+class Ordered:
     """A frame that the radios have been told to carry."""
 
     direction: Direction
@@ -58,7 +58,9 @@ class Coordinator:
         roles = roles_of(size.clients, size.aps, size.antennas)
         self._aps = [name for name, role in roles.items() if not role.is_client]
         self.modems = {
-            name: Modem(name, role.antennas, air.levels[name], power_dbm[role.sends], self._signals)
+            name: self._modem(role)(
+                name, role.antennas, air.levels[name], power_dbm[role.sends], self._signals
+            )
             for name, role in roles.items()
         }
         self._acquisition = Acquisition(self.modems, self._aps, self._long_beacon)
@@ -101,16 +103,16 @@ class Coordinator:
         if sounding and self._clock != "shared" and len(senders) > 1:
             self._choose_source(direction, [name for name in listeners if name not in faults] or listeners)
         grids = {
-            name: self.modems[name].with_preamble(own)
+            name: own
             for name, own in zip(senders, np.split(grid, len(senders)), strict=True)
             if self._clock != "free" or name in self._acquisition.sighted
         }
         symbols, following = self.preamble_symbols + grid.shape[1], self._following.get(direction)
-        frame = _Ordered(direction, list(grids), listeners, grid.shape[1], faults, following)
+        frame = Ordered(direction, list(grids), listeners, grid.shape[1], faults, following)
         self._charge(self.preamble_symbols, frame.senders)
         frame.tick = self._slot(frame, symbols * self._signals.waveform.length + 2 * PADDING)
         orders: dict[str, Order] = {
-            name: self.modems[name].modulate(own, frame.tick, follows=following is not None)
+            name: self.modems[name].send(own, frame.tick, follows=following is not None)
             for name, own in grids.items()
         }
         orders |= {name: self.modems[name].window(frame.tick, symbols, MARGIN) for name in listeners}
@@ -143,9 +145,12 @@ class Coordinator:
     def close(self) -> None:
         self.air.close()
 
+    def _modem(self, role: Role) -> type[Modem]:
+        return Modem
+
     def _restart(self, reset: set[str]) -> None:
         self._since = object()  # a restart or a long beacon, after which bursts are searched for again
-        self._queue: deque[_Ordered] = deque()
+        self._queue: deque[Ordered] = deque()
         self._following: dict[Direction, Following] = {}
         self._end = -(2**62)  # of the last order
         for name in reset:
@@ -167,26 +172,26 @@ class Coordinator:
         if direction not in self._following or self._following[direction].source != source:
             self._following[direction] = Following(source)
 
-    def _slot(self, frame: _Ordered, count: int) -> int:
+    def _slot(self, frame: Ordered, count: int) -> int:
         """The frame's tick. Where its senders follow beacons, these are ordered first."""
         following, sending = frame.following, dict.fromkeys(frame.senders, count)
         start = self._end + self._turnaround + MARGIN
         if following is None:
             return max(self.air.next_tick(sending) + MARGIN, start)
-        source, grid = following.source, self.modems[following.source].beacon(short=True)
+        source, symbols = following.source, len(self._signals.short_beacon)
         margin = WATCH_MARGIN if self._clock == "free" else MARGIN
-        length = (grid.shape[1] + 1) * self._signals.waveform.length + 2 * margin
+        length = (symbols + 1) * self._signals.waveform.length + 2 * margin
         lag = max(0, *(self.modems[name].beacon_lag for name in (source, *frame.senders)))
         tick = max(self.air.next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
         fresh, wander = following.enlist(frame.senders), self._wander()
         paused = bool(fresh) or tick - self._end > self._turnaround
         for _ in range(WARM_UP if paused else 1):
-            orders: dict[str, Order] = {source: self.modems[source].modulate(grid, tick)}
+            orders: dict[str, Order] = {source: self.modems[source].beacon(True, tick)}
             orders |= {
                 name: self.modems[name].watch(tick, margin, name in fresh, wander) for name in frame.senders
             }
             frame.beacons.append(self._order(orders))
-            self._charge(grid.shape[1], [source])
+            self._charge(symbols, [source])
             fresh, end = set(), tick + lag + length - margin
             tick = end + self._turnaround + margin
         return max(end + self._turnaround + PADDING, end + self._guard + MARGIN, start)
@@ -195,13 +200,13 @@ class Coordinator:
         """A beacon's phase has two oscillators in it."""
         return 2 * self._pace.phase_walk / self._rate, 2 * self._pace.frequency_walk / self._rate**3
 
-    def _arrival(self, frame: _Ordered) -> Arrival:
+    def _arrival(self, frame: Ordered) -> Arrival:
         while frame.arrival is None:
             oldest = self._queue.popleft()
             oldest.arrival = self._receive(oldest)
         return frame.arrival
 
-    def _receive(self, frame: _Ordered) -> Arrival:
+    def _receive(self, frame: Ordered) -> Arrival:
         beacons = [self.air.result(ticket) for ticket in frame.beacons]
         exchange = self.air.result(frame.ticket)
         notes: list[str] = []
@@ -216,6 +221,9 @@ class Coordinator:
                 faults = faults if frame.following.source in faults else lost | faults
             else:  # its phase drifts slowly, or the clients' pilots take it in: the receivers will judge
                 notes += [f"{name}: {why}" for name, why in lost.items()]
+        return self._read(frame, exchange, faults, notes)
+
+    def _read(self, frame: Ordered, exchange: Exchange, faults: dict[str, str], notes: list[str]) -> Arrival:
         found = {
             name: self.modems[name].detect(exchange.captures[name], frame.tick, (self._since, frame.senders))
             for name in frame.listeners
@@ -232,22 +240,22 @@ class Coordinator:
     def _long_beacon(
         self, source: str, listeners: list[str], known: bool
     ) -> tuple[int, dict[str, Sighting], dict[str, str]]:
-        grid, length = self.modems[source].beacon(short=False), self._signals.waveform.length
-        symbols, margin = (
-            grid.shape[1],
-            max(MARGIN, int((TRACKING_S if known else ACQUISITION_S) * self._rate)),
-        )
+        symbols, length = len(self._signals.beacon.symbols), self._signals.waveform.length
+        margin = max(MARGIN, int((TRACKING_S if known else ACQUISITION_S) * self._rate))
         self._charge(symbols, [source])
         earliest = self.air.next_tick({source: symbols * length + 2 * PADDING})
         tick = max(earliest, self._end + self._turnaround) + margin
-        orders: dict[str, Order] = {source: self.modems[source].modulate(grid, tick)}
-        orders |= {name: self.modems[name].window(tick, symbols, margin) for name in listeners}
+        orders: dict[str, Order] = {source: self.modems[source].beacon(False, tick)}
+        orders |= {name: self.modems[name].beacon_window(tick, margin) for name in listeners}
         exchange, self._end = self.air.result(self._order(orders)), tick + (symbols + 1) * length + 2 * margin
-        found = {
+        found = self._sightings(exchange, tick, margin)
+        return tick, {name: each for name, each in found.items() if each}, dict(exchange.faults)
+
+    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, Sighting | None]:
+        return {
             name: self.modems[name].find_beacon(each, tick, margin)
             for name, each in exchange.captures.items()
         }
-        return tick, {name: each for name, each in found.items() if each}, dict(exchange.faults)
 
     def _charge(self, symbols: int, senders: list[str]) -> None:
         self._overhead += Overhead(1, sum(self.modems[name].symbol_mw for name in senders)) * symbols

@@ -90,6 +90,17 @@ class Frame:
         grid[:, self.tracking_rows] = self.combs[:, None]
         return grid
 
+    def carrying(self, pilots: np.ndarray, symbols: np.ndarray, precoder: np.ndarray) -> np.ndarray:
+        """pilots: rows of `pilot_grid`, scaled. symbols: [rows or 1, n]. precoder: [tones or 1, inputs]."""
+        factors, data = (
+            precoder.T[:, None],
+            np.zeros((len(symbols), self.data_symbols * self.tones), np.complex64),
+        )
+        data[:, : symbols.shape[1]] = symbols
+        grid = pilots * factors if self.precoded else pilots
+        grid[:, self.data_rows] = data.reshape(len(data), -1, self.tones) * factors
+        return grid
+
     def pilot_pairs(self, grid: np.ndarray) -> np.ndarray:
         """Least-squares estimates from the first and the second pilots: [2, outputs, streams, tones]."""
         pairs = np.stack([grid[:, : self.slots], grid[:, self.slots : 2 * self.slots][:, ::-1]])

@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
@@ -137,12 +136,9 @@ class FramedPhy(FrameReader):
     def _grid(self, burst: Burst, symbols: Tensor | None) -> np.ndarray:
         frame = self._frame(burst)
         grid = frame.pilot_grid() * np.float32(self._pilot_amplitude(burst))
-        if symbols is not None and burst.precoder is not None:
-            precoder = burst.precoder.numpy(force=True).T[:, None]
-            data = torch.nn.functional.pad(symbols, (0, frame.data_symbols * frame.tones - burst.size))
-            grid = grid * precoder if frame.precoded else grid
-            grid[:, frame.data_rows] = data.numpy(force=True).reshape(len(data), -1, frame.tones) * precoder
-        return grid
+        if symbols is None or burst.precoder is None:
+            return grid
+        return frame.carrying(grid, symbols.numpy(force=True), burst.precoder.numpy(force=True))
 
     def _arrived(self, burst: Burst, flight: Flight, known: _Known | None, planned_from_s: float) -> Trace:
         """known: what was known of the channel when the burst was ordered, and as of when."""

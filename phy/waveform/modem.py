@@ -55,28 +55,30 @@ class Modem:
 
     def reset(self) -> None:
         """The radio's clock and phase have started again."""
-        self._track, self._lag = Track(self._ofdm), 0
+        self.track, self._lag = Track(self._ofdm), 0
         self._found: object = None
         self.beacon_lag = 0
         """How late a short beacon comes, in samples."""
 
     def follow(self, tick: int, samples: float, hz: float) -> None:
         """From `tick` on, also undo this much of time and of frequency."""
-        self._track = self._track.shifted(tick, samples, hz)
+        self.track = self.track.shifted(tick, samples, hz)
 
-    def with_preamble(self, grid: np.ndarray) -> np.ndarray:
+    def send(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
+        """A frame, after its preamble."""
         self._check_power(grid)
         preamble = self._signals.preamble * np.float32(np.sqrt(self.symbol_mw / grid[:, 0].size))
-        return np.concatenate([np.broadcast_to(preamble, (len(grid), *preamble.shape)), grid], axis=1)
+        whole = np.concatenate([np.broadcast_to(preamble, (len(grid), *preamble.shape)), grid], axis=1)
+        return self._modulate(whole, tick, follows)
 
-    def beacon(self, short: bool) -> np.ndarray:
+    def beacon(self, short: bool, tick: int) -> Emission:
         symbols = self._signals.short_beacon if short else self._signals.beacon.symbols
         grid = np.zeros((self._antennas, *symbols.shape), np.complex64)
         grid[0] = symbols * np.sqrt(self.symbol_mw / symbols.shape[1])
-        return grid
+        return self._modulate(grid, tick)
 
-    def modulate(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
-        start, sync = self._track.place(tick)
+    def _modulate(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
+        start, sync = self.track.place(tick)
         samples = self._waveform.modulate(grid, sync)
         samples *= np.float32(from_db(-self._levels.full_scale_dbm / 2))
         self._sent = samples
@@ -86,25 +88,28 @@ class Modem:
 
     def window(self, tick: int, symbols: int, margin: int) -> Window:
         """What to capture, for a burst at `tick` that may be `margin` samples early or late."""
-        return Window(self._track.place(tick, margin)[0], (symbols + 1) * self._waveform.length + 2 * margin)
+        return Window(self.track.place(tick, margin)[0], (symbols + 1) * self._waveform.length + 2 * margin)
+
+    def beacon_window(self, tick: int, margin: int) -> Window:
+        return Modem.window(self, tick, len(self._signals.beacon.symbols), margin)
 
     def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> Watch:
         """The order to look for a short beacon. The pattern has what this modem corrects already."""
-        start, sync = self._track.place(tick)
+        start, sync = self.track.place(tick)
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
         padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
         padded[margin : margin + len(pattern)] = pattern
         return Watch(start + self.beacon_lag - margin, padded, fresh, wander)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> Sighting | None:
-        return self._signals.beacon.find(capture, self._track.place(tick, margin)[1])
+        return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])
 
     def detect(self, capture: np.ndarray, tick: int, senders: object = None) -> dict[str, Any]:
         """What `demodulate` needs, JSON-ready. A preamble too weak to find is put where the last one was.
 
         senders: whatever tells them apart. Those that were found before are not searched for again.
         """
-        sync = self._track.place(tick, MARGIN)[1]
+        sync = self.track.place(tick, MARGIN)[1]
         head = capture[:, : 2 * MARGIN + len(self._signals.preamble) * self._waveform.length]
         if senders is None or senders != self._found:
             found = locate(self._waveform.derotate(head, sync), self._signals.preamble_samples)
@@ -118,7 +123,7 @@ class Modem:
 
     def diagnostics(self) -> dict[str, Any]:
         """Of the last burst that it sent, and the last that it captured."""
-        seen = {"clock_offset_samples": self._track.ahead, "frequency_offset_hz": self._track.offset_hz}
+        seen = {"clock_offset_samples": self.track.ahead, "frequency_offset_hz": self.track.offset_hz}
         if self._sent is not None and (power := abs(self._sent) ** 2).any():
             seen["papr_db"] = to_db(float(power.max() / power[power > 0].mean()))
             seen["clipped_share"] = float((abs(self._sent.view(np.float32)) > 1).mean())

@@ -111,7 +111,7 @@ def test_the_preamble_has_the_links_power_and_is_billed_as_sent(direction, anten
 
 def test_one_radios_modem_works_alone():
     (modem, signals), sent = lone_modem(), qpsk(1, 6)
-    emission, window = modem.modulate(modem.with_preamble(sent), 5000), modem.window(5000, 8, MARGIN)
+    emission, window = modem.send(sent, 5000), modem.window(5000, 8, MARGIN)
     before = emission.tick - window.tick
     capture = np.pad(emission.samples, ((0, 0), (before, window.count - before - emission.samples.shape[1])))
     assert error_db(demodulate(signals.waveform, capture, modem.detect(capture, 5000), 6), sent) < -80
@@ -120,7 +120,7 @@ def test_one_radios_modem_works_alone():
 def test_a_peak_over_full_scale_is_clipped_and_counted():
     modem, _ = lone_modem()
     pulses = abs(qpsk(1, 4, power_mw=3)).astype(np.complex64)  # all subcarriers in phase
-    assert abs(modem.modulate(modem.with_preamble(pulses), 0).samples.view(np.float32)).max() == 1
+    assert abs(modem.send(pulses, 0).samples.view(np.float32)).max() == 1
     assert modem.diagnostics()["clipped_share"] > 0
 
 
@@ -128,10 +128,10 @@ def test_a_peak_over_full_scale_is_clipped_and_counted():
 def test_a_frame_or_its_pilots_too_near_full_scale_are_refused(symbols, highest_dbm):
     modem, grid = lone_modem()[0], qpsk(1, 100)
     grid[:, symbols] *= 10 ** ((highest_dbm - 0.1) / 20)
-    modem.with_preamble(grid)
+    modem.send(grid, 0)
     grid[:, symbols] *= 10 ** (0.2 / 20)
     with pytest.raises(InputError, match="full scale of ue0"):
-        modem.with_preamble(grid)
+        modem.send(grid, 0)
 
 
 @pytest.mark.parametrize(
