@@ -55,7 +55,17 @@ def test_a_repeat_of_a_waiting_order_is_not_queued_again(bench):
     order = bench.frames(wire.Send(tick=50_000, count=200, oldest=0), burst(200))
     for _ in range(3):
         bench.post(order)
-    assert bench.replies.empty() and bench.run(bench.last_id).fault is None
+    number = bench.last_id
+    assert bench.replies.empty() and bench.run(number).fault is None
+    bench.queue(0, oldest=number)
+    assert bench.reply().fault.kind == "late"
+    bench.post(order)
+    assert bench.reply() == wire.Reply(id=number) and bench.replies.empty() and len(bench.emitted) == 1
+
+
+def test_a_repeated_claim_begins_no_second_session(bench):
+    claim = bench.frames(wire.Claim(controller="first"))
+    assert bench.answer(claim).session == bench.answer(claim).session
 
 
 def test_the_queue_is_bounded_and_makes_room_only_for_what_was_answered(bench):
