@@ -24,7 +24,7 @@ from phy.link.air_link import Payload, conclude, encoded
 from phy.link.metrics import Aggregate, Broadcast, Truth
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import Group
+from phy.link.senders import Group, Groups
 from phy.schemes import SCHEMES
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.context import Missed, RoundCosts, Spoiled
