@@ -144,7 +144,7 @@ def _abandon(rig: Rig, lab: Any, emitted: Counter[tuple[str, int]]) -> int:
     """Queue bursts, cut their node off until its lease lapses, and let their time come. Returns those sent."""
     until(lambda: lab.recover() is not None and not lab.faults)
     before, tickets = emitted.total(), stream_bursts(lab, 4)
-    until(lambda: rig.relays["ue0"].last_id == lab._peers["ue0"].last_id)
+    until(lambda: rig.relays["ue0"].last_id == lab.peers["ue0"].last_id)
     rig.relays["ue0"].cut = True
     until(lambda: rig.log("ue0")[-1].get("reason") == "the lease lapsed")
     for ticket in tickets:

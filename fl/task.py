@@ -23,6 +23,7 @@ class Task:
     train: Samples
     test: Samples
     shares: list[np.ndarray]
+    """Empty where the clients are on their own hosts. `train` then only gives examples."""
     method: Method
     policy: Policy
 
@@ -37,9 +38,9 @@ class Task:
     def rehearse(self, streams: Streams) -> None:
         """Refuse what would fail in the first round: a step of each optimiser, on a copy, and the user's metrics."""
         learner, rng, settings = self.learner.twin(), streams("rehearsal"), self.method.settings
-        payload, share = learner.payload, min(self.shares, key=len)[:4]
+        payload, share = learner.payload, min(self.shares or [np.arange(len(self.train))], key=len)[:4]
         work = Work(learner, self.train, share, settings, self.method.optimizer, {}, rng)
-        client = Client(0, 1, len(share), len(self.shares), payload.shapes, {}, Log(), streams)
+        client = Client(0, 1, len(share), len(self.shares) or 1, payload.shapes, {}, Log(), streams)
         client.learning_rate = settings.learning_rate
         trainer = Trainer(client, work, payload.read())
         learner.model.train()

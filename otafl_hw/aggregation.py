@@ -35,7 +35,9 @@ class Link(AirLink):
         settings: LinkSettings,
         facts: dict[str, Any] | None = None,
         observer: Observer | None = None,
+        traffic: Callable[[], int] | None = None,
     ) -> None:
+        """traffic: on radios, the bytes that have gone to and from the clients' hosts so far."""
         if parts.codecs and not settings.uplink.payload:  # what a codec gives need not fit a model
             settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
         super().__init__(phy, parts.scheme, parts.downlink, settings, observer)
@@ -43,7 +45,7 @@ class Link(AirLink):
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """Of the model's tensors, for the codecs. By default an update is one vector."""
         self._coding = Coding(self.codecs, [Encoders(self.groups[0], self.codecs)])
-        self._facts = facts or {}
+        self._facts, self._traffic, self._traffic_before = facts or {}, traffic, 0
         self._sample: dict[str, list[float]] = {}
 
     def __enter__(self) -> Self:
@@ -62,6 +64,14 @@ class Link(AirLink):
         """On a sample-level backend: spectra, channels, radios, and some values sent and received."""
         signals = self.phy.diagnostics()
         return signals and signals | self._sample
+
+    def end_round(self) -> None:
+        super().end_round()
+        self._traffic_before = self._traffic() if self._traffic else 0
+
+    def bill(self) -> dict[str, Any]:
+        carried = self._traffic() - self._traffic_before if self._traffic else None
+        return super().bill() | {"client_network_bytes": carried}
 
     def separate(self) -> None:
         super().separate()

@@ -73,7 +73,9 @@ def _latencies(config: Config) -> tuple[Hosts, float]:
     ), gap_s
 
 
-def modem_over(air: Air, config: Config) -> FramedPhy:
+def modem_over(
+    air: Air, config: Config, timing: type[Coordinator] = Coordinator, phy: type[FramedPhy] = FramedPhy
+) -> FramedPhy:
     size = size_of(config)
     links: dict[Direction, UplinkSettings | DownlinkSettings] = {
         "uplink": config.uplink,
@@ -83,8 +85,8 @@ def modem_over(air: Air, config: Config) -> FramedPhy:
         check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
     power_dbm = {direction: link.power_dbm for direction, link in links.items()}
     pace = pace_of(config)
-    coordinator = Coordinator(air, size, config.ofdm, config.clock, power_dbm, pace)
-    return FramedPhy(coordinator, size, config.ofdm, pace, config.device)
+    coordinator = timing(air, size, config.ofdm, config.clock, power_dbm, pace)
+    return phy(coordinator, size, config.ofdm, pace, config.device)
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
@@ -95,15 +97,20 @@ def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
     return open_ready_lab(config, scene, channel)
 
 
-def open_lab(config: Config, scene: "Scene | None" = None, channel: Any = None) -> Controller:
-    """The lab, with those of its radios ready that can be. The others are in its `faults`."""
+def open_lab(
+    config: Config, scene: "Scene | None" = None, channel: Any = None, clients: Any = None
+) -> Controller:
+    """The lab, with those of its radios ready that can be. The others are in its `faults`.
+
+    clients: the files of the edge clients that a virtual lab is to start.
+    """
     settings = LabSettings.of(config)
     if config.usrp.virtual:
         from otafl_hw.virtual_lab.lab import VirtualLab
         from sim_backend.waveform.medium import Medium
 
         medium = Medium(scene or scene_of(config), config.impairments, config.clock, channel)
-        lab: Controller = VirtualLab(settings, medium)
+        lab: Controller = VirtualLab(settings, medium, clients)
     else:
         lab = Controller(settings)
     try:
@@ -114,9 +121,11 @@ def open_lab(config: Config, scene: "Scene | None" = None, channel: Any = None) 
     return lab
 
 
-def open_ready_lab(config: Config, scene: "Scene | None" = None, channel: Any = None) -> Controller:
+def open_ready_lab(
+    config: Config, scene: "Scene | None" = None, channel: Any = None, clients: Any = None
+) -> Controller:
     """The lab with all its radios ready, or one error that names every radio at fault."""
-    lab = open_lab(config, scene, channel)
+    lab = open_lab(config, scene, channel, clients)
     if faults := lab.faults:
         lab.close()
         lines = [f"  {name:<5} {fault.message}" for name, fault in faults.items()]

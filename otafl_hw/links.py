@@ -14,6 +14,7 @@ from otafl_hw.backends import air_of, modem_over, pace_of, scene_of, size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.rules import unmet_needs
 from otafl_hw.config.schema import Config
+from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.parts import Parts, link_parts, link_settings
 from otafl_hw.plugins import OBJECT
 from otafl_hw.storage.reading import refusal
@@ -58,25 +59,36 @@ def open_link(
         )
     if record_dir is not None and not config.sample_level:
         raise InputError("record_dir: `backend: sionna` has no samples; use sionna-waveform or usrp")
-    check_device(config)
-    parts = link_parts(config, scheme, downlink, codecs, channel)
-    if found := unmet_needs(config, parts.scheme, parts.downlink):
-        raise refusal(config.name, found)
+    parts = checked_parts(config, scheme, downlink, codecs, channel)
     settings, scene = link_settings(config), scene_of(config)
-    simulated = config.backend != "usrp" or config.usrp.virtual
-    facts = {"backend": config.backend} | (describe_network(scene, parts.channel) if simulated else {})
+    facts = facts_of(config, scene, parts)
     if not config.sample_level:
         return Link(_frequency_domain(config, scene, parts, size), parts, settings, facts)
     with ExitStack() as stack:
         air, recorder = air_of(config, scene, parts.channel), None
         stack.callback(air.close)
+        traffic = air.client_bytes if isinstance(air, Controller) else None
         if record_dir is not None:
             from otafl_hw.recordings.writer import Recorder
 
             air = recorder = Recorder(air, config, Path(record_dir), parts.scheme.linear)
-        link = Link(modem_over(air, config), parts, settings, facts, recorder)
+        link = Link(modem_over(air, config), parts, settings, facts, recorder, traffic)
         stack.pop_all()
         return link
+
+
+def checked_parts(
+    config: Config, scheme: Any = None, downlink: Any = None, codecs: Any = None, channel: Any = None
+) -> Parts:
+    check_device(config)
+    parts = link_parts(config, scheme, downlink, codecs, channel)
+    if found := unmet_needs(config, parts.scheme, parts.downlink):
+        raise refusal(config.name, found)
+    return parts
+
+
+def facts_of(config: Config, scene: "Scene", parts: Parts) -> dict[str, Any]:
+    return {"backend": config.backend} | (describe_network(scene, parts.channel) if config.simulated else {})
 
 
 def check_device(config: Config) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -41,6 +41,7 @@ from phy.streams import stream
 MAX_ITEMS = 2048
 """Of a data set that loads its items one by one, the fingerprint reads the inputs of so many."""
 _BATCH = 64
+Sizes = tuple[tuple[int, ...], int]
 
 
 def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
@@ -52,21 +53,34 @@ def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
         learner = _learner(config, parts, train, test, device)
         with seeded(streams("check")):
             learner.check(test)
-        train, shares = _dealt(config, train, parts.get("partition"))
-        # The same test samples under every seed.
-        test = test.subset(config.data.test_samples, stream(0, "subset", "test"))
-        task = Task(learner, train, test, shares, method, policy)
+        train, shares = (train, []) if config.at_edge else dealt(config, train, parts.get("partition"))
+        task = Task(learner, train, tested(config, test), shares, method, policy)
         task.rehearse(streams)
     return task
 
 
-def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
+def tested(config: Config, test: Samples) -> Samples:
+    """The same test samples under every seed."""
+    return test.subset(config.data.test_samples, stream(0, "subset", "test"))
+
+
+def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learner:
+    """On a client's host. sizes: the controller's, since this client's samples may lack a class."""
+    model = None if sizes is None else models.build(config.model.name, *sizes, config.model.norm)
+    return _learner(config, {"model": model}, train, train, torch.device(config.device))
+
+
+def method_of(config: Config, algorithm: Any = None) -> Method:
     settings = config.training
-    given = parts.get("algorithm", settings.algorithm)
+    given = settings.algorithm if algorithm is None else algorithm
     algorithm = make_part(
         Algorithm, "training.algorithm", given, settings.algorithm_options, "training.algorithm_options"
     )
-    factor = None
+    return Method(settings, algorithm, _recipe(config, "optimizer"))
+
+
+def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
+    settings, method, factor = config.training, method_of(config, parts.get("algorithm")), None
     if "lr_schedule" in parts or ":" in (settings.lr_schedule or ""):
         given = parts.get("lr_schedule", settings.lr_schedule)
         factor = function("training.lr_schedule", given, settings.lr_schedule_options)
@@ -76,10 +90,7 @@ def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
     metrics = {name: function(f"training.metrics.{name}", each) for name, each in named.items()}
     scheduler = make_scheduler(config, parts.get("scheduler"))
     at_server = _recipe(config, "server_optimizer") if settings.server_optimizer else None
-    return (
-        Method(settings, algorithm, _recipe(config, "optimizer")),
-        Policy(settings, algorithm, scheduler, rates, at_server, metrics),
-    )
+    return method, Policy(settings, method.algorithm, scheduler, rates, at_server, metrics)
 
 
 def _recipe(config: Config, key: str) -> Recipe:
@@ -121,10 +132,10 @@ def client_sizes(config: Config) -> np.ndarray:
         count = max(min(source.train_samples, data.train_samples or source.train_samples), clients)
         return count // clients + (np.arange(clients) < count % clients)
     with as_input_errors():
-        return np.array([len(share) for share in _dealt(config, _read(config, None)[1][0])[1]])
+        return np.array([len(share) for share in dealt(config, _read(config, None)[1][0])[1]])
 
 
-def _dealt(config: Config, train: Samples, given: Any = None) -> tuple[Samples, list[np.ndarray]]:
+def dealt(config: Config, train: Samples, given: Any = None) -> tuple[Samples, list[np.ndarray]]:
     """given: index lists, or a function that returns them."""
     data, clients, rng = config.data, config.network.clients, stream(config.seed, "partition")
     if train.shares and data.partition != "iid":
@@ -155,11 +166,27 @@ def load_data(
     """(train, test) for `build_task`, and their fingerprint, which is the same under every seed."""
     with as_input_errors():
         sources, sets = _read(config, data, collate)
-        found = {}
-        for role, source, samples in zip(("training", "test"), sources, sets, strict=True):
-            found[f"{role} inputs"] = _inputs_digest(source, samples)
-            found[f"{role} targets"] = fingerprint.digest(samples.targets)
-    return sets, found
+        found = {} if config.at_edge else _digests("training", sources[0], sets[0])
+        return sets, found | _digests("test", sources[1], sets[1])
+
+
+def own_samples(config: Config, classes: Sequence[str]) -> tuple[Samples, dict[str, str]]:
+    """The training set that a client's file names, and its fingerprint."""
+    data = config.data
+    with as_input_errors(), seeded(stream(0, "data")):
+        if data.name in datasets.SOURCES:
+            source = samples = datasets.load(data.name, data.dir, data.augment)[0]
+        else:
+            source = _plugin("data.name", data.name, data.options)
+            samples = as_samples(source, "training", function("data.collate", data.collate), classes)
+        return samples, _digests("training", source, samples)
+
+
+def _digests(role: str, source: Any, samples: Samples) -> dict[str, str]:
+    return {
+        f"{role} inputs": _inputs_digest(source, samples),
+        f"{role} targets": fingerprint.digest(samples.targets),
+    }
 
 
 def _inputs_digest(source: Any, samples: Samples) -> str:
@@ -228,20 +255,23 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
     """For the manifest. A run resumes only on a task with the same description."""
     source, model = datasets.SOURCES.get(config.data.name), task.learner.model
     digest = hashlib.sha256(str([(k, v.shape) for k, v in model.state_dict().items()]).encode())
-    for samples in (task.train, task.test):
+    for samples in (task.train, task.test) if task.shares else [task.test]:
         with as_input_errors(), seeded(stream(0, "fingerprint")):
             unheld = (each for batch in samples.batches(_BATCH) for each in tensors_in(batch.targets))
             for targets in unheld if samples.targets is None else [samples.targets]:
                 digest.update(fingerprint.raw(targets).data)
     return {
         "data": source.title if source else config.data.name,
-        "train_samples": len(task.train),
+        **(describe_shares([len(share) for share in task.shares]) if task.shares else {}),
         "test_samples": len(task.test),
-        "client_samples": [len(share) for share in task.shares],
         "parameters": sum(each.numel() for each in model.parameters()),
         "payload_size": task.learner.payload.size,
         "targets_and_shapes_sha256": digest.hexdigest(),
     } | ({"classes": list(task.train.classes)} if task.train.classes else {})
+
+
+def describe_shares(sizes: list[int]) -> dict[str, Any]:
+    return {"train_samples": sum(sizes), "client_samples": sizes}
 
 
 def _plugin(key: str, name: str, options: dict[str, Any]) -> Any:
@@ -255,7 +285,9 @@ def _plugin(key: str, name: str, options: dict[str, Any]) -> Any:
 def _read(config: Config, data: Any, collate: Any = None) -> tuple[Any, tuple[Samples, Samples]]:
     """(train, test) as they were given, and as samples."""
     if data is None and config.data.name in datasets.SOURCES:
-        data = datasets.load(config.data.name, config.data.dir, config.data.augment)
+        data = datasets.load(
+            config.data.name, config.data.dir, config.data.augment, training=not config.at_edge
+        )
     # Seed 0: a data set that draws itself is the same one in every run of a study.
     with seeded(stream(0, "data")):
         if data is None:
@@ -264,11 +296,18 @@ def _read(config: Config, data: Any, collate: Any = None) -> tuple[Any, tuple[Sa
             raise InputError(f"data: expected a pair (train, test), not a {type(data).__name__}")
         if isinstance(data[0], Samples):
             return data, (data[0], data[1])
-        return data, as_sets(data[0], data[1], function("data.collate", collate or config.data.collate))
+        if data[0] is None and not config.at_edge:
+            raise InputError(
+                "data: the training set is None, which needs edge clients with data of their own"
+            )
+        collate = function("data.collate", collate or config.data.collate)
+        return data, as_sets(data[1] if data[0] is None else data[0], data[1], collate)
 
 
-def _sizes(config: Config, train: Samples, test: Samples) -> tuple[tuple[int, ...], int]:
+def built_in_sizes(config: Config, train: Samples, test: Samples) -> Sizes | None:
     """For a built-in model: the shape of an input, and the number of outputs."""
+    if config.model.name not in MODELS:
+        return None
     first, second = (each.batch(torch.tensor(each.notable[:1])) for each in (train, test))
     inputs = tensors_in(first.inputs)
     if len(inputs) != 1 or not isinstance(first.targets, Tensor) or not isinstance(second.targets, Tensor):
@@ -290,7 +329,7 @@ def _learner(
         loss = function(
             "training.loss", parts.get("loss", config.training.loss), config.training.loss_options
         )
-        sizes = _sizes(config, train, test) if model is None and config.model.name in MODELS else None
+        sizes = built_in_sizes(config, train, test) if model is None else None
     if isinstance(loss, nn.Module):
         if any(each.requires_grad for each in loss.parameters()):
             raise InputError(

@@ -101,17 +101,22 @@ SOURCES = {
 }
 
 
-def load(name: str, folder: Path | None, augment: bool = False) -> tuple[Samples, Samples]:
-    """The training set and the test set. A folder that is given is only read."""
+def load(
+    name: str, folder: Path | None, augment: bool = False, training: bool = True
+) -> tuple[Samples, Samples]:
+    """The training set and the test set. A folder that is given is only read.
+
+    Without `training`, only the test set's files are needed, and it stands for both.
+    """
     source = SOURCES[name]
     if name == "mnist-5k":
         train, test = _bundled_digits()
     else:
-        paths = locate(name, folder)
-        train, test = _cifar(paths) if name == "cifar10" else _idx_set(source, paths)
+        paths = locate(name, folder, training)
+        train, test = _cifar(paths, training) if name == "cifar10" else _idx_set(source, paths)
     return (
         from_images(
-            *train,
+            *(train if training else test),
             source.mean,
             source.deviation,
             partial(crop_and_flip, flips=source.mirrors) if augment else None,
@@ -120,16 +125,17 @@ def load(name: str, folder: Path | None, augment: bool = False) -> tuple[Samples
     )
 
 
-def locate(name: str, folder: Path | None) -> list[Path]:
+def locate(name: str, folder: Path | None, training: bool = True) -> list[Path]:
     """The files of a published data set, downloaded if no folder is given."""
     source = SOURCES[name]
     folder = folder or _download(source, Path(pooch.os_cache("otafl-hw")) / name)
     if name == "cifar10":
-        places = (folder / each for each in CIFAR_LAYOUTS)
-        first = _first_file(places, "data_batch_1[.bin] or CIFAR-10 archive", folder)
-        return [first] if first.suffix == ".gz" else [first.with_stem(each) for each in formats.CIFAR_BATCHES]
+        batches = formats.CIFAR_BATCHES if training else formats.CIFAR_BATCHES[-1:]
+        places = (folder / each.replace("data_batch_1", batches[0]) for each in CIFAR_LAYOUTS)
+        first = _first_file(places, f"{batches[0]}[.bin] or CIFAR-10 archive", folder)
+        return [first] if first.suffix == ".gz" else [first.with_stem(each) for each in batches]
     folders, paths = (folder / source.torchvision_folder / "raw", folder / "raw", folder), []
-    for file in IDX_FILES:
+    for file in IDX_FILES if training else IDX_FILES[2:]:
         spellings = (file, f"{file}.gz", file.replace("-idx", ".idx"))
         paths.append(_first_file((at / each for at in folders for each in spellings), f"{file}[.gz]", folder))
     return paths
@@ -165,17 +171,21 @@ def _first_file(candidates: Iterable[Path], wanted: str, folder: Path) -> Path:
 
 def _idx_set(source: Source, paths: list[Path]) -> tuple[Labelled, Labelled]:
     def pair(first: int, count: int) -> Labelled:
-        image_path, label_path = paths[first : first + 2]
+        image_path, label_path = paths[-2:] if first else paths[:2]
         images = formats.read_idx(image_path, (28, 28), (count, source.unpacked[first]))
         labels = formats.read_idx(label_path, (), (count, source.unpacked[first + 1]))
         if len(images) != len(labels):
             raise TaskError(f"{image_path} has {len(images)} images, {label_path} has {len(labels)} labels")
         return images[:, None], labels
 
-    return pair(0, source.train_samples), pair(2, 10_000)
+    test = pair(2, 10_000)
+    return pair(0, source.train_samples) if len(paths) > 2 else test, test
 
 
-def _cifar(paths: list[Path]) -> tuple[Labelled, Labelled]:
-    *train, test = formats.read_cifar_archive(paths[0]) if len(paths) == 1 else map(formats.read_cifar, paths)
+def _cifar(paths: list[Path], training: bool) -> tuple[Labelled, Labelled]:
+    *train, test = (
+        formats.read_cifar_archive(paths[0]) if paths[0].suffix == ".gz" else map(formats.read_cifar, paths)
+    )
+    train = train if training else [test]
     images, labels = zip(*train, strict=True)
     return (np.concatenate(images), np.concatenate(labels)), test

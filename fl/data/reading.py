@@ -27,9 +27,14 @@ def as_sets(train: Any, test: Any, collate: Collate | None = None) -> tuple[Samp
     return readers[0].samples(classes), readers[1].samples(classes)
 
 
-def as_samples(source: Any, role: str, collate: Collate | None = None) -> Samples:
+def as_samples(
+    source: Any, role: str, collate: Collate | None = None, classes: Sequence[str] | None = None
+) -> Samples:
+    """classes: the text labels in the order of their numbers; by default this set's own, sorted."""
     reader = _Reader(source, role, collate)
-    return reader.samples(sorted(set(reader.labels)))
+    if classes is not None and (unknown := set(reader.labels) - set(classes)):
+        raise TaskError(f"data: the {role} set has the label {min(unknown)!r}, which the test set lacks")
+    return reader.samples(sorted(set(reader.labels)) if classes is None else classes)
 
 
 @contextmanager

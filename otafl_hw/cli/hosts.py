@@ -16,6 +16,17 @@ def node(file: Annotated[Path, typer.Argument(help="The node file: device, addre
     serve(settings, libraries_for(settings))
 
 
+def client(file: Annotated[Path, typer.Argument(help="The client file: address, data and parts.")]) -> None:
+    """Train on this host's data, and send the updates through its node."""
+    from otafl_hw.edge.client.settings import read_client_file
+
+    settings = read_client_file(file)
+
+    from otafl_hw.edge.client.server import serve
+
+    serve(settings)
+
+
 def keys(
     names: Annotated[list[str], typer.Argument(help="Such as: controller ap0 ue0 ue1")],
     out: Annotated[Path, typer.Option(help="The folder for the key files.")] = Path("keys"),

@@ -133,7 +133,9 @@ CONDITIONS = (
     Condition("replay.*", "`backend: replay`", lambda use: use.config.backend == "replay"),
     Condition("replay.options", "`replay.combiner`", lambda use: use.config.replay.combiner),
     Condition(
-        "usrp.* radios.* -usrp.lead_time_s", "`backend: usrp`", lambda use: use.config.backend == "usrp"
+        "usrp.* radios.* edge.* -usrp.lead_time_s",
+        "`backend: usrp`",
+        lambda use: use.config.backend == "usrp",
     ),
     Condition(
         "hosts.* usrp.lead_time_s",
@@ -148,10 +150,11 @@ CONDITIONS = (
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
         + " training.*optimizer* training.lr_* training.algorithm* "
         + _of("training", "local_epochs clip_norm metrics on_round")
-        + " data.augment data.test_samples beams.smoothness",
+        + " edge.* data.augment data.test_samples beams.smoothness",
         "training: `otafl run`, or `measure: training` in a study",
         lambda use: use.trains,
     ),
+    Condition("edge.audit edge.deadline_s", "`edge.enabled: true`", lambda use: use.config.edge.enabled),
     SIMULATED,
     Condition(
         "clock impairments.* -impairments.gap_s ofdm.backoff_db",

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from fl.settings import Data, Model, Training
-from otafl_hw.hardware.settings import Radio, Usrp
+from otafl_hw.hardware.settings import Edge, Radio, Usrp
 from phy.settings import BeamSettings, Clock, DownlinkSettings, Faults, Hosts, Ofdm, Section, UplinkSettings
 from sim_backend.settings import Channel, Impairments, Network
 
@@ -43,6 +43,7 @@ class Config(Section):
     impairments: Impairments = Impairments()
     usrp: Usrp = Usrp()
     radios: dict[str, Radio] = Field({}, description="By name: ue0, ue1, ... and ap0, ap1, ...")
+    edge: Edge = Edge()
     replay: Replay = Replay()
 
     _chosen: frozenset[str] | None = None
@@ -58,6 +59,11 @@ class Config(Section):
     @property
     def simulated(self) -> bool:
         return self.backend != "usrp" or self.usrp.virtual
+
+    @property
+    def at_edge(self) -> bool:
+        """Whether a run's clients train on their own hosts."""
+        return self.backend == "usrp" and self.edge.enabled
 
     @property
     def framed(self) -> bool:

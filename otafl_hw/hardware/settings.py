@@ -80,6 +80,17 @@ class Radio(Section):
     )
 
 
+class Edge(Section):
+    enabled: bool = Field(False, description="Each client trains on its own host, under `otafl client`.")
+    audit: bool = Field(
+        False,
+        description="The updates also come by cable, for the exact errors. Each client's file must allow it.",
+    )
+    deadline_s: float = Field(
+        300, ge=0.01, le=10**6, description="A client that takes longer to train, or to encode, is missing."
+    )
+
+
 class Sections(Protocol):
     """The sections of an experiment that bear on its radios."""
 

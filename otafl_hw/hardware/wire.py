@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from otafl_hw.hardware.settings import MAX_ANTENNAS, DriverName
+from phy.seams.air import Hosted
 from phy.settings import Clock, Decibels
 
 VERSION = 2
@@ -147,6 +148,21 @@ _ID: TypeAdapter[int] = TypeAdapter(Id)
 def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[bytes]:
     payload = b"" if samples is None else np.asarray(samples, SAMPLE).tobytes()
     return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), payload]
+
+
+def encode_hosted(header: Request | Reply, hosted: Hosted) -> list[bytes]:
+    """Between the controller and a client, which fills in or takes out the samples of its node."""
+    shown = [np.asarray(hosted.samples, SAMPLE).tobytes()] * bool(hosted.samples.size)
+    return [*encode(header, hosted.values), hosted.text, *shown]
+
+
+def decode_hosted(frames: Sequence[bytes]) -> tuple[Reply, Hosted]:
+    reply, values = decode(Reply, frames[:2])
+    if len(frames) not in (3, 4) or len(frames[2]) > MAX_HEADER_BYTES:
+        raise RadioError(
+            "malformed", f"a report has 3 or 4 frames, and at most {MAX_HEADER_BYTES} bytes of text"
+        )
+    return reply, Hosted(frames[2], values, decode(Reply, [frames[0], b"".join(frames[3:])])[1])
 
 
 def _number(frames: Sequence[bytes], key: str) -> int:

@@ -12,8 +12,9 @@ import hashlib
 import json
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ import sigmf
 
 from otafl_hw.storage.folders import read_json
 from phy.errors import InputError
+from phy.seams.air import Levels
 from phy.settings import Ofdm
 
 FORMAT_VERSION = 2
@@ -75,6 +77,25 @@ def describe_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Ma
         meta.add_capture(start, placed)
         start += segment.count
     meta.tofile(stem.with_suffix(".sigmf-meta"))
+
+
+class SignalFiles:
+    """What some radios sent and captured in one round."""
+
+    def __init__(self, folder: Path, ofdm: Ofdm, round: int, levels: Mapping[str, Levels]) -> None:
+        self.folder, self._ofdm, self._round, self._levels = folder, ofdm, round, levels
+        self.segments: dict[tuple[str, str], dict[int, Segment]] = defaultdict(dict)
+
+    def keep(self, name: str, kind: str, exchange: int, tick: int, samples: np.ndarray) -> None:
+        """kind: `sent` or `captured`."""
+        self.segments[name, kind][exchange] = append_segment(
+            self.folder / f"{name}-{kind}", exchange, tick, samples
+        )
+
+    def describe(self) -> None:
+        for (name, kind), segments in self.segments.items():
+            facts = {"radio": name, "round": self._round, **asdict(self._levels[name])}
+            describe_segments(self.folder / f"{name}-{kind}", list(segments.values()), self._ofdm, facts)
 
 
 def segment_reader(stem: Path) -> Callable[[int], np.ndarray]:

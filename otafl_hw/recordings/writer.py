@@ -2,19 +2,18 @@
 
 import json
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from otafl_hw.config.schema import Config
 from otafl_hw.plugins import OBJECT
-from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, Segment, append_segment, describe_segments, seal
+from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, SignalFiles, seal
 from otafl_hw.storage.folders import flatten, is_unused, read_json, write_json
 from phy.errors import InputError
 from phy.link.air_link import Payload
@@ -33,10 +32,9 @@ class Recorder:
 
     def __init__(self, air: Air, config: Config, folder: Path, linear: bool) -> None:
         self._air, self._ofdm, self._folder = air, config.ofdm, folder
-        self._segments: dict[tuple[str, str], dict[int, Segment]] = defaultdict(dict)
         self._round = self._exchanges = 0
-        self._draft: Path | None = None
-        self._ordered: dict[int, tuple[int, dict[str, int]]] = {}
+        self._draft: SignalFiles | None = None
+        self._ordered: dict[int, tuple[int, Mapping[str, Order]]] = {}
         self._pieces: dict[int, tuple[list[dict[str, Any]], dict[str, Tensor]]] = {}
         self._index = {
             "format_version": FORMAT_VERSION,
@@ -70,16 +68,20 @@ class Recorder:
     def order(self, orders: Mapping[str, Order]) -> int:
         ticket, number = self._air.order(orders), self._exchanges
         self._exchanges += 1
-        self._ordered[ticket] = number, {name: order.tick for name, order in orders.items()}
+        self._ordered[ticket] = number, orders
         for name, order in orders.items():
-            if isinstance(order, Emission):
-                self._keep(name, "sent", number, order.tick, order.samples)
+            if isinstance(order, Emission) and not order.hosted:
+                self._drafted().keep(name, "sent", number, order.tick, order.samples)
         return ticket
 
     def result(self, ticket: int) -> Exchange:
-        exchange, (number, ticks) = self._air.result(ticket), self._ordered.pop(ticket)
+        exchange, (number, orders) = self._air.result(ticket), self._ordered.pop(ticket)
         for name, capture in exchange.captures.items():
-            self._keep(name, "captured", number, ticks[name], capture)
+            self._drafted().keep(name, "captured", number, orders[name].tick, capture)
+        for name, report in exchange.reports.items():
+            if report.samples.size:  # an audited client's
+                kind = "sent" if isinstance(orders[name], Emission) else "captured"
+                self._drafted().keep(name, kind, number, orders[name].tick, report.samples[None])
         return exchange
 
     def describe(self) -> dict[str, Any]:
@@ -98,12 +100,16 @@ class Recorder:
             number = record["exchange"]
             held = {"precoder": burst.precoder} | (vars(burst.target) if burst.target else {})
             arrays |= {f"{name}-{number}": value for name, value in held.items() if value is not None}
-            crc32 = {name: self._segments[name, "captured"][number].crc32 for name in record["radios"]}
+            crc32 = {
+                name: self._drafted().segments[name, "captured"][number].crc32 for name in record["radios"]
+            }
             facts = {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
             records.append(record | facts)
 
     def summed(self, payload: Payload, received: Reassembly, summed: Sum) -> None:
         truth, model, order = payload.truth, payload.broadcast, received.order
+        if not truth.seen:
+            return
         true_sum = truth.mean(summed.intended * summed.transmitted)
         pieces = [self._pieces[index] for index in range(len(order.pieces))]
         arrays = {name: value for _, held in pieces for name, value in held.items()}
@@ -111,7 +117,7 @@ class Recorder:
         if model and model.copies is not None:
             arrays |= {"model": model.model, "copies": model.copies}
         content = safetensors.torch.save(
-            {name: value.resolve_conj().contiguous().clone() for name, value in arrays.items()}
+            {name: torch.clone(value.resolve_conj().contiguous()) for name, value in arrays.items()}
         )
         bursts = {
             "format_version": FORMAT_VERSION,
@@ -125,36 +131,30 @@ class Recorder:
             "sounds": order.sounds,
             "pieces": [records for records, _ in pieces],
         }
-        stem = self._drafted() / ("uplink" if len(order.key) == 2 else f"uplink-{order.key[-1]}")
+        stem = self._drafted().folder / ("uplink" if len(order.key) == 2 else f"uplink-{order.key[-1]}")
         stem.with_suffix(".safetensors").write_bytes(content)
         sealed = bursts | {"sha256": seal(self._index, bursts, content)}
         stem.with_suffix(".json").write_text(json.dumps(sealed), encoding="utf-8")
 
     def end_round(self) -> None:
         """A round's folder appears whole or not at all. One that is done again, after a resume, is set aside."""
-        draft, self._draft = self._draft, None
-        if draft is None:
+        signals, self._draft = self._draft, None
+        if signals is None:
             return
-        for (name, kind), segments in self._segments.items():
-            facts = {"radio": name, "round": self._round, **asdict(self.levels[name])}
-            describe_segments(draft / f"{name}-{kind}", list(segments.values()), self._ofdm, facts)
-        self._segments.clear()
+        signals.describe()
+        draft = signals.folder
         final = self._folder / f"{'round' if any(draft.glob('uplink*.json')) else 'no-sum'}-{self._round:06d}"
         if final.exists():
             final.rename(self._folder / f"superseded-{final.name}-{draft.name.partition('-')[2]}")
         draft.chmod(self._folder.stat().st_mode)
         draft.rename(final)
 
-    def _keep(self, name: str, kind: str, number: int, tick: int, samples: np.ndarray) -> None:
-        self._segments[name, kind][number] = append_segment(
-            self._drafted() / f"{name}-{kind}", number, tick, samples
-        )
-
-    def _drafted(self) -> Path:
+    def _drafted(self) -> SignalFiles:
         if self._draft is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_json(self._folder / INDEX, self._index)
-            self._draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
+            draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
+            self._draft = SignalFiles(draft, self._ofdm, self._round, self.levels)
         return self._draft
 
 

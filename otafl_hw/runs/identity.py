@@ -20,6 +20,7 @@ Fingerprint = dict[str, str]
 OPERATIONAL = (
     *("name", "training.on_round", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
     *("usrp.lead_time_s", "usrp.*timeout_s", "usrp.rejoin_s", "usrp.virtual_air", "usrp.virtual_environment"),
+    "edge.deadline_s",
 )
 """How an experiment is reached and what it is called. These may change while it is under way."""
 WEIGHTS = "initial weights"

@@ -33,7 +33,7 @@ def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
     if "task" in manifest:
         old = files.flatten(earlier.get("task", {}), "task.")
         new = files.flatten(manifest["task"], "task.")
-        found += identity.changes(old, {key: new.get(key) for key in old}).values()
+        found += identity.changes(old, {key: new.get(key, old[key]) for key in old}).values()
         if "fingerprint" in earlier:
             found += identity.differences(earlier["fingerprint"], manifest["fingerprint"])
     if found:

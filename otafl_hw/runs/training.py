@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from otafl_hw.aggregation import Link
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
+from otafl_hw.edge.control.learning import RemoteTrainers
+from otafl_hw.edge.control.opening import open_edge_link, refuse_objects
 from otafl_hw.links import check_device, open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.plugins import OBJECT
@@ -32,7 +34,7 @@ from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import build_task, describe_task, function, load_data, loaded_weights
+from otafl_hw.tasks import build_task, describe_shares, describe_task, function, load_data, loaded_weights
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 
@@ -71,6 +73,8 @@ def train(
     kinds = {PART_KEYS[role]: _kind(role, part) for role, part in parts.items()}
     config, began = _marked(config, parts), files.FORMAT_VERSION
     unused = unused_settings(config)
+    if config.at_edge:
+        refuse_objects(config)
     if resume and folder and (folder / files.MANIFEST).is_file():
         began = version1.began_with(files.read_manifest(folder))
     if began == 1:
@@ -109,17 +113,37 @@ def train(
         earlier, error = resuming.earlier_run(folder, manifest, resume), None
         if not resuming.is_over(earlier, manifest):
             stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
-            recordings, payload = folder / "recordings" if config.record else None, task.learner.payload
-            own = {role: part for role, part in own.items() if role in _OF_THE_LINK}
-            with open_link(config, record_dir=recordings, size=payload.trainable, **own) as link:
-                link.shapes = payload.shapes
-                error = _Training(config, folder, manifest, task, link, on_round).complete(earlier, progress)
+            link, federation = _open(config, task, folder, manifest, earlier, own)
+            with link:
+                link.shapes = task.learner.payload.shapes
+                training = _Training(config, folder, manifest, task, link, federation, on_round)
+                error = training.complete(earlier, progress)
         result = load_run(folder)
         if at_end:
             at_end(result)
     if error:
         raise error
     return result
+
+
+def _open(
+    config: Config,
+    task: Task,
+    folder: Path,
+    manifest: dict[str, Any],
+    earlier: dict[str, Any],
+    own: dict[str, Any],
+) -> tuple[Link, Federation]:
+    """Edge clients add what they tell of themselves to the manifest."""
+    streams, payload = partial(stream, config.seed), task.learner.payload
+    if not config.at_edge:
+        federation, recordings = task.federation(streams), folder / "recordings" if config.record else None
+        parts = {role: part for role, part in own.items() if role in _OF_THE_LINK}
+        return open_link(config, record_dir=recordings, size=payload.trainable, **parts), federation
+    link, manifest["edge"] = open_edge_link(config, task, folder, earlier.get("edge", {}), own.get("channel"))
+    clients = RemoteTrainers(link.roster, payload)
+    manifest["task"] |= describe_shares(clients.sizes.tolist())
+    return link, Federation(task.learner, task.test, [clients], task.policy, streams)
 
 
 @contextmanager
@@ -141,11 +165,8 @@ class _Training:
     manifest: dict[str, Any]
     task: Task
     link: Link
+    federation: Federation
     on_round: Callable[[dict[str, Any]], object] | None
-
-    @cached_property
-    def federation(self) -> Federation:
-        return self.task.federation(partial(stream, self.config.seed))
 
     def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""

@@ -11,7 +11,7 @@ from otafl_hw.hardware.node.radio import MIN_LEAD_S
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.models import MODELS
-from otafl_hw.virtual_lab.nodes import Nodes
+from otafl_hw.virtual_lab.nodes import Files, Nodes
 from phy.seams.air import Emission, Order, Watch, Window, guard_ticks
 from sim_backend.waveform.medium import Medium
 
@@ -19,7 +19,7 @@ from sim_backend.waveform.medium import Medium
 class VirtualLab(Controller):
     """It builds the lab around the controller, gives each round its channel, and charges for time by `hosts`."""
 
-    def __init__(self, settings: LabSettings, medium: Medium) -> None:
+    def __init__(self, settings: LabSettings, medium: Medium, clients: Files | None = None) -> None:
         usrp, nominal_db = settings.usrp, MODELS[settings.usrp.virtual_model].nominal_gain_db
         gains = {f"{way}_gain_db": gain for way, gain in nominal_db.items()}
         radios = {
@@ -31,12 +31,13 @@ class VirtualLab(Controller):
         with ExitStack() as stack:
             if usrp.virtual_air is None:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-                self.nodes = Nodes(settings, folder)
+                self.nodes = Nodes(settings, folder, clients or {})
                 stack.callback(self.nodes.close)
                 for name, address in self.nodes.addresses.items():
-                    self.nodes.start(name)
                     radios[name] = radios[name].model_copy(update={"address": address, "key": None})
-                for name in radios:
+                for name in self.nodes.names:
+                    self.nodes.start(name)
+                for name in self.nodes.names:
                     self.nodes.await_listening(name)
             self.medium = medium
             self.air = SharedAir(settings, medium, usrp.virtual_air or self.nodes.air)
@@ -95,6 +96,12 @@ class VirtualLab(Controller):
             self.air.tick += max(self._cable.known(queued.end, sizes) - self.now(), 0)
         self._ends.clear()
         return super().recover()
+
+    def spend_round_trip(self, size: int) -> None:
+        hosts = self.settings.hosts
+        self.air.tick += round(
+            (2 * hosts.message_s + hosts.planning_s + 8 * size / hosts.network_bits_s) * self._rate
+        )
 
     def close(self) -> None:
         with self._lab:

@@ -1,9 +1,10 @@
-"""The node processes of a virtual lab."""
+"""The node and client processes of a virtual lab."""
 
 import os
 import select
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from phy.errors import InputError, LinkError
 WATCHDOG = "trap '' HUP; read _; kill -s KILL 0"
 """Kills its process group when its input closes, as it does however this process ends. A node cannot do
 this for itself while it is frozen."""
+CLIENT = "-client"
+Files = Mapping[str, dict[str, Any]]
 
 
 class Nodes:
     """Each has its node file, socket, emission log and error output in `folder`."""
 
-    def __init__(self, settings: LabSettings, folder: Path) -> None:
+    def __init__(self, settings: LabSettings, folder: Path, clients: Files) -> None:
+        """clients: the files of the edge clients, by their radios' names. Each is started as `NAME-client`."""
         self.folder, self.air = folder, folder / "air"
         self.addresses = {name: f"ipc://{folder / name}" for name in settings.roles}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -40,18 +44,28 @@ class Nodes:
             }
             file: dict[str, Any] = {"listen": address, "limits": limits, "virtual": virtual}
             (folder / f"{name}.yaml").write_text(write_yaml(file), encoding="utf-8")
+        for name, client in clients.items():
+            door = {"listen": f"ipc://{folder / name}{CLIENT}", "node": self.addresses[name]}
+            (folder / f"{name}{CLIENT}.yaml").write_text(write_yaml(client | door), encoding="utf-8")
+            self.addresses[name] = door["listen"]
+        self.names = [*settings.roles, *(name + CLIENT for name in clients)]
         # In a group of their own, the nodes miss Ctrl-C, and the controller stops them in order.
         self._watchdog = subprocess.Popen(["/bin/sh", "-c", WATCHDOG], stdin=subprocess.PIPE, process_group=0)
 
     def start(self, name: str) -> None:
         environment = self._usrp.virtual_environment
         python = environment / "bin" / "python" if environment else sys.executable
+        module, folder = "otafl_hw.virtual_lab", self.folder
+        variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        if name.endswith(CLIENT):  # it is to find the parts that this process finds
+            python, module, folder = sys.executable, "otafl_hw.edge.client", Path.cwd()
+            variables["PYTHONPATH"] = os.pathsep.join(sys.path)
         with (self.folder / f"{name}.err").open("ab") as errors:
             try:
                 self.processes[name] = subprocess.Popen(
-                    [python, "-m", "otafl_hw.virtual_lab", f"{name}.yaml"],
-                    cwd=self.folder,
-                    env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                    [python, "-m", module, self.folder / f"{name}.yaml"],
+                    cwd=folder,
+                    env=os.environ | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=errors,

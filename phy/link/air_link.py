@@ -208,7 +208,7 @@ class AirLink:
 
 def encoded(scheme: Scheme, rows: Tensor, sending: np.ndarray) -> Tensor:
     """What a group's clients put on air. Only a scheme with an `encode` of its own costs a copy."""
-    if type(scheme).encode is Scheme.encode:
+    if not scheme.encodes:
         return rows
     own = rows * torch.from_numpy(sending).to(rows)[:, None]
     return as_values(scheme.encode(own), "the result of the scheme's `encode`", len(rows), str(rows.device))

@@ -65,6 +65,10 @@ class Scheme(Stateful):
     needs_mmse_csi = False
     """It takes its estimates' errors to be independent of them, which `uplink.csi: additive` is not."""
 
+    @property
+    def encodes(self) -> bool:
+        return type(self).encode is not Scheme.encode
+
     def encode(self, updates: Tensor) -> Tensor:
         """[clients, d] -> [clients, any], real. Neighbours share a complex symbol.
 

@@ -134,7 +134,7 @@ class FramedPhy(FrameReader):
         self.channel.close()
 
     def _grid(self, burst: Burst, symbols: Tensor | None) -> np.ndarray:
-        frame = self._frame(burst)
+        frame = self.frame(burst)
         grid = frame.pilot_grid() * np.float32(self._pilot_amplitude(burst))
         if symbols is None or burst.precoder is None:
             return grid

@@ -47,7 +47,7 @@ class FrameReader:
 
     def interpret(self, burst: Burst, arrival: Arrival) -> Trace:
         """Run the receiver on a frame that has arrived."""
-        frame, uplink = self._frame(burst), burst.direction == "uplink"
+        frame, uplink = self.frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
         reading = read_frame(frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names))
         heard = np.ravel(reading.heard.any(0 if uplink else 1))
@@ -115,13 +115,13 @@ class FrameReader:
             yield Chunk(received, moved.flatten(0, 1), error, noise, subband.repeat(len(moved)), where, share)
 
     def _pilots(self, burst: Burst) -> Overhead:
-        frame, power_mw = self._frame(burst), burst.pilots.power_mw
+        frame, power_mw = self.frame(burst), burst.pilots.power_mw
         if frame.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
         energy = frame.pilot_energy * power_mw
         return Overhead(frame.symbols - frame.data_symbols, energy)
 
-    def _frame(self, burst: Burst) -> Frame:
+    def frame(self, burst: Burst) -> Frame:
         tones, precoded = burst.band.tones, burst.pilots.precoded
         inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
         return _shared_frame(

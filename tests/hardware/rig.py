@@ -89,7 +89,7 @@ class Rig:
     def __init__(self, config: Config, **limits: float) -> None:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-            self.nodes = Nodes(LabSettings.of(config), folder)
+            self.nodes = Nodes(LabSettings.of(config), folder, {})
             stack.callback(self.nodes.close)
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)

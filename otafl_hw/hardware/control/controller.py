@@ -17,7 +17,7 @@ from otafl_hw.hardware.control.radios import Radios
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.hardware.wire import Fault
 from phy.errors import InputError
-from phy.seams.air import MAX_QUEUED, Emission, Exchange, Levels, Order, Watch, Window, guard_ticks
+from phy.seams.air import MAX_QUEUED, Emission, Exchange, Hosted, Levels, Order, Watch, Window, guard_ticks
 from phy.seams.cable import Cable
 
 AHEAD_SHARE = 0.8
@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
     captures: dict[str, np.ndarray]
     faults: dict[str, Fault]
     missed: frozenset[str]
+    reports: dict[str, Hosted]
 
 
 class Controller(Radios):
@@ -68,7 +69,7 @@ class Controller(Radios):
     def recover(self) -> set[str]:
         self._queued.clear()
         self.answered_at = None
-        for peer in self._peers.values():
+        for peer in self.peers.values():
             peer.calls.clear()
         return super().recover()
 
@@ -107,9 +108,9 @@ class Controller(Radios):
             self.plannings_s.append((self.now() - self.answered_at) / self._rate)
             self.answered_at = None
         now = self.now()
-        faults = {name: fault for name in orders if (fault := self._out_of_use(self._peers[name]))}
+        faults = {name: fault for name in orders if (fault := self._out_of_use(self.peers[name]))}
         given = {name: order for name, order in orders.items() if name not in faults}
-        calls = [self._call(self._peers[name], order) for name, order in given.items()]
+        calls = [self._call(self.peers[name], order) for name, order in given.items()]
         end = max((int(order.tick) + order.count for order in orders.values()), default=now)
         ticket = next(self._tickets)
         self._queued[ticket] = Queued(given, end, calls, self._cable.send(now, given), faults)
@@ -127,25 +128,25 @@ class Controller(Radios):
         tick, count = int(order.tick) + peer.offset, int(order.count)
         oldest = next(iter(peer.calls), peer.last_id + 1)
         if isinstance(order, Window):
-            return Call(peer, wire.Capture(tick=tick, count=count, oldest=oldest))
+            return Call(peer, wire.Capture(tick=tick, count=count, oldest=oldest), order.hosted)
         if isinstance(order, Watch):
             fresh, wander = bool(order.fresh), (float(order.wander[0]), float(order.wander[1]))
             watch = wire.Watch(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
-            return Call(peer, watch, order.pattern)
+            return Call(peer, watch, order.hosted or order.pattern)
         guard, now_s = guard_ticks(self._rate), self._clock.now()
         start_s = now_s + (order.tick - peer.gained - guard / 2 - self.now()) / self._rate
         self._airtime[peer.name].book(start_s, (count + guard) / self._rate, now_s)
         send = wire.Send(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
-        return Call(peer, send, order.samples)
+        return Call(peer, send, order.hosted or order.samples)
 
     def result(self, ticket: int) -> Exchange:
-        captures, faults, missed = self.outcome(ticket)
-        return Exchange(captures, {name: fault.message for name, fault in faults.items()}, missed)
+        captures, faults, missed, reports = self.outcome(ticket)
+        return Exchange(captures, {name: fault.message for name, fault in faults.items()}, missed, reports)
 
     def outcome(self, ticket: int) -> Outcome:
         """A radio that has failed is not waited for again, so it costs one timeout however much is queued."""
         queued = self._queued.pop(ticket)
-        captures, faults, missed = {}, dict(queued.faults), set()
+        captures, faults, missed, reports = {}, dict(queued.faults), set(), {}
         for call in queued.calls:
             if fault := self._out_of_use(call.peer):
                 faults[call.peer.name] = fault
@@ -156,13 +157,15 @@ class Controller(Radios):
                 faults[name] = self._out_of_use(peer) or answer.fault
             elif answer.reply.missed:
                 missed.add(name)
+            elif order.hosted:
+                reports[name] = answer.report or Hosted(b"")
             elif isinstance(order, Window):
                 shape = self._roles[name].antennas, order.count
                 if answer.samples.size == math.prod(shape) and np.isfinite(answer.samples).all():
                     captures[name] = answer.samples.reshape(shape).copy()
                 else:
                     faults[name] = Fault(kind="bad_samples", message="its capture is short, or not finite")
-        return Outcome(dict(sorted(captures.items())), faults, frozenset(missed))
+        return Outcome(dict(sorted(captures.items())), faults, frozenset(missed), reports)
 
     def _await(self, queued: Queued, calls: list[Call]) -> dict[Peer, Answer]:
         """The timeout counts from the exchange's end, so a node that lags gains no time from the queue."""
@@ -175,6 +178,13 @@ class Controller(Radios):
                 self.time.passed(int(queued.orders[peer.name].tick) + queued.orders[peer.name].count)
         self.answered_at = self.now()
         return answers
+
+    def client_bytes(self) -> int:
+        """All that has gone to and from the clients' hosts."""
+        return sum(peer.traffic for name, peer in self.peers.items() if self._roles[name].is_client)
+
+    def spend_round_trip(self, size: int) -> None:
+        """Messages of so many bytes in all have gone to the hosts and back. A real lab's time has passed by itself."""
 
     def fire(
         self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]

@@ -15,16 +15,18 @@ from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, public_key
 from otafl_hw.hardware.wire import Command, Fault, RadioError, Reply
 from phy.errors import InputError
-from phy.seams.air import MAX_QUEUED
+from phy.seams.air import MAX_QUEUED, Hosted
 
 REPEAT_S = 0.25
 """An unanswered request is sent again after this long, then ever less often. Nodes act on it only once."""
+CURVE_BYTES = 33
 
 
 @dataclass(frozen=True)
 class Answer:
     reply: Reply
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
+    report: Hosted | None = None
 
     @property
     def fault(self) -> Fault | None:
@@ -39,6 +41,8 @@ class Peer:
         self._keys = (public_key(node_key), *key_pair(own_key)) if node_key and own_key else None
         self.socket = self.connect()
         self.last_id = 0
+        self.traffic = 0
+        """Bytes, both ways. Repeats and renewals, whose number follows the host's load, are left out."""
         self.session = ""
         self.facts: dict[str, Any] = {}
         self.offset = 0
@@ -55,10 +59,10 @@ class Peer:
         """It left a request unanswered, and gets no order until it has answered another."""
         self.heard_at = self.dropped_at = self.tried_at = time.monotonic()
 
-    def connect(self, monitored: bool = False) -> zmq.Socket:
+    def connect(self, monitored: bool = False, largest: int = wire.MAX_FRAME_BYTES) -> zmq.Socket:
         socket = self._context.socket(zmq.DEALER)
         socket.linger, socket.immediate, socket.ipv6 = 0, True, "[" in self.address
-        socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 2 * MAX_QUEUED, 64, wire.MAX_FRAME_BYTES
+        socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 2 * MAX_QUEUED, 64, largest
         # A host that loses power closes no connection.
         socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 20_000
         if self._keys:
@@ -79,10 +83,21 @@ class Peer:
                 frames = self.socket.recv_multipart(zmq.NOBLOCK)
                 self.heard_at = time.monotonic()
                 if call := self.calls.pop(wire.id_of(frames), None):
+                    self.count(frames)
                     try:
-                        call.answer = Answer(*wire.decode(Reply, frames))
+                        if len(frames) > 2:
+                            reply, report = wire.decode_hosted(frames)
+                            call.answer = Answer(reply, report.values, report)
+                        else:
+                            call.answer = Answer(*wire.decode(Reply, frames))
                     except RadioError as error:
                         call.answer = Answer(Reply(id=call.id, fault=error.fault))
+
+    def count(self, frames: list[bytes]) -> int:
+        """Adds a message to `traffic`, with ZeroMQ's framing and CURVE's."""
+        sizes = [len(frame) + CURVE_BYTES * bool(self._keys) for frame in frames]
+        self.traffic += (total := sum(size + (2 if size < 256 else 9) for size in sizes))
+        return total
 
     def drop(self, fault: Fault) -> None:
         if self.fault is None:
@@ -96,10 +111,16 @@ class Peer:
 class Call:
     """A request on its way."""
 
-    def __init__(self, peer: Peer, command: Command, samples: np.ndarray | None = None) -> None:
+    def __init__(self, peer: Peer, command: Command, samples: np.ndarray | Hosted | None = None) -> None:
         peer.last_id += 1
         self.peer, self.id = peer, peer.last_id
-        self._frames = wire.encode(wire.Request(id=self.id, session=peer.session, command=command), samples)
+        request = wire.Request(id=self.id, session=peer.session, command=command)
+        self._frames = (
+            wire.encode_hosted(request, samples)
+            if isinstance(samples, Hosted)
+            else wire.encode(request, samples)
+        )
+        peer.count(self._frames)
         self._pause_s = REPEAT_S
         self.answer: Answer | None = None
         peer.calls[self.id] = self

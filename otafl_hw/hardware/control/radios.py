@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -54,19 +54,19 @@ class Radios:
         with ExitStack() as stack:
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
-            self._peers: dict[str, Peer] = {}
+            self.peers: dict[str, Peer] = {}
             for name in self._roles:
                 radio = settings.radios[name]
-                self._peers[name] = Peer(name, radio.address or "", context, radio.key, self._usrp.key)
-                stack.enter_context(self._peers[name].socket)
+                self.peers[name] = Peer(name, radio.address or "", context, radio.key, self._usrp.key)
+                stack.enter_context(self.peers[name].socket)
             stack.callback(self._release)
-            stack.callback(LeaseKeeper(self._peers.values()).close)
+            stack.callback(LeaseKeeper(self.peers.values()).close)
             self._stack = stack.pop_all()
 
     @property
     def faults(self) -> dict[str, Fault]:
         """The radios that cannot be used now."""
-        return {name: fault for name, peer in self._peers.items() if (fault := self._fault_of(peer))}
+        return {name: fault for name, peer in self.peers.items() if (fault := self._fault_of(peer))}
 
     def _silent(self, peer: Peer) -> bool:
         return peer.missed and time.monotonic() - peer.heard_at >= self._usrp.timeout_s
@@ -75,7 +75,7 @@ class Radios:
         return peer.fault or (peer.silence() if self._silent(peer) else None)
 
     def _ready(self) -> list[Peer]:
-        return [peer for peer in self._peers.values() if not self._fault_of(peer)]
+        return [peer for peer in self.peers.values() if not self._fault_of(peer)]
 
     def _collect(self, calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
         answers = gather(calls, timeout_s)
@@ -97,7 +97,7 @@ class Radios:
 
     def join(self, names: Iterable[str] | None = None) -> None:
         """Claim, open and synchronise these radios, or all. Those that fail stay in `faults`."""
-        peers = [self._peers[name] for name in (self._peers if names is None else names)]
+        peers = [self.peers[name] for name in (self.peers if names is None else names)]
         running = [peer for peer in self._ready() if peer not in peers]
         for peer in peers:
             peer.drop(Fault(kind="time", message="it could not be synchronised"))
@@ -182,9 +182,9 @@ class Radios:
                 elif slip := self.time.slip(peer, reply):
                     peer.drop(slip)
             checked += unchecked
-            if due := [peer.name for peer in self._peers.values() if self._worth_a_try(peer)]:
+            if due := [peer.name for peer in self.peers.values() if self._worth_a_try(peer)]:
                 self.join(due)
-            if any(map(self._awaited, self._peers.values())):
+            if any(map(self._awaited, self.peers.values())):
                 time.sleep(0.05)
             elif set(self._ready()) <= set(checked):
                 break
@@ -210,15 +210,18 @@ class Radios:
         radios = {
             name: {"address": peer.address, **peer.facts, "calibrated": self.levels[name].calibrated}
             | {"faults": dict(self._fault_counts[name])}
-            for name, peer in self._peers.items()
+            for name, peer in self.peers.items()
         }
         plan = {"lead_time_s": self._usrp.lead_time_s, "hosts": self.settings.hosts.model_dump()}
         return {"virtual": self._usrp.virtual, **plan, "radios": radios}
 
     def _release(self) -> None:
         """A node that does not hear this disarms when its lease lapses."""
-        holders = [peer for peer in self._peers.values() if peer.session and not self._silent(peer)]
+        holders = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
         gather([Call(peer, wire.Release()) for peer in holders], min(self._usrp.timeout_s, 2))
+
+    def before_closing(self, callback: Callable[[], object]) -> None:
+        self._stack.callback(callback)
 
     def close(self) -> None:
         self._stack.close()

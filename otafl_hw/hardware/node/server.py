@@ -17,7 +17,7 @@ from otafl_hw.hardware.keys import key_pair, public_key
 from otafl_hw.hardware.node.devices import Libraries
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import Service, log
-from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.node.settings import Door, NodeFile
 from phy.errors import InputError
 from phy.seams.air import MAX_QUEUED
 
@@ -62,7 +62,7 @@ def serve(file: NodeFile, libraries: Libraries) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sys.setswitchinterval(SWITCH_S)
     with ExitStack() as stack:
-        router, outbox, poller = _listen(file, stack), Outbox(stack), zmq.Poller()
+        router, outbox, poller = listen(file, stack), Outbox(stack), zmq.Poller()
         for source in (router, outbox.bell):
             poller.register(source, zmq.POLLIN)
         assert file.log is not None
@@ -82,11 +82,11 @@ def serve(file: NodeFile, libraries: Libraries) -> None:
             outbox.flush(router)
 
 
-def _listen(file: NodeFile, stack: ExitStack) -> zmq.Socket:
+def listen(file: Door, stack: ExitStack, largest: int = wire.MAX_FRAME_BYTES) -> zmq.Socket:
     context = zmq.Context()
     stack.callback(context.destroy, linger=0)
     router = context.socket(zmq.ROUTER)
-    router.maxmsgsize = wire.MAX_FRAME_BYTES
+    router.maxmsgsize = largest
     router.rcvhwm, router.sndhwm = 16, 2 * MAX_QUEUED
     router.ipv6 = "[" in file.listen
     if file.key:
@@ -109,6 +109,6 @@ def _listen(file: NodeFile, stack: ExitStack) -> zmq.Socket:
     except zmq.ZMQError as error:
         raise InputError(
             f"cannot listen on {file.listen}: {zmq.strerror(error.errno or 0)}. "
-            "Each node needs a port of its own, on a numeric address of this host"
+            "Each node and client needs a port of its own, on a numeric address of this host"
         ) from error
     return router

@@ -57,10 +57,30 @@ class Virtual(Section):
     bindings: bool = Field(False, description="Give the UHD driver the installed UHD's own types.")
 
 
-class NodeFile(Section):
+class Door(Section):
+    """Who may reach a node or a client."""
+
     listen: Address = Field("tcp://127.0.0.1:5600", description="Beyond loopback, it needs `key`.")
-    key: Path | None = Field(None, description="This node's secret key file.")
+    key: Path | None = Field(None, description="This host's secret key file.")
     allow: list[Path] = Field([], description="Public key files of the controllers that may connect.")
+
+    @model_validator(mode="after")
+    def _closed_to_strangers(self) -> Self:
+        if not is_local(self.listen) and self.key is None:
+            raise ValueError(f"to listen on {self.listen}, set `key` and `allow`; `otafl keys` makes keys")
+        if bool(self.key) != bool(self.allow):
+            raise ValueError("`key` and `allow` go together: this host's secret key, and who may connect")
+        return self
+
+    def beside(self, path: Path) -> Self:
+        """With the keys' paths taken from the folder of its file."""
+        allow = [path.parent / key.expanduser() for key in self.allow]
+        return self.model_copy(
+            update={"key": self.key and path.parent / self.key.expanduser(), "allow": allow}
+        )
+
+
+class NodeFile(Door):
     device: str = Field("", description="UHD's device arguments: `serial=...` or `addr=...`, and more.")
     tx_antenna: str = Field("TX/RX", description="The port that sends.")
     rx_antenna: str = Field("TX/RX", description="The port that listens.")
@@ -70,11 +90,7 @@ class NodeFile(Section):
     virtual: Virtual | None = Field(None, description="Serve a virtual USRP in place of `device`.")
 
     @model_validator(mode="after")
-    def _closed_to_strangers(self) -> Self:
-        if not is_local(self.listen) and self.key is None:
-            raise ValueError(f"to listen on {self.listen}, set `key` and `allow`; `otafl keys` makes keys")
-        if bool(self.key) != bool(self.allow):
-            raise ValueError("`key` and `allow` go together: the node's secret key, and who may connect")
+    def _has_a_radio(self) -> Self:
         if not self.device and self.virtual is None:
             raise ValueError("`device` must name the radio, as `serial=...`; `uhd_find_devices` lists them")
         return self
@@ -82,15 +98,13 @@ class NodeFile(Section):
 
 def read_node_file(path: Path) -> NodeFile:
     """Its paths are taken from the file's own folder."""
-    file = validate(NodeFile, read_yaml(path), str(path))
+    file = validate(NodeFile, read_yaml(path), str(path)).beside(path)
 
     def beside(other: Path) -> Path:
         return path.parent / other.expanduser()
 
     return file.model_copy(
         update={
-            "key": file.key and beside(file.key),
-            "allow": [beside(key) for key in file.allow],
             "log": beside(file.log) if file.log else path.with_suffix(".emissions.jsonl"),
             "virtual": file.virtual and file.virtual.model_copy(update={"air": beside(file.virtual.air)}),
         }

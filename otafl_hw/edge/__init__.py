@@ -1,0 +1,1 @@
+"""Clients that keep their data and train on their own hosts. See docs/edge.md."""

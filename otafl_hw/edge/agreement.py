@@ -1,0 +1,88 @@
+"""What a client is told of an experiment, and what must be the same on its host and at the controller."""
+
+import os
+import platform
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl.buffers import buffers_of
+from fl.data.samples import Samples
+from fl.learner import Learner
+from otafl_hw import fingerprint
+from otafl_hw.config.schema import Config
+from phy.streams import stream
+
+TOLD: dict[str, Any] = dict.fromkeys(("seed", "data", "model", "training", "ofdm", "record"), True) | {
+    **dict.fromkeys(("uplink", "downlink", "beams", "faults"), True),
+    "network": {"clients", "aps", "antennas"},
+    "edge": {"audit"},
+}
+UNTOLD = {
+    "data": {"dir"},
+    "training": {
+        *("lr_schedule", "lr_schedule_options", "server_optimizer", "server_optimizer_options", "metrics"),
+        *("on_round", "scheduler", "scheduler_options", "participants"),
+    },
+}
+
+
+def parts_in(config: Config, own_data: bool) -> dict[str, str]:
+    """The `module:name` parts that a client imports, by key."""
+    data, training = config.data, config.training
+    named = {} if own_data else {"data.name": data.name, "data.partition": data.partition}
+    named |= {"data.collate": data.collate or "", "model.name": config.model.name}
+    named |= {f"training.{key}": getattr(training, key) or "" for key in ("algorithm", "loss", "optimizer")}
+    named |= {"uplink.scheme": config.uplink.scheme, "downlink.scheme": config.downlink.scheme}
+    named |= {f"uplink.codecs.{place}.name": each.name for place, each in enumerate(config.uplink.codecs)}
+    return {key: name for key, name in named.items() if ":" in name or "." in name}
+
+
+def paths_in(value: Any, key: str = "") -> dict[str, str]:
+    """Among dumped settings, the texts that a part might open: each by its key."""
+    if isinstance(value, dict | list):
+        inner = value.items() if isinstance(value, dict) else enumerate(value)
+        return {at: text for name, each in inner for at, text in paths_in(each, f"{key}.{name}").items()}
+    if "options." not in key or not isinstance(value, str):
+        return {}
+    return {key[1:]: value} if any(mark in value for mark in "/\\~") or os.path.exists(value) else {}  # noqa: PTH110 (it never raises)
+
+
+def shared(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
+    """By the name that a refusal gives it."""
+    rng, payload = stream(0, "agreement"), learner.payload
+    found = {
+        "otafl-hw's own code": _own_code(),
+        "numpy's random numbers": fingerprint.digest(np.append(rng.permutation(99), rng.random(9))),
+    }
+    for name in parts_in(config, own_data).values():
+        found |= {
+            f"module {name}": code for name, code in fingerprint.modules(name.partition(":")[0]).items()
+        }
+    base, buffers = learner.base(), buffers_of(learner.model)
+    for name, tensor in learner.model.state_dict().items():
+        fixed = name in base or (name in buffers and name not in payload.carried)
+        kind = f"fixed at {fingerprint.digest(tensor)[:12]}" if fixed else "changing"
+        found[f"the model's `{name}`"] = f"{tensor.dtype} {list(tensor.shape)}, {kind}"
+    return found | {"the model's order of tensors": fingerprint.digest([payload.shapes, payload.carried])}
+
+
+def of_data(test: Samples) -> dict[str, str]:
+    """For a client that takes a share of the experiment's data. The controller may have only the test set."""
+    return {"the data set": fingerprint.digest([test.targets, test.classes])}
+
+
+def versions() -> dict[str, str]:
+    """They may differ from host to host, and are named in the run's record."""
+    return {"python": platform.python_version()} | {
+        name: version(name) for name in ("torch", "numpy", "scipy")
+    }
+
+
+def _own_code() -> str:
+    """Two checkouts may bear one version number."""
+    sources = [path for name in ("fl", "phy") for path in sorted(Path(str(files(name))).rglob("*.py"))]
+    return fingerprint.of_bytes(path.read_bytes().replace(b"\r\n", b"\n") for path in sources)

@@ -1,0 +1,1 @@
+"""`otafl client`: what runs on a client's host."""

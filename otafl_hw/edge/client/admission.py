@@ -1,0 +1,89 @@
+"""From a controller's settings to this host's data and model, as far as the client file allows."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl.clients import Method
+from fl.data.samples import Samples
+from fl.learner import Learner
+from otafl_hw import fingerprint, tasks
+from otafl_hw.config.schema import Config
+from otafl_hw.edge import agreement
+from otafl_hw.edge.client.settings import ClientFile
+from otafl_hw.edge.messages import Ready, Setup
+from otafl_hw.links import check_device
+from otafl_hw.parts import Parts, link_parts
+from otafl_hw.storage.reading import validate
+from phy.errors import InputError
+
+log = logging.getLogger("otafl.client")
+
+
+@dataclass(frozen=True)
+class Admitted:
+    config: Config
+    parts: Parts
+    learner: Learner
+    method: Method
+    samples: Samples
+    share: np.ndarray
+    ready: Ready
+
+
+def admit(file: ClientFile, setup: Setup) -> Admitted:
+    config, own = _permitted(file, setup), file.data.name is not None
+    if own:
+        samples, digests = _own_samples(config, setup)
+        share, shared = np.arange(len(samples)), {}
+    else:
+        (train, test), digests = tasks.load_data(config)
+        samples, shares = tasks.dealt(config, train)
+        share, shared = shares[setup.index], agreement.of_data(tasks.tested(config, test))
+    learner, parts = tasks.client_learner(config, samples, setup.sizes), link_parts(config)
+    ready = Ready(
+        size=len(share),
+        own_data=own,
+        data=fingerprint.digest(digests),
+        shared=shared | agreement.shared(config, learner, own),
+        versions=agreement.versions(),
+    )
+    return Admitted(config, parts, learner, tasks.method_of(config), samples, share, ready)
+
+
+def _permitted(file: ClientFile, setup: Setup) -> Config:
+    """Only the keys that a client is told are read, and nothing is imported or opened before they pass."""
+    told = validate(Config, setup.settings, "the controller's settings")
+    settings = told.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+    data, own = settings["data"], file.data
+    if own.name:
+        data |= {"name": own.name, "options": {}, "partition": "iid", "partition_options": {}}
+    data["options"] = {name: value for name, value in data["options"].items() if name not in own.options}
+    found = [
+        f"{key} is {name}: list it under `parts` in the client's file"
+        for key, name in agreement.parts_in(told, bool(own.name)).items()
+        if name not in file.parts
+    ] + [
+        f"{key} is {text!r}, which may be a path: list it under `paths` in the client's file"
+        for key, text in agreement.paths_in(settings).items()
+        if text not in file.paths
+    ]
+    if told.edge.audit and not file.audit:
+        found.append("edge.audit asks for its updates, and the client's file does not say `audit: true`")
+    if setup.index >= told.network.clients:
+        found.append(f"there is no client {setup.index} among {told.network.clients}")
+    if found:
+        raise InputError("; ".join(found))
+    data |= {"options": data["options"] | own.options, "dir": own.dir}
+    config = validate(Config, settings | {"backend": "usrp", "device": file.device}, "the client's settings")
+    check_device(config)
+    return config
+
+
+def _own_samples(config: Config, setup: Setup) -> tuple[Samples, dict[str, str]]:
+    try:
+        return tasks.own_samples(config, setup.classes)
+    except InputError as error:  # it may name files and labels
+        log.error("%s", error)
+        raise InputError("its own data cannot be loaded: the client's log says why") from error

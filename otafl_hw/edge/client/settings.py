@@ -1,0 +1,46 @@
+"""The client file, which the host's operator writes. No message changes what it says."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from otafl_hw.hardware.node.settings import Door
+from otafl_hw.hardware.settings import Address, is_local
+from otafl_hw.storage.reading import read_yaml, validate
+from phy.settings import Section
+
+
+class OwnData(Section):
+    name: str | None = Field(
+        None,
+        description="This host's own training set: `module:name` of a function that returns it, or a built-in "
+        "set's name. If unset, the client takes its share of the experiment's.",
+    )
+    options: dict[str, Any] = Field({}, description="Keyword arguments, over those of the experiment's set.")
+    dir: Path | None = Field(None, description="Where a built-in set's files are on this host.")
+
+
+class ClientFile(Door):
+    node: Address = Field("tcp://127.0.0.1:5601", description="Where this host's node listens, on loopback.")
+    data: OwnData = Field(OwnData(), description="What it trains on.")
+    parts: list[str] = Field([], description="The `module:name` parts that an experiment may have it import.")
+    paths: list[str] = Field([], description="The paths that an experiment may give as a part's options.")
+    audit: bool = Field(False, description="Let an experiment with `edge.audit` fetch the updates by cable.")
+    device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$", description="`cpu`, `cuda` or `cuda:N`.")
+    folder: Path | None = Field(None, description="For each run's state and recordings. Default: FILE.runs.")
+
+    @field_validator("node")
+    @classmethod
+    def _beside_it(cls, address: str) -> str:
+        if not is_local(address):
+            raise ValueError("the update's samples go to the node, so it must be on this host: use 127.0.0.1")
+        return address
+
+
+def read_client_file(path: Path) -> ClientFile:
+    """Its paths are taken from the file's own folder."""
+    file = validate(ClientFile, read_yaml(path), str(path)).beside(path)
+    data = file.data.model_copy(update={"dir": file.data.dir and path.parent / file.data.dir.expanduser()})
+    folder = path.parent / file.folder.expanduser() if file.folder else path.with_suffix(".runs")
+    return file.model_copy(update={"data": data, "folder": folder})

@@ -1,0 +1,181 @@
+"""A client's half of the link: from recipes to the samples for its node, and from its captures to reports."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from otafl_hw.config.schema import Config
+from otafl_hw.edge import recipes as r
+from otafl_hw.edge.messages import Cutting, EdgeError, Setup
+from otafl_hw.parts import link_settings
+from otafl_hw.recordings.files import SignalFiles
+from phy.link.reassembly import Reassembly
+from phy.link.segmentation import Piece, Segmentation
+from phy.link.senders import Group, Groups
+from phy.schemes.context import Missed, RoundCosts
+from phy.schemes.downlink import Downlink
+from phy.schemes.transfer import Report, Transfer
+from phy.seams.air import Hosted, client_name
+from phy.seams.grid import Arrival
+from phy.seams.phy import Burst, Overhead, Pilots, Size, Transmission
+from phy.settings import Direction
+from phy.waveform.clocks import Track
+from phy.waveform.frame import Frame
+from phy.waveform.modem import Modem, Signals, demodulate
+from phy.waveform.reader import FrameReader
+
+Finish = Callable[[np.ndarray], Hosted]
+"""From the node's capture, if there is one, to the reply."""
+
+
+class Transceiver:
+    def __init__(self, config: Config, downlink: Downlink, setup: Setup, folder: Path) -> None:
+        self._config, self._downlink, self._setup, self._folder = config, downlink, setup, folder
+        self._settings, self._signals, self._name = (
+            link_settings(config),
+            Signals(config.ofdm),
+            client_name(setup.index),
+        )
+        self._modem = Modem(self._name, 1, setup.levels, config.uplink.power_dbm, self._signals)
+        network = config.network
+        self._reader = FrameReader(
+            Size(network.clients, network.aps, network.antennas), config.ofdm, config.device
+        )
+        self._payload: int | None = None
+        self._timing = object()  # a new one has the next burst searched for
+        self._recorded: SignalFiles | None = None
+
+    def begin(self, round: int) -> None:
+        self.close()
+        if self._config.record and not self._config.edge.audit:
+            (folder := self._folder / "recordings").mkdir(parents=True, exist_ok=True)
+            folder = Path(
+                tempfile.mkdtemp(prefix=f"round-{round:06d}-", dir=folder)
+            )  # a round may be done again
+            self._recorded = SignalFiles(folder, self._config.ofdm, round, {self._name: self._setup.levels})
+
+    def close(self) -> None:
+        if self._recorded:
+            self._recorded.describe()
+        self._payload = self._recorded = None
+
+    def prepare(self, number: int, cutting: Cutting, values: Tensor) -> dict[str, Tensor]:
+        """Get ready to send. Returns the pieces' energies."""
+        order = self._cut(number, cutting, "uplink")
+        load = Groups([Group(np.array([self._setup.index]), values[None])]).prepare(order)
+        loaded = [load(Piece(order, index)) for index in range(len(order.pieces))]
+        self._pieces = [source.radiate(slice(None)).numpy(force=True) for _, source in loaded]
+        return {
+            "energy": torch.tensor([report.energy[0] for report, _ in loaded], dtype=torch.float32),
+            "subbands": torch.tensor(
+                np.array([each.subband_energy()[:, 0] for _, each in loaded], np.float32)
+            ),
+        }
+
+    def expect(self, number: int, cutting: Cutting) -> None:
+        self._reassembly = Reassembly(
+            self._cut(number, cutting, "downlink"), 1, self._config.faults.error_floor_db
+        )
+        self._timing = object()
+
+    def received(self) -> Tensor:
+        return self._reassembly.values(0)
+
+    def order(self, recipe: r.Recipe, values: np.ndarray, number: int) -> tuple[np.ndarray | None, Finish]:
+        """The samples that go to the node with order `number`, and what to make of its reply."""
+        job, tick, modem = recipe.job, recipe.tick, self._modem
+        self._check(job)
+        modem.track = track = Track(self._config.ofdm, tick, *recipe.track)
+        if isinstance(job, r.Watch):
+            return modem.watch(tick, job.margin, False, (0, 0)).pattern, lambda _: Hosted(b"")
+        if isinstance(job, r.Send | r.Beacon):
+            sent = (
+                modem.beacon(job.short, tick)
+                if isinstance(job, r.Beacon)
+                else modem.send(self._grid(job, values), tick)
+            )
+            shown = self._record("sent", number, tick, sent.samples)
+            return sent.samples, lambda _: Hosted(b"", samples=shown)
+        return None, partial(self._finish, job, track, number)
+
+    def _finish(self, job: r.Read | r.Search, track: Track, number: int, capture: np.ndarray) -> Hosted:
+        self._check(job)
+        self._modem.track, shown = (
+            track,
+            self._record("captured", number, track.tick, capture := capture[None]),
+        )
+        if isinstance(job, r.Read):
+            reading, channel = self._read(job, track.tick, capture)
+            return Hosted(reading.model_dump_json(exclude_defaults=True).encode(), channel, shown)
+        seen = self._modem.find_beacon(capture, track.tick, job.margin)
+        return Hosted(
+            r.Sighted.dump_json((float(seen.samples), seen.hz, seen.quality) if seen else None), samples=shown
+        )
+
+    def _check(self, job: r.Job) -> None:
+        if isinstance(job, r.Send | r.Read) and job.piece and job.piece.payload != self._payload:
+            raise EdgeError("lost", "its client does not hold this payload")
+
+    def _cut(self, number: int, cutting: Cutting, direction: Direction) -> Segmentation:
+        self._payload, config = number, self._config
+        what = (
+            cutting.key,
+            np.array(cutting.senders),
+            cutting.length,
+            cutting.unit,
+            self._setup.bands[direction],
+        )
+        return Segmentation(
+            config.seed, *what, cutting.sounds, cutting.linear, config.uplink.scramble, config.device
+        )
+
+    def _grid(self, job: r.Send, precoder: np.ndarray) -> np.ndarray:
+        band, symbols = self._setup.bands["uplink"], self._pieces[job.piece.index] if job.piece else None
+        data_symbols = 0 if symbols is None else -(-symbols.size // band.tones)
+        frame = Frame(band.tones, job.streams, data_symbols, band.tracking_period, False)
+        grid = frame.pilot_grid()[[job.place]] * np.float32(job.pilot)
+        return grid if symbols is None else frame.carrying(grid, symbols, precoder[:, None])
+
+    def _read(self, job: r.Read, tick: int, capture: np.ndarray) -> tuple[r.Reading, np.ndarray]:
+        piece = Piece(self._reassembly.order, job.piece.index) if job.piece else None
+        if piece is None:
+            self._timing = object()
+        pilots, me = Pilots(job.pilot**2, precoded=bool(piece)), np.array([self._setup.index])
+        burst = Burst("downlink", me, self._setup.bands["downlink"], pilots, piece.size if piece else 0)
+        found = self._modem.detect(capture, tick, self._timing)
+        grid = demodulate(self._signals.waveform, capture, found, self._reader.frame(burst).symbols)
+        trace = self._reader.interpret(burst, Arrival(grid, 0.0))
+        facts: dict[str, Any] = {"fault": trace.verdict.faults.get(self._name)}
+        if piece and job.piece and not facts["fault"]:
+            facts |= self._equalise(
+                piece, job.piece.energy, Transmission(burst, Overhead(0, 0), lambda: trace)
+            )
+        seen = trace.reading
+        error = tuple(seen.error.ravel().tolist())
+        return r.Reading(noise=seen.noise.item(), error=error, **facts), seen.channel.ravel()
+
+    def _equalise(self, piece: Piece, energy: float, sent: Transmission) -> dict[str, Any]:
+        order, costs = self._reassembly.order, RoundCosts(np.zeros(self._config.network.clients))
+        context = self._settings.context(self._reader, order.band, order.key, costs, order.unit)
+        transfer = Transfer(context, sent.burst.clients, np.ones(1), Report(piece.size, np.array([energy])))
+        try:
+            outcomes = self._downlink.finish(transfer, sent)
+            self._reassembly.accept_copies(piece, transfer, outcomes, np.zeros(1, int))
+        except Missed as missed:
+            return {"fault": missed.faults[self._name]}
+        logs = {name: float(value) for each in costs.logged for name, value in each.items()}
+        return {"mse": None if outcomes[0].mse is None else float(outcomes[0].mse), "logs": logs}
+
+    def _record(self, kind: str, number: int, tick: int, samples: np.ndarray) -> np.ndarray:
+        """Returns what the controller is shown of them."""
+        if self._config.record and self._config.edge.audit:
+            return samples.ravel()
+        if self._recorded:
+            self._recorded.keep(self._name, kind, number, tick, samples)
+        return samples[0, :0]

@@ -1,0 +1,1 @@
+"""The controller's stand-ins for the clients on other hosts."""

@@ -1,0 +1,82 @@
+"""Commands to many clients at once, with a deadline."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+
+import zmq
+from torch import Tensor
+
+from otafl_hw.edge import messages as m
+from otafl_hw.hardware.control.controller import Controller
+from phy.seams.air import client_name
+
+Tensors = dict[str, Tensor]
+POLL_S = 0.5
+
+
+class Hosts:
+    def __init__(self, lab: Controller, clients: int) -> None:
+        self._lab, self._ids = lab, itertools.count(1)
+        self._peers = [lab.peers[client_name(client)] for client in range(clients)]
+        with ExitStack() as stack:
+            self._sockets = [
+                stack.enter_context(peer.connect(largest=m.MAX_FRAME_BYTES)) for peer in self._peers
+            ]
+            self.close = stack.pop_all().close
+
+    def ask(
+        self, commands: Mapping[int, m.Command], tensors: Tensors, deadline_s: float
+    ) -> tuple[int, dict[int, tuple[m.Reply, Tensors]]]:
+        """Returns the commands' id, and a reply from each client in their order. Silence is a fault."""
+        number, end = next(self._ids), time.monotonic() + deadline_s
+        payload, unsent = m.pack(tensors), {}
+        for client, command in commands.items():
+            unsent[client] = [*m.encode(self._request(client, number, command))[:2], payload]
+        sent = sum(self._peers[client].count(frames) for client, frames in unsent.items())
+        replies: dict[int, tuple[m.Reply, Tensors]] = {}
+        received, polled = 0, time.monotonic()
+        while waiting := {self._sockets[client]: client for client in commands if client not in replies}:
+            if due := time.monotonic() > polled + POLL_S:
+                polled = time.monotonic()
+            for socket, client in waiting.items():
+                if client in unsent or due:
+                    with suppress(zmq.Again):
+                        frames = unsent.get(client) or m.encode(self._request(client, number, m.Poll()))
+                        socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+                        unsent.pop(client, None)
+            for socket in zmq.select(list(waiting), [], [], 0.01 if unsent else 0.1)[0]:
+                if reply := _read(frames := socket.recv_multipart(), number):
+                    replies[waiting[socket]] = reply
+                    received += self._peers[waiting[socket]].count(frames)
+            for socket, client in waiting.items():
+                if (
+                    client not in replies
+                    and (why := self._given_up(client, end, deadline_s))
+                    and not socket.poll(0)
+                ):
+                    replies[client] = m.Reply(id=number, fault=m.Fault(kind="absent", message=why)), {}
+        self._lab.spend_round_trip(sent + received)
+        return number, {client: replies[client] for client in commands}
+
+    def _request(self, client: int, number: int, command: m.Command) -> m.Request:
+        return m.Request(id=number, session=self._peers[client].session, command=command)
+
+    def _given_up(self, client: int, end: float, deadline_s: float) -> str | None:
+        """The renewals of its node's lease pass through the client, and show that both live."""
+        peer = self._peers[client]
+        if time.monotonic() - peer.heard_at > self._lab.settings.usrp.timeout_s:
+            return f"no answer at {peer.address}: are `otafl client` and its node running there?"
+        return f"it missed the deadline of {deadline_s:g} s" if time.monotonic() > end else None
+
+
+def _read(frames: list[bytes], number: int) -> tuple[m.Reply, Tensors] | None:
+    """None for a late reply to an earlier command."""
+    try:
+        if len(frames) == 2:
+            raise m.EdgeError("refused", "a node answers at its address: put `otafl client` in front of it")
+        return m.decode(m.Reply, frames) if m.id_of(frames) in (number, None) else None
+    except m.EdgeError as error:
+        words = f"its report is malformed: {error}" if error.fault.kind == "malformed" else str(error)
+        return m.Reply(id=number, fault=m.EdgeError(error.fault.kind, words).fault), {}

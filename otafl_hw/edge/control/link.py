@@ -1,0 +1,191 @@
+"""A link whose clients hold their own rows, and do their own sending and receiving."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl.codecs.server import Coding
+from otafl_hw.aggregation import Link
+from otafl_hw.edge import messages as m
+from otafl_hw.edge import recipes as r
+from otafl_hw.edge.control.hosts import Tensors
+from otafl_hw.edge.control.learning import RemoteEncoders
+from otafl_hw.edge.control.radio import EdgePhy, ReadAtHosts
+from otafl_hw.edge.control.roster import Answers, Held, Roster, label_of
+from phy.errors import InputError
+from phy.link.broadcasts import Broadcaster
+from phy.link.metrics import is_seen
+from phy.link.round import Round
+from phy.link.segmentation import Piece, Segmentation
+from phy.link.senders import Group, Groups, Holders
+from phy.schemes.downlink import Downlink
+from phy.schemes.transfer import Report, Source, Transfer
+
+NEEDS_AUDIT = (
+    "uplink.scheme: it reads the true symbols, which stay on the clients' hosts. Set edge.audit: true"
+)
+KEPT = "edge/kept"
+
+
+class EdgeLink(Link):
+    phy: EdgePhy
+
+    def enlist(self, roster: Roster) -> None:
+        self.roster = roster
+        self._coding = Coding(self.codecs, [RemoteEncoders(roster)])
+        self._broadcaster = _Broadcaster(self.downlink, roster, self.phy)
+
+    def start_round(self, index: int, weights: Any = None) -> None:
+        before, held = self._now, self._broadcaster.held
+        super().start_round(index, weights)
+        if self.now is not before:
+            retained = self.roster.begin(self.now, label_of(held["copies"]) if held else None)
+            if held:
+                held["reached"] &= torch.from_numpy(retained)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The clients' copies of the model are in their memory alone, so a resumed run sends a whole one."""
+        state = {
+            name: each for name, each in super().state_dict().items() if name not in self._broadcaster.held
+        }
+        return state | {KEPT: torch.tensor(self.roster.kept)}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        self.roster.kept[:] = tensors[KEPT].numpy()
+        super().load_state_dict({name: each for name, each in tensors.items() if name != KEPT})
+
+    def _rows(self, given: Any, name: str) -> Tensor:
+        return given
+
+    def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Holders:
+        command = m.Load(label=label_of(rows), base=None if copies is None else label_of(copies), plain=plain)
+        length = rows.shape[1] if plain or not self.scheme.encodes else None
+        loaded = self.roster.ask(np.flatnonzero(senders), command, lengths={m.ONE: length})
+        return _Holders(self.roster, self.phy, loaded)
+
+
+@dataclass(frozen=True)
+class _Holders:
+    roster: Roster
+    phy: EdgePhy
+    loaded: Answers
+
+    @property
+    def length(self) -> int:
+        return self.loaded.made[m.ONE].shape[1]
+
+    def peak(self, senders: np.ndarray) -> float:
+        return max((done.peak for client, done in self.loaded.done.items() if client in senders), default=0.0)
+
+    def energy(self, senders: np.ndarray) -> float:
+        return sum(done.energy for client, done in self.loaded.done.items() if client in senders)
+
+    def prepare(self, order: Segmentation) -> Callable[[Piece], tuple[Report, Source]]:
+        rows, count = self.loaded.made[m.ONE], len(order.pieces)
+        like = {"energy": torch.empty(count), "subbands": torch.empty(count, order.band.subbands)}
+        command = m.Prepare(label=rows.label, cutting=_cutting(order))
+        prepared = self.roster.ask(order.senders, command, like=like, check=_are_energies)
+        places = {part.start: index for index, part in enumerate(order.pieces)}
+        seen = Groups([Group(self.roster.members, rows)]).prepare(order) if is_seen(rows) else None
+
+        def load(piece: Piece) -> tuple[Report, Source]:
+            index = places[piece.part.start]
+            energy, subbands = (
+                np.array([each[name][index].numpy() for each in prepared.tensors.values()], float)
+                for name in like
+            )
+            which, truth = r.Piece(payload=prepared.number, index=index), seen and partial(seen, piece)
+            return Report(piece.size, energy), _Source(self.phy, which, subbands.T, truth)
+
+        return load
+
+
+@dataclass(frozen=True)
+class _Source:
+    phy: EdgePhy
+    piece: r.Piece
+    subbands: np.ndarray
+    truth: Callable[[], tuple[Report, Source]] | None
+
+    def subband_energy(self) -> np.ndarray:
+        return self.subbands
+
+    def radiate(self, rows: np.ndarray | slice) -> Tensor:
+        self.phy.piece = self.piece
+        return Tensor()
+
+    def reveal(self) -> Tensor:
+        if self.truth is None:
+            raise InputError(NEEDS_AUDIT)
+        return self.truth()[1].reveal()
+
+
+class _Broadcaster(Broadcaster):
+    def __init__(self, downlink: Downlink, roster: Roster, phy: EdgePhy) -> None:
+        super().__init__(downlink, partial(_Listeners, roster, phy))
+        self._roster = roster
+
+    def send(self, now: Round, values: Tensor, is_model: bool) -> tuple[Tensor, np.ndarray | None]:
+        if not self.downlink.exact:
+            return super().send(now, values, is_model)
+        given = self._roster.ask(np.flatnonzero(now.weights), m.Give(), {m.ONE: values})
+        return Held.of(f"{given.number}/{m.ONE}", values.expand(len(now.weights), -1)), None
+
+
+class _Listeners:
+    """As `phy.link.delivery.Listeners`."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        phy: EdgePhy,
+        now: Round,
+        downlink: Downlink,
+        order: Segmentation,
+        clients: np.ndarray,
+    ) -> None:
+        self._roster, self._phy, self._downlink, self._order = roster, phy, downlink, order
+        self._payload = roster.ask(clients, m.Expect(cutting=_cutting(order))).number
+        self._mse = np.zeros((len(order.pieces), len(roster.members)))
+
+    def launch(self, index: int, piece: Piece, transfer: Transfer) -> Callable[[], None]:
+        self._phy.piece = r.Piece(payload=self._payload, index=index, energy=float(transfer.report.energy[0]))
+        sent = self._downlink.launch(transfer)
+        scale = self._order.unit**2 * (piece.part.stop - piece.part.start) / self._order.size
+
+        def finish() -> None:
+            transfer.wait_for(sent)
+            trace: ReadAtHosts = sent.trace()
+            for client, told in trace.readings.items():
+                self._mse[index, client] = np.nan if told.mse is None else scale * told.mse
+                transfer.log(**told.logs)
+
+        return finish
+
+    def copies(self, clients: np.ndarray, base: Tensor | None) -> tuple[Tensor, np.ndarray]:
+        command = m.Keep(base=None if base is None else label_of(base))
+        kept = self._roster.ask(clients, command, lengths={m.ONE: self._order.length})
+        return kept.made[m.ONE], np.where(np.isin(self._roster.members, list(kept.done)), self._mse.sum(0), 0)
+
+
+def _cutting(order: Segmentation) -> m.Cutting:
+    what = {
+        "key": order.key,
+        "length": order.length,
+        "unit": order.unit,
+        "senders": tuple(order.senders.tolist()),
+    }
+    return m.Cutting.model_validate(what | {"sounds": order.sounds, "linear": order.linear})
+
+
+def _are_energies(tensors: Tensors) -> bool:
+    """A piece's sub-bands add up to its energy."""
+    energy, subbands = tensors["energy"], tensors["subbands"]
+    return bool(
+        (subbands >= 0).all() and (energy <= 1e30).all() and subbands.sum(1).allclose(energy, 0.01, 1e-30)
+    )

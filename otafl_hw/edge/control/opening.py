@@ -1,0 +1,151 @@
+"""From an experiment to a link with its clients set up, or to the reason why they cannot be."""
+
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from fl.logs import Log
+from fl.schedulers import Schedule, Scheduler
+from fl.task import Task
+from otafl_hw import fingerprint, tasks
+from otafl_hw.backends import modem_over, open_ready_lab, scene_of
+from otafl_hw.config.schema import Config
+from otafl_hw.edge import agreement
+from otafl_hw.edge import messages as m
+from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.edge.control.learning import Unseen
+from otafl_hw.edge.control.link import NEEDS_AUDIT, EdgeLink
+from otafl_hw.edge.control.radio import EdgeCoordinator, EdgePhy
+from otafl_hw.edge.control.roster import Roster
+from otafl_hw.links import checked_parts, facts_of
+from otafl_hw.parts import Parts, link_settings
+from otafl_hw.plugins import OBJECT
+from otafl_hw.recordings.writer import Recorder
+from phy.errors import InputError
+from phy.schemes.downlink import Downlink
+from phy.seams.air import Air, client_name
+from phy.streams import stream
+
+
+def refuse_objects(config: Config) -> None:
+    for key, name in agreement.parts_in(config, own_data=False).items():
+        if name == OBJECT or name.startswith("__main__:"):
+            raise InputError(
+                f"{key}: with edge.enabled, each client imports this part on its own host, and no code is sent. "
+                f"Put it in a module other than the script, and name it as `{key}: module:name`"
+            )
+
+
+def open_edge_link(
+    config: Config, task: Task, folder: Path, earlier: Mapping[str, Any], channel: Any = None
+) -> tuple[EdgeLink, dict[str, Any]]:
+    """The link, and the manifest's `edge`. folder: the run's. earlier: that entry, if the run has begun before."""
+    parts, scene, clients = checked_parts(config, channel=channel), scene_of(config), config.network.clients
+    _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
+    told, run = _told(config, parts), earlier.get("run") or secrets.token_hex(8)
+    settings = told.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+    with ExitStack() as stack:
+        files = {client_name(n): _virtual_file(told, settings, folder, n) for n in range(clients)}
+        lab = open_ready_lab(config, scene, parts.channel, files)
+        air: Air = lab
+        stack.callback(air.close)
+        recorder = None
+        if config.record:
+            air = recorder = Recorder(lab, config, folder / "recordings", parts.scheme.linear)
+        phy = modem_over(air, config, EdgeCoordinator, EdgePhy)
+        link = EdgeLink(
+            phy, parts, link_settings(config), facts_of(config, scene, parts), recorder, lab.client_bytes
+        )
+        hosts = Hosts(lab, clients)
+        lab.before_closing(hosts.close)
+        common: dict[str, Any] = {
+            "run": run,
+            "settings": settings,
+            "sizes": tasks.built_in_sizes(config, task.train, task.test),
+        }
+        common |= {
+            "classes": task.test.classes,
+            "bands": {way: phy.band(way, 0) for way in ("uplink", "downlink")},
+        }
+        setups = [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in range(clients)]
+
+        @cache
+        def shared(own_data: bool) -> dict[str, str]:
+            data = {} if own_data else agreement.of_data(task.test)
+            return agreement.shared(told, task.learner, own_data) | data
+
+        link.enlist(roster := Roster(hosts, config, setups, shared, task.learner.payload.size))
+        described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
+        for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
+            if (old["data"], old["size"]) != (new["data"], new["size"]):
+                raise InputError(f"cannot resume {folder}: the data of {client_name(client)} has changed")
+        stack.pop_all()
+    return link, {"run": run, "clients": described}
+
+
+def _told(config: Config, parts: Parts) -> Config:
+    """A client needs a user's scheme or downlink only if it runs some of it."""
+    unused: dict[str, Any] = {}
+    if not parts.scheme.encodes:
+        unused |= {"uplink": config.uplink.model_copy(update={"scheme": "mmse", "options": {}})}
+    if not any(_overrides(parts.downlink, Downlink, name) for name in ("finish", "equalise")):
+        unused |= {"downlink": config.downlink.model_copy(update={"scheme": "multicast", "options": {}})}
+    return config.model_copy(update=unused)
+
+
+def _virtual_file(told: Config, settings: dict[str, Any], folder: Path, client: int) -> dict[str, Any]:
+    """A virtual lab's client allows what the experiment asks for."""
+    return {
+        "data": {"dir": told.data.dir and str(told.data.dir.expanduser().resolve())},
+        "parts": list(agreement.parts_in(told, own_data=False).values()),
+        "paths": list(agreement.paths_in(settings).values()),
+        "audit": told.edge.audit,
+        "device": told.device,
+        "folder": str(folder.resolve() / "clients" / client_name(client)),
+    }
+
+
+def _refuse_what_hosts_cannot_do(config: Config, parts: Parts, scheduler: Scheduler) -> None:
+    if _overrides(parts.downlink, Downlink, "send"):
+        raise InputError(
+            "downlink.scheme: its `send` does the clients' receiving at the controller. For edge clients, put the "
+            "sending in `beam` or `launch`, and the receiving in `equalise`"
+        )
+    if config.edge.audit:
+        return
+    if parts.scheme.oracle or _mentions(parts.scheme, "symbols"):
+        raise InputError(NEEDS_AUDIT)
+    sizes = np.ones(config.network.clients, int)
+    channel = np.ones(
+        (int(config.ofdm.tones), len(sizes), config.network.aps * config.network.antennas), complex
+    )
+    try:
+        trial = Schedule(deepcopy(scheduler), 1, sizes, partial(stream, 0), lambda: (channel, 1e-3), Log())
+        trial.selected(trial.invited > 0, sizes / 2, torch.empty(0).as_subclass(Unseen))
+    except InputError:
+        raise
+    except Exception:  # the made-up round may not suit it, and a real one will tell
+        return
+
+
+def _overrides(part: object, base: type, method: str) -> bool:
+    return getattr(type(part), method) is not getattr(base, method)
+
+
+def _mentions(part: object, attribute: str) -> bool:
+    """Whether a method of a user's class reads an attribute of this name."""
+
+    def names(code: CodeType) -> set[str]:
+        return {*code.co_names}.union(*(names(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+    users = [kind for kind in type(part).__mro__ if kind.__module__.partition(".")[0] not in fingerprint.OURS]
+    methods = [each for kind in users for each in vars(kind).values() if isinstance(each, FunctionType)]
+    return any(attribute in names(each.__code__) for each in methods)
