@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 
 from otafl_hw.reports.results import Entry, Results
 from otafl_hw.reports.settings import PROGRESS, Chart
+from otafl_hw.reports.single import MAX_OTHER_CURVES
 from otafl_hw.reports.statistics import Key, finished, grouped, pooled, shortfall
 from otafl_hw.reports.style import COLOURS, TITLES, label_axes, literal, scale
 from otafl_hw.runs.figures import NMSE_NAMES, is_exact, repeats_another
@@ -36,6 +37,7 @@ def usual_charts(results: Results) -> Iterator[Chart]:
         if not repeats_another(y, records):
             yield Chart(y=y)
             yield from [Chart(x="power_dbm", y=y)] * (y in errors)
+    yield from (Chart(y=y) for y in results.logged[:MAX_OTHER_CURVES])
     if max(map(len, grouped(entries).values())) > 1:
         yield from (Chart(x=x, y="cdf") for x in ("uplink_nmse_db", quality))
 

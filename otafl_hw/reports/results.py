@@ -37,6 +37,8 @@ class Entry:
     rounds: list[dict[str, Any]] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
+    logged: list[str] = field(default_factory=list)
+    """The names of the metrics that its parts added."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Results:
         return pd.DataFrame(
             self._key(each)
             | {"on": each.on, **each.summary, "reason": each.reason, "folder": str(each.folder)}
+            | self._key(each)
             for each in self.entries
         )
 
@@ -67,6 +70,11 @@ class Results:
     @cached_property
     def axes(self) -> list[str]:
         return list({axis: None for entry in self.entries for axis in entry.labels})
+
+    @cached_property
+    def logged(self) -> list[str]:
+        """An axis keeps its name, should a part log the same."""
+        return list({name: None for entry in self.entries for name in entry.logged if name not in self.axes})
 
     def _key(self, entry: Entry) -> dict[str, Any]:
         return dict.fromkeys(self.axes) | entry.labels | {"seed": entry.seed, "status": entry.status}
@@ -155,7 +163,9 @@ def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entr
     cautions += [notices.VERSION_1] * ("fingerprint" not in manifest)
     entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
     summary, used = numbers(run.summary()), manifest.get("fingerprint", {})
-    return replace(entry, summary=summary, rounds=rounds, cautions=cautions, fingerprint=used)
+    return replace(
+        entry, summary=summary, rounds=rounds, cautions=cautions, fingerprint=used, logged=run.logged
+    )
 
 
 def _link_entry(entry: Entry) -> Entry:

@@ -25,16 +25,14 @@ CURVES = {
     "Effective clients": ("effective_clients", {"effective_clients": ""}),
     "Beam design": ("objective_h", {"objective_h": ""}),
 }
-_NOT_DRAWN = {*TITLES, "uplink_noise", "downlink_noise", "attempts", "sounding_delay_s", "phase_drift_deg"}
 MAX_OTHER_CURVES = 16
 """Of the numbers that parts log."""
 
 
 def write_run_report(run: Run) -> Path:
     config, link = run.manifest["config"], run.manifest.get("link", {})
-    rounds = [numbers(record) for record in run.metrics]
-    logged = {key: None for each in rounds for key in each if key not in _NOT_DRAWN and each[key] is not None}
-    curves = CURVES | {key: (key, {key: ""}) for key in list(logged)[:MAX_OTHER_CURVES]}
+    rounds, summary = [numbers(record) for record in run.metrics], numbers(run.summary())
+    curves = CURVES | {key: (key, {key: ""}) for key in run.logged[:MAX_OTHER_CURVES]}
     figures = {title: _curves(rounds, *what) for title, what in curves.items()}
     figures |= {"Clients' weights": _weights(run), "Network": network_map(link)}
     if (run.folder / DIAGNOSTICS).exists():
@@ -49,8 +47,8 @@ def write_run_report(run: Run) -> Path:
         config["name"],
         _introduction(run),
         {
-            "Summary": [summary_row(numbers(run.summary()))],
-            "Logged in the last round": [{key: rounds[-1].get(key) for key in logged}] if logged else [],
+            "Summary": [summary_row(summary)],
+            "Logged, as last given": [{key: summary[key] for key in run.logged}] if run.logged else [],
         },
         {title: figure for title, figure in figures.items() if figure},
         cautions=cautions,

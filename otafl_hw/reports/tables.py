@@ -49,6 +49,7 @@ def summary(results: Results) -> list[dict[str, Any]]:
     """
     summaries = [entry.summary for entry in finished(results.entries)]
     rows, metrics = [], [metric for metric in DECIMALS if not repeats_another(metric, summaries)]
+    metrics += results.logged
     for key, entries in grouped(results.entries).items():
         done = finished(entries)
         row = dict.fromkeys(results.axes, "") | dict(key)
@@ -64,13 +65,14 @@ def summary(results: Results) -> list[dict[str, Any]]:
 
 def in_words(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     """`summary`'s rows with titles, and with each metric as `mean ± half-width`."""
-    labels = [key for key in rows[0] if key.removesuffix("_ci95") not in DECIMALS]
+    found = {key: None for row in rows for key in row if f"{key}_ci95" in row}
+    labels = [key for key in rows[0] if key.removesuffix("_ci95") not in found]
     labels = [key for key in labels if key != "left_out" or any(row[key] for row in rows)]
-    metrics = [key for key in DECIMALS if any(key in row for row in rows)]
+    metrics = [key for key in DECIMALS | found if key in found]
     titles = {"on": "On", "runs": "Runs", "left_out": "Left out"}
     return [
         {titles.get(key, key): str(row[key]) for key in labels}
-        | {TITLES[key]: _with_interval(row, key) for key in metrics}
+        | {TITLES.get(key, key): _with_interval(row, key) for key in metrics}
         for row in rows
     ]
 
@@ -81,7 +83,7 @@ def _with_interval(row: dict[str, Any], metric: str) -> str:
     if is_exact(metric, row.get(metric)):
         return "exact"
     values = [row[key] for key in (metric, f"{metric}_ci95") if not math.isnan(row.get(key, math.nan))]
-    decimals = DECIMALS[metric]
+    decimals = DECIMALS.get(metric)
     if decimals is None:
         decimals = max(0, 2 - math.floor(math.log10(abs(row.get(metric, 0) * scale(metric) or 100))))
     texts = [f"{value * scale(metric):.{decimals}f}" for value in values]

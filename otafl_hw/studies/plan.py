@@ -88,7 +88,7 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         cautions.append(f"Changed from the study file: {describe_labels(extra)}.")
     axes = {axis: _points(axis, values, typed_axes[axis], folder) for axis, values in study.vary.items()}
     shared = {"base": _base(study.base, folder)} | _anchored(study.set, folder) | extra
-    problems = [*_axis_problems(axes, shared, extra, seeds), *_figure_problems(study)]
+    problems = list(_axis_problems(axes, shared, extra, seeds))
     cases, found = [], dict.fromkeys(problems, "")
     for points in itertools.product(*axes.values()) if not problems else ():
         labels = {axis: label for axis, (label, _) in zip(axes, points, strict=True)}
@@ -101,6 +101,7 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
             cases.append(Case(labels, config))
         except InputError as error:
             found.setdefault(str(error), f" (with {describe_labels(labels)})" if labels else "")
+    found |= dict.fromkeys(_figure_problems(study, cases), "")
     if found:
         raise refusal(source, [problem + where for problem, where in found.items()])
     trains = study.measure == "training"
@@ -207,11 +208,20 @@ def _axis_problems(
         yield "seed: a study's seeds are given by `seeds`"
 
 
-def _figure_problems(study: Study) -> Iterator[str]:
+def _may_log(config: Config) -> bool:
+    training = config.training
+    named = (training.scheduler, config.uplink.scheme, config.downlink.scheme)
+    return bool(config.uplink.codecs) or training.algorithm != "fedavg" or any(":" in name for name in named)
+
+
+def _figure_problems(study: Study, cases: list[Case]) -> Iterator[str]:
     trains = study.measure == "training"
-    metrics = RUN_METRICS if trains else LINK_METRICS
+    own = {name for case in cases for name in case.config.training.metrics if trains}
+    if trains and any(_may_log(case.config) for case in cases):  # only a run can tell under which names
+        own |= {name for chart in study.figures for name in (chart.x, chart.y)} - RESERVED
+    metrics = (*(RUN_METRICS if trains else LINK_METRICS), *own)
     for index, chart in enumerate(study.figures):
-        heights = ROUND_METRICS if chart.x in PROGRESS else metrics
+        heights = (*ROUND_METRICS, *own) if chart.x in PROGRESS else metrics
         allowed = {
             "x": metrics if chart.y == "cdf" else (*(PROGRESS if trains else ()), *study.vary, *metrics),
             "y": (*heights, "cdf"),
