@@ -107,6 +107,7 @@ def alike(first: Tensor | None, second: Tensor) -> bool:
 def same(first: Tensor | None, second: Tensor) -> bool:
     if first is None or not alike(first, second):
         return False
+    first, second = first.to_dense(), second.to_dense()
     return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
 
 

@@ -16,7 +16,7 @@ from fl.learner import Learner
 from fl.local import Client, Trainer, Work
 from fl.logs import Log
 from fl.optimizers import Recipe
-from fl.seeding import Streams, seeded
+from fl.seeding import Streams, reseed, restored, seeded
 from fl.settings import Training
 from fl.state import Memory
 from fl.vectors import Rows, as_vector, by_name
@@ -124,11 +124,14 @@ class Trainers:
             order.scales
         )
         self._copies[STATISTICS] = statistics
-        for place, index in enumerate(self._shares):
-            if index in order.trainers:
-                reports[index] = self._train(order, place, index)
-            else:
-                parameters[place], statistics[place] = 0, 0
+        self._learner.model.train()
+        trainers = set(order.trainers.tolist())
+        with restored(self._learner.device), torch.enable_grad():
+            for place, index in enumerate(self._shares):
+                if index in trainers:
+                    reports[index] = self._train(order, place, index)
+                else:
+                    parameters[place], statistics[place] = 0, 0
         return reports
 
     def send(self, call: Call) -> dict[str, Tensor]:
@@ -137,7 +140,7 @@ class Trainers:
         others: dict[str, Rows] = defaultdict(lambda: Rows(len(self.members), "training.algorithm"))
         names = set()
         for place, index in enumerate(self._shares):
-            if index not in call.senders or type(algorithm).send is Algorithm.send:
+            if type(algorithm).send is Algorithm.send or index not in call.senders:
                 continue
             client = replace(self._trained[index], senders=call.senders, method="send")
             with seeded(client.streams(client.method, index, "global"), self._learner.device):
@@ -182,14 +185,14 @@ class Trainers:
         client.learning_rate = order.learning_rate
         client.received = {k: v[place] for k, v in self._copies.items() if k not in (MODEL, STATISTICS)}
         start = torch.cat([parameters, statistics])
-        start = payload.repaired(start, start.abs()) if len(statistics) else start
+        start = payload.repaired(start, start.abs()) if payload.statistics else start
         payload.write(start)
         payload.set_counters(order.counters)
-        learner.model.train()
         rng, kept = self._streams("training", self._round, index), self._branch.state(index, "optimizer")
         work = Work(learner, self._samples, self._shares[index], method.settings, method.optimizer, kept, rng)
         trainer = Trainer(client, work, parameters)
-        with payload.lent(), seeded(rng, learner.device), torch.enable_grad():
+        reseed(rng, learner.device)
+        with payload.lent():
             method.algorithm.train(trainer)
         loss, client.steps = trainer.finish(), trainer.steps
         update = payload.read().sub_(start)

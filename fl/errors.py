@@ -1,5 +1,7 @@
 """The two ways in which learning can fail."""
 
+from textwrap import shorten
+
 
 class TaskError(ValueError):
     """Data, a model or a scheduler that cannot work. The message names it."""
@@ -11,4 +13,6 @@ class Diverged(ArithmeticError):
 
 def cause(error: Exception) -> str:
     """An error from a user's code, for a message."""
-    return str(error) if isinstance(error, TaskError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, TaskError):
+        return str(error)
+    return shorten(f"{type(error).__name__}: {error}", 400)

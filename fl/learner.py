@@ -89,6 +89,8 @@ class Learner:
         batch = self._trial_batch(samples)
         if are_classes(batch.targets) != self._classifies:
             raise TaskError("data: one set's targets are integer classes, and the other's are real values")
+        if self._classifies and (batch.targets == PADDING).all():
+            raise TaskError("data: all the test set's targets are padding")
         self._try(copy_of(self.model, training=False), samples, batch, False)
 
     @contextmanager

@@ -86,7 +86,8 @@ class Trainer(Client):
     def batches(self) -> Iterator[Batch]:
         """The round's batches, each with `inputs` and `targets`."""
         for indices in self._draws():
-            yield self._work.samples.batch(torch.from_numpy(indices)).to(self._work.learner.device)
+            batch, device = self._work.samples.batch(torch.from_numpy(indices)), self._work.learner.device
+            yield batch if device.type == "cpu" else batch.to(device)
 
     def loss(self, batch: Batch) -> Tensor:
         """The task's loss. The mean of these is the `train_loss` that the client reports."""
@@ -113,7 +114,7 @@ class Trainer(Client):
             if adjust:
                 with torch.no_grad():
                     self._payload.set_gradient(adjust(self._payload.gradient()))
-            return value.detach()
+            return value
 
         if self._work.recipe.is_plain:  # torch's SGD gives the same, and takes seconds to load
             closure()
@@ -122,7 +123,7 @@ class Trainer(Client):
                     if parameter.grad is not None:
                         parameter.sub_(parameter.grad, alpha=self.learning_rate)
         else:
-            self.optimizer.step(closure)
+            self.optimizer.step(lambda: closure().detach())
         self.steps += 1
 
     @cached_property

@@ -1,5 +1,6 @@
 """How a model's outputs are held against the targets. Shapes that fit only by chance are refused."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -50,7 +51,7 @@ class Layout:
         else:
             counted = targets != PADDING
             loss = functional.binary_cross_entropy_with_logits(scores[counted], targets[counted].float())
-        return scores.sum() * 0 if loss.isnan() and (targets == PADDING).all() else loss
+        return scores.sum() * 0 if math.isnan(loss.item()) and (targets == PADDING).all() else loss
 
     def hits(self, scores: Tensor, targets: Tensor) -> tuple[int, int]:
         """How many targets are predicted, and how many count."""

@@ -21,7 +21,7 @@ class Payload:
 
     def __init__(self, model: nn.Module, trials: Trials) -> None:
         """trials: on training samples, to see which buffers change. Lazy layers must have been run."""
-        self._model = model
+        self._model, self._base = model, base_of(model)
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
             raise TaskError("model: it has no trainable parameter")
@@ -51,10 +51,11 @@ class Payload:
         """The same for a copy of the model."""
         other = copy.copy(self)
         other._model, other.parameters = model, [each for each in model.parameters() if each.requires_grad]
+        other._base = base_of(model)
         return other
 
     def _tensors(self) -> list[Tensor]:
-        return [real(each.detach()) for each in self.parameters + self._buffers(self._statistics)]
+        return [real(each) for each in self.parameters + self._buffers(self._statistics)]
 
     def _buffers(self, names: list[str]) -> list[Tensor]:
         buffers = buffers_of(self._model) if names else {}
@@ -110,7 +111,7 @@ class Payload:
         """Around a client's work. Of what it changes, only the payload and the counters can be kept."""
         attributes, buffers = Attributes(self._model), buffers_of(self._model)
         before = {name: each.clone() for name, each in buffers.items()}
-        versions = {name: (each, each._version) for name, each in base_of(self._model).items()}
+        versions = {name: (each, each._version) for name, each in self._base.items()}
         try:
             yield
         finally:

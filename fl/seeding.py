@@ -17,20 +17,30 @@ class Streams(Protocol):
 
 
 @contextmanager
-def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
-    """Seed the global generators of torch, numpy and Python from `rng`, and restore them afterwards."""
-    seed = int(rng.integers(2**63))
-    gpus = [device] if device.type == "cuda" else []
+def restored(device: torch.device) -> Iterator[None]:
+    """Put the global generators of torch, numpy and Python back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(gpus):
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def reseed(rng: np.random.Generator, device: torch.device) -> None:
+    seed = int(rng.integers(2**63))
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators from `rng`, and restore them afterwards."""
+    with restored(device):
+        reseed(rng, device)
+        yield

@@ -40,6 +40,8 @@ from phy.streams import stream
 
 MAX_ITEMS = 2048
 """Of a data set that loads its items one by one, the fingerprint reads the inputs of so many."""
+MAX_CLASSES = 100_000
+"""Of a built-in model."""
 _BATCH = 64
 
 
@@ -277,6 +279,11 @@ def _sizes(config: Config, train: Samples, test: Samples) -> tuple[tuple[int, ..
         outputs = CLASSES
     elif are_classes(first.targets):
         outputs = max(int(first.targets.max()), int(real(second.targets).max()), 1) + 1
+        if outputs > MAX_CLASSES:
+            raise InputError(
+                f"data: a class is {outputs - 1}, and a built-in model has at most {MAX_CLASSES:,}. "
+                "Count classes from 0, pass them as text, or pass values to regress as floats"
+            )
     else:
         outputs = real(first.targets).numel()
     return tuple(inputs[0].shape[1:]), outputs

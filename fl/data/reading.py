@@ -1,6 +1,6 @@
 """A user's data as samples. Each is read once, to find the classes and what no batch could hold."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -115,6 +115,7 @@ class _Reader:
         targets, inputs = batch.targets, tensors_in(batch.inputs)
         text = isinstance(targets, list | tuple) and isinstance(targets[0], str)
         form = [list(each.shape[1:]) for each in inputs + tensors_in(targets)] + ["text"] * text
+        form += sorted(batch.inputs) if isinstance(batch.inputs, Mapping) else []
         self._form = form if self._form is None else self._form
         if form != self._form and not self._collate:
             raise TaskError(

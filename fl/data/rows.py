@@ -123,6 +123,8 @@ def _column(given: Any) -> Any:
         return {name: _column(each) for name, each in given.items()}
     if isinstance(given, tuple) and not isinstance(given[0], Number | str):
         return tuple(map(_column, given))
+    if hasattr(given, "toarray") or getattr(given, "is_sparse", None) is True:
+        raise TaskError("it is sparse: make it dense, or pass a data set whose items are dense rows")
     if isinstance(given, Tensor):
         return given.detach().cpu()
     if not (type(given) in (np.ndarray, list, tuple, range) or hasattr(given, "to_numpy")):

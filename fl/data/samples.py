@@ -110,7 +110,7 @@ def from_images(
     def read(indices: Tensor) -> Batch:
         drawn = pixels.index_select(0, indices)
         drawn = augment(drawn) if augment else drawn
-        return Batch(drawn.float().sub_(255 * mean).div_(255 * deviation), targets[indices])
+        return Batch(drawn.float().sub_(255 * mean).div_(255 * deviation), targets.index_select(0, indices))
 
     return Samples(read, len(targets), targets, notable=(int(targets.argmax()),))
 

@@ -149,7 +149,8 @@ def _still_valid(old: dict[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """A section, less another part's options, and less a key that would override a new one."""
     outdated = {_REPLACED_BY.get(key) for key in new}
     for part, options in _OPTIONS_OF.items():
-        if new.get(part, old.get(part)) != old.get(part):
+        before = old.get(part, "sgd" if part == "optimizer" else None)
+        if str(new.get(part, before)).lower() != str(before).lower():
             outdated.add(options)
     return {key: value for key, value in old.items() if key not in outdated}
 

@@ -1,6 +1,7 @@
 """The model, the link and the parts' states after a round, as safetensors: loading it runs no code."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from otafl_hw.storage.folders import CHECKPOINT, replace
+from otafl_hw.storage.folders import CHECKPOINT, MANIFEST, PARTIAL, replace
 from phy.errors import InputError
 
 BASE = "base.safetensors"
@@ -49,13 +50,14 @@ def save_base(folder: Path, base: dict[str, Tensor]) -> None:
     """Straight to the file, since a base may fill much of the memory."""
     if not base or (folder / BASE).exists():
         return
-    tensors, seen, partial = {}, set(), folder / f".{BASE}"
+    tensors, seen, partial = {}, set(), folder / f".{BASE}{PARTIAL}"
     for name, value in base.items():
         value = value.detach().cpu().contiguous()
         place = value.untyped_storage().data_ptr()
         tensors[name] = value.clone() if place in seen else value
         seen.add(place)
     safetensors.torch.save_file(tensors, partial)
+    shutil.copymode(folder / MANIFEST, partial)  # safetensors makes it private
     with partial.open("r+b") as file:
         os.fsync(file.fileno())
     partial.replace(folder / BASE)

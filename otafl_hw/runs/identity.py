@@ -71,7 +71,7 @@ def references(config: Config) -> tuple[tuple[str, str], ...]:
     return tuple(
         (key, value)
         for key, value in leaves(config.model_dump(mode="json"))
-        if isinstance(value, str) and (_may_be_a_path(key) or (not is_operational(key) and is_plugin(value)))
+        if isinstance(value, str) and (_may_be_a_path(key) or (key != "name" and is_plugin(value)))
     )
 
 
@@ -90,7 +90,7 @@ def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
     for key, text in named:
         if _may_be_a_path(key):
             found |= _content(key, text)
-        if is_plugin(text):
+        if is_plugin(text) and not is_operational(key):
             with suppress(InputError):  # an option may only look like a part's name
                 part, module = plugins.find(key, text), text.partition(":")[0]
                 found |= {f"module {name}": code for name, code in fingerprint.modules(module).items()}

@@ -126,6 +126,13 @@ CASES = {
 }
 
 
+def test_an_optimisers_options_stay_unless_another_is_named():
+    configs = (
+        ota.load_config(config_of(**MOMENTUM), {"training.optimizer": name}) for name in ("SGD", "adam")
+    )
+    assert [each.training.optimizer_options for each in configs] == [{"momentum": 0.9}, {}]
+
+
 def decay(round, by):
     return by ** (round - 1)
 
@@ -175,14 +182,14 @@ def test_an_epoch_has_each_sample_once_and_no_lone_last_one(size, batches):
     assert first != second and sorted(first) == sorted(second) == sorted(SHARES[1])
 
 
-def quadratics(algorithm, scheduler=None, groups=None):
+def quadratics(algorithm, scheduler=None, groups=None, batch_size=60):
     """Least squares at four clients with their own optima and curvatures, and the distance from the joint optimum."""
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=(count, 5)) * rng.uniform(0.5, 2, 5) for count in (6, 10, 14, 30)]
     inputs, targets = np.concatenate(inputs), np.concatenate([each @ rng.normal(size=5) for each in inputs])
     samples, model = as_samples((inputs, targets), "training"), nn.Linear(5, 1, bias=False)
     nn.init.zeros_(model.weight)
-    settings = {"local_steps": 4, "batch_size": 60, "learning_rate": 0.03, "evaluate_every": 400}
+    settings = {"local_steps": 4, "batch_size": batch_size, "learning_rate": 0.03, "evaluate_every": 400}
     shares, optimum = np.split(np.arange(60), [6, 16, 30]), np.linalg.lstsq(inputs, targets)[0]
     learner = Learner(model, samples, CPU)
     server = federation_of(learner, samples, shares, scheduler, algorithm, groups=groups, **settings)
@@ -202,9 +209,10 @@ def test_scaffold_reaches_the_optimum_where_fedavg_does_not():
 
 @pytest.mark.parametrize("scheduler", [None, Random(2)])
 def test_scaffold_does_not_drift_on_a_noisy_link(scheduler):
-    """The error is 10 dB under the clients' own signals, which do not vanish at the optimum."""
-    distances = quadratics(ota.algorithms.Scaffold(), scheduler)[1](range(1, 401), MeanLink(error=10**-0.5))
-    assert np.mean(distances[300:]) < min(2 * np.mean(distances[50:150]), 1)
+    """The error is 10 dB under the clients' own signals. With small batches, neither those nor their changes vanish."""
+    play = quadratics(ota.algorithms.Scaffold(), scheduler, batch_size=5)[1]
+    first, *_, last = np.reshape(play(range(1, 401), MeanLink(error=10**-0.5)), (4, 100)).mean(1)
+    assert last < min(2 * first, 1)
 
 
 def test_the_noise_of_changes_is_gone_after_a_refresh():
