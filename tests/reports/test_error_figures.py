@@ -42,8 +42,8 @@ def heard(level):
 
 
 def test_one_unknown_round_makes_the_mean_unknown(run_with):
-    unreported = {"trained": [0, 1], "client_weights": None, "effective_clients": None, "kept": 0.5}
-    run = run_with(heard(-30), LOST | unreported)
+    unreported = {"trained": [0, 1], "client_weights": None, "effective_clients": None}
+    run = run_with(heard(-30), LOST | unreported | {"kept": 0.5, "logged": ["kept"]})
     assert run.summary()["uplink_nmse_db"] is run.summary()["effective_clients"] is None
     assert "uplink NMSE unknown, senders' NMSE -30.0 dB" in run.outcome()
     assert "25% of the weight missing" in run.outcome()

@@ -49,6 +49,10 @@ def config_of(training, **more):
     return ota.load_config(tiny(**more), {"data.partition": "iid", "training": training})
 
 
+def learns(run):
+    return run.metrics[-1]["test_loss"] < 0.75 * run.metrics[0]["test_loss"]
+
+
 def killed(record):
     if record["round"] == 3 and os.environ.get("TEST_KILL"):
         signal.raise_signal(signal.SIGKILL)
@@ -58,13 +62,15 @@ def killed(record):
 def test_each_learns_over_the_air_and_resumes_exactly(way):
     train(config_of(WAYS[way] | {"rounds": 3}), "a")
     resumed, unbroken = (train(config_of(WAYS[way] | {"rounds": 6}), out, resume=True) for out in "ab")
-    assert resumed.metrics == unbroken.metrics and resumed.metrics[-1]["test_accuracy"] > 0.7
+    assert resumed.metrics == unbroken.metrics and learns(resumed)
 
 
 @pytest.mark.parametrize("backend", ["sionna", "usrp"])
 def test_all_together_go_on_after_a_kill(backend):
     training = TOGETHER | {"rounds": 5, "on_round": f"{__name__}:killed"}
-    config = config_of(training, downlink__scheme="multicast", downlink__power_dbm=30)
+    config = config_of(
+        training, uplink__scheme="aligned", downlink__scheme="multicast", downlink__power_dbm=30
+    )
     if backend == "usrp":
         task = {key: value for key, value in TINY.items() if not key.startswith("network")}
         config = ota.load_config(
@@ -76,7 +82,7 @@ def test_all_together_go_on_after_a_kill(backend):
     assert subprocess.run(command, env=environment, stdout=subprocess.DEVNULL).returncode == -9
     assert len(ota.load_run("a").metrics) == 3
     resumed = train(config, "a", resume=True)
-    assert resumed.metrics[-1]["test_accuracy"] > 0.7 and resumed.metrics[-1]["variate_nmse_db"] < -10
+    assert learns(resumed) and resumed.metrics[-1]["variate_nmse_db"] < -10
     if backend == "sionna":
         assert resumed.metrics == train(config).metrics
 

@@ -138,7 +138,7 @@ def test_a_later_failure_names_the_sample():
     assert ota.load_run("a").status == "failed"
     with pytest.raises(ota.InputError, match=r"sample 17 of the training set: OSError"):
         train(None, (Rows(broken=9), DATA[1]), config, "b")
-    assert ota.load_run("b").metrics
+    assert ota.load_run("b").status == "failed"
 
 
 def on_disk(inputs, targets):
