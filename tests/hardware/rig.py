@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,9 @@ class Relay:
         self._front.bind(address)
         self._back.immediate = True
         self._back.connect(node_address)
-        self._asked: dict[int, tuple[bytes, str]] = {}
+        self._asked: dict[tuple[bool, int], tuple[bytes, str]] = {}
+        self.bytes: Counter[str] = Counter()
+        """By op, both ways."""
         self._held: deque[tuple[float, zmq.Socket, list[bytes]]] = deque()
         self._stop = Event()
         self._thread = Thread(target=self._run, name="relay", daemon=True)
@@ -51,19 +53,22 @@ class Relay:
             readable = zmq.select([self._front, self._back], [], [], 0.05)[0]
             if self._front in readable:
                 sender, *frames = self._front.recv_multipart()
-                header = json.loads(frames[0])
-                self._asked[header["id"]] = sender, header["command"]["op"]
-                self._asked.pop(header["id"] - 300 or -1, None)
+                header = json.loads(frames[edge := frames[0] == b"edge"])
+                self._asked[edge, header["id"]] = sender, header["command"]["op"]
+                self._asked.pop((edge, header["id"] - 300 or -1), None)
                 self._pass(self._back, frames, header["command"]["op"], reply=False)
-                self.last_id = max(self.last_id, header["id"])
+                self.last_id = max(self.last_id, 0 if edge else header["id"])
             if self._back in readable:
                 frames = self._back.recv_multipart()
-                sender, op = self._asked.get(json.loads(frames[0])["id"], (b"", ""))
+                sender, op = self._asked.get(
+                    (edge := frames[0] == b"edge", json.loads(frames[edge])["id"]), (b"", "")
+                )
                 self._pass(self._front, [sender, *frames], op, reply=True)
             while self._held and self._held[0][0] <= time.monotonic():
                 self._send(*self._held.popleft()[1:])
 
     def _pass(self, socket: zmq.Socket, frames: list[bytes], op: str, reply: bool) -> None:
+        self.bytes[op] += sum(map(len, frames))
         due = self.mishaps and (self.mishaps[0].op, self.mishaps[0].reply) == (op, reply)
         kind = self.mishaps.popleft().kind if due else None
         if kind in (None, "repeat"):
@@ -84,12 +89,15 @@ class Relay:
 
 
 class Rig:
-    """Open a link on its `config`, and then disturb its `nodes` and `relays`. limits: for the node files."""
+    """Open a link on its `config`, and then disturb its `nodes` and `relays`.
 
-    def __init__(self, config: Config, **limits: float) -> None:
+    clients: the files of edge clients. limits: for the node files.
+    """
+
+    def __init__(self, config: Config, clients: dict[str, dict] | None = None, **limits: float) -> None:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-            self.nodes = Nodes(LabSettings.of(config), folder, {})
+            self.nodes = Nodes(LabSettings.of(config), folder, clients or {})
             stack.callback(self.nodes.close)
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
@@ -99,11 +107,12 @@ class Rig:
                 path = folder / f"{name}.yaml"
                 file = read_yaml(path)
                 path.write_text(write_yaml(file | {"limits": file["limits"] | limits}))
-                self.nodes.start(name)
                 self.relays[name] = Relay(context, f"{address}.relay", address)
                 stack.callback(self.relays[name].close)
                 overrides[f"radios.{name}.address"] = f"{address}.relay"
-            for name in self.relays:
+            for name in self.nodes.names:
+                self.nodes.start(name)
+            for name in self.nodes.names:
                 self.nodes.await_listening(name)
             self.config = load_config(config, overrides)
             self._stack = stack.pop_all()

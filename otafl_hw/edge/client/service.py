@@ -23,26 +23,30 @@ class Service:
     def __init__(self, file: ClientFile, context: zmq.Context) -> None:
         self._file, self._context = file, context
         self.participant: Participant | None = None
-        self._latest: tuple[bytes, int, Future[list[bytes]]] | None = None
+        self._latest: tuple[tuple[bytes, str], int, Future[list[bytes]]] | None = None
         """Whose request it was, its id, and its reply."""
         self._owner: bytes | None = None
 
     def answer(self, sender: bytes, frames: list[bytes], reply: Callable[[list[bytes]], None]) -> None:
         try:
             request, tensors = m.decode(m.Request, frames)
-            if self._latest and self._latest[:2] == (sender, request.id):
-                if self._latest[2].done():
+            if (
+                self._latest
+                and self._latest[0] == (sender, request.session)
+                and request.id <= self._latest[1]
+            ):
+                if request.id == self._latest[1] and self._latest[2].done():  # none is carried out twice
                     reply(self._latest[2].result())
                 return
             if isinstance(request.command, m.Poll):
-                raise m.EdgeError("lost", "its client was restarted")
+                raise m.EdgeError("lost", "its client was restarted, or its connection broke")
             if self._latest and not self._latest[2].done():
                 raise m.EdgeError("busy", "its client is still at work on an earlier command")
         except m.EdgeError as error:
             return reply(m.encode(m.Reply(id=m.id_of(frames) or 0, fault=error.fault)))
         coming: Future[list[bytes]] = Future()
         coming.add_done_callback(lambda done: reply(done.result()))
-        self._latest = sender, request.id, coming
+        self._latest = (sender, request.session), request.id, coming
         Thread(target=lambda: coming.set_result(self._attempt(sender, request, tensors)), daemon=True).start()
 
     def _attempt(self, sender: bytes, request: m.Request, tensors: Tensors) -> list[bytes]:
