@@ -70,6 +70,8 @@ class Method:
     settings: Training
     algorithm: Algorithm
     optimizer: Recipe
+    conceals: bool = False
+    """A codec conceals the updates, so the clients report and log nothing of their training."""
 
 
 class Group(Protocol):
@@ -191,7 +193,7 @@ class Trainers:
         return logs
 
     def logged(self) -> dict[int, dict[str, float]]:
-        return {index: log.means() for index, log in self._logs.items()}
+        return {} if self._method.conceals else {index: log.means() for index, log in self._logs.items()}
 
     @property
     def pending(self) -> Memory:
@@ -225,9 +227,8 @@ class Trainers:
         check_range(update, f"client {index}'s update")
         parameters.copy_(update[: len(parameters)])
         statistics.copy_(update[len(parameters) :])
-        return Report(
-            loss, float(parameters.norm()), levels(statistics, payload.statistics), payload.counters()
-        )
+        told = (None, 0.0) if method.conceals else (loss, float(parameters.norm()))
+        return Report(*told, levels(statistics, payload.statistics), payload.counters())
 
 
 def levels(statistics: Tensor, sizes: list[int]) -> Tensor:

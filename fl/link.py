@@ -36,8 +36,9 @@ class Link(Protocol):
     def start_round(self, index: int, weights: np.ndarray | None = None) -> None:
         """Key the round's randomness. weights: [clients], in any unit; 0 for those who sit it out."""
 
-    def sound(self, index: int, like: Tensor) -> tuple[np.ndarray, float]:
-        """Round `index`'s uplink [subbands, clients, antennas] and its noise in mW, for a payload like this [d]."""
+    def sound(self, index: int, like: Tensor) -> tuple[np.ndarray, float, float | None]:
+        """Round `index`'s uplink [subbands, clients, antennas] for a payload like this [d], and a subcarrier's
+        noise and power limit in mW."""
 
     def collect(self, name: str, rows: Tensor, weights: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """A sum of its own, before the round's broadcasts: the mean of rows [clients, n], and who is in it."""

@@ -13,7 +13,7 @@ from fl.seeding import Streams
 from fl.state import State
 
 Clients = Sequence[int] | np.ndarray | Tensor
-Sound = Callable[[], tuple[np.ndarray, float]]
+Sound = Callable[[], tuple[np.ndarray, float, float | None]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Round:
     def channel(self) -> np.ndarray:
         """The uplink [subbands, clients, antennas], zero for a client that was not heard.
 
-        The round's first look at it, at `gains` or at `noise_mw` has all clients send pilots, which are billed.
+        The round's first look at it, or at the figures below, has all clients send pilots, which are billed.
         """
         return self.sound()[0]
 
@@ -46,6 +46,11 @@ class Round:
     def noise_mw(self) -> float:
         """At an antenna, on one subcarrier."""
         return self.sound()[1]
+
+    @property
+    def power_mw(self) -> float | None:
+        """A client's limit on one subcarrier. None under a fixed `uplink.alpha`."""
+        return self.sound()[2]
 
 
 class Scheduler:
@@ -79,6 +84,14 @@ class Largest(Scheduler):
 
     def select(self, round: Round, trained: np.ndarray, updates: Tensor) -> Clients:
         return trained[np.argsort(-round.norms[trained], kind="stable")[: self.participants]]
+
+
+@dataclass(frozen=True)
+class BestChannel(Scheduler):
+    participants: int
+
+    def invite(self, round: Round) -> Clients:
+        return np.argsort(-round.gains, kind="stable")[: self.participants]
 
 
 class Schedule:

@@ -13,7 +13,21 @@ ALGORITHMS = {
     "fedprox": "fl.algorithms:FedProx",
     "scaffold": "fl.algorithms:Scaffold",
 }
-SCHEDULERS = ("all", "random", "largest")
+CODECS = {
+    "sign": "fl.codecs.sign:Sign",
+    "sparse-projection": "fl.codecs.sparse:SparseProjection",
+    "low-rank": "fl.codecs.low_rank:LowRank",
+    "private": "fl.codecs.private:Private",
+}
+SCHEDULERS = {
+    "all": "fl.schedulers:Scheduler",
+    "random": "fl.schedulers:Random",
+    "largest": "fl.schedulers:Largest",
+    "best-channel": "fl.schedulers:BestChannel",
+    "error-target": "otafl_hw.selection:ErrorTarget",
+}
+COUNTING_SCHEDULERS = ("random", "largest", "best-channel")
+"""They take `training.participants`, and no options."""
 
 
 def _known(name: str, names: tuple[str, ...]) -> str:
@@ -155,11 +169,11 @@ class Training(Section):
     scheduler: str = Field(
         "all",
         description="Who uploads: `all`, `random`, `largest` (the updates of largest norm), "
-        "or `module:name`.",
+        "`best-channel`, `error-target`, or `module:name`.",
     )
     participants: int | None = Field(None, ge=1, le=10**6, description="Clients who upload in a round.")
     scheduler_options: dict[str, Any] = Field(
-        {}, description="Keyword arguments of a `module:name` scheduler."
+        {}, description="Its keyword arguments: `target_db` for `error-target`."
     )
     evaluate_every: int = Field(
         1, ge=1, le=10**6, description="Rounds between evaluations. The last round is always evaluated."
@@ -172,7 +186,7 @@ class Training(Section):
     @field_validator("scheduler")
     @classmethod
     def _scheduler_is_known(cls, name: str) -> str:
-        return _known(name, SCHEDULERS)
+        return _known(name, tuple(SCHEDULERS))
 
     @field_validator("algorithm")
     @classmethod
@@ -193,8 +207,8 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _scheduler_has_its_settings(self) -> Self:
-        if self.scheduler in ("random", "largest") and self.participants is None:
+        if self.scheduler in COUNTING_SCHEDULERS and self.participants is None:
             raise ValueError(f"scheduler {self.scheduler} needs training.participants")
-        if self.scheduler_options and self.scheduler in SCHEDULERS:
+        if self.scheduler_options and self.scheduler in ("all", *COUNTING_SCHEDULERS):
             raise ValueError(f"scheduler {self.scheduler} takes no scheduler_options")
         return self

@@ -16,7 +16,7 @@ from fl.codecs.server import Coding, Decoded
 from fl.logs import Log, bytes_of, over_clients, with_logged
 from otafl_hw.parts import Parts, as_input_errors
 from phy.errors import InputError
-from phy.link.air_link import AirLink, Observer
+from phy.link.air_link import AirLink, Observer, Payload
 from phy.link.arguments import as_mask, as_named, as_values, as_weights
 from phy.link.metrics import Aggregate, Sum, Truth
 from phy.link.round import LinkSettings
@@ -44,7 +44,7 @@ class Link(AirLink):
         self.parts, self.codecs = parts, parts.codecs
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """Of the model's tensors, for the codecs. By default an update is one vector."""
-        self._coding = Coding(self.codecs, [Encoders(self.groups[0], self.codecs)])
+        self._coding = Coding(self.codecs, [Encoders(self.groups[0], self.codecs, traffic is not None)])
         self._facts, self._traffic, self._traffic_before = facts or {}, traffic, 0
         self._sample: dict[str, list[float]] = {}
 
@@ -53,6 +53,26 @@ class Link(AirLink):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def exact(self) -> bool:
+        """Whether a sum is the mean itself."""
+        return self.scheme.exact and not self.scheme.encodes
+
+    @property
+    def conceals(self) -> bool:
+        return any(codec.conceals for codec in self.codecs)
+
+    def forfeit_round(self) -> None:
+        """Tell the codecs of a round that left no record, and in which any client may have sent."""
+        self._coding.expect(np.ones(self.phy.size.clients, bool))
+
+    def load(self, rows: Tensor, senders: np.ndarray, trained: np.ndarray, plain: str = "") -> Payload:
+        if plain and self.conceals:
+            raise InputError(
+                f"uplink.codecs: the further sum {plain!r} would go round the codec that conceals the updates"
+            )
+        return super().load(rows, senders, trained, plain)
 
     def close(self) -> None:
         self.phy.close()

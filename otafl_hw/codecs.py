@@ -1,5 +1,9 @@
-"""`ota.codecs`: what a codec is written with."""
+"""`ota.codecs`: the built-in codecs, and what they are written with."""
 
 from fl.codecs.base import Client, Codec, Server
+from fl.codecs.low_rank import LowRank
+from fl.codecs.private import Private
+from fl.codecs.sign import Sign
+from fl.codecs.sparse import SparseProjection
 
-__all__ = ["Client", "Codec", "Server"]
+__all__ = ["Client", "Codec", "LowRank", "Private", "Server", "Sign", "SparseProjection"]

@@ -11,7 +11,8 @@ from pydantic import create_model
 from fl.algorithms import Algorithm
 from fl.codecs.base import Codec
 from fl.errors import TaskError
-from fl.settings import ALGORITHMS
+from fl.schedulers import Scheduler
+from fl.settings import ALGORITHMS, CODECS, SCHEDULERS
 from otafl_hw import plugins
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import validate
@@ -26,7 +27,8 @@ Part = TypeVar("Part")
 _BUILT_IN: dict[type, Mapping[str, str]] = {
     Scheme: SCHEMES,
     Downlink: DOWNLINKS,
-    Codec: {},
+    Codec: CODECS,
+    Scheduler: SCHEDULERS,
     Algorithm: ALGORITHMS,
 }
 
@@ -57,22 +59,31 @@ def link_parts(
     config: Config, scheme: Any = None, downlink: Any = None, codecs: Any = None, channel: Any = None
 ) -> Parts:
     up, down = config.uplink, config.downlink
-    if not isinstance(codecs, list | tuple | None):
-        raise InputError(f"codecs: should be a list of ota.Codec objects, not {codecs!r:.80}")
-    named = (
-        [(each.name, each.options) for each in up.codecs]
-        if codecs is None
-        else [(each, {}) for each in codecs]
-    )
     if channel is None and ":" in config.channel.model:
         factory = plugins.find("channel.model", config.channel.model)
         channel = plugins.build("channel.options", factory, config.channel.options)
     return Parts(
         make_part(Scheme, "uplink.scheme", up.scheme if scheme is None else scheme, up.options),
         make_part(Downlink, "downlink.scheme", down.scheme if downlink is None else downlink, down.options),
-        [make_part(Codec, f"uplink.codecs.{place}.name", *each) for place, each in enumerate(named)],
+        make_codecs(config, codecs),
         channel,
     )
+
+
+def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
+    if not isinstance(codecs, list | tuple | None):
+        raise InputError(f"codecs: should be a list of ota.Codec objects, not {codecs!r:.80}")
+    named = (
+        [(each.name, each.options) for each in config.uplink.codecs]
+        if codecs is None
+        else [(each, {}) for each in codecs]
+    )
+    made = [make_part(Codec, f"uplink.codecs.{place}.name", *each) for place, each in enumerate(named)]
+    if late := [type(codec).__name__ for codec in made[1:] if codec.conceals]:
+        raise InputError(
+            f"uplink.codecs: {late[0]} must come first, or the codec before it could reveal the update"
+        )
+    return made
 
 
 def link_settings(config: Config) -> LinkSettings:

@@ -1,5 +1,6 @@
 """`ota.schedulers`: the built-in schedulers, and what they are written with."""
 
-from fl.schedulers import Largest, Random, Round, Scheduler
+from fl.schedulers import BestChannel, Largest, Random, Round, Scheduler
+from otafl_hw.selection import ErrorTarget
 
-__all__ = ["Largest", "Random", "Round", "Scheduler"]
+__all__ = ["BestChannel", "ErrorTarget", "Largest", "Random", "Round", "Scheduler"]

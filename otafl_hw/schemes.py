@@ -5,8 +5,10 @@ from phy.schemes.base import Outcome, Scheme
 from phy.schemes.baselines import Digital, Ideal, TruncatedInversion
 from phy.schemes.context import Spoiled
 from phy.schemes.downlink import Downlink, IdealDownlink, Multicast
+from phy.schemes.fsk_vote import FskVote
 from phy.schemes.mmse import LocalMmse, Mmse
 from phy.schemes.mrc import Mrc, PaperMrc
+from phy.schemes.power_control import PowerControl
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import BeamTarget, Chunk, Transmission
 
@@ -16,6 +18,7 @@ __all__ = [
     "Chunk",
     "Digital",
     "Downlink",
+    "FskVote",
     "Ideal",
     "IdealDownlink",
     "LocalMmse",
@@ -24,6 +27,7 @@ __all__ = [
     "Multicast",
     "Outcome",
     "PaperMrc",
+    "PowerControl",
     "Scheme",
     "Spoiled",
     "Transfer",

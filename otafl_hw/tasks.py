@@ -24,17 +24,18 @@ from fl.data.partitions import as_shares, partition
 from fl.data.reading import as_samples, as_sets
 from fl.data.samples import Samples, are_classes, tensors_in
 from fl.errors import TaskError, cause
+from fl.leaks import refuse_leaks
 from fl.learner import Learner
 from fl.losses import real
 from fl.optimizers import Recipe, learning_rates, refused_under
-from fl.schedulers import Largest, Random, Scheduler
+from fl.schedulers import Scheduler
 from fl.seeding import CPU, seeded
 from fl.server import Policy
-from fl.settings import MODELS, PARTITIONS, SCHEDULERS
+from fl.settings import COUNTING_SCHEDULERS, MODELS, PARTITIONS, SCHEDULERS
 from fl.task import Task
 from otafl_hw import fingerprint, plugins
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import as_input_errors, make_part
+from otafl_hw.parts import as_input_errors, make_codecs, make_part
 from phy.errors import InputError
 from phy.streams import stream
 
@@ -53,6 +54,7 @@ def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
         method, policy = _ways(config, parts)
         train, test = _read(config, data, parts.get("collate"))[1]
         learner = _learner(config, parts, train, test, device)
+        refuse_leaks(method, learner, policy.scheduler)
         with seeded(streams("check")):
             learner.check(test)
         train, shares = (train, []) if config.at_edge else dealt(config, train, parts.get("partition"))
@@ -72,17 +74,22 @@ def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learn
     return _learner(config, {"model": model}, train, train, torch.device(config.device))
 
 
-def method_of(config: Config, algorithm: Any = None) -> Method:
+def method_of(config: Config, algorithm: Any = None, codecs: Any = None) -> Method:
     settings = config.training
     given = settings.algorithm if algorithm is None else algorithm
     algorithm = make_part(
         Algorithm, "training.algorithm", given, settings.algorithm_options, "training.algorithm_options"
     )
-    return Method(settings, algorithm, _recipe(config, "optimizer"))
+    conceals = any(codec.conceals for codec in make_codecs(config, codecs))
+    return Method(settings, algorithm, _recipe(config, "optimizer"), conceals)
 
 
 def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
-    settings, method, factor = config.training, method_of(config, parts.get("algorithm")), None
+    settings, method, factor = (
+        config.training,
+        method_of(config, parts.get("algorithm"), parts.get("codecs")),
+        None,
+    )
     if "lr_schedule" in parts or ":" in (settings.lr_schedule or ""):
         given = parts.get("lr_schedule", settings.lr_schedule)
         factor = function("training.lr_schedule", given, settings.lr_schedule_options)
@@ -357,8 +364,11 @@ def _learner(
 def make_scheduler(config: Config, scheduler: Any = None) -> Scheduler:
     settings = config.training
     if scheduler is None and settings.scheduler in SCHEDULERS:
-        count = settings.participants or config.network.clients
-        return {"all": Scheduler(), "random": Random(count), "largest": Largest(count)}[settings.scheduler]
+        counts = settings.scheduler in COUNTING_SCHEDULERS
+        options = {"participants": settings.participants} if counts else settings.scheduler_options
+        return make_part(
+            Scheduler, "training.scheduler", settings.scheduler, options, "training.scheduler_options"
+        )
     if scheduler is None:
         scheduler = _plugin("training.scheduler", settings.scheduler, settings.scheduler_options)
     if not isinstance(scheduler, Scheduler):

@@ -54,7 +54,9 @@ class Ofdm(Section):
 
 
 class CodecSettings(Section):
-    name: str = Field(description="`module:name` of an `ota.Codec`.")
+    name: str = Field(
+        description="`sign`, `sparse-projection`, `low-rank`, `private`, or `module:name` of an `ota.Codec`."
+    )
     options: dict[str, Any] = Field({}, description="Its keyword arguments.")
 
     @model_validator(mode="before")
@@ -67,7 +69,7 @@ class UplinkSettings(Section):
     scheme: str = Field(
         "mrc",
         description="`ideal`, `paper-mrc`, `mrc`, `local-mmse`, `mmse`, `aligned`, `truncated-inversion`, "
-        "`digital`, or `module:name`.",
+        "`power-control`, `fsk-vote`, `digital`, or `module:name`.",
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of the scheme.")
     codecs: list[CodecSettings] = Field(

@@ -27,6 +27,8 @@ class Client:
     shapes: Sequence[tuple[int, ...]]
     """Of the model's trainable tensors, in the update's order."""
     log: Log
+    secret_rng: np.random.Generator
+    """On radios, from the operating system's entropy, so that nobody can draw it again. In simulation, `rng`."""
 
 
 @dataclass
@@ -46,10 +48,18 @@ class Server:
     """The link's predicted error in each entry of the mean, in the units of what this codec encoded. None if it
     predicts none, or if a later codec changed the mean and did not set this to the new figure."""
     log: Log
+    exact: bool
+    """The mean is exactly `gains` times what this codec encoded: no radio and no later codec came between."""
 
 
 class Codec:
     """Override `encode` and `decode`. For more than one sum a round, also `reply` and `answer`."""
+
+    conceals = False
+    """What it encodes is all that may leave a client. Reports are withheld, and what would go round it is refused."""
+
+    def expect(self, senders: np.ndarray) -> None:
+        """At the server, before these clients encode, whether or not a sum then arrives. senders: [clients] bool."""
 
     def encode(self, update: Tensor, client: Client) -> Tensor:
         """[d] -> [n], with the same n at all clients. Once a round, on a copy, for each client that is to send."""

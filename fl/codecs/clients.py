@@ -71,8 +71,8 @@ class Group(Protocol):
 
 
 class Encoders:
-    def __init__(self, members: np.ndarray, codecs: Sequence[Codec]) -> None:
-        self.members, self.codecs = members, codecs
+    def __init__(self, members: np.ndarray, codecs: Sequence[Codec], on_radios: bool = False) -> None:
+        self.members, self.codecs, self._on_radios = members, codecs, on_radios
         self.memory = Memory()
 
     def encode(self, terms: Terms, updates: Tensor, senders: np.ndarray, sent: Rows) -> None:
@@ -122,4 +122,7 @@ class Encoders:
         state, size = self._answered.state(index, step.part(terms)), terms.sizes[index].item()
         rngs = step.rng(terms, index), step.rng(terms, "all")
         size = int(size) if size == int(size) else size
-        return Client(index, terms.round, step.stage, size, state, *rngs, terms.shapes, self._logs[index])
+        secret = np.random.default_rng() if self._on_radios else rngs[0]
+        return Client(
+            index, terms.round, step.stage, size, state, *rngs, terms.shapes, self._logs[index], secret
+        )

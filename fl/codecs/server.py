@@ -40,6 +40,9 @@ class Sum(Protocol):
 class Air(Protocol):
     """A round's sums and broadcasts."""
 
+    @property
+    def exact(self) -> bool: ...
+
     def load(self, rows: Tensor, senders: np.ndarray, trained: np.ndarray, plain: str = "") -> Any: ...
 
     def sum(self, payload: Any, weights: np.ndarray) -> tuple[Sum, Any]: ...
@@ -68,11 +71,16 @@ class Coding:
     def __init__(self, codecs: Sequence[Codec], groups: Sequence[Group]) -> None:
         self.codecs, self._groups, self._memory = codecs, groups, Memory()
 
+    def expect(self, senders: np.ndarray) -> None:
+        for codec in self.codecs:
+            codec.expect(senders.copy())
+
     def begin(
         self, air: Air, terms: Terms, updates: Tensor, weights: np.ndarray, trained: np.ndarray
     ) -> Callable[[], Decoded]:
         """Have the clients encode, once. The result runs the stages, and again if their senders change."""
         senders, sent = (weights > 0) & trained, Rows(len(weights))
+        self.expect(senders)
         for group in self._groups if self.codecs else ():
             group.encode(terms, updates, np.flatnonzero(senders), sent)
         payload = air.load(updates if sent.values is None else sent.values, senders, trained)
@@ -124,7 +132,7 @@ class Coding:
         while payload is not None:
             mean, noise = self._mean(air, terms, decoded, step.inner(), payload, weights)
             answered, payload = step, None
-            reply = codec.reply(mean.clone(), self._server(terms, decoded, step, noise))
+            reply = codec.reply(mean.clone(), self._server(air, terms, decoded, step, noise))
             if reply is not None:
                 if (step := step.next()).stage >= MAX_STAGES:
                     raise TaskError(
@@ -135,12 +143,12 @@ class Coding:
                 for group in self._groups:
                     group.answer(terms, step, copies, np.flatnonzero(weights), sent)
                 payload = None if sent.values is None else air.load(sent.values, weights > 0, weights > 0)
-        server = self._server(terms, decoded, answered, noise)
+        server = self._server(air, terms, decoded, answered, noise)
         estimate = as_vector(codec.decode(mean.clone(), server), codec, "decode", mean)
         told = server.noise_variance is not noise
         return estimate, server.noise_variance if told or torch.equal(estimate, mean) else None
 
-    def _server(self, terms: Terms, decoded: Decoded, step: Step, noise: float | None) -> Server:
+    def _server(self, air: Air, terms: Terms, decoded: Decoded, step: Step, noise: float | None) -> Server:
         summed, state = decoded.sums[-1][0], decoded.memory.state(SERVER, step.part(terms))
         gains = summed.gains.copy() if np.isfinite(summed.gains).all() else None
         heard = (np.flatnonzero(summed.transmitted), summed.due * summed.transmitted, gains)
@@ -153,4 +161,5 @@ class Coding:
             *heard,
             noise,
             decoded.log,
+            air.exact and step.level == len(self.codecs) - 1,
         )

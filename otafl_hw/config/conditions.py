@@ -26,8 +26,8 @@ class Use:
 
     @property
     def sends_up(self) -> bool:
-        """The updates, or the pilots that a user's scheduler may ask for."""
-        return not self.uplink.exact or ":" in self.config.training.scheduler
+        """The updates, or the pilots that a scheduler may ask for."""
+        return not self.uplink.exact or self.config.training.scheduler not in ("all", "random", "largest")
 
     @property
     def sends_down(self) -> bool:
@@ -196,8 +196,8 @@ CONDITIONS = (
     ),
     Condition(
         "training.participants",
-        "`training.scheduler: random` or `largest`",
-        lambda use: use.config.training.scheduler != "all",
+        "`training.scheduler: random`, `largest` or `best-channel`",
+        lambda use: use.config.training.scheduler not in ("all", "error-target"),
     ),
     # The network
     Condition(_GAINS, "a `channel.model` other than `file`", lambda use: use.channel.model != "file"),

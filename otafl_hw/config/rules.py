@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fl.settings import CODECS
 from otafl_hw.config.declared import Declared
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware import settings as hardware
@@ -121,6 +122,8 @@ def _schemes(config: Config) -> Iterator[str]:
     channel = config.channel
     yield from _unknown("uplink.scheme", config.uplink.scheme, tuple(SCHEMES))
     yield from _unknown("downlink.scheme", config.downlink.scheme, tuple(DOWNLINKS))
+    for place, codec in enumerate(config.uplink.codecs):
+        yield from _unknown(f"uplink.codecs.{place}.name", codec.name, tuple(CODECS))
     if config.ofdm.tones == "model" and channel.snr_db is not None:
         yield "channel.snr_db: needs a number in ofdm.tones"
     if config.framed:

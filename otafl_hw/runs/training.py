@@ -172,6 +172,10 @@ class _Training:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
         done = self._restore(load_run(self.folder).metrics if earlier else [])
         self.manifest.update(resuming.continued(earlier, self.manifest, done))
+        cut_short = earlier.get("status", "finished") != "finished"
+        if cut_short and self.link.conceals and self.config.backend == "usrp":  # its noise is not drawn again
+            self.link.forfeit_round()
+            self._save(done)
         try:
             self._set_status("running")
             files.replace(self.folder / files.CONFIG, dump_config(self.config))
@@ -212,6 +216,10 @@ class _Training:
             files.keep_rounds(self.folder / name, records, done)
         return done
 
+    def _save(self, done: int) -> None:
+        states = self.task.learner.state_dict(), self.link.state_dict(), self.federation.state_dict()
+        Checkpoint(done, *states).save(self.folder)
+
     def _set_status(self, status: str, reason: str | None = None) -> None:
         if status != "running" and (diagnostics := self.link.diagnostics()):
             files.write_json(self.folder / files.DIAGNOSTICS, diagnostics)
@@ -238,10 +246,7 @@ class _Training:
                 timing = {"round": number, "wall_s": time.perf_counter() - start}
                 files.append(self.folder / files.METRICS, record)
                 files.append(self.folder / files.TIMING, timing)
-                state = self.task.learner.state_dict()
-                Checkpoint(number, state, self.link.state_dict(), self.federation.state_dict()).save(
-                    self.folder
-                )
+                self._save(number)
                 advance(record)
                 if self.on_round:
                     self.on_round(files.plain(record))

@@ -111,8 +111,9 @@ class AirLink:
         """[clients] bool: who could send now."""
         return self.now.able
 
-    def sound(self, index: int, like: Tensor) -> tuple[np.ndarray, float]:
-        """Round `index`'s uplink [subbands, clients, antennas] and its noise in mW, from pilots that are billed.
+    def sound(self, index: int, like: Tensor) -> tuple[np.ndarray, float, float | None]:
+        """Round `index`'s uplink [subbands, clients, antennas], from pilots that are billed, and a subcarrier's
+        noise and power limit in mW. A fixed alpha has no limit.
 
         like: [d], a payload whose length and level the pilots are to suit.
         """

@@ -131,7 +131,7 @@ class Round:
         with self.timed("downlink"):
             self.plan = self.attendance.with_retries(clients, attempt)
 
-    def sound(self, length: int, energy: float) -> tuple[np.ndarray, float]:
+    def sound(self, length: int, energy: float) -> tuple[np.ndarray, float, float | None]:
         """All clients' uplink, zero for those not heard, as for a payload of this length and total energy."""
         size, context = -(-length // 2), self._context(("uplink", self.index, "sounding"), length)
 
@@ -144,7 +144,8 @@ class Round:
             channel[:, clients] = heard
             return channel, noise_mw
 
-        return self.attendance.with_retries(np.arange(len(self.weights)), attempt)
+        limit_mw = None if context.power.alpha else context.power.limit_mw / min(context.band.tones, size)
+        return *self.attendance.with_retries(np.arange(len(self.weights)), attempt), limit_mw
 
     def status(self, client: int, weight: float, transmitted: bool) -> str:
         if why := self.attendance.absent.get(client_name(client)):

@@ -8,6 +8,8 @@ SCHEMES = {
     "mmse": "phy.schemes.mmse:Mmse",
     "aligned": "phy.schemes.aligned:Aligned",
     "truncated-inversion": "phy.schemes.baselines:TruncatedInversion",
+    "power-control": "phy.schemes.power_control:PowerControl",
+    "fsk-vote": "phy.schemes.fsk_vote:FskVote",
     "digital": "phy.schemes.baselines:Digital",
 }
 DOWNLINKS = {

@@ -69,7 +69,7 @@ class Subsample(ota.Codec):
         )
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, "joint"])
+@pytest.mark.parametrize("scheme", [*sorted(SCHEMES.keys() - {"fsk-vote"}), "joint"])
 def test_codecs_stack_on_every_uplink(scheme):
     joint = {"uplink.scheme": "aligned", "beams.design": "joint", "downlink.scheme": "multicast"}
     sent = updates(1, 3000).expand(6, -1)

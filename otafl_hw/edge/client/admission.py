@@ -7,6 +7,7 @@ import numpy as np
 
 from fl.clients import Method
 from fl.data.samples import Samples
+from fl.leaks import refuse_leaks
 from fl.learner import Learner
 from otafl_hw import fingerprint, tasks
 from otafl_hw.config.schema import Config
@@ -42,14 +43,16 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
         samples, shares = tasks.dealt(config, train)
         share, shared = shares[setup.index], agreement.of_data(tasks.tested(config, test))
     learner, parts = tasks.client_learner(config, samples, setup.sizes), link_parts(config)
+    method = tasks.method_of(config, codecs=parts.codecs)
+    refuse_leaks(method, learner)
     ready = Ready(
         size=len(share),
         own_data=own,
-        data=fingerprint.digest(digests),
+        data=fingerprint.digest({} if method.conceals else digests),
         shared=shared | agreement.shared(config, learner, own),
         versions=agreement.versions(),
     )
-    return Admitted(config, parts, learner, tasks.method_of(config), samples, share, ready)
+    return Admitted(config, parts, learner, method, samples, share, ready)
 
 
 def _permitted(file: ClientFile, setup: Setup) -> Config:

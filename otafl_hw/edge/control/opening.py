@@ -128,7 +128,9 @@ def _refuse_what_hosts_cannot_do(config: Config, parts: Parts, scheduler: Schedu
         (int(config.ofdm.tones), len(sizes), config.network.aps * config.network.antennas), complex
     )
     try:
-        trial = Schedule(deepcopy(scheduler), 1, sizes, partial(stream, 0), lambda: (channel, 1e-3), Log())
+        trial = Schedule(
+            deepcopy(scheduler), 1, sizes, partial(stream, 0), lambda: (channel, 1e-3, 1.0), Log()
+        )
         trial.selected(trial.invited > 0, sizes / 2, torch.empty(0).as_subclass(Unseen))
     except InputError:
         raise

@@ -1,0 +1,104 @@
+"""Sparse updates, sent as a few random measurements and recovered by message passing."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.fft import next_fast_len
+from scipy.special import ndtr
+from torch import Tensor
+from torch.nn.functional import pad, softshrink
+
+from fl.codecs.base import Client, Codec, Server
+from fl.errors import TaskError
+
+ITERATIONS, SETTLED = 100, 1e-4
+"""Recovery ends after so many steps, or once a step changes the estimate by this share."""
+
+
+class Projection:
+    """A = S H D: random signs, the Hartley transform, and a random subset of its rows. They are orthonormal."""
+
+    def __init__(self, rng: np.random.Generator, length: int, rows: int, device: torch.device) -> None:
+        self.size = next_fast_len(length, real=True)
+        self._signs = torch.from_numpy(2 * rng.integers(2, size=self.size, dtype=np.int8) - 1).to(device)
+        self._rows = torch.from_numpy(rng.permutation(self.size)[:rows]).to(device)
+
+    def apply(self, values: Tensor) -> Tensor:
+        """[at most size] -> [rows]"""
+        return _hartley(pad(values, (0, self.size - len(values))) * self._signs)[self._rows]
+
+    def transposed(self, measured: Tensor) -> Tensor:
+        """[rows] -> [size]"""
+        return _hartley(measured.new_zeros(self.size).index_put((self._rows,), measured)) * self._signs
+
+
+@dataclass(frozen=True)
+class SparseProjection(Codec):
+    """A client adds its residual, keeps the largest share `keep` of the entries, and stores the rest.
+
+    It sends `ratio` measurements an entry, by a projection that all share and that is new in each round.
+    """
+
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.05
+    ratio: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    def encode(self, update: Tensor, client: Client) -> Tensor:
+        length = len(update)
+        if length != _length(client):
+            raise TaskError(
+                "uplink.codecs: `sparse-projection` cannot follow a codec that changes the length"
+            )
+        total = update + client.state.get("residual", 0)
+        largest = total.abs().topk(math.ceil(self.keep * length), sorted=False).indices
+        kept = torch.zeros_like(total).index_put((largest,), total[largest])
+        client.state["residual"] = total - kept
+        return Projection(client.shared_rng, length, math.ceil(self.ratio * length), total.device).apply(kept)
+
+    def decode(self, mean: Tensor, server: Server) -> Tensor:
+        projection = Projection(server.shared_rng, _length(server), len(mean), mean.device)
+        return recover(mean, projection, server.noise_variance or 0)[: _length(server)]
+
+
+def recover(measured: Tensor, projection: Projection, noise_variance: float) -> Tensor:
+    """A sparse x from y = A x + noise, by approximate message passing in its form for orthonormal rows.
+
+    With m rows and n columns, r = u + (n / m) A^T (y - A u) is x plus noise of a known deviation, and its soft
+    threshold is the estimate. The next u is that estimate less its linear part in r, whose error is then
+    independent of A again.
+    """
+    unit = float(measured.abs().max()) or 1.0
+    measured, spread = measured / unit, projection.size / len(measured)
+    guess = estimate = measured.new_zeros(projection.size)
+    for _ in range(ITERATIONS):
+        residual = measured - projection.apply(guess)
+        noisy = guess + spread * projection.transposed(residual)
+        deviation = math.sqrt((spread - 1) * float(residual.square().mean()) + noise_variance / unit**2)
+        before, estimate = estimate, softshrink(noisy, _threshold(1 / spread) * deviation)
+        active = int(estimate.count_nonzero()) / projection.size
+        if active == 1 or (estimate - before).norm() <= SETTLED * estimate.norm():
+            break
+        guess = (estimate - active * noisy) / (1 - active)
+    return unit * estimate
+
+
+@cache
+def _threshold(ratio: float) -> float:
+    """In deviations: the one that recovers the most non-zeros from `ratio` measurements an entry."""
+    level = np.linspace(0.01, 6, 600)
+    risk = 2 * ((1 + level**2) * ndtr(-level) - level * np.exp(-(level**2) / 2) / math.sqrt(2 * math.pi))
+    return float(level[((ratio - risk) / (1 + level**2 - risk)).argmax()])
+
+
+def _hartley(values: Tensor) -> Tensor:
+    """Real, orthonormal, and its own inverse."""
+    spectrum = torch.fft.fft(values, norm="ortho")
+    return spectrum.real - spectrum.imag
+
+
+def _length(side: Client | Server) -> int:
+    return sum(map(math.prod, side.shapes))

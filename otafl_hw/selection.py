@@ -1,0 +1,44 @@
+"""The scheduler that needs a beam design, which the learning code does not know."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fl.schedulers import Clients, Round, Scheduler
+from phy.beams import uplink_beam
+from phy.errors import InputError
+from phy.units import to_db
+
+AT_LIMIT = 0.95
+"""A client with this share of the highest power is among those who bound the beam's error."""
+
+
+@dataclass(frozen=True)
+class ErrorTarget(Scheduler):
+    """Drops the worst client and designs the beam again, until the error of `aligned` would be under `target_db`.
+
+    That error is the receiver's noise over the mean's energy, for independent updates of equal energy. If no set
+    meets the target, the one that came nearest is invited.
+    """
+
+    target_db: Annotated[float, Field(ge=-200, le=200)] = -20.0
+
+    def invite(self, round: Round) -> Clients:
+        if round.power_mw is None:
+            raise InputError("training.scheduler: `error-target` needs uplink.power_dbm, and no uplink.alpha")
+        clients, tried = np.flatnonzero(round.gains), []
+        while len(clients):
+            channel, weights = round.channel[:, clients], round.sizes[clients] / round.sizes[clients].sum()
+            budgets = np.full(len(clients), round.power_mw)
+            beam, powers = uplink_beam("unbiased", channel, weights, budgets, round.rng)
+            arrivals = powers * abs(np.einsum("ba,bka->bk", beam.conj(), channel)) ** 2
+            tried.append((to_db(float(np.mean(round.noise_mw / arrivals.sum(1)))), clients))
+            if tried[-1][0] <= self.target_db:
+                break
+            bounding = powers.mean(0) >= AT_LIMIT * powers.mean(0).max()
+            clients = np.delete(clients, (bounding * weights**2 / round.gains[clients]).argmax())
+        error_db, clients = min(tried, key=lambda each: each[0])
+        round.log(planned_nmse_db=error_db)
+        return clients
