@@ -16,6 +16,7 @@ from fl.clients import MODEL, STATISTICS, Call, Group, Order, Report, check_rang
 from fl.data.samples import Samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Evaluation, Learner, Metrics
+from fl.limits import OVER_BUDGET, Limits
 from fl.link import Aggregate, Link
 from fl.logs import Log, bytes_of, over_clients, with_logged
 from fl.optimizers import Recipe
@@ -51,8 +52,9 @@ class Federation:
         self._streams, self._memory = streams, state.Memory()
         self.sizes = np.concatenate([group.sizes for group in groups])
 
-    def play(self, number: int, link: Link) -> dict[str, Any]:
-        """Play round `number`, counted from 1, and return its metrics."""
+    def play(self, number: int, link: Link, limits: Limits | None = None) -> dict[str, Any]:
+        """Play round `number`, counted from 1, and return its metrics. It is charged to `limits`."""
+        limits = limits or Limits({})
         payload, policy, log = self.learner.payload, self._policy, Log()
         model = payload.read()
         parameters = model[: payload.trainable]
@@ -79,12 +81,16 @@ class Federation:
         logs: dict[int, dict[str, float]] = {}
         for group in self._groups:
             logs |= group.settle(set(server.senders.tolist()))
-        self._apply(model, aggregate, call.scales, server)
-        payload.set_counters(reports[-1].counters)
+        limits.charge(aggregate.metrics)
+        if not limits.passed:
+            self._apply(model, aggregate, call.scales, server)
+            payload.set_counters(reports[-1].counters)
 
-        evaluation = self._evaluate(number)
+        evaluation = self._evaluate(number, is_last=bool(limits.reason))
+        limits.judge(evaluation.accuracy if evaluation else None, evaluated=bool(evaluation))
         record = self._record(number, trained, reports, evaluation, aggregate.metrics)
         record["side_channel_bytes"] += bytes_of(logs)
+        record |= {OVER_BUDGET: True} if limits.passed else {}
         return with_logged(
             record, log.means(), over_clients(logs, self.sizes), evaluation.metrics if evaluation else {}
         )
@@ -194,9 +200,9 @@ class Federation:
         told = link.get("side_channel_bytes", 0) + sum(report.bytes for report in reports)
         return record | dict(link) | {"side_channel_bytes": told}
 
-    def _evaluate(self, number: int) -> Evaluation | None:
+    def _evaluate(self, number: int, is_last: bool) -> Evaluation | None:
         settings = self._policy.settings
-        if number % settings.evaluate_every and number != settings.rounds:
+        if number % settings.evaluate_every and number != settings.rounds and not is_last:
             return None
         evaluation = self.learner.evaluate(self._test, self._streams("evaluation"), self._policy.metrics)
         if not math.isfinite(evaluation.loss):

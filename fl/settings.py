@@ -28,6 +28,12 @@ SCHEDULERS = {
 }
 COUNTING_SCHEDULERS = ("random", "largest", "best-channel")
 """They take `training.participants`, and no options."""
+COSTS = (
+    *("uplink_symbols", "downlink_symbols", "airtime_s", "uplink_airtime_s", "downlink_airtime_s"),
+    *("energy_mj", "uplink_energy_mj", "downlink_energy_mj"),
+)
+"""The metrics of a round that a budget can limit."""
+TARGET = "test_accuracy"
 
 
 def _known(name: str, names: tuple[str, ...]) -> str:
@@ -123,6 +129,12 @@ class Model(Section):
 
 class Training(Section):
     rounds: int = Field(30, ge=1, le=10**6, description="Global rounds.")
+    until: dict[str, float | None] = Field(
+        {},
+        description="Stop before `rounds`, at a `test_accuracy` from 0 to 1, or at a budget for all rounds: "
+        + ", ".join(f"`{cost}`" for cost in COSTS)
+        + ".",
+    )
     local_steps: int = Field(5, ge=1, le=10**5, description="Steps that a client takes in a round.")
     local_epochs: int | None = Field(
         None,
@@ -182,6 +194,19 @@ class Training(Section):
         "float32",
         description="Of local training's arithmetic. `bfloat16` is slower where the processor lacks it.",
     )
+
+    @field_validator("until")
+    @classmethod
+    def _limits_are_known(cls, until: dict[str, float | None]) -> dict[str, float | None]:
+        """Null lifts a limit that was inherited."""
+        for name, limit in until.items():
+            if name not in (*COSTS, TARGET):
+                raise ValueError(f"{name!r} is none of {', '.join(COSTS)} or {TARGET}")
+            if limit is not None and limit <= 0:
+                raise ValueError(f"{name} should be above 0")
+            if limit is not None and name == TARGET and limit > 1:
+                raise ValueError(f"{TARGET} is a share from 0 to 1, such as 0.9 for 90%")
+        return {name: limit for name, limit in until.items() if limit is not None}
 
     @field_validator("scheduler")
     @classmethod

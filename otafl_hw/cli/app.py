@@ -16,7 +16,7 @@ from otafl_hw.config.unused import unused_settings
 from otafl_hw.runs import notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage.reading import suggestion
-from otafl_hw.studies.plan import shipped_studies
+from otafl_hw.studies.shipped import shipped_studies
 from phy.errors import InputError, LinkError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -148,7 +148,7 @@ CONDITIONS = (
     Condition("hosts.turnaround_s hosts.network_bits_s", _SAMPLES, lambda use: use.config.sample_level),
     Condition(
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
-        + " training.*optimizer* training.lr_* training.algorithm* "
+        + " training.*optimizer* training.lr_* training.algorithm* training.until* "
         + _of("training", "local_epochs clip_norm metrics on_round")
         + " edge.* data.augment data.test_samples beams.smoothness",
         "training: `otafl run`, or `measure: training` in a study",

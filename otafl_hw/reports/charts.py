@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from fl.settings import COSTS
 from otafl_hw.reports.results import Entry, Results
 from otafl_hw.reports.settings import PROGRESS, Chart
 from otafl_hw.reports.single import MAX_OTHER_CURVES
@@ -18,6 +19,7 @@ from otafl_hw.reports.style import COLOURS, TITLES, label_axes, literal, scale
 from otafl_hw.runs.figures import NMSE_NAMES, is_exact, repeats_another
 
 POWER_AXES = ("uplink.power_dbm", "uplink.alpha")
+USUAL_PROGRESS = ("round", "total_uplink_symbols", "total_airtime_s", "total_energy_mj", "total_wall_s")
 DASHES = ("-", "--", "-.", ":")
 MARKERS = "os^Dv"
 MAX_LINES = len(COLOURS) * len(DASHES)
@@ -30,7 +32,7 @@ def usual_charts(results: Results) -> Iterator[Chart]:
     quality = (
         "test_accuracy" if any(e.summary.get("test_accuracy") is not None for e in entries) else "test_loss"
     )
-    yield from (Chart(x=x, y=quality) for x in PROGRESS)
+    yield from (Chart(x=x, y=quality) for x in USUAL_PROGRESS)
     records = [record for entry in entries for record in entry.rounds or [entry.summary]]
     errors = ("uplink_nmse_db", "senders_nmse_db", "missing_weight", "update_nmse_db")
     for y in (*errors, "statistics_nmse_db", "payload_nmse_db"):
@@ -45,6 +47,7 @@ def usual_charts(results: Results) -> Iterator[Chart]:
 def chart_title(chart: Chart) -> str:
     x, y = (TITLES.get(key, key).partition(" (")[0] for key in (chart.x, chart.y))
     against = x[0].lower() + x[1:] if chart.x in TITLES else x
+    against += " and computing" * bool(chart.compute_s)
     return chart.title or (f"{x}: distribution over seeds" if chart.y == "cdf" else f"{y} against {against}")
 
 
@@ -81,6 +84,8 @@ def draw(chart: Chart, results: Results) -> Figure | None:
     handles = {}
     for axes, (value, entries) in zip(grid, panels.items(), strict=False):
         label_axes(axes, chart.x, chart.y)
+        if chart.compute_s:
+            axes.set_xlabel(TITLES[chart.x].replace(" (", f" + {chart.compute_s:g} s of computing a round ("))
         if chart.panels:
             axes.set_title(literal(_name(chart.panels, value)), fontsize=10)
         plot = _distribution if chart.y == "cdf" else _curve if chart.x in PROGRESS else _points
@@ -111,6 +116,8 @@ def _remarks(chart: Chart, entries: list[Entry]) -> str:
     """What a line does not show: runs that did not finish, and errors that are exact, unknown or partial."""
     found, done = [shortfall(entries)], finished(entries)
     records = [r for entry in done for r in (entry.rounds if chart.x in PROGRESS else [entry.summary])]
+    if chart.x in PROGRESS and any(len({len(e.rounds) for e in each}) > 1 for each in grouped(done).values()):
+        found.append("until the first seed stopped")
     for metric in NMSE_NAMES.keys() & {chart.x, chart.y} if records else ():
         values = [record.get(metric) for record in records]
         unknown = values.count(None) if metric == "uplink_nmse_db" or any(values) else 0
@@ -134,7 +141,7 @@ def _spans_decades(axes: Axes, x: str) -> bool:
     if x == "uplink.alpha":
         return 0 < 30 * axes.dataLim.x0 < axes.dataLim.x1
     ends = [np.asarray(line.get_xdata())[-1] for line in axes.lines]
-    return x in ("total_airtime_s", "total_energy_mj") and bool(ends) and max(ends) > 30 * min(ends)
+    return x.removeprefix("total_") in COSTS and x in PROGRESS and bool(ends) and max(ends) > 30 * min(ends)
 
 
 def _name(axis: str, value: object) -> str:
@@ -178,11 +185,12 @@ def _curve(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]
     entries = finished(entries) or [entry for entry in entries if entry.rounds]
     points = [
         (
-            np.mean([each[chart.x] for each in records]),
+            np.mean([each[chart.x] for each in records]) + chart.compute_s * records[0]["round"],
             *_point(chart.y, [each.get(chart.y) for each in records]),
         )
         for records in zip(*(entry.rounds for entry in entries), strict=False)
-        if not chart.y.startswith("test_") or all(each.get(chart.y) is not None for each in records)
+        if all(chart.x in each for each in records)
+        and (not chart.y.startswith("test_") or all(each.get(chart.y) is not None for each in records))
     ]
     if not points or not points[-1][0] or np.isnan(np.array(points)[:, 1]).all():
         return None

@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from otafl_hw.reports import charts, tables
+from otafl_hw.reports import charts, differences, tables
+from otafl_hw.reports.budgets import AccuracyAt
 from otafl_hw.reports.page import rendered, write_page
 from otafl_hw.reports.results import Results, load_results
 from otafl_hw.reports.single import write_run_report
@@ -21,6 +22,11 @@ METHOD = (
     "averaged over seeds in dB, unless one of them is exact. A figure that is unknown in one round or seed has "
     "no mean. The uplink NMSE counts a lost client as error; the senders' NMSE does not. An error-free link "
     "has no NMSE, power or airtime to draw."
+)
+PAIRING = (
+    "A paired difference is a case's figure less the reference's under the same seed, averaged over the seeds "
+    "under which both finished. It is undecided if its interval holds zero. Each interval stands alone: of "
+    "twenty cases that do not differ, one is expected to seem to."
 )
 
 
@@ -41,12 +47,18 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
 
 def write_comparison(results: Results, folder: Path) -> Path:
     summary = tables.summary(results)
-    table = tables.in_words(summary)
+    table = tables.in_words(summary, results.readings)
     beside: dict[str, str | bytes] = {
         "summary.csv": tables.as_csv(pd.DataFrame(summary)),
         "summary.tex": tables.as_latex(table),
         "runs.csv": tables.as_csv(results.runs),
     }
+    details = {"Summary": table}
+    if paired := differences.paired(results):
+        reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
+        worded = details[f"Paired differences from {reference}"] = tables.in_words(paired, results.readings)
+        beside["differences.csv"] = tables.as_csv(pd.DataFrame(paired))
+        beside["differences.tex"] = tables.as_latex(worded)
     if len(results.rounds):
         beside["rounds.csv"] = tables.as_csv(results.rounds)
     cautions = _cautions(results)
@@ -78,10 +90,10 @@ def write_comparison(results: Results, folder: Path) -> Path:
     return write_page(
         folder / files.REPORT,
         results.title,
-        list(filter(None, [results.description, METHOD])),
+        list(filter(None, [results.description, METHOD, PAIRING * bool(paired)])),
         figures=figures,
         cautions=cautions,
-        details={"Summary": table, "Runs that did not finish": unfinished},
+        details={**details, "The search": results.searched, "Runs that did not finish": unfinished},
         files=list(beside),
     )
 
@@ -89,7 +101,7 @@ def write_comparison(results: Results, folder: Path) -> Path:
 def _earlier_files(folder: Path) -> set[str]:
     """Those that the folder's present page lists. Any others are the user's."""
     page = (folder / files.REPORT).read_text("utf-8", "replace") if (folder / files.REPORT).exists() else ""
-    return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv))">', page))
+    return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv|tex))">', page))
 
 
 def _cautions(results: Results) -> list[str]:
@@ -101,4 +113,9 @@ def _cautions(results: Results) -> list[str]:
         cautions[
             f"{unfinished} of {len(results.entries)} runs did not finish, and are left out of the means."
         ] = None
+    for each in results.readings.values():
+        if isinstance(each, AccuracyAt):
+            count = sum(e.status == "finished" and each.is_left_over(e.rounds) for e in results.entries)
+            text = f"{each.title}: {count} runs ended with some of that budget left, and give their last accuracy."
+            cautions |= {text: None} if count else {}
     return list(cautions)

@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 
 from otafl_hw.reports import labels as labelling
-from otafl_hw.reports.settings import Chart
+from otafl_hw.reports.budgets import Reading, readings
+from otafl_hw.reports.settings import SUMMED, Chart, Tables
 from otafl_hw.reports.single import link_cautions
 from otafl_hw.runs import notices, version1
 from otafl_hw.runs.figures import numbers
@@ -49,6 +50,13 @@ class Results:
     description: str = ""
     cautions: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
+    tables: Tables = field(default_factory=Tables)
+    searched: list[dict[str, Any]] = field(default_factory=list)
+    """What a study's search tried and chose, a row a case."""
+
+    @cached_property
+    def readings(self) -> dict[str, Reading]:
+        return readings(self.tables)
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -102,7 +110,11 @@ def load_results(*folders: str | Path) -> Results:
         path, study = studies.popitem()
         entries, cautions = _study_entries(path, study)
         charts = [Chart(**chart) for chart in study["figures"]]
-        return Results(paths, entries, study["name"], study["description"], cautions, charts)
+        tables, searched = Tables(**study.get("tables", {})), study.get("searched", [])
+        entries = [_with_readings(entry, readings(tables)) for entry in entries]
+        return Results(
+            paths, entries, study["name"], study["description"], cautions, charts, tables, searched
+        )
     runs = [load_run(path) for path in paths if path not in studies]
     names = Counter([*(path.name for path in studies), *{run.manifest["config"]["name"] for run in runs}])
     entries, cautions = _loose_entries(runs)
@@ -112,6 +124,11 @@ def load_results(*folders: str | Path) -> Results:
         entries += [replace(entry, labels={"source": source} | entry.labels) for entry in own]
         cautions += [f"{source}: {caution}" for caution in notes]
     return Results(paths, entries, "Comparison", cautions=cautions)
+
+
+def _with_readings(entry: Entry, wanted: dict[str, Reading]) -> Entry:
+    found = {name: each.of(entry.rounds, entry.status == "finished") for name, each in wanted.items()}
+    return replace(entry, summary=entry.summary | found)
 
 
 def _study_entries(path: Path, study: dict[str, Any]) -> tuple[list[Entry], list[str]]:
@@ -152,10 +169,13 @@ def _loose_entries(runs: list[Run]) -> tuple[list[Entry], list[str]]:
 
 
 def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entry:
-    rounds, totals = [], dict.fromkeys(("airtime_s", "energy_mj", "wall_s"), 0.0)
+    """A total is unknown from the first round that lacks its cost."""
+    rounds = []
+    totals: dict[str, Any] = dict.fromkeys(SUMMED, 0)
     for index, metrics in enumerate(run.metrics):
         record = numbers(metrics) | {"wall_s": run.wall_s[index] if index < len(run.wall_s) else None}
-        totals = {key: total + (record.get(key) or 0) for key, total in totals.items()}
+        costs = record | {"wall_s": record["wall_s"] or 0}
+        totals = {key: total + costs[key] for key, total in totals.items() if costs.get(key) is not None}
         rounds.append(record | {f"total_{key}": total for key, total in totals.items()})
     manifest, config = run.manifest, run.manifest["config"]
     cautions = link_cautions(manifest.get("link", {}))

@@ -1,11 +1,20 @@
-"""A figure, as a study file asks for it. Light to import."""
+"""Figures and tables, as a study file asks for them. Light to import."""
 
-from pydantic import Field
+from typing import Annotated, Any, Self
 
+from pydantic import Field, field_validator, model_validator
+
+from fl.settings import COSTS
 from phy.settings import Section
 
-PROGRESS = ("round", "total_airtime_s", "total_energy_mj", "total_wall_s")
+SUMMED = (*COSTS, "link_time_s", "wall_s")
+"""The metrics of a round that also have a running total."""
+PROGRESS = ("round", *(f"total_{cost}" for cost in SUMMED))
 """What a curve can be drawn against."""
+
+
+def total_of(cost: str) -> str:
+    return "round" if cost == "rounds" else f"total_{cost}"
 
 
 class Chart(Section):
@@ -16,3 +25,31 @@ class Chart(Section):
         None, description="If x is a metric, the axis whose values a line joins. Default: power or alpha."
     )
     title: str | None = Field(None, max_length=200, description="On the page; not in the PDF.")
+    compute_s: float = Field(
+        0, ge=0, description="A round's computing time, added to an x that is an airtime."
+    )
+
+    @model_validator(mode="after")
+    def _computing_adds_to_a_time(self) -> Self:
+        if self.compute_s and not (self.x in PROGRESS and self.x.endswith(("airtime_s", "link_time_s"))):
+            raise ValueError("compute_s needs a time on the air as x, such as total_airtime_s")
+        return self
+
+
+class Tables(Section):
+    reference: dict[str, Any] = Field({}, description="A label for one axis or more: the case to subtract.")
+    accuracy_at: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=20)]] = Field(
+        {}, description="Budgets, by cost."
+    )
+    cost_to_reach: dict[str, Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(max_length=20)]] = (
+        Field({}, description="Accuracies from 0 to 1, by cost.")
+    )
+
+    @field_validator("accuracy_at", "cost_to_reach", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for cost in given.keys() - {"rounds", *SUMMED}:
+            raise ValueError(f"{cost!r} is none of rounds, {', '.join(SUMMED)}")
+        return {cost: each if isinstance(each, list) else [each] for cost, each in given.items()}

@@ -43,6 +43,10 @@ def finished(entries: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.status == "finished"]
 
 
+def counted(entries: Iterable[Entry], with_diverged: bool) -> list[Entry]:
+    return [e for e in entries if e.status == "finished" or (with_diverged and e.status == "diverged")]
+
+
 def shortfall(entries: Sequence[Entry]) -> str:
     """Such as `2 of 5 diverged`; empty if all finished."""
     counts = Counter(entry.status for entry in entries if entry.status != "finished")

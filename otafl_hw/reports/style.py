@@ -3,6 +3,8 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from otafl_hw.reports.settings import SUMMED
+
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 """Okabe and Ito's, which colour-blind readers can tell apart."""
 
@@ -35,16 +37,19 @@ TITLES = {
     "downlink_symbols": "Downlink symbols",
     "side_channel_bytes": "Side channel (bytes)",
     "wall_s": "Wall time (s)",
-    "total_airtime_s": "Airtime (s)",
-    "total_energy_mj": "Energy (mJ)",
-    "total_wall_s": "Wall time (s)",
+    "uplink_airtime_s": "Uplink airtime (s)",
+    "downlink_airtime_s": "Downlink airtime (s)",
+    "uplink_energy_mj": "Uplink energy (mJ)",
+    "downlink_energy_mj": "Downlink energy (mJ)",
     "gain_deviation": "Largest |client gain - 1|",
     "cdf": "Fraction of seeds",
 }
+TITLES |= {f"total_{cost}": TITLES[cost] for cost in SUMMED}
 
 
 def scale(quantity: str) -> float:
-    return 100 if quantity in ("test_accuracy", "missing_weight") else 1
+    is_share = quantity in ("test_accuracy", "missing_weight") or quantity.startswith("test_accuracy_at_")
+    return 100 if is_share else 1
 
 
 def literal(text: object) -> str:

@@ -1,12 +1,14 @@
 """The summary over seeds, for the page, for spreadsheets and for LaTeX."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
+from otafl_hw.reports.budgets import Reading
 from otafl_hw.reports.results import Results
-from otafl_hw.reports.statistics import finished, grouped, pooled, shortfall
+from otafl_hw.reports.statistics import counted, finished, grouped, pooled, shortfall
 from otafl_hw.reports.style import TITLES, scale
 from otafl_hw.runs.figures import is_exact, repeats_another
 
@@ -46,6 +48,7 @@ def summary(results: Results) -> list[dict[str, Any]]:
     """A row a case: the mean of each metric over the finished runs, and its 95% half-width as `_ci95`.
 
     A metric that one of these runs lacks is None; so is the uplink's NMSE where it is unknown.
+    Budgets and targets also count the runs that diverged, and `_lacking` says how many have no figure.
     """
     summaries = [entry.summary for entry in finished(results.entries)]
     rows, metrics = [], [metric for metric in DECIMALS if not repeats_another(metric, summaries)]
@@ -59,20 +62,36 @@ def summary(results: Results) -> list[dict[str, Any]]:
             expected = metric in _ALWAYS and any(metric in each.summary for each in done)
             if expected or any(value is not None for value in values):
                 row[metric], row[f"{metric}_ci95"] = pooled(metric, values) or (None, None)
+        for name in results.readings:
+            values = [each.summary.get(name) for each in counted(entries, with_diverged=True)]
+            row[name], row[f"{name}_ci95"] = pooled(name, values) or (None, None)
+            row[f"{name}_lacking"] = f"{values.count(None)} of {len(values)}" * (None in values)
         rows.append(row)
     return rows
 
 
-def in_words(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
+def in_words(
+    rows: list[dict[str, Any]], readings: Mapping[str, Reading] | None = None
+) -> list[dict[str, str]]:
     """`summary`'s rows with titles, and with each metric as `mean ± half-width`."""
+    readings = readings or {}
     found = {key: None for row in rows for key in row if f"{key}_ci95" in row}
-    labels = [key for key in rows[0] if key.removesuffix("_ci95") not in found]
+    columns = {key: None for row in rows for key in row}
+    labels = [key for key in columns if key.removesuffix("_ci95").removesuffix("_lacking") not in found]
     labels = [key for key in labels if key != "left_out" or any(row[key] for row in rows)]
-    metrics = [key for key in DECIMALS | found if key in found]
+    metrics = [key for key in dict.fromkeys(["test_accuracy", *readings, *DECIMALS, *found]) if key in found]
     titles = {"on": "On", "runs": "Runs", "left_out": "Left out"}
+    titles |= {"pairs": "Pairs", "seeds": "Seeds", "accuracy_is": "Accuracy is"}
     return [
-        {titles.get(key, key): str(row[key]) for key in labels}
-        | {TITLES.get(key, key): _with_interval(row, key) for key in metrics}
+        {titles.get(key, key): str(row.get(key, "")) for key in labels}
+        | {
+            readings[key].title if key in readings else TITLES.get(key, key): (
+                f"{readings[key].lacking} in {count} runs"
+                if key in readings and (count := row.get(f"{key}_lacking"))
+                else _with_interval(row, key)
+            )
+            for key in metrics
+        }
         for row in rows
     ]
 
@@ -83,7 +102,7 @@ def _with_interval(row: dict[str, Any], metric: str) -> str:
     if is_exact(metric, row.get(metric)):
         return "exact"
     values = [row[key] for key in (metric, f"{metric}_ci95") if not math.isnan(row.get(key, math.nan))]
-    decimals = DECIMALS.get(metric)
+    decimals = DECIMALS.get("test_accuracy" if metric.startswith("test_accuracy_at_") else metric)
     if decimals is None:
         decimals = max(0, 2 - math.floor(math.log10(abs(row.get(metric, 0) * scale(metric) or 100))))
     texts = [f"{value * scale(metric):.{decimals}f}" for value in values]
@@ -108,7 +127,9 @@ def as_latex(rows: list[dict[str, str]]) -> str:
         escaped = (cell.translate(_LATEX).replace("\N{NO-BREAK SPACE}", "~") for cell in cells)
         return " & ".join(f"$-${cell[1:]}" if cell.startswith("-") else cell for cell in escaped) + r" \\"
 
-    alignment = "".join("r" if title in TITLES.values() else "l" for title in rows[0])
+    alignment = "".join(
+        "r" if title in TITLES.values() or title.endswith(("%", "(%)")) else "l" for title in rows[0]
+    )
     body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]
     head = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
     return "\n".join([*head, *body, r"\bottomrule", r"\end{tabular}", ""])

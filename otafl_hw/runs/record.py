@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fl.settings import COSTS
 from otafl_hw.runs import figures, version1
 from otafl_hw.storage.folders import METRICS, REPORT, TIMING, read_manifest, read_rounds
 from phy.errors import InputError
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _TOTALS = ("airtime_s", "pilot_airtime_s", "energy_mj", "pilot_energy_mj", "side_channel_bytes")
-_TOTALS_IF_KNOWN = ("uplink_symbols", "downlink_symbols", "link_time_s")
+_TOTALS_IF_KNOWN = (*(cost for cost in COSTS if cost not in _TOTALS), "link_time_s")
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class Run:
         row = self.summary()
         text = f"{self.status.capitalize()} after {row['rounds']} rounds"
         if reason := self.manifest.get("reason"):
-            return f"{text}: {reason}"
+            text += f": {reason}"
+            if self.status != "finished":
+                return text
         words = [text]
         if row["test_accuracy"] is not None:
             words.append(f"test accuracy {row['test_accuracy']:.1%}")

@@ -44,8 +44,9 @@ def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
 
 
 def is_over(earlier: Manifest, manifest: Manifest) -> bool:
+    """A finished run has a reason if `training.until` stopped it. More rounds would not let it go on."""
     if earlier.get("status") == "finished":
-        return _rounds(earlier) == _rounds(manifest)
+        return _rounds(earlier) == _rounds(manifest) or bool(earlier.get("reason"))
     return earlier.get("status") == "diverged"
 
 

@@ -18,6 +18,7 @@ from rich.console import Console
 from threadpoolctl import threadpool_limits
 
 from fl.errors import Diverged
+from fl.limits import Limits
 from fl.server import Federation
 from fl.task import Task
 from otafl_hw.aggregation import Link
@@ -170,7 +171,9 @@ class _Training:
 
     def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
-        done = self._restore(load_run(self.folder).metrics if earlier else [])
+        metrics = load_run(self.folder).metrics if earlier else []
+        done = self._restore(metrics)
+        limits = Limits(self.config.training.until, metrics[:done])
         self.manifest.update(resuming.continued(earlier, self.manifest, done))
         cut_short = earlier.get("status", "finished") != "finished"
         if cut_short and self.link.conceals and self.config.backend == "usrp":  # its noise is not drawn again
@@ -181,7 +184,7 @@ class _Training:
             files.replace(self.folder / files.CONFIG, dump_config(self.config))
             save_base(self.folder, self.task.learner.base())
             with as_input_errors():
-                self._play(done, progress)
+                self._play(done, limits, progress)
         except Diverged as error:
             self._set_status("diverged", str(error))
         except LinkError as error:
@@ -196,7 +199,7 @@ class _Training:
             self._set_status("failed", f"{type(error).__name__}: {error}")
             raise
         else:
-            self._set_status("finished")
+            self._set_status("finished", limits.reason)
         return None
 
     def _restore(self, metrics: list[dict[str, Any]]) -> int:
@@ -226,7 +229,7 @@ class _Training:
         facts = {"status": status, "reason": reason, "link": self.link.describe()}
         files.write_json(self.folder / files.MANIFEST, self.manifest | facts)
 
-    def _play(self, done: int, progress: bool) -> None:
+    def _play(self, done: int, limits: Limits, progress: bool) -> None:
         settings = self.config.training
         parts: dict[str, Any] = {
             "scheduler": self.task.policy.scheduler,
@@ -236,8 +239,10 @@ class _Training:
         watch = forgetting.Watch(parts | self.link.parts.by_role())
         with shown_progress(self.manifest, done, progress) as advance:
             for number in range(done + 1, settings.rounds + 1):
+                if limits.reason:
+                    break
                 start = time.perf_counter()
-                record = self.federation.play(number, self.link)
+                record = self.federation.play(number, self.link, limits)
                 if "unkept" not in self.manifest and (changed := watch.changed()):
                     self.manifest["unkept"] = changed
                     self._set_status("running")

@@ -5,25 +5,30 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from otafl_hw.config.conditions import unmet_condition
 from otafl_hw.config.keys import by_key
-from otafl_hw.config.load import PRESETS, anchor_paths, load_case, presets
+from otafl_hw.config.load import anchor_paths, load_case, presets
 from otafl_hw.config.rules import unread_folder
 from otafl_hw.config.schema import Config
-from otafl_hw.reports.settings import PROGRESS
+from otafl_hw.reports.settings import PROGRESS, Tables
+from otafl_hw.runs.identity import leaves
 from otafl_hw.storage.folders import flatten
-from otafl_hw.storage.reading import read_yaml, refusal, suggestion, validate
-from otafl_hw.studies.settings import LINK_METRICS, ROUND_METRICS, RUN_METRICS, Overrides, Study
+from otafl_hw.storage.reading import refusal, suggestion, validate
+from otafl_hw.studies.settings import LINK_METRICS, ROUND_METRICS, RUN_METRICS, Overrides, Search, Study
+from otafl_hw.studies.shipped import read_study, shipped_studies
 from phy.errors import InputError
 
 MAX_CASES = 10_000
 MAX_RUNS = 100_000
 RESERVED = {"seed", "source", "status", "reason", "folder", "on", "rounds", "cdf", "runs", "left_out"}
-RESERVED |= {*PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS}
+RESERVED |= {*PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS, "pairs", "seeds", "accuracy_is"}
+FACTOR = "search factor"
+"""The axis that a search adds."""
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})(\.0|\.[0-9]*[1-9])?([eE][-+]?[0-9]{1,2})?")
 
@@ -33,11 +38,21 @@ Points = list[tuple[Any, Overrides]]
 
 
 @dataclass(frozen=True)
+class Candidate:
+    value: float
+    config: Config
+
+
+@dataclass(frozen=True)
 class Case:
     """One combination of the axes' values, to be run under every seed."""
 
     labels: Labels
     config: Config
+    searched: str | None = None
+    """The key whose value the study's search chooses."""
+    candidates: dict[float, Candidate] = field(default_factory=dict)
+    """By factor."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +64,6 @@ class Plan:
     cautions: list[str]
 
 
-def shipped_studies() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((PRESETS / "studies").glob("*.yaml"))}
-
-
 def describe_labels(labels: Labels) -> str:
     return ", ".join(f"{axis}={value}" for axis, value in labels.items())
 
@@ -62,8 +73,8 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
     path = path or Path(source).expanduser()
     if not path.exists() and not path.suffix:
         raise InputError(f"{source}: no such file or study; {suggestion(str(source), shipped_studies())}")
-    study, name, cautions = validate(Study, read_yaml(path), source), path.stem, []
-    typed = read_yaml(path, as_typed=True)
+    study, name, cautions = validate(Study, read_study(path), source), path.stem, []
+    typed = read_study(path, as_typed=True)
     typed_axes = typed.get("vary", {})
     if quick:
         if study.quick is None:
@@ -76,11 +87,14 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
             "seeds": study.quick.seeds or study.seeds,
             "trials": study.quick.trials or study.trials,
         }
-        study = study.model_copy(update=changes)
+        given = study.quick.model_fields_set & {"search", *Tables.model_fields}
+        study = study.model_copy(update=changes | {key: getattr(study.quick, key) for key in given})
         typed_axes = typed_axes | typed["quick"].get("vary", {})
     seeds = list(range(study.seeds)) if isinstance(study.seeds, int) else study.seeds
     count = math.prod(map(len, study.vary.values()))
-    if count > MAX_CASES or count * len(seeds) > MAX_RUNS:
+    tried = count * len(study.search.factors) if study.search else 0
+    runs = count * len(seeds) + (tried * len(study.search.seeds) if study.search else 0)
+    if max(count, tried) > MAX_CASES or runs > MAX_RUNS:
         raise InputError(f"{source}: over the limit of {MAX_CASES:,} combinations, or of {MAX_RUNS:,} runs")
 
     extra, folder = flatten(overrides or {}), path.resolve().parent
@@ -88,17 +102,18 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         cautions.append(f"Changed from the study file: {describe_labels(extra)}.")
     axes = {axis: _points(axis, values, typed_axes[axis], folder) for axis, values in study.vary.items()}
     shared = {"base": _base(study.base, folder)} | _anchored(study.set, folder) | extra
-    problems = list(_axis_problems(axes, shared, extra, seeds))
+    study = study.model_copy(update={"reference": _as_labels(study.reference, axes)})
+    problems = [*_axis_problems(axes, shared, extra, seeds), *_table_problems(study, axes)]
     cases, found = [], dict.fromkeys(problems, "")
     for points in itertools.product(*axes.values()) if not problems else ():
         labels = {axis: label for axis, (label, _) in zip(axes, points, strict=True)}
         settings = shared | {key: value for _, layer in points for key, value in layer.items()}
         settings["name"] = ": ".join(filter(None, [name, describe_labels(labels)]))[:200]
         try:
-            config = load_case(settings.pop("base"), settings, alone=False)
-            if config.backend == "replay" and study.measure == "training":
+            case = _case(labels, settings, study.search)
+            if case.config.backend == "replay" and study.measure == "training":
                 raise InputError("`backend: replay` cannot train; set `measure: link`")
-            cases.append(Case(labels, config))
+            cases.append(case)
         except InputError as error:
             found.setdefault(str(error), f" (with {describe_labels(labels)})" if labels else "")
     found |= dict.fromkeys(_figure_problems(study, cases), "")
@@ -116,7 +131,65 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         seeds = [min(starts) + seed for seed in seeds]
     elif starts - {0, *seeds}:
         cautions.append("The study's list of seeds replaces the base config's `seed`.")
+    if study.search and len({*seeds, *study.search.seeds}) < len(seeds) + len(study.search.seeds):
+        raise InputError(
+            f"{source}: search.seeds: each must differ from the others, and from the study's seeds"
+        )
     return Plan(name, study, cases, seeds, cautions)
+
+
+def _case(labels: Labels, settings: Overrides, search: Search | None) -> Case:
+    base, own_key = settings.pop("base"), settings.pop("search", None)
+    config = load_case(base, settings, alone=False)
+    if not search:
+        return Case(labels, config)
+    key, dumped = str(own_key or search.key), config.model_dump(mode="json")
+    value = dict(leaves(dumped)).get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value:
+        raise InputError(f"search: {key} should be set to a number other than 0, which the factors multiply")
+    if condition := unmet_condition(config, key):
+        raise InputError(f"search: {key} needs {condition.text}")
+    candidates = {}
+    for factor in search.factors:
+        tried = float(f"{value * factor:.12g}")
+        changed = load_case(base, settings | _setting(dumped, key.split("."), tried), alone=False)
+        candidates[factor] = Candidate(tried, changed)
+    return Case(labels, config, key, candidates)
+
+
+def _setting(dumped: dict[str, Any], path: list[str], value: float) -> Overrides:
+    """The override that sets a value. One inside a list, as in `uplink.codecs.0.options.step`, replaces the list."""
+    holder: Any = deepcopy(dumped)
+    found: Overrides = {}
+    for depth, name in enumerate(path, 1):
+        place = int(name) if isinstance(holder, list) else name
+        if depth == len(path):
+            holder[place] = value
+        holder = holder[place]
+        if not found and not isinstance(holder, dict):
+            found = {".".join(path[:depth]): holder}
+    return found
+
+
+def _as_labels(reference: Labels, axes: dict[str, Points]) -> Labels:
+    """A label such as `true` or `007` is text, whatever it is read as here."""
+    found = dict(reference)
+    for axis in reference.keys() & axes.keys():
+        for label, layer in axes[axis]:
+            if reference[axis] in (label, layer.get(axis, label)) or str(reference[axis]) == str(label):
+                found[axis] = label
+    return found
+
+
+def _table_problems(study: Study, axes: dict[str, Points]) -> Iterator[str]:
+    for axis, label in study.reference.items():
+        if axis not in axes:
+            yield f"reference.{axis}: is no axis of `vary`; {suggestion(axis, axes)}"
+        elif label not in (labels := [each for each, _ in axes[axis]]):
+            yield f"reference.{axis}: has no case {label!r}; {suggestion(str(label), map(str, labels))}"
+    for key in ("accuracy_at", "cost_to_reach", "search"):
+        if getattr(study, key) and study.measure != "training":
+            yield f"{key}: needs `measure: training`"
 
 
 def _points(axis: str, values: Any, typed: Any, folder: Path) -> Points:
@@ -195,7 +268,7 @@ def _axis_problems(
         yield "seeds: a seed is given twice"
     owners = dict.fromkeys(extra, "--set")
     for axis, points in axes.items():
-        if axis in RESERVED:
+        if axis in (*RESERVED, FACTOR):
             yield f"vary.{axis}: this name is taken by a column of the results"
         if len({label for label, _ in points}) < len(points):
             yield f"vary.{axis}: a value is given twice"

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from otafl_hw.reports.settings import Chart
+from fl.settings import COSTS
+from otafl_hw.reports.settings import Chart, Tables
 from phy.settings import Section
 
 _ERRORS = (
@@ -14,7 +15,7 @@ _ERRORS = (
 LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation", "link_time_s")
 _TRAINING = (
     *("test_accuracy", "test_loss", *_ERRORS, "statistics_nmse_db", "estimated_nmse_db", "effective_clients"),
-    *("airtime_s", "energy_mj", "uplink_symbols", "downlink_symbols", "link_time_s"),
+    *(*COSTS, "link_time_s"),
 )
 RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
 ROUND_METRICS = (*_TRAINING, "train_loss", "tx_power_dbm", "objective_h", "wall_s")
@@ -28,17 +29,29 @@ Seeds = (
 )
 
 
-class Quick(Section):
-    """What `--quick` changes."""
+class Search(Section):
+    key: str = Field("training.learning_rate", description="A case may name another, as its own `search`.")
+    factors: list[Annotated[float, Field(gt=0)]] = Field(
+        min_length=2, max_length=100, description="Each case's own value is tried times each of these."
+    )
+    seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(
+        min_length=1, description="On which the best is chosen. None of the study's own."
+    )
+
+
+class Quick(Tables):
+    """What `--quick` changes. What it says of the tables, or of the search, replaces the study's."""
 
     set: Overrides = Field({}, description="Applied after the study's `set`.")
     vary: dict[str, Values | Cases] = Field({}, description="Replaces the axes of the same names.")
     seeds: Seeds | None = Field(None, description="Replaces `seeds`.")
     trials: int | None = Field(None, ge=1, le=10**6, description="Replaces `trials`.")
+    search: Search | None = Field(None, description="Replaces `search`.")
     note: str | None = Field(None, description="A caution at the top of the report.")
 
 
-class Study(Section):
+class Study(Tables):
+    extends: str | None = Field(None, description="A shipped study, to which this file adds.")
     description: str = Field("", description="The report's first paragraph.")
     base: str = Field("demo", description="A preset, or a config file.")
     set: Overrides = Field({}, description="Config keys that all runs share, such as `training.rounds: 10`.")
@@ -52,4 +65,5 @@ class Study(Section):
     trials: int = Field(10, ge=1, le=10**6, description="Of each link measurement.")
     threads: int = Field(1, ge=1, le=1024, description="Of each run.")
     figures: list[Chart] = Field([], max_length=100, description="Default: all the usual ones that apply.")
+    search: Search | None = Field(None, description="Choose a setting for each case, such as its step size.")
     quick: Quick | None = Field(None, description="A smaller form of the study.")

@@ -20,10 +20,11 @@ from otafl_hw.links import open_link
 from otafl_hw.parts import link_parts, make_part
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
+from otafl_hw.reports.settings import Tables
 from otafl_hw.runs import identity, notices, version1
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage import folders as files
-from otafl_hw.studies import cluster
+from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
@@ -51,8 +52,24 @@ def sweep(
         raise InputError("give either a positive number of workers or a scheduler's address")
     plan = load_plan(study, quick, overrides)
     folder = Path(out or files.RUNS / files.file_name(plan.name)).expanduser().absolute()
-    if not files.is_unused(folder) and not (folder / files.STUDY).exists():
+    inner = folder / searching.FOLDER
+    if not files.is_unused(folder) and not any((each / files.STUDY).exists() for each in (folder, inner)):
         raise InputError(f"{folder} is not empty and holds no study; choose another folder")
+    searched: list[dict[str, Any]] = []
+    if plan.study.search:
+        trials = _sweep(searching.trials_of(plan), inner, workers, scheduler, progress, [])
+        plan, searched = searching.chosen(plan, trials)
+    return _sweep(plan, folder, workers, scheduler, progress, searched)
+
+
+def _sweep(
+    plan: Plan,
+    folder: Path,
+    workers: int | None,
+    scheduler: str | None,
+    progress: bool,
+    searched: list[dict[str, Any]],
+) -> Results:
     unused, began = _unused(plan), files.FORMAT_VERSION
     if (folder / files.STUDY).exists():
         began = version1.began_with(files.read_json(folder / files.STUDY, "format_version"))
@@ -68,7 +85,7 @@ def sweep(
         changes = adopt(folder, experiments, plan.seeds)
         jobs, record = _jobs(plan, experiments)
         record |= {"cautions": [*plan.cautions, *unused, *changes], "changes": changes, version1.BEGAN: began}
-        files.write_json(folder / files.STUDY, record)
+        files.write_json(folder / files.STUDY, record | {"searched": searched})
         for text in unused + changes:
             console.out(text)
         count = cluster.local_workers(workers, plan.study.threads)
@@ -192,6 +209,7 @@ def _jobs(plan: Plan, experiments: list[Experiment]) -> tuple[list[Job], dict[st
         "name": plan.name,
         "description": plan.study.description,
         "figures": [chart.model_dump() for chart in plan.study.figures],
+        "tables": plan.study.model_dump(include=set(Tables.model_fields)),
         "trials": experiments[0].trials,
         "fingerprints": {each.id: each.fingerprint for each in experiments},
         "runs": entries,

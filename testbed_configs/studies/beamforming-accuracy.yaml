@@ -15,6 +15,7 @@ vary:
     random: {beams.design: random}
     unbiased (ours): {beams.design: unbiased, uplink.payload: differences}
 seeds: 10
+reference: {design: joint}
 figures:
   - {x: round, y: test_accuracy, panels: cell}
   - {x: round, y: effective_clients, panels: cell}

@@ -12,6 +12,7 @@ vary:
     -10 dBm: {uplink.power_dbm: -10}
     -30 dBm: {uplink.power_dbm: -30}
 seeds: 3
+reference: {link: error-free}
 figures:
   - {x: round, y: test_accuracy, panels: network.clients}
   - {x: round, y: uplink_nmse_db, panels: network.clients}

@@ -8,6 +8,7 @@ vary:
     cell-free: {base: paper-cell-free, network: {clients: 25, aps: 25, side_m: 500}}
     cellular: {base: paper-cellular}
 seeds: 3
+reference: {system: cellular}
 figures:
   - {x: round, y: test_accuracy, panels: uplink.alpha}
   - {x: round, y: uplink_nmse_db, panels: uplink.alpha}

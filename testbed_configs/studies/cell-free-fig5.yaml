@@ -1,7 +1,7 @@
 # Sifaou and Li, Fig. 5: cell-free against cellular at equal alpha, over training time.
 # Their text gives no alpha. With the first of ours, P starts near 10 dBm.
 # These are the runs of cell-free-fig4: with a copy of that study's folder as --out, none is run again.
-# Wall time is the simulator's, and says nothing of a real network. Airtime is drawn beside it.
+# Training time is airtime plus a round's computing. We assume 0.1 s for that, on both networks.
 description: 25 clients on 500 by 500 m, served by 25 APs of 4 antennas or by one station of 100. iid MNIST.
 vary:
   uplink.alpha: [30, 1]
@@ -10,8 +10,9 @@ vary:
     cell-free: {base: paper-cell-free, network: {clients: 25, aps: 25, side_m: 500}}
     cellular: {base: paper-cellular}
 seeds: 3
+reference: {system: cellular}
 figures:
-  - {x: total_wall_s, y: test_accuracy, panels: uplink.alpha}
+  - {x: total_airtime_s, compute_s: 0.1, y: test_accuracy, panels: uplink.alpha}
   - {x: total_airtime_s, y: test_accuracy, panels: uplink.alpha}
 quick:
   note: >-

@@ -9,6 +9,7 @@ vary:
     cellular: {base: paper-cellular}
   training.scheduler: [random, largest]
 seeds: 3
+reference: {training.scheduler: random}
 figures:
   - {x: round, y: test_accuracy, panels: data.partition}
 quick:

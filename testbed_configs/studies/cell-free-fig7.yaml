@@ -7,6 +7,7 @@ vary:
   uplink.alpha: [30, 1]
   network.association: [scalable, interference]
 seeds: 3
+reference: {network.association: scalable}
 figures:
   - {x: round, y: test_accuracy, panels: uplink.alpha}
   - {x: round, y: uplink_nmse_db, panels: uplink.alpha}

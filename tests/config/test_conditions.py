@@ -31,7 +31,11 @@ OTHER = by_key(
             **{"evaluate_every": 2, "precision": "bfloat16", "local_epochs": 2, "clip_norm": 0.01},
             **{"optimizer": "adam", "optimizer_options": {"weight_decay": 0.1}, "keep_optimizer_state": True},
             **{"lr_schedule_options": {"gamma": 0.5}, "server_optimizer_options": {"lr": 2}},
-            **{"algorithm": "scaffold", "loss_options": {"label_smoothing": 0.1}},
+            **{
+                "algorithm": "scaffold",
+                "until": {"test_accuracy": 0.01},
+                "loss_options": {"label_smoothing": 0.1},
+            },
         },
         "model": {"norm": "batch"},
         "network": {

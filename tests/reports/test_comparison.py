@@ -30,7 +30,7 @@ def test_names_stay_text_in_the_page_the_csv_and_the_table(folders, tmp_path):
     assert "&lt;b&gt;x&lt;/b&gt;" in page and "<b>" not in page
     assert all(source.startswith("data:") for source in re.findall(r'src="([^"]*)', page))
     assert all((tmp_path / name).is_file() for name in re.findall(r'href="([^"]*)', page))
-    assert [path.read_bytes()[:4] for path in tmp_path.glob("*.pdf")] == [b"%PDF"] * 9
+    assert [path.read_bytes()[:4] for path in tmp_path.glob("*.pdf")] == [b"%PDF"] * 10
     for name in ("summary.csv", "runs.csv", "rounds.csv"):
         with (tmp_path / name).open(encoding="utf-8", newline="") as file:
             rows = list(csv.DictReader(file))
