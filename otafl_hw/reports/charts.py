@@ -39,6 +39,8 @@ def usual_charts(results: Results) -> Iterator[Chart]:
         if not repeats_another(y, records):
             yield Chart(y=y)
             yield from [Chart(x="power_dbm", y=y)] * (y in errors)
+    if any(r.get("senders_nmse_db") is None and r.get("estimated_nmse_db") is not None for r in records):
+        yield from (Chart(x=x, y="estimated_nmse_db") for x in ("round", "power_dbm"))
     yield from (Chart(y=y) for y in results.logged[:MAX_OTHER_CURVES])
     if max(map(len, grouped(entries).values())) > 1:
         yield from (Chart(x=x, y="cdf") for x in ("uplink_nmse_db", quality))

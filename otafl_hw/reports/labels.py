@@ -7,10 +7,12 @@ from typing import Any
 
 from otafl_hw.runs import identity
 from otafl_hw.runs.record import Run
+from phy.seams.air import client_name
 
 _NOT_A_DIFFERENCE = ("seed", "name", "data.dir")
 _DATA = ("training ", "test ", "targets ")
 """How the names of the data's digests begin."""
+_AT_CLIENT = "training data of "
 
 
 def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
@@ -33,10 +35,16 @@ def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
 def fingerprint_of(run: Run) -> identity.Fingerprint:
     """Version 1 kept only a digest of the targets in use, which follows the seed if they were a subset."""
     if "fingerprint" in run.manifest:
-        return run.manifest["fingerprint"]
+        return run.manifest["fingerprint"] | of_clients(run)
     config, task = run.manifest["config"], run.manifest.get("task", {})
     known = not config["data"]["train_samples"] and task.get("targets_and_shapes_sha256")
     return {"targets and shapes": known} if known else {}
+
+
+def of_clients(run: Run) -> identity.Fingerprint:
+    """The training data of an edge run, which only its clients have seen."""
+    clients = run.manifest.get("edge", {}).get("clients", ())
+    return {_AT_CLIENT + client_name(n): client["data"] for n, client in enumerate(clients)}
 
 
 def by_content(
@@ -65,6 +73,8 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
     found = []
     for name in {name: None for each in fingerprints for name in each}:
         values = {each.get(name) for each in fingerprints}
+        if name.startswith(_AT_CLIENT):  # a study's run that has not begun has met no client
+            values.discard(None)
         drawn_by_seed = name == identity.WEIGHTS and len(values) == len(fingerprints)
         written_by_a_run = name.startswith(identity.CONTENT) and None in values
         if len(values) > 1 and not drawn_by_seed and not written_by_a_run:

@@ -182,7 +182,7 @@ def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entr
     cautions += notices.of_run(manifest | {"unused": {}} if in_study else manifest, run.metrics)
     cautions += [notices.VERSION_1] * ("fingerprint" not in manifest)
     entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
-    summary, used = numbers(run.summary()), manifest.get("fingerprint", {})
+    summary, used = numbers(run.summary()), manifest.get("fingerprint", {}) | labelling.of_clients(run)
     return replace(
         entry, summary=summary, rounds=rounds, cautions=cautions, fingerprint=used, logged=run.logged
     )

@@ -141,10 +141,12 @@ def network_map(link: Mapping[str, Any]) -> Figure | None:
 
 def _introduction(run: Run) -> list[str]:
     config, task = run.manifest["config"], run.manifest["task"]
-    scheme = config["uplink"]["scheme"]
+    scheme, dealt = config["uplink"]["scheme"], f"dealt {config['data']['partition']} to"
+    if any(client["own_data"] for client in run.manifest.get("edge", {}).get("clients", ())):
+        dealt = "with the training samples on the hosts of"
     return [
         f"Data: {task['data']} ({task['train_samples']:,} for training, {task['test_samples']:,} for "
-        f"testing), dealt {config['data']['partition']} to {len(task['client_samples'])} clients. "
+        f"testing), {dealt} {len(task['client_samples'])} clients. "
         f"Model: {config['model']['name']}, {task['parameters']:,} parameters. Uplink: {scheme}; "
         f"downlink: {config['downlink']['scheme']}; backend: {config['backend']}; seed {config['seed']}.",
         "NMSE is the error's energy over that of the scheduled clients' weighted mean, averaged over the "

@@ -36,6 +36,7 @@ TITLES = {
     "uplink_symbols": "Uplink symbols",
     "downlink_symbols": "Downlink symbols",
     "side_channel_bytes": "Side channel (bytes)",
+    "client_network_bytes": "Clients' cable traffic (bytes)",
     "wall_s": "Wall time (s)",
     "uplink_airtime_s": "Uplink airtime (s)",
     "downlink_airtime_s": "Downlink airtime (s)",

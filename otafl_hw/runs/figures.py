@@ -60,7 +60,7 @@ def in_words(record: Mapping[str, Any]) -> list[str]:
     words = []
     if record.get("uplink_nmse_db") is None:
         words.append("uplink NMSE unknown")
-        keys[0] = "senders_nmse_db"
+        keys[0] = "estimated_nmse_db" if record.get("senders_nmse_db") is None else "senders_nmse_db"
     for key in keys:
         if (level := record.get(key)) is not None and not repeats_another(key, [record]):
             words.append(f"{NMSE_NAMES[key]} {'exact' if is_exact(key, level) else f'{level:.1f} dB'}")

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from phy.seams.air import client_name
+
 VERSION_1 = (
     "Made under format version 1, whose results kept no fingerprint: that their code and inputs were the same "
     "could not be checked in full."
@@ -13,6 +15,8 @@ WITH_STATISTICS = (
     "In rounds from format version 1, one NMSE covered the parameters and BatchNorm's statistics together. It "
     "is shown as the NMSE with statistics. The parameters' own error is unknown, and may be far larger."
 )
+AUDITED = "Audited: their updates also came by cable, for the exact errors."
+UNAUDITED = "Not audited: the exact errors are unknown, and the NMSE is an estimate from the check values."
 
 
 def of_unused(unused: Mapping[str, str]) -> list[str]:
@@ -23,7 +27,34 @@ def of_unused(unused: Mapping[str, str]) -> list[str]:
     return [f"Left unused: {', '.join(each)} ({reason})" for reason, each in keys.items()]
 
 
+def of_versions(ours: Mapping[str, str], clients: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """A line for each library whose version on a client's host is not the controller's."""
+    found = []
+    for library, own in ours.items():
+        hosts = defaultdict(list)
+        for name, theirs in clients.items():
+            if theirs.get(library, own) != own:
+                hosts[theirs[library]].append(name)
+        if others := "; ".join(f"{other} at {', '.join(names)}" for other, names in hosts.items()):
+            found.append(f"Versions differ: {library} is {own} at the controller; {others}.")
+    return found
+
+
+def of_edge(manifest: Mapping[str, Any]) -> list[str]:
+    if "edge" not in manifest:
+        return []
+    clients = {client_name(n): each for n, each in enumerate(manifest["edge"]["clients"])}
+    data, shares = "their own data", "shares of the experiment's data"
+    if not (owners := [name for name, each in clients.items() if each["own_data"]]):
+        data = shares
+    elif len(owners) < len(clients):
+        data += f" ({', '.join(owners)}) or {shares}"
+    audit = AUDITED if manifest["config"]["edge"]["audit"] else UNAUDITED
+    versions = of_versions(manifest["versions"], {name: each["versions"] for name, each in clients.items()})
+    return [f"Clients at the edge, on {data}. {audit}", *versions]
+
+
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
-    found = of_unused(manifest.get("unused", {}))
+    found = of_edge(manifest) + of_unused(manifest.get("unused", {}))
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)

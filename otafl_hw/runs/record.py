@@ -68,6 +68,8 @@ class Run:
         powers = self.column("client_power_mw")
         row["power_dbm"] = to_db(float(np.mean(powers, axis=0).max())) if np.any(powers) else None
         row |= {key: sum(self.column(key)) for key in _TOTALS}
+        if self.column("client_network_bytes"):
+            row["client_network_bytes"] = self._total("client_network_bytes")
         return row | {key: self._total(key) for key in _TOTALS_IF_KNOWN} | {"wall_s": sum(self.wall_s)}
 
     def _total(self, key: str) -> float | None:
