@@ -16,6 +16,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link, run_trials, summarise
 from otafl_hw.parts import link_parts, link_settings
+from otafl_hw.preflight.clients import ClientCheck
 from otafl_hw.preflight.diagnosis import (
     bounded_gains,
     diagnose,
@@ -58,9 +59,10 @@ def check_lab(
     twin_path = Path(twin) if twin else None
     _make_room(folder, twin_path)
     figures: dict[str, Figure] = {}
+    clients = ClientCheck(config) if config.at_edge else None
     with tempfile.TemporaryDirectory() as scratch:
         path = twin_path or Path(scratch) / "twin.yaml"
-        with closing(open_lab(config)) as lab:
+        with closing(open_lab(config, clients=clients and clients.virtual_files(Path(scratch)))) as lab:
             if not lab.faults:
                 lab.start_round(1)
             prober = Prober(lab, config)
@@ -73,6 +75,8 @@ def check_lab(
                     _measure(prober, found, result, figures, path, rounds)
             except LinkError as error:
                 result.problems.append(" ".join(str(error).split()))
+            if clients:
+                clients.run(lab, result)
         if path.exists():
             result.twin = str(twin_path) if twin_path else None
             _predict(config, load_config(path), result, rounds)

@@ -41,6 +41,8 @@ class Preflight:
     """By scheme, from the twin. `multicast` is the downlink."""
     measured_nmse_db: dict[str, float] = field(default_factory=dict)
     """Of the configured schemes, on the radios."""
+    clients: dict[str, Row] = field(default_factory=dict)
+    """Edge clients, by their radios' names. Each has `problems`."""
     page: str | None = None
     twin: str | None = None
 
@@ -52,7 +54,8 @@ class Preflight:
         return {"ok": self.ok, **asdict(self)}
 
     def _complaints(self) -> list[str]:
-        named = [f"{name:<5} {line}" for name, radio in self.radios.items() for line in radio["problems"]]
+        owners = [*self.radios.items(), *self.clients.items()]
+        named = [f"{name:<5} {line}" for name, owner in owners for line in owner["problems"]]
         return named + self.problems
 
     def _tables(self) -> dict[str, list[Row]]:
@@ -91,7 +94,18 @@ class Preflight:
             }
             for scheme in self.predicted_nmse_db | self.measured_nmse_db
         ]
-        return {"Radios, with proposed gains": radios, "Links": links, "Schemes": schemes}
+        clients = [
+            {
+                "Client": name,
+                "Admitted": client["admitted"],
+                "Own data": client.get("own_data"),
+                "Samples": client.get("size"),
+                "Training (s)": _rounded(client["training_s"], 2),
+                "Deadline (s)": client["deadline_s"],
+            }
+            for name, client in self.clients.items()
+        ]
+        return {"Radios, with proposed gains": radios, "Links": links, "Schemes": schemes, "Clients": clients}
 
     def _verdict(self) -> str:
         return "The lab is ready." if self.ok else "The lab is not ready:"

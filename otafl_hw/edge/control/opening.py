@@ -1,7 +1,7 @@
 """From an experiment to a link with its clients set up, or to the reason why they cannot be."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import cache, partial
@@ -32,6 +32,8 @@ from otafl_hw.recordings.writer import Recorder
 from phy.errors import InputError
 from phy.schemes.downlink import Downlink
 from phy.seams.air import Air, client_name
+from phy.seams.phy import Band
+from phy.settings import Direction
 from phy.streams import stream
 
 
@@ -44,17 +46,41 @@ def refuse_objects(config: Config) -> None:
             )
 
 
+class Briefing:
+    """What the clients are told of an experiment, and what their answers are held against."""
+
+    def __init__(self, config: Config, task: Task, parts: Parts) -> None:
+        _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
+        self._task, self._told, self._clients = task, _told(config, parts), range(config.network.clients)
+        self._settings = self._told.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+        self.shared = cache(self._shared)
+
+    def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
+        return {client_name(n): _virtual_file(self._told, self._settings, folder, n) for n in self._clients}
+
+    def setups(self, run: str, lab: Air, band: Callable[[Direction], Band]) -> list[m.Setup]:
+        common: dict[str, Any] = {
+            "run": run,
+            "settings": self._settings,
+            "sizes": tasks.built_in_sizes(self._told, self._task.train, self._task.test),
+            "classes": self._task.test.classes,
+            "bands": {"uplink": band("uplink"), "downlink": band("downlink")},
+        }
+        return [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in self._clients]
+
+    def _shared(self, own_data: bool) -> dict[str, str]:
+        data = {} if own_data else agreement.of_data(self._task.test)
+        return agreement.shared(self._told, self._task.learner, own_data) | data
+
+
 def open_edge_link(
     config: Config, task: Task, folder: Path, earlier: Mapping[str, Any], channel: Any = None
 ) -> tuple[EdgeLink, dict[str, Any]]:
     """The link, and the manifest's `edge`. folder: the run's. earlier: that entry, if the run has begun before."""
     parts, scene, clients = checked_parts(config, channel=channel), scene_of(config), config.network.clients
-    _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
-    told, run = _told(config, parts), earlier.get("run") or secrets.token_hex(8)
-    settings = told.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+    briefing, run = Briefing(config, task, parts), earlier.get("run") or secrets.token_hex(8)
     with ExitStack() as stack:
-        files = {client_name(n): _virtual_file(told, settings, folder, n) for n in range(clients)}
-        lab = open_ready_lab(config, scene, parts.channel, files)
+        lab = open_ready_lab(config, scene, parts.channel, briefing.virtual_files(folder))
         air: Air = lab
         stack.callback(air.close)
         recorder = None
@@ -66,23 +92,8 @@ def open_edge_link(
         )
         hosts = Hosts(lab, clients)
         lab.before_closing(hosts.close)
-        common: dict[str, Any] = {
-            "run": run,
-            "settings": settings,
-            "sizes": tasks.built_in_sizes(config, task.train, task.test),
-        }
-        common |= {
-            "classes": task.test.classes,
-            "bands": {way: phy.band(way, 0) for way in ("uplink", "downlink")},
-        }
-        setups = [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in range(clients)]
-
-        @cache
-        def shared(own_data: bool) -> dict[str, str]:
-            data = {} if own_data else agreement.of_data(task.test)
-            return agreement.shared(told, task.learner, own_data) | data
-
-        link.enlist(roster := Roster(hosts, config, setups, shared, task.learner.payload.size))
+        setups = briefing.setups(run, lab, lambda way: phy.band(way, 0))
+        link.enlist(roster := Roster(hosts, config, setups, briefing.shared, task.learner.payload.size))
         described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
             if (old["data"], old["size"]) != (new["data"], new["size"]):
