@@ -12,7 +12,7 @@ usrp:
   virtual_model: x310
   driver: uhd  # or gnuradio, here or for one radio
   lead_time_s: 0.05  # `otafl check` measures the shortest safe one
-  key: keys/controller.key_secret  # otafl keys controller ap0 ue0 ue1
+  key: keys/controller.key_secret  # `otafl deploy` makes all keys
 hosts: {turnaround_s: 0.005, planning_s: 0.05}  # assumed; `otafl check` measures yours
 faults: {on_missing: retry, retries: 3, min_clients: 2}
 # Each radio's node, its public key, and gains to start from. `otafl check` proposes better ones.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from otafl_hw.cli.hosts import client, keys, node
+from otafl_hw.cli.hosts import client, deploy, keys, node
 from otafl_hw.cli.options import Settings, Source
 from otafl_hw.cli.runs import report, run
 from otafl_hw.cli.studies import sweep
@@ -113,7 +113,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (run, link, sweep, report, presets, check, conform, node, client, keys):
+for _command in (run, link, sweep, report, presets, check, conform, deploy, node, client, keys):
     app.command()(_command)
 
 

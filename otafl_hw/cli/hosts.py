@@ -1,9 +1,31 @@
-"""The commands that run on a radio host."""
+"""The commands that set a radio host up, and that run on one."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from otafl_hw.cli.options import Settings, Source
+from otafl_hw.config.load import parse_settings
+
+
+def deploy(
+    source: Source,
+    out: Annotated[Path, typer.Option(help="A new folder, for the hosts' and the controller's folders.")],
+    settings: Settings = None,
+    checkout: Annotated[
+        str, typer.Option(help="Where otafl-hw is on the hosts, for the systemd units.")
+    ] = "~/otafl-hw",
+) -> None:
+    """Make a folder for each host of a lab, with its files, its key and its systemd units."""
+    from otafl_hw.deployment import folders
+
+    for name, processes in folders.deploy(source, parse_settings(settings), out, checkout).items():
+        typer.echo(f"{out / name}: {', '.join(processes)}")
+    typer.echo(
+        f"Move each of these into {checkout} on its host. In each node file, type the allowed band and the device.\n"
+        f"The controller's experiment, with new keys, is {out / folders.CONTROLLER / folders.EXPERIMENT}."
+    )
 
 
 def node(file: Annotated[Path, typer.Argument(help="The node file: device, address and limits.")]) -> None:

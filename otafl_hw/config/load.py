@@ -1,8 +1,9 @@
 """Presets, `extends` and overrides, merged into one config."""
 
+import json
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -10,7 +11,7 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 
 import testbed_configs
-from otafl_hw.config.keys import chosen_in, chosen_keys, is_stored
+from otafl_hw.config.keys import by_key, chosen_in, chosen_keys, is_stored
 from otafl_hw.config.rules import problems, unread_folder
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import (
@@ -53,11 +54,14 @@ class _Layers:
     chosen: frozenset[str] = frozenset()
     names_folder: bool = False
     """`data.dir` was just typed. One that was stored with a run, or accepted before, is not refused."""
+    preset: str | None = None
+    """The one that the files build on."""
 
     def under(self, layer: dict[str, Any], folder: Path, shipped: bool = False) -> "_Layers":
         chosen = frozenset() if shipped else chosen_in(layer)
         names_folder = self.names_folder or ("data.dir" in chosen and not is_stored(layer))
-        return _Layers(_merge(self.data, _prepare(layer, folder)), self.chosen | chosen, names_folder)
+        data = _merge(self.data, _prepare(layer, folder))
+        return _Layers(data, self.chosen | chosen, names_folder, self.preset)
 
 
 def load_config(
@@ -69,19 +73,7 @@ def load_config(
 
 def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any], alone: bool) -> Config:
     """`load_config`. Unless the config stands alone, its `data.dir` may be there for another case."""
-    if isinstance(source, Config):
-        layers = _Layers(source.model_dump(mode="json", exclude_unset=True), chosen_keys(source))
-        label = source.name
-    elif not isinstance(source, str | PathLike):
-        raise InputError("a config is a preset's name, a file or a Config; a dict of keys goes second")
-    else:
-        layers, label = _read(_locate(source, Path.cwd()), ()), str(source)
-    layer: dict[str, Any] = {}
-    for key, value in overrides.items():
-        for part in reversed(str(key).split(".")):
-            value = {part: value}
-        layer = _overlay(layer, value)
-    layers = layers.under(layer, Path.cwd())
+    layers, label = _layered(source, overrides)
     config = validate(Config, layers.data, label)
     config._chosen = layers.chosen
     if config.network.file and config.backend != "replay":
@@ -91,6 +83,39 @@ def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]
     if found := (alone and layers.names_folder and unread_folder(config)) or problems(config):
         raise refusal(label, found)
     return config
+
+
+def own_keys(source: str, overrides: Mapping[str, Any], with_presets: bool = False) -> dict[str, Any]:
+    """The files and overrides as the content of one file, which extends their preset. It is not validated.
+
+    with_presets: spell out the preset's keys too.
+    """
+    layers = _layered(source, overrides)[0]
+    given = by_key(layers.data)
+    own = {key: value for key, value in given.items() if with_presets or key in layers.chosen}
+    base = {"extends": layers.preset} if layers.preset else {}
+    return json.loads(json.dumps(base | {"name": given["name"]} | _nested(own), default=str))
+
+
+def _layered(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]) -> tuple[_Layers, str]:
+    """With the source's name in messages."""
+    if isinstance(source, Config):
+        layers = _Layers(source.model_dump(mode="json", exclude_unset=True), chosen_keys(source))
+        label = source.name
+    elif not isinstance(source, str | PathLike):
+        raise InputError("a config is a preset's name, a file or a Config; a dict of keys goes second")
+    else:
+        layers, label = _read(_locate(source, Path.cwd()), ()), str(source)
+    return layers.under(_nested(overrides), Path.cwd()), label
+
+
+def _nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    layer: dict[str, Any] = {}
+    for key, value in dotted.items():
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        layer = _overlay(layer, value)
+    return layer
 
 
 def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
@@ -132,7 +157,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> _Layers:
     except InputError as error:
         raise InputError(f"{path}: extends: {error}") from None
     below = _read(base, (*children, path)) if base else _Layers()
-    return below.under(layer, path.parent, shipped=path.parent == PRESETS)
+    layers = below.under(layer, path.parent, shipped=path.parent == PRESETS)
+    return replace(layers, preset=path.stem) if path.parent == PRESETS else layers
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""`otafl deploy`: from an experiment to a folder for each host of its lab."""

@@ -1,0 +1,92 @@
+"""The folders of a lab. They appear all at once, or not at all."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from otafl_hw.config.load import load_config, own_keys
+from otafl_hw.config.schema import Config
+from otafl_hw.deployment import texts
+from otafl_hw.deployment.places import Place, places
+from otafl_hw.hardware.keys import make_keys
+from otafl_hw.hardware.settings import LabSettings
+from otafl_hw.storage.reading import write_yaml
+from phy.errors import InputError
+
+CONTROLLER, EXPERIMENT = "controller", "lab.yaml"
+
+
+def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) -> dict[str, list[str]]:
+    """Returns the processes of each host's folder, such as `ue0-node`. checkout: otafl-hw's place on the hosts."""
+    checkout = texts.unit_path(checkout)
+    keys = {"usrp.key": "keys/controller.key_secret"}
+    radios = own_keys(source, overrides, with_presets=True).get("radios")
+    if isinstance(radios, dict):
+        keys |= {
+            f"radios.{name}.key": f"keys/{name}.key" for name in radios if isinstance(radios[name], dict)
+        }
+    config = load_config(source, {**overrides, **keys})
+    if config.backend != "usrp":
+        raise InputError(f"backend: only `usrp` has hosts to deploy to, not `{config.backend}`")
+    if config.usrp.virtual and config.usrp.virtual_air is None:
+        raise InputError(
+            "usrp.virtual: this lab starts its own nodes, and needs no folders. For radios, start from "
+            "`otafl presets lab-b210`; to rehearse with nodes started by hand, set usrp.virtual_air"
+        )
+    roles = LabSettings.of(config).roles
+    fronted = {name for name, role in roles.items() if role.is_client and config.at_edge}
+    placed = places({name: str(config.radios[name].address) for name in roles}, fronted, source)
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and no folder or key is overwritten: choose a new one with --out")
+    experiment = own_keys(source, overrides)
+    experiment.setdefault("usrp", {})["key"] = keys["usrp.key"]
+    for name in placed:
+        experiment.setdefault("radios", {}).setdefault(name, {})["key"] = f"keys/{name}.key"
+    allowed = _allowed(config) if fronted else ([], [])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".otafl-", dir=out.parent) as scratch:
+            (root := Path(scratch) / "lab").mkdir(mode=0o700)
+            made = _write_hosts(root, config, placed, allowed, checkout)
+            (root / CONTROLLER / EXPERIMENT).write_text(write_yaml(experiment), "utf-8")
+            root.rename(out)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from error
+    return made
+
+
+def _allowed(config: Config) -> tuple[list[str], list[str]]:
+    """The parts and the paths that a client's file must list."""
+    from otafl_hw.edge import agreement
+    from otafl_hw.edge.control.opening import refuse_objects
+
+    refuse_objects(config)
+    told = config.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+    parts, paths = agreement.parts_in(config, own_data=False), agreement.paths_in(told)
+    return sorted(set(parts.values())), sorted(set(paths.values()))
+
+
+def _write_hosts(
+    root: Path, config: Config, placed: dict[str, Place], allowed: tuple[list[str], list[str]], checkout: str
+) -> dict[str, list[str]]:
+    ((controllers, _),) = make_keys([CONTROLLER], root / CONTROLLER / "keys")
+    made: dict[str, list[str]] = {}
+    for name, place in placed.items():
+        folder = root / ("host-" + re.sub(r"[^\w.-]", "_", place.host))  # scp reads a colon as a host's end
+        if folder.name not in made:
+            make_keys(["host"], folder / "keys")
+            shutil.copy(controllers, folder / "keys")
+        shutil.copy(folder / "keys" / "host.key", controllers.with_name(f"{name}.key"))
+        files = {"node": texts.node_file(config, name, place)}
+        if place.inner:
+            files["client"] = texts.client_file(name, place, *allowed)
+        for kind, text in files.items():
+            (folder / f"{name}-{kind}.yaml").write_text(text, "utf-8")
+            unit = texts.unit(checkout, folder.name, name, kind)
+            (folder / f"otafl-{name}-{kind}.service").write_text(unit, "utf-8")
+            made.setdefault(folder.name, []).append(f"{name}-{kind}")
+    return made

@@ -1,0 +1,80 @@
+"""The files of a host's folder. Their comments tell the operator what is left to type."""
+
+import math
+import re
+from typing import Any
+
+from otafl_hw.config.schema import Config
+from otafl_hw.deployment.places import Place
+from otafl_hw.storage.reading import write_yaml
+from otafl_hw.virtual_lab.models import MODELS
+from phy.errors import InputError
+
+KEYS = {"key": "keys/host.key_secret", "allow": ["keys/controller.key"]}
+ENVIRONMENTS = {"node": ".venv-node", "client": ".venv"}
+"""In the checkout, as docs/lab.md installs them."""
+
+
+def node_file(config: Config, name: str, place: Place) -> str:
+    usrp, gain_db = config.usrp, config.radios[name].tx_gain_db
+    if usrp.virtual:
+        radio = write_yaml({"virtual": {"air": str(usrp.virtual_air), "name": name}})
+        gain_db = MODELS[usrp.virtual_model].nominal_gain_db["tx"] if gain_db is None else gain_db
+    else:
+        radio = (
+            "# TYPE THE DEVICE, as `uhd_find_devices` shows it, with a master clock that the sample rate divides:\n"
+            "# serial=0000000,master_clock_rate=16e6 for a B210,\n"
+            "# addr=192.168.40.2,master_clock_rate=200e6 for an X310.\n"
+            'device: ""\n'
+        )
+    door: dict[str, Any] = {"listen": place.inner} if place.inner else {"listen": place.listen} | KEYS
+    centre, half = config.ofdm.carrier_hz / 1e6, config.ofdm.sample_rate_hz / 2e6
+    return (
+        f"# The node of {name}. Run it with: otafl node {name}-node.yaml\n{write_yaml(door)}{radio}"
+        "limits:\n"
+        "  # TYPE WHERE YOU MAY TRANSMIT, as [[lowest, highest]] in Hz. Until then the node sends nothing.\n"
+        f"  # The experiment occupies {centre - half:.9g} to {centre + half:.9g} MHz.\n"
+        "  bands_hz: []\n"
+        f"  max_tx_gain_db: {math.ceil(gain_db or 0)}  # the experiment's; `otafl check` says if it needs more\n"
+    )
+
+
+def client_file(name: str, place: Place, parts: list[str], paths: list[str]) -> str:
+    return (
+        f"# The client of {name}. Run it beside its node, with: otafl client {name}-client.yaml\n"
+        + write_yaml({"listen": place.listen, **KEYS, "node": place.inner})
+        + "# It takes its share of the experiment's data. For data of its own, name a function that returns it:\n"
+        "# data: {name: my_data:load, options: {}}\n"
+        "# Or say where a built-in set's files are on this host, as data: {dir: /srv/mnist}\n"
+        "# What the experiment has it import, and open. Put those modules in this folder, and read them first.\n"
+        + write_yaml({"parts": parts, "paths": paths})
+        + "audit: false  # true lets an experiment with edge.audit fetch the updates by cable\n"
+        "device: cpu\n"
+    )
+
+
+def unit_path(checkout: str) -> str:
+    """The checkout's path as a unit file spells it."""
+    if not re.match(r"/|~/|~$", checkout) or not checkout.isprintable() or set(checkout) & set("\"'\\"):
+        raise InputError(
+            f"--checkout: {checkout!r} should begin with / or ~/, and systemd runs no program whose path has a "
+            "quote, a backslash or a control character"
+        )
+    return re.sub("^~", "%h", checkout.replace("%", "%%")).rstrip("/")
+
+
+def unit(checkout: str, folder: str, name: str, kind: str) -> str:
+    """For the operator's own systemd, which needs no root. checkout: from `unit_path`. kind: node or client."""
+    return f"""[Unit]
+Description=otafl {kind} of {name}
+
+[Service]
+WorkingDirectory={checkout}/{folder}
+ExecStart="{checkout}/{ENVIRONMENTS[kind]}/bin/otafl" {kind} {name}-{kind}.yaml
+Restart=on-failure
+RestartSec=5
+NoNewPrivileges=yes
+
+[Install]
+WantedBy=default.target
+"""
