@@ -13,7 +13,27 @@ ALGORITHMS = {
     "fedprox": "fl.algorithms:FedProx",
     "scaffold": "fl.algorithms:Scaffold",
 }
-SCHEDULERS = ("all", "random", "largest")
+CODECS = {
+    "sign": "fl.codecs.sign:Sign",
+    "sparse-projection": "fl.codecs.sparse:SparseProjection",
+    "low-rank": "fl.codecs.low_rank:LowRank",
+    "private": "fl.codecs.private:Private",
+}
+SCHEDULERS = {
+    "all": "fl.schedulers:Scheduler",
+    "random": "fl.schedulers:Random",
+    "largest": "fl.schedulers:Largest",
+    "best-channel": "fl.schedulers:BestChannel",
+    "error-target": "otafl_hw.selection:ErrorTarget",
+}
+COUNTING_SCHEDULERS = ("random", "largest", "best-channel")
+"""They take `training.participants`, and no options."""
+COSTS = (
+    *("uplink_symbols", "downlink_symbols", "airtime_s", "uplink_airtime_s", "downlink_airtime_s"),
+    *("energy_mj", "uplink_energy_mj", "downlink_energy_mj"),
+)
+"""The metrics of a round that a budget can limit."""
+TARGET = "test_accuracy"
 
 
 def _known(name: str, names: tuple[str, ...]) -> str:
@@ -109,6 +129,12 @@ class Model(Section):
 
 class Training(Section):
     rounds: int = Field(30, ge=1, le=10**6, description="Global rounds.")
+    until: dict[str, float | None] = Field(
+        {},
+        description="Stop before `rounds`, at a `test_accuracy` from 0 to 1, or at a budget for all rounds: "
+        + ", ".join(f"`{cost}`" for cost in COSTS)
+        + ".",
+    )
     local_steps: int = Field(5, ge=1, le=10**5, description="Steps that a client takes in a round.")
     local_epochs: int | None = Field(
         None,
@@ -155,11 +181,11 @@ class Training(Section):
     scheduler: str = Field(
         "all",
         description="Who uploads: `all`, `random`, `largest` (the updates of largest norm), "
-        "or `module:name`.",
+        "`best-channel`, `error-target`, or `module:name`.",
     )
     participants: int | None = Field(None, ge=1, le=10**6, description="Clients who upload in a round.")
     scheduler_options: dict[str, Any] = Field(
-        {}, description="Keyword arguments of a `module:name` scheduler."
+        {}, description="Its keyword arguments: `target_db` for `error-target`."
     )
     evaluate_every: int = Field(
         1, ge=1, le=10**6, description="Rounds between evaluations. The last round is always evaluated."
@@ -169,10 +195,23 @@ class Training(Section):
         description="Of local training's arithmetic. `bfloat16` is slower where the processor lacks it.",
     )
 
+    @field_validator("until")
+    @classmethod
+    def _limits_are_known(cls, until: dict[str, float | None]) -> dict[str, float | None]:
+        """Null lifts a limit that was inherited."""
+        for name, limit in until.items():
+            if name not in (*COSTS, TARGET):
+                raise ValueError(f"{name!r} is none of {', '.join(COSTS)} or {TARGET}")
+            if limit is not None and limit <= 0:
+                raise ValueError(f"{name} should be above 0")
+            if limit is not None and name == TARGET and limit > 1:
+                raise ValueError(f"{TARGET} is a share from 0 to 1, such as 0.9 for 90%")
+        return {name: limit for name, limit in until.items() if limit is not None}
+
     @field_validator("scheduler")
     @classmethod
     def _scheduler_is_known(cls, name: str) -> str:
-        return _known(name, SCHEDULERS)
+        return _known(name, tuple(SCHEDULERS))
 
     @field_validator("algorithm")
     @classmethod
@@ -193,8 +232,8 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _scheduler_has_its_settings(self) -> Self:
-        if self.scheduler in ("random", "largest") and self.participants is None:
+        if self.scheduler in COUNTING_SCHEDULERS and self.participants is None:
             raise ValueError(f"scheduler {self.scheduler} needs training.participants")
-        if self.scheduler_options and self.scheduler in SCHEDULERS:
+        if self.scheduler_options and self.scheduler in ("all", *COUNTING_SCHEDULERS):
             raise ValueError(f"scheduler {self.scheduler} takes no scheduler_options")
         return self
