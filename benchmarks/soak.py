@@ -24,6 +24,7 @@ import psutil
 import otafl_hw as ota
 from otafl_hw.config.load import parse_settings
 from otafl_hw.measure import probe_updates
+from otafl_hw.virtual_lab.nodes import CLIENT
 from phy.seams.air import MAX_QUEUED, Emission, Watch, Window
 from phy.streams import stream
 from phy.units import ratio_db
@@ -95,6 +96,7 @@ class Saboteur:
         assert self._plan
         left, fault, rng = self._plan
         names = [name for name, order in orders.items() if isinstance(order, VICTIMS.get(fault, object))]
+        names = [name for name in names if name.startswith("ue") or not fault.startswith("client-")]
         self._plan = (left - 1, fault, rng) if left > 0 or not names else None
         if not self._plan:
             name = str(rng.choice(names))
@@ -107,6 +109,8 @@ class Saboteur:
 
     def _strike(self, fault: str, name: str, op: str, rng: np.random.Generator) -> Callable[[], None] | None:
         nodes, relay, planted = self._rig.nodes, self._rig.relays[name], self._lab.air.faults[name]
+        if fault.startswith("client-"):  # it befalls the edge client in front of this node
+            fault, name = fault.removeprefix("client-"), name + CLIENT
         match fault:
             case "killed":
                 nodes.stop(name)

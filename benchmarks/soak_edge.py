@@ -2,7 +2,7 @@
 
 python benchmarks/soak_edge.py [--rounds 300] [--seed 0] [--set KEY=VALUE]...
 
-Beside the radios' faults, clients are killed and frozen, and the controller is interrupted between a sum and its checkpoint.
+Beside the radios' faults, clients are killed and frozen, and the controller stops between a sum and its checkpoint.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import json
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -35,13 +35,6 @@ SETTINGS = {
 }
 
 
-class ClientSaboteur(Saboteur):
-    def _strike(self, fault: str, name: str, op: str, rng: np.random.Generator) -> Callable[[], None] | None:
-        if not fault.startswith("client-"):
-            return super()._strike(fault, name, op, rng)
-        return super()._strike(fault.removeprefix("client-"), f"{name}-client", op, rng)
-
-
 def interrupt() -> None:
     raise KeyboardInterrupt
 
@@ -57,7 +50,7 @@ def soak(rounds: int, overrides: Mapping[str, Any], folder: Path) -> dict[str, A
     open_lab = opening.open_ready_lab
 
     def sabotaged(*arguments: Any) -> Any:
-        saboteurs.append(ClientSaboteur(rig, lab := open_lab(*arguments), 4))
+        saboteurs.append(Saboteur(rig, lab := open_lab(*arguments), 4))
         return lab
 
     def plan(record: Mapping[str, Any]) -> None:
@@ -100,6 +93,8 @@ if __name__ == "__main__":
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        outcome = soak(arguments.rounds, parse_settings(arguments.set) | {"seed": arguments.seed}, Path(folder))
+        outcome = soak(
+            arguments.rounds, parse_settings(arguments.set) | {"seed": arguments.seed}, Path(folder)
+        )
     print(json.dumps(outcome, indent=2))
     sys.exit(bool(outcome["wrong"] or outcome["bursts_sent_twice"] or outcome["rounds"] < arguments.rounds))

@@ -15,6 +15,8 @@ OBJECT = "python:object"
 
 def find(key: str, name: str) -> Any:
     """The object that `module:name` stands for. As with `python -m`, the working folder is searched too."""
+    if ":" not in name:
+        raise InputError(f"{key}: {name!r} is not built in, and not written as `module:name`")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:

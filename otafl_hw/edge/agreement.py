@@ -34,11 +34,12 @@ def parts_in(config: Config, own_data: bool) -> dict[str, str]:
     """The `module:name` parts that a client imports, by key."""
     data, training = config.data, config.training
     named = {} if own_data else {"data.name": data.name, "data.partition": data.partition}
-    named |= {"data.collate": data.collate or "", "model.name": config.model.name}
-    named |= {f"training.{key}": getattr(training, key) or "" for key in ("algorithm", "loss", "optimizer")}
+    named |= {"model.name": config.model.name}
+    named |= {f"training.{key}": getattr(training, key) for key in ("algorithm", "optimizer")}
     named |= {"uplink.scheme": config.uplink.scheme, "downlink.scheme": config.downlink.scheme}
     named |= {f"uplink.codecs.{place}.name": each.name for place, each in enumerate(config.uplink.codecs)}
-    return {key: name for key, name in named.items() if ":" in name or "." in name}
+    named |= {"data.collate": data.collate or "", "training.loss": training.loss or ""}
+    return {key: name for key, name in named.items() if ":" in name}
 
 
 def paths_in(value: Any, key: str = "") -> dict[str, str]:

@@ -30,7 +30,7 @@ Index = Annotated[int, Field(ge=0, le=10**9)]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Level = Annotated[float, Field(ge=0, le=LARGEST**2 * MAX_LENGTH)]
 Logs = Annotated[dict[Name, float], Field(max_length=MAX_NAMES)]
-Key = tuple[Name | Index, ...]
+Key = tuple[str | Index, ...]
 Kind = Literal["busy", "no_run", "lost", "refused", "diverged", "malformed", "absent"]
 
 

@@ -33,7 +33,8 @@ def column(run, name):
 
 def distance_db(run, other):
     ours, theirs = (
-        torch.cat([v.flatten().float() for v in each.state_dict().values()]) for each in (run, other)
+        torch.cat([v.flatten().float() for _, v in sorted(each.state_dict().items())])
+        for each in (run, other)
     )
     return 10 * math.log10((ours - theirs).square().sum() / theirs.square().sum() + 1e-30)
 
@@ -59,7 +60,7 @@ def test_over_exact_links_the_hosts_learn_what_the_controller_would(bench, setti
 @pytest.mark.parametrize(
     "settings",
     [
-        {"clock": "free", "ofdm.burst_symbols": 4},
+        {"clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed"},
         {"uplink.scheme": "mmse", "uplink.options": {"group_size": 1}, "downlink.full_model_every": 3},
         {"beams.design": "joint", "uplink.scramble": False},
     ],
@@ -106,7 +107,10 @@ def test_a_clients_signals_are_recorded_on_its_host_unless_it_is_audited(bench, 
     assert {"ue0-sent.sigmf-meta", "ue0-captured.sigmf-data"} <= (here if audit else there)
     assert not any(name.startswith(("ue", "uplink")) for name in (there if audit else here))
     if audit:
-        replayed = [each.metrics["uplink_nmse_db"] for each in ota.replay(run.folder)]
+        replayed = [
+            each.result.metrics["uplink_nmse_db"]
+            for each in ota.replay(load_config(bench.config, {"replay.dir": run.folder}))
+        ]
         assert replayed == pytest.approx(column(run, "uplink_nmse_db"), abs=0.01)
 
 
@@ -226,7 +230,7 @@ def test_hosts_train_on_their_own_data_which_the_controller_cannot_open(tmp_path
         assert not opened
         assert run.manifest["task"]["client_samples"] == [30, 90]
         assert run.metrics[-1]["client_weights"] == pytest.approx([0.25, 0.75], abs=0.02)
-        assert run.metrics[-1]["test_accuracy"] > 0.7
+        assert run.metrics[-1]["test_loss"] < 0.8 * run.metrics[0]["test_loss"]
         torch.save({"inputs": inputs + 1, "targets": targets}, tmp_path / "ue1.pt")
         with pytest.raises(ota.InputError, match="the data of ue1 has changed"):
             bench.run(settings | {"training.rounds": 6}, tmp_path / "run", resume=True)

@@ -46,13 +46,17 @@ def setup_of(settings, sizes=((200,), 3)):
         )
     ]
     + [{"uplink.codecs": [{"name": "planted:part"}]}, {"training.loss": "planted.part"}]
-    + [{"training.loss": "planted"}, {"data.collate": "planted"}],
+    + [
+        {"uplink.codecs": [{"name": "planted.part"}]},
+        {"training.loss": "planted"},
+        {"data.collate": "planted"},
+    ],
     ids=str,
 )
 def test_a_client_imports_only_what_its_file_lists(settings, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text("def part(*arguments): ...")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ota.InputError, match="list it under `parts`"):
+    with pytest.raises(ota.InputError, match=r"list it under `parts`|module:name"):
         admit(ClientFile(parts=ALLOWED), setup_of(settings))
     assert "planted" not in sys.modules
 

@@ -28,6 +28,8 @@ class Relay:
                 frames = self._filled(frames)
             except Exception as error:
                 return self._reply(wire.refusal(frames, _spoiled(error)))
+        elif self._hosted and (number := wire.id_of(frames)):  # ids that start again are another run's
+            self._hosted = {earlier: each for earlier, each in self._hosted.items() if earlier < number}
         with suppress(zmq.Again):  # the controller repeats it
             if frames:
                 self.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)

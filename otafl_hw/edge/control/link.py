@@ -186,6 +186,4 @@ def _cutting(order: Segmentation) -> m.Cutting:
 def _are_energies(tensors: Tensors) -> bool:
     """A piece's sub-bands add up to its energy."""
     energy, subbands = tensors["energy"], tensors["subbands"]
-    return bool(
-        (subbands >= 0).all() and (energy <= 1e30).all() and subbands.sum(1).allclose(energy, 0.01, 1e-30)
-    )
+    return bool((subbands >= 0).all() and subbands.sum(1).allclose(energy, 0.01, 1e-30))

@@ -129,7 +129,9 @@ class Roster:
                 faults[client] = "its report is malformed: a vector is missing, or of the wrong length"
             elif max(made.values(), default=0) > self._longest:
                 faults[client] = f"it has a vector over the limit of {self._longest:,} values"
-            elif not check(got):
+            elif not check(got) or any(
+                each.is_floating_point() and (each.abs() > 1e30).any() for each in got.values()
+            ):
                 faults[client] = "its report is malformed: a figure is out of range"
             elif reply.done:
                 done[client] = reply.done
