@@ -61,8 +61,13 @@ def test_over_exact_links_the_hosts_learn_what_the_controller_would(bench, setti
     "settings",
     [
         {"clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed"},
-        {"uplink.scheme": "mmse", "uplink.options": {"group_size": 1}, "downlink.full_model_every": 3},
-        {"beams.design": "joint", "uplink.scramble": False},
+        {
+            "uplink.scheme": "mmse",
+            "uplink.options": {"group_size": 1},
+            "downlink.full_model_every": 3,
+            "uplink.scramble": False,
+        },
+        {"beams.design": "joint"},
     ],
     ids=["free", "turns-and-differences", "joint"],
 )
