@@ -31,7 +31,7 @@ from tests.hardware.rig import Rig
 SETTINGS = {
     **{"edge.enabled": True, "edge.audit": True, "uplink.codecs": [{"name": PARTS + "Feedback"}]},
     **{"data.name": PARTS + "toy", "model.name": "linear", "training.learning_rate": 0.001},
-    **{"usrp.timeout_s": 2, "usrp.rejoin_s": 2, "ofdm.burst_symbols": 3},
+    **{"usrp.timeout_s": 2, "usrp.rejoin_s": 2, "ofdm.burst_symbols": 4},
 }
 
 
