@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -136,9 +136,11 @@ class Transfer:
 
     def estimator(self) -> Estimator | None:
         """The channel's statistics and the estimator that follows from them, where they are known."""
-        if not isinstance(self.context.phy, KnownStatistics):
+        if not hasattr(self.context.phy, "estimator"):  # `isinstance` of a protocol is slow
             return None
-        estimator = self.context.phy.estimator(self.clients, self.pilots, self.context.band)
+        estimator = cast(KnownStatistics, self.context.phy).estimator(
+            self.clients, self.pilots, self.context.band
+        )
         self.strength = trace(estimator.correlation).mean(1) / estimator.correlation.shape[-1]
         self.blame(self.strength < UNUSABLE_GAIN, "no usable channel")
         return estimator
@@ -263,9 +265,9 @@ class Transfer:
 
     @property
     def _phy(self) -> Phy:
-        if not isinstance(self.context.phy, Phy):
+        if not hasattr(self.context.phy, "transmit"):
             raise InputError("a recording can be received again, but nothing new can be sent")
-        return self.context.phy
+        return cast(Phy, self.context.phy)
 
     def _factors(self, precoder: np.ndarray | Tensor | float) -> Tensor:
         size, factors = self.context.phy.size, torch.atleast_2d(self.tensor(precoder))

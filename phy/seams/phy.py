@@ -186,7 +186,6 @@ class Receiver(Protocol):
         """A sounding gives one block a sub-band, in order, with no elements."""
 
 
-@runtime_checkable
 class Phy(Receiver, Protocol):
     def band(self, direction: Direction, payload: int) -> Band:
         """The resources for a payload of so many complex symbols."""
