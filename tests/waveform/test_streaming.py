@@ -1,13 +1,21 @@
 """Bursts ordered ahead, beacons followed at each radio, and the hosts' time."""
 
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import otafl_hw as ota
+from phy.link.delivery import _stream
+from phy.link.retries import Attendance
+from phy.schemes.context import RoundCosts, Spoiled
 from phy.seams.air import Emission, Watch, Window
 from phy.seams.following import MAX_RATE, Follower
+from phy.settings import Faults
 from phy.streams import complex_normal, stream
 from sim_backend.settings import Impairments
 from sim_backend.waveform.medium import Medium
@@ -198,3 +206,24 @@ def test_mixers_leak_and_make_images_at_the_data_sheets_levels():
 def test_the_report_shows_where_the_time_goes(tmp_path):
     run = ota.run(bench({"training.rounds": 1, "training.local_steps": 1, "data.test_samples": 10}), tmp_path)
     assert "time goes" in run.report.read_text() and run.summary()["link_time_s"] > 0.2
+
+
+@given(st.integers(1, 12), st.integers(1, 5), st.sets(st.integers(0, 20), max_size=6))
+def test_every_piece_arrives_once_whichever_of_those_in_flight_fail(count, depth, failing):
+    flying, arrived, attempts = [], [], itertools.count()
+    phy = SimpleNamespace(has_room=lambda: len(flying) < depth, recover=flying.clear)
+    now = SimpleNamespace(phy=phy, attendance=Attendance(phy, Faults(retries=9), RoundCosts(np.zeros(1))))
+
+    def launch(index, clients):
+        flying.append(attempt := next(attempts))
+
+        def finish():
+            flying.remove(attempt)
+            if attempt in failing:
+                raise Spoiled("planted")
+            arrived.append(index)
+
+        return finish
+
+    _stream(now, np.arange(1), count, launch, whole=True)
+    assert sorted(arrived) == list(range(count))
