@@ -16,6 +16,7 @@ from fl.codecs.base import Client, Codec, Server
 from fl.state import State
 
 TOLERANCE = 1e-9
+"""Of the search for epsilon, relative to its upper end."""
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
 from scipy.fft import next_fast_len
-from scipy.special import ndtr
 from torch import Tensor
 from torch.nn.functional import pad, softshrink
 
@@ -18,6 +16,8 @@ from fl.errors import TaskError
 
 ITERATIONS, SETTLED = 100, 1e-4
 """Recovery ends after so many steps, or once a step changes the estimate by this share."""
+LEVELS, HIGHEST = 100, 5
+"""So many thresholds are tried, up to so many deviations."""
 
 
 class Projection:
@@ -78,7 +78,7 @@ def recover(measured: Tensor, projection: Projection, noise_variance: float) -> 
         residual = measured - projection.apply(guess)
         noisy = guess + spread * projection.transposed(residual)
         deviation = math.sqrt((spread - 1) * float(residual.square().mean()) + noise_variance / unit**2)
-        before, estimate = estimate, softshrink(noisy, _threshold(1 / spread) * deviation)
+        before, estimate = estimate, softshrink(noisy, _threshold(noisy, deviation))
         active = int(estimate.count_nonzero()) / projection.size
         if active == 1 or (estimate - before).norm() <= SETTLED * estimate.norm():
             break
@@ -86,12 +86,15 @@ def recover(measured: Tensor, projection: Projection, noise_variance: float) -> 
     return unit * estimate
 
 
-@cache
-def _threshold(ratio: float) -> float:
-    """In deviations: the one that recovers the most non-zeros from `ratio` measurements an entry."""
-    level = np.linspace(0.01, 6, 600)
-    risk = 2 * ((1 + level**2) * ndtr(-level) - level * np.exp(-(level**2) / 2) / math.sqrt(2 * math.pi))
-    return float(level[((ratio - risk) / (1 + level**2 - risk)).argmax()])
+def _threshold(noisy: Tensor, deviation: float) -> float:
+    """The one of least error, by Stein's unbiased estimate: sum min(r, t)^2 + 2 count(r > t), in deviations."""
+    if not deviation:
+        return 0.0
+    counts = (noisy.abs() / deviation).clamp(max=HIGHEST).histc(LEVELS, 0, HIGHEST).double()
+    levels = torch.arange(1, LEVELS + 1).to(counts) * HIGHEST / LEVELS
+    under = (counts * (levels - HIGHEST / LEVELS / 2) ** 2).cumsum(0)
+    risk = under + (levels**2 + 2) * (len(noisy) - counts.cumsum(0))
+    return deviation * float(levels[risk[:-1].argmin()])
 
 
 def _hartley(values: Tensor) -> Tensor:

@@ -1,0 +1,156 @@
+"""The privacy that `private` reports is never more than it gives."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import brentq
+from torch import nn
+
+import otafl_hw as ota
+from fl.codecs.clients import Encoders, Terms
+from fl.codecs.private import epsilon
+from fl.vectors import Rows
+from phy.streams import stream
+from tests.link.support import Flaky, Half, small, updates
+
+Private = ota.codecs.Private
+MULTIPLIER, DELTA, SIZE = 4, 1e-5, 20_000
+PRIVATE = {"name": "private", "options": {"clip": 1, "noise_multiplier": MULTIPLIER}}
+RUN = {"uplink.codecs": [PRIVATE], "model.name": "linear", "training.rounds": 3, "training.local_steps": 1}
+
+
+def vectors_in(eps):
+    """How many of a client's noisy vectors, seen alone, spend this much."""
+    return (brentq(lambda mu: epsilon(mu, DELTA) - eps, 1e-3, 100) * MULTIPLIER / 2) ** 2
+
+
+def spent(metrics):
+    return [vectors_in(metrics[name]) for name in ("epsilon", "epsilon_local")]
+
+
+def test_the_accountant_meets_the_closed_form():
+    assert epsilon(1, 0.12694) == pytest.approx(1, abs=1e-4)
+    assert epsilon(1e-6, 1e-5) == 0
+    assert epsilon(2e6, 1e-30) > 2e12
+
+
+@pytest.mark.parametrize("scheme", ["ideal", "mrc", "aligned", "truncated-inversion"])
+def test_the_noise_over_a_clients_reach_is_at_least_what_was_counted(scheme):
+    """Two neighbours under one seed have the same noise, so their difference is the client's reach."""
+    results, sent = [], updates(6, SIZE)
+    for sign in (1e3, -1e3):
+        with ota.open_link(small({"uplink.scheme": scheme, "uplink.codecs": [PRIVATE]})) as link:
+            results.append(link.aggregate(torch.cat([sign * sent[:1], sent[1:]]), [3, 1, 1, 2, 1, 0]))
+    reach = (results[0].estimate - results[1].estimate) @ sent[0] / sent[0].norm()
+    seen, (counted, local) = (
+        (reach / results[0].estimate.std() * MULTIPLIER / 2) ** 2,
+        spent(results[0].metrics),
+    )
+    assert local == pytest.approx(1) and seen <= counted * (1 + 4 * (2 / SIZE) ** 0.5)
+    assert counted == pytest.approx(9 / 16 if scheme == "ideal" else 1)
+    assert seen == pytest.approx(9 / 16, rel=0.04) or scheme != "ideal"
+
+
+class Overheard(Flaky):
+    def send(self, transfer):
+        self.overheard = [*getattr(self, "overheard", []), transfer.symbols[0].clone()]
+        return super().send(transfer)
+
+
+def test_a_retry_repeats_its_noise_and_a_lost_client_lends_none():
+    scheme = Overheard(spoiled=[0], lost={1: 5, 2: 4})
+    with ota.open_link(
+        small({"faults.on_missing": "proceed", "uplink.codecs": [PRIVATE]}), scheme=scheme
+    ) as link:
+        result = link.aggregate(torch.zeros(6, SIZE))
+    assert len(scheme.overheard) == 4 and all(
+        torch.equal(each, scheme.overheard[0]) for each in scheme.overheard
+    )
+    assert float(result.estimate.std()) == pytest.approx(MULTIPLIER / 2, rel=4 / (2 * SIZE) ** 0.5)
+    assert spent(result.metrics)[0] >= 1 / 4 and spent(result.metrics)[1] == pytest.approx(1)
+
+
+def test_a_sum_that_fails_is_still_counted_and_so_is_its_repeat():
+    scheme = Overheard(spoiled=[0])
+    with ota.open_link(small({"faults.retries": 0, "uplink.codecs": [PRIVATE]}), scheme=scheme) as link:
+        with pytest.raises(ota.LinkError):
+            link.aggregate(updates(6))
+        link.start_round(1)
+        assert spent(link.aggregate(updates(6)).metrics) == pytest.approx([1 + 1 / 6, 2])
+    assert not torch.equal(*scheme.overheard)
+
+
+def test_each_client_has_an_account_of_its_own():
+    with ota.open_link(small({"uplink.scheme": "ideal", "uplink.codecs": [PRIVATE]})) as link:
+        link.aggregate(updates(6), [1, 1, 0, 0, 0, 0])
+        assert spent(link.aggregate(updates(6), [0, 0, 1, 1, 1, 1]).metrics) == pytest.approx([1 / 2, 1])
+
+
+def test_a_later_codec_takes_the_credit_for_the_others_noise_away():
+    with ota.open_link(small({"uplink.scheme": "ideal"}), codecs=[Private(1, MULTIPLIER), Half()]) as link:
+        assert spent(link.aggregate(updates(6)).metrics) == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize("on_radios", [False, True])
+def test_on_radios_the_seed_does_not_give_the_noise(on_radios):
+    terms, drawn = Terms(1, 0, np.ones(1), [(9,)], lambda *key: stream(0, *key), 0), [Rows(1), Rows(1)]
+    for rows in drawn:
+        Encoders(np.arange(1), [Private()], on_radios).encode(terms, torch.zeros(1, 9), np.arange(1), rows)
+    assert torch.equal(drawn[0].values, drawn[1].values) != on_radios
+
+
+def stop_after_the_first(record):
+    if record["round"] == 1:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("backend", "vectors"), [("sionna", 3), ("usrp", 4)])
+def test_a_resumed_run_counts_the_round_that_radios_may_have_begun(tmp_path, backend, vectors):
+    settings = {"backend": backend, "network.clients": 2, "network.aps": 1, "downlink.scheme": "ideal"}
+    config = ota.load_config("virtual-lab", RUN | settings)
+    with pytest.raises(KeyboardInterrupt):
+        ota.run(config, tmp_path, on_round=stop_after_the_first, report=False)
+    last = ota.run(config, tmp_path, resume=True, report=False).metrics[-1]
+    assert spent(last) == pytest.approx([vectors] * 2)
+
+
+class Telling(ota.Algorithm):
+    def train(self, client):
+        super().train(client)
+        client.log(steps=client.steps)
+
+
+def test_clients_report_nothing_of_their_training(tmp_path):
+    record = ota.run(small(RUN), tmp_path, algorithm=Telling(), report=False).metrics[-1]
+    assert record["train_loss"] is None and record["logged"] == ["epsilon", "epsilon_local"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "parts", "message"),
+    [
+        ({"training.algorithm": "scaffold"}, {}, "Scaffold"),
+        ({"training.scheduler": "largest", "training.participants": 2}, {}, "Largest"),
+        ({}, {"model": nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10))}, "BatchNorm"),
+        ({}, {"codecs": [Half(), Private()]}, "must come first"),
+    ],
+)
+def test_what_would_go_round_the_codec_is_refused(tmp_path, settings, parts, message):
+    with pytest.raises(ota.InputError, match=message):
+        ota.run(small(RUN, settings), tmp_path / "run", **parts)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_further_sum_is_refused():
+    with ota.open_link(small(), codecs=[Private()]) as link, pytest.raises(ota.InputError, match="counts"):
+        link.aggregate(updates(6), beside={"counts": updates(6)})
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "rounds", "delta", "outside"),
+    [(2, 1, 1e-5, 4.377178), (8, 10, 1e-5, 3.341410), (20, 100, 1e-8, 5.776099), (4, 30, 1e-3, 11.548596)],
+)
+def test_epsilon_agrees_with_an_outside_accountant(multiplier, rounds, delta, outside):
+    """dp-accounting 0.7.0's PLDAccountant gave these, for so many GaussianDpEvents under REPLACE_ONE."""
+    with ota.open_link(small({"uplink.scheme": "ideal"}), codecs=[Private(1, multiplier, delta)]) as link:
+        results = [link.aggregate(torch.zeros(6, 2)) for _ in range(rounds)]
+    assert results[-1].metrics["epsilon_local"] == pytest.approx(outside, abs=2e-6)
