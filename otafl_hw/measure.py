@@ -20,7 +20,8 @@ from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.recordings.replay import Recording, replay
-from otafl_hw.tasks import client_sizes, make_scheduler, payload_shapes
+from otafl_hw.task_data import client_sizes
+from otafl_hw.tasks import make_scheduler, payload_shapes
 from phy.errors import InputError
 from phy.link.metrics import Aggregate, energy
 from phy.streams import stream

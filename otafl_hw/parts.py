@@ -1,16 +1,18 @@
-"""The parts of a link that a config names, or that the caller hands over."""
+"""The parts that a config names, or that the caller hands over."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import create_model
+from torch import nn
 
 from fl.algorithms import Algorithm
 from fl.codecs.base import Codec
-from fl.errors import TaskError
+from fl.errors import TaskError, cause
 from fl.schedulers import Scheduler
 from fl.settings import ALGORITHMS, CODECS, SCHEDULERS
 from otafl_hw import plugins
@@ -107,3 +109,35 @@ def make_part(
     if not isinstance(given, kind):
         raise InputError(f"{key}: {given!r:.80} is not an instance of otafl_hw.{kind.__name__}")
     return given
+
+
+def function(key: str, given: Any, options: Mapping[str, Any] | None = None) -> Any:
+    """given: an object, a `module:name` or None. A class is made with the options, and a function is given them."""
+    found = plugins.find(key, given) if isinstance(given, str) else given
+    if inspect.isclass(found):
+        with users_code(key):
+            found = plugins.build(key, found, options or {})
+    elif options and callable(found):
+        found = partial(found, **options)
+    if found is not None and not callable(found):
+        raise InputError(f"{key}: expected a function, not {found!r:.80}")
+    return found
+
+
+@contextmanager
+def users_code(key: str) -> Iterator[None]:
+    """Around a user's code, which may raise anything."""
+    try:
+        yield
+    except (InputError, TaskError):
+        raise
+    except Exception as error:
+        raise InputError(f"{key}: {cause(error)}") from error
+
+
+def made(key: str, name: str, options: dict[str, Any]) -> Any:
+    factory = plugins.find(key, name)
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise InputError(f"{key}: {name} must be a function or a class, not a {type(factory).__name__}")
+    with users_code(key):
+        return plugins.build(key, factory, options)

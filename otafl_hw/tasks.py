@@ -1,18 +1,13 @@
-"""The data, the model and the ways of learning that a config names, or that the caller hands over."""
+"""The model and the ways of learning that a config names, or that the caller hands over."""
 
 import hashlib
-import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
 from fl import models
 from fl.algorithms import Algorithm
@@ -20,10 +15,8 @@ from fl.buffers import copy_of, frozen_of
 from fl.clients import Method
 from fl.data import datasets
 from fl.data.formats import CLASSES
-from fl.data.partitions import as_shares, partition
-from fl.data.reading import as_samples, as_sets
+from fl.data.reading import as_samples
 from fl.data.samples import Samples, are_classes, tensors_in
-from fl.errors import TaskError, cause
 from fl.leaks import refuse_leaks
 from fl.learner import Learner
 from fl.losses import real
@@ -31,19 +24,17 @@ from fl.optimizers import Recipe, learning_rates, refused_under
 from fl.schedulers import Scheduler
 from fl.seeding import CPU, seeded
 from fl.server import Policy
-from fl.settings import COUNTING_SCHEDULERS, MODELS, PARTITIONS, SCHEDULERS
+from fl.settings import COUNTING_SCHEDULERS, MODELS, SCHEDULERS
 from fl.task import Task
 from otafl_hw import fingerprint, plugins
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import as_input_errors, make_codecs, make_part
+from otafl_hw.parts import as_input_errors, function, made, make_codecs, make_part
+from otafl_hw.task_data import BATCH, dealt, read_sets, tested
 from phy.errors import InputError
 from phy.streams import stream
 
-MAX_ITEMS = 2048
-"""Of a data set that loads its items one by one, the fingerprint reads the inputs of so many."""
 MAX_CLASSES = 100_000
 """Of a built-in model."""
-_BATCH = 64
 Sizes = tuple[tuple[int, ...], int]
 
 
@@ -52,7 +43,7 @@ def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
     streams, device = partial(stream, config.seed), torch.device(config.device)
     with as_input_errors():
         method, policy = _ways(config, parts)
-        train, test = _read(config, data, parts.get("collate"))[1]
+        train, test = read_sets(config, data, parts.get("collate"))[1]
         learner = _learner(config, parts, train, test, device)
         refuse_leaks(method, learner, policy.scheduler)
         with seeded(streams("check")):
@@ -61,11 +52,6 @@ def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
         task = Task(learner, train, tested(config, test), shares, method, policy)
         task.rehearse(streams)
     return task
-
-
-def tested(config: Config, test: Samples) -> Samples:
-    """The same test samples under every seed."""
-    return test.subset(config.data.test_samples, stream(0, "subset", "test"))
 
 
 def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learner:
@@ -110,127 +96,6 @@ def _recipe(config: Config, key: str) -> Recipe:
         return Recipe.named(name, options)
 
 
-def function(key: str, given: Any, options: Mapping[str, Any] | None = None) -> Any:
-    """given: an object, a `module:name` or None. A class is made with the options, and a function is given them."""
-    found = plugins.find(key, given) if isinstance(given, str) else given
-    if inspect.isclass(found):
-        with _users(key):
-            found = plugins.build(key, found, options or {})
-    elif options and callable(found):
-        found = partial(found, **options)
-    if found is not None and not callable(found):
-        raise InputError(f"{key}: expected a function, not {found!r:.80}")
-    return found
-
-
-@contextmanager
-def _users(key: str) -> Iterator[None]:
-    """Around a user's code, which may raise anything."""
-    try:
-        yield
-    except (InputError, TaskError):
-        raise
-    except Exception as error:
-        raise InputError(f"{key}: {cause(error)}") from error
-
-
-def client_sizes(config: Config) -> np.ndarray:
-    """How many samples each client would hold. Equal shares of a built-in data set need none of its files."""
-    data, clients = config.data, config.network.clients
-    if data.partition == "iid" and (source := datasets.SOURCES.get(data.name)):
-        count = max(min(source.train_samples, data.train_samples or source.train_samples), clients)
-        return count // clients + (np.arange(clients) < count % clients)
-    with as_input_errors():
-        return np.array([len(share) for share in dealt(config, _read(config, None)[1][0])[1]])
-
-
-def dealt(config: Config, train: Samples, given: Any = None) -> tuple[Samples, list[np.ndarray]]:
-    """given: index lists, or a function that returns them."""
-    data, clients, rng = config.data, config.network.clients, stream(config.seed, "partition")
-    if train.shares and data.partition != "iid":
-        raise InputError("data.partition: the data comes as one set a client, and cannot be dealt again")
-    if data.partition not in PARTITIONS:
-        if given is None or callable(given):
-            deal = function("data.partition", given or data.partition, data.partition_options)
-            with _users("data.partition"), seeded(stream(config.seed, "partition", "global")):
-                given = deal(
-                    torch.arange(len(train)) if train.targets is None else train.targets.clone(), clients, rng
-                )
-        train = replace(train, shares=as_shares(given, len(train)))
-    train = train.subset(data.train_samples, stream(config.seed, "subset", "train"))
-    if train.shares is None:
-        return train, partition(train, clients, data, rng)
-    if len(train.shares) != clients:
-        raise InputError(
-            f"network.clients is {clients}, but the data is dealt to {len(train.shares)} clients"
-        )
-    if not min(map(len, train.shares)):
-        raise InputError(f"data.train_samples: {data.train_samples} leave a client with no sample")
-    return train, train.shares
-
-
-def load_data(
-    config: Config, data: Any = None, collate: Any = None
-) -> tuple[tuple[Samples, Samples], dict[str, str]]:
-    """(train, test) for `build_task`, and their fingerprint, which is the same under every seed."""
-    with as_input_errors():
-        sources, sets = _read(config, data, collate)
-        found = {} if config.at_edge else _digests("training", sources[0], sets[0])
-        return sets, found | _digests("test", sources[1], sets[1])
-
-
-def own_samples(config: Config, classes: Sequence[str]) -> tuple[Samples, dict[str, str]]:
-    """The training set that a client's file names, and its fingerprint."""
-    data = config.data
-    with as_input_errors(), seeded(stream(0, "data")):
-        if data.name in datasets.SOURCES:
-            source = samples = datasets.load(data.name, data.dir, data.augment)[0]
-        else:
-            source = _plugin("data.name", data.name, data.options)
-            samples = as_samples(source, "training", function("data.collate", data.collate), classes)
-        return samples, _digests("training", source, samples)
-
-
-def _digests(role: str, source: Any, samples: Samples) -> dict[str, str]:
-    return {
-        f"{role} inputs": _inputs_digest(source, samples),
-        f"{role} targets": fingerprint.digest(samples.targets),
-    }
-
-
-def _inputs_digest(source: Any, samples: Samples) -> str:
-    """It covers the targets too, where they are not held."""
-
-    def tensors(indices: Tensor) -> Iterator[Tensor]:
-        for batch in map(samples.batch, indices.split(_BATCH)):
-            yield from tensors_in([batch.inputs, batch.targets if samples.targets is None else None])
-
-    def read(indices: Tensor) -> str:
-        with seeded(stream(0, "fingerprint")):  # augmentation then draws the same each time
-            return fingerprint.of_bytes(map(fingerprint.raw, tensors(indices)))
-
-    in_memory = isinstance(source, Samples | tuple | list | Mapping) or type(source) is TensorDataset
-    count = len(samples) if in_memory or hasattr(source, "iloc") else min(len(samples), MAX_ITEMS)
-    spread = torch.arange(count) * len(samples) // count
-    if read(spread[:_BATCH]) != read(spread[:_BATCH]):  # it augments from a generator of its own
-        return fingerprint.digest(
-            [a for each in (source if samples.shares else [source]) for a in _arrays_in(each)]
-        )
-    return fingerprint.digest([read(spread), _arrays_in(source) if count < len(samples) else []])
-
-
-def _arrays_in(source: Any) -> list[Any]:
-    """What a data set holds in memory, through wrappers such as torch's `Subset` and `ConcatDataset`."""
-    found = []
-    for name, held in getattr(source, "__dict__", {}).items():
-        for each in held if isinstance(held, list | tuple) else [held]:
-            if isinstance(each, Tensor | np.ndarray) and not isinstance(each, np.memmap):
-                found.append(each)
-            elif name in ("dataset", "datasets"):
-                found += _arrays_in(each)
-    return found
-
-
 def loaded_weights(config: Config) -> dict[str, str]:
     """The fingerprint of what a named model loads, such as pretrained weights: all that two seeds agree on."""
     if config.model.name in (*MODELS, plugins.OBJECT):
@@ -238,7 +103,7 @@ def loaded_weights(config: Config) -> dict[str, str]:
     draws = []
     for seed in (0, 1):
         with seeded(stream(seed, "model")):
-            state = _plugin("model.name", config.model.name, config.model.options).state_dict()
+            state = made("model.name", config.model.name, config.model.options).state_dict()
         draws.append({name: fingerprint.digest(value) for name, value in state.items()})
         del state
     return {"model's loaded weights": fingerprint.digest(draws[0].items() & draws[1].items())}
@@ -256,7 +121,7 @@ def payload_shapes(config: Config) -> list[tuple[int, ...]]:
             images = torch.rand(CLASSES, *source.shape, generator=torch.Generator().manual_seed(0))
             train = test = as_samples((images, torch.arange(CLASSES)), "training")
         else:
-            train, test = _read(config, None)[1]
+            train, test = read_sets(config, None)[1]
         return _learner(config, {}, train, test, CPU).payload.shapes
 
 
@@ -266,7 +131,7 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
     digest = hashlib.sha256(str([(k, v.shape) for k, v in model.state_dict().items()]).encode())
     for samples in (task.train, task.test) if task.shares else [task.test]:
         with as_input_errors(), seeded(stream(0, "fingerprint")):
-            unheld = (each for batch in samples.batches(_BATCH) for each in tensors_in(batch.targets))
+            unheld = (each for batch in samples.batches(BATCH) for each in tensors_in(batch.targets))
             for targets in unheld if samples.targets is None else [samples.targets]:
                 digest.update(fingerprint.raw(targets).data)
     return {
@@ -281,36 +146,6 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
 
 def describe_shares(sizes: list[int]) -> dict[str, Any]:
     return {"train_samples": sum(sizes), "client_samples": sizes}
-
-
-def _plugin(key: str, name: str, options: dict[str, Any]) -> Any:
-    factory = plugins.find(key, name)
-    if isinstance(factory, nn.Module) or not callable(factory):
-        raise InputError(f"{key}: {name} must be a function or a class, not a {type(factory).__name__}")
-    with _users(key):
-        return plugins.build(key, factory, options)
-
-
-def _read(config: Config, data: Any, collate: Any = None) -> tuple[Any, tuple[Samples, Samples]]:
-    """(train, test) as they were given, and as samples."""
-    if data is None and config.data.name in datasets.SOURCES:
-        data = datasets.load(
-            config.data.name, config.data.dir, config.data.augment, training=not config.at_edge
-        )
-    # Seed 0: a data set that draws itself is the same one in every run of a study.
-    with seeded(stream(0, "data")):
-        if data is None:
-            data = _plugin("data.name", config.data.name, config.data.options)
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise InputError(f"data: expected a pair (train, test), not a {type(data).__name__}")
-        if isinstance(data[0], Samples):
-            return data, (data[0], data[1])
-        if data[0] is None and not config.at_edge:
-            raise InputError(
-                "data: the training set is None, which needs edge clients with data of their own"
-            )
-        collate = function("data.collate", collate or config.data.collate)
-        return data, as_sets(data[1] if data[0] is None else data[0], data[1], collate)
 
 
 def built_in_sizes(config: Config, train: Samples, test: Samples) -> Sizes | None:
@@ -355,7 +190,7 @@ def _learner(
             train.batch(torch.tensor([0]))  # what augmentation draws here is part of a seed's initial model
             model = models.build(config.model.name, *sizes, config.model.norm)
         elif model is None:
-            model = _plugin("model.name", config.model.name, config.model.options)
+            model = made("model.name", config.model.name, config.model.options)
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
         return Learner(copy_of(model, shared=frozen_of(model)), train, device, loss)
@@ -370,7 +205,7 @@ def make_scheduler(config: Config, scheduler: Any = None) -> Scheduler:
             Scheduler, "training.scheduler", settings.scheduler, options, "training.scheduler_options"
         )
     if scheduler is None:
-        scheduler = _plugin("training.scheduler", settings.scheduler, settings.scheduler_options)
+        scheduler = made("training.scheduler", settings.scheduler, settings.scheduler_options)
     if not isinstance(scheduler, Scheduler):
         raise InputError(f"training.scheduler: expected an instance of an ota.Scheduler, not {scheduler!r}")
     return scheduler

@@ -28,14 +28,15 @@ from otafl_hw.config.unused import unused_settings
 from otafl_hw.edge.control.learning import RemoteTrainers
 from otafl_hw.edge.control.opening import open_edge_link, refuse_objects
 from otafl_hw.links import check_device, open_link
-from otafl_hw.parts import as_input_errors
+from otafl_hw.parts import as_input_errors, function
 from otafl_hw.plugins import OBJECT
 from otafl_hw.runs import forgetting, identity, resuming, version1
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import build_task, describe_shares, describe_task, function, load_data, loaded_weights
+from otafl_hw.task_data import load_data
+from otafl_hw.tasks import build_task, describe_shares, describe_task, loaded_weights
 from phy.errors import InputError, LinkError
 from phy.streams import stream
 

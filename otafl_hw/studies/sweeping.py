@@ -28,7 +28,8 @@ from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
-from otafl_hw.tasks import build_task, client_sizes, load_data, loaded_weights, make_scheduler, payload_size
+from otafl_hw.task_data import client_sizes, load_data
+from otafl_hw.tasks import build_task, loaded_weights, make_scheduler, payload_size
 from phy.errors import InputError
 from phy.schemes.base import Scheme
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import otafl_hw as ota
-from otafl_hw import fingerprint, tasks
+from otafl_hw import fingerprint, task_data
 from otafl_hw.runs import identity
 from tests.runs import project
 from tests.runs.parts import blobs, network, tiny
@@ -255,10 +255,10 @@ class Augmented(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("noise", [lambda: torch.rand(4), np.random.rand, np.random.default_rng().random])
 def test_lazy_data_that_augments_has_one_fingerprint_at_a_bounded_cost(noise, monkeypatch):
-    monkeypatch.setattr(tasks, "MAX_ITEMS", 100)
+    monkeypatch.setattr(task_data, "MAX_ITEMS", 100)
     config, (first, second, edited) = tiny(), (Augmented(1000, noise) for _ in range(3))
     edited.inputs[501, 2] += 1
-    prints = [tasks.load_data(config, (each, Augmented(9, noise)))[1] for each in (first, second, edited)]
+    prints = [task_data.load_data(config, (each, Augmented(9, noise)))[1] for each in (first, second, edited)]
     assert prints[0] == prints[1] and first.reads < 1300
     assert identity.differences(prints[0], prints[2]) == ["training inputs: changed"]
 
@@ -271,9 +271,9 @@ def test_inputs_that_are_only_on_disk_count_under_random_augmentation():
         def __getitem__(self, index):
             return np.load("inputs.npy")[index] + np.random.rand(), index % 3
 
-    first, second = (tasks.load_data(tiny(), (OnDisk(), OnDisk()))[1] for _ in range(2))
+    first, second = (task_data.load_data(tiny(), (OnDisk(), OnDisk()))[1] for _ in range(2))
     project.change("option")
-    assert first == second != tasks.load_data(tiny(), (OnDisk(), OnDisk()))[1]
+    assert first == second != task_data.load_data(tiny(), (OnDisk(), OnDisk()))[1]
 
 
 def test_a_channel_file_counts_by_content():

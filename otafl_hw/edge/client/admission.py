@@ -9,7 +9,7 @@ from fl.clients import Method
 from fl.data.samples import Samples
 from fl.leaks import refuse_leaks
 from fl.learner import Learner
-from otafl_hw import fingerprint, tasks
+from otafl_hw import fingerprint, task_data, tasks
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge.client.settings import ClientFile
@@ -39,9 +39,9 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
         samples, digests = _own_samples(config, setup)
         share, shared = np.arange(len(samples)), {}
     else:
-        (train, test), digests = tasks.load_data(config)
-        samples, shares = tasks.dealt(config, train)
-        share, shared = shares[setup.index], agreement.of_data(tasks.tested(config, test))
+        (train, test), digests = task_data.load_data(config)
+        samples, shares = task_data.dealt(config, train)
+        share, shared = shares[setup.index], agreement.of_data(task_data.tested(config, test))
     learner, parts = tasks.client_learner(config, samples, setup.sizes), link_parts(config)
     method = tasks.method_of(config, codecs=parts.codecs)
     refuse_leaks(method, learner)
@@ -86,7 +86,7 @@ def _permitted(file: ClientFile, setup: Setup) -> Config:
 
 def _own_samples(config: Config, setup: Setup) -> tuple[Samples, dict[str, str]]:
     try:
-        return tasks.own_samples(config, setup.classes)
+        return task_data.own_samples(config, setup.classes)
     except InputError as error:  # it may name files and labels
         log.error("%s", error)
         raise InputError("its own data cannot be loaded: the client's log says why") from error
