@@ -4,8 +4,10 @@ import pandas as pd
 import pytest
 
 import otafl_hw as ota
+from fl.settings import CODECS
 from otafl_hw.storage.reading import write_yaml
 from otafl_hw.studies.plan import load_plan
+from phy.schemes import SCHEMES
 from tests.runs.parts import TINY
 
 STUDY = {
@@ -94,3 +96,15 @@ def test_a_file_adds_its_case_to_a_shipped_study():
         "mine",
     ]
     assert len(plan.seeds) == 20 and plan.cases[3].config.training.rounds == 12
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_users_part_meets_every_baseline_on_equal_terms(quick):
+    mine = {"extends": "baselines", "vary": {"method": {"mine": {"uplink.scheme": "mine:Scheme"}}}}
+    cases = load_plan(study(mine), quick=quick).cases
+    configs = [case.config for case in cases]
+    assert {c.uplink.scheme for c in configs} == SCHEMES.keys() - {"ideal", "local-mmse"} | {"mine:Scheme"}
+    assert {codec.name for c in configs for codec in c.uplink.codecs} == CODECS.keys()
+    assert {c.training.scheduler for c in configs} == {"all", "best-channel", "error-target"}
+    terms = {(c.training.until["uplink_symbols"], c.uplink.power_dbm, c.uplink.alpha) for c in configs}
+    assert len(terms) == 1 and {len(case.candidates) for case in cases} == {5}
