@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ def find(key: str, name: str) -> Any:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise InputError(f"{key}: cannot load {name!r}: {error}") from error
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{type(error).__name__} in {frame.filename}, line {frame.lineno}"
+        raise InputError(f"{key}: cannot load {name!r}: {where}: {error}") from error
 
 
 def build(key: str, factory: Callable[..., Any], options: Mapping[str, Any], *arguments: Any) -> Any:

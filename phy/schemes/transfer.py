@@ -120,6 +120,8 @@ class Transfer:
 
     def among(self, members: np.ndarray) -> "Transfer":
         """The share of some of the clients, given by their places in `clients`."""
+        if not (np.size(members) and self.clients[members].size):
+            raise InputError("`transfer.among` needs at least one client: skip a group that is empty")
         rows = np.arange(len(self.report.energy))[self.rows][members] if self._uplink else self.rows
         return replace(
             self, clients=self.clients[members], weights=self.weights[members], rows=rows, strength=None
@@ -180,6 +182,11 @@ class Transfer:
         return float(np.sqrt(power.limit_mw / loaded_mw)) if loaded_mw else 1.0
 
     def tensor(self, values: np.ndarray | Tensor | float) -> Tensor:
+        if values is None:
+            raise InputError(
+                f"the {self.context.direction} scheme gave None for a beam, a precoder or an estimate: "
+                "is a `return` missing?"
+            )
         return torch.as_tensor(values).to(self.context.device, torch.complex64)
 
     def transmit(self, precoder: np.ndarray | Tensor | float, aim: BeamTarget | None = None) -> Transmission:
