@@ -196,16 +196,17 @@ class Link(AirLink):
         self, decoded: Decoded, sums: dict[str, tuple[Sum, Any]], truth: Truth, sizes: np.ndarray, like: Any
     ) -> Aggregate:
         (first, errors), estimate, heard = decoded.sums[0], decoded.estimate, decoded.heard
-        for key in errors:  # of several stages, the worst
-            levels = [each[key] for _, each in decoded.sums]
-            errors[key] = None if None in levels else max(levels)
+        errors = {key: _worst([each[key] for _, each in decoded.sums]) for key in errors}
+        estimated_db = _worst([summed.figures["estimated_nmse_db"] for summed, _ in decoded.sums])
         update_db = truth.nmse_db(estimate, first.intended) if self.codecs else errors["uplink_nmse_db"]
         status = [
             self.now.status(client, weight, heard[client]) for client, weight in enumerate(first.intended)
         ]
-        metrics = errors | {
+        metrics: dict[str, Any] = {
+            **errors,
             "update_nmse_db": update_db,
             **first.figures,
+            "estimated_nmse_db": estimated_db,
             "client_status": status,
             **self.bill(),
         }
@@ -232,3 +233,8 @@ class Link(AirLink):
             with_logged(metrics, decoded.log.means(), over_clients(reported, sizes), on_air.means()),
             {name: summed.estimate.to(device) for name, (summed, _) in sums.items()},
         )
+
+
+def _worst(levels_db: list[Any]) -> float | None:
+    """Of a codec's stages. It is unknown if any is."""
+    return None if None in levels_db else max(levels_db)
