@@ -142,7 +142,7 @@ class Participant:
         """The state that is to count if this client's signal is in the round's sum."""
         codecs = self._encoders.pending if self._terms else self._encoders.memory
         states = self._trainers.pending.whole() | codecs.whole() | self._own_states()
-        if isinstance(command, m.Load) and not self._parts.scheme.state:  # stored already
+        if isinstance(command, m.Load) and (command.plain or not self._parts.scheme.encodes):  # no change
             return any(states.values())
         return self._snapshots.store(self._round, states)
 

@@ -20,8 +20,11 @@ class Snapshots:
         self._folder = folder
 
     def store(self, round: int, states: Mapping[tuple[Hashable, str], State]) -> bool:
-        """Returns whether there was anything to store."""
-        if content := pack(state.pack(states)):
+        """Returns whether the round has a file. States that have become empty replace what it held."""
+        content = pack(state.pack(states))
+        if not content and self._path(round).exists():
+            content = safetensors.torch.save({})
+        if content:
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             replace(self._path(round), content)
         return bool(content)
