@@ -1,12 +1,15 @@
 """From a controller's settings to this host's data and model, as far as the client file allows."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
 from fl.clients import Method
 from fl.data.samples import Samples
+from fl.errors import TaskError
 from fl.leaks import refuse_leaks
 from fl.learner import Learner
 from otafl_hw import fingerprint, task_data, tasks
@@ -20,6 +23,8 @@ from otafl_hw.storage.reading import validate
 from phy.errors import InputError
 
 log = logging.getLogger("otafl.client")
+UNTRAINABLE = "training failed on its own data: the client's log says why"
+"""An error's own words may quote a file's name, a label or a row."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,16 @@ class Admitted:
 def admit(file: ClientFile, setup: Setup) -> Admitted:
     config, own = _permitted(file, setup), file.data.name is not None
     if own:
-        samples, digests = _own_samples(config, setup)
+        with _kept_here(Exception, "its own data cannot be loaded: the client's log says why"):
+            samples, digests = task_data.own_samples(config, setup.classes)
         share, shared = np.arange(len(samples)), {}
     else:
         (train, test), digests = task_data.load_data(config)
         samples, shares = task_data.dealt(config, train)
         share, shared = shares[setup.index], agreement.of_data(task_data.tested(config, test))
-    learner, parts = tasks.client_learner(config, samples, setup.sizes), link_parts(config)
+    with _kept_here(TaskError, UNTRAINABLE) if own else nullcontext():
+        learner = tasks.client_learner(config, samples, setup.sizes)
+    parts = link_parts(config)
     method = tasks.method_of(config, codecs=parts.codecs)
     refuse_leaks(method, learner)
     ready = Ready(
@@ -84,9 +92,10 @@ def _permitted(file: ClientFile, setup: Setup) -> Config:
     return config
 
 
-def _own_samples(config: Config, setup: Setup) -> tuple[Samples, dict[str, str]]:
+@contextmanager
+def _kept_here(kind: type[Exception], instead: str) -> Iterator[None]:
     try:
-        return task_data.own_samples(config, setup.classes)
-    except InputError as error:  # it may name files and labels
-        log.error("%s", error)
-        raise InputError("its own data cannot be loaded: the client's log says why") from error
+        yield
+    except kind as error:
+        log.error("%s", error, exc_info=not isinstance(error, InputError | TaskError))
+        raise InputError(instead) from error

@@ -9,7 +9,7 @@ import zmq
 
 from fl.errors import Diverged, TaskError, cause
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.client.admission import admit
+from otafl_hw.edge.client.admission import UNTRAINABLE, admit
 from otafl_hw.edge.client.participant import Participant, Tensors
 from otafl_hw.edge.client.settings import ClientFile
 from otafl_hw.hardware import wire
@@ -58,7 +58,10 @@ class Service:
             done, tensors = self.participant.carry_out(request.id, request.command, tensors)
             return m.encode(m.Reply(id=request.id, done=done), tensors)
         except BaseException as error:  # a user's part may raise anything, and may call sys.exit
-            return m.encode(m.Reply(id=request.id, fault=fault_of(error)))
+            fault = fault_of(error)
+            if self._file.data.name and isinstance(request.command, m.Train) and fault.kind == "refused":
+                fault = m.Fault(kind="refused", message=UNTRAINABLE)
+            return m.encode(m.Reply(id=request.id, fault=fault))
 
     def _set_up(self, sender: bytes, request: m.Request, setup: m.Setup) -> m.Ready:
         self._check_lease(request.session)

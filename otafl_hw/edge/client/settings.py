@@ -1,9 +1,9 @@
 """The client file, which the host's operator writes. No message changes what it says."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from otafl_hw.hardware.node.settings import Door
 from otafl_hw.hardware.settings import Address, is_local
@@ -36,6 +36,12 @@ class ClientFile(Door):
         if not is_local(address):
             raise ValueError("the update's samples go to the node, so it must be on this host: use 127.0.0.1")
         return address
+
+    @model_validator(mode="after")
+    def _not_its_own_node(self) -> Self:
+        if self.listen.replace("0.0.0.0", "127.0.0.1").replace("*", "127.0.0.1") == self.node:
+            raise ValueError(f"`listen` and `node` are both {self.node}: each needs a port of its own")
+        return self
 
 
 def read_client_file(path: Path) -> ClientFile:
