@@ -13,7 +13,7 @@ from fl.settings import COSTS
 
 LOGGED = "logged"
 """In a round's record, the names that parts added, if there are any."""
-_RESERVED = {
+RESERVED = {
     *(LOGGED, "status", "rounds", "seed", "on", "reason", "folder", "runs", "left_out", "source", "cdf"),
     *("wall_s", "power_dbm", "gain_deviation", "over_budget", "pairs", "seeds", "accuracy_is"),
     *(f"total_{cost}" for cost in (*COSTS, "link_time_s", "wall_s")),
@@ -56,7 +56,7 @@ def bytes_of(logs: Mapping[int, Mapping[str, float]]) -> int:
 
 def with_logged(record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
     for log in filter(None, logs):
-        if taken := sorted(log.keys() & (record.keys() | _RESERVED)):
+        if taken := sorted(log.keys() & (record.keys() | RESERVED)):
             raise TaskError(f"log: {taken[0]} is one of the round's other metrics; choose another name")
         record = record | dict(log) | {LOGGED: [*record.get(LOGGED, ()), *log]}
     return record

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import safetensors.torch
 import torch
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
 from fl.clients import LARGEST
+from fl.logs import RESERVED
 from otafl_hw.hardware.wire import Id, Message, Token
 from phy.seams.air import Levels
 from phy.seams.phy import Band
@@ -24,12 +25,31 @@ MAX_HEADER_BYTES, MAX_FRAME_BYTES = 2**22, 2**30
 MAX_LENGTH, MAX_NAMES = 2**31, 100
 COUNTER, ONE = "counter/", "values"
 """The start of a counter's name, and the name of a command's only vector."""
+METRICS = """
+    round test_accuracy test_loss train_loss trained uplink_nmse_db senders_nmse_db predicted_nmse_db
+    update_nmse_db estimated_nmse_db missing_weight objective_h uplink_noise participants
+    intended_weights client_weights effective_clients client_status downlink_nmse_db downlink_noise
+    attempts tx_power_dbm client_power_mw energy_mj pilot_energy_mj airtime_s pilot_airtime_s
+    uplink_symbols downlink_symbols uplink_airtime_s downlink_airtime_s uplink_pilot_airtime_s
+    downlink_pilot_airtime_s uplink_energy_mj downlink_energy_mj link_time_s uplink_time_s
+    downlink_time_s side_channel_bytes notes sounding_delay_s phase_drift_deg client_network_bytes
+"""
+"""A round's own. By the time that its record is made, it is too late to leave out a client that logged one."""
+_TAKEN = RESERVED.union(METRICS.split())
+
+
+def _free(logs: dict[str, float]) -> dict[str, float]:
+    if taken := sorted(_TAKEN.intersection(logs)):
+        raise ValueError(f"{taken[0]} is one of the round's other metrics; choose another name")
+    return logs
+
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Index = Annotated[int, Field(ge=0, le=10**9)]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Level = Annotated[float, Field(ge=0, le=LARGEST**2 * MAX_LENGTH)]
-Logs = Annotated[dict[Name, float], Field(max_length=MAX_NAMES)]
+Logged = Annotated[float, Field(ge=-1e100, le=1e100)]
+Logs = Annotated[dict[Name, Logged], Field(max_length=MAX_NAMES), AfterValidator(_free)]
 Key = tuple[str | Index, ...]
 Kind = Literal["busy", "no_run", "lost", "refused", "diverged", "malformed", "absent"]
 

@@ -136,14 +136,12 @@ class Roster:
             elif reply.done:
                 done[client] = reply.done
         votes = Counter(frozenset(each.lengths.items()) for each in done.values())
-        usual = dict(max(votes, key=votes.__getitem__, default=()))
+        usual = dict(max(votes, key=lambda vectors: (votes[vectors], -len(vectors)), default=()))
         for client in [client for client, each in done.items() if each.lengths != usual]:
             theirs = list(done.pop(client).lengths.values())
             faults[client] = f"its vectors have {theirs} values, and the others' {list(usual.values())}"
-        if not done and (
-            diverged := [r.fault for r, _ in replies.values() if r.fault and r.fault.kind == "diverged"]
-        ):
-            raise Diverged(diverged[0].message)
+        if {reply.fault and reply.fault.kind for reply, _ in replies.values()} == {"diverged"}:
+            raise Diverged(faults[asked[0]])
         self._leave_out(faults, np.array(asked))
         self._stateful |= {client for client, each in done.items() if each.stateful}
         got_by = {client: replies[client][1] for client in done}
