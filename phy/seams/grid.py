@@ -65,6 +65,9 @@ class Radios(Protocol):
 
     def has_room(self) -> bool: ...
 
+    def has_slipped(self, direction: Direction) -> bool:
+        """Whether its senders have been timed anew since its last sounding, and so have other phases."""
+
     def recover(self) -> None: ...
 
     def diagnostics(self) -> dict[str, Any]: ...

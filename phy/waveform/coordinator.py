@@ -88,6 +88,9 @@ class Coordinator:
             self._queue[-1].end - oldest.end < self._pace.round_trip_s * self._rate + oldest.end - oldest.tick
         )
 
+    def has_slipped(self, direction: Direction) -> bool:
+        return direction in self._slipped
+
     def start_round(self, index: int) -> None:
         self._exchanges, self._failed = 0, set()
         self._restart(self.air.start_round(index))
@@ -100,6 +103,8 @@ class Coordinator:
         names = [client_name(client) for client in clients]
         senders, listeners = (names, self._aps) if direction == "uplink" else (self._aps, names)
         faults = self._acquire(names) if sounding or direction not in self._following else {}
+        if sounding:
+            self._slipped.discard(direction)
         if sounding and self._clock != "shared" and len(senders) > 1:
             self._choose_source(direction, [name for name in listeners if name not in faults] or listeners)
         grids = {
@@ -152,6 +157,7 @@ class Coordinator:
         self._since = object()  # a restart or a long beacon, after which bursts are searched for again
         self._queue: deque[Ordered] = deque()
         self._following: dict[Direction, Following] = {}
+        self._slipped: set[Direction] = set()
         self._end = -(2**62)  # of the last order
         for name in reset:
             self.modems[name].reset()
@@ -163,6 +169,7 @@ class Coordinator:
             return {}
         if self._queue:  # their captures are read with the clocks as they were ordered
             self._arrival(self._queue[-1])
+        self._slipped.update(self._following)
         self._following, self._since = {}, object()
         return self._acquisition.acquire(clients)
 

@@ -62,7 +62,8 @@ class FramedPhy(FrameReader):
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
         known = self._known.get(burst.direction)
-        if known and not np.array_equal(known.burst.clients, burst.clients):
+        slipped = self._radios and self._radios.has_slipped(burst.direction)
+        if known and (slipped or not np.array_equal(known.burst.clients, burst.clients)):
             known = None
         if (
             known
