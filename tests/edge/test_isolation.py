@@ -146,7 +146,11 @@ def test_the_estimated_error_is_that_of_a_codecs_worst_stage():
     assert metrics["estimated_nmse_db"] == pytest.approx(metrics["uplink_nmse_db"], abs=3)
 
 
-def test_a_client_cannot_be_its_own_node(tmp_path):
-    (path := tmp_path / "client.yaml").write_text("listen: tcp://127.0.0.1:5601")
-    with pytest.raises(ota.InputError, match="each needs a port of its own"):
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("listen: tcp://127.0.0.1:5601", "each needs a port of its own"), ("folder: ~runs", "no such user")],
+)
+def test_a_client_file_that_cannot_work_is_refused(text, words, tmp_path):
+    (path := tmp_path / "client.yaml").write_text(text)
+    with pytest.raises(ota.InputError, match=words):
         read_client_file(path)
