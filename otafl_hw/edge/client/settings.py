@@ -1,13 +1,14 @@
 """The client file, which the host's operator writes. No message changes what it says."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from otafl_hw.hardware.node.settings import Door
 from otafl_hw.hardware.settings import Address, is_local
 from otafl_hw.storage.reading import read_yaml, validate
+from phy.errors import InputError
 from phy.settings import Section
 
 
@@ -37,10 +38,20 @@ class ClientFile(Door):
             raise ValueError("the update's samples go to the node, so it must be on this host: use 127.0.0.1")
         return address
 
+    @model_validator(mode="after")
+    def _not_its_own_node(self) -> Self:
+        if self.listen.replace("0.0.0.0", "127.0.0.1").replace("*", "127.0.0.1") == self.node:
+            raise ValueError(f"`listen` and `node` are both {self.node}: each needs a port of its own")
+        return self
+
 
 def read_client_file(path: Path) -> ClientFile:
     """Its paths are taken from the file's own folder."""
-    file = validate(ClientFile, read_yaml(path), str(path)).beside(path)
-    data = file.data.model_copy(update={"dir": file.data.dir and path.parent / file.data.dir.expanduser()})
-    folder = path.parent / file.folder.expanduser() if file.folder else path.with_suffix(".runs")
+    file = validate(ClientFile, read_yaml(path), str(path))
+    try:
+        file, data_dir = file.beside(path), file.data.dir and path.parent / file.data.dir.expanduser()
+        folder = path.parent / file.folder.expanduser() if file.folder else path.with_suffix(".runs")
+    except RuntimeError as error:
+        raise InputError(f"{path}: a path begins with `~NAME`, and this host has no such user") from error
+    data = file.data.model_copy(update={"dir": data_dir})
     return file.model_copy(update={"data": data, "folder": folder})
