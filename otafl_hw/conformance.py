@@ -46,8 +46,9 @@ def check_conformance(config: Config | str | PathLike[str], **parts: Any) -> lis
     bare: dict[str, Any] = deepcopy(parts) | {"codecs": []}
     with open_link(config, **bare) as link:
         findings = check_link(link)
-    # Radios never give the same noise twice.
-    simulated = load_config(config, {"backend": "sionna-waveform"}) if config.backend == "usrp" else config
+    # Radios never give the same noise twice, and a converter's steps magnify float32's rounding.
+    repeatable = {"backend": "sionna-waveform", "impairments.converter_bits": None}
+    simulated = load_config(config, repeatable) if config.sample_level else config
     return findings + _check_sides(simulated, parts, link.scheme.oracle)
 
 
