@@ -84,7 +84,7 @@ class Following:
     """The senders of one direction, and the radio on the other side whose short beacons they follow."""
 
     def __init__(self, source: str) -> None:
-        self.source, self.last_tick = source, None
+        self.source = source
         self._missed: dict[str, int] = {}
 
     def enlist(self, senders: list[str]) -> set[str]:

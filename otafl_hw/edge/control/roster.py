@@ -172,9 +172,8 @@ class Roster:
         """Returns who failed, and why."""
         deadline_s = max(self._config.edge.deadline_s, self._config.usrp.setup_timeout_s)
         faults = {}
-        for client, (reply, _) in self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)[
-            1
-        ].items():
+        _, replies = self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)
+        for client, (reply, _) in replies.items():
             if not (ready := reply.ready) or reply.fault:
                 faults[client] = reply.fault.message if reply.fault else "its report is malformed"
             elif why := _difference(ready.shared, self._shared(ready.own_data)):
