@@ -28,7 +28,7 @@ vary:
     private:
       uplink.codecs: [{name: private, options: {clip: 0.1}}]
       search: uplink.codecs.0.options.clip
-search: {key: training.learning_rate, factors: [0.1, 0.3, 1, 3, 10], seeds: [1000, 1001, 1002]}
+search: {key: training.learning_rate, factors: [0.1, 0.3, 1, 3, 10], seeds: [1000, 1001]}
 seeds: 10
 reference: {method: mrc (default)}
 accuracy_at: {uplink_symbols: [1e5]}
