@@ -98,7 +98,7 @@ def check_device(config: Config) -> None:
 
 
 def _frequency_domain(config: Config, scene: "Scene", parts: Parts, size: int | None) -> Phy:
-    if config.channel.model == "rayleigh":
+    if not config.framed:
         from sim_backend.rayleigh import RayleighPhy
 
         tones = config.ofdm.tones

@@ -136,6 +136,9 @@ class Faults(Section):
     on_missing: Literal["retry", "proceed"] = Field(
         "retry", description="`retry` waits for a missing client for `retries` attempts; `proceed` does not."
     )
+    on_spoiled: Literal["retry", "accept"] = Field(
+        "retry", description="`retry` sends a spoiled burst again; `accept` takes it, and reports its error."
+    )
     retries: int = Field(3, ge=0, le=100, description="Further attempts after a spoiled transmission.")
     min_clients: int = Field(1, ge=1, description="With fewer clients present, the run stops.")
     error_floor_db: Decibels = Field(

@@ -20,6 +20,8 @@ class Layout:
     """R = E[h h^H]: [clients, aps, antennas, antennas], linear power gain."""
     client_xy: np.ndarray | None = None
     ap_xy: np.ndarray | None = None
+    shadow_db: np.ndarray | None = None
+    """[clients, aps]: the shadowing that is in R."""
 
     @property
     def gain(self) -> np.ndarray:
@@ -42,7 +44,7 @@ def make_layout(network: Network, seed: int) -> Layout:
         return Layout(np.repeat(10 ** (gain_db / 10) * uncorrelated, network.aps, axis=1))
     client_xy, ap_xy = _place_clients(network, seed), _place_aps(network, seed)
     shadow_db = stream(seed, "shadowing").normal(0, network.shadowing_db, (network.clients, network.aps))
-    return Layout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy)
+    return Layout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy, shadow_db)
 
 
 def correlation_of(
@@ -75,10 +77,14 @@ def local_scattering(azimuth: np.ndarray, spread: float, antennas: int) -> np.nd
     return np.conjugate(matrix, out=matrix, where=lag < 0)
 
 
-def square_root(covariance: np.ndarray) -> np.ndarray:
-    """B with B B^H = covariance. By eigenvalues, since Cholesky fails on a large array's singular R."""
+def square_root(covariance: np.ndarray, hermitian: bool = False) -> np.ndarray:
+    """B with B B^H = covariance. By eigenvalues, since Cholesky fails on a large array's singular R.
+
+    Only the Hermitian root changes continuously with the covariance.
+    """
     values, vectors = np.linalg.eigh(covariance)
-    return vectors * np.sqrt(values.clip(0))[..., None, :]
+    root = vectors * np.sqrt(values.clip(0))[..., None, :]
+    return root @ vectors.conj().swapaxes(-1, -2) if hermitian else root
 
 
 def read_correlation(path: Path) -> np.ndarray:

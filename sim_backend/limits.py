@@ -81,6 +81,10 @@ def _model_problems(network: Network, channel: Channel, ofdm: Ofdm, sample_level
         found.append(f"channel.file: the model `{model}` would ignore it; set channel.model to `file`")
     if model == "file" and channel.speed_m_s:
         found.append("channel.speed_m_s: a file's motion comes from its `doppler` array; leave this at 0")
+    if channel.static and channel.round_interval_s:
+        found.append(
+            "channel.round_interval_s: time cannot go on in a `static` channel; unset one of the two"
+        )
     if model in ("umi", "indoor"):
         if network.file or network.client_gain_db:
             found.append(f"channel.model: `{model}` needs positions; unset network.file and client_gain_db")

@@ -1,6 +1,6 @@
 """Everything that a simulator is told about the world."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +8,8 @@ import numpy as np
 from phy.errors import InputError
 from phy.settings import Direction, DownlinkSettings, Ofdm, UplinkSettings
 from phy.units import from_db, thermal_noise_mw, to_db
-from sim_backend.layout import Layout, make_layout
+from sim_backend.layout import Layout, make_layout, square_root
+from sim_backend.motion import headings, moved
 from sim_backend.settings import Channel, Network
 
 ON_THE_LAYOUT = ("rayleigh", "taps", "tdl")
@@ -24,9 +25,24 @@ class Scene:
     uplink: UplinkSettings
     downlink: DownlinkSettings
     device: str = "cpu"
+    time_s: float = 0.0
+    """When the round begins. It stays 0 without `channel.round_interval_s`."""
+    start: "Scene | None" = field(default=None, repr=False)
+    """The scene at time 0, if this is a later one."""
+
+    def at(self, time_s: float) -> "Scene":
+        return replace(self, time_s=time_s, start=self) if time_s else self
+
+    @property
+    def velocities_m_s(self) -> np.ndarray:
+        """[clients, 2]"""
+        return self.channel.speed_m_s * headings(self.seed, self.network.clients)
 
     @cached_property
     def layout(self) -> Layout:
+        """With the clients where they are at `time_s`."""
+        if self.start:
+            return moved(self.start.layout, self.network, self.seed, self.channel.speed_m_s * self.time_s)
         network, layout = self.network, make_layout(self.network, self.seed)
         if self.channel.model in ON_THE_LAYOUT:
             source = "network.gain_at_1m_db, with the distances and network.shadowing_db"
@@ -34,6 +50,11 @@ class Scene:
                 source = f"network.file: {network.file}" if network.file else "network.client_gain_db"
             self.check_passive(layout.gain, source)
         return layout
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """B with B B^H = R, for each link. It gives white fading the layout's gain and correlation."""
+        return square_root(self.layout.correlation, hermitian=self.channel.round_interval_s is not None)
 
     def check_passive(self, gain: np.ndarray, source: str, margin_db: float = 1e-3) -> None:
         """Against thermal noise, no link delivers more power than was sent. gain: [clients, aps], linear."""

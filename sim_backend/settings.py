@@ -66,6 +66,12 @@ class Channel(Section):
     speed_m_s: float = Field(
         0, ge=0, le=500, description="Of the clients. At 0 the channel is fixed within a round."
     )
+    round_interval_s: float | None = Field(
+        None,
+        gt=0,
+        le=86_400,
+        description="From one round's start to the next: fading goes on, and clients move. `null` draws it afresh.",
+    )
     file: Path | None = Field(
         None, description="`file`: an .npz with path gains `a` and delays `tau`, as Sionna RT gives them."
     )

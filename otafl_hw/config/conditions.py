@@ -105,8 +105,10 @@ _GAINS = f"{_GEOMETRY} network.client_gain_db network.file"
 _ASSOCIATION = _of("network", "pilots association threshold_db")
 _EXPECTED = "-*_walk_* -*.iq_*"
 """On real radios, these tell the link what to expect."""
-_STATISTICAL = "`backend: sionna` with `channel.model: rayleigh`"
-_FRAMES = "a `backend` other than `sionna`, or a `channel.model` other than `rayleigh`"
+_STATISTICAL = "`backend: sionna` with `channel.model: rayleigh` and `channel.round_interval_s: null`"
+_FRAMES = (
+    "a `backend` other than `sionna`, a `channel.model` other than `rayleigh`, or `channel.round_interval_s`"
+)
 _SAMPLES = "`backend: sionna-waveform` or `usrp`"
 _DOWNLINK = "a `downlink.scheme` other than `ideal`"
 
@@ -252,7 +254,7 @@ CONDITIONS = (
         lambda use: use.config.sample_level or (not use.config.framed and use.combines),
     ),
     Condition(
-        "ofdm.dc_tones ofdm.tracking_period ofdm.burst_symbols faults.error_floor_db faults.on_missing",
+        "ofdm.dc_tones ofdm.tracking_period ofdm.burst_symbols faults.error_floor_db faults.on_*",
         _FRAMES,
         lambda use: use.config.framed or (use.key == "faults.on_missing" and use.users_scheme),
     ),

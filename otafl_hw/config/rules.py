@@ -129,7 +129,7 @@ def _schemes(config: Config) -> Iterator[str]:
     if config.framed:
         return
     if channel.speed_m_s:
-        yield "channel.speed_m_s: `rayleigh` on `sionna` changes by channel.coherence_symbols; or use `taps`"
+        yield "channel.speed_m_s: `rayleigh` on `sionna` has no time in it until you set channel.round_interval_s"
     if channel.reciprocal and config.ofdm.downlink_tones and channel.coherence_tones:
         yield "channel.reciprocal: with ofdm.downlink_tones, it needs channel.coherence_tones: null"
 
@@ -143,6 +143,8 @@ def _waveform(config: Config) -> Iterator[str]:
     where = (
         f"`backend: {config.backend}`" if config.sample_level else f"`channel.model: {config.channel.model}`"
     )
+    if not config.sample_level and config.channel.model == "rayleigh":
+        where = "a channel with `channel.round_interval_s`"
     if max(network.clients, network.aps * network.antennas) > MAX_FRAMED_INPUTS:
         yield f"network: on {where}, a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, or AP antennas"
     if ofdm.dc_tones % 2 == 0:

@@ -68,4 +68,4 @@ class Config(Section):
     @property
     def framed(self) -> bool:
         """Whether pilots and estimates come from a frame, as on radios, and not from known statistics."""
-        return self.sample_level or self.channel.model != "rayleigh"
+        return self.sample_level or self.channel.model != "rayleigh" or bool(self.channel.round_interval_s)

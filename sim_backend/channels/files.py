@@ -62,7 +62,8 @@ class ResponseFile:
         return gain / len(draws) / len(band_hz)
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
-        return self._draws[direction][index % len(self._draws[direction])]
+        draws = self._draws[direction]
+        return draws[index % len(draws)] if len(draws) > 1 else draws[0].later(scene.time_s)
 
 
 def save(path: Path | str, uplink: Paths | Sequence[Paths], downlink: Paths | Sequence[Paths] = ()) -> None:

@@ -37,6 +37,10 @@ class Paths:
         doppler_hz = self._cut(self.doppler_hz, clients, aps)
         return gains * np.exp(2j * np.pi * np.multiply.outer(times_s, doppler_hz)).astype(np.complex64)
 
+    def later(self, time_s: float) -> "Paths":
+        """The same paths, with `time_s` as their time 0."""
+        return Paths(self.gains_at(np.array([time_s]))[0], self.delays_s, self.doppler_hz) if time_s else self
+
     def delays_of(self, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
         """[clients, aps, antennas, paths]; an axis along which the delays are the same may have size 1."""
         return self._cut(self.delays_s, clients, aps)
@@ -52,7 +56,10 @@ class ChannelModel(Protocol):
         """[clients, aps]: linear power gain to one antenna, averaged over the fading."""
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
-        """The paths of round `index`. All randomness must come from `rng`."""
+        """The paths of round `index`, whose time 0 is `scene.time_s`. All randomness must come from `rng`.
+
+        Under `channel.round_interval_s`, `rng` gives the same numbers in every round.
+        """
 
 
 def max_doppler_hz(scene: Scene) -> float:

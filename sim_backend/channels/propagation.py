@@ -44,7 +44,7 @@ class Propagation:
         self._name, self._model = _named(scene, model)
         self._gains = {d: _mean_gain(self._name, self._model, scene, self._source(d)) for d in DIRECTIONS}
         self.mean_gain = self._gains["uplink"]
-        """[clients, aps]: linear power gain to one antenna."""
+        """[clients, aps]: linear power gain to one antenna, at time 0."""
         if model is not None or scene.channel.model not in ON_THE_LAYOUT:
             self._check_prefix(timing_span)
             self._check_passive(own_noise, drawn=model is not None)
@@ -63,14 +63,18 @@ class Propagation:
         return facts | {f"{direction}_noise_dbm": to_db(self.noise_mw(direction)) for direction in DIRECTIONS}
 
     def start_round(self, index: int) -> None:
-        self._index = 0 if self.scene.channel.static else index
+        """Rounds count from 1."""
+        channel = self.scene.channel
+        self._index = 0 if channel.static else index
+        self._now = self.scene.at(max(index - 1, 0) * (channel.round_interval_s or 0))
         self._drawn: dict[Direction, Paths] = {}
 
     def paths(self, direction: Direction) -> Paths:
         direction = self._source(direction)
         if direction not in self._drawn:
-            rng = stream(self.scene.seed, "paths", direction, self._index)
-            self._drawn[direction] = self._checked(self._model.draw(self.scene, direction, self._index, rng))
+            goes_on = self.scene.channel.round_interval_s
+            rng = stream(self.scene.seed, "paths", direction, 0 if goes_on else self._index)
+            self._drawn[direction] = self._checked(self._model.draw(self._now, direction, self._index, rng))
         return self._drawn[direction]
 
     def response(self, direction: Direction, times_s: np.ndarray, frequencies_hz: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 from phy.settings import Direction
 from phy.streams import complex_normal
 from sim_backend.channels.paths import Paths, max_doppler_hz
-from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 
 RAYS = 24
@@ -21,16 +20,16 @@ class Taps:
         self._rays = RAYS if scene.channel.speed_m_s else 1
         self._amplitudes = np.sqrt(powers / powers.sum() / self._rays).repeat(self._rays).astype(np.float32)
         self._delays_s = np.repeat(delays_samples, self._rays) / scene.ofdm.sample_rate_hz
-        self._root = square_root(scene.layout.correlation).astype(np.complex64)
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         return scene.layout.gain
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
-        clients, aps, antennas = self._root.shape[:3]
+        clients, aps, antennas = scene.root.shape[:3]
         paths = len(self._delays_s)
-        gains = self._root @ (complex_normal(rng, clients, aps, antennas, paths) * self._amplitudes)
+        white = complex_normal(rng, clients, aps, antennas, paths) * self._amplitudes
+        gains = scene.root.astype(np.complex64) @ white
         if self._rays == 1:
             return Paths(gains, self._delays_s)
         angles = (np.arange(paths) + rng.random((clients, aps, 1, paths))) * np.pi / self._rays
-        return Paths(gains, self._delays_s, max_doppler_hz(scene) * np.cos(angles))
+        return Paths(gains, self._delays_s, max_doppler_hz(scene) * np.cos(angles)).later(scene.time_s)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ import torch
 from phy.settings import Direction
 from phy.streams import complex_normal, stream
 from sim_backend.channels.paths import ALL, Paths, max_doppler_hz
-from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 from sim_backend.seeding import channel, seeded
 
@@ -44,11 +43,12 @@ class MovingPaths(Paths):
         return gains
 
 
-def in_time(sample: Sampler, doppler_hz: float, rng: np.random.Generator) -> Paths:
+def in_time(sample: Sampler, scene: Scene, rng: np.random.Generator) -> Paths:
     """Sionna draws new paths on every call, from time 0. The same seed and one long step reach any time."""
-    seed = rng.integers(2**63)
+    seed, doppler_hz = rng.integers(2**63), max_doppler_hz(scene)
 
-    def replay(time_s: float) -> tuple[np.ndarray, np.ndarray]:
+    def replay(since_start_s: float) -> tuple[np.ndarray, np.ndarray]:
+        time_s = scene.time_s + since_start_s
         with seeded(np.random.default_rng(seed)):
             return sample(2, 1 / time_s) if time_s else sample(1, 1.0)
 
@@ -67,7 +67,7 @@ class Tdl:
     """An independent TDL for each link, with the layout's gain and correlation."""
 
     def __init__(self, scene: Scene) -> None:
-        settings, layout = scene.channel, scene.layout
+        settings = scene.channel
         self._tdl = channel.tr38901.TDL(
             settings.tdl_profile,
             settings.delay_spread_s,
@@ -76,24 +76,23 @@ class Tdl:
             num_rx_ant=scene.network.antennas,
             **CPU,
         )
-        self._root = square_root(layout.correlation)
-        # Sionna's line of sight has one phase on all antennas, which would put every client in one direction.
-        arrival = self._root @ complex_normal(stream(scene.seed, "line of sight"), *self._root.shape[:3], 1)
-        self._sight = np.sqrt(layout.gain)[..., None] * np.exp(1j * np.angle(arrival[..., 0]))
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         return scene.layout.gain
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
-        return in_time(self._sample, max_doppler_hz(scene), rng)
+        return in_time(partial(self._sample, scene), scene, rng)
 
-    def _sample(self, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
-        clients, aps, antennas = self._sight.shape
+    def _sample(self, scene: Scene, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
+        clients, aps, antennas = shape = scene.root.shape[:3]
         a, tau = self._tdl(clients * aps, steps, rate_hz)
         white = a[..., -1].reshape(clients, aps, antennas, -1).numpy()
-        gains = self._root @ white
+        gains = scene.root @ white
         if self._tdl.los:
-            gains[..., 0] = self._sight * white[..., 0]
+            # Sionna's line of sight has one phase on all antennas, which would put every client in one direction.
+            arrival = scene.root @ complex_normal(stream(scene.seed, "line of sight"), *shape, 1)
+            sight = np.sqrt(scene.layout.gain)[..., None] * np.exp(1j * np.angle(arrival[..., 0]))
+            gains[..., 0] = sight * white[..., 0]
         return gains.astype(np.complex64), tau[0, 0, 0].numpy()
 
 
@@ -109,8 +108,6 @@ class SystemLevel:
         offset = ap_xy[:, None] - client_xy
         if network.wrap:
             offset = (offset + network.side_m / 2) % network.side_m - network.side_m / 2
-        heading = stream(scene.seed, "headings").uniform(0, 2 * np.pi, network.clients)
-        velocity = scene.channel.speed_m_s * np.stack([np.cos(heading), np.sin(heading)], axis=1)
         indoor, ap_height_m = scene.channel.model == "indoor", CLIENT_HEIGHT_M + network.height_m
 
         def array(antennas: int) -> object:
@@ -128,7 +125,7 @@ class SystemLevel:
                 bs_virtual_loc=_at_height(client_xy + offset, ap_height_m),
                 ut_orientations=_at_height(0 * client_xy, 0),
                 bs_orientations=_at_height(0 * ap_xy, 0),
-                ut_velocities=_at_height(velocity, 0),
+                ut_velocities=_at_height(scene.velocities_m_s, 0),
                 in_state=torch.full((1, network.clients), indoor),
             )
 
@@ -137,11 +134,14 @@ class SystemLevel:
         return (10 ** (-drawn.pathloss / 10) * drawn.sf)[0].T.numpy()
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
-        return in_time(self._sample, max_doppler_hz(scene), rng)
+        """The clusters stay those of time 0, and take the path loss of the place where each client is now."""
+        now = SystemLevel(scene) if scene.time_s and scene.channel.speed_m_s else self
+        change = np.sqrt(now.mean_gain(scene, direction) / self.mean_gain(scene, direction))
+        return in_time(partial(self._sample, change[..., None, None]), scene, rng)
 
-    def _sample(self, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
+    def _sample(self, change: np.ndarray, steps: int, rate_hz: float) -> tuple[np.ndarray, np.ndarray]:
         a, tau = self._model(steps, rate_hz)
-        gains = a[0, :, :, :, 0, :, -1].permute(2, 0, 1, 3).numpy()
+        gains = change * a[0, :, :, :, 0, :, -1].permute(2, 0, 1, 3).numpy()
         used = gains.any(2, keepdims=True)  # Sionna pads with empty clusters, at a huge delay
         return gains.astype(np.complex64, order="C"), used * tau[0].transpose(0, 1)[:, :, None].numpy()
 

@@ -64,7 +64,7 @@ def test_a_moving_channel_is_one_run_of_sionnas(model):
     source = tr38901.Tdl(world) if model == "tdl" else tr38901.SystemLevel(world)
     paths = source.draw(world, "uplink", 0, np.random.default_rng(1))
     with tr38901.seeded(np.random.default_rng(np.random.default_rng(1).integers(2**63))):
-        wanted = source._sample(54, 1000.0)[0]
+        wanted = source._sample(world if model == "tdl" else 1, 54, 1000.0)[0]
     assert error_db(paths.gains_at(np.array([0.053]))[0], wanted) < -65
     assert error_db(paths.gains_at(NOW)[0], paths.gains) < -100
     assert error_db(paths.gains, wanted) > -10

@@ -48,7 +48,7 @@ OTHER = by_key(
         "channel": {
             **{"tap_delays_samples": [0, 1.5, 3], "tap_powers_db": [0, 0, 0], "tdl_profile": "B"},
             **{"delay_spread_s": 3e-7, "speed_m_s": 1, "static": True, "reciprocal": True, "snr_db": 20},
-            **{"coherence_tones": 2, "coherence_symbols": 2, "shortcuts": False},
+            **{"coherence_tones": 2, "coherence_symbols": 2, "shortcuts": False, "round_interval_s": 0.1},
         },
         "ofdm": {
             **{"tones": 40, "downlink_tones": 20, "fft_size": 80, "dc_tones": 3, "cyclic_prefix": 20},
@@ -67,7 +67,13 @@ OTHER = by_key(
             "full_model_every": 2,
         },
         "beams": {"design": "random", "drift_weight": 3, "smoothness": 2},
-        "faults": {"on_missing": "proceed", "retries": 0, "min_clients": 3, "error_floor_db": -200},
+        "faults": {
+            "on_missing": "proceed",
+            "retries": 0,
+            "min_clients": 3,
+            "error_floor_db": -200,
+            "on_spoiled": "accept",
+        },
         "hosts": {"turnaround_s": 0.004, "planning_s": 0.02, "message_s": 0.002, "network_bits_s": 1e8},
         "impairments": {
             "leakage_dbfs": -40,
