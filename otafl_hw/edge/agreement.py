@@ -76,6 +76,18 @@ def of_data(test: Samples) -> dict[str, str]:
     return {"the data set": fingerprint.digest([test.targets, test.classes])}
 
 
+def difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
+    """The first between what a client has `shared`, and what the controller has."""
+    for name in ours | theirs:
+        of_the_model = name.startswith("the model's `")
+        if name in ours and theirs.get(name) != ours[name]:
+            told = f": {theirs.get(name, 'none'):.100} there, and {ours[name]} here" if of_the_model else ""
+            return f"{name} differs from the controller's{told}"
+        if of_the_model and name not in ours:
+            return f"{name:.200} is not in the controller's model"
+    return None
+
+
 def versions() -> dict[str, str]:
     """They may differ from host to host, and are named in the run's record."""
     return {"python": platform.python_version()} | {

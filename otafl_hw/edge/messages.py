@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 import safetensors.torch
-import torch
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
@@ -16,6 +16,8 @@ from torch import Tensor
 from fl.clients import LARGEST
 from fl.logs import RESERVED
 from otafl_hw.hardware.wire import Id, Message, Token
+from otafl_hw.storage.tensors import Tensors, as_bytes
+from phy.schemes.context import RoundCosts
 from phy.seams.air import Levels
 from phy.seams.phy import Band
 from phy.settings import Direction
@@ -23,19 +25,16 @@ from phy.settings import Direction
 TAG, RELEASE = b"edge", version("otafl-hw")
 MAX_HEADER_BYTES, MAX_FRAME_BYTES = 2**22, 2**30
 MAX_LENGTH, MAX_NAMES = 2**31, 100
-COUNTER, ONE = "counter/", "values"
-"""The start of a counter's name, and the name of a command's only vector."""
-METRICS = """
+COUNTER, ROW, ONE = "counter/", "row/", "values"
+"""How the names of a counter and of an audited vector start, and the name of a command's only vector."""
+_FIGURES = """
     round test_accuracy test_loss train_loss trained uplink_nmse_db senders_nmse_db predicted_nmse_db
     update_nmse_db estimated_nmse_db missing_weight objective_h uplink_noise participants
     intended_weights client_weights effective_clients client_status downlink_nmse_db downlink_noise
-    attempts tx_power_dbm client_power_mw energy_mj pilot_energy_mj airtime_s pilot_airtime_s
-    uplink_symbols downlink_symbols uplink_airtime_s downlink_airtime_s uplink_pilot_airtime_s
-    downlink_pilot_airtime_s uplink_energy_mj downlink_energy_mj link_time_s uplink_time_s
-    downlink_time_s side_channel_bytes notes sounding_delay_s phase_drift_deg client_network_bytes
+    attempts sounding_delay_s phase_drift_deg client_network_bytes
 """
-"""A round's own. By the time that its record is made, it is too late to leave out a client that logged one."""
-_TAKEN = RESERVED.union(METRICS.split())
+_TAKEN = RESERVED.union(_FIGURES.split(), RoundCosts(np.zeros(1)).metrics())
+"""A round's own metrics. By the time that its record is made, it is too late to leave out a client that logged one."""
 
 
 def _free(logs: dict[str, float]) -> dict[str, float]:
@@ -233,15 +232,14 @@ _OBJECT = TypeAdapter(dict[str, Any])
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:
-    own = {name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
-    return safetensors.torch.save(own) if own else b""
+    return as_bytes(tensors) if tensors else b""
 
 
 def encode(header: Request | Reply, tensors: Mapping[str, Tensor] | None = None) -> list[bytes]:
     return [TAG, header.model_dump_json().encode(), pack(tensors or {})]
 
 
-def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, dict[str, Tensor]]:
+def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, Tensors]:
     if len(frames) != 3 or frames[0] != TAG:
         raise EdgeError("malformed", "a message has 3 frames, and the first is `edge`")
     if len(frames[1]) > MAX_HEADER_BYTES:

@@ -15,6 +15,7 @@ from otafl_hw.edge.client.admission import admit
 from otafl_hw.edge.client.participant import Participant
 from otafl_hw.edge.client.service import Service
 from otafl_hw.edge.client.settings import ClientFile, read_client_file
+from otafl_hw.edge.control.replies import Due
 from otafl_hw.edge.control.roster import Roster
 from otafl_hw.parts import link_settings
 from phy.link.round import Round
@@ -104,7 +105,7 @@ def asked(*replies):
     config = load_config("virtual-lab", SMALL)
     roster = Roster(SimpleNamespace(ask=ask), config, [None] * 2, lambda _: {}, 4)
     roster.begin(Round(SimpleNamespace(size=Size(2, 1, 1)), link_settings(config), 1, np.ones(2)), None)
-    return roster.ask(range(2), m.Give(), lengths={"update": 4})
+    return roster.ask(range(2), m.Give(), Due(lengths={"update": 4}))
 
 
 def test_of_two_clients_the_one_with_a_spare_vector_is_left_out():

@@ -15,6 +15,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge import recipes as r
 from otafl_hw.edge.control.hosts import _read
+from otafl_hw.edge.control.replies import Due
 from otafl_hw.edge.control.roster import Roster
 from otafl_hw.hardware import wire
 from otafl_hw.parts import link_settings
@@ -149,7 +150,7 @@ def answered(odd, sent=LEVELS, audit=False, others=GOOD):
     roster = Roster(SimpleNamespace(ask=ask), config, [None] * 3, lambda _: {}, 4)
     now = Round(SimpleNamespace(size=Size(3, 1, 1)), link_settings(config), 1, np.ones(3))
     roster.begin(now, None)
-    return roster.ask(range(3), m.Give(), like=LEVELS), now
+    return roster.ask(range(3), m.Give(), Due(LEVELS)), now
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.client.admission import admit
 from otafl_hw.edge.client.settings import ClientFile, read_client_file
-from otafl_hw.edge.control.roster import _difference
 from phy.seams.air import Levels
 from tests.edge import parts
 from tests.edge.benches import ALLOWED, PARTS, SMALL
@@ -113,7 +112,7 @@ def test_another_model_or_other_code_is_named(tmp_path, monkeypatch):
     ours = agreement.shared(config, task.learner, False) | agreement.of_data(task.test)
 
     def difference():
-        return _difference(admit(file, setup_of(settings, None)).ready.shared, ours)
+        return agreement.difference(admit(file, setup_of(settings, None)).ready.shared, ours)
 
     assert difference() is None
     monkeypatch.setenv("OTAFL_TEST_HOST", "1")

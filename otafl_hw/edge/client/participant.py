@@ -17,11 +17,10 @@ from otafl_hw.edge import messages as m
 from otafl_hw.edge.client.admission import Admitted
 from otafl_hw.edge.client.signals import Transceiver
 from otafl_hw.edge.client.snapshots import Snapshots
+from otafl_hw.storage.tensors import Tensors
 from phy.link.air_link import encoded
 from phy.link.metrics import energy
 from phy.streams import stream
-
-Tensors = dict[str, Tensor]
 
 
 class _OwnRow(Rows):
@@ -54,7 +53,7 @@ class Participant:
         if isinstance(command, m.Offer | m.Encode | m.Answer | m.Rewind | m.Load):
             facts["stateful"] = self._store(command)
         if self._config.edge.audit:
-            tensors |= {f"row/{name}": each for name, each in made.items()}
+            tensors |= {m.ROW + name: each for name, each in made.items()}
         return m.Done(lengths={name: len(each) for name, each in made.items()}, **facts), tensors
 
     def _act(

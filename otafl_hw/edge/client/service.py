@@ -10,9 +10,10 @@ import zmq
 from fl.errors import Diverged, TaskError, cause
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.client.admission import UNTRAINABLE, admit
-from otafl_hw.edge.client.participant import Participant, Tensors
+from otafl_hw.edge.client.participant import Participant
 from otafl_hw.edge.client.settings import ClientFile
 from otafl_hw.hardware import wire
+from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError, LinkError
 
 log = logging.getLogger("otafl.client")

@@ -37,11 +37,8 @@ Finish = Callable[[np.ndarray], Hosted]
 class Transceiver:
     def __init__(self, config: Config, downlink: Downlink, setup: Setup, folder: Path) -> None:
         self._config, self._downlink, self._setup, self._folder = config, downlink, setup, folder
-        self._settings, self._signals, self._name = (
-            link_settings(config),
-            Signals(config.ofdm),
-            client_name(setup.index),
-        )
+        self._settings, self._signals = link_settings(config), Signals(config.ofdm)
+        self._name = client_name(setup.index)
         self._modem = Modem(self._name, 1, setup.levels, config.uplink.power_dbm, self._signals)
         network = config.network
         self._reader = FrameReader(
@@ -55,9 +52,7 @@ class Transceiver:
         self.close()
         if self._config.record and not self._config.edge.audit:
             (folder := self._folder / "recordings").mkdir(parents=True, exist_ok=True)
-            folder = Path(
-                tempfile.mkdtemp(prefix=f"round-{round:06d}-", dir=folder)
-            )  # a round may be done again
+            folder = Path(tempfile.mkdtemp(prefix=f"round-{round:06d}-", dir=folder))  # it may be done again
             self._recorded = SignalFiles(folder, self._config.ofdm, round, {self._name: self._setup.levels})
 
     def close(self) -> None:
@@ -106,10 +101,8 @@ class Transceiver:
 
     def _finish(self, job: r.Read | r.Search, track: Track, number: int, capture: np.ndarray) -> Hosted:
         self._check(job)
-        self._modem.track, shown = (
-            track,
-            self._record("captured", number, track.tick, capture := capture[None]),
-        )
+        self._modem.track, capture = track, capture[None]
+        shown = self._record("captured", number, track.tick, capture)
         if isinstance(job, r.Read):
             reading, channel = self._read(job, track.tick, capture)
             return Hosted(reading.model_dump_json(exclude_defaults=True).encode(), channel, shown)

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 
 from fl import state
 from fl.state import State
-from otafl_hw.edge.messages import pack
 from otafl_hw.storage.folders import replace
+from otafl_hw.storage.tensors import as_bytes
 from phy.errors import InputError
 
 
@@ -21,13 +21,11 @@ class Snapshots:
 
     def store(self, round: int, states: Mapping[tuple[Hashable, str], State]) -> bool:
         """Returns whether the round has a file. States that have become empty replace what it held."""
-        content = pack(state.pack(states))
-        if not content and self._path(round).exists():
-            content = safetensors.torch.save({})
-        if content:
+        tensors, path = state.pack(states), self._path(round)
+        if tensors or path.exists():
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            replace(self._path(round), content)
-        return bool(content)
+            replace(path, as_bytes(tensors))
+        return path.exists()
 
     def go_on_from(self, round: int) -> dict[tuple[Hashable, str], State]:
         """That round's states; none for round 0. The other rounds' files are deleted."""

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 import zmq
-from torch import Tensor
 
 from otafl_hw.edge import messages as m
+from otafl_hw.edge.control.replies import MALFORMED
 from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.storage.tensors import Tensors
 from phy.seams.air import client_name
 
-Tensors = dict[str, Tensor]
+Replies = dict[int, tuple[m.Reply, Tensors]]
 POLL_S = 0.5
 
 
@@ -28,14 +29,14 @@ class Hosts:
 
     def ask(
         self, commands: Mapping[int, m.Command], tensors: Tensors, deadline_s: float
-    ) -> tuple[int, dict[int, tuple[m.Reply, Tensors]]]:
+    ) -> tuple[int, Replies]:
         """Returns the commands' id, and a reply from each client in their order. Silence is a fault."""
         number, end = next(self._ids), time.monotonic() + deadline_s
         payload, unsent = m.pack(tensors), {}
         for client, command in commands.items():
             unsent[client] = [*m.encode(self._request(client, number, command))[:2], payload]
         sent = sum(self._peers[client].count(frames) for client, frames in unsent.items())
-        replies: dict[int, tuple[m.Reply, Tensors]] = {}
+        replies: Replies = {}
         received, polled = 0, time.monotonic()
         while waiting := {self._sockets[client]: client for client in commands if client not in replies}:
             if due := time.monotonic() > polled + POLL_S:
@@ -78,5 +79,5 @@ def _read(frames: list[bytes], number: int) -> tuple[m.Reply, Tensors] | None:
             raise m.EdgeError("refused", "a node answers at its address: put `otafl client` in front of it")
         return m.decode(m.Reply, frames) if m.id_of(frames) in (number, None) else None
     except m.EdgeError as error:
-        words = f"its report is malformed: {error}" if error.fault.kind == "malformed" else str(error)
+        words = f"{MALFORMED}: {error}" if error.fault.kind == "malformed" else str(error)
         return m.Reply(id=number, fault=m.EdgeError(error.fault.kind, words).fault), {}

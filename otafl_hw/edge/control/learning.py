@@ -13,20 +13,13 @@ from fl.payload import Payload
 from fl.state import Memory
 from fl.vectors import Rows
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.control.roster import Answers, Roster, label_of
-from phy.errors import InputError
+from otafl_hw.edge.control.held import Unseen, label_of
+from otafl_hw.edge.control.replies import Due
+from otafl_hw.edge.control.roster import Answers, Roster
+from otafl_hw.storage.tensors import Tensors
 from phy.link.metrics import is_seen
 
-
-class Unseen(Tensor):
-    """What a scheduler gets in place of updates that stay on the hosts."""
-
-    @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> None:
-        raise InputError(
-            "training.scheduler: it reads the updates, which stay on the clients' hosts. "
-            "Use `round.norms`, or set edge.audit: true"
-        )
+ONE_VECTOR = Due(lengths={m.ONE: None})
 
 
 class RemoteTrainers:
@@ -42,9 +35,8 @@ class RemoteTrainers:
         self._logs: dict[int, dict[str, float]] = {}
 
     def answer(self, name: str) -> Tensor:
-        return self._noted(self._roster.ask(self.members, m.Collect(name=name), lengths={m.ONE: None})).made[
-            m.ONE
-        ]
+        answers = self._roster.ask(self.members, m.Collect(name=name), ONE_VECTOR)
+        return self._noted(answers).made[m.ONE]
 
     def receive(self, name: str, copies: Tensor) -> None:
         self._copies[name] = label_of(copies)
@@ -55,14 +47,9 @@ class RemoteTrainers:
 
     def train(self, order: Order) -> dict[int, Report]:
         counters = {m.COUNTER + name: each for name, each in order.counters.items()}
-        answers = self._roster.ask(
-            order.trainers,
-            m.Train(learning_rate=order.learning_rate, copies=self._copies),
-            {"scales": order.scales} | counters,
-            {"levels": order.scales} | counters,
-            {UPDATE: self._payload.trainable},
-            lambda tensors: bool(((tensors["levels"] >= 0) & (tensors["levels"] <= LARGEST)).all()),
-        )
+        command = m.Train(learning_rate=order.learning_rate, copies=self._copies)
+        due = Due({"levels": order.scales} | counters, {UPDATE: self._payload.trainable}, _are_levels)
+        answers = self._roster.ask(order.trainers, command, due, {"scales": order.scales} | counters)
         self._updates, reports = self._noted(answers).made[UPDATE], {}
         for client, done in answers.done.items():
             got = answers.tensors[client]
@@ -74,7 +61,7 @@ class RemoteTrainers:
         lengths = {UPDATE: self._payload.trainable}
         lengths |= {STATISTICS: sum(self._payload.statistics)} if len(call.scales) else {}
         offer, scales = m.Offer(senders=tuple(call.senders.tolist())), {"scales": call.scales}
-        return dict(self._noted(self._roster.ask(call.senders, offer, scales, lengths=lengths)).made)
+        return dict(self._noted(self._roster.ask(call.senders, offer, Due(lengths=lengths), scales)).made)
 
     def settle(self, heard: Container[int]) -> dict[int, dict[str, float]]:
         self._roster.settle(client for client in self.members.tolist() if client in heard)
@@ -94,7 +81,7 @@ class RemoteEncoders:
 
     def encode(self, terms: Terms, updates: Tensor, senders: np.ndarray, sent: Rows) -> None:
         command = m.Encode(label=label_of(updates), slot=terms.slot, serial=terms.serial)
-        answers = self._roster.ask(senders, command, lengths={m.ONE: None})
+        answers = self._roster.ask(senders, command, ONE_VECTOR)
         self._logs, self._answered, sent.values = answers.logs, [], answers.made[m.ONE]
 
     def rewind(self) -> None:
@@ -112,3 +99,7 @@ class RemoteEncoders:
 
     def settle(self, heard: Container[int]) -> None:
         """A client stores all its states together, and the trainers' verdict covers them."""
+
+
+def _are_levels(tensors: Tensors) -> bool:
+    return bool(((tensors["levels"] >= 0) & (tensors["levels"] <= LARGEST)).all())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from fl.codecs.server import Coding
 from otafl_hw.aggregation import Link
 from otafl_hw.edge import messages as m
 from otafl_hw.edge import recipes as r
-from otafl_hw.edge.control.hosts import Tensors
+from otafl_hw.edge.control.held import Held, label_of
 from otafl_hw.edge.control.learning import RemoteEncoders
 from otafl_hw.edge.control.radio import EdgePhy, ReadAtHosts
-from otafl_hw.edge.control.roster import Answers, Held, Roster, label_of
+from otafl_hw.edge.control.replies import Due
+from otafl_hw.edge.control.roster import Answers, Roster
+from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError
 from phy.link.broadcasts import Broadcaster
 from phy.link.metrics import is_seen
@@ -65,7 +67,7 @@ class EdgeLink(Link):
     def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Holders:
         command = m.Load(label=label_of(rows), base=None if copies is None else label_of(copies), plain=plain)
         length = rows.shape[1] if plain or not self.scheme.encodes else None
-        loaded = self.roster.ask(np.flatnonzero(senders), command, lengths={m.ONE: length})
+        loaded = self.roster.ask(np.flatnonzero(senders), command, Due(lengths={m.ONE: length}))
         return _Holders(self.roster, self.phy, loaded)
 
 
@@ -89,9 +91,14 @@ class _Holders:
         rows, count = self.loaded.made[m.ONE], len(order.pieces)
         like = {"energy": torch.empty(count), "subbands": torch.empty(count, order.band.subbands)}
         command = m.Prepare(label=rows.label, cutting=_cutting(order))
-        prepared = self.roster.ask(order.senders, command, like=like, check=_are_energies)
+        prepared = self.roster.ask(order.senders, command, Due(like, check=_are_energies))
         places = {part.start: index for index, part in enumerate(order.pieces)}
-        seen = Groups([Group(self.roster.members, rows)]).prepare(order) if is_seen(rows) else None
+        audited = cache(lambda: Groups([Group(self.roster.members, rows)]).prepare(order))
+
+        def reveal(piece: Piece) -> Tensor:
+            if not is_seen(rows):
+                raise InputError(NEEDS_AUDIT)
+            return audited()(piece)[1].reveal()
 
         def load(piece: Piece) -> tuple[Report, Source]:
             index = places[piece.part.start]
@@ -99,8 +106,8 @@ class _Holders:
                 np.array([each[name][index].numpy() for each in prepared.tensors.values()], float)
                 for name in like
             )
-            which, truth = r.Piece(payload=prepared.number, index=index), seen and partial(seen, piece)
-            return Report(piece.size, energy), _Source(self.phy, which, subbands.T, truth)
+            which = r.Piece(payload=prepared.number, index=index)
+            return Report(piece.size, energy), _Source(self.phy, which, subbands.T, partial(reveal, piece))
 
         return load
 
@@ -110,7 +117,7 @@ class _Source:
     phy: EdgePhy
     piece: r.Piece
     subbands: np.ndarray
-    truth: Callable[[], tuple[Report, Source]] | None
+    truth: Callable[[], Tensor]
 
     def subband_energy(self) -> np.ndarray:
         return self.subbands
@@ -120,9 +127,7 @@ class _Source:
         return Tensor()
 
     def reveal(self) -> Tensor:
-        if self.truth is None:
-            raise InputError(NEEDS_AUDIT)
-        return self.truth()[1].reveal()
+        return self.truth()
 
 
 class _Broadcaster(Broadcaster):
@@ -133,7 +138,7 @@ class _Broadcaster(Broadcaster):
     def send(self, now: Round, values: Tensor, is_model: bool) -> tuple[Tensor, np.ndarray | None]:
         if not self.downlink.exact:
             return super().send(now, values, is_model)
-        given = self._roster.ask(np.flatnonzero(now.weights), m.Give(), {m.ONE: values})
+        given = self._roster.ask(np.flatnonzero(now.weights), m.Give(), tensors={m.ONE: values})
         return Held.of(f"{given.number}/{m.ONE}", values.expand(len(now.weights), -1)), None
 
 
@@ -169,7 +174,7 @@ class _Listeners:
 
     def copies(self, clients: np.ndarray, base: Tensor | None) -> tuple[Tensor, np.ndarray]:
         command = m.Keep(base=None if base is None else label_of(base))
-        kept = self._roster.ask(clients, command, lengths={m.ONE: self._order.length})
+        kept = self._roster.ask(clients, command, Due(lengths={m.ONE: self._order.length}))
         return kept.made[m.ONE], np.where(np.isin(self._roster.members, list(kept.done)), self._mse.sum(0), 0)
 
 

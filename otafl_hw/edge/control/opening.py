@@ -20,8 +20,8 @@ from otafl_hw.backends import modem_over, open_ready_lab, scene_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
+from otafl_hw.edge.control.held import Unseen
 from otafl_hw.edge.control.hosts import Hosts
-from otafl_hw.edge.control.learning import Unseen
 from otafl_hw.edge.control.link import NEEDS_AUDIT, EdgeLink
 from otafl_hw.edge.control.radio import EdgeCoordinator, EdgePhy
 from otafl_hw.edge.control.roster import Roster

@@ -1,51 +1,26 @@
-"""A run's clients: who is set up, whose state counts, and which replies are to be believed."""
+"""A run's clients: who is set up, who takes part in the round, and whose state counts."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fl.errors import Diverged
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.control.hosts import Hosts, Tensors
+from otafl_hw.edge.agreement import difference
+from otafl_hw.edge.control.held import Held
+from otafl_hw.edge.control.hosts import Hosts, Replies
+from otafl_hw.edge.control.replies import MALFORMED, Due, outvoted
+from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError
 from phy.link.round import Round
 from phy.seams.air import client_name
 
 GROWTH, ANY_LENGTH = 64, 2**20
 """A client's vector may be this many times as long as the model, or this long."""
-
-
-class Held(Tensor):
-    """Rows [clients, n] that stay on the hosts, under a label. They are NaN here, unless the run is audited."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    label: str
-
-    @classmethod
-    def of(cls, label: str, rows: Tensor) -> Self:
-        held = rows.as_subclass(cls)
-        held.label = label
-        return held
-
-    def to(self, *_: Any, **__: Any) -> Self:
-        return self
-
-    def clone(self, **_: Any) -> Self:
-        return self
-
-    def split(self, *_: Any) -> tuple[Self]:
-        return (self,)
-
-
-def label_of(rows: Tensor) -> str:
-    assert isinstance(rows, Held)
-    return rows.label
+NOTHING = Due()
 
 
 @dataclass(frozen=True)
@@ -97,61 +72,40 @@ class Roster:
             faults = self._set_up(restarted)
             again = {client: commands[client] for client in restarted if client not in faults}
             replies |= self._hosts.ask(again, {}, self._config.edge.deadline_s)[1]
-        faults = {n: why for n, each in replies.items() if (why := faults.get(n) or _flaw(*each, {}))}
-        self._leave_out(faults, self.members)
+        self._leave_out(self._flaws(replies, NOTHING) | faults, self.members)
         return np.array([bool(reply.done and reply.done.retained) for reply, _ in replies.values()])
 
     def ask(
-        self,
-        clients: Iterable[int],
-        command: m.Command,
-        tensors: Tensors | None = None,
-        like: Mapping[str, Tensor] | None = None,
-        lengths: Mapping[str, int | None] | None = None,
-        check: Callable[[Tensors], bool] = lambda tensors: True,
+        self, clients: Iterable[int], command: m.Command, due: Due = NOTHING, tensors: Tensors | None = None
     ) -> Answers:
-        """Those of `clients` that are present carry it out. Whoever fails is left out for the round.
-
-        like: the shape and type of each tensor that is to come back. lengths: vectors that it must make, of these
-        lengths where they are known. In all else, the majority of the replies decides.
-        """
+        """Those of `clients` that are present carry it out. Whoever fails is left out for the round."""
         policy, absent = self._config.faults, self._now.attendance.absent
         asked = [int(client) for client in clients if client_name(client) not in absent]
         deadline_s = self._config.edge.deadline_s * (1 + policy.retries * (policy.on_missing == "retry"))
         number, replies = self._hosts.ask(dict.fromkeys(asked, command), tensors or {}, deadline_s)
-        faults, done = {}, {}
-        for client, (reply, got) in replies.items():
-            made = reply.done.lengths if reply.done else {}
-            rows = {f"row/{name}": torch.empty(n, device="meta") for name, n in made.items()}
-            if why := _flaw(reply, got, dict(like or {}) | (rows if self._config.edge.audit else {})):
-                faults[client] = why
-            elif any(name not in made or n not in (None, made[name]) for name, n in (lengths or {}).items()):
-                faults[client] = "its report is malformed: a vector is missing, or of the wrong length"
-            elif max(made.values(), default=0) > self._longest:
-                faults[client] = f"it has a vector over the limit of {self._longest:,} values"
-            elif not check(got) or any(
-                each.is_floating_point() and (each.abs() > 1e30).any() for each in got.values()
-            ):
-                faults[client] = "its report is malformed: a figure is out of range"
-            elif reply.done:
-                done[client] = reply.done
-        votes = Counter(frozenset(each.lengths.items()) for each in done.values())
-        usual = dict(max(votes, key=lambda vectors: (votes[vectors], -len(vectors)), default=()))
-        for client in [client for client, each in done.items() if each.lengths != usual]:
-            theirs = list(done.pop(client).lengths.values())
-            faults[client] = f"its vectors have {theirs} values, and the others' {list(usual.values())}"
+        faults = self._flaws(replies, due)
         if {reply.fault and reply.fault.kind for reply, _ in replies.values()} == {"diverged"}:
             raise Diverged(faults[asked[0]])
+        done = {n: reply.done for n, (reply, _) in replies.items() if reply.done and n not in faults}
+        faults |= outvoted(done)
         self._leave_out(faults, np.array(asked))
-        self._stateful |= {client for client, each in done.items() if each.stateful}
-        got_by = {client: replies[client][1] for client in done}
-        made_by = {name: self._held(number, name, length, got_by) for name, length in usual.items()}
-        return Answers(number, done, got_by, made_by)
+        return self._accepted(number, {n: each for n, each in done.items() if n not in faults}, replies)
 
     def settle(self, heard: Iterable[int]) -> None:
         """The verdict needs no message: the next `Begin` carries it, once the checkpoint holds it."""
         for client in heard:
             self.kept[client] = self._now.index * (client in self._stateful)
+
+    def _flaws(self, replies: Replies, due: Due) -> dict[int, str]:
+        limits = self._config.edge.audit, self._longest
+        return {client: why for client, each in replies.items() if (why := due.flaw(*each, *limits))}
+
+    def _accepted(self, number: int, done: dict[int, m.Done], replies: Replies) -> Answers:
+        self._stateful |= {client for client, each in done.items() if each.stateful}
+        tensors = {client: replies[client][1] for client in done}
+        lengths = {name: length for each in done.values() for name, length in each.lengths.items()}
+        made = {name: self._held(number, name, length, tensors) for name, length in lengths.items()}
+        return Answers(number, done, tensors, made)
 
     def _held(self, number: int, name: str, length: int, tensors: dict[int, Tensors]) -> Held:
         shape, device = (len(self.members), length), self._config.device
@@ -159,7 +113,7 @@ class Roster:
             return Held.of(f"{number}/{name}", torch.full((), torch.nan, device=device).expand(shape))
         rows = torch.zeros(shape, device=device)
         for client, each in tensors.items():
-            rows[client] = each.pop(f"row/{name}")
+            rows[client] = each.pop(m.ROW + name)
         return Held.of(f"{number}/{name}", rows)
 
     def _leave_out(self, faults: dict[int, str], asked: np.ndarray) -> None:
@@ -175,31 +129,14 @@ class Roster:
         _, replies = self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)
         for client, (reply, _) in replies.items():
             if not (ready := reply.ready) or reply.fault:
-                faults[client] = reply.fault.message if reply.fault else "its report is malformed"
-            elif why := _difference(ready.shared, self._shared(ready.own_data)):
+                faults[client] = reply.fault.message if reply.fault else MALFORMED
+            elif why := difference(ready.shared, self._shared(ready.own_data)):
                 faults[client] = why
-            elif (
-                before := self.ready.setdefault(client, ready)
-            ).data != ready.data or before.size != ready.size:
+            elif _data_of(self.ready.setdefault(client, ready)) != _data_of(ready):
                 faults[client] = "its data has changed since the run began"
         self._unfit = self._unfit.difference(clients) | faults.keys()
         return faults
 
 
-def _flaw(reply: m.Reply, tensors: Tensors, like: Mapping[str, Tensor]) -> str | None:
-    if reply.fault:
-        return reply.fault.message
-    got, due = ({name: (each.shape, each.dtype) for name, each in one.items()} for one in (tensors, like))
-    return None if reply.done and got == due else "its report is malformed: it has other tensors than are due"
-
-
-def _difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
-    for name in ours | theirs:
-        if name in ours and theirs.get(name) != ours[name]:
-            told = f": {theirs.get(name, 'none'):.100} there, and {ours[name]} here" * name.startswith(
-                "the model's `"
-            )
-            return f"{name} differs from the controller's{told}"
-        if name.startswith("the model's `") and name not in ours:
-            return f"{name:.200} is not in the controller's model"
-    return None
+def _data_of(ready: m.Ready) -> tuple[str, int]:
+    return ready.data, ready.size
