@@ -19,6 +19,8 @@ UPDATE = "update"
 
 @dataclass
 class Server:
+    """What an algorithm sees of the server."""
+
     round: int
     parameters: Tensor
     """[d]: the global model's trainable values. Read only."""

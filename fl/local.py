@@ -22,6 +22,8 @@ from fl.state import State
 
 @dataclass
 class Client:
+    """What an algorithm sees of a client."""
+
     index: int
     round: int
     size: int
@@ -128,6 +130,7 @@ class Trainer(Client):
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The configured one, at this round's learning rate."""
         return self._work.recipe.make(
             self._payload.parameters, self._work.optimizer_state, lr=self.learning_rate
         )

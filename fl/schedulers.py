@@ -18,6 +18,8 @@ Sound = Callable[[], tuple[np.ndarray, float, float | None]]
 
 @dataclass(frozen=True)
 class Round:
+    """What a scheduler sees of a round."""
+
     number: int
     """From 1."""
     sizes: np.ndarray
@@ -72,6 +74,8 @@ class Scheduler:
 
 @dataclass(frozen=True)
 class Random(Scheduler):
+    """So many clients train and upload, drawn afresh in each round."""
+
     participants: int
 
     def invite(self, round: Round) -> Clients:
@@ -80,6 +84,8 @@ class Random(Scheduler):
 
 @dataclass(frozen=True)
 class Largest(Scheduler):
+    """Everyone trains, and so many upload: those whose updates have the largest norms."""
+
     participants: int
 
     def select(self, round: Round, trained: np.ndarray, updates: Tensor) -> Clients:
@@ -88,6 +94,8 @@ class Largest(Scheduler):
 
 @dataclass(frozen=True)
 class BestChannel(Scheduler):
+    """So many clients train and upload: those with the highest mean power gain in this round."""
+
     participants: int
 
     def invite(self, round: Round) -> Clients:

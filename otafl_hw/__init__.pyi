@@ -1,4 +1,4 @@
-from . import algorithms, codecs, schedulers, schemes
+from . import algorithms, codecs, schedulers, schemes, theory
 from .aggregation import Link
 from .algorithms import Algorithm
 from .channels import ChannelModel, Paths, save_channel
@@ -68,4 +68,5 @@ __all__ = [
     "schedulers",
     "schemes",
     "sweep",
+    "theory",
 ]

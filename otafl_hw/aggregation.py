@@ -28,6 +28,8 @@ _STATE = "state/"
 
 
 class Link(AirLink):
+    """An open link, from `open_link`: it carries models down, and sums updates over the air."""
+
     def __init__(
         self,
         phy: Phy,
@@ -75,6 +77,7 @@ class Link(AirLink):
         return super().load(rows, senders, trained, plain)
 
     def close(self) -> None:
+        """Release the radios. The end of a `with` block does so too."""
         self.phy.close()
 
     def describe(self) -> dict[str, Any]:

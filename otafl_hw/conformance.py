@@ -35,6 +35,8 @@ ERROR_FLOOR_DB = -24
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check of `check_conformance`."""
+
     name: str
     passed: bool
     detail: str

@@ -12,6 +12,8 @@ from fl.state import State
 
 @dataclass
 class Client:
+    """What a codec's `encode` and `answer` see of their client."""
+
     index: int
     round: int
     stage: int
@@ -27,12 +29,15 @@ class Client:
     shapes: Sequence[tuple[int, ...]]
     """Of the model's trainable tensors, in the update's order."""
     log: Log
+    """`log(name=number)` adds a metric to the round."""
     secret_rng: np.random.Generator
     """On radios, from the operating system's entropy, so that nobody can draw it again. In simulation, `rng`."""
 
 
 @dataclass
 class Server:
+    """What a codec's `reply` and `decode` see of the server, after a sum."""
+
     round: int
     stage: int
     state: State

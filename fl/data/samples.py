@@ -35,6 +35,8 @@ def are_classes(targets: Any) -> bool:
 
 @dataclass(frozen=True)
 class Batch:
+    """Some of a client's samples."""
+
     inputs: Any
     """A float32, complex64 or integer tensor [batch, ...], or a tuple or a dict of them."""
     targets: Any
@@ -45,6 +47,8 @@ class Batch:
     """Of its samples."""
 
     def to(self, device: torch.device, copy: bool = False) -> "Batch":
+        """The same batch on another device."""
+
         def moved(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 return leaf.to(device, copy=copy)

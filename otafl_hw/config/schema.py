@@ -21,6 +21,8 @@ class Replay(Section):
 
 
 class Config(Section):
+    """A validated experiment, from `load_config`. It is frozen, and its attributes are the keys of docs/config.md."""
+
     name: str = Field("experiment", max_length=200, description="Shown in reports. Default: the file's name.")
     seed: int = Field(0, ge=0, lt=2**63, description="Keys every random draw.")
     backend: Literal["sionna", "sionna-waveform", "usrp", "replay"] = Field(

@@ -41,6 +41,8 @@ from phy.waveform.reader import FrameReader
 
 @dataclass(frozen=True)
 class Replayed:
+    """One recorded sum, as `replay` has received it again."""
+
     round: int
     updates: Tensor
     """[clients, d], after the codecs."""

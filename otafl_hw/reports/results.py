@@ -44,6 +44,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Results:
+    """Runs and studies as data frames, from `sweep` or `load_results`."""
+
     folders: list[Path]
     entries: list[Entry] = field(repr=False)
     title: str

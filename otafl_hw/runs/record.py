@@ -21,6 +21,8 @@ _TOTALS_IF_KNOWN = (*(cost for cost in COSTS if cost not in _TOTALS), "link_time
 
 @dataclass(frozen=True)
 class Run:
+    """A run's record, from `run` or `load_run`."""
+
     folder: Path
     manifest: dict[str, Any] = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
@@ -30,10 +32,12 @@ class Run:
 
     @property
     def status(self) -> str:
+        """`finished`, `diverged`, `failed`, `interrupted` or `running`."""
         return self.manifest["status"]
 
     @property
     def report(self) -> Path:
+        """The path of its page."""
         return self.folder / REPORT
 
     def state_dict(self) -> dict[str, "Tensor"]:

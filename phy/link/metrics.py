@@ -39,6 +39,8 @@ class Broadcast:
 
 @dataclass(frozen=True)
 class Aggregate:
+    """What `link.aggregate` returns."""
+
     estimate: Tensor
     """[d]: the weighted mean of the updates, as received."""
     target: Tensor

@@ -20,6 +20,8 @@ CHANGE, MORE_POWER = 0.1, 1.25
 
 
 class Aligned(Scheme):
+    """The server designs a receive beam from a sounding, and each client precodes to arrive in phase through it."""
+
     sounds = steers = needs_mmse_csi = True
 
     def launch(self, transfer: Transfer) -> list[Transmission]:

@@ -15,6 +15,8 @@ from phy.seams.phy import Transmission
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a receiver made of one piece. Add those of clients that took turns with `+`."""
+
     estimate: Tensor
     """[n]: the weighted sum of the clients' symbols, as received."""
     gains: np.ndarray | None = None
@@ -77,6 +79,7 @@ class Scheme(Stateful):
         return updates
 
     def send(self, transfer: Transfer) -> Outcome:
+        """Transmit and receive one piece. It runs again on a retry."""
         return self.finish(transfer, self.launch(transfer))
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
@@ -90,6 +93,7 @@ class Scheme(Stateful):
         return reduce(add, (self.combine(transfer.of(sent), sent) for sent in bursts))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        """The receiver: from what the antennas got of one burst, to the weighted sum."""
         raise InputError(f"the scheme {type(self).__name__} has no `combine`, so it cannot receive a burst")
 
     def decode(self, values: Tensor) -> Tensor:

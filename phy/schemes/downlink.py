@@ -33,10 +33,12 @@ class Downlink(Stateful):
         return self.finish(transfer, self.launch(transfer))
 
     def launch(self, transfer: Transfer) -> Transmission:
+        """Order a piece's burst through `beam`, brought to the APs' power limit."""
         beam = transfer.tensor(self.beam(transfer))
         return transfer.transmit(beam * transfer.headroom(beam))
 
     def finish(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:
+        """Receive what `launch` ordered, at the clients."""
         return self.equalise(transfer, sent)
 
     def equalise(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:

@@ -53,6 +53,8 @@ class Source(Protocol):
 
 @dataclass
 class Transfer:
+    """One piece of a payload, as a scheme or a downlink gets it, with the means to send and receive it."""
+
     context: LinkContext
     clients: np.ndarray
     """Those who send on the uplink, or listen on the downlink."""
@@ -182,6 +184,7 @@ class Transfer:
         return float(np.sqrt(power.limit_mw / loaded_mw)) if loaded_mw else 1.0
 
     def tensor(self, values: np.ndarray | Tensor | float) -> Tensor:
+        """The values as a complex64 tensor on the link's device."""
         if values is None:
             raise InputError(
                 f"the {self.context.direction} scheme gave None for a beam, a precoder or an estimate: "

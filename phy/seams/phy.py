@@ -127,6 +127,8 @@ class Overhead:
 
 @dataclass(frozen=True)
 class Transmission:
+    """A burst that has been ordered, to hand to `transfer.gather`. `burst.precoder_at` gives its precoder."""
+
     burst: Burst
     overhead: Overhead
     trace: Any

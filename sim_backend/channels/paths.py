@@ -52,6 +52,8 @@ class Paths:
 
 
 class ChannelModel(Protocol):
+    """A channel model of your own is any object with these two methods."""
+
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         """[clients, aps]: linear power gain to one antenna, averaged over the fading."""
 
