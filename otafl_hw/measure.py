@@ -30,6 +30,7 @@ from phy.units import from_db, ratio_db, to_db
 MAX_TRIALS = 1_000_000
 FIT_VALUES = 1 << 18
 _ERRORS = ("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "estimated_nmse_db")
+_COUNTED = ("spoiled_bursts", "unchecked_bursts")
 _AVERAGED = (
     "missing_weight",
     "uplink_symbols",
@@ -173,6 +174,7 @@ def summarise(trials: Iterable[Trial]) -> dict[str, Any]:
     for key in _AVERAGED:
         if values := [each for each in column.get(key, ()) if each is not None]:
             figures[key] = float(np.mean(values))
+    figures |= {key: sum(filter(None, column[key])) for key in _COUNTED if key in column}
     return figures | {"notes": list(dict.fromkeys(note for notes in column["notes"] for note in notes))[:50]}
 
 
@@ -181,7 +183,9 @@ def _score(trial: Trial) -> dict[str, Any]:
     due = np.array(metrics["intended_weights"])
     due[due == 0] = np.nan
     return {
-        key: metrics[key] for key in (*_ERRORS, *_AVERAGED, "tx_power_dbm", "notes") if key in metrics
+        key: metrics[key]
+        for key in (*_ERRORS, *_AVERAGED, *_COUNTED, "tx_power_dbm", "notes")
+        if key in metrics
     } | {
         "gains": fit.weights / due,
         "gain_variances": fit.variances / due**2,

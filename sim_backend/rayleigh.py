@@ -60,7 +60,7 @@ class RayleighPhy:
         self._estimator: tuple[object, Estimator] | None = None
         self.start_round(0)
 
-    def band(self, direction: Direction, payload: int) -> Band:
+    def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
         ofdm, channel = self._scene.ofdm, self._scene.channel
         tones = (direction == "downlink" and ofdm.downlink_tones) or (
             payload if ofdm.tones == "model" else ofdm.tones

@@ -20,7 +20,6 @@ from otafl_hw.storage.tensors import Tensors, as_bytes
 from phy.schemes.context import RoundCosts
 from phy.seams.air import Levels
 from phy.seams.phy import Band
-from phy.settings import Direction
 
 TAG, RELEASE = b"edge", version("otafl-hw")
 MAX_HEADER_BYTES, MAX_FRAME_BYTES = 2**22, 2**30
@@ -31,7 +30,7 @@ _FIGURES = """
     round test_accuracy test_loss train_loss trained uplink_nmse_db senders_nmse_db predicted_nmse_db
     update_nmse_db estimated_nmse_db missing_weight objective_h uplink_noise participants
     intended_weights client_weights effective_clients client_status downlink_nmse_db downlink_noise
-    attempts sounding_delay_s phase_drift_deg client_network_bytes
+    attempts sounding_delay_s phase_drift_deg client_network_bytes spoiled_bursts unchecked_bursts
 """
 _TAKEN = RESERVED.union(_FIGURES.split(), RoundCosts(np.zeros(1)).metrics())
 """A round's own metrics. By the time that its record is made, it is too late to leave out a client that logged one."""
@@ -75,7 +74,6 @@ class Setup(Message):
     """For a built-in model: the shape of an input, and the number of outputs."""
     classes: tuple[str, ...]
     levels: Levels
-    bands: dict[Direction, Band]
 
 
 class Ready(Message):
@@ -110,6 +108,7 @@ class Cutting(Message):
     length: Length
     unit: float = Field(gt=0)
     senders: tuple[Index, ...]
+    band: Band
     sounds: bool
     linear: bool
 

@@ -70,6 +70,10 @@ class Reading(Message):
     """Of the channel, for each stream."""
     fault: str | None = Field(None, max_length=1000)
     mse: Level | None = None
+    coherence: float | None = Field(None, gt=0)
+    """The symbols for which one estimate serves, if the channel changes."""
+    spoiled: bool = False
+    """Its check values failed, and `faults.on_spoiled` accepts that."""
     logs: Logs = Field({})
 
 

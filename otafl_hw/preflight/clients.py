@@ -17,7 +17,6 @@ from fl.link import Link
 from fl.schedulers import Scheduler
 from fl.server import Federation
 from fl.task import Task
-from otafl_hw.backends import pace_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
@@ -52,8 +51,8 @@ class ClientCheck:
 
     def run(self, lab: Controller, result: Preflight) -> None:
         """Adds `clients` to the result. A client whose radio cannot be opened is not asked."""
-        config, band = self._config, partial(pace_of(self._config).band, self._config.ofdm)
-        setups = self._briefing.setups(secrets.token_hex(8), lab, band)
+        config = self._config
+        setups = self._briefing.setups(secrets.token_hex(8), lab)
         asked = [n for n in range(len(setups)) if client_name(n) not in lab.faults]
         with closing(Hosts(lab, len(setups))) as hosts:
             roster = _Admission(asked, hosts, config, setups, self._briefing.shared, self._size)

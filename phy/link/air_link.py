@@ -13,6 +13,7 @@ from phy.link.arguments import as_values, as_weights
 from phy.link.broadcasts import Broadcaster
 from phy.link.delivery import deliver_sum
 from phy.link.metrics import Broadcast, Sum, Truth, summarise
+from phy.link.pacing import Pacing
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, LinkSettings, Round
 from phy.link.senders import SERVER, Group, Groups, Holders, at_server
@@ -65,7 +66,7 @@ class AirLink:
         self._now: Round | None = None
         self._index, self._open = 0, False
         self._model: Broadcast | None = None
-        self._loaded = False
+        self._loaded, self._pacing = False, Pacing(phy)
 
     @property
     def now(self) -> Round:
@@ -90,8 +91,9 @@ class AirLink:
             last.weights = last.weights if weights is None else given
             return
         self.end_round()
-        self._now, self._index, self._open = Round(self.phy, self.settings, index, given), index, True
-        self._loaded = False
+        self._now = Round(self.phy, self.settings, index, given, pacing=self._pacing)
+        self._index, self._open, self._loaded = index, True, False
+        self._pacing.relax()
         if last and last.index == index:
             self._now.before = last.before + last.counts
             self.phy.recover()
@@ -179,12 +181,13 @@ class AirLink:
         return figures | self.now.costs.metrics()
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"round": torch.tensor(self._index), **self._broadcaster.held}
+        return {"round": torch.tensor(self._index), **self._pacing.state_dict(), **self._broadcaster.held}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._now, self._index, self._open = None, int(state["round"]), False
+        held = self._pacing.take_state(state)
         self._broadcaster.held = {
-            name: value.to(self.settings.device) for name, value in state.items() if name != "round"
+            name: value.to(self.settings.device) for name, value in held.items() if name != "round"
         }
 
     def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Holders:

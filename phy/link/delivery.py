@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from phy.errors import LinkError
+from phy.link.pacing import ADVICE, Outpaced
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, Round
 from phy.link.segmentation import Piece, Segmentation
@@ -18,7 +20,9 @@ from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Transmission
+from phy.settings import Direction
 
+Result = TypeVar("Result")
 Accepted = Callable[[int, list[Transmission]], None]
 """Hears of each piece of a sum, with the bursts that it is made of. A piece may be heard of again."""
 Launch = Callable[[int, np.ndarray], Callable[[], None]]
@@ -35,7 +39,8 @@ def deliver_sum(
 ) -> Reassembly:
     """Add up the payloads of those with a weight. If one is lost, all start again: weights must be equal throughout."""
 
-    def among(clients: np.ndarray) -> Reassembly | None:
+    def attempt() -> Reassembly | None:
+        clients = now.attendance.present(np.flatnonzero(weights))
         order, context = now.order(key, holders, clients, scheme)
         load, due = holders.prepare(order), weights[clients] / weights[clients].sum()
         if len(now.attendance.present(clients)) < len(clients):
@@ -60,8 +65,7 @@ def deliver_sum(
 
     before = now.attendance.repeats
     with now.timed("uplink"):
-        while (received := among(now.attendance.present(np.flatnonzero(weights)))) is None:
-            pass
+        received = _until_done(now, "uplink", attempt)
     now.attempts += now.attendance.repeats - before
     return received
 
@@ -99,20 +103,40 @@ def deliver_copies(
     now: Round, downlink: Downlink, values: Tensor, clients: np.ndarray, listen: Listen, base: Tensor | None
 ) -> tuple[Tensor, np.ndarray]:
     """As `Listeners.copies`. Updates who has been reached."""
-    order, context = now.order(now.key("downlink"), sender := at_server(values), SERVER, downlink)
-    load, listeners = sender.prepare(order), listen(now, downlink, order, clients)
+    key, sender = now.key("downlink"), at_server(values)
     weights = np.where(now.weights > 0, now.weights, now.weights.mean()) / now.weights.sum()
 
-    def launch(index: int, present: np.ndarray) -> Callable[[], None]:
-        piece = Piece(order, index)
-        transfer = Transfer(context, present, weights[present], *load(piece))
-        return listeners.launch(index, piece, transfer) if transfer.report.energy.any() else lambda: None
+    def attempt() -> tuple[Tensor, np.ndarray]:
+        order, context = now.order(key, sender, SERVER, downlink)
+        load, listeners = sender.prepare(order), listen(now, downlink, order, clients)
 
-    with now.timed("downlink"):
-        left = _stream(now, now.attendance.present(clients), len(order.pieces), launch, whole=False)
-    assert left is not None
-    now.reached = np.isin(np.arange(len(weights)), left)
-    return listeners.copies(left, base)
+        def launch(index: int, present: np.ndarray) -> Callable[[], None]:
+            piece = Piece(order, index)
+            transfer = Transfer(context, present, weights[present], *load(piece))
+            return listeners.launch(index, piece, transfer) if transfer.report.energy.any() else lambda: None
+
+        with now.timed("downlink"):
+            left = _stream(now, now.attendance.present(clients), len(order.pieces), launch, whole=False)
+        assert left is not None
+        now.reached = np.isin(np.arange(len(weights)), left)
+        return listeners.copies(left, base)
+
+    return _until_done(now, "downlink", attempt)
+
+
+def _until_done(now: Round, direction: Direction, attempt: Callable[[], Result | None]) -> Result:
+    """Start a payload again whenever a client is lost, or the channel outpaces its bursts."""
+    while True:
+        try:
+            if (result := attempt()) is not None:
+                return result
+        except Outpaced:
+            now.phy.recover()
+            now.attendance.repeats += 1
+        except LinkError as error:
+            if now.pacing and now.pacing.coherence[direction] < np.inf:
+                raise LinkError(f"{error}\n{ADVICE}") from None
+            raise
 
 
 def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Callable[[], Any]:
@@ -146,7 +170,7 @@ def _stream(now: Round, clients: np.ndarray, count: int, launch: Launch, whole: 
 
     while waiting:
         flying: deque[tuple[int, Callable[[], None]]] = deque()
-        failed: list[tuple[int, Spoiled | Missed]] = []
+        failed: list[tuple[int, Exception]] = []
         while flying or (waiting and not failed):
             try:
                 if waiting and not failed and (not flying or now.phy.has_room()):
@@ -156,8 +180,10 @@ def _stream(now: Round, clients: np.ndarray, count: int, launch: Launch, whole: 
                     index, finish = flying.popleft()
                     finish()
                     del finish
-            except (Spoiled, Missed) as failure:
+            except (Spoiled, Missed, Outpaced) as failure:
                 failed.append((index, failure.with_traceback(None)))
+        if any(isinstance(failure, Outpaced) for _, failure in failed):
+            raise Outpaced
         if failed:
             (index, first), *others = sorted(failed, key=lambda each: each[0])
             left = now.attendance.with_retries(clients, partial(alone, index), first)

@@ -7,7 +7,6 @@ from torch import Tensor
 from phy.errors import InputError, LinkError
 from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.base import Outcome
-from phy.schemes.context import Spoiled
 from phy.schemes.likeness import extremes, mean_square
 from phy.schemes.transfer import Transfer
 from phy.units import from_db, ratio_db
@@ -46,8 +45,9 @@ class Reassembly:
             error, miss = (mean_square(checks[0] - transfer.tensor(each) @ known) for each in (aimed, due))
             apart, alike = extremes(due, transfer.energy)
             if why := self._excess([error], [outcome], max(apart, min(mean_square(data) - miss, alike)))[1]:
-                raise Spoiled(why)
+                transfer.spoil(why)
             self.checked_mse += self._share(piece) * self.order.unit**2 * miss
+        count_doubts(piece, transfer, outcome.mse)
         self._keep(piece, [0], data, [outcome])
         self.gains += self._share(piece) * gains
         self.transmitted, self._silent = transmitted | (self.transmitted & (not self._silent)), False
@@ -69,7 +69,10 @@ class Reassembly:
         data, checks = piece.unwrap(_estimates(transfer, outcomes))
         if piece.checks:
             errors = [mean_square(row) for row in checks - piece.check_values(transfer.report.energy)]
-            transfer.blame(*self._excess(errors, outcomes, float(transfer.energy[0])))
+            wrong, why = self._excess(errors, outcomes, float(transfer.energy[0]))
+            if why:
+                transfer.spoil(why, wrong)
+        count_doubts(piece, transfer, outcomes[0].mse)
         self._keep(piece, rows.tolist(), data, outcomes)
 
     def values(self, receiver: int) -> Tensor:
@@ -100,6 +103,14 @@ class Reassembly:
             f"known values arrived with {ratio_db(np.array(errors)[wrong].max(), signal):.0f} dB of error, far "
             "more than the pilots explain: interference, clipping, or a channel that changed within the burst"
         )
+
+
+def count_doubts(piece: Piece, transfer: Transfer, mse: float | None) -> None:
+    """The pieces that were taken although they are damaged, or with no way to tell. mse: as predicted."""
+    if transfer.memo.get("spoiled"):
+        transfer.context.costs.count("spoiled_bursts")
+    if transfer.context.band.checks and transfer.history and (not piece.checks or mse is None):
+        transfer.context.costs.count("unchecked_bursts")
 
 
 def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:

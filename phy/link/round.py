@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from phy.beams import Beams, joint_beams
+from phy.link.pacing import Pacing
 from phy.link.retries import Attendance
 from phy.link.segmentation import Segmentation, unit_for
 from phy.link.senders import Holders
@@ -47,9 +48,8 @@ class LinkSettings:
         else:
             power = Power(from_db(down.power_dbm), down.pilot_boost_db)
             csi = down.csi or ("perfect" if up.csi == "perfect" else "mmse")
-        return LinkContext(
-            phy, direction, band, power, csi, costs, rng, self.device, unit, self.beams.design, **shared
-        )
+        shared |= {"design": self.beams.design, "accepts": self.faults.on_spoiled == "accept"}
+        return LinkContext(phy, direction, band, power, csi, costs, rng, self.device, unit, **shared)
 
 
 @dataclass
@@ -63,6 +63,7 @@ class Round:
     before: Counter[str] = field(default_factory=Counter)
     """The counts of earlier rounds with this index."""
     plan: Beams | None = None
+    pacing: Pacing | None = None
 
     def __post_init__(self) -> None:
         self.costs = RoundCosts(np.zeros(len(self.weights)))
@@ -107,7 +108,7 @@ class Round:
         """From the senders' first reports, the payload's length and their peaks."""
         settings, length = self.settings, holders.length
         unit = unit_for(holders.peak(senders)) if part.linear else 1.0
-        context = self._context(key, length, unit)
+        context = self._context(key, length, unit, self.pacing if part.linear else None)
         handling = (part.sounds, part.linear, settings.uplink.scramble, settings.device)
         return Segmentation(settings.seed, key, senders, length, unit, context.band, *handling), context
 
@@ -158,7 +159,13 @@ class Round:
             return "not scheduled"
         return "silenced by the scheme" if self.reached[client] else "had no copy of the model"
 
-    def _context(self, key: Key, length: int, unit: float = 1.0) -> LinkContext:
-        band = self.phy.band("uplink" if key[0] == "uplink" else "downlink", -(-length // 2))
+    def _context(self, key: Key, length: int, unit: float = 1.0, pacing: Pacing | None = None) -> LinkContext:
+        direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
+        band = self.phy.band(direction, -(-length // 2))
+        if pacing and (paced := pacing.band(direction, -(-length // 2))) != band:
+            self.costs.note(f"the {direction}'s bursts were shortened, since the channel changes")
+            band = paced
         shared = {"plan": self.plan, "absent": self.attendance.absent, "learnt": self._learnt}
-        return self.settings.context(self.phy, band, key, self.costs, unit, **shared)
+        return self.settings.context(
+            self.phy, band, key, self.costs, unit, heed=pacing and pacing.heed, **shared
+        )

@@ -69,11 +69,11 @@ class Aligned(Scheme):
         wanted = extremes(transfer.weights, energy)
         signal = float(max(wanted[0], wanted @ mix))
         if total["misalignment"] > from_db(LOST_ALIGNMENT_DB) * signal + 4 * total["disturbance"]:
-            raise Spoiled(
+            transfer.spoil(
                 f"phase alignment did not hold from sounding to data ({ratio_db(total['misalignment'], signal):.0f}"
-                " dB of error). Shorten ofdm.burst_symbols or hosts.turnaround_s, share a clock, or set "
-                "uplink.scheme: mmse, "
-                "which needs no alignment and lets groups take turns"
+                " dB of error). For drifting oscillators, shorten ofdm.burst_symbols or hosts.turnaround_s, or share "
+                "a clock. For moving clients, shorten hosts.planning_s and usrp.lead_time_s. Or set uplink.scheme: "
+                "mmse, which needs no alignment and lets groups take turns"
             )
         return Outcome(estimate, mean_gain, total["bias"] + total["disturbance"], total["noise"])
 

@@ -1,13 +1,13 @@
 """What all the pieces of a payload share: the radios, the limits, and the round's bill."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from phy.beams import Beams
-from phy.seams.phy import Band, Receiver
+from phy.seams.phy import Band, Burst, Receiver
 from phy.settings import Csi, Direction
 from phy.units import to_db
 
@@ -57,12 +57,15 @@ class RoundCosts:
     side_channel_bytes: int = 0
     notes: list[str] = field(default_factory=list)
     measured: dict[str, float] = field(default_factory=dict)
-    """The worst of each figure that is taken more than once a round."""
+    """The worst of each figure that is taken more than once a round, and counts that are not 0."""
     logged: list[dict[str, Any]] = field(default_factory=list)
     """What schemes and downlinks gave to `transfer.log`."""
 
     def measure(self, name: str, value: float) -> None:
         self.measured[name] = max(value, self.measured.get(name, value))
+
+    def count(self, name: str) -> None:
+        self.measured[name] = self.measured.get(name, 0) + 1
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -110,6 +113,10 @@ class LinkContext:
     """The payload's values are its symbols times this."""
     design: str = "unbiased"
     """`beams.design`"""
+    accepts: bool = False
+    """`faults.on_spoiled: accept`"""
+    heed: Callable[[Burst, float], None] | None = None
+    """Is told the coherence that each burst has shown."""
     plan: Beams | None = None
     """The round's joint design, with powers for all the network's clients."""
     absent: Container[str] = frozenset()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from phy.errors import InputError
 from phy.estimation import Estimator, trace
-from phy.schemes.context import LinkContext, Missed
+from phy.schemes.context import LinkContext, Missed, Spoiled
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import (
     UNUSABLE_GAIN,
@@ -230,6 +230,8 @@ class Transfer:
             costs.measure(name, value)
         for text in verdict.notes:
             costs.note(text)
+        if self.context.heed:
+            self.context.heed(sent.burst, verdict.coherence)
         if faults := {name: why for name, why in verdict.faults.items() if name not in self.context.absent}:
             raise Missed(faults)
 
@@ -254,6 +256,18 @@ class Transfer:
     def log(self, /, **values: float | Tensor) -> None:
         """Each number becomes a metric of the round: its mean, if it is logged several times."""
         self.context.costs.logged.append(values)
+
+    def spoil(self, why: str, members: np.ndarray | None = None) -> None:
+        """What arrived is damaged. Have it sent again, unless `faults.on_spoiled` accepts it.
+
+        members: on the downlink, marks the clients whose copies are.
+        """
+        if self.context.accepts:
+            self.memo["spoiled"] = True
+        elif members is None:
+            raise Spoiled(why)
+        else:
+            self.blame(members, why)
 
     def blame(self, members: np.ndarray, why: str) -> None:
         """Raise Missed for the clients marked in `members`, if there are any."""

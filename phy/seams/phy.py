@@ -48,6 +48,8 @@ class Band:
     """Neighbouring symbols whose tracked phases hardly differ share a block."""
     distortion: float = 0.0
     """The share of the received power that a receiver should take for noise."""
+    drift: float = 0.0
+    """The share of its power by which the senders' oscillators are expected to change a beam within a burst."""
     fast_scrambler: bool = False
     """Scramble by DFTs of a fast length, so that the controller keeps up with the radios."""
 
@@ -143,6 +145,8 @@ class Verdict:
     """The radios that were not heard whole, and why."""
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    coherence: float = np.inf
+    """The symbols for which one channel estimate serves, if the burst's pilots show that the channel changes."""
 
 
 @dataclass(frozen=True)
@@ -189,8 +193,8 @@ class Receiver(Protocol):
 
 
 class Phy(Receiver, Protocol):
-    def band(self, direction: Direction, payload: int) -> Band:
-        """The resources for a payload of so many complex symbols."""
+    def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
+        """The resources for a payload of so many complex symbols. coherence: as a `Verdict` gave it."""
 
     def start_round(self, index: int) -> None: ...
 

@@ -42,8 +42,10 @@ class FramedPhy(FrameReader):
         self._known: dict[Direction, _Known] = {}
         self._uplink: tuple[Burst, Reading] | None = None
 
-    def band(self, direction: Direction, payload: int) -> Band:
-        return self._pace.band(self._ofdm, direction)
+    def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
+        return self._pace.band(
+            self._ofdm, direction, coherence, self.size.clients if direction == "uplink" else 1
+        )
 
     def start_round(self, index: int) -> None:
         self._known = {}

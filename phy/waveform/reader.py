@@ -49,7 +49,9 @@ class FrameReader:
         """Run the receiver on a frame that has arrived."""
         frame, uplink = self.frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
-        reading = read_frame(frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names))
+        reading = read_frame(
+            frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names), burst.band.drift
+        )
         heard = np.ravel(reading.heard.any(0 if uplink else 1))
         stopped = reading.cut_short if uplink else reading.stopped.sum(1) > 0
         faults = {}
@@ -58,8 +60,6 @@ class FrameReader:
                 faults[client_name(client)] = "its pilots were not heard" if uplink else "it heard no pilots"
             elif has_stopped:
                 faults[client_name(client)] = "the signal stopped part way through the burst"
-        if all(ap_name(ap) in arrival.faults for ap in range(self.size.aps)):
-            faults = {}  # the clients are not to blame
         for name, noise in zip(names, reading.noise.mean(1), strict=True):
             if name not in arrival.faults:
                 usual = self._floors[name]
@@ -68,7 +68,7 @@ class FrameReader:
                         f"interference raised its noise floor by {to_db(noise / np.median(usual)):.0f} dB"
                     )
                 usual.append(noise)
-        return Trace(frame, arrival, reading, Verdict(faults | arrival.faults, {}, arrival.notes))
+        return Trace(frame, arrival, reading, self._verdict(faults, arrival, reading.coherence))
 
     def wait_for(self, sent: Transmission) -> Verdict:
         return sent.trace().verdict
@@ -113,6 +113,12 @@ class FrameReader:
             received = by_block[:, rows].permute(1, 3, 0, 2).flatten(0, 1)
             where, share = places[rows].flatten(0, 1).clamp(max=burst.size), shares[rows].flatten()
             yield Chunk(received, moved.flatten(0, 1), error, noise, subband.repeat(len(moved)), where, share)
+
+    def _verdict(self, faults: dict[str, str], arrival: Arrival, coherence: float) -> Verdict:
+        """faults: those that the frame shows. Without any AP, the clients are not to blame for them."""
+        if all(ap_name(ap) in arrival.faults for ap in range(self.size.aps)):
+            faults = {}
+        return Verdict(faults | arrival.faults, {}, arrival.notes, coherence)
 
     def _pilots(self, burst: Burst) -> Overhead:
         frame, power_mw = self.frame(burst), burst.pilots.power_mw

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from phy.waveform.coherence import coherent_symbols
 from phy.waveform.frame import BEAM_PILOTS, Frame
 from phy.waveform.smoothing import Smoother
 
 HEARD_SIGMAS = 4.5
 DRIFT_PRIOR_RAD = 0.1
 """Tracked phases are shrunk towards zero as if they had this spread, so that noise does not steer weak links."""
+FADES = 8
+"""In a burst of this many coherence times, a pilot that has faded does not show that its sender stopped."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,13 @@ class Reading:
     """[radios, streams] bool: heard at first, and missing from a tracking symbol."""
     cut_short: np.ndarray
     """[streams] bool: the same, judged over all radios."""
+    coherence: float = np.inf
+    """The symbols for which one channel estimate serves."""
 
 
-def read_frame(frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoother, radios: int) -> Reading:
+def read_frame(
+    frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoother, radios: int, drift: float = 0.0
+) -> Reading:
     """grid: [outputs, symbols, tones]. amplitude: of the pilots, over that of a unit input."""
     by_radio = (radios, len(grid) // radios)
     head, flat = grid[:, : frame.blanks.stop].astype(complex), grid.reshape(-1)
@@ -52,10 +59,16 @@ def read_frame(frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoot
     else:
         channel, error = smoother(pairs.mean(0), variance)
     rows = grid.reshape(*by_radio, *grid.shape[1:])
-    turn, stopped, cut_short = _track(
-        frame, rows[:, :, frame.tracking_rows].astype(complex) / amplitude, channel, 2 * variance
+    tracking = rows[:, :, frame.tracking_rows].astype(complex) / amplitude
+    turn, stopped, cut_short = _track(frame, tracking, channel, 2 * variance)
+    coherence = coherent_symbols(frame, tracking, channel, 2 * variance, drift)
+    if frame.data_symbols > FADES * coherence:
+        stopped, cut_short = np.zeros_like(stopped), np.zeros_like(cut_short)
+    elif stopped.any():
+        coherence = np.inf
+    return Reading(
+        rows[:, :, frame.data_rows], channel, error, noise, turn, heard, stopped, cut_short, coherence
     )
-    return Reading(rows[:, :, frame.data_rows], channel, error, noise, turn, heard, stopped, cut_short)
 
 
 def fit_phases(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -63,7 +63,7 @@ def test_over_exact_links_the_hosts_learn_what_the_controller_would(bench, setti
 @pytest.mark.parametrize(
     "settings",
     [
-        {"clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed"},
+        {"clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed", "training.rounds": 12},
         {
             "uplink.scheme": "mmse",
             "uplink.options": {"group_size": 1},
@@ -81,6 +81,23 @@ def test_the_air_carries_the_updates_as_well_as_in_a_central_run(bench, settings
     for name in ("client_weights", "client_power_mw", "downlink_noise"):
         assert np.array(column(edge, name)) == pytest.approx(np.array(column(central, name)), rel=0.3), name
     assert distance_db(edge, central) < -15
+
+
+def test_the_hosts_follow_shorter_bursts_and_report_damaged_copies(tmp_path):
+    moving = {
+        "channel.speed_m_s": 20,
+        "faults.on_spoiled": "accept",
+        "uplink.scheme": "mmse",
+        "training.rounds": 1,
+    }
+    settings = SMALL | moving | AUDIT | {"data.name": "mnist-5k", "data.test_samples": 20}
+    edge, central = (
+        ota.run(load_config("virtual-lab", settings | each), tmp_path / name, report=False).metrics[0]
+        for name, each in (("edge", {}), ("central", {"backend": "sionna-waveform"}))
+    )
+    assert len([note for note in edge["notes"] if "bursts were shortened" in note]) == 2
+    assert (edge["missing_weight"], edge["uplink_symbols"]) == (0, central["uplink_symbols"])
+    assert edge["spoiled_bursts"] == pytest.approx(central["spoiled_bursts"], abs=5)
 
 
 def test_without_an_audit_only_reports_come_by_cable(bench):
@@ -191,7 +208,7 @@ def test_a_codecs_state_survives_a_clients_death_before_and_after_its_signal_cou
 
 
 def test_a_client_obeys_only_the_controller_that_holds_its_node(bench):
-    setup = m.Setup(run="0" * 16, index=0, settings={}, sizes=None, classes=(), levels=Levels(0, 0), bands={})
+    setup = m.Setup(run="0" * 16, index=0, settings={}, sizes=None, classes=(), levels=Levels(0, 0))
     with zmq.Context() as context, context.socket(zmq.DEALER) as other:
         other.connect(bench.nodes.addresses["ue0"])
         for number, (command, words) in enumerate([(setup, "holds no lease"), (m.Rewind(), "another run")]):

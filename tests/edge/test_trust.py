@@ -23,9 +23,7 @@ def setup_of(settings, sizes=((200,), 3)):
     for key, value in settings.items():
         section, _, name = key.partition(".")
         told[section][name] = value
-    return m.Setup(
-        run="0" * 16, index=1, settings=told, sizes=sizes, classes=(), levels=Levels(0, 0), bands={}
-    )
+    return m.Setup(run="0" * 16, index=1, settings=told, sizes=sizes, classes=(), levels=Levels(0, 0))
 
 
 @pytest.mark.parametrize(

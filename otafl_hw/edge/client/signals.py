@@ -23,8 +23,7 @@ from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Report, Transfer
 from phy.seams.air import Hosted, client_name
 from phy.seams.grid import Arrival
-from phy.seams.phy import Burst, Overhead, Pilots, Size, Transmission
-from phy.settings import Direction
+from phy.seams.phy import Band, Burst, Overhead, Pilots, Size, Transmission
 from phy.waveform.clocks import Track
 from phy.waveform.frame import Frame
 from phy.waveform.modem import Modem, Signals, demodulate
@@ -45,6 +44,8 @@ class Transceiver:
             Size(network.clients, network.aps, network.antennas), config.ofdm, config.device
         )
         self._payload: int | None = None
+        self._band = Band(int(config.ofdm.tones), 1, config.ofdm.symbol_s, tracking_period=1)
+        """The latest payload's. Any will do for a sounding."""
         self._timing = object()  # a new one has the next burst searched for
         self._recorded: SignalFiles | None = None
 
@@ -62,7 +63,7 @@ class Transceiver:
 
     def prepare(self, number: int, cutting: Cutting, values: Tensor) -> dict[str, Tensor]:
         """Get ready to send. Returns the pieces' energies."""
-        order = self._cut(number, cutting, "uplink")
+        order = self._cut(number, cutting)
         load = Groups([Group(np.array([self._setup.index]), values[None])]).prepare(order)
         loaded = [load(Piece(order, index)) for index in range(len(order.pieces))]
         self._pieces = [source.radiate(slice(None)).numpy(force=True) for _, source in loaded]
@@ -74,9 +75,7 @@ class Transceiver:
         }
 
     def expect(self, number: int, cutting: Cutting) -> None:
-        self._reassembly = Reassembly(
-            self._cut(number, cutting, "downlink"), 1, self._config.faults.error_floor_db
-        )
+        self._reassembly = Reassembly(self._cut(number, cutting), 1, self._config.faults.error_floor_db)
         self._timing = object()
 
     def received(self) -> Tensor:
@@ -115,21 +114,15 @@ class Transceiver:
         if isinstance(job, r.Send | r.Read) and job.piece and job.piece.payload != self._payload:
             raise EdgeError("lost", "its client does not hold this payload")
 
-    def _cut(self, number: int, cutting: Cutting, direction: Direction) -> Segmentation:
-        self._payload, config = number, self._config
-        what = (
-            cutting.key,
-            np.array(cutting.senders),
-            cutting.length,
-            cutting.unit,
-            self._setup.bands[direction],
-        )
+    def _cut(self, number: int, cutting: Cutting) -> Segmentation:
+        self._payload, self._band, config = number, cutting.band, self._config
+        what = (cutting.key, np.array(cutting.senders), cutting.length, cutting.unit, cutting.band)
         return Segmentation(
             config.seed, *what, cutting.sounds, cutting.linear, config.uplink.scramble, config.device
         )
 
     def _grid(self, job: r.Send, precoder: np.ndarray) -> np.ndarray:
-        band, symbols = self._setup.bands["uplink"], self._pieces[job.piece.index] if job.piece else None
+        band, symbols = self._band, self._pieces[job.piece.index] if job.piece else None
         data_symbols = 0 if symbols is None else -(-symbols.size // band.tones)
         frame = Frame(band.tones, job.streams, data_symbols, band.tracking_period, False)
         grid = frame.pilot_grid()[[job.place]] * np.float32(job.pilot)
@@ -140,7 +133,7 @@ class Transceiver:
         if piece is None:
             self._timing = object()
         pilots, me = Pilots(job.pilot**2, precoded=bool(piece)), np.array([self._setup.index])
-        burst = Burst("downlink", me, self._setup.bands["downlink"], pilots, piece.size if piece else 0)
+        burst = Burst("downlink", me, self._band, pilots, piece.size if piece else 0)
         found = self._modem.detect(capture, tick, self._timing)
         grid = demodulate(self._signals.waveform, capture, found, self._reader.frame(burst).symbols)
         trace = self._reader.interpret(burst, Arrival(grid, 0.0))
@@ -150,6 +143,8 @@ class Transceiver:
                 piece, job.piece.energy, Transmission(burst, Overhead(0, 0), lambda: trace)
             )
         seen = trace.reading
+        if seen.coherence < np.inf:
+            facts["coherence"] = seen.coherence
         error = tuple(seen.error.ravel().tolist())
         return r.Reading(noise=seen.noise.item(), error=error, **facts), seen.channel.ravel()
 
@@ -163,7 +158,8 @@ class Transceiver:
         except Missed as missed:
             return {"fault": missed.faults[self._name]}
         logs = {name: float(value) for each in costs.logged for name, value in each.items()}
-        return {"mse": None if outcomes[0].mse is None else float(outcomes[0].mse), "logs": logs}
+        mse = None if outcomes[0].mse is None else float(outcomes[0].mse)
+        return {"mse": mse, "logs": logs, "spoiled": "spoiled" in transfer.memo}
 
     def _record(self, kind: str, number: int, tick: int, samples: np.ndarray) -> np.ndarray:
         """Returns what the controller is shown of them."""

@@ -22,6 +22,7 @@ from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError
 from phy.link.broadcasts import Broadcaster
 from phy.link.metrics import is_seen
+from phy.link.reassembly import count_doubts
 from phy.link.round import Round
 from phy.link.segmentation import Piece, Segmentation
 from phy.link.senders import Group, Groups, Holders
@@ -169,6 +170,8 @@ class _Listeners:
             for client, told in trace.readings.items():
                 self._mse[index, client] = np.nan if told.mse is None else scale * told.mse
                 transfer.log(**told.logs)
+                transfer.memo["spoiled"] = told.spoiled or transfer.memo.get("spoiled")
+            count_doubts(piece, transfer, None if np.isnan(self._mse[index]).any() else 0)
 
         return finish
 
@@ -183,6 +186,7 @@ def _cutting(order: Segmentation) -> m.Cutting:
         "key": order.key,
         "length": order.length,
         "unit": order.unit,
+        "band": order.band,
         "senders": tuple(order.senders.tolist()),
     }
     return m.Cutting.model_validate(what | {"sounds": order.sounds, "linear": order.linear})

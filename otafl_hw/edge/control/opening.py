@@ -1,7 +1,7 @@
 """From an experiment to a link with its clients set up, or to the reason why they cannot be."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import cache, partial
@@ -32,8 +32,6 @@ from otafl_hw.recordings.writer import Recorder
 from phy.errors import InputError
 from phy.schemes.downlink import Downlink
 from phy.seams.air import Air, client_name
-from phy.seams.phy import Band
-from phy.settings import Direction
 from phy.streams import stream
 
 
@@ -58,13 +56,12 @@ class Briefing:
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
         return {client_name(n): _virtual_file(self._told, self._settings, folder, n) for n in self._clients}
 
-    def setups(self, run: str, lab: Air, band: Callable[[Direction], Band]) -> list[m.Setup]:
+    def setups(self, run: str, lab: Air) -> list[m.Setup]:
         common: dict[str, Any] = {
             "run": run,
             "settings": self._settings,
             "sizes": tasks.built_in_sizes(self._told, self._task.train, self._task.test),
             "classes": self._task.test.classes,
-            "bands": {"uplink": band("uplink"), "downlink": band("downlink")},
         }
         return [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in self._clients]
 
@@ -92,7 +89,7 @@ def open_edge_link(
         )
         hosts = Hosts(lab, clients)
         lab.before_closing(hosts.close)
-        setups = briefing.setups(run, lab, lambda way: phy.band(way, 0))
+        setups = briefing.setups(run, lab)
         link.enlist(roster := Roster(hosts, config, setups, briefing.shared, task.learner.payload.size))
         described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):

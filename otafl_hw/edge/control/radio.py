@@ -8,9 +8,9 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from otafl_hw.edge import recipes as r
-from phy.seams.air import Emission, Exchange, Hosted, Role, Watch, Window, ap_name, client_name
+from phy.seams.air import Emission, Exchange, Hosted, Role, Watch, Window, client_name
 from phy.seams.grid import Arrival
-from phy.seams.phy import Burst, Transmission, Verdict
+from phy.seams.phy import Burst, Transmission
 from phy.waveform.clocks import Sighting
 from phy.waveform.coordinator import Coordinator, Ordered
 from phy.waveform.framed import FramedPhy
@@ -128,10 +128,8 @@ class EdgePhy(FramedPhy):
                 continue
             error[place, 0], noise[place], readings[client] = told.error, told.noise, told
             faults |= {name: told.fault} if told.fault else {}
-        if all(ap_name(ap) in arrival.faults for ap in range(self.size.aps)):
-            faults = {}  # the clients are not to blame
         unknown: Any = None
         reading = Reading(unknown, channel, error, noise, unknown, unknown, unknown, unknown)
-        return ReadAtHosts(
-            frame, arrival, reading, Verdict(faults | arrival.faults, {}, arrival.notes), readings
-        )
+        coherence = min((told.coherence or np.inf for told in readings.values()), default=np.inf)
+        verdict = self._verdict(faults, arrival, coherence)
+        return ReadAtHosts(frame, arrival, reading, verdict, readings)

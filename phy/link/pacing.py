@@ -1,0 +1,64 @@
+"""Bursts as short as the channel's change requires."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phy.seams.phy import Band, Burst, Phy
+from phy.settings import Direction
+
+GROWTH = 1.1
+"""Each round tries bursts this much longer, so that the link finds a channel that has calmed."""
+SLACK = 2
+"""A burst is left as it is unless it is this many times too long."""
+ADVICE = (
+    "The channel changes within a few symbols. Set ofdm.burst_symbols lower, or to null so that it adapts; raise "
+    "ofdm.subcarrier_spacing_hz; send fewer clients at once (training.participants); or set uplink.scheme: fsk-vote. "
+    "With faults.on_spoiled: accept, the link takes the damaged values, and reports their error"
+)
+
+
+class Outpaced(Exception):
+    """The channel changed well within a burst. The link cuts the payload again, into shorter ones."""
+
+
+@dataclass
+class Pacing:
+    """It lasts from round to round."""
+
+    phy: Phy
+    coherence: dict[Direction, float] = field(default_factory=lambda: {"uplink": np.inf, "downlink": np.inf})
+    """The symbols for which one channel estimate serves, as the pilots have shown. inf: bursts need not shorten."""
+
+    def relax(self) -> None:
+        self.coherence = {
+            each: self._if_short(each, GROWTH * symbols) for each, symbols in self.coherence.items()
+        }
+
+    def band(self, direction: Direction, payload: int) -> Band:
+        return self.phy.band(direction, payload, self.coherence[direction])
+
+    def heed(self, burst: Burst, symbols: float) -> None:
+        """Take in a burst's measurement. Raises Outpaced if the burst was far longer than it may now be."""
+        if symbols * burst.band.tones > SLACK * burst.size:  # so slow a change is lost in this burst's noise
+            return
+        direction = burst.direction
+        self.coherence[direction] = min(self._if_short(direction, symbols), self.coherence[direction])
+        longest = self.band(direction, burst.size).max_symbols
+        if longest and burst.size > SLACK * longest * burst.band.tones:
+            raise Outpaced
+
+    def state_dict(self) -> dict[str, Tensor]:
+        known = {direction: symbols for direction, symbols in self.coherence.items() if symbols < np.inf}
+        return {f"coherence/{name}": torch.tensor(each, dtype=torch.float64) for name, each in known.items()}
+
+    def take_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the rest of it."""
+        rest = dict(state)
+        self.coherence = {each: float(rest.pop(f"coherence/{each}", np.inf)) for each in self.coherence}
+        return rest
+
+    def _if_short(self, direction: Direction, symbols: float) -> float:
+        return symbols if SLACK * symbols < (self.phy.band(direction, 1).max_symbols or 0) else np.inf

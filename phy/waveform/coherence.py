@@ -1,0 +1,60 @@
+"""How fast the channel changes, from the way a burst's tracking pilots move away from its first ones."""
+
+import numpy as np
+
+from phy.waveform.frame import Frame
+
+BUDGET, OF_NOISE = 2e-4, 0.5
+"""As a mean over a burst, the change may reach this share of a link's power, plus this share of the pilots' noise."""
+UNSEEN_NOISE = 1e-2
+"""Over the signal, the most that radios are taken to add to pilots beyond the noise that the blanks show."""
+SIGMAS = 4
+
+
+def coherent_symbols(
+    frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray, drift: float
+) -> float:
+    """For how many symbols one channel estimate serves; inf if no change is seen.
+
+    tracking: [radios, antennas, groups, symbols, tones]. channel: [radios, antennas, streams, tones], from the
+    first pilots. noise: [radios, antennas], in the same units. drift: the change that the burst was planned to bear.
+
+    The change over a time t is |h(t) - h(0)|^2 / |h|^2, with each link's phase taken out. Motion makes it a t^2,
+    whose mean over a burst of T is a T^2 / 3. Noise adds the same to a stretch of time as to its first half, so
+    their difference gives a. Motion also shows in both halves, and a radio that stops in only one.
+    """
+    groups = len(frame.tracking_rows)
+    if groups < 2:
+        return np.inf
+    ends = {groups, *(2**power for power in range(1, groups.bit_length()))}
+    first = np.einsum("rast,syt->rayt", channel, frame.combs)
+    points, times = [first, *np.moveaxis(tracking, 2, 0)], [frame.slots - 0.5, *frame.tracking_rows.mean(1)]
+    teeth = (frame.combs != 0).reshape(frame.streams, -1).T.astype(float)
+    # The listeners of a beam are judged one by one. The clients of a sum count equally, over all APs.
+    pooled = () if frame.precoded else 0
+
+    def product(a: int, b: int) -> np.ndarray:
+        """[radios, streams]"""
+        return abs((points[a].conj() * points[b]).sum(1).reshape(len(first), -1) @ teeth)
+
+    energy = {point: product(point, point) for point in {0, *ends, *(end // 2 for end in ends)}}
+    level = np.mean(list(energy.values()), 0).sum(pooled, keepdims=True).clip(1e-300)
+
+    def share(values: np.ndarray) -> np.ndarray:
+        return (values.sum(pooled, keepdims=True) / level).mean(1)
+
+    def change(a: int, b: int) -> np.ndarray:
+        return share(energy[a] + energy[b] - 2 * product(a, b))
+
+    noisy, rate = share(noise.sum(1)[:, None] * teeth.sum(0)), 0.0
+    margin = np.exp(SIGMAS / (teeth.sum(0).min() * (1 if frame.precoded else noise.size)) ** 0.5)
+    for end in ends:
+        half = end // 2
+        early, late, whole = change(0, half), change(half, end), change(0, end)
+        early_span, late_span = times[half] - times[0], times[end] - times[half]
+        interference = share(energy[end] - energy[0]).clip(0)
+        floor = np.minimum(early, 2 * (noisy + interference) + UNSEEN_NOISE)
+        growth = (whole - margin * floor) / ((early_span + late_span) ** 2 - early_span**2)
+        rates = np.min([growth, early / early_span**2, late / late_span**2], 0)
+        rate = max(rate, float((rates / (3 * (BUDGET + drift + OF_NOISE * noisy))).max()))
+    return rate**-0.5 if rate else np.inf
