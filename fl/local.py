@@ -73,7 +73,7 @@ class Work:
 
 
 class Trainer(Client):
-    """A client while it trains. start: [d], its copy of the global model's parameters."""
+    """A `Client` while it trains its `model`. start: [d], its copy of the global model's parameters."""
 
     def __init__(self, client: Client, work: Work, start: Tensor) -> None:
         vars(self).update(vars(client))

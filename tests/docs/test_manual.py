@@ -10,6 +10,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw.config.reference import reference
+from tests.docs import api_reference
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,6 +47,16 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference()
+
+
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs" / "api.md").read_text("utf-8") == api_reference.reference()
+
+
+def test_every_public_name_has_a_docstring_and_an_entry():
+    assert api_reference.undocumented() == []
+    page = api_reference.reference()
+    assert [name for name in ota.__all__ if not re.search(rf"`ota\.(\w+\.)?{name}`", page)] == []
 
 
 def test_the_architecture_names_files_that_exist():
