@@ -88,8 +88,7 @@ class Trainer(Client):
     def batches(self) -> Iterator[Batch]:
         """The round's batches, each with `inputs` and `targets`."""
         for indices in self._draws():
-            batch, device = self._work.samples.batch(torch.from_numpy(indices)), self._work.learner.device
-            yield batch if device.type == "cpu" else batch.to(device)
+            yield self._work.samples.batch(torch.from_numpy(indices)).to(self._work.learner.device)
 
     def loss(self, batch: Batch) -> Tensor:
         """The task's loss. The mean of these is the `train_loss` that the client reports."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-with torch.random.fork_rng():  # importing Sionna reseeds torch
+with torch.random.fork_rng(range(torch.cuda.device_count())):  # importing Sionna reseeds torch
     from sionna.phy import channel, config
 
 __all__ = ["channel", "seeded"]

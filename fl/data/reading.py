@@ -151,7 +151,7 @@ class _Reader:
             and small
             and (not self._held or self._held[0].shape[1:] == targets.shape[1:])
         ):
-            self._held.append(targets if self._tables else targets.clone())
+            self._held.append(targets.to("cpu", copy=not self._tables))
         else:
             self._held = None
 
