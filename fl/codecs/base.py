@@ -31,7 +31,8 @@ class Client:
     log: Log
     """`log(name=number)` adds a metric to the round."""
     secret_rng: np.random.Generator
-    """On radios, from the operating system's entropy, so that nobody can draw it again. In simulation, `rng`."""
+    """It never repeats on one link. On radios it is from the operating system's entropy, and in simulation from
+    the seed."""
 
 
 @dataclass

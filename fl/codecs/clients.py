@@ -1,6 +1,6 @@
 """The clients' half of a stack of codecs, for a group of clients."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -74,10 +74,13 @@ class Encoders:
     def __init__(self, members: np.ndarray, codecs: Sequence[Codec], on_radios: bool = False) -> None:
         self.members, self.codecs, self._on_radios = members, codecs, on_radios
         self.memory = Memory()
+        self._played: Counter[tuple[int, int]] = Counter()
+        """How often each round and serial has come: a caller may go back to an earlier round."""
 
     def encode(self, terms: Terms, updates: Tensor, senders: np.ndarray, sent: Rows) -> None:
         """Fill in `sent` for the members among `senders`."""
         self._encoded = self._answered = Memory(self.memory)
+        self._played[terms.round, terms.serial] += 1
         self._logs: dict[int, Log] = defaultdict(Log)
         for client in np.intersect1d(self.members, senders).tolist():
             sent.put(client, self._through(terms, Step(), client, updates[client].clone()))
@@ -122,7 +125,9 @@ class Encoders:
         state, size = self._answered.state(index, step.part(terms)), terms.sizes[index].item()
         rngs = step.rng(terms, index), step.rng(terms, "all")
         size = int(size) if size == int(size) else size
-        secret = np.random.default_rng() if self._on_radios else rngs[0]
+        again = self._played[terms.round, terms.serial] - 1
+        secret = step.rng(terms, f"{index} again {again}") if again else rngs[0]
+        secret = np.random.default_rng() if self._on_radios else secret
         return Client(
             index, terms.round, step.stage, size, state, *rngs, terms.shapes, self._logs[index], secret
         )

@@ -1,5 +1,7 @@
 """The privacy that `private` reports is never more than it gives."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from fl.codecs.private import epsilon
 from fl.vectors import Rows
 from phy.streams import stream
 from tests.link.support import Flaky, Half, small, updates
+from tests.runs.parts import blobs
 
 Private = ota.codecs.Private
 MULTIPLIER, DELTA, SIZE = 4, 1e-5, 20_000
@@ -19,9 +22,9 @@ PRIVATE = {"name": "private", "options": {"clip": 1, "noise_multiplier": MULTIPL
 RUN = {"uplink.codecs": [PRIVATE], "model.name": "linear", "training.rounds": 3, "training.local_steps": 1}
 
 
-def vectors_in(eps):
+def vectors_in(eps, multiplier=MULTIPLIER):
     """How many of a client's noisy vectors, seen alone, spend this much."""
-    return (brentq(lambda mu: epsilon(mu, DELTA) - eps, 1e-3, 100) * MULTIPLIER / 2) ** 2
+    return (brentq(lambda mu: epsilon(mu, DELTA) - eps, 1e-3, 1e5) * multiplier / 2) ** 2
 
 
 def spent(metrics):
@@ -99,19 +102,81 @@ def test_on_radios_the_seed_does_not_give_the_noise(on_radios):
     assert torch.equal(drawn[0].values, drawn[1].values) != on_radios
 
 
-def stop_after_the_first(record):
-    if record["round"] == 1:
-        raise KeyboardInterrupt
+def test_a_round_that_is_played_again_on_other_data_has_other_noise():
+    estimates = []
+    with ota.open_link(small({"uplink.scheme": "ideal", "uplink.codecs": [PRIVATE]})) as link:
+        for seed, index in enumerate((1, 2, 1, 1, 2)):
+            link.start_round(index)
+            estimates.append((result := link.aggregate(updates(6, SIZE, seed))).estimate)
+    assert abs(np.corrcoef(estimates) - np.eye(5)).max() < 4 / SIZE**0.5
+    assert spent(result.metrics) == pytest.approx([5 / 6, 5])
 
 
-@pytest.mark.parametrize(("backend", "vectors"), [("sionna", 3), ("usrp", 4)])
-def test_a_resumed_run_counts_the_round_that_radios_may_have_begun(tmp_path, backend, vectors):
-    settings = {"backend": backend, "network.clients": 2, "network.aps": 1, "downlink.scheme": "ideal"}
-    config = ota.load_config("virtual-lab", RUN | settings)
+AT_RECEIVER, SUMS, CRASHES = [], [], []
+"""Over all starts of a run: client 0's vector in each attempt, each sum that arrived, and where to stop."""
+FAINT = 1e-3
+"""So little noise that the first entry of a vector shows the update."""
+
+
+class Tapped(Flaky):
+    def send(self, transfer):
+        AT_RECEIVER.append(torch.view_as_real(transfer.symbols[0]).flatten())
+        outcome = super().send(transfer)
+        SUMS.append(torch.view_as_real(outcome.estimate).flatten())
+        return outcome
+
+
+class Marking(ota.Algorithm):
+    """Client 0 moves the first weight by nearly `clip`. The last digits follow from its batch and its model."""
+
+    def train(self, client):
+        loss = client.loss(next(client.batches())).item()
+        client.model.weight.data[0, 0] += (client.index == 0) * (1 - loss % 0.01)
+
+    def apply(self, means, server):
+        if CRASHES[:1] == [server.round]:
+            raise KeyboardInterrupt(CRASHES.pop(0))
+        return super().apply(means, server)
+
+
+def measured_vectors(seen):
+    """What the best test on all of `seen` learns of client 0, against the neighbour whose updates are opposite.
+
+    That is r^T C^-1 r, for its reach r and the noise's covariance C. A vector that is repeated adds nothing, and
+    one that repeats the noise on another update adds without bound.
+    """
+    seen = torch.stack(seen).double().numpy()
+    reach, covariance = 2 * seen[:, 0], np.cov(seen[:, 1:])
+    ridge = 1e-9 * covariance.trace() * np.eye(len(seen))
+    return reach @ np.linalg.solve(covariance + ridge, reach) * (FAINT / 2) ** 2
+
+
+@pytest.mark.parametrize(("backend", "vectors", "in_sums"), [("sionna", 3, 7 / 6), ("usrp", 4, 10 / 6)])
+def test_the_noise_over_the_reach_holds_through_a_retry_a_lost_client_and_a_resume(
+    tmp_path, monkeypatch, backend, vectors, in_sums
+):
+    """Round 2 is spoiled, loses a client, and is cut short between its sum and its checkpoint."""
+    entropy, seeded = itertools.count(), np.random.default_rng
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda seed=None: seeded(next(entropy) if seed is None else seed)
+    )
+    AT_RECEIVER[:], SUMS[:], CRASHES[:] = [], [], [2]
+    settings = {"backend": backend, "network.clients": 3, "network.aps": 1, "downlink.scheme": "ideal"}
+    config = ota.load_config("virtual-lab", settings | {"training.rounds": 3, "faults.on_missing": "proceed"})
+    torch.manual_seed(0)
+    parts = {"model": nn.Linear(4, SIZE // 5), "data": blobs(), "algorithm": Marking(), "report": False}
+    parts |= {"scheme": Tapped(spoiled=[1], lost={2: 2}), "codecs": [Private(1, FAINT)]}
     with pytest.raises(KeyboardInterrupt):
-        ota.run(config, tmp_path, on_round=stop_after_the_first, report=False)
-    last = ota.run(config, tmp_path, resume=True, report=False).metrics[-1]
-    assert spent(last) == pytest.approx([vectors] * 2)
+        ota.run(config, tmp_path, **parts)
+    run = ota.run(config, tmp_path, resume=True, **parts)
+    assert run.column("participants") == [[0, 1, 2], [0, 1], [0, 1, 2]]
+    assert (len(AT_RECEIVER), len(SUMS)) == (8, 4)
+    for name, seen, due in (("epsilon_local", AT_RECEIVER, vectors), ("epsilon", SUMS, in_sums)):
+        measured, error = measured_vectors(seen), 4 * (2 / SIZE) ** 0.5
+        assert measured <= vectors_in(run.metrics[-1][name], FAINT) * (1 + error)
+        assert measured == pytest.approx(due, rel=error + 0.02)
+        assert run.column(name) == sorted(run.column(name))
+    assert vectors_in(run.metrics[-1]["epsilon_local"], FAINT) == pytest.approx(vectors)
 
 
 class Telling(ota.Algorithm):
