@@ -138,6 +138,24 @@ class Saboteur:
             timer.join()
 
 
+def faults_under(clock: str) -> list[str]:
+    return [fault for fault in FAULTS if fault != "lost-beacon" or clock != "shared"]
+
+
+def error_figures(errors_db: list[float]) -> dict[str, Any]:
+    return {
+        "wrong": sum(error > WRONG_DB for error in errors_db),
+        "median_nmse_db": float(np.median(errors_db)),
+        "worst_nmse_db": max(errors_db),
+    }
+
+
+def logged_twice(rig: Rig) -> int:
+    """Orders that stand more than once in the nodes' emission logs."""
+    bursts = [(name, line) for name in rig.relays for line in rig.log(name) if line["event"] == "burst"]
+    return len(bursts) - len({(name, line["session"], line["id"]) for name, line in bursts})
+
+
 def memory_mb(rig: Rig) -> tuple[float, float]:
     """Of this process, and of the largest node."""
     nodes = [psutil.Process(process.pid).memory_info().rss for process in list(rig.nodes.processes.values())]
@@ -163,7 +181,7 @@ def soak(
     """schedule: the faults, one a round in turn, in place of random ones."""
     settings = {"usrp.timeout_s": 1, "usrp.rejoin_s": 2, "ofdm.burst_symbols": BURST_SYMBOLS}
     config = ota.load_config("virtual-lab", settings | dict(overrides))
-    possible = [fault for fault in FAULTS if fault != "lost-beacon" or config.clock != "shared"]
+    possible = faults_under(config.clock)
     errors_db, seconds, memory, short, refused = [], [], [], 0, []
     faults = cycle(schedule)
     with Rig(config, **LIMITS) as rig, ota.open_link(rig.config) as link:
@@ -198,23 +216,16 @@ def soak(
         finally:
             saboteur.finish()
         after_lease = _abandon(rig, lab, emitted)
-        orders = Counter(
-            (name, line["session"], line["id"])
-            for name in rig.relays
-            for line in rig.log(name)
-            if line["event"] == "burst"
-        )
+        twice = logged_twice(rig)
     return {
         "rounds": rounds,
         "faults": dict(saboteur.struck),
         "accepted": len(errors_db),
         "accepted_with_fewer_clients": short,
         "refused": refused,
-        "wrong": sum(error > WRONG_DB for error in errors_db),
-        "median_nmse_db": float(np.median(errors_db)),
-        "worst_nmse_db": max(errors_db),
+        **error_figures(errors_db),
         "bursts": emitted.total(),
-        "bursts_sent_twice": sum(count - 1 for count in (*emitted.values(), *orders.values())),
+        "bursts_sent_twice": twice + emitted.total() - len(emitted),
         "bursts_after_the_lease": after_lease,
         "longest_round_s": max(seconds),
         "controller_mb": [each[0] for each in memory],
@@ -227,12 +238,17 @@ def passed(outcome: Mapping[str, Any]) -> bool:
     return flat and outcome["wrong"] == outcome["bursts_sent_twice"] == outcome["bursts_after_the_lease"] == 0
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1000)
+def command_line(description: str | None, rounds: int) -> tuple[int, dict[str, Any]]:
+    """The rounds to play, and the config's overrides."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    outcome = soak(arguments.rounds, parse_settings(arguments.set) | {"seed": arguments.seed})
+    return arguments.rounds, parse_settings(arguments.set) | {"seed": arguments.seed}
+
+
+if __name__ == "__main__":
+    outcome = soak(*command_line(__doc__, 1000))
     print(json.dumps(outcome, indent=2))
     sys.exit(not passed(outcome))

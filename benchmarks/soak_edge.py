@@ -5,7 +5,6 @@ python benchmarks/soak_edge.py [--rounds 300] [--seed 0] [--set KEY=VALUE]...
 Beside the radios' faults, clients are killed and frozen, and the controller stops between a sum and its checkpoint.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -15,15 +14,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-
 import otafl_hw as ota
-from otafl_hw.config.load import parse_settings
 from otafl_hw.edge.control import opening
 from phy.streams import stream
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from benchmarks.soak import FAULTS, LIMITS, WRONG_DB, Saboteur
+from benchmarks.soak import LIMITS, Saboteur, command_line, error_figures, faults_under, logged_twice
 from tests.edge import parts
 from tests.edge.benches import ALLOWED, PARTS, check_residuals
 from tests.hardware.rig import Rig
@@ -41,8 +37,7 @@ def interrupt() -> None:
 
 def soak(rounds: int, overrides: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     config = ota.load_config("virtual-lab", SETTINGS | {"training.rounds": rounds} | dict(overrides))
-    possible = [fault for fault in FAULTS if fault != "lost-beacon" or config.clock != "shared"]
-    possible += ["client-killed", "client-frozen", "controller"] * 2
+    possible = faults_under(config.clock) + ["client-killed", "client-frozen", "controller"] * 2
     names = [f"ue{index}" for index in range(config.network.clients)]
     files = {name: {"parts": ALLOWED, "audit": True, "folder": str(folder / name)} for name in names}
     saboteurs: list[Saboteur] = []
@@ -70,31 +65,22 @@ def soak(rounds: int, overrides: Mapping[str, Any], folder: Path) -> dict[str, A
                 stops[str(stop).partition("\n")[0] or "interrupted"] += 1
             finally:
                 saboteurs[-1].finish()
-        lines = [(name, line) for name in rig.relays for line in rig.log(name) if line["event"] == "burst"]
+        twice = logged_twice(rig)
     metrics = ota.load_run(folder / "run").metrics
     check_residuals(metrics, len(names))
-    errors_db = [record["senders_nmse_db"] for record in metrics]
     return {
         "rounds": len(metrics),
         "faults": dict(sum((each.struck for each in saboteurs), Counter())),
         "resumed_after": dict(stops),
         "accepted_with_fewer_clients": sum(len(record["participants"]) < len(names) for record in metrics),
-        "wrong": sum(error > WRONG_DB for error in errors_db),
-        "median_nmse_db": float(np.median(errors_db)),
-        "worst_nmse_db": max(errors_db),
-        "bursts_sent_twice": len(lines) - len({(name, line["session"], line["id"]) for name, line in lines}),
+        **error_figures([record["senders_nmse_db"] for record in metrics]),
+        "bursts_sent_twice": twice,
     }
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=300)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--set", action="append", metavar="KEY=VALUE")
-    arguments = parser.parse_args()
+    rounds, overrides = command_line(__doc__, 300)
     with tempfile.TemporaryDirectory() as folder:
-        outcome = soak(
-            arguments.rounds, parse_settings(arguments.set) | {"seed": arguments.seed}, Path(folder)
-        )
+        outcome = soak(rounds, overrides, Path(folder))
     print(json.dumps(outcome, indent=2))
-    sys.exit(bool(outcome["wrong"] or outcome["bursts_sent_twice"] or outcome["rounds"] < arguments.rounds))
+    sys.exit(bool(outcome["wrong"] or outcome["bursts_sent_twice"] or outcome["rounds"] < rounds))

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl import buffers
-from fl.buffers import Trials, base_of, buffers_of, copy_of, same
+from fl.buffers import base_of, buffers_of, copy_of, find_base, same
 from fl.data.samples import PADDING, Batch, Samples, are_classes, tensors_in
 from fl.errors import TaskError, cause
 from fl.logs import Log
@@ -19,6 +18,7 @@ from fl.losses import parts_of
 from fl.objective import Loss, Objective
 from fl.payload import Payload
 from fl.seeding import seeded
+from fl.trials import Trials
 
 EVALUATION_BATCH = 100
 """Small enough for a CNN's activations to stay in the CPU's cache."""
@@ -63,7 +63,7 @@ class Learner:
         batch = self._trial_batch(example)
         self._classifies = are_classes(batch.targets)
         with seeded(np.random.default_rng(0), device):
-            buffers.find_base(model, lambda probe: self._probe(probe, batch))
+            find_base(model, lambda probe: self._probe(probe, batch))
         self._try(tried := copy_of(model, training=False), example, batch, False)
         built = [name for name, each in model.named_parameters() if not nn.parameter.is_lazy(each)]
         if built != [name for name, _ in tried.named_parameters()]:  # its first pass makes some layers

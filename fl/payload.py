@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from fl.buffers import Attributes, Trials, alike, base_of, buffers_of, refuse_hidden_memory, same, settle
+from fl.buffers import Attributes, alike, base_of, buffers_of, same
 from fl.errors import TaskError
 from fl.losses import real
+from fl.trials import Trials, refuse_hidden_memory, settle
 
 
 class Payload:

@@ -23,9 +23,8 @@ from fl.optimizers import Recipe
 from fl.schedulers import Schedule, Scheduler
 from fl.seeding import Streams, seeded
 from fl.settings import Training
+from fl.state import SERVER
 from fl.vectors import as_vector, by_name
-
-SERVER = "server"
 
 
 @dataclass(frozen=True)

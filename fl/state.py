@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fl.errors import TaskError
 
+SERVER = "server"
+"""The owner of the states that are no client's."""
 State = dict[Any, Any]
 """Tensors, arrays and numbers, by name or by number."""
 

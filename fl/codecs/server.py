@@ -12,11 +12,10 @@ from fl.codecs.base import Codec, Server
 from fl.codecs.clients import Group, Step, Terms
 from fl.errors import TaskError
 from fl.logs import Log
-from fl.state import Memory, State
+from fl.state import SERVER, Memory, State
 from fl.vectors import Rows, as_vector
 
 MAX_STAGES = 1000
-SERVER = "server"
 
 
 class Sum(Protocol):

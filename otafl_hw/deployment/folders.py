@@ -65,8 +65,7 @@ def _allowed(config: Config) -> tuple[list[str], list[str]]:
     from otafl_hw.edge.control.opening import refuse_objects
 
     refuse_objects(config)
-    told = config.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
-    parts, paths = agreement.parts_in(config, own_data=False), agreement.paths_in(told)
+    parts, paths = agreement.parts_in(config, own_data=False), agreement.paths_in(agreement.told(config))
     return sorted(set(parts.values())), sorted(set(paths.values()))
 
 

@@ -16,18 +16,23 @@ from otafl_hw import fingerprint
 from otafl_hw.config.schema import Config
 from phy.streams import stream
 
-TOLD: dict[str, Any] = dict.fromkeys(("seed", "data", "model", "training", "ofdm", "record"), True) | {
+_TOLD: dict[str, Any] = dict.fromkeys(("seed", "data", "model", "training", "ofdm", "record"), True) | {
     **dict.fromkeys(("uplink", "downlink", "beams", "faults"), True),
     "network": {"clients", "aps", "antennas"},
     "edge": {"audit"},
 }
-UNTOLD = {
+_UNTOLD = {
     "data": {"dir"},
     "training": {
         *("lr_schedule", "lr_schedule_options", "server_optimizer", "server_optimizer_options", "metrics"),
         *("on_round", "scheduler", "scheduler_options", "participants"),
     },
 }
+
+
+def told(config: Config) -> dict[str, Any]:
+    """The settings that go to a client."""
+    return config.model_dump(mode="json", include=_TOLD, exclude=_UNTOLD)
 
 
 def parts_in(config: Config, own_data: bool) -> dict[str, str]:
@@ -81,8 +86,8 @@ def difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
     for name in ours | theirs:
         of_the_model = name.startswith("the model's `")
         if name in ours and theirs.get(name) != ours[name]:
-            told = f": {theirs.get(name, 'none'):.100} there, and {ours[name]} here" if of_the_model else ""
-            return f"{name} differs from the controller's{told}"
+            both = f": {theirs.get(name, 'none'):.100} there, and {ours[name]} here" if of_the_model else ""
+            return f"{name} differs from the controller's{both}"
         if of_the_model and name not in ours:
             return f"{name:.200} is not in the controller's model"
     return None

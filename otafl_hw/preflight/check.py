@@ -24,8 +24,9 @@ from otafl_hw.preflight.diagnosis import (
     link_snr_db,
     propose_gains,
 )
+from otafl_hw.preflight.figures import phase_figure, response_figure, snr_figure
 from otafl_hw.preflight.latency import measure_network, measure_turnaround
-from otafl_hw.preflight.result import Preflight, phase_figure, response_figure, snr_figure
+from otafl_hw.preflight.result import Preflight
 from otafl_hw.preflight.sounding import sound
 from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey

@@ -22,6 +22,7 @@ from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.hosts import Hosts
 from otafl_hw.edge.control.opening import Briefing, refuse_objects
+from otafl_hw.edge.control.replies import MALFORMED
 from otafl_hw.edge.control.roster import Roster
 from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.links import checked_parts
@@ -55,8 +56,8 @@ class ClientCheck:
         setups = self._briefing.setups(secrets.token_hex(8), lab)
         asked = [n for n in range(len(setups)) if client_name(n) not in lab.faults]
         with closing(Hosts(lab, len(setups))) as hosts:
-            roster = _Admission(asked, hosts, config, setups, self._briefing.shared, self._size)
-            faults = dict(roster.refused)
+            roster = Roster(hosts, config, setups, self._briefing.shared, self._size)
+            faults = roster.set_up(asked)
             seconds = self._train(hosts, sorted(roster.ready), faults)
         for client in range(len(setups)):
             name, ready = client_name(client), roster.ready.get(client)
@@ -82,7 +83,7 @@ class ClientCheck:
             number, replies = hosts.ask(commands, tensors, deadline_s)
             for client, (reply, _) in replies.items():
                 if reply.fault or not reply.done:
-                    why = reply.fault.message if reply.fault else "its report is malformed"
+                    why = reply.fault.message if reply.fault else MALFORMED
                     faults[client] = f"it did not train a round: {why}"
             return number
 
@@ -104,18 +105,6 @@ def _not_asked(lab: Controller, name: str) -> str:
     if lab.faults[name].kind == "silent":
         return "its client was not reached: `otafl client` must run at that address, in front of the node"
     return "its client was not asked, because its radio is not ready"
-
-
-class _Admission(Roster):
-    """It keeps each client's refusal, where a run would stop."""
-
-    def __init__(self, asked: list[int], *arguments: Any) -> None:
-        self._asked = asked
-        super().__init__(*arguments)
-
-    def _set_up(self, clients: list[int]) -> dict[int, str]:
-        self.refused = super()._set_up(self._asked)
-        return {}
 
 
 def _first_round(config: Config, task: Task) -> tuple[dict[str, Tensor], Order]:

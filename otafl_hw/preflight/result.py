@@ -4,23 +4,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from otafl_hw.preflight.sounding import Sounding
-from otafl_hw.preflight.stability import Stability
 from otafl_hw.reports.page import cell, write_page
-from otafl_hw.reports.style import COLOURS, new_axes
-from phy.seams.air import ap_name, client_name
-from phy.seams.grid import used_bins
-from phy.settings import Ofdm
 
 Row = dict[str, Any]
-LEGEND: Row = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 VIRTUAL = "These are virtual USRPs on a simulated air. Nothing here was measured on hardware."
 
 
@@ -143,29 +135,3 @@ class Preflight:
 
 def _rounded(value: float | None, digits: int) -> float | None:
     return None if value is None else round(value, digits) + 0.0
-
-
-def snr_figure(links: list[Row]) -> Figure:
-    figure, axes = new_axes("Client", "Uplink SNR (dB)")
-    for ap in dict.fromkeys(link["ap"] for link in links):
-        own = [link for link in links if link["ap"] == ap]
-        axes.plot([link["client"] for link in own], [link["uplink_snr_db"] for link in own], "o", label=ap)
-    axes.legend(**LEGEND)
-    return figure
-
-
-def response_figure(sounding: Sounding, ofdm: Ofdm) -> Figure:
-    figure, axes = new_axes("Offset from the carrier (kHz)", "Gain to the best AP (dB)")
-    for client, links in enumerate((abs(sounding.response[0, : len(COLOURS)]) ** 2).mean(2)):
-        ap, tones_khz = int(links.sum(1).argmax()), used_bins(ofdm) * ofdm.subcarrier_spacing_hz / 1e3
-        axes.plot(tones_khz, 10 * np.log10(links[ap]), label=f"{client_name(client)}, {ap_name(ap)}")
-    axes.legend(**LEGEND)
-    return figure
-
-
-def phase_figure(stability: Stability) -> Figure:
-    figure, axes = new_axes("Time (s)", "Phase, less its steady turn (degrees)")
-    for name, phases in list(stability.phases_rad.items())[: len(COLOURS)]:
-        axes.plot(stability.period_s * np.arange(len(phases)), np.degrees(phases), label=name)
-    axes.legend(**LEGEND)
-    return figure

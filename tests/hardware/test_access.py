@@ -196,3 +196,10 @@ def test_a_lab_runs_over_curve_with_its_nodes_started_by_hand_in_namespaces(fold
         figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=300).stdout)
     assert figures["uplink_nmse_db"] < -20
     assert figures["link"]["radios"]["ue1"]["address"] == "tcp://10.77.3.2:5600"
+
+
+@pytest.mark.parametrize("line", ["log: ~no-such-user/log", "virtual: {air: ~no-such-user/air, name: ue0}"])
+def test_a_path_in_the_home_of_no_user_is_named(line, tmp_path):
+    (path := tmp_path / "node.yaml").write_text(f"device: serial=0\n{line}\n")
+    with pytest.raises(InputError, match=r"~no-such-user/\w+ begins with `~NAME`"):
+        read_node_file(path)

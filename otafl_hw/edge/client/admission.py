@@ -66,7 +66,7 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
 def _permitted(file: ClientFile, setup: Setup) -> Config:
     """Only the keys that a client is told are read, and nothing is imported or opened before they pass."""
     told = validate(Config, setup.settings, "the controller's settings")
-    settings = told.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+    settings = agreement.told(told)
     data, own = settings["data"], file.data
     if own.name:
         data |= {"name": own.name, "options": {}, "partition": "iid", "partition_options": {}}

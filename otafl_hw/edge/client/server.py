@@ -1,8 +1,5 @@
 """The client's socket. It stands in front of the node's, so that one address serves both."""
 
-import logging
-import signal
-import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import TextIO
@@ -13,17 +10,14 @@ from otafl_hw.edge import messages
 from otafl_hw.edge.client.relay import Relay
 from otafl_hw.edge.client.service import Service
 from otafl_hw.edge.client.settings import ClientFile
-from otafl_hw.hardware.node.server import SWITCH_S, Outbox, listen
-from phy.seams.air import MAX_QUEUED
+from otafl_hw.hardware.node.server import Outbox, become_a_service, listen
 
 MAX_RELAYS = 16
 
 
 def serve(file: ClientFile, output: TextIO | None = None) -> None:
     """Runs until Ctrl-C or SIGTERM."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    sys.setswitchinterval(SWITCH_S)
+    become_a_service()
     with ExitStack() as stack:
         router, outbox = listen(file, stack, messages.MAX_FRAME_BYTES), Outbox(stack)
         service = Service(file, router.context)
@@ -43,18 +37,9 @@ def serve(file: ClientFile, output: TextIO | None = None) -> None:
                     service.answer(sender, frames, reply)
                 else:
                     relays[sender] = (
-                        relays.pop(sender)
-                        if sender in relays
-                        else Relay(_to_node(file, router), service, reply)
+                        relays.pop(sender) if sender in relays else Relay(service.to_node(), service, reply)
                     )
                     relays[sender].to_node(frames)
             if len(relays) > MAX_RELAYS:
                 relays.pop(next(iter(relays))).socket.close()
             outbox.flush(router)
-
-
-def _to_node(file: ClientFile, router: zmq.Socket) -> zmq.Socket:
-    socket = router.context.socket(zmq.DEALER)
-    socket.linger, socket.sndhwm, socket.ipv6 = 0, 2 * MAX_QUEUED, "[" in file.node
-    socket.connect(file.node)
-    return socket

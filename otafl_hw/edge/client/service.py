@@ -15,6 +15,7 @@ from otafl_hw.edge.client.settings import ClientFile
 from otafl_hw.hardware import wire
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError, LinkError
+from phy.seams.air import MAX_QUEUED
 
 log = logging.getLogger("otafl.client")
 NODE_WAIT_MS = 5000
@@ -50,6 +51,12 @@ class Service:
         self._latest = (sender, request.session), request.id, coming
         Thread(target=lambda: coming.set_result(self._attempt(sender, request, tensors)), daemon=True).start()
 
+    def to_node(self) -> zmq.Socket:
+        socket = self._context.socket(zmq.DEALER)
+        socket.linger, socket.sndhwm, socket.ipv6 = 0, 2 * MAX_QUEUED, "[" in self._file.node
+        socket.connect(self._file.node)
+        return socket
+
     def _attempt(self, sender: bytes, request: m.Request, tensors: Tensors) -> list[bytes]:
         try:
             if isinstance(request.command, m.Setup):
@@ -75,9 +82,7 @@ class Service:
 
     def _check_lease(self, session: str) -> None:
         """Whoever holds the node holds the client."""
-        with self._context.socket(zmq.DEALER) as node:
-            node.linger, node.ipv6 = 0, "[" in self._file.node
-            node.connect(self._file.node)
+        with self.to_node() as node:
             node.send_multipart(wire.encode(wire.Request(id=0, session=session, command=wire.Renew())))
             if not node.poll(NODE_WAIT_MS) or wire.decode(wire.Reply, node.recv_multipart())[0].fault:
                 raise m.EdgeError("refused", "this controller holds no lease on its node")

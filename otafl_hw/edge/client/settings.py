@@ -5,10 +5,9 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from otafl_hw.hardware.node.settings import Door
+from otafl_hw.hardware.node.settings import Door, beside
 from otafl_hw.hardware.settings import Address, is_local
 from otafl_hw.storage.reading import read_yaml, validate
-from phy.errors import InputError
 from phy.settings import Section
 
 
@@ -47,11 +46,7 @@ class ClientFile(Door):
 
 def read_client_file(path: Path) -> ClientFile:
     """Its paths are taken from the file's own folder."""
-    file = validate(ClientFile, read_yaml(path), str(path))
-    try:
-        file, data_dir = file.beside(path), file.data.dir and path.parent / file.data.dir.expanduser()
-        folder = path.parent / file.folder.expanduser() if file.folder else path.with_suffix(".runs")
-    except RuntimeError as error:
-        raise InputError(f"{path}: a path begins with `~NAME`, and this host has no such user") from error
-    data = file.data.model_copy(update={"dir": data_dir})
+    file = validate(ClientFile, read_yaml(path), str(path)).keys_beside(path)
+    data = file.data.model_copy(update={"dir": file.data.dir and beside(path, file.data.dir)})
+    folder = beside(path, file.folder) if file.folder else path.with_suffix(".runs")
     return file.model_copy(update={"data": data, "folder": folder})

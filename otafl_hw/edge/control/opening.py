@@ -50,7 +50,7 @@ class Briefing:
     def __init__(self, config: Config, task: Task, parts: Parts) -> None:
         _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
         self._task, self._told, self._clients = task, _told(config, parts), range(config.network.clients)
-        self._settings = self._told.model_dump(mode="json", include=agreement.TOLD, exclude=agreement.UNTOLD)
+        self._settings = agreement.told(self._told)
         self.shared = cache(self._shared)
 
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
@@ -91,6 +91,9 @@ def open_edge_link(
         lab.before_closing(hosts.close)
         setups = briefing.setups(run, lab)
         link.enlist(roster := Roster(hosts, config, setups, briefing.shared, task.learner.payload.size))
+        if faults := roster.set_up(range(clients)):
+            lines = [f"  {client_name(client):<5} {why}" for client, why in faults.items()]
+            raise InputError("\n".join([f"{len(faults)} of {clients} clients are not ready", *lines]))
         described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
             if (old["data"], old["size"]) != (new["data"], new["size"]):

@@ -1,6 +1,6 @@
 """A run's clients: who is set up, who takes part in the round, and whose state counts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,6 @@ from otafl_hw.edge.control.held import Held
 from otafl_hw.edge.control.hosts import Hosts, Replies
 from otafl_hw.edge.control.replies import MALFORMED, Due, outvoted
 from otafl_hw.storage.tensors import Tensors
-from phy.errors import InputError
 from phy.link.round import Round
 from phy.seams.air import client_name
 
@@ -55,9 +54,21 @@ class Roster:
         self._unfit: set[int] = set()
         self.kept = np.zeros(len(setups), int)
         """For each client, the round whose stored state counts; 0 for none."""
-        if faults := self._set_up(self.members.tolist()):
-            lines = [f"  {client_name(client):<5} {why}" for client, why in faults.items()]
-            raise InputError("\n".join([f"{len(faults)} of {len(setups)} clients are not ready", *lines]))
+
+    def set_up(self, clients: Sequence[int]) -> dict[int, str]:
+        """Returns who failed, and why."""
+        deadline_s = max(self._config.edge.deadline_s, self._config.usrp.setup_timeout_s)
+        faults = {}
+        _, replies = self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)
+        for client, (reply, _) in replies.items():
+            if not (ready := reply.ready) or reply.fault:
+                faults[client] = reply.fault.message if reply.fault else MALFORMED
+            elif why := difference(ready.shared, self._shared(ready.own_data)):
+                faults[client] = why
+            elif _data_of(self.ready.setdefault(client, ready)) != _data_of(ready):
+                faults[client] = "its data has changed since the run began"
+        self._unfit = self._unfit.difference(clients) | faults.keys()
+        return faults
 
     def begin(self, now: Round, retain: str | None) -> np.ndarray:
         """Sets up again those that were restarted. Returns [clients] bool: who still holds `retain`."""
@@ -69,7 +80,7 @@ class Roster:
         faults: dict[int, str] = {}
         lacking = {n for n, (reply, _) in replies.items() if reply.fault and reply.fault.kind == "no_run"}
         if restarted := sorted(lacking | self._unfit):
-            faults = self._set_up(restarted)
+            faults = self.set_up(restarted)
             again = {client: commands[client] for client in restarted if client not in faults}
             replies |= self._hosts.ask(again, {}, self._config.edge.deadline_s)[1]
         self._leave_out(self._flaws(replies, NOTHING) | faults, self.members)
@@ -121,21 +132,6 @@ class Roster:
             self._now.attendance.absent[client_name(client)], self._now.reached[client] = why, False
             self._now.costs.note(f"went on without {client_name(client)}: {why}")
         self._now.attendance.present(asked)
-
-    def _set_up(self, clients: list[int]) -> dict[int, str]:
-        """Returns who failed, and why."""
-        deadline_s = max(self._config.edge.deadline_s, self._config.usrp.setup_timeout_s)
-        faults = {}
-        _, replies = self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)
-        for client, (reply, _) in replies.items():
-            if not (ready := reply.ready) or reply.fault:
-                faults[client] = reply.fault.message if reply.fault else MALFORMED
-            elif why := difference(ready.shared, self._shared(ready.own_data)):
-                faults[client] = why
-            elif _data_of(self.ready.setdefault(client, ready)) != _data_of(ready):
-                faults[client] = "its data has changed since the run began"
-        self._unfit = self._unfit.difference(clients) | faults.keys()
-        return faults
 
 
 def _data_of(ready: m.Ready) -> tuple[str, int]:

@@ -56,11 +56,16 @@ class Outbox:
             router.send_multipart(self._replies.get(), copy=False)
 
 
-def serve(file: NodeFile, libraries: Libraries) -> None:
-    """Runs until Ctrl-C or SIGTERM."""
+def become_a_service() -> None:
+    """This process logs, ends in order on SIGTERM, and lets no thread hold the others up."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sys.setswitchinterval(SWITCH_S)
+
+
+def serve(file: NodeFile, libraries: Libraries) -> None:
+    """Runs until Ctrl-C or SIGTERM."""
+    become_a_service()
     with ExitStack() as stack:
         router, outbox, poller = listen(file, stack), Outbox(stack), zmq.Poller()
         for source in (router, outbox.bell):

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from otafl_hw.hardware.settings import Address, is_local
 from otafl_hw.storage.reading import read_yaml, validate
+from phy.errors import InputError
 from phy.settings import Decibels, Section
 
 
@@ -57,6 +58,14 @@ class Virtual(Section):
     bindings: bool = Field(False, description="Give the UHD driver the installed UHD's own types.")
 
 
+def beside(file: Path, path: Path) -> Path:
+    """A path that stands in `file`, taken from that file's folder."""
+    try:
+        return file.parent / path.expanduser()
+    except RuntimeError as error:
+        raise InputError(f"{file}: {path} begins with `~NAME`, and this host has no such user") from error
+
+
 class Door(Section):
     """Who may reach a node or a client."""
 
@@ -72,12 +81,9 @@ class Door(Section):
             raise ValueError("`key` and `allow` go together: this host's secret key, and who may connect")
         return self
 
-    def beside(self, path: Path) -> Self:
-        """With the keys' paths taken from the folder of its file."""
-        allow = [path.parent / key.expanduser() for key in self.allow]
-        return self.model_copy(
-            update={"key": self.key and path.parent / self.key.expanduser(), "allow": allow}
-        )
+    def keys_beside(self, path: Path) -> Self:
+        allow = [beside(path, key) for key in self.allow]
+        return self.model_copy(update={"key": self.key and beside(path, self.key), "allow": allow})
 
 
 class NodeFile(Door):
@@ -98,14 +104,11 @@ class NodeFile(Door):
 
 def read_node_file(path: Path) -> NodeFile:
     """Its paths are taken from the file's own folder."""
-    file = validate(NodeFile, read_yaml(path), str(path)).beside(path)
-
-    def beside(other: Path) -> Path:
-        return path.parent / other.expanduser()
-
+    file = validate(NodeFile, read_yaml(path), str(path)).keys_beside(path)
     return file.model_copy(
         update={
-            "log": beside(file.log) if file.log else path.with_suffix(".emissions.jsonl"),
-            "virtual": file.virtual and file.virtual.model_copy(update={"air": beside(file.virtual.air)}),
+            "log": beside(path, file.log) if file.log else path.with_suffix(".emissions.jsonl"),
+            "virtual": file.virtual
+            and file.virtual.model_copy(update={"air": beside(path, file.virtual.air)}),
         }
     )
