@@ -11,7 +11,6 @@ from fl import seeding
 from fl.settings import ALGORITHMS, CODECS, COUNTING_SCHEDULERS, SCHEDULERS
 from phy.schemes import DOWNLINKS, SCHEMES
 from phy.schemes.transfer import Transfer
-from sim_backend.limits import MODELS
 from tests.devices.stand_in import Misplaced, gpus, sionna_on_gpus
 from tests.link.support import EVERY_SYMBOL, bench, small, updates
 from tests.runs.parts import TINY, blobs
@@ -62,7 +61,8 @@ def cases(*settings):
     {"uplink.scheme": "local-mmse", "network.pilots": 1, "network.aps": 4},
     {"uplink.scheme": "digital", "uplink.options": {"bits": 4}},
     {"channel.model": "taps", "uplink.csi": "perfect", "downlink.scheme": "multicast"},
-    *({"channel.model": name} for name in MODELS if name not in ("rayleigh", "file")),
+    *({"channel.model": name} for name in ("tdl", "umi", "indoor")),
+    {"channel.model": "taps", "channel.speed_m_s": 1, "channel.round_interval_s": 0.1},
 )
 def test_each_built_in_part(settings, tmp_path):
     compare(small(SHORT, settings), tmp_path)
