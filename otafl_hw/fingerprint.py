@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from phy.errors import InputError
+from sim_backend.channels.scenery import scene_digest
 
 OURS = ("otafl_hw", "phy", "fl", "sim_backend", "testbed_configs")
 MAX_FOLDER_BYTES = 2**30
@@ -44,7 +45,13 @@ def raw(values: Tensor) -> np.ndarray:
 
 
 def of_path(path: Path) -> str:
-    """A file, or a folder with all in it but hidden files, Python's caches and otafl's results."""
+    """A file, or a folder with all in it but hidden files, Python's caches and otafl's results.
+
+    A ray tracer's scene counts with the meshes that it names.
+    """
+    if path.suffix.lower() == ".xml":
+        with suppress(ValueError):  # no scene, or one that cannot be traced
+            return scene_digest(path)
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]

@@ -1,16 +1,14 @@
 """Where the radios stand, and the large-scale statistics that follow."""
 
-import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.special import jv
 
-from phy.errors import InputError
 from phy.streams import stream
 from phy.units import to_db
+from sim_backend.correlation import read_correlation
 from sim_backend.settings import Network
 
 
@@ -35,9 +33,10 @@ class Layout:
         return facts
 
 
-def make_layout(network: Network, seed: int) -> Layout:
+def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> Layout:
+    """noise_mw: over the used band, for a file whose level is `noise`."""
     if network.file:
-        return Layout(read_correlation(network.file))
+        return Layout(read_correlation(network, seed, noise_mw))
     if network.client_gain_db:
         gain_db = stream(seed, "client gains").uniform(*network.client_gain_db, (network.clients, 1, 1, 1))
         uncorrelated = np.eye(network.antennas, dtype=complex)
@@ -85,26 +84,6 @@ def square_root(covariance: np.ndarray, hermitian: bool = False) -> np.ndarray:
     values, vectors = np.linalg.eigh(covariance)
     root = vectors * np.sqrt(values.clip(0))[..., None, :]
     return root @ vectors.conj().swapaxes(-1, -2) if hermitian else root
-
-
-def read_correlation(path: Path) -> np.ndarray:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            correlation = arrays["correlation"].astype(complex)
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"network.file: cannot read `correlation` from {path}: {error}") from error
-    if not np.isfinite(correlation).all():
-        raise InputError(f"network.file: {path} holds NaN or infinite values")
-    tolerance = 1e-5 * abs(correlation).max((-2, -1))
-    skew = abs(correlation - correlation.conj().swapaxes(-1, -2)).max((-2, -1))
-    wrong = (skew > tolerance) | (np.linalg.eigvalsh(correlation)[..., 0] < -tolerance)
-    if wrong.any():
-        client, ap = np.argwhere(wrong)[0]
-        raise InputError(
-            f"network.file: in {path}, the matrix of client {client} at AP {ap} is not Hermitian "
-            "positive semidefinite. Gains are linear, not in dB"
-        )
-    return correlation
 
 
 def _place_clients(network: Network, seed: int) -> np.ndarray:

@@ -6,9 +6,11 @@ from phy.seams.air import roles_of
 from phy.settings import Clock, Ofdm
 from sim_backend.settings import Channel, Impairments, Network
 
-MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "file")
+MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "scene", "file")
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 MAX_3GPP_LINKS = 20_000
+MAX_RAY_STEPS = 30_000_000
+"""Rays x depth. The tracer takes about 2 GiB for so many."""
 TDL_REACH = {"A": 9.6586, "B": 4.7834, "C": 8.6523, "D": 12.525, "E": 20.6519}
 """Each profile's last delay over its delay spread (TR 38.901, tables 7.7.2)."""
 
@@ -26,6 +28,7 @@ def problems(
     sample_level: the backend passes samples through simulated radios.
     """
     found = _model_problems(network, channel, ofdm, sample_level)
+    found += variable_problems(channel) if channel.file and channel.model == "file" else []
     spread = 0.0
     if channel.model == "taps":
         spread = max(channel.tap_delays_samples) - min(channel.tap_delays_samples)
@@ -41,6 +44,31 @@ def problems(
             for name in impairments.noise_dbm
             if name not in roles
         ]
+    return found
+
+
+def variable_problems(section: Network | Channel) -> list[str]:
+    """In what the section says about its file."""
+    name, axes = type(section).__name__.lower(), list(map(str, section.axes or ()))
+    given = {key: getattr(section, key) is not None for key in ("variable", "axes", "level_db")}
+    if (given["variable"] or given["axes"]) and not all(given.values()):
+        return [
+            f"{name}.{key}: a named array needs all of {name}.variable, {name}.axes and {name}.level_db"
+            for key in given
+            if not given[key]
+        ]
+    found, antennas = [], 2 if isinstance(section, Network) else 1
+    if given["axes"] and ("clients" in axes) == ("positions" in axes):
+        found.append(f"{name}.axes: should have either `clients`, or `positions` to draw them from")
+    for axis in sorted(set(axes)):
+        if axes.count(axis) != (count := antennas if axis == "antennas" else 1):
+            found.append(f"{name}.axes: `{axis}` should come {('once', 'twice')[count - 1]}, or not at all")
+    if isinstance(section, Channel):
+        if {"frequencies", "paths"} <= set(axes):
+            found.append("channel.axes: should have `frequencies` or `paths`, not both")
+        for along, key in (("frequencies", "frequencies_hz"), ("paths", "delays_s")):
+            if (along in axes) != bool(getattr(section, key)):
+                found.append(f"channel.{key}: it and `{along}` in channel.axes need each other")
     return found
 
 
@@ -76,20 +104,29 @@ def _model_problems(network: Network, channel: Channel, ofdm: Ofdm, sample_level
             f"{len(channel.tap_delays_samples)} delays of channel.tap_delays_samples"
         )
     if model == "file" and not channel.file:
-        found.append("channel.file: the `file` model needs an .npz with `a` and `tau`")
-    if model != "file" and channel.file:
-        found.append(f"channel.file: the model `{model}` would ignore it; set channel.model to `file`")
+        found.append("channel.file: the `file` model needs an .npz or a .mat")
+    if model not in ("file", "scene") and channel.file:
+        found.append(
+            f"channel.file: the model `{model}` would ignore it; set channel.model to `file` or `scene`"
+        )
+    if model == "scene" and channel.rays * channel.max_depth > MAX_RAY_STEPS:
+        found.append(f"channel.rays: times channel.max_depth, it is over the limit of {MAX_RAY_STEPS:,}")
+    if model not in ("file", "scene") and not (network.file or network.client_gain_db):
+        found += [
+            f"network.{key}: only `channel.model: scene` takes [x, y, z]; give [x, y] and network.height_m"
+            for key in ("client_positions_m", "ap_positions_m")
+            if any(len(position) == 3 for position in getattr(network, key) or ())
+        ]
     if model == "file" and channel.speed_m_s:
         found.append("channel.speed_m_s: a file's motion comes from its `doppler` array; leave this at 0")
     if channel.static and channel.round_interval_s:
         found.append(
             "channel.round_interval_s: time cannot go on in a `static` channel; unset one of the two"
         )
-    if model in ("umi", "indoor"):
-        if network.file or network.client_gain_db:
-            found.append(f"channel.model: `{model}` needs positions; unset network.file and client_gain_db")
-        if ofdm.carrier_hz < 0.5e9:
-            found.append(f"ofdm.carrier_hz: `{model}` is defined from 0.5 to 100 GHz")
+    if model in ("umi", "indoor", "scene") and (network.file or network.client_gain_db):
+        found.append(f"channel.model: `{model}` needs positions; unset network.file and client_gain_db")
+    if model in ("umi", "indoor") and ofdm.carrier_hz < 0.5e9:
+        found.append(f"ofdm.carrier_hz: `{model}` is defined from 0.5 to 100 GHz")
     links = network.clients * network.aps * network.antennas
     if model in ("tdl", "umi", "indoor") and links > MAX_3GPP_LINKS:
         found.append(

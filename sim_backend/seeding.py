@@ -1,10 +1,19 @@
 """Sionna, with keyed randomness and without its side effects on the caller's generators."""
 
+import importlib.util
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import lazy_loader
 import numpy as np
 import torch
+
+# The extra `sionna-rt` overwrites the package's __init__.py with one that loads the ray tracer, which takes
+# seconds and fails without LLVM. So the package is made without it, and loads `rt` only if that is asked for.
+if "sionna" not in sys.modules and (_spec := importlib.util.find_spec("sionna")):
+    _package = sys.modules["sionna"] = importlib.util.module_from_spec(_spec)
+    vars(_package)["__getattr__"] = lazy_loader.attach("sionna", ["phy", "rt", "sys"])[0]
 
 with torch.random.fork_rng(range(torch.cuda.device_count())):  # importing Sionna reseeds torch
     from sionna.phy import channel, config

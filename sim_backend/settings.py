@@ -8,6 +8,10 @@ from pydantic import Field
 from phy.settings import Clock, Decibels, Section
 
 Metres = Annotated[float, Field(ge=-1e7, le=1e7)]
+Position = Annotated[tuple[Metres, ...], Field(min_length=2, max_length=3)]
+LinkAxis = Literal["clients", "positions", "aps", "antennas", "draws"]
+Variable = Annotated[str, Field(min_length=1, max_length=200)]
+LEVEL = "Added to the file's powers to give true gains. `noise`: they are the SNR at 1 mW."
 
 
 class Network(Section):
@@ -23,8 +27,12 @@ class Network(Section):
     ring_m: tuple[Metres, Metres] | None = Field(
         None, description="Put the clients between these distances from the centre."
     )
-    client_positions_m: list[tuple[Metres, Metres]] | None = Field(None, description="[x, y] a client.")
-    ap_positions_m: list[tuple[Metres, Metres]] | None = Field(None, description="[x, y] an AP.")
+    client_positions_m: list[Position] | None = Field(
+        None, description="[x, y] a client; in a `scene` also [x, y, z]."
+    )
+    ap_positions_m: list[Position] | None = Field(
+        None, description="[x, y] an AP; in a `scene` also [x, y, z]."
+    )
     height_m: float = Field(10, gt=0, le=1e5, description="Of the APs above the clients.")
     gain_at_1m_db: Decibels = Field(-35.3, description="Path gain at one metre.")
     path_loss_exponent: float = Field(
@@ -39,9 +47,12 @@ class Network(Section):
     )
     file: Path | None = Field(
         None,
-        description="An .npz with `correlation` [clients, aps, antennas, antennas], linear power gain. "
+        description="An .npz or .mat with `correlation` [clients, aps, antennas, antennas], linear power gain. "
         "It replaces the geometry and sets the three counts.",
     )
+    variable: Variable | None = Field(None, description="The array in `file`, if not `correlation`.")
+    axes: list[LinkAxis] | None = Field(None, description="Those of `variable`, in order.")
+    level_db: Decibels | Literal["noise"] | None = Field(None, description=LEVEL)
     association: Literal["scalable", "interference", "all"] = Field(
         "scalable", description="How APs and pilots are assigned."
     )
@@ -50,7 +61,8 @@ class Network(Section):
 
 class Channel(Section):
     model: str = Field(
-        "rayleigh", description="`rayleigh`, `taps`, `tdl`, `umi`, `indoor`, `file`, or `module:name`."
+        "rayleigh",
+        description="`rayleigh`, `taps`, `tdl`, `umi`, `indoor`, `scene`, `file`, or `module:name`.",
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of a user's model.")
     tap_delays_samples: list[Annotated[float, Field(ge=0, le=4096)]] = Field(
@@ -73,8 +85,25 @@ class Channel(Section):
         description="From one round's start to the next: fading goes on, and clients move. `null` draws it afresh.",
     )
     file: Path | None = Field(
-        None, description="`file`: an .npz with path gains `a` and delays `tau`, as Sionna RT gives them."
+        None,
+        description="For `file`, an .npz or .mat: with `variable`, or with Sionna RT's `a` and `tau`. "
+        "For `scene`, your own scene's .xml.",
     )
+    variable: Variable | None = Field(None, description="The array in `file` that holds the channel.")
+    axes: list[Literal[LinkAxis, "frequencies", "paths"]] | None = Field(
+        None, description="Those of `variable`, in order."
+    )
+    level_db: Decibels | Literal["noise"] | None = Field(None, description=LEVEL)
+    frequencies_hz: Variable | tuple[float, float] | None = Field(
+        None, description="Along the axis `frequencies`: a variable, or [first, last] in even steps."
+    )
+    delays_s: Variable | tuple[float, float] | None = Field(
+        None, description="Along the axis `paths`: a variable, or [first, last] in even steps."
+    )
+    scene: str = Field("simple_street_canyon", description="One that Sionna RT ships, such as `munich`.")
+    max_depth: int = Field(3, ge=0, le=10, description="Most walls that a traced path meets.")
+    rays: int = Field(1_000_000, ge=100, le=10_000_000, description="Shot from each client, to find paths.")
+    diffraction: bool = Field(False, description="Also trace paths that bend around an edge.")
     static: bool = Field(False, description="Keep one channel for all rounds, as on a quiet bench.")
     reciprocal: bool = Field(False, description="The downlink sees the uplink's propagation.")
     snr_db: Decibels | None = Field(

@@ -1,98 +1,11 @@
 """What each key needs in order to have an effect. A key that no condition names always has one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cache
 from operator import attrgetter
 
 from fl.settings import DATA_SETS
-from otafl_hw.config.declared import Declared
 from otafl_hw.config.schema import Config
-from phy.schemes import DOWNLINKS, SCHEMES
-from sim_backend.settings import Impairments
-
-
-class Use:
-    """One key of a config that is put to use, with the facts that several conditions ask for."""
-
-    def __init__(self, config: Config, key: str, trains: bool) -> None:
-        self.config, self.key, self.trains = config, key, trains
-        self.network, self.channel, self.impairments = config.network, config.channel, config.impairments
-        self.uplink = Declared(config.uplink.scheme, SCHEMES)
-        self.downlink = Declared(config.downlink.scheme, DOWNLINKS)
-        self.users_channel = config.simulated and ":" in config.channel.model
-        self.users_scheme = not (self.uplink.built_in and self.downlink.built_in)
-
-    @property
-    def sends_up(self) -> bool:
-        """The updates, or the pilots that a scheduler may ask for."""
-        return not self.uplink.exact or self.config.training.scheduler not in ("all", "random", "largest")
-
-    @property
-    def sends_down(self) -> bool:
-        return not self.downlink.exact
-
-    @property
-    def aps_send(self) -> bool:
-        """The model, or the beacon that free clocks follow."""
-        return (self.config.sample_level and self.config.clock == "free") or self.sends_down
-
-    @property
-    def combines(self) -> bool:
-        """Whether the APs may work from shared pilots, and from the statistics of the clients they serve."""
-        return self.users_scheme or not (self.uplink.sounds or self.uplink.oracle)
-
-    @property
-    def has_levels(self) -> bool:
-        """Whether the simulated radios were given a level in dBm, or a limit, that the signal is held against."""
-        keys = (
-            "amplifier_saturation_dbfs",
-            "converter_bits",
-            "full_scale_dbm",
-            "rx_full_scale_dbm",
-            "noise_dbm",
-            "leakage_dbfs",
-        )
-        given, usual = self.impairments, Impairments()
-        return self.config.sample_level and any(getattr(given, key) != getattr(usual, key) for key in keys)
-
-    @property
-    def has_time(self) -> bool:
-        """Whether it matters to a simulator when a burst goes."""
-        moves = self.channel.speed_m_s or self.channel.file or self.users_channel
-        return self.config.backend == "sionna-waveform" or (self.config.backend == "sionna" and bool(moves))
-
-    @property
-    def power_sets_noise(self) -> bool:
-        return self.config.simulated and self.channel.snr_db is not None
-
-    @property
-    def noise_follows(self) -> bool:
-        """Whether the noise rises and falls with the uplink's signal."""
-        return self.power_sets_noise and not (self.has_levels or self.users_scheme)
-
-
-@dataclass(frozen=True)
-class Condition:
-    keys: str
-    """Patterns, with spaces between them. One that begins with `-` is an exception."""
-    needs: str
-    """Completes "it needs ...", and names the key that would give it an effect."""
-    holds: Callable[[Use], object]
-    otherwise: str = ""
-    """What the key still does without it, if anything."""
-    expected: bool = False
-    """The manual asks for such a file, so the user is not told."""
-
-    def covers(self, key: str) -> bool:
-        patterns = self.keys.split()
-        matching = [pattern for pattern in patterns if fnmatchcase(key, pattern.removeprefix("-"))]
-        return bool(matching) and not any(pattern.startswith("-") for pattern in matching)
-
-    @property
-    def text(self) -> str:
-        return f"{self.needs}, or else {self.otherwise}" if self.otherwise else self.needs
+from otafl_hw.config.use import Condition, Use
 
 
 def _of(section: str, names: str) -> str:
@@ -101,7 +14,8 @@ def _of(section: str, names: str) -> str:
 
 _PATH_LOSS = _of("network", "gain_at_1m_db path_loss_exponent shadowing_db angular_spread_deg")
 _GEOMETRY = f"{_PATH_LOSS} {_of('network', 'side_m wrap ap_layout ring_m *_positions_m height_m')}"
-_GAINS = f"{_GEOMETRY} network.client_gain_db network.file"
+_ARRAY = "variable axes level_db"
+_GAINS = f"{_GEOMETRY} network.client_gain_db network.file {_of('network', _ARRAY)}"
 _ASSOCIATION = _of("network", "pilots association threshold_db")
 _EXPECTED = "-*_walk_* -*.iq_*"
 """On real radios, these tell the link what to expect."""
@@ -123,7 +37,8 @@ SIMULATED = Condition(
     lambda use: use.config.simulated,
 )
 ON_AIR = Condition(
-    "clock network.* -network.clients -network.file channel.* ofdm.* faults.* impairments.* hosts.* usrp.lead_time_s",
+    "clock network.* -network.clients -network.file -network.variable -network.axes channel.* ofdm.* faults.* "
+    "impairments.* hosts.* usrp.lead_time_s",
     "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
     lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
 )
@@ -209,8 +124,19 @@ CONDITIONS = (
     Condition(_GEOMETRY, "`network.client_gain_db: null`", lambda use: not use.network.client_gain_db),
     Condition(
         _PATH_LOSS,
-        "a `channel.model` other than `umi` and `indoor`",
-        lambda use: use.channel.model not in ("umi", "indoor"),
+        "a `channel.model` other than `umi`, `indoor` and `scene`",
+        lambda use: use.channel.model not in ("umi", "indoor", "scene"),
+    ),
+    Condition(
+        _of("network", "wrap ap_layout ring_m"),
+        "a `channel.model` other than `scene`",
+        lambda use: use.channel.model != "scene",
+    ),
+    Condition(_of("network", _ARRAY), "`network.file`", lambda use: use.network.file),
+    Condition(
+        "network.height_m",
+        "an AP without a z in `network.ap_positions_m`",
+        lambda use: any(len(position) < 3 for position in use.network.ap_positions_m or [()]),
     ),
     Condition(
         "network.angular_spread_deg", "`network.antennas` above 1", lambda use: use.network.antennas > 1
@@ -226,7 +152,10 @@ CONDITIONS = (
     Condition(
         "network.side_m",
         "`network.wrap: true`, or radios without given positions",
-        lambda use: use.network.wrap or not (use.network.client_positions_m and use.network.ap_positions_m),
+        lambda use: (
+            (use.network.wrap and use.channel.model != "scene")
+            or not (use.network.client_positions_m and use.network.ap_positions_m)
+        ),
     ),
     Condition(
         "network.gain_at_1m_db",
@@ -249,6 +178,17 @@ CONDITIONS = (
         lambda use: use.channel.model == "tdl",
     ),
     Condition(
+        _of("channel", f"{_ARRAY} frequencies_hz delays_s"),
+        "`channel.model: file`",
+        lambda use: use.channel.model == "file",
+    ),
+    Condition(
+        _of("channel", "scene max_depth rays diffraction"),
+        "`channel.model: scene`",
+        lambda use: use.channel.model == "scene",
+    ),
+    Condition("channel.scene", "`channel.file: null`", lambda use: not use.channel.file),
+    Condition(
         "channel.shortcuts",
         f"{_SAMPLES}, or `channel.model: rayleigh` with an `uplink.scheme` such as `mrc`",
         lambda use: use.config.sample_level or (not use.config.framed and use.combines),
@@ -260,9 +200,13 @@ CONDITIONS = (
     ),
     Condition(
         "ofdm.carrier_hz",
-        f"{_SAMPLES}, `channel.speed_m_s` above 0, or `channel.model: umi` or `indoor`",
+        f"{_SAMPLES}, `channel.speed_m_s` above 0, `channel.frequencies_hz`, "
+        "or `channel.model: umi`, `indoor` or `scene`",
         lambda use: (
-            use.config.sample_level or use.channel.speed_m_s or use.channel.model in ("umi", "indoor")
+            use.config.sample_level
+            or use.channel.speed_m_s
+            or use.channel.frequencies_hz
+            or use.channel.model in ("umi", "indoor", "scene")
         ),
     ),
     # The links
@@ -306,6 +250,12 @@ CONDITIONS = (
     ),
     Condition("*.noise_figure_db", "`channel.snr_db: null`", lambda use: use.channel.snr_db is None),
     Condition(
+        "uplink.noise_figure_db",
+        "a file's `level_db` other than `noise`",
+        lambda use: not use.gains_follow_noise,
+        otherwise="the gains follow it, and the uplink's error stays flat",
+    ),
+    Condition(
         "uplink.scramble faults.error_floor_db",
         f"an analog `uplink.scheme`, or {_DOWNLINK}",
         lambda use: use.uplink.linear is not False or use.sends_down,
@@ -333,7 +283,7 @@ CONDITIONS = (
     # The radios
     Condition(
         "impairments.gap_s",
-        "`backend: sionna-waveform`, or `sionna` with `channel.speed_m_s` above 0 or a `channel.file`",
+        "`backend: sionna-waveform`, or `sionna` with `channel.speed_m_s` above 0 or `channel.model: file`",
         lambda use: use.has_time,
     ),
     Condition(

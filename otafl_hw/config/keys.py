@@ -9,6 +9,9 @@ from pydantic import BaseModel
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import section_in
 
+STORED_KEYS = 110
+"""Fewer than any version has stored. It is no share of today's keys, whose number grows."""
+
 
 def by_key(data: Mapping[str, Any], model: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
     """The value of each key of the reference that `data` gives. Options and lists stay whole."""
@@ -33,7 +36,7 @@ def defaults() -> dict[str, Any]:
 
 def is_stored(data: Mapping[str, Any]) -> bool:
     """Whether it spells out most keys, as the config in a run's folder does, whichever version wrote it."""
-    return len(by_key(data).keys() & defaults().keys()) > 0.75 * len(defaults())
+    return len(by_key(data).keys() & defaults().keys()) > STORED_KEYS
 
 
 def chosen_in(data: Mapping[str, Any]) -> frozenset[str]:

@@ -1,8 +1,8 @@
 """Presets, `extends` and overrides, merged into one config."""
 
 import json
-import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -24,10 +24,13 @@ from otafl_hw.storage.reading import (
     write_yaml,
 )
 from phy.errors import InputError
+from sim_backend.limits import variable_problems
+from sim_backend.settings import Network
 
 PRESETS = Path(testbed_configs.__file__).parent
 MAX_EXTENDS = 16
 _REPLACED_BY = {"power_dbm": "alpha", "pilot_boost_db": "pilot_power_dbm"}
+_FILE_KEYS = {"file", "variable", "axes", "level_db"}
 _OPTIONS_OF = dict.fromkeys(("scheme", "name", "model"), "options") | {
     part: f"{part}_options"
     for part in (
@@ -60,7 +63,8 @@ class _Layers:
     def under(self, layer: dict[str, Any], folder: Path, shipped: bool = False) -> "_Layers":
         chosen = frozenset() if shipped else chosen_in(layer)
         names_folder = self.names_folder or ("data.dir" in chosen and not is_stored(layer))
-        data = _merge(self.data, _prepare(layer, folder))
+        layer = anchor_paths(Config, layer, folder)
+        data = _counted(_merge(self.data, layer), layer.get("network"))
         return _Layers(data, self.chosen | chosen, names_folder, self.preset)
 
 
@@ -77,7 +81,7 @@ def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]
     config = validate(Config, layers.data, label)
     config._chosen = layers.chosen
     if config.network.file and config.backend != "replay":
-        for key, count in _counts_in(config.network.file).items():
+        for key, count in _counts_in(config.network, label).items():
             if (given := getattr(config.network, key)) != count:
                 raise InputError(f"{label}: network.{key} is {given}, but network.file has {count}")
     if found := (alone and layers.names_folder and unread_folder(config)) or problems(config):
@@ -209,20 +213,20 @@ def _overlay_codecs(codecs: list[Any], changes: Mapping[str, Any]) -> list[Any]:
     return list(places.values())
 
 
-def _prepare(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make the layer's paths absolute, and count the radios that it places."""
-    layer = anchor_paths(Config, layer, folder)
-    network = layer.get("network")
-    if not isinstance(network, dict):
-        return layer
+def _counted(data: dict[str, Any], given: Any) -> dict[str, Any]:
+    """With the counts of the radios that the latest layer places. given: that layer's `network`."""
+    if not isinstance(given, dict):
+        return data
+    network = data["network"]
     counts = {
-        count: len(network[key])
+        count: len(given[key])
         for count, key in (("clients", "client_positions_m"), ("aps", "ap_positions_m"))
-        if isinstance(network.get(key), list | tuple)
+        if isinstance(given.get(key), list | tuple)
     }
-    if isinstance(network.get("file"), Path):
-        counts = _counts_in(network["file"])
-    return layer | {"network": counts | network}
+    if network.get("file") and given.keys() & _FILE_KEYS:
+        with suppress(ValueError):  # a later layer may complete it, and the whole is checked again
+            counts = _counts_in(Network(**{key: network.get(key) for key in _FILE_KEYS}), "")
+    return data | {"network": network | {key: count for key, count in counts.items() if key not in given}}
 
 
 def anchor_paths(model: type[BaseModel], data: Any, folder: Path) -> Any:
@@ -249,17 +253,9 @@ def _absolute(path: str | PathLike[str], folder: Path) -> Path:
         raise InputError(f"{path!r} is not a usable path: {error}") from error
 
 
-def _counts_in(path: Path) -> dict[str, int]:
-    from numpy.lib import format as npy
+def _counts_in(network: Network, label: str) -> dict[str, int]:
+    from sim_backend.correlation import counts_in  # needs numpy
 
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open("correlation.npy") as member:
-            npy.read_magic(member)
-            shape = npy.read_array_header_1_0(member)[0]
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"network.file: cannot read `correlation` from {path}: {error}") from error
-    if len(shape) != 4 or shape[2] != shape[3]:
-        raise InputError(
-            f"network.file: `correlation` in {path} has shape {shape}, not [clients, aps, antennas, antennas]"
-        )
-    return dict(zip(("clients", "aps", "antennas"), shape, strict=False))
+    if found := variable_problems(network):
+        raise refusal(label, found)
+    return counts_in(network)

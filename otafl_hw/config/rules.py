@@ -89,6 +89,7 @@ def _replay(config: Config) -> Iterator[str]:
 
 def _network(config: Config) -> Iterator[str]:
     network = config.network
+    wraps = network.wrap and config.channel.model != "scene"
     if network.clients * network.aps * network.antennas**2 > MAX_CORRELATION_ENTRIES:
         yield f"network: clients x aps x antennas^2 is over the limit of {MAX_CORRELATION_ENTRIES:,}"
     for key, positions, count in (
@@ -99,14 +100,12 @@ def _network(config: Config) -> Iterator[str]:
             continue
         if len(positions) != count:
             yield f"network.{key}: {len(positions)} positions for {count} radios"
-        elif network.wrap and any(
-            max(axis) - min(axis) > network.side_m for axis in zip(*positions, strict=True)
-        ):
+        elif wraps and any(max(axis) - min(axis) > network.side_m for axis in zip(*positions, strict=False)):
             yield f"network.{key}: wider than the square; raise network.side_m, or set network.wrap: false"
     if network.ring_m:
         if not 0 <= network.ring_m[0] <= network.ring_m[1]:
             yield "network.ring_m: should be [nearest, farthest], from 0 up"
-        elif network.wrap and network.ring_m[1] > network.side_m / 2:
+        elif wraps and network.ring_m[1] > network.side_m / 2:
             yield "network.ring_m: reaches past the square; raise network.side_m, or set network.wrap: false"
     if network.client_gain_db and network.client_gain_db[0] > network.client_gain_db[1]:
         yield "network.client_gain_db: should be [lowest, highest]"

@@ -121,6 +121,13 @@ def network_map(link: Mapping[str, Any]) -> Figure | None:
         return None
     clients, aps = np.array(link["client_positions_m"])[:, :2], np.array(link["ap_positions_m"])[:, :2]
     figure, axes = new_axes("x (m)", "y (m)")
+    if site := link.get("site_map"):
+        built = np.array([list(row) for row in site["rows"]]) == "#"
+        (left, bottom), (height, width) = site["corner_m"], site["cell_m"] * np.array(built.shape)
+        extent = left, left + width, bottom, bottom + height
+        axes.imshow(built, "Greys", vmin=0, vmax=3, extent=extent, interpolation="nearest")
+        axes.fill([], [], color="0.78", label="building")
+        axes.grid(False)
     pairs = [(clients[n], aps[ap]) for n, serving in enumerate(link.get("serving") or []) for ap in serving]
     if pairs:
         opacity = float(np.clip(40 / len(pairs), 0.08, 0.6))
@@ -133,7 +140,7 @@ def network_map(link: Mapping[str, Any]) -> Figure | None:
     if len(clients) <= 30:
         for index, position in enumerate(clients):
             axes.annotate(str(index), position, xytext=(3, 3), textcoords="offset points", fontsize=7)
-    axes.set_aspect("equal", adjustable="datalim")
+    axes.set_aspect("equal", adjustable="box" if site else "datalim")
     for line in axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1)).get_lines():
         line.set_alpha(1)
     return figure

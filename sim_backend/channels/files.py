@@ -1,21 +1,20 @@
-"""Impulse responses in .npz files, in the layout of Sionna RT's `paths.cir()`."""
+"""The channel in `channel.file`: in the layout of Sionna RT's `paths.cir()`, or in one that the user names."""
 
-import lzma
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from phy.errors import InputError
 from phy.settings import Direction
+from sim_backend.arrays import ArrayFile, band_noise_mw, blaming, power_scale
+from sim_backend.channels.listed import Listed, band_gain
+from sim_backend.channels.named import read_named
 from sim_backend.channels.paths import Paths
 from sim_backend.scene import Scene
 from sim_backend.settings import Network
 
-MAX_BYTES = 2**31
 SUFFIXES: dict[Direction, str] = {"uplink": "", "downlink": "_downlink"}
 NAMES = [name + suffix for suffix in SUFFIXES.values() for name in ("a", "tau", "doppler")]
 NAMES += ["carrier_hz"]
@@ -23,43 +22,31 @@ NORMALISED = (
     "In channel.file every link's first path has a delay of 0. If Sionna RT made it, each link has lost its "
     "delay and phase, and these figures are not the site's: export it with cir(normalize_delays=False)."
 )
-DAMAGE = (
-    *(OSError, ValueError, EOFError, RuntimeError, MemoryError, SyntaxError),
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
-)
 
 
-class ResponseFile:
+class ChannelFile(Listed):
     """Round r takes draw r, and starts again after the last."""
 
     def __init__(self, path: Path, scene: Scene) -> None:
-        network, carrier_hz = scene.network, scene.ofdm.carrier_hz
-        try:
-            arrays = _read(path)
-            if not np.allclose(traced_hz := arrays.get("carrier_hz", carrier_hz), carrier_hz, rtol=1e-6):
-                raise ValueError(
-                    f"it holds for a carrier of {np.max(traced_hz):.7g} Hz, but ofdm.carrier_hz is "
-                    f"{carrier_hz:.7g}. Set that, or trace again with this `scene.frequency`"
-                )
-            uplink = _draws(arrays, "uplink", network)
-            separate = any(name.endswith("_downlink") for name in arrays)
-            downlink = _draws(arrays, "downlink", network) if separate else uplink
-        except DAMAGE as error:
-            raise InputError(f"channel.file: {path}: {error}") from error
-        self._draws = {"uplink": uplink, "downlink": downlink}
+        with blaming("channel.file", path):
+            if scene.channel.variable:
+                uplink, self._facts = read_named(ArrayFile(path), scene)
+                downlink = uplink
+            else:
+                uplink, downlink = _read_cir(ArrayFile(path), scene)
+                self._facts = {"notes": [NORMALISED] * (_normalised(uplink[0]) or _normalised(downlink[0]))}
+            scale = power_scale(scene.channel.level_db, band_noise_mw(scene.ofdm, scene.uplink)) ** 0.5
+        self._draws = {
+            direction: draws if scale == 1 else [replace(paths, gains=paths.gains * scale) for paths in draws]
+            for direction, draws in (("uplink", uplink), ("downlink", downlink))
+        }
         self.draws = max(len(uplink), len(downlink))
-        self.notes = [NORMALISED] if _normalised(uplink[0]) or _normalised(downlink[0]) else []
+
+    def facts(self) -> dict[str, Any]:
+        return self._facts
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
-        """Over the used band, since paths that the band cannot resolve add as amplitudes."""
-        ofdm, draws = scene.ofdm, self._draws[direction]
-        band_hz = np.linspace(-0.5, 0.5, 33) * int(ofdm.tones) * ofdm.subcarrier_spacing_hz
-        gain = np.zeros(draws[0].gains.shape[:2])
-        for paths in draws:
-            for frequency_hz in band_hz:
-                response = (paths.gains * np.exp(-2j * np.pi * frequency_hz * paths.delays_s)).sum(-1)
-                gain += (abs(response) ** 2).mean(-1)
-        return gain / len(draws) / len(band_hz)
+        return band_gain(self._draws[direction], scene.ofdm)
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
         draws = self._draws[direction]
@@ -85,20 +72,26 @@ def save(path: Path | str, uplink: Paths | Sequence[Paths], downlink: Paths | Se
 save_channel = save
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
-            raise ValueError(f"it unpacks to more than {MAX_BYTES >> 30} GiB")
-        if unknown := sorted(set(archive.files) - set(NAMES)):
-            raise ValueError(f"it holds {', '.join(unknown)}; the known arrays are {', '.join(NAMES)}")
-        arrays = {name: np.asarray(archive[name]) for name in archive.files}
+def _read_cir(file: ArrayFile, scene: Scene) -> tuple[list[Paths], list[Paths]]:
+    """The draws of the uplink and of the downlink."""
+    if file.shapes.keys() - set(NAMES):
+        raise ValueError(
+            f"it holds {file.listing}; the known arrays are {', '.join(NAMES)}. For another, set "
+            "channel.variable, channel.axes and channel.level_db"
+        )
+    arrays, carrier_hz = {name: file.read(name) for name in file.shapes}, scene.ofdm.carrier_hz
     for name, values in arrays.items():
         if values.dtype.kind not in ("c" if name.startswith("a") else "fiu"):
             wanted = 'complex, as from `cir(out_type="numpy")`' if name.startswith("a") else "real"
             raise ValueError(f"`{name}` is {values.dtype}; it must be {wanted}")
-        if not np.isfinite(values).all():
-            raise ValueError(f"`{name}` holds NaN or infinite values")
-    return arrays
+    if not np.allclose(traced_hz := arrays.get("carrier_hz", carrier_hz), carrier_hz, rtol=1e-6):
+        raise ValueError(
+            f"it holds for a carrier of {np.max(traced_hz):.7g} Hz, but ofdm.carrier_hz is "
+            f"{carrier_hz:.7g}. Set that, or trace again with this `scene.frequency`"
+        )
+    uplink = _draws(arrays, "uplink", scene.network, file.is_matlab)
+    separate = any(name.endswith("_downlink") for name in arrays)
+    return uplink, _draws(arrays, "downlink", scene.network, file.is_matlab) if separate else uplink
 
 
 def _normalised(paths: Paths) -> bool:
@@ -108,11 +101,24 @@ def _normalised(paths: Paths) -> bool:
     return bool((delays_s != delays_s[:1, :1]).any() and np.isin(first_s, (0, np.inf)).all())
 
 
-def _draws(arrays: dict[str, np.ndarray], direction: Direction, network: Network) -> list[Paths]:
+def _draws(
+    arrays: dict[str, np.ndarray], direction: Direction, network: Network, trimmed: bool
+) -> list[Paths]:
+    """trimmed: the arrays have lost their trailing axes of size 1, as MATLAB's do."""
     a_name, tau_name, doppler_name = (name + SUFFIXES[direction] for name in ("a", "tau", "doppler"))
     if a_name not in arrays or tau_name not in arrays:
         raise ValueError(f"it needs both `{a_name}` and `{tau_name}`")
-    a = arrays[a_name]
+    up, down = (
+        (network.aps, network.antennas, network.clients, 1),
+        (network.clients, 1, network.aps, network.antennas),
+    )
+
+    def padded(values: np.ndarray, axes: int) -> np.ndarray:
+        return values.reshape(values.shape + (1,) * (axes - values.ndim) * trimmed)
+
+    a = padded(arrays[a_name], 6)
+    if a.shape[:4] not in (up, down) and padded(a, 7).shape[1:5] in (up, down):
+        a = padded(a, 7)
     if a.ndim in (6, 7) and not a.any():
         raise ValueError(
             f"`{a_name}` holds no paths: the trace found none between any two radios. See that they stand "
@@ -127,10 +133,6 @@ def _draws(arrays: dict[str, np.ndarray], direction: Direction, network: Network
         raise ValueError(f"`{a_name}` has {a.shape[-1]} time steps: give one, and motion as `{doppler_name}`")
     a = a[..., 0]
     ends = a.shape[-5:-1]
-    up, down = (
-        (network.aps, network.antennas, network.clients, 1),
-        (network.clients, 1, network.aps, network.antennas),
-    )
     if ends not in (up, down):
         raise ValueError(
             f"`{a_name}` links {ends[0]} receivers of {ends[1]} antennas with {ends[2]} transmitters of "
@@ -140,9 +142,9 @@ def _draws(arrays: dict[str, np.ndarray], direction: Direction, network: Network
     aps_receive = direction == "uplink" if up == down else ends == up
 
     def by_client(name: str, values: np.ndarray) -> np.ndarray:
-        if values.shape == (*a.shape[:-5], ends[0], ends[2], a.shape[-1]):
-            values = values[..., :, None, :, None, :]
-        elif values.shape != a.shape:
+        if padded(values, a.ndim - 2).shape == (*a.shape[:-5], ends[0], ends[2], a.shape[-1]):
+            values = padded(values, a.ndim - 2)[..., :, None, :, None, :]
+        elif (values := padded(values, a.ndim)).shape != a.shape:
             raise ValueError(f"`{name}` {list(values.shape)} does not fit `{a_name}` {[*a.shape, 1]}")
         values = values.reshape(-1, *values.shape[-5:])
         return (values.transpose(0, 3, 4, 1, 2, 5) if aps_receive else values)[:, :, 0]

@@ -12,8 +12,10 @@ from phy.seams.air import ap_name, client_name
 from phy.settings import Direction
 from phy.streams import stream
 from phy.units import to_db
-from sim_backend.channels.files import ResponseFile
+from sim_backend.channels.files import ChannelFile
+from sim_backend.channels.listed import Listed
 from sim_backend.channels.paths import ChannelModel, Paths
+from sim_backend.channels.site import Site
 from sim_backend.channels.taps import Taps
 from sim_backend.layout import Layout
 from sim_backend.limits import prefix_problem
@@ -40,13 +42,13 @@ class Propagation:
 
         own_noise: the radios whose noise is given, as a twin's is, and so is not thermal.
         """
-        self.scene = scene
+        self.scene, self._timing_span = scene, timing_span
         self._name, self._model = _named(scene, model)
         self._gains = {d: _mean_gain(self._name, self._model, scene, self._source(d)) for d in DIRECTIONS}
         self.mean_gain = self._gains["uplink"]
         """[clients, aps]: linear power gain to one antenna, at time 0."""
         if model is not None or scene.channel.model not in ON_THE_LAYOUT:
-            self._check_prefix(timing_span)
+            self._check_draws()
             self._check_passive(own_noise, drawn=model is not None)
         self.start_round(0)
 
@@ -68,6 +70,8 @@ class Propagation:
         self._index = 0 if channel.static else index
         self._now = self.scene.at(max(index - 1, 0) * (channel.round_interval_s or 0))
         self._drawn: dict[Direction, Paths] = {}
+        if isinstance(self._model, Site) and self._now.time_s:  # traced now, so that no radio waits for it
+            self._check_prefix(self._spread(), f"In round {index}, the clients have moved. ")
 
     def paths(self, direction: Direction) -> Paths:
         direction = self._source(direction)
@@ -134,26 +138,39 @@ class Propagation:
             raise InputError(f"{source}: a Doppler shift is over a tenth of ofdm.subcarrier_spacing_hz")
         return paths
 
-    def _check_prefix(self, timing_span: float) -> None:
-        ofdm, spread = self.scene.ofdm, 0.0
-        for index in range(self._model.draws if isinstance(self._model, ResponseFile) else 1):
+    def _check_draws(self) -> None:
+        spread = 0.0
+        for index in range(self._model.draws if isinstance(self._model, Listed) else 1):
             self.start_round(index)
-            spread = max(spread, *(delay_span_s(self.paths(d)) * ofdm.sample_rate_hz for d in DIRECTIONS))
-        if spread + timing_span > ofdm.cyclic_prefix + 1e-6:
-            raise InputError(prefix_problem(spread, timing_span, ofdm))
+            spread = max(spread, self._spread())
+        self._check_prefix(spread)
+
+    def _spread(self) -> float:
+        """Of this round's delays, in samples."""
+        return max(delay_span_s(self.paths(each)) for each in DIRECTIONS) * self.scene.ofdm.sample_rate_hz
+
+    def _check_prefix(self, spread: float, cause: str = "") -> None:
+        if spread + self._timing_span > self.scene.ofdm.cyclic_prefix + 1e-6:
+            raise InputError(cause + prefix_problem(spread, self._timing_span, self.scene.ofdm))
 
 
 def describe_network(scene: Scene, model: ChannelModel | None = None) -> dict[str, Any]:
     """Each client's best mean gain under the channel in use, and the positions if the gains follow from them."""
     if model is None and scene.channel.model in ON_THE_LAYOUT:
-        return scene.layout.describe()
-    name, used = _named(scene, model)
-    gain = _mean_gain(name, used, scene, "uplink")
-    facts = {"best_gain_db": list(map(to_db, gain.max(1)))}
-    if isinstance(used, ResponseFile):
-        return facts | ({"notes": used.notes} if used.notes else {})
-    placed = model is None or _follows_layout(model, scene, gain)
-    return (scene.layout.describe() if placed else {}) | facts
+        gain, facts = scene.layout.gain, scene.layout.describe()
+    else:
+        name, used = _named(scene, model)
+        gain = _mean_gain(name, used, scene, "uplink")
+        if isinstance(used, Listed):
+            facts = dict(used.facts())
+        else:
+            facts = scene.layout.describe() if model is None or _follows_layout(model, scene, gain) else {}
+    notes = list(facts.pop("notes", []))
+    blocked = [client_name(client) for client, row in enumerate(gain) if not row.any()]
+    blocked += [ap_name(ap) for ap, column in enumerate(gain.T) if not column.any()]
+    if blocked:
+        notes.append(f"Blocked, with no path to any other radio: {', '.join(blocked)}.")
+    return facts | {"best_gain_db": list(map(to_db, gain.max(1)))} | ({"notes": notes} if notes else {})
 
 
 def _follows_layout(model: ChannelModel, scene: Scene, gain: np.ndarray) -> bool:
@@ -204,7 +221,9 @@ def _built_in(scene: Scene) -> ChannelModel:
     if channel.model == "taps":
         return Taps(scene, channel.tap_delays_samples, channel.tap_powers_db)
     if channel.model == "file" and channel.file:
-        return ResponseFile(channel.file, scene)
+        return ChannelFile(channel.file, scene)
+    if channel.model == "scene":
+        return Site(scene)
     if channel.model in ("tdl", "umi", "indoor"):
         from sim_backend.channels import tr38901  # Sionna takes seconds to import
 

@@ -68,7 +68,7 @@ def test_each_direction_has_its_own_gain(tmp_path):
     [
         ({"a": A}, "needs both `a` and `tau`"),
         ({"a": A, "tau": TAU, "tau_downlink": TAU}, "needs both `a_downlink`"),
-        ({"a": A, "tau": TAU, "a_dl": A}, "it holds a_dl"),
+        ({"a": A, "tau": TAU, "a_dl": A}, r"it holds .*`a_dl` \[2, 2, 4, 1, 3, 1\]"),
         ({"a": A[:, :, :3], "tau": TAU[:, :3]}, "4 clients"),
         ({"a": A[0], "tau": TAU}, "has the shape"),
         ({"a": A.repeat(2, -1), "tau": TAU}, "2 time steps"),
@@ -91,7 +91,7 @@ def test_a_missing_or_huge_file_is_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"rt\.npz"):
         opened(tmp_path / "rt.npz")
     np.savez(tmp_path / "rt.npz", a=A, tau=TAU)
-    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    monkeypatch.setattr("sim_backend.arrays.MAX_BYTES", 100)
     with pytest.raises(InputError, match="unpacks"):
         opened(tmp_path / "rt.npz")
 

@@ -1,0 +1,168 @@
+"""The arrays in a user's .npz or .mat file, and what their axes mean."""
+
+import io
+import lzma
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from phy.errors import InputError
+from phy.settings import Ofdm, UplinkSettings
+from phy.streams import stream
+from phy.units import from_db, thermal_noise_mw
+from sim_backend.child import Child, Crash
+
+MAX_BYTES = 2**31
+"""Of the arrays that are read. A value in a .mat counts as 16 bytes."""
+MATLAB = Path(__file__).with_name("matlab.py")
+MATLAB_LIMIT_S = 30, 2e-7
+"""To read a file, and more for each of its bytes."""
+SHOWN = 20
+DAMAGE = (
+    *(OSError, ValueError, EOFError, RuntimeError, MemoryError, SyntaxError, TypeError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
+)
+Shape = tuple[int, ...]
+
+
+@contextmanager
+def blaming(key: str, path: Path) -> Iterator[None]:
+    """Whatever is wrong with the file becomes one InputError that names it."""
+    try:
+        yield
+    except DAMAGE as error:
+        raise InputError(f"{key}: {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+class ArrayFile:
+    """Only the arrays that are asked for are read, and their sizes are checked first."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._bytes = path.absolute(), 0
+        self.is_matlab, self._reader = path.suffix.lower() == ".mat", Child.of(MATLAB)
+        if not path.is_file():
+            raise ValueError("no such file")
+        facts = path.stat()
+        self.shapes = _shapes(self._path, self.is_matlab, facts.st_size, facts.st_ctime_ns, facts.st_ino)
+        """By name. What is no array of numbers has its kind in the shape's place."""
+
+    @property
+    def listing(self) -> str:
+        found = [
+            f"`{name[:64]}` {f'({shape})' if isinstance(shape, str) else list(shape)}"
+            for name, shape in list(self.shapes.items())[:SHOWN]
+        ]
+        return ", ".join(found + ["..."] * (len(self.shapes) > SHOWN)) or "nothing"
+
+    def shape(self, name: str, axes: int = 0) -> Shape:
+        """With at least so many axes if MATLAB wrote it, which drops trailing axes of size 1."""
+        shape = self.shapes.get(name)
+        if shape is None:
+            raise ValueError(f"it has no variable `{name}`; it holds {self.listing}")
+        if isinstance(shape, str):
+            hint = ". Save its fields as variables, with `save -struct`" * (shape == "struct")
+            raise ValueError(f"`{name}` is not a full array of numbers; the file holds {self.listing}{hint}")
+        if self.is_matlab and axes == 1 and math.prod(shape) == max(shape):  # a row or a column
+            return (max(shape),)
+        return shape + (1,) * (axes - len(shape)) * self.is_matlab
+
+    def sizes(self, name: str, axes: Sequence[str]) -> Shape:
+        """One for each of the named axes."""
+        shape = self.shape(name, len(axes))
+        if len(shape) != len(axes) or 0 in shape:
+            raise ValueError(f"`{name}` has the shape {list(shape)}, not [{', '.join(axes)}]")
+        return shape
+
+    def read(self, name: str, axes: int = 0) -> np.ndarray:
+        shape = self.shape(name, axes)
+        if self.is_matlab:
+            self._count(name, 16 * math.prod(shape))
+            values = _from_matlab("read", self._path, name)
+        else:
+            with zipfile.ZipFile(self._path) as archive, archive.open(f"{name}.npy") as member:
+                self._count(name, max(archive.getinfo(member.name).file_size, math.prod(shape)))
+                values = np.lib.format.read_array(member)
+        if not np.isfinite(values).all():
+            raise ValueError(f"`{name}` holds NaN or infinite values")
+        return values.reshape(shape)
+
+    def _count(self, name: str, size: int) -> None:
+        self._bytes += size
+        if self._bytes > MAX_BYTES:
+            shape = list(self.shapes[name])
+            raise ValueError(f"with `{name}` {shape}, it unpacks to more than {MAX_BYTES >> 30} GiB")
+
+
+def arranged(
+    values: np.ndarray, axes: Sequence[str], order: Sequence[str], rows: np.ndarray | None = None
+) -> np.ndarray:
+    """With its axes in this order, and a size of 1 for those that it lacks. rows: the clients' `positions`."""
+    names = ["clients" if name == "positions" else name for name in axes]
+    if rows is not None:
+        values = values.take(rows, names.index("clients"))
+    names += [name for name in order if name not in names]
+    values = values.reshape(values.shape + (1,) * (len(names) - values.ndim))
+    return values.transpose(sorted(range(len(names)), key=lambda axis: order.index(names[axis])))
+
+
+def drawn_positions(axes: Sequence[str], shape: Shape, clients: int, seed: int) -> np.ndarray | None:
+    """Each client's place along `positions`, if there is such an axis. More clients leave the first in place."""
+    if "positions" not in axes:
+        return None
+    if (pool := shape[axes.index("positions")]) < clients:
+        raise ValueError(f"it has {pool} positions, too few for the {clients} of network.clients")
+    return stream(seed, "pool").permutation(pool)[:clients]
+
+
+def band_noise_mw(ofdm: Ofdm, uplink: UplinkSettings) -> float | None:
+    """An AP antenna's thermal noise over the used band, unless the model's size sets that band."""
+    if ofdm.tones == "model":
+        return None
+    return thermal_noise_mw(ofdm.tones * ofdm.subcarrier_spacing_hz, uplink.noise_figure_db)
+
+
+def power_scale(level_db: float | str | None, noise_mw: float | None) -> float:
+    """From a file's powers to true gains. Under `noise`, they are the SNR of 1 mW that is spread over the band."""
+    if not isinstance(level_db, str):
+        return from_db(level_db or 0)
+    if noise_mw is None:
+        raise ValueError("`level_db: noise` needs a number in ofdm.tones. Or give that noise's power in dBm")
+    return noise_mw
+
+
+@lru_cache(16)
+def _shapes(path: Path, is_matlab: bool, *version: int) -> dict[str, Shape | str]:
+    if is_matlab:
+        return _from_matlab("shapes", path)
+    with path.open("rb") as file:
+        if (start := file.read(12))[:2] != b"PK":
+            raise ValueError(f"it begins with {start!r}, not as an .npz does. A MATLAB file must end in .mat")
+    with zipfile.ZipFile(path) as archive:
+        return {name.removesuffix(".npy"): _header(archive, name) for name in archive.namelist()}
+
+
+def _header(archive: zipfile.ZipFile, name: str) -> Shape | str:
+    npy = np.lib.format
+    if not name.endswith(".npy"):
+        return "file"
+    with archive.open(name) as member:
+        start = io.BytesIO(member.read(2**14))
+    reader = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = reader(start)
+    return shape if dtype.kind in "fiuc" else "pickled objects" if dtype.hasobject else str(dtype)[:30]
+
+
+def _from_matlab(function: str, path: Path, *arguments: str) -> Any:
+    limit_s = MATLAB_LIMIT_S[0] + MATLAB_LIMIT_S[1] * path.stat().st_size
+    try:
+        return Child.of(MATLAB).call(function, str(path), *arguments, limit_s=limit_s)
+    except (ValueError, Crash) as error:
+        raise ValueError(f"it is damaged, or not a MATLAB file: {error}") from error

@@ -1,0 +1,136 @@
+"""Paths that give a response which was measured over frequency.
+
+All links share one grid of delays, finer than the band resolves. The gains are a ridge regression, and the
+grid is cut to the shortest that explains the response, so that it takes little of the cyclic prefix.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import numpy as np
+
+from phy.seams.grid import used_bins
+from phy.settings import Ofdm
+from phy.units import to_db
+
+MIN_POINTS, USUAL_POINTS, MAX_POINTS = 8, 48, 8192
+"""Frequencies in the fit. A band with fewer than the usual number takes in those around it."""
+DELAYS_PER_CELL = 4
+"""A cell is the delay that the fitted frequencies resolve: one over their span."""
+EXACT = 1e-6
+"""The share of a response's energy that is not worth more delays."""
+MAX_MISFIT_DB = -20
+
+
+def fit_paths(
+    response: np.ndarray, frequencies_hz: np.ndarray, ofdm: Ofdm
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """response: [clients, ..., frequencies], at these radio frequencies.
+
+    Returns the gains [clients, ..., paths], the delays [paths], and the largest share of a client's energy
+    that they leave out, in dB. Frequencies at which all is 0 count as not measured.
+    """
+    by_client = response.reshape(len(response), -1, len(frequencies_hz))
+    points = _points(frequencies_hz, np.asarray(by_client.any((0, 1))), ofdm)
+    offsets_hz, measured = frequencies_hz[points] - ofdm.carrier_hz, by_client[..., points].astype(complex)
+    scale = np.sqrt((abs(measured) ** 2).sum((1, 2), keepdims=True))
+    measured /= np.where(scale, scale, 1)
+
+    delays_s = _widest_grid(measured, offsets_hz, ofdm)
+    basis = np.exp(-2j * np.pi * np.outer(delays_s, offsets_hz)) / len(points) ** 0.5
+    gram, matched = basis @ basis.conj().T, measured @ basis.conj().T
+    links = matched.reshape(-1, len(delays_s))
+    moments = links.conj().T @ links / np.count_nonzero(scale)
+
+    def inverse(kept: slice, ridge: float) -> np.ndarray:
+        return np.linalg.inv(gram[kept, kept] + ridge * np.eye(len(delays_s[kept])))
+
+    def cost(kept: slice, ridge: float) -> float:
+        """The misfit's energy, plus `ridge` times the gains'."""
+        return 1 - np.vdot(moments[kept, kept], inverse(kept, ridge)).real
+
+    noise = max(cost(slice(None), EXACT), EXACT)
+    limit = cost(slice(None), noise) + 1.5 * noise
+    kept = _shortest(len(delays_s), lambda kept: cost(kept, noise) <= limit)
+    gains = matched[..., kept] @ inverse(kept, noise)
+
+    misfits = (abs(gains @ basis[kept] - measured) ** 2).sum((1, 2))
+    if (misfit_db := to_db(misfits.max())) > MAX_MISFIT_DB:
+        raise ValueError(
+            f"paths within {1e6 * np.ptp(delays_s):.3g} us of each other leave {misfit_db:.1f} dB of client "
+            f"{misfits.argmax()}'s response unexplained, and the limit is {MAX_MISFIT_DB} dB. That span is "
+            "ofdm.cyclic_prefix, or less if the frequencies are far apart. The echoes are longer, or the data "
+            "is noisy, or channel.axes or the order of channel.frequencies_hz is wrong"
+        )
+    _check_gaps(offsets_hz, np.ptp(delays_s[kept]), ofdm)
+    gains *= scale / len(points) ** 0.5
+    return gains.reshape(*response.shape[:-1], -1), delays_s[kept], misfit_db
+
+
+def _shortest(count: int, suffices: Callable[[slice], bool]) -> slice:
+    """Each end is cut as far as it could be alone, and then both are let out until they suffice together."""
+    last = bisect_left(range(count - 1), True, key=lambda last: suffices(slice(last + 1)))
+    first = bisect_left(range(1, count), True, key=lambda first: not suffices(slice(first, None)))
+    if first > last:
+        first = last = (first + last) // 2
+    spans = [slice(max(0, first - more), last + 1 + more) for more in range(count)]
+    return spans[bisect_left(spans[:-1], True, key=suffices)]
+
+
+def _points(frequencies_hz: np.ndarray, measured: np.ndarray, ofdm: Ofdm) -> np.ndarray:
+    """The indices of the frequencies to fit, from the lowest up."""
+    order = np.argsort(frequencies_hz)
+    if not np.diff(frequencies_hz[order]).all():
+        raise ValueError(
+            "channel.frequencies_hz has a frequency twice; single precision is too coarse for them"
+        )
+    order = order[measured[order]]
+    known_hz, slack_hz = frequencies_hz[order], ofdm.subcarrier_spacing_hz / 20
+    low_hz, high_hz = ofdm.carrier_hz + used_bins(ofdm)[[0, -1]] * ofdm.subcarrier_spacing_hz
+    if known_hz[0] > low_hz + slack_hz or known_hz[-1] < high_hz - slack_hz:
+        raise ValueError(
+            f"it covers {known_hz[0]:,.0f} to {known_hz[-1]:,.0f} Hz, but the subcarriers lie from "
+            f"{low_hz:,.0f} to {high_hz:,.0f} Hz. Set ofdm.carrier_hz and a band that it covers; "
+            "channel.frequencies_hz are radio frequencies, not offsets from the carrier"
+        )
+    if len(order) < MIN_POINTS:
+        raise ValueError(f"it has {len(order)} frequencies, and a response needs {MIN_POINTS}")
+    first, last = np.searchsorted(known_hz, [low_hz, high_hz])
+    more = max(1, (USUAL_POINTS - (last - first)) // 2)
+    chosen = order[max(0, first - more) : last + more]
+    return chosen[np.linspace(0, len(chosen) - 1, min(len(chosen), MAX_POINTS)).round().astype(int)]
+
+
+def _widest_grid(measured: np.ndarray, offsets_hz: np.ndarray, ofdm: Ofdm) -> np.ndarray:
+    """The delays, as long as the cyclic prefix, that hold the most energy.
+
+    Frequencies d apart tell a delay only up to multiples of 1 / d. The grid takes at most half of that
+    period, since all of it would fit anything, and its middle lies between -1/4 and 3/4 of it.
+    """
+    spacing_hz = max(np.median(np.diff(offsets_hz)), np.ptp(offsets_hz) / MAX_POINTS)
+    bins = ((offsets_hz - offsets_hz[0]) / spacing_hz).round().astype(int)
+    size = DELAYS_PER_CELL * bins[-1]
+    taper, profile = np.sin(np.pi * (bins + 1) / (bins[-1] + 2)), np.zeros(size)
+    for links in measured:
+        spectrum = np.zeros((len(links), bins[-1] + 1), complex)
+        spectrum[:, bins] = links * taper
+        profile += (abs(np.fft.ifft(spectrum, size)) ** 2).sum(0)
+    step_s = 1 / (size * spacing_hz)
+    count = 1 + min(int(ofdm.cyclic_prefix / ofdm.sample_rate_hz / step_s), size // 2)
+    energy = np.convolve(np.r_[profile, profile[: count - 1]], np.ones(count), "valid")
+    middle = (energy.argmax() + count // 2 + size // 4) % size - size // 4
+    return (middle - count // 2 + np.arange(count)) * step_s
+
+
+def _check_gaps(offsets_hz: np.ndarray, span_s: float, ofdm: Ofdm) -> None:
+    """The response can be told across a gap only if it changes little there."""
+    used_hz = used_bins(ofdm) * ofdm.subcarrier_spacing_hz
+    above = np.searchsorted(offsets_hz, used_hz).clip(1, len(offsets_hz) - 1)
+    below_hz, above_hz = offsets_hz[above - 1], offsets_hz[above]
+    nearest_hz = np.minimum(abs(used_hz - below_hz), abs(above_hz - used_hz))
+    if nearest_hz.max() * max(span_s, 2 / np.ptp(offsets_hz)) > 0.5:
+        low_hz, high_hz = (ofdm.carrier_hz + each[nearest_hz.argmax()] for each in (below_hz, above_hz))
+        raise ValueError(
+            f"it has nothing between {low_hz:,.0f} and {high_hz:,.0f} Hz, where subcarriers lie, and that gap "
+            "is too wide to fill. Move ofdm.carrier_hz, or leave the gap empty with ofdm.dc_tones"
+        )

@@ -1,0 +1,118 @@
+"""A ray-traced site: where its radios stand, and the paths between them."""
+
+from typing import Any
+
+import numpy as np
+
+from phy.errors import InputError
+from phy.seams.air import ap_name, client_name
+from phy.settings import Direction
+from phy.streams import stream
+from sim_backend.channels.listed import Listed, band_gain
+from sim_backend.channels.paths import Paths
+from sim_backend.channels.traces import Traces
+from sim_backend.scene import Scene
+
+CLIENT_HEIGHT_M = 1.5
+OPEN_M = 0.3
+"""A place is open ground if nothing there is higher than this above the lowest surface."""
+TRIES = 200
+MAP_CELLS = 160
+MAP_MARGIN_M = 30
+
+
+class Site(Listed):
+    """One trace serves both directions. Moving clients keep their height above the ground."""
+
+    def __init__(self, scene: Scene) -> None:
+        network, self._traces = scene.network, Traces(scene.channel)
+        self._names = [*map(client_name, range(network.clients)), *map(ap_name, range(network.aps))]
+        self._clients = self._place(scene, "client", network.client_positions_m, network.clients, 0)
+        self._aps = self._place(scene, "ap", network.ap_positions_m, network.aps, network.height_m)
+        self._ground_m, self._indoors = self._survey(np.concatenate([self._clients, self._aps]))
+        self._first = self._trace(scene, self._clients)
+        self._latest = 0.0, self._first
+        if not self._first.gains.any():
+            raise InputError(
+                f"{self._traces.source}: the trace found no path between any two radios. See that they stand "
+                "outside walls and above the ground, or raise channel.max_depth"
+            )
+
+    def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
+        return band_gain([self._first], scene.ofdm)
+
+    def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
+        if not (scene.time_s and scene.channel.speed_m_s):
+            return self._first
+        if self._latest[0] != scene.time_s:
+            self._latest = scene.time_s, self._moved(scene)
+        return self._latest[1]
+
+    def facts(self) -> dict[str, Any]:
+        facts = {"client_positions_m": self._clients.tolist(), "ap_positions_m": self._aps.tolist()}
+        inside = [name for name, indoors in zip(self._names, self._indoors, strict=True) if indoors]
+        note = f"Inside a building or under a roof, and traced through its walls: {', '.join(inside)}."
+        return facts | {"site_map": self._map(), "notes": [note] if inside else []}
+
+    def _moved(self, scene: Scene) -> Paths:
+        """A client that has walked through a wall is blocked, until it comes out again."""
+        count, clients = len(self._clients), self._clients.copy()
+        clients[:, :2] += scene.time_s * scene.velocities_m_s
+        ground_m, _ = self._survey(clients)
+        clients[:, 2] += np.nan_to_num(ground_m - self._ground_m[:count])
+        free = ~self._survey(clients)[1] | self._indoors[:count]
+        paths = self._trace(scene, clients)
+        return Paths(paths.gains * free[:, None, None, None], paths.delays_s, paths.doppler_hz)
+
+    def _trace(self, scene: Scene, clients: np.ndarray) -> Paths:
+        channel, velocities = scene.channel, np.pad(scene.velocities_m_s + 0.0, ((0, 0), (0, 1)))
+        solver = {"max_depth": channel.max_depth, "samples_per_src": channel.rays}
+        solver["diffraction"] = channel.diffraction
+        radios = scene.network.antennas, self._aps.tolist(), clients.tolist(), velocities.tolist()
+        return Paths(**self._traces.ask("trace", scene.ofdm.carrier_hz, solver, *radios))
+
+    def _heights(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of the lowest and the highest surface at points [..., 2 or 3]; NaN where there is none."""
+        found = self._traces.ask("heights", points[..., :2].reshape(-1, 2).tolist())
+        return found["ground"].reshape(points.shape[:-1]), found["top"].reshape(points.shape[:-1])
+
+    def _survey(self, radios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ground's height at each radio, and whether a roof is over it."""
+        ground_m, top_m = self._heights(radios)
+        return ground_m, (top_m > radios[:, 2]) & (top_m > ground_m + OPEN_M)
+
+    def _place(
+        self, scene: Scene, kind: str, given: list[tuple[float, ...]] | None, count: int, raised_m: float
+    ) -> np.ndarray:
+        """[count, 3]. A position without a height is over the ground, or over z = 0 where there is none."""
+        xy = np.array([each[:2] for each in given], float) if given else self._open_ground(scene, kind, count)
+        z = np.nan_to_num(self._heights(xy)[0]) + CLIENT_HEIGHT_M + raised_m
+        for index, position in enumerate(given or ()):
+            z[index] = position[2] if len(position) == 3 else z[index]
+        return np.column_stack([xy, z])
+
+    def _open_ground(self, scene: Scene, kind: str, count: int) -> np.ndarray:
+        """[count, 2]: uniform outside the buildings, in a square of `side_m` at the scene's centre."""
+        box = self._traces.ask("bounds")
+        centre, sides = (box["low"] + box["high"])[:2] / 2, (box["high"] - box["low"])[:2]
+        draws = stream(scene.seed, f"{kind} positions").uniform(-0.5, 0.5, (count, TRIES, 2))
+        tried = centre + draws * sides.clip(max=scene.network.side_m)
+        ground_m, top_m = self._heights(tried)
+        is_open = top_m <= ground_m + OPEN_M
+        if not is_open.any(1).all():
+            raise InputError(
+                f"{self._traces.source}: too little open ground for random positions, in the square of "
+                f"network.side_m around ({centre[0]:.4g}, {centre[1]:.4g}). Raise it, or give "
+                f"network.{kind}_positions_m"
+            )
+        return tried[np.arange(count), is_open.argmax(1)]
+
+    def _map(self) -> dict[str, Any]:
+        """The radios' surroundings from above, north first: `#` is a building."""
+        radios = np.concatenate([self._clients, self._aps])[:, :2]
+        low, high = radios.min(0) - MAP_MARGIN_M, radios.max(0) + MAP_MARGIN_M
+        cell_m = (high - low).max() / MAP_CELLS
+        x, y = (np.arange(start + cell_m / 2, end, cell_m) for start, end in zip(low, high, strict=True))
+        ground_m, top_m = self._heights(np.stack(np.meshgrid(x, y[::-1]), -1))
+        rows = ["".join(row) for row in np.where(top_m > ground_m + OPEN_M, "#", ".")]
+        return {"corner_m": low.tolist(), "cell_m": float(cell_m), "rows": rows}
