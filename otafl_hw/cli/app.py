@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from otafl_hw.config import load
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.runs import notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
+from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage.reading import suggestion
 from otafl_hw.studies.shipped import shipped_studies
 from phy.errors import InputError, LinkError
@@ -62,6 +64,7 @@ def check(
 ) -> None:
     """Validate a config and the files that it names. On radios, run the pre-flight test."""
     config = load.load_config(source, load.parse_settings(settings))
+    check_tensorboard(config)
     _name_unused(unused_settings(config, trains=config.backend != "replay"))
     if config.backend == "usrp":
         from otafl_hw.preflight import check_lab
@@ -106,8 +109,22 @@ def presets(name: Annotated[str | None, typer.Argument(help="The one to print.")
         raise InputError(f"no preset is named {name!r}; {suggestion(name, shipped | shipped_studies())}")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"otafl {metadata.version('otafl-hw')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Over-the-air federated learning, in simulation and on USRPs."""
+
+
 app = typer.Typer(
-    help="Over-the-air federated learning, in simulation and on USRPs.",
+    callback=_options,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

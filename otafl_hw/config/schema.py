@@ -31,6 +31,9 @@ class Config(Section):
     device: str = Field("cpu", pattern=r"^(cpu|cuda(:\d+)?)$", description="`cpu`, `cuda` or `cuda:N`.")
     clock: Clock = Field("shared", description="`shared` 10 MHz and PPS, a `gpsdo` each, or `free`-running.")
     record: bool = Field(False, description="Keep every burst and capture as SigMF, in the run's folder.")
+    tensorboard: bool = Field(
+        False, description="Write each round's metrics for TensorBoard, in the run's folder."
+    )
     data: Data = Data()
     model: Model = Model()
     training: Training = Training()

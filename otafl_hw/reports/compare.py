@@ -3,19 +3,21 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from otafl_hw.reports import charts, differences, tables
 from otafl_hw.reports.budgets import AccuracyAt
-from otafl_hw.reports.page import rendered, write_page
+from otafl_hw.reports.page import notebook_html, rendered, write_page
 from otafl_hw.reports.results import Results, load_results
 from otafl_hw.reports.single import write_run_report
 from otafl_hw.runs.record import load_run
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
+Table = list[dict[str, Any]]
 METHOD = (
     "Figures are means over the seeds whose runs finished; bands, bars and ± are 95% Student intervals of "
     "those means. A run's accuracy is its last, and its NMSE the mean over its rounds; levels in dB are "
@@ -46,38 +48,17 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
 
 
 def write_comparison(results: Results, folder: Path) -> Path:
-    summary = tables.summary(results)
-    table = tables.in_words(summary, results.readings)
-    beside: dict[str, str | bytes] = {
-        "summary.csv": tables.as_csv(pd.DataFrame(summary)),
-        "summary.tex": tables.as_latex(table),
-        "runs.csv": tables.as_csv(results.runs),
-    }
-    details = {"Summary": table}
-    if paired := differences.paired(results):
-        reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
-        worded = details[f"Paired differences from {reference}"] = tables.in_words(paired, results.readings)
-        beside["differences.csv"] = tables.as_csv(pd.DataFrame(paired))
-        beside["differences.tex"] = tables.as_latex(worded)
+    summary, paired = tables.summary(results), differences.paired(results)
+    worded, (figures, names, undrawn) = _worded(results, summary, paired), _figures(results)
+    beside: dict[str, str | bytes] = {}
+    for name, rows, table in zip(
+        ("summary", "differences"), (summary, paired), worded.values(), strict=False
+    ):
+        beside |= {f"{name}.csv": tables.as_csv(pd.DataFrame(rows)), f"{name}.tex": tables.as_latex(table)}
+    beside["runs.csv"] = tables.as_csv(results.runs)
     if len(results.rounds):
         beside["rounds.csv"] = tables.as_csv(results.rounds)
-    cautions = _cautions(results)
-    figures: dict[str, Figure] = {}
-    for chart in results.charts or charts.usual_charts(results):
-        title = f"{len(figures) + 1}. {charts.chart_title(chart)}"
-        if charts.too_crowded(chart, results):
-            cautions.append(
-                f"Not drawn: {charts.chart_title(chart)}. A figure takes {charts.MAX_LINES} lines in each of "
-                f"{charts.MAX_PANELS} panels at most; the CSV files have all the data."
-            )
-        elif figure := charts.draw(chart, results):
-            figures[title] = figure
-            name = files.file_name(f"figure-{len(figures)}-{chart.y}-{chart.x}")
-            beside[f"{name}.pdf"] = rendered(figure, "pdf")
-        elif results.charts:
-            cautions.append(
-                f"Not drawn: {charts.chart_title(chart)}. In every case, a quantity is exact, unknown or absent."
-            )
+    beside |= {f"{names[title]}.pdf": rendered(figure, "pdf") for title, figure in figures.items()}
     for name in _earlier_files(folder) - beside.keys():
         (folder / name).unlink(missing_ok=True)
     for name, content in beside.items():
@@ -90,12 +71,51 @@ def write_comparison(results: Results, folder: Path) -> Path:
     return write_page(
         folder / files.REPORT,
         results.title,
-        list(filter(None, [results.description, METHOD, PAIRING * bool(paired)])),
+        _introduction(results, paired),
         figures=figures,
-        cautions=cautions,
-        details={**details, "The search": results.searched, "Runs that did not finish": unfinished},
+        cautions=_cautions(results) + undrawn,
+        details={**worded, "The search": results.searched, "Runs that did not finish": unfinished},
         files=list(beside),
     )
+
+
+def results_in_notebook(results: Results) -> str:
+    paired, (figures, _, undrawn) = differences.paired(results), _figures(results)
+    worded, cautions = _worded(results, tables.summary(results), paired), _cautions(results) + undrawn
+    return notebook_html(results.title, _introduction(results, paired), worded, figures, cautions)
+
+
+def _introduction(results: Results, paired: Table) -> list[str]:
+    return list(filter(None, [results.description, METHOD, PAIRING * bool(paired)]))
+
+
+def _worded(results: Results, summary: Table, paired: Table) -> dict[str, Table]:
+    worded = {"Summary": tables.in_words(summary, results.readings)}
+    if paired:
+        reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
+        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results.readings)
+    return worded
+
+
+def _figures(results: Results) -> tuple[dict[str, Figure], dict[str, str], list[str]]:
+    """The figures and their files' names, by title; and why the others are not drawn."""
+    figures: dict[str, Figure] = {}
+    names, undrawn = {}, []
+    for chart in results.charts or charts.usual_charts(results):
+        title = f"{len(figures) + 1}. {charts.chart_title(chart)}"
+        if charts.too_crowded(chart, results):
+            undrawn.append(
+                f"Not drawn: {charts.chart_title(chart)}. A figure takes {charts.MAX_LINES} lines in each of "
+                f"{charts.MAX_PANELS} panels at most; the CSV files have all the data."
+            )
+        elif figure := charts.draw(chart, results):
+            figures[title] = figure
+            names[title] = files.file_name(f"figure-{len(figures)}-{chart.y}-{chart.x}")
+        elif results.charts:
+            undrawn.append(
+                f"Not drawn: {charts.chart_title(chart)}. In every case, a quantity is exact, unknown or absent."
+            )
+    return figures, names, undrawn
 
 
 def _earlier_files(folder: Path) -> set[str]:

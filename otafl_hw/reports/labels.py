@@ -9,7 +9,6 @@ from otafl_hw.runs import identity
 from otafl_hw.runs.record import Run
 from phy.seams.air import client_name
 
-_NOT_A_DIFFERENCE = ("seed", "name", "data.dir")
 _DATA = ("training ", "test ", "targets ")
 """How the names of the data's digests begin."""
 _AT_CLIENT = "training data of "
@@ -27,7 +26,7 @@ def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
         if objects := run.manifest.get("objects"):
             config |= objects | {key: task.get(key) for key in ("parameters", "train_samples")}
         configs.append({key: _label(value) for key, value in config.items()})
-    keys = {key: None for config in configs for key in config if key not in _NOT_A_DIFFERENCE}
+    keys = {key: None for config in configs for key in config if key not in identity.PER_RUN}
     differing = [key for key in keys if len({config.get(key, "null") for config in configs}) > 1]
     return [{key: config.get(key, "null") for key in differing} for config in configs]
 

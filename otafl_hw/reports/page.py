@@ -35,24 +35,42 @@ def write_page(
 
     cautions: highlighted, under the title. details: tables after the figures. files: names beside the page.
     """
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("otafl_hw.reports", "."), autoescape=True, trim_blocks=True
-    )
-    page = environment.get_template("page.html.jinja").render(
-        title=title,
-        cautions=cautions,
-        paragraphs=paragraphs,
-        tables=_tables(tables or {}),
-        figures=[
-            (name, base64.b64encode(rendered(figure, "svg")).decode(), figure.get_figwidth() > WIDE_INCHES)
-            for name, figure in (figures or {}).items()
-        ],
-        details=_tables(details or {}),
-        files=files,
-    )
+    more = {"details": _tables(details or {}), "files": files}
+    page = _html("page", title, paragraphs, tables or {}, figures or {}, cautions=cautions, **more)
     path.parent.mkdir(parents=True, exist_ok=True)
     replace(path, page)
     return path
+
+
+def notebook_html(
+    title: str,
+    paragraphs: Sequence[str],
+    tables: Mapping[str, Rows],
+    figures: Mapping[str, Figure],
+    cautions: Sequence[str],
+) -> str:
+    """The same as a cell's output, with no style that would reach the rest of the notebook."""
+    return _html("notebook", title, paragraphs, tables, figures, cautions=cautions)
+
+
+def _html(
+    template: str,
+    title: str,
+    paragraphs: Sequence[str],
+    tables: Mapping[str, Rows],
+    figures: Mapping[str, Figure],
+    **more: Any,
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("otafl_hw.reports", "."), autoescape=True, trim_blocks=True
+    )
+    drawn = [
+        (name, base64.b64encode(rendered(figure, "svg")).decode(), figure.get_figwidth() > WIDE_INCHES)
+        for name, figure in figures.items()
+    ]
+    return environment.get_template(f"{template}.html.jinja").render(
+        title=title, paragraphs=paragraphs, tables=_tables(tables), figures=drawn, **more
+    )
 
 
 def rendered(figure: Figure, format: str) -> bytes:

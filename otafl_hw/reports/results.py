@@ -86,6 +86,11 @@ class Results:
         """An axis keeps its name, should a part log the same."""
         return list({name: None for entry in self.entries for name in entry.logged if name not in self.axes})
 
+    def _repr_html_(self) -> str:
+        from otafl_hw.reports.compare import results_in_notebook
+
+        return results_in_notebook(self)
+
     def _key(self, entry: Entry) -> dict[str, Any]:
         return dict.fromkeys(self.axes) | entry.labels | {"seed": entry.seed, "status": entry.status}
 

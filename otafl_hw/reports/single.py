@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from otafl_hw.reports.page import write_page
+from otafl_hw.reports.page import Rows, notebook_html, write_page
 from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
 from otafl_hw.runs import notices
 from otafl_hw.runs.figures import NMSE_NAMES, is_exact, numbers, repeats_another
@@ -31,7 +31,38 @@ MAX_OTHER_CURVES = 16
 
 def write_run_report(run: Run) -> Path:
     config, link = run.manifest["config"], run.manifest.get("link", {})
-    rounds, summary = [numbers(record) for record in run.metrics], numbers(run.summary())
+    return write_page(
+        run.report,
+        config["name"],
+        _introduction(run),
+        _summary(run),
+        _figures(run),
+        cautions=_cautions(run),
+        details={
+            "Events": _events(run),
+            "Link budget": link.get("link_budget", []),
+            "Radios": _radios(link),
+            "Config": [{"key": key, "value": _setting(value)} for key, value in flatten(config).items()],
+            "Software": [run.manifest.get("versions", {})],
+        },
+    )
+
+
+def run_in_notebook(run: Run) -> str:
+    name = run.manifest["config"]["name"]
+    return notebook_html(name, _introduction(run), _summary(run), _figures(run), _cautions(run))
+
+
+def _summary(run: Run) -> dict[str, Rows]:
+    summary = numbers(run.summary())
+    return {
+        "Summary": [summary_row(summary)],
+        "Logged, as last given": [{key: summary[key] for key in run.logged}] if run.logged else [],
+    }
+
+
+def _figures(run: Run) -> dict[str, Figure]:
+    rounds, link = [numbers(record) for record in run.metrics], run.manifest.get("link", {})
     curves = CURVES | {key: (key, {key: ""}) for key in run.logged[:MAX_OTHER_CURVES]}
     figures = {title: _curves(rounds, *what) for title, what in curves.items()}
     figures |= {
@@ -43,27 +74,13 @@ def write_run_report(run: Run) -> Path:
         from otafl_hw.reports import signals
 
         figures |= signals.figures(read_json(run.folder / DIAGNOSTICS))
-    cautions = link_cautions(link) + notices.of_run(run.manifest, run.metrics) + _coverage(run)
-    if run.status != "finished":
-        cautions.insert(0, run.outcome())
-    return write_page(
-        run.report,
-        config["name"],
-        _introduction(run),
-        {
-            "Summary": [summary_row(summary)],
-            "Logged, as last given": [{key: summary[key] for key in run.logged}] if run.logged else [],
-        },
-        {title: figure for title, figure in figures.items() if figure},
-        cautions=cautions,
-        details={
-            "Events": _events(run),
-            "Link budget": link.get("link_budget", []),
-            "Radios": _radios(link),
-            "Config": [{"key": key, "value": _setting(value)} for key, value in flatten(config).items()],
-            "Software": [run.manifest.get("versions", {})],
-        },
-    )
+    return {title: figure for title, figure in figures.items() if figure}
+
+
+def _cautions(run: Run) -> list[str]:
+    cautions = [] if run.status == "finished" else [run.outcome()]
+    cautions += link_cautions(run.manifest.get("link", {}))
+    return cautions + notices.of_run(run.manifest, run.metrics) + _coverage(run)
 
 
 def summary_row(figures: Mapping[str, Any], titles: Mapping[str, str] = TITLES) -> dict[str, Any]:

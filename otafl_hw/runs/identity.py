@@ -20,9 +20,11 @@ Fingerprint = dict[str, str]
 OPERATIONAL = (
     *("name", "training.on_round", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
     *("usrp.lead_time_s", "usrp.*timeout_s", "usrp.rejoin_s", "usrp.virtual_air", "usrp.virtual_environment"),
-    "edge.deadline_s",
+    *("edge.deadline_s", "tensorboard"),
 )
-"""How an experiment is reached and what it is called. These may change while it is under way."""
+"""How an experiment is reached, watched and named. These may change while it is under way."""
+PER_RUN = ("seed", "name", "data.dir", "tensorboard")
+"""Runs that differ only in these are pooled as one case."""
 WEIGHTS = "initial weights"
 CONTENT = "content of "
 

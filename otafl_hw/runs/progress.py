@@ -36,5 +36,9 @@ def shown_progress(
         bar.update(job, advance=1, description=None if accuracy is None else f"accuracy {accuracy:.1%}")
         live.update(Group(bar, Text(", ".join(figures.in_words(record)))))
 
-    with Live(bar, console=console) as live:
-        yield advance
+    try:
+        with Live(bar, console=console) as live:
+            yield advance
+    finally:
+        if not (console.is_terminal or console.is_jupyter):  # only there does rich end the last line
+            console.line()

@@ -80,6 +80,11 @@ class Run:
         values = self.column(key)
         return sum(values) if values and len(values) == len(self.metrics) else None
 
+    def _repr_html_(self) -> str:
+        from otafl_hw.reports.single import run_in_notebook
+
+        return run_in_notebook(self)
+
     def outcome(self) -> str:
         row = self.summary()
         text = f"{self.status.capitalize()} after {row['rounds']} rounds"

@@ -34,6 +34,7 @@ from otafl_hw.runs import forgetting, identity, resuming, version1
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.progress import shown_progress
 from otafl_hw.runs.record import Run, load_run
+from otafl_hw.runs.tensorboard import check_tensorboard, written_events
 from otafl_hw.storage import folders as files
 from otafl_hw.task_data import load_data
 from otafl_hw.tasks import build_task, describe_shares, describe_task, loaded_weights
@@ -102,6 +103,7 @@ def train(
     if folder:
         resuming.earlier_run(folder, manifest, resume)
     check_device(config)
+    check_tensorboard(config)
     on_round = function("training.on_round", on_round or config.training.on_round)
     data, used = load_data(config, parts.get("data"), parts.get("collate"))
     own = {role: _copied(role, part) if role in _COPIED else part for role, part in parts.items()}
@@ -185,7 +187,7 @@ class _Training:
             files.replace(self.folder / files.CONFIG, dump_config(self.config))
             save_base(self.folder, self.task.learner.base())
             with as_input_errors():
-                self._play(done, limits, progress)
+                self._play(metrics[:done], limits, progress)
         except Diverged as error:
             self._set_status("diverged", str(error))
         except LinkError as error:
@@ -230,15 +232,18 @@ class _Training:
         facts = {"status": status, "reason": reason, "link": self.link.describe()}
         files.write_json(self.folder / files.MANIFEST, self.manifest | facts)
 
-    def _play(self, done: int, limits: Limits, progress: bool) -> None:
-        settings = self.config.training
+    def _play(self, earlier: list[dict[str, Any]], limits: Limits, progress: bool) -> None:
+        settings, done = self.config.training, len(earlier)
         parts: dict[str, Any] = {
             "scheduler": self.task.policy.scheduler,
             "algorithm": self.task.policy.algorithm,
         }
         parts |= {"loss": loss} if (loss := self.task.learner.objective.users_loss) else {}
         watch = forgetting.Watch(parts | self.link.parts.by_role())
-        with shown_progress(self.manifest, done, progress) as advance:
+        with (
+            written_events(self.config, self.folder, earlier) as write_events,
+            shown_progress(self.manifest, done, progress) as advance,
+        ):
             for number in range(done + 1, settings.rounds + 1):
                 if limits.reason:
                     break
@@ -253,6 +258,7 @@ class _Training:
                 files.append(self.folder / files.METRICS, record)
                 files.append(self.folder / files.TIMING, timing)
                 self._save(number)
+                write_events(files.plain(record))
                 advance(record)
                 if self.on_round:
                     self.on_round(files.plain(record))

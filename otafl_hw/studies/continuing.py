@@ -19,8 +19,6 @@ from otafl_hw.studies.plan import Case, describe_labels
 from otafl_hw.studies.worker_files import named_files, reads_files
 from phy.errors import InputError
 
-_PER_RUN = ("seed", "name", "data.dir")
-
 
 @dataclass
 class Experiment:
@@ -120,9 +118,8 @@ def _earlier_cases(folder: Path, record: dict[str, Any]) -> list[_Earlier]:
 
 
 def _settings(config: Mapping[str, Any], fingerprint: identity.Fingerprint) -> dict[str, Any]:
-    return {
-        key: value for key, value in identity.settings(config, fingerprint).items() if key not in _PER_RUN
-    }
+    settings = identity.settings(config, fingerprint)
+    return {key: value for key, value in settings.items() if key not in identity.PER_RUN}
 
 
 def _differences(old: _Earlier, new: Experiment) -> tuple[list[str], list[str]]:

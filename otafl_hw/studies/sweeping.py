@@ -23,6 +23,7 @@ from otafl_hw.reports.results import Results, load_results, setting_of
 from otafl_hw.reports.settings import Tables
 from otafl_hw.runs import identity, notices, version1
 from otafl_hw.runs.stopping import sigterm_as_interrupt
+from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
@@ -146,6 +147,8 @@ def _tried_cases(plan: Plan) -> Iterator[Experiment]:
         config = case.config.model_copy(update={"seed": plan.seeds[0]})
         task = repr((config.data, config.model, config.training, config.network.clients, config.device))
         try:
+            if trains:
+                check_tensorboard(config)
             if task not in tasks:
                 tasks[task] = _try_task(config, trains)
             if config.backend in ("sionna", "sionna-waveform"):

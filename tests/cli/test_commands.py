@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ def otafl(folder, *arguments, python=()):
     ("arguments", "status", "text"),
     [
         (["--help"], 0, "presets"),
+        (["--version"], 0, f"otafl {metadata.version('otafl-hw')}\n"),
         (["presets"], 0, "paper-cell-free"),
         (["presets", "demo"], 0, "cnn-small"),
         (["presets", "dem"], 2, "did you mean `demo`"),

@@ -1,0 +1,47 @@
+"""A run's metrics as TensorBoard's events. Light to import."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from otafl_hw.config.schema import Config
+from otafl_hw.runs import figures
+from phy.errors import InputError
+
+FOLDER = "tensorboard"
+_SUFFIX = ".otafl"
+
+
+def check_tensorboard(config: Config) -> None:
+    if config.tensorboard and find_spec("tensorboard") is None:
+        raise InputError("tensorboard: it needs the extra of that name: pip install 'otafl-hw[tensorboard]'")
+
+
+@contextmanager
+def written_events(
+    config: Config, folder: Path, earlier: Sequence[Mapping[str, Any]]
+) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function that takes each round's record.
+
+    The `earlier` rounds are written anew, since a kill may have come between a checkpoint and its events.
+    """
+    if not config.tensorboard:
+        yield lambda record: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    def write(record: Mapping[str, Any]) -> None:
+        for name, value in figures.numbers(record).items():
+            if value is not None and name != "round":
+                writer.add_scalar(name, value, record["round"])
+        writer.flush()
+
+    for path in (folder / FOLDER).glob(f"*{_SUFFIX}"):
+        path.write_bytes(b"")  # a TensorBoard that is watching would stall if the file went
+    # With purge_step, it forgets what it has read.
+    with SummaryWriter(str(folder.absolute() / FOLDER), purge_step=1, filename_suffix=_SUFFIX) as writer:
+        for record in earlier:
+            write(record)
+        yield write
