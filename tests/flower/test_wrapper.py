@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, FedProx, FedYogi
 from hypothesis import given
@@ -68,6 +69,15 @@ def test_on_the_ideal_link_it_equals_the_strategy_alone(make):
     assert wrapped.evaluate_metrics_clientapp == alone.evaluate_metrics_clientapp
     for number, metrics in alone.train_metrics_clientapp.items():
         assert wrapped.train_metrics_clientapp[number]["train_loss"] == pytest.approx(metrics["train_loss"])
+
+
+def test_fedadam_at_its_default_step_is_equal_too(request):
+    """In float64, since that step magnifies float32's rounding until the order of replies matters by 2e-6."""
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.float64)
+    alone, wrapped = trained(FedAdam()), trained(air(strategy=FedAdam()))
+    for name, wanted in numbers(alone.arrays).items():
+        np.testing.assert_allclose(wrapped.arrays[name].numpy(), wanted, rtol=0, atol=1e-7, strict=True)
 
 
 def test_fedprox_holds_the_clients_back_on_a_noisy_link():
