@@ -8,6 +8,7 @@ import textwrap
 from itertools import pairwise
 
 import otafl_hw as ota
+from otafl_hw import flower
 from otafl_hw.conformance import Finding
 from otafl_hw.recordings.replay import Replayed
 from otafl_hw.reports.results import Results
@@ -26,11 +27,13 @@ has a row for each client, of d values, the model's trainable parameters. Letter
 MODULES = ("codecs", "schemes", "algorithms", "schedulers", "theory")
 RETURNED = (Aggregate, Design, Finding, Replayed, Results)
 PARTS = (ota.Algorithm, ota.Codec, ota.Downlink, ota.Scheduler, ota.Scheme)
+MADE_BY_USERS = (ota.Outcome, ota.Paths, flower.OverTheAir)
 # Of these classes, only the named members are for users.
 MEMBERS = {
     "BeamTarget": "beam gains",
     "Config": "",
     "Link": "broadcast aggregate start_round reached close",
+    "OverTheAir": "start",
     "Paths": "",
     "Results": "runs rounds",
     "Run": "folder manifest metrics wall_s status report state_dict column summary",
@@ -45,6 +48,7 @@ INTERNAL = {"collector", "encodes", "in_turns", "key", "method", "sound", "strea
 def public():
     """By section, each name's object. One that a module also has is described there."""
     modules = {f"`ota.{name}`": importlib.import_module(f"otafl_hw.{name}") for name in MODULES}
+    modules["`otafl_hw.flower`"] = flower
     sections = {
         title: {title.strip("`") + f".{name}": getattr(module, name) for name in module.__all__}
         for title, module in modules.items()
@@ -100,7 +104,7 @@ def entry(name, thing):
     if name.count(".") > 1 and getattr(ota, short, None) is thing:
         lines += [f"Also `ota.{short}`.", ""]
     takes_options = inspect.isclass(thing) and issubclass(thing, PARTS) and signature(thing) != "()"
-    if inspect.isfunction(thing) or takes_options or thing in (ota.Outcome, ota.Paths):
+    if inspect.isfunction(thing) or takes_options or thing in MADE_BY_USERS:
         lines += [
             "```text",
             textwrap.fill(short + signature(thing), 116, subsequent_indent="    "),
