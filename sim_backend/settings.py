@@ -1,16 +1,35 @@
 """The config sections that describe the simulated network and its channels. Light to import."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, ValidationError, WrapValidator
 
 from phy.settings import Clock, Decibels, Section
 
+
+def _one_of(choices: str) -> WrapValidator:
+    """For a union, whose first member alone would be named."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"should be {choices}, not {value!r:.60}") from None
+
+    return WrapValidator(validate)
+
+
 Metres = Annotated[float, Field(ge=-1e7, le=1e7)]
-Position = Annotated[tuple[Metres, ...], Field(min_length=2, max_length=3)]
+Position = Annotated[
+    tuple[Metres, ...], Field(min_length=2, max_length=3), _one_of("[x, y] or [x, y, z] in metres")
+]
 LinkAxis = Literal["clients", "positions", "aps", "antennas", "draws"]
 Variable = Annotated[str, Field(min_length=1, max_length=200)]
+_End = Annotated[float, Field(ge=-1e13, le=1e13)]
+Steps = Annotated[Variable | tuple[_End, _End], _one_of("a variable's name, or [first, last]")]
+Level = Annotated[Decibels | Literal["noise"], _one_of("a number from -200 to 200, or `noise`")]
 LEVEL = "Added to the file's powers to give true gains. `noise`: they are the SNR at 1 mW."
 
 
@@ -52,7 +71,7 @@ class Network(Section):
     )
     variable: Variable | None = Field(None, description="The array in `file`, if not `correlation`.")
     axes: list[LinkAxis] | None = Field(None, description="Those of `variable`, in order.")
-    level_db: Decibels | Literal["noise"] | None = Field(None, description=LEVEL)
+    level_db: Level | None = Field(None, description=LEVEL)
     association: Literal["scalable", "interference", "all"] = Field(
         "scalable", description="How APs and pilots are assigned."
     )
@@ -93,11 +112,11 @@ class Channel(Section):
     axes: list[Literal[LinkAxis, "frequencies", "paths"]] | None = Field(
         None, description="Those of `variable`, in order."
     )
-    level_db: Decibels | Literal["noise"] | None = Field(None, description=LEVEL)
-    frequencies_hz: Variable | tuple[float, float] | None = Field(
+    level_db: Level | None = Field(None, description=LEVEL)
+    frequencies_hz: Steps | None = Field(
         None, description="Along the axis `frequencies`: a variable, or [first, last] in even steps."
     )
-    delays_s: Variable | tuple[float, float] | None = Field(
+    delays_s: Steps | None = Field(
         None, description="Along the axis `paths`: a variable, or [first, last] in even steps."
     )
     scene: str = Field("simple_street_canyon", description="One that Sionna RT ships, such as `munich`.")

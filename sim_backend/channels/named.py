@@ -74,4 +74,6 @@ def _along(file: ArrayFile, given: str | tuple[float, float], count: int, axis: 
 def _real(file: ArrayFile, name: str, axes: int = 0) -> np.ndarray:
     if (values := file.read(name, axes)).dtype.kind == "c":
         raise ValueError(f"`{name}` is {values.dtype}; it must be real")
+    if abs(values).max() > 1e13:
+        raise ValueError(f"`{name}` reaches {abs(values).max():.3g}; it must be in Hz or in seconds")
     return values.astype(float)
