@@ -12,7 +12,7 @@ set:
 vary:
   uplink.scheme: [mrc, mmse, aligned, fsk-vote]
   channel.speed_m_s: [0, 0.5, 1.5, 5, 15, 30]
-seeds: 8
+seeds: 5
 figures:
   - {x: channel.speed_m_s, y: uplink_nmse_db}
   - {x: channel.speed_m_s, y: test_accuracy}
