@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.hardware.settings import LabSettings
-from phy.errors import LinkError
+from phy.errors import LinkError, with_faults
 from phy.seams.air import Air, roles_of
 from phy.seams.phy import Size
 from phy.settings import Direction, DownlinkSettings, Hosts, UplinkSettings
@@ -128,6 +128,6 @@ def open_ready_lab(
     lab = open_lab(config, scene, channel, clients)
     if faults := lab.faults:
         lab.close()
-        lines = [f"  {name:<5} {fault.message}" for name, fault in faults.items()]
-        raise LinkError("\n".join([f"{len(faults)} of {len(lab.levels)} radios are not ready", *lines]))
+        reasons = {name: fault.message for name, fault in faults.items()}
+        raise LinkError(with_faults(f"{len(faults)} of {len(lab.levels)} radios are not ready", reasons))
     return lab

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from fl.schedulers import Clients, Round, Scheduler
-from phy.beams import uplink_beam
+from phy.beams import beam_gains, uplink_beam
 from phy.errors import InputError
 from phy.units import to_db
 
@@ -33,7 +33,7 @@ class ErrorTarget(Scheduler):
             channel, weights = round.channel[:, clients], round.sizes[clients] / round.sizes[clients].sum()
             budgets = np.full(len(clients), round.power_mw)
             beam, powers = uplink_beam("unbiased", channel, weights, budgets, round.rng)
-            arrivals = powers * abs(np.einsum("ba,bka->bk", beam.conj(), channel)) ** 2
+            arrivals = powers * abs(beam_gains(beam, channel)) ** 2
             tried.append((to_db(float(np.mean(round.noise_mw / arrivals.sum(1)))), clients))
             if tried[-1][0] <= self.target_db:
                 break

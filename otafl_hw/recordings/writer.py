@@ -15,6 +15,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, SignalFiles, seal
 from otafl_hw.storage.folders import flatten, is_unused, read_json, write_json
+from otafl_hw.storage.tensors import as_bytes
 from phy.errors import InputError
 from phy.link.air_link import Payload
 from phy.link.metrics import Sum
@@ -116,9 +117,7 @@ class Recorder:
         arrays |= {"updates": truth.rows, "true_sum": true_sum, "estimate": summed.estimate}
         if model and model.copies is not None:
             arrays |= {"model": model.model, "copies": model.copies}
-        content = safetensors.torch.save(
-            {name: torch.clone(value.resolve_conj().contiguous()) for name, value in arrays.items()}
-        )
+        content = as_bytes(arrays)
         bursts = {
             "format_version": FORMAT_VERSION,
             "round": self._round,

@@ -13,7 +13,7 @@ def as_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     """Of copies, since safetensors refuses tied weights and channels-last strides."""
     return safetensors.torch.save(
         {
-            name: each.detach().cpu().clone(memory_format=torch.contiguous_format)
+            name: each.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
             for name, each in tensors.items()
         }
     )

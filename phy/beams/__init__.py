@@ -6,6 +6,6 @@ equal consecutive groups. A budget limits the mean over bands, so power may move
 
 from phy.beams.design import Design, design_beams
 from phy.beams.joint import Beams, joint_beams, objective
-from phy.beams.links import downlink_beam, uplink_beam
+from phy.beams.links import beam_gains, downlink_beam, uplink_beam
 
-__all__ = ["Beams", "Design", "design_beams", "downlink_beam", "joint_beams", "objective", "uplink_beam"]
+__all__ = ["Beams", "Design", "beam_gains", "design_beams", "downlink_beam", "joint_beams", "objective", "uplink_beam"]

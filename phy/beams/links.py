@@ -21,6 +21,11 @@ def require_channels(h: np.ndarray, needed: np.ndarray, link: str, design: str) 
         )
 
 
+def beam_gains(beam: np.ndarray, h: np.ndarray) -> np.ndarray:
+    """w^H h: [bands, antennas] on [bands, clients, antennas] -> [bands, clients]."""
+    return np.einsum("ba,bka->bk", beam.conj(), h)
+
+
 def full_power(budgets: np.ndarray) -> np.ndarray:
     """A client with no limit sends like the one with the highest."""
     limited = np.isfinite(budgets)

@@ -46,17 +46,17 @@ class Reassembly:
             apart, alike = extremes(due, transfer.energy)
             if why := self._excess([error], [outcome], max(apart, min(mean_square(data) - miss, alike)))[1]:
                 transfer.spoil(why)
-            self.checked_mse += self._share(piece) * self.order.unit**2 * miss
+            self.checked_mse += piece.share * self.order.unit**2 * miss
         count_doubts(piece, transfer, outcome.mse)
         self._keep(piece, [0], data, [outcome])
-        self.gains += self._share(piece) * gains
+        self.gains += piece.share * gains
         self.transmitted, self._silent = transmitted | (self.transmitted & (not self._silent)), False
         if self.strength is None:
             self.strength = transfer.strength
 
     def accept_silence(self, piece: Piece, weights: np.ndarray) -> None:
         """The reports say that the piece is zero at every sender, so nothing needs sending."""
-        self.gains += self._share(piece) * weights
+        self.gains += piece.share * weights
 
     def accept_copies(
         self, piece: Piece, transfer: Transfer, outcomes: list[Outcome], rows: np.ndarray
@@ -84,14 +84,11 @@ class Reassembly:
             )
         return values
 
-    def _share(self, piece: Piece) -> float:
-        return (piece.part.stop - piece.part.start) / self.order.size
-
     def _keep(self, piece: Piece, rows: list[int], data: Tensor, outcomes: list[Outcome]) -> None:
         self._received[rows, piece.part] = data
         predicted = np.array([(each.mse, each.noise) for each in outcomes], dtype=float).T
-        self.mse[rows] += self._share(piece) * self.order.unit**2 * predicted[0]
-        self.noise[rows] += self._share(piece) * self.order.unit**2 * predicted[1]
+        self.mse[rows] += piece.share * self.order.unit**2 * predicted[0]
+        self.noise[rows] += piece.share * self.order.unit**2 * predicted[1]
 
     def _excess(self, errors: list[float], outcomes: list[Outcome], signal: float) -> tuple[np.ndarray, str]:
         """Which receivers' errors are too large, and if any is, why."""

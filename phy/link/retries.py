@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from phy.errors import LinkError
+from phy.errors import LinkError, with_faults
 from phy.schemes.context import Missed, RoundCosts, Spoiled
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import Phy
@@ -74,4 +74,4 @@ class Attendance:
 
 
 def _too_few(summary: str, absent: dict[str, str]) -> LinkError:
-    return LinkError("\n  ".join([summary, *(f"{name:<5} {why}" for name, why in absent.items())]))
+    return LinkError(with_faults(summary, absent))

@@ -81,6 +81,7 @@ class Piece:
 
     def __init__(self, order: Segmentation, index: int) -> None:
         self.part = part = order.pieces[index]
+        self.share = (part.stop - part.start) / order.size
         rng, self._device = order.shared_rng(f"piece {part.start}"), order.device
         self.checks = order.band.checks * order.linear
         self.size = part.stop - part.start + self.checks

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from phy.beams import uplink_beam
+from phy.beams import beam_gains, uplink_beam
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.combining import Reception
 from phy.schemes.context import Spoiled
@@ -30,7 +30,7 @@ class Aligned(Scheme):
             beam, powers = _refreshed(transfer, channel) or _designed(transfer, channel)
         else:
             beam, powers = plan.uplink, plan.powers[:, transfer.clients]
-        gain = _gains(beam, channel)
+        gain = beam_gains(beam, channel)
         precoder = np.sqrt(powers) * np.exp(-1j * np.angle(gain))
         precoder *= transfer.headroom(precoder)
         amplitude = abs(gain * precoder)
@@ -78,15 +78,11 @@ class Aligned(Scheme):
         return Outcome(estimate, mean_gain, total["bias"] + total["disturbance"], total["noise"])
 
 
-def _gains(beam: np.ndarray, channel: np.ndarray) -> np.ndarray:
-    return np.einsum("ba,bka->bk", beam.conj(), channel)
-
-
 def _designed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     context = transfer.context
     beam, powers = uplink_beam(context.design, channel, transfer.weights, transfer.budgets, context.rng)
     if context.design == "unbiased":
-        arrivals = powers * abs(_gains(beam, channel)) ** 2
+        arrivals = powers * abs(beam_gains(beam, channel)) ** 2
         context.designed[transfer.clients.tobytes().hex()] = channel, beam, arrivals
     return beam, powers
 
@@ -97,6 +93,6 @@ def _refreshed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.
         return None
     before, beam, arrivals = designed
     change = (abs(channel - before) ** 2).sum((0, 2)) / (abs(before) ** 2).sum((0, 2))
-    powers = arrivals / (abs(_gains(beam, channel)) ** 2).clip(1e-300)
+    powers = arrivals / (abs(beam_gains(beam, channel)) ** 2).clip(1e-300)
     load = (powers.mean(0) / transfer.budgets).max()
     return (beam, powers) if change.max() < CHANGE and 1 / MORE_POWER < load < MORE_POWER else None

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from phy.beams import beam_gains
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.transfer import Transfer
@@ -41,7 +42,7 @@ class TruncatedInversion(Scheme):
         assert transfer.strength is not None
         relative = channel / np.sqrt(transfer.strength)[:, None]
         beam = np.linalg.svd(relative, full_matrices=False)[2][:, 0]
-        gain = np.einsum("ba,bka->bk", beam.conj(), channel)
+        gain = beam_gains(beam, channel)
         active = abs(gain) ** 2 > self.cutoff * transfer.strength
         precoder = transfer.tensor(np.where(active, transfer.weights / np.where(active, gain, 1), 0))
         if not transfer.power_mw(precoder).any():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from phy.beams import uplink_beam
+from phy.beams import beam_gains, uplink_beam
 from phy.schemes.aligned import Aligned
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import BeamTarget, Transmission
@@ -20,7 +20,7 @@ class PowerControl(Aligned):
         channel, noise_mw = transfer.sound()
         weights, budgets, level = transfer.weights, transfer.budgets, np.sqrt(transfer.energy)
         beam, _ = uplink_beam("unbiased", channel, weights, budgets, transfer.context.rng)
-        gain = np.einsum("ba,bka->bk", beam.conj(), channel)
+        gain = beam_gains(beam, channel)
         reach = np.sqrt(budgets) * abs(gain)
         factor = receive_factor(reach * level, weights * level, noise_mw)[:, None]
         shares = np.minimum(weights, factor * reach)

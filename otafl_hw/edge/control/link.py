@@ -162,7 +162,7 @@ class _Listeners:
     def launch(self, index: int, piece: Piece, transfer: Transfer) -> Callable[[], None]:
         self._phy.piece = r.Piece(payload=self._payload, index=index, energy=float(transfer.report.energy[0]))
         sent = self._downlink.launch(transfer)
-        scale = self._order.unit**2 * (piece.part.stop - piece.part.start) / self._order.size
+        scale = self._order.unit**2 * piece.share
 
         def finish() -> None:
             transfer.wait_for(sent)

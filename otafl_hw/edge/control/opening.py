@@ -29,7 +29,7 @@ from otafl_hw.links import checked_parts, facts_of
 from otafl_hw.parts import Parts, link_settings
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.writer import Recorder
-from phy.errors import InputError
+from phy.errors import InputError, with_faults
 from phy.schemes.downlink import Downlink
 from phy.seams.air import Air, client_name
 from phy.streams import stream
@@ -92,8 +92,8 @@ def open_edge_link(
         setups = briefing.setups(run, lab)
         link.enlist(roster := Roster(hosts, config, setups, briefing.shared, task.learner.payload.size))
         if faults := roster.set_up(range(clients)):
-            lines = [f"  {client_name(client):<5} {why}" for client, why in faults.items()]
-            raise InputError("\n".join([f"{len(faults)} of {clients} clients are not ready", *lines]))
+            reasons = {client_name(client): why for client, why in faults.items()}
+            raise InputError(with_faults(f"{len(faults)} of {clients} clients are not ready", reasons))
         described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
             if (old["data"], old["size"]) != (new["data"], new["size"]):
