@@ -30,6 +30,8 @@ _LABELS = {
     "downlink_symbols": "Downlink symbols a round",
     "sounding_delay_s": "From sounding to data (s)",
     "phase_drift_deg": "Clients' phase drift in that time (degrees)",
+    "spoiled_bursts": "Damaged bursts that were accepted",
+    "unchecked_bursts": "Bursts that were not checked",
     "trials": "Trials",
 }
 

@@ -197,9 +197,10 @@ def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entr
 
 def _link_entry(entry: Entry) -> Entry:
     result = files.read_json(entry.folder / files.MEASUREMENT, "client_gains")
-    cautions = link_cautions(result.get("link", {}))
+    config = read_yaml(entry.folder / files.CONFIG)
+    cautions = link_cautions(result.get("link", {})) + notices.of_checks(config, [result])
     if result.pop("format_version", 1) == 1:
-        result = version1.upgraded_measurement(result, read_yaml(entry.folder / files.CONFIG))
+        result = version1.upgraded_measurement(result, config)
         cautions += [notices.VERSION_1, notices.EQUAL_WEIGHTS]
     summary = numbers(result)
     deviations = [abs(gain - 1) for gain in result["client_gains"] if gain is not None]

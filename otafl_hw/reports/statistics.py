@@ -40,7 +40,7 @@ def grouped(entries: Iterable[Entry], ignoring: Collection[str | None] = ()) -> 
 
 
 def finished(entries: Iterable[Entry]) -> list[Entry]:
-    return [entry for entry in entries if entry.status == "finished"]
+    return counted(entries, with_diverged=False)
 
 
 def counted(entries: Iterable[Entry], with_diverged: bool) -> list[Entry]:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from otafl_hw.storage.folders import CHECKPOINT, MANIFEST, PARTIAL, replace
+from otafl_hw.storage.tensors import as_bytes
 from phy.errors import InputError
 
 BASE = "base.safetensors"
@@ -27,10 +28,8 @@ class Checkpoint:
     def save(self, folder: Path) -> None:
         tensors = {"round": torch.tensor(self.round)}
         for part, state in (("model", self.model), ("link", self.link), ("server", self.server)):
-            for name, value in state.items():
-                # A copy, since safetensors refuses tied weights and channels-last strides.
-                tensors[f"{part}/{name}"] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        replace(folder / CHECKPOINT, safetensors.torch.save(tensors))
+            tensors |= {f"{part}/{name}": value for name, value in state.items()}
+        replace(folder / CHECKPOINT, as_bytes(tensors))
 
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint":

@@ -1,7 +1,7 @@
 """What the terminal and the reports must say about an experiment's settings and history. Light to import."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from phy.seams.air import client_name
@@ -54,7 +54,21 @@ def of_edge(manifest: Mapping[str, Any]) -> list[str]:
     return [f"Clients at the edge, on {data}. {audit}", *versions]
 
 
+def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Which schemes' sums were taken without passing the check by known values."""
+    links = f"`{config['uplink']['scheme']}`"
+    if (downlink := config["downlink"]["scheme"]) != "ideal":
+        links += f" with `{downlink}`"
+    texts = {
+        "spoiled_bursts": f"Damaged bursts were accepted under {links}. The errors count them.",
+        "unchecked_bursts": f"Unchecked: {links}. A scheme that is not linear, or predicts no error, is never sent "
+        "again or stopped for damage. Compare it with others under faults.on_spoiled: accept.",
+    }
+    return [text for name, text in texts.items() if any(record.get(name) for record in records)]
+
+
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
     found = of_edge(manifest) + of_unused(manifest.get("unused", {}))
+    found += of_checks(manifest["config"], metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)

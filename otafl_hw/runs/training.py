@@ -1,12 +1,9 @@
-"""Train over a link, and keep the record."""
+"""Set a run up: its task, its link, its manifest and its folder."""
 
 import platform
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -14,31 +11,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 from threadpoolctl import threadpool_limits
 
-from fl.errors import Diverged
-from fl.limits import Limits
 from fl.server import Federation
 from fl.task import Task
 from otafl_hw.aggregation import Link
-from otafl_hw.config.load import dump_config, load_config
+from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.edge.control.learning import RemoteTrainers
 from otafl_hw.edge.control.opening import open_edge_link, refuse_objects
 from otafl_hw.links import check_device, open_link
-from otafl_hw.parts import as_input_errors, function
+from otafl_hw.parts import function
 from otafl_hw.plugins import OBJECT
-from otafl_hw.runs import forgetting, identity, resuming, version1
-from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
-from otafl_hw.runs.progress import shown_progress
+from otafl_hw.runs import identity, resuming, version1
 from otafl_hw.runs.record import Run, load_run
-from otafl_hw.runs.tensorboard import check_tensorboard, written_events
+from otafl_hw.runs.rounds import Rounds
+from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage import folders as files
 from otafl_hw.task_data import load_data
 from otafl_hw.tasks import build_task, describe_shares, describe_task, loaded_weights
-from phy.errors import InputError, LinkError
+from phy.errors import InputError
 from phy.streams import stream
 
 PACKAGES = ("otafl-hw", "torch", "numpy", "scipy", "sionna-no-rt")
@@ -120,8 +113,8 @@ def train(
             link, federation = _open(config, task, folder, manifest, earlier, own)
             with link:
                 link.shapes = task.learner.payload.shapes
-                training = _Training(config, folder, manifest, task, link, federation, on_round)
-                error = training.complete(earlier, progress)
+                rounds = Rounds(config, folder, manifest, task, link, federation, on_round)
+                error = rounds.complete(earlier, progress)
         result = load_run(folder)
         if at_end:
             at_end(result)
@@ -160,108 +153,6 @@ def thread_count(threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
-
-
-@dataclass(frozen=True)
-class _Training:
-    config: Config
-    folder: Path
-    manifest: dict[str, Any]
-    task: Task
-    link: Link
-    federation: Federation
-    on_round: Callable[[dict[str, Any]], object] | None
-
-    def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
-        """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
-        metrics = load_run(self.folder).metrics if earlier else []
-        done = self._restore(metrics)
-        limits = Limits(self.config.training.until, metrics[:done])
-        self.manifest.update(resuming.continued(earlier, self.manifest, done))
-        cut_short = earlier.get("status", "finished") != "finished"
-        if cut_short and self.link.conceals and self.config.backend == "usrp":  # its noise is not drawn again
-            self.link.forfeit_round()
-            self._save(done)
-        try:
-            self._set_status("running")
-            files.replace(self.folder / files.CONFIG, dump_config(self.config))
-            save_base(self.folder, self.task.learner.base())
-            with as_input_errors():
-                self._play(metrics[:done], limits, progress)
-        except Diverged as error:
-            self._set_status("diverged", str(error))
-        except LinkError as error:
-            self._set_status("failed", str(error))
-            return LinkError(f"{error}\nThe run in {self.folder} can be continued with --resume.")
-        except KeyboardInterrupt:
-            self._set_status("interrupted")
-            if progress:
-                Console(stderr=True).out(f"The run in {self.folder} can be continued with --resume.")
-            raise
-        except Exception as error:
-            self._set_status("failed", f"{type(error).__name__}: {error}")
-            raise
-        else:
-            self._set_status("finished", limits.reason)
-        return None
-
-    def _restore(self, metrics: list[dict[str, Any]]) -> int:
-        if not (self.folder / files.CHECKPOINT).exists():
-            if len(metrics) > 1:
-                raise InputError(f"cannot resume: {self.folder / files.CHECKPOINT} is missing")
-            done = 0
-        else:
-            checkpoint = Checkpoint.load(self.folder)
-            with as_input_errors():
-                self.task.learner.load_state_dict(load_base(self.folder) | checkpoint.model)
-            self.link.load_state_dict(checkpoint.link)
-            self.federation.load_state_dict(checkpoint.server)
-            done = checkpoint.round
-        timing = files.read_rounds(self.folder / files.TIMING)
-        for name, records in ((files.METRICS, metrics), (files.TIMING, timing)):
-            files.keep_rounds(self.folder / name, records, done)
-        return done
-
-    def _save(self, done: int) -> None:
-        states = self.task.learner.state_dict(), self.link.state_dict(), self.federation.state_dict()
-        Checkpoint(done, *states).save(self.folder)
-
-    def _set_status(self, status: str, reason: str | None = None) -> None:
-        if status != "running" and (diagnostics := self.link.diagnostics()):
-            files.write_json(self.folder / files.DIAGNOSTICS, diagnostics)
-        facts = {"status": status, "reason": reason, "link": self.link.describe()}
-        files.write_json(self.folder / files.MANIFEST, self.manifest | facts)
-
-    def _play(self, earlier: list[dict[str, Any]], limits: Limits, progress: bool) -> None:
-        settings, done = self.config.training, len(earlier)
-        parts: dict[str, Any] = {
-            "scheduler": self.task.policy.scheduler,
-            "algorithm": self.task.policy.algorithm,
-        }
-        parts |= {"loss": loss} if (loss := self.task.learner.objective.users_loss) else {}
-        watch = forgetting.Watch(parts | self.link.parts.by_role())
-        with (
-            written_events(self.config, self.folder, earlier) as write_events,
-            shown_progress(self.manifest, done, progress) as advance,
-        ):
-            for number in range(done + 1, settings.rounds + 1):
-                if limits.reason:
-                    break
-                start = time.perf_counter()
-                record = self.federation.play(number, self.link, limits)
-                if "unkept" not in self.manifest and (changed := watch.changed()):
-                    self.manifest["unkept"] = changed
-                    self._set_status("running")
-                    if progress:
-                        print(forgetting.explain(changed), file=sys.stderr)
-                timing = {"round": number, "wall_s": time.perf_counter() - start}
-                files.append(self.folder / files.METRICS, record)
-                files.append(self.folder / files.TIMING, timing)
-                self._save(number)
-                write_events(files.plain(record))
-                advance(record)
-                if self.on_round:
-                    self.on_round(files.plain(record))
 
 
 def _kind(role: str, part: Any) -> str:

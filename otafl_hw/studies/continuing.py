@@ -16,7 +16,7 @@ from otafl_hw.storage import folders as files
 from otafl_hw.storage.reading import read_yaml
 from otafl_hw.studies.jobs import is_done
 from otafl_hw.studies.plan import Case, describe_labels
-from otafl_hw.studies.worker_files import named_files, reads_files
+from otafl_hw.studies.worker_files import named_files
 from phy.errors import InputError
 
 
@@ -158,9 +158,9 @@ def _version_1_id(stored: Mapping[str, Any], new: Experiment) -> str:
     for value in settings.values():
         if isinstance(value, str) and identity.is_plugin(value):
             paths.append(Path(getattr(sys.modules.get(value.partition(":")[0]), "__file__", None) or ""))
-    if trains and reads_files(config):
+    if trains and config.data.reads_folder:
         paths += datasets.locate(config.data.name, config.data.dir)
-    if not trains or reads_files(config) or not settings["data.dir"]:
+    if not trains or config.data.reads_folder or not settings["data.dir"]:
         del settings["data.dir"]
     contents = [_sha256(path, path.stat().st_ctime_ns) for path in paths if path.is_file()]
     whole = hashlib.sha256(json.dumps([settings, contents], sort_keys=True).encode()).hexdigest()

@@ -49,7 +49,7 @@ class WorkerFiles(WorkerPlugin):
             has_modules = has_modules or any(
                 identity.is_plugin(text) for _, text in identity.references(config)
             )
-            if trains and reads_files(config):
+            if trains and config.data.reads_folder:
                 data_sets.add((config.data.name, config.data.dir))
         for data_set in data_sets:
             paths |= {f"{_slot(*data_set)}/{path.name}": path for path in datasets.locate(*data_set)}
@@ -76,10 +76,6 @@ class WorkerFiles(WorkerPlugin):
         shutil.rmtree(root, ignore_errors=True)
 
 
-def reads_files(config: Config) -> bool:
-    return config.data.name in datasets.SOURCES and config.data.name != "mnist-5k"
-
-
 def perform_on_copies(job: Job, plugin: str) -> JobResult:
     """On a worker: carry out the job on the worker's copies of its files, which `plugin` brought."""
     root, config = Path(get_worker().local_directory, plugin), job.config
@@ -88,7 +84,7 @@ def perform_on_copies(job: Job, plugin: str) -> JobResult:
         for name in FILE_SECTIONS
         if (section := getattr(config, name)).file
     }
-    if reads_files(config):
+    if config.data.reads_folder:
         moved["data"] = config.data.model_copy(
             update={"dir": root / _slot(config.data.name, config.data.dir)}
         )

@@ -8,4 +8,13 @@ from phy.beams.design import Design, design_beams
 from phy.beams.joint import Beams, joint_beams, objective
 from phy.beams.links import beam_gains, downlink_beam, uplink_beam
 
-__all__ = ["Beams", "Design", "beam_gains", "design_beams", "downlink_beam", "joint_beams", "objective", "uplink_beam"]
+__all__ = [
+    "Beams",
+    "Design",
+    "beam_gains",
+    "design_beams",
+    "downlink_beam",
+    "joint_beams",
+    "objective",
+    "uplink_beam",
+]

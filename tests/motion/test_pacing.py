@@ -140,3 +140,15 @@ def test_a_scheme_that_is_not_checked_is_counted_and_keeps_its_clients():
     assert (votes["unchecked_bursts"], votes["missing_weight"], votes["notes"]) == (3, 0, [])
     assert unsure["unchecked_bursts"] == 1
     assert "unchecked_bursts" not in rounds(bench(0), 1)[0]
+
+
+def test_a_report_names_the_schemes_whose_sums_were_damaged_or_unchecked(tmp_path):
+    small = ACCEPT | {"model.name": "linear", "training.rounds": 1, "data.test_samples": 20}
+    folders = [
+        ota.run(bench(speed, small | {"uplink.scheme": scheme}), tmp_path / scheme, report=False).folder
+        for scheme, speed in (("mmse", 30), ("fsk-vote", 0), ("aligned", 0))
+    ]
+    page = ota.report(folders, tmp_path / "all").read_text()
+    assert "Damaged bursts were accepted under `mmse`" in page
+    assert "Unchecked: `fsk-vote`" in page
+    assert "`aligned`" not in page

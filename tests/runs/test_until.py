@@ -4,7 +4,7 @@ import torch
 import otafl_hw as ota
 from fl.errors import TaskError
 from fl.limits import Limits
-from otafl_hw.runs.training import _Training
+from otafl_hw.runs.rounds import Rounds
 from tests.runs.parts import tiny
 
 
@@ -67,7 +67,7 @@ def test_a_resumed_run_remembers_what_it_spent(three, tmp_path, after, monkeypat
         run(tmp_path, until, on_round=interrupt)
     resumed = run(tmp_path, until, resume=True)
     assert resumed.status == "finished" and resumed.metrics == three.metrics
-    monkeypatch.delattr(_Training, "complete")
+    monkeypatch.delattr(Rounds, "complete")
     assert run(tmp_path, until, rounds=9, resume=True).metrics == three.metrics
     with pytest.raises(ota.InputError, match=r"training\.until\.uplink_symbols"):
         run(tmp_path, {"uplink_symbols": 1e9}, resume=True)
