@@ -46,13 +46,16 @@ def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> L
     return Layout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy, shadow_db)
 
 
+def shortest(offset_m: np.ndarray, network: Network) -> np.ndarray:
+    """Across the square's edges, if they are joined."""
+    return (offset_m + network.side_m / 2) % network.side_m - network.side_m / 2 if network.wrap else offset_m
+
+
 def correlation_of(
     network: Network, client_xy: np.ndarray, ap_xy: np.ndarray, shadow_db: np.ndarray
 ) -> np.ndarray:
     """R = path gain x shadowing x local scattering: [clients, aps, antennas, antennas]."""
-    offset = client_xy[:, None] - ap_xy
-    if network.wrap:
-        offset = (offset + network.side_m / 2) % network.side_m - network.side_m / 2
+    offset = shortest(client_xy[:, None] - ap_xy, network)
     distance_m = np.sqrt((offset**2).sum(-1) + network.height_m**2)
     gain_db = network.gain_at_1m_db - 10 * network.path_loss_exponent * np.log10(distance_m) + shadow_db
     gain = 10 ** (gain_db[..., None, None] / 10)

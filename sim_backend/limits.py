@@ -72,6 +72,11 @@ def variable_problems(section: Network | Channel) -> list[str]:
     return found
 
 
+def largest_shift_hz(channel: Channel, ofdm: Ofdm) -> float:
+    """The Doppler shift of a path along a client's motion."""
+    return channel.speed_m_s * ofdm.carrier_hz / SPEED_OF_LIGHT_M_S
+
+
 def timing_span(impairments: Impairments, clock: Clock, ofdm: Ofdm) -> float:
     """Samples between the earliest and the latest link: both ends may be early, or both late.
 
@@ -135,7 +140,7 @@ def _model_problems(network: Network, channel: Channel, ofdm: Ofdm, sample_level
         )
     if ofdm.tones == "model" and (sample_level or model != "rayleigh"):
         found.append("ofdm.tones: `model` needs channel.model `rayleigh` on the `sionna` backend")
-    doppler_hz = channel.speed_m_s * ofdm.carrier_hz / SPEED_OF_LIGHT_M_S
+    doppler_hz = largest_shift_hz(channel, ofdm)
     if doppler_hz > ofdm.subcarrier_spacing_hz / 10:
         found.append(
             f"channel.speed_m_s: a Doppler shift of {doppler_hz:.3g} Hz is over a tenth of "

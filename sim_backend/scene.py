@@ -8,6 +8,7 @@ import numpy as np
 from phy.errors import InputError
 from phy.settings import Direction, DownlinkSettings, Ofdm, UplinkSettings
 from phy.units import from_db, thermal_noise_mw, to_db
+from sim_backend.arrays import band_noise_mw
 from sim_backend.layout import Layout, make_layout, square_root
 from sim_backend.motion import headings, moved
 from sim_backend.settings import Channel, Network
@@ -43,7 +44,8 @@ class Scene:
         """With the clients where they are at `time_s`."""
         if self.start:
             return moved(self.start.layout, self.network, self.seed, self.channel.speed_m_s * self.time_s)
-        network, layout = self.network, make_layout(self.network, self.seed)
+        network = self.network
+        layout = make_layout(network, self.seed, band_noise_mw(self.ofdm, self.uplink))
         if self.channel.model in ON_THE_LAYOUT:
             source = "network.gain_at_1m_db, with the distances and network.shadowing_db"
             if network.file or network.client_gain_db:

@@ -30,7 +30,7 @@ ofdm:
   downlink_tones: 667  # [slides] 10 MHz
   fft_size: 1024
   cyclic_prefix: 72
-# The slides spend a budget for D symbols on D / 2, so their true powers are 3 dB over their limits.
+# The slides give a model of D values the energy of D symbols, but send it on D / 2: 3 dB over their power limits.
 uplink:
   scheme: aligned
   csi: perfect        # [slides]

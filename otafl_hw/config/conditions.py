@@ -67,7 +67,7 @@ CONDITIONS = (
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
         + " training.*optimizer* training.lr_* training.algorithm* training.until* "
         + _of("training", "local_epochs clip_norm metrics on_round")
-        + " edge.* data.augment data.test_samples beams.smoothness",
+        + " tensorboard edge.* data.augment data.test_samples beams.smoothness",
         "training: `otafl run`, or `measure: training` in a study",
         lambda use: use.trains,
     ),

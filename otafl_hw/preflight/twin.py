@@ -40,7 +40,7 @@ def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: 
     """soundings: the uplink's, and the downlink's if the APs can send."""
     lab, config = prober.lab, prober.config
     # Round r of a run takes draw r, and the first sounding was of round 1.
-    files.save(channels_file(path), *([*each.draws[-1:], *each.draws[:-1]] for each in soundings))
+    files.save_channel(channels_file(path), *([*each.draws[-1:], *each.draws[:-1]] for each in soundings))
     noise_dbm = {name: round(to_db(mw), 2) for each in soundings for name, mw in each.noise_mw.items()}
     # The measured channels hold the radios' timing errors and their chains' gains.
     impairments: dict[str, Any] = {"timing_offset_samples": 0, **measured.oscillator, "noise_dbm": noise_dbm}

@@ -7,8 +7,9 @@ import typer
 
 from otafl_hw.config.schema import Config
 from otafl_hw.reports import signals
+from otafl_hw.reports.network import network_map
 from otafl_hw.reports.page import cell, write_page
-from otafl_hw.reports.single import link_cautions, network_map, summary_row
+from otafl_hw.reports.style import summary_row
 from otafl_hw.runs import notices
 from otafl_hw.runs.figures import numbers
 from phy.seams.air import client_name
@@ -79,7 +80,7 @@ def write_link_page(path: Path, config: Config, figures: dict[str, Any]) -> Path
         ],
         {"Summary": _summary(figures)},
         {title: figure for title, figure in drawn.items() if figure},
-        cautions=link_cautions(link) + notices.of_unused(figures["unused"]) + figures["notes"],
+        cautions=notices.of_link(link) + notices.of_unused(figures["unused"]) + figures["notes"],
         details={
             "Measured weight over intended": _clients(figures),
             "Link budget": link.get("link_budget", []),

@@ -12,7 +12,6 @@ import pandas as pd
 from otafl_hw.reports import labels as labelling
 from otafl_hw.reports.budgets import Reading, readings
 from otafl_hw.reports.settings import SUMMED, Chart, Tables
-from otafl_hw.reports.single import link_cautions
 from otafl_hw.runs import notices, version1
 from otafl_hw.runs.figures import numbers
 from otafl_hw.runs.record import Run, load_run
@@ -185,7 +184,7 @@ def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entr
         totals = {key: total + costs[key] for key, total in totals.items() if costs.get(key) is not None}
         rounds.append(record | {f"total_{key}": total for key, total in totals.items()})
     manifest, config = run.manifest, run.manifest["config"]
-    cautions = link_cautions(manifest.get("link", {}))
+    cautions = notices.of_link(manifest.get("link", {}))
     cautions += notices.of_run(manifest | {"unused": {}} if in_study else manifest, run.metrics)
     cautions += [notices.VERSION_1] * ("fingerprint" not in manifest)
     entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
@@ -198,7 +197,7 @@ def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entr
 def _link_entry(entry: Entry) -> Entry:
     result = files.read_json(entry.folder / files.MEASUREMENT, "client_gains")
     config = read_yaml(entry.folder / files.CONFIG)
-    cautions = link_cautions(result.get("link", {})) + notices.of_checks(config, [result])
+    cautions = notices.of_link(result.get("link", {})) + notices.of_checks(config, [result])
     if result.pop("format_version", 1) == 1:
         result = version1.upgraded_measurement(result, config)
         cautions += [notices.VERSION_1, notices.EQUAL_WEIGHTS]

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
+from otafl_hw.reports.network import network_map
 from otafl_hw.reports.page import Rows, notebook_html, write_page
-from otafl_hw.reports.style import COLOURS, TITLES, new_axes, scale
+from otafl_hw.reports.style import COLOURS, new_axes, scale, summary_row
 from otafl_hw.runs import notices
 from otafl_hw.runs.figures import NMSE_NAMES, is_exact, numbers, repeats_another
 from otafl_hw.runs.record import Run
@@ -79,20 +79,8 @@ def _figures(run: Run) -> dict[str, Figure]:
 
 def _cautions(run: Run) -> list[str]:
     cautions = [] if run.status == "finished" else [run.outcome()]
-    cautions += link_cautions(run.manifest.get("link", {}))
+    cautions += notices.of_link(run.manifest.get("link", {}))
     return cautions + notices.of_run(run.manifest, run.metrics) + _coverage(run)
-
-
-def summary_row(figures: Mapping[str, Any], titles: Mapping[str, str] = TITLES) -> dict[str, Any]:
-    """The figures under their titles, less those that say nothing."""
-    row = {}
-    for key in filter(figures.__contains__, titles):
-        if (value := figures[key]) is None:
-            if key in ("uplink_nmse_db", "effective_clients"):
-                row[titles[key]] = "unknown"
-        elif not repeats_another(key, [figures]):
-            row[titles[key]] = "exact" if is_exact(key, value) else value * scale(key)
-    return row
 
 
 def _coverage(run: Run) -> list[str]:
@@ -120,47 +108,6 @@ def _coverage(run: Run) -> list[str]:
             f"The clients' actual weights are unknown in {unknown} of {rounds} rounds: none were reported."
         )
     return found
-
-
-def link_cautions(link: Mapping[str, Any]) -> list[str]:
-    """What a reader must know before taking the figures for measurements. link: `describe()`'s facts."""
-    cautions = []
-    if link.get("virtual"):
-        cautions.append("The radios were virtual: these figures are simulated, not measured.")
-    radios = flatten(link.get("radios", {}))
-    if any(key.endswith("calibrated") and not value for key, value in radios.items()):
-        cautions.append("Not all radios are calibrated: powers and energies are nominal.")
-    return cautions + list(link.get("notes", []))
-
-
-def network_map(link: Mapping[str, Any]) -> Figure | None:
-    if link.get("client_positions_m") is None or link.get("ap_positions_m") is None:
-        return None
-    clients, aps = np.array(link["client_positions_m"])[:, :2], np.array(link["ap_positions_m"])[:, :2]
-    figure, axes = new_axes("x (m)", "y (m)")
-    if site := link.get("site_map"):
-        built = np.array([list(row) for row in site["rows"]]) == "#"
-        (left, bottom), (height, width) = site["corner_m"], site["cell_m"] * np.array(built.shape)
-        extent = left, left + width, bottom, bottom + height
-        axes.imshow(built, "Greys", vmin=0, vmax=3, extent=extent, interpolation="nearest")
-        axes.fill([], [], color="0.78", label="building")
-        axes.grid(False)
-    pairs = [(clients[n], aps[ap]) for n, serving in enumerate(link.get("serving") or []) for ap in serving]
-    if pairs:
-        opacity = float(np.clip(40 / len(pairs), 0.08, 0.6))
-        lines = LineCollection(pairs, colors="grey", linewidths=0.5, alpha=opacity, label="serves")
-        lines.set_rasterized(len(pairs) > 2000)
-        axes.add_collection(lines)
-    size = float(np.clip(1500 / (len(clients) + len(aps)), 3, 30))
-    axes.scatter(aps[:, 0], aps[:, 1], s=size, marker="^", color=COLOURS[1], label="AP", zorder=2)
-    axes.scatter(clients[:, 0], clients[:, 1], s=size, color=COLOURS[0], label="client", zorder=3)
-    if len(clients) <= 30:
-        for index, position in enumerate(clients):
-            axes.annotate(str(index), position, xytext=(3, 3), textcoords="offset points", fontsize=7)
-    axes.set_aspect("equal", adjustable="box" if site else "datalim")
-    for line in axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1)).get_lines():
-        line.set_alpha(1)
-    return figure
 
 
 def _introduction(run: Run) -> list[str]:

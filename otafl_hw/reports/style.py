@@ -1,9 +1,13 @@
 """What all figures and tables share: sizes, colours and the titles of quantities."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from otafl_hw.reports.settings import SUMMED
+from otafl_hw.runs.figures import is_exact, repeats_another
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 """Okabe and Ito's, which colour-blind readers can tell apart."""
@@ -75,3 +79,15 @@ def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
     axes = figure.subplots()
     label_axes(axes, x, y)
     return figure, axes
+
+
+def summary_row(figures: Mapping[str, Any], titles: Mapping[str, str] = TITLES) -> dict[str, Any]:
+    """The figures under their titles, less those that say nothing."""
+    row = {}
+    for key in filter(figures.__contains__, titles):
+        if (value := figures[key]) is None:
+            if key in ("uplink_nmse_db", "effective_clients"):
+                row[titles[key]] = "unknown"
+        elif not repeats_another(key, [figures]):
+            row[titles[key]] = "exact" if is_exact(key, value) else value * scale(key)
+    return row

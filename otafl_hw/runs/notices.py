@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from otafl_hw.storage.folders import flatten
 from phy.seams.air import client_name
 
 VERSION_1 = (
@@ -52,6 +53,17 @@ def of_edge(manifest: Mapping[str, Any]) -> list[str]:
     audit = AUDITED if manifest["config"]["edge"]["audit"] else UNAUDITED
     versions = of_versions(manifest["versions"], {name: each["versions"] for name, each in clients.items()})
     return [f"Clients at the edge, on {data}. {audit}", *versions]
+
+
+def of_link(link: Mapping[str, Any]) -> list[str]:
+    """What a reader must know before taking the figures for measurements. link: `describe()`'s facts."""
+    cautions = []
+    if link.get("virtual"):
+        cautions.append("The radios were virtual: these figures are simulated, not measured.")
+    radios = flatten(link.get("radios", {}))
+    if any(key.endswith("calibrated") and not value for key, value in radios.items()):
+        cautions.append("Not all radios are calibrated: powers and energies are nominal.")
+    return cautions + list(link.get("notes", []))
 
 
 def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -15,12 +15,24 @@ from otafl_hw.config.schema import Config
 from otafl_hw.fingerprint import OURS
 from otafl_hw.runs import identity
 from otafl_hw.studies.jobs import Job, JobResult, perform_apart
+from phy.errors import InputError
+from sim_backend.channels.scenery import parts_of
 
 FILE_SECTIONS = ("network", "channel")
 
 
 def named_files(config: Config) -> list[Path]:
     return [path for section in FILE_SECTIONS if (path := getattr(config, section).file)]
+
+
+def _with_parts(path: Path) -> dict[str, Path]:
+    """A file, and the meshes that it names if it is a ray tracer's scene, by their paths from its folder."""
+    parts = parts_of(path) if path.suffix.lower() == ".xml" else {}
+    if outside := [name for name in parts if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise InputError(
+            f"{path}: a cluster's workers get only meshes under the scene's folder, not {outside[0]}"
+        )
+    return parts | {path.name: path}
 
 
 def _local_modules() -> dict[str, Path]:
@@ -45,7 +57,8 @@ class WorkerFiles(WorkerPlugin):
         paths: dict[str, Path] = {}
         data_sets, has_modules = set(), False
         for config in configs:
-            paths |= {f"{_slot(path)}/{path.name}": path for path in named_files(config) if path.is_file()}
+            for path in filter(Path.is_file, named_files(config)):
+                paths |= {f"{_slot(path)}/{name}": part for name, part in _with_parts(path).items()}
             has_modules = has_modules or any(
                 identity.is_plugin(text) for _, text in identity.references(config)
             )

@@ -104,7 +104,16 @@ class LocalMmse(Scheme):
         def beams(seen: Reception) -> Tensor:
             local = seen.channel.unflatten(1, (len(seen.disturbance), -1)) * served
             local = local.to(torch.complex128)
+            if estimator is None:
+                local = local * _hears(seen)[:, None, None]
             heard = (local * seen.energy) @ local.mH + seen.disturbance + others
             return torch.linalg.solve(heard, local).flatten(1, 2).to(seen.channel)
 
         return weigh_over_band(transfer, sent, beams)
+
+
+def _hears(seen: Reception) -> Tensor:
+    """[aps]: false where a frame's estimates are no more than their own error, while another AP's are."""
+    power = seen.chunk.channel.abs().square().mean((0, 2)).view(len(seen.disturbance), -1).mean(1)
+    above = power > 2 * seen.chunk.error.diagonal(dim1=2, dim2=3).real.mean((0, 2))
+    return above | ~above.any()

@@ -53,7 +53,9 @@ class ChannelFile(Listed):
         return draws[index % len(draws)] if len(draws) > 1 else draws[0].later(scene.time_s)
 
 
-def save(path: Path | str, uplink: Paths | Sequence[Paths], downlink: Paths | Sequence[Paths] = ()) -> None:
+def save_channel(
+    path: Path | str, uplink: Paths | Sequence[Paths], downlink: Paths | Sequence[Paths] = ()
+) -> None:
     """Write one draw or several, all of one shape, for `channel.model: file`."""
     arrays = {}
     for (direction, suffix), given in zip(SUFFIXES.items(), (uplink, downlink), strict=True):
@@ -67,9 +69,6 @@ def save(path: Path | str, uplink: Paths | Sequence[Paths], downlink: Paths | Se
         arrays["a" + suffix] = arrays["a" + suffix].astype(np.complex64)[..., None]
     with Path(path).open("wb") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-
-
-save_channel = save
 
 
 def _read_cir(file: ArrayFile, scene: Scene) -> tuple[list[Paths], list[Paths]]:

@@ -7,7 +7,6 @@ from typing import Protocol
 import numpy as np
 
 from phy.settings import Direction
-from sim_backend.limits import SPEED_OF_LIGHT_M_S
 from sim_backend.scene import Scene
 
 ALL = slice(None)
@@ -62,7 +61,3 @@ class ChannelModel(Protocol):
 
         Under `channel.round_interval_s`, `rng` gives the same numbers in every round.
         """
-
-
-def max_doppler_hz(scene: Scene) -> float:
-    return scene.channel.speed_m_s * scene.ofdm.carrier_hz / SPEED_OF_LIGHT_M_S

@@ -6,7 +6,8 @@ import numpy as np
 
 from phy.settings import Direction
 from phy.streams import complex_normal
-from sim_backend.channels.paths import Paths, max_doppler_hz
+from sim_backend.channels.paths import Paths
+from sim_backend.limits import largest_shift_hz
 from sim_backend.scene import Scene
 
 RAYS = 24
@@ -32,4 +33,6 @@ class Taps:
         if self._rays == 1:
             return Paths(gains, self._delays_s)
         angles = (np.arange(paths) + rng.random((clients, aps, 1, paths))) * np.pi / self._rays
-        return Paths(gains, self._delays_s, max_doppler_hz(scene) * np.cos(angles)).later(scene.time_s)
+        return Paths(
+            gains, self._delays_s, largest_shift_hz(scene.channel, scene.ofdm) * np.cos(angles)
+        ).later(scene.time_s)

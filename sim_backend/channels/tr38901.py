@@ -9,7 +9,9 @@ import torch
 
 from phy.settings import Direction
 from phy.streams import complex_normal, stream
-from sim_backend.channels.paths import ALL, Paths, max_doppler_hz
+from sim_backend.channels.paths import ALL, Paths
+from sim_backend.layout import shortest
+from sim_backend.limits import largest_shift_hz
 from sim_backend.scene import Scene
 from sim_backend.seeding import channel, seeded
 
@@ -45,7 +47,7 @@ class MovingPaths(Paths):
 
 def in_time(sample: Sampler, scene: Scene, rng: np.random.Generator) -> Paths:
     """Sionna draws new paths on every call, from time 0. The same seed and one long step reach any time."""
-    seed, doppler_hz = rng.integers(2**63), max_doppler_hz(scene)
+    seed, doppler_hz = rng.integers(2**63), largest_shift_hz(scene.channel, scene.ofdm)
 
     def replay(since_start_s: float) -> tuple[np.ndarray, np.ndarray]:
         time_s = scene.time_s + since_start_s
@@ -105,9 +107,7 @@ class SystemLevel:
         assert client_xy is not None and ap_xy is not None, (
             "limits.problems refuses a layout without positions"
         )
-        offset = ap_xy[:, None] - client_xy
-        if network.wrap:
-            offset = (offset + network.side_m / 2) % network.side_m - network.side_m / 2
+        offset = shortest(ap_xy[:, None] - client_xy, network)
         indoor, ap_height_m = scene.channel.model == "indoor", CLIENT_HEIGHT_M + network.height_m
 
         def array(antennas: int) -> object:

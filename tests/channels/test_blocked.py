@@ -41,9 +41,7 @@ def errors_db(folder, gains, settings):
         ("sionna-waveform", "aligned"),
     ],
 )
-def test_a_blocked_radio_is_named_and_harms_no_one_else(request, tmp_path, backend, scheme, name, axis):
-    if (scheme, name) == ("local-mmse", "ap0"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the AP combines by estimates of noise"))
+def test_a_blocked_radio_is_named_and_harms_no_one_else(tmp_path, backend, scheme, name, axis):
     settings, index = (
         {"backend": backend, "uplink.scheme": scheme, "impairments.enabled": False},
         int(name[2]),

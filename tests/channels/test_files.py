@@ -49,7 +49,7 @@ def test_saved_draws_come_back_in_turn(tmp_path, network):
         for direction in ("uplink", "downlink"):
             draws.setdefault(direction, []).append(source.paths(direction))
             wanted[index, direction] = source.response(direction, TIMES_S, TONES_HZ)
-    files.save(tmp_path / "twin", **draws)
+    files.save_channel(tmp_path / "twin", **draws)
     link = opened(tmp_path / "twin", network)
     for (index, direction), response in wanted.items():
         link.start_round(index + 4)
@@ -57,7 +57,9 @@ def test_saved_draws_come_back_in_turn(tmp_path, network):
 
 
 def test_each_direction_has_its_own_gain(tmp_path):
-    files.save(tmp_path / "twin.npz", *(Paths(np.full((4, 2, 2, 2), g), np.zeros(2)) for g in (0.5, 0.05)))
+    files.save_channel(
+        tmp_path / "twin.npz", *(Paths(np.full((4, 2, 2, 2), g), np.zeros(2)) for g in (0.5, 0.05))
+    )
     link = opened(tmp_path / "twin.npz")
     assert link.mean_gain == pytest.approx(np.ones((4, 2)))
     assert link.gain("downlink") == pytest.approx(np.full((4, 2), 0.01))

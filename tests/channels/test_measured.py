@@ -17,7 +17,7 @@ from phy.streams import complex_normal, stream
 from sim_backend import arrays
 from sim_backend.channels.propagation import Propagation, delay_span_s, describe_network
 from sim_backend.child import Child, Crash
-from sim_backend.layout import local_scattering, make_layout
+from sim_backend.layout import local_scattering
 from tests.channels.bench import TONES_HZ, error_db
 
 FORMATS = ["npz", "v7", "v7.3"]
@@ -202,9 +202,8 @@ def test_cell_free_matrices_load_with_one_line(tmp_path, form, counts):
     config = ota.load_config("demo", {"network": {"file": path} | CELL_FREE})
     assert (config.network.clients, config.network.aps, config.network.antennas) == counts
     assert scene_of(config).layout.correlation * 10**9.4 == pytest.approx(wanted)
-    network = config.network.model_copy(update={"level_db": "noise"})
-    layout = make_layout(network, 0, arrays.band_noise_mw(config.ofdm, config.uplink))
-    assert layout.correlation / (52 * scene_of(config).noise_mw("uplink", 0)) == pytest.approx(wanted)
+    scene = scene_of(ota.load_config(config, {"network.level_db": "noise"}))
+    assert scene.layout.correlation / (52 * scene.noise_mw("uplink", 0)) == pytest.approx(wanted)
 
 
 def test_the_seed_takes_a_set_up_and_its_clients(tmp_path):

@@ -6,9 +6,9 @@ from scipy.special import j0
 from phy.errors import InputError
 from phy.settings import Ofdm
 from sim_backend.channels import propagation, tr38901
-from sim_backend.channels.paths import Paths, max_doppler_hz
+from sim_backend.channels.paths import Paths
 from sim_backend.channels.propagation import Propagation
-from sim_backend.limits import TDL_REACH, problems
+from sim_backend.limits import TDL_REACH, largest_shift_hz, problems
 from sim_backend.seeding import channel
 from sim_backend.settings import Channel, Impairments, Network
 from sim_backend.waveform.medium import Medium
@@ -68,7 +68,7 @@ def test_a_moving_channel_is_one_run_of_sionnas(model):
     assert error_db(paths.gains_at(np.array([0.053]))[0], wanted) < -65
     assert error_db(paths.gains_at(NOW)[0], paths.gains) < -100
     assert error_db(paths.gains, wanted) > -10
-    assert paths.max_doppler_hz == max_doppler_hz(world)
+    assert paths.max_doppler_hz == largest_shift_hz(world.channel, world.ofdm)
 
 
 @pytest.mark.parametrize("model", ["umi", "indoor"])

@@ -13,7 +13,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw.backends import scene_of
-from otafl_hw.reports.single import network_map
+from otafl_hw.reports.network import network_map
 from otafl_hw.runs import identity
 from phy.errors import InputError
 from sim_backend.channels import traces

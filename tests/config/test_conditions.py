@@ -22,6 +22,7 @@ OTHER = by_key(
     {
         "seed": 5,
         "clock": "gpsdo",
+        "tensorboard": True,
         "data": {
             **{"dir": "elsewhere", "partition": "dirichlet", "shards_per_client": 3, "concentration": 9},
             **{"train_samples": 50, "test_samples": 9, "augment": True},

@@ -11,7 +11,7 @@ import otafl_hw as ota
 from otafl_hw.reports import charts, tables
 from otafl_hw.reports.results import Entry, Results
 from otafl_hw.reports.settings import Chart
-from otafl_hw.reports.single import link_cautions
+from otafl_hw.runs import notices
 from tests.runs.parts import tiny
 
 NAMES = ["<b>x</b>", "=1+1", r"_50% & $\oops$ 漢"]
@@ -82,8 +82,8 @@ def test_a_comparison_overwrites_nothing_else(folders, tmp_path):
 
 
 def test_virtual_and_uncalibrated_radios_are_admitted():
-    assert not link_cautions({"virtual": False, "radios": {"ue0": {"calibrated": True}}})
-    virtual, nominal = link_cautions({"virtual": True, "radios": {"ue0": {"calibrated": False}}})
+    assert not notices.of_link({"virtual": False, "radios": {"ue0": {"calibrated": True}}})
+    virtual, nominal = notices.of_link({"virtual": True, "radios": {"ue0": {"calibrated": False}}})
     assert "not measured" in virtual and "nominal" in nominal
 
 
