@@ -41,6 +41,14 @@ def test_a_round_begins_where_the_last_would_have_gone_on(model):
         assert error_db(channel_at(link, index), begins) > -15
 
 
+def test_the_fading_never_jumps_as_the_correlation_changes():
+    """Eigenvectors may change their signs from one matrix to the next."""
+    world = scene(network=ROOM | {"clients": 20, "aps": 10, "wrap": False}, speed_m_s=1, round_interval_s=1)
+    scenes = [world.at(step / 20) for step in range(20)]
+    roots = np.array([each.root / np.sqrt(each.layout.gain)[..., None, None] for each in scenes])
+    assert abs(np.diff(roots, axis=0)).max() < 0.3
+
+
 def test_a_round_does_not_depend_on_those_before_it():
     used, fresh = (Propagation(scene(network=ROOM, speed_m_s=2, round_interval_s=0.3)) for _ in range(2))
     for index in range(5):
