@@ -6,6 +6,7 @@ Run as a script, this file is that process. It imports nothing of the project, a
 import os
 import pickle
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -72,6 +73,9 @@ class Child:
 
 
 def _serve(module: str) -> None:
+    signal.signal(
+        signal.SIGINT, signal.SIG_IGN
+    )  # Ctrl-C is for the parent, which may go on, as a notebook does
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # libraries log to the standard output
     functions = runpy.run_path(module)

@@ -1,6 +1,8 @@
 """Files whose variable, axes and level the user names, as .npz and as MATLAB saves them."""
 
 import io
+import os
+import signal
 import zipfile
 
 import h5py
@@ -328,3 +330,10 @@ def test_a_child_outlives_a_crash_and_a_hang_and_ends_with_its_last_holder(tmp_p
     process = child._process
     del child
     assert process.poll() is not None
+
+
+def test_a_child_outlives_a_ctrl_c_between_calls(tmp_path):
+    (tmp_path / "work.py").write_text("from os import getpid\n")
+    child = Child.of(tmp_path / "work.py")
+    os.kill(pid := child.call("getpid"), signal.SIGINT)
+    assert child.call("getpid") == pid
