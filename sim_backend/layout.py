@@ -11,6 +11,8 @@ from phy.units import to_db
 from sim_backend.correlation import read_correlation
 from sim_backend.settings import Network
 
+CLIENT_HEIGHT_M = 1.5
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -11,9 +11,9 @@ from phy.streams import stream
 from sim_backend.channels.listed import Listed, band_gain
 from sim_backend.channels.paths import Paths
 from sim_backend.channels.traces import Traces
+from sim_backend.layout import CLIENT_HEIGHT_M
 from sim_backend.scene import Scene
 
-CLIENT_HEIGHT_M = 1.5
 OPEN_M = 0.3
 """A place is open ground if nothing there is higher than this above the lowest surface."""
 TRIES = 200

@@ -10,13 +10,12 @@ import torch
 from phy.settings import Direction
 from phy.streams import complex_normal, stream
 from sim_backend.channels.paths import ALL, Paths
-from sim_backend.layout import shortest
+from sim_backend.layout import CLIENT_HEIGHT_M, shortest
 from sim_backend.limits import largest_shift_hz
 from sim_backend.scene import Scene
 from sim_backend.seeding import channel, seeded
 
 CPU = {"precision": "double", "device": "cpu"}
-CLIENT_HEIGHT_M = 1.5
 KNOTS_PER_CYCLE = 8
 NEIGHBOURS = np.arange(-3, 5)
 LAGRANGE = np.linalg.inv(np.vander(NEIGHBOURS))
