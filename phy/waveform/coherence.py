@@ -12,12 +12,13 @@ SIGMAS = 4
 
 
 def coherent_symbols(
-    frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray, drift: float
+    frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray, drift: float, used: np.ndarray
 ) -> float:
     """For how many symbols one channel estimate serves; inf if no change is seen.
 
     tracking: [radios, antennas, groups, symbols, tones]. channel: [radios, antennas, streams, tones], from the
     first pilots. noise: [radios, antennas], in the same units. drift: the change that the burst was planned to bear.
+    used: [clients] bool, whose pilots count.
 
     The change over a time t is |h(t) - h(0)|^2 / |h|^2, with each link's phase taken out. Motion makes it a t^2,
     whose mean over a burst of T is a T^2 / 3. Noise adds the same to a stretch of time as to its first half, so
@@ -27,9 +28,11 @@ def coherent_symbols(
     if groups < 2:
         return np.inf
     ends = {groups, *(2**power for power in range(1, groups.bit_length()))}
-    first = np.einsum("rast,syt->rayt", channel, frame.combs)
-    points, times = [first, *np.moveaxis(tracking, 2, 0)], [frame.slots - 0.5, *frame.tracking_rows.mean(1)]
-    teeth = (frame.combs != 0).reshape(frame.streams, -1).T.astype(float)
+    radios, streams = (used, slice(None)) if frame.precoded else (slice(None), used)
+    first, noise = np.einsum("rast,syt->rayt", channel[radios], frame.combs), noise[radios]
+    points = [first, *np.moveaxis(tracking[radios], 2, 0)]
+    times = [frame.slots - 0.5, *frame.tracking_rows.mean(1)]
+    teeth = (frame.combs != 0).reshape(frame.streams, -1)[streams].T.astype(float)
     # The listeners of a beam are judged one by one. The clients of a sum count equally, over all APs.
     pooled = () if frame.precoded else 0
 

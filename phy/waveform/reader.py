@@ -53,12 +53,11 @@ class FrameReader:
             frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names), burst.band.drift
         )
         heard = np.ravel(reading.heard.any(0 if uplink else 1))
-        stopped = reading.cut_short if uplink else reading.stopped.sum(1) > 0
         faults = {}
-        for client, was_heard, has_stopped in zip(burst.clients, heard, stopped, strict=True):
-            if not was_heard:
+        for place, client in enumerate(burst.clients):
+            if not heard[place]:
                 faults[client_name(client)] = "its pilots were not heard" if uplink else "it heard no pilots"
-            elif has_stopped:
+            elif burst.size and reading.stopped[place]:
                 faults[client_name(client)] = "the signal stopped part way through the burst"
         for name, noise in zip(names, reading.noise.mean(1), strict=True):
             if name not in arrival.faults:

@@ -32,9 +32,7 @@ class Reading:
     heard: np.ndarray
     """[radios, streams] bool"""
     stopped: np.ndarray
-    """[radios, streams] bool: heard at first, and missing from a tracking symbol."""
-    cut_short: np.ndarray
-    """[streams] bool: the same, judged over all radios."""
+    """[clients] bool: heard at first, and missing from a tracking symbol, over all radios. A sounding has none."""
     coherence: float = np.inf
     """The symbols for which one channel estimate serves."""
 
@@ -60,15 +58,14 @@ def read_frame(
         channel, error = smoother(pairs.mean(0), variance)
     rows = grid.reshape(*by_radio, *grid.shape[1:])
     tracking = rows[:, :, frame.tracking_rows].astype(complex) / amplitude
-    turn, stopped, cut_short = _track(frame, tracking, channel, 2 * variance)
-    coherence = coherent_symbols(frame, tracking, channel, 2 * variance, drift)
+    turn, stopped = _track(frame, tracking, channel, 2 * variance)
+    # A stop can look like motion, so the others' pilots tell which it was.
+    coherence = coherent_symbols(frame, tracking, channel, 2 * variance, drift, ~stopped | stopped.all())
     if frame.data_symbols > FADES * coherence:
-        stopped, cut_short = np.zeros_like(stopped), np.zeros_like(cut_short)
-    elif stopped.any():
+        stopped = np.zeros_like(stopped)
+    elif stopped.all():
         coherence = np.inf
-    return Reading(
-        rows[:, :, frame.data_rows], channel, error, noise, turn, heard, stopped, cut_short, coherence
-    )
+    return Reading(rows[:, :, frame.data_rows], channel, error, noise, turn, heard, stopped, coherence)
 
 
 def fit_phases(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,11 +80,11 @@ def fit_phases(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _track(
     frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One phase a radio and one a stream from each tracking group, interpolated over the data."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """One phase a radio and one a stream from each tracking group, interpolated over the data; and who stopped."""
     links = (len(channel), frame.streams)
     if not frame.data_symbols:
-        return np.ones((0, *links)), np.zeros(links, bool), np.zeros(frame.streams, bool)
+        return np.ones((0, *links)), np.zeros(0, bool)
     # Each stream's comb lies in one symbol of a group.
     symbol, combs = abs(frame.combs).sum(2).argmax(1), frame.combs.sum(1)
     expected = channel * combs / noise[..., None, None]
@@ -99,7 +96,8 @@ def _track(
     phase *= DRIFT_PRIOR_RAD**2 / (DRIFT_PRIOR_RAD**2 + phase_variance)
     angles = (frame.interpolation @ phase.reshape(len(phase), -1)).astype(np.float32).reshape(-1, *links)
     turn = np.cos(angles) + 1j * np.sin(angles)
-    return turn, _faded(abs(products), snr), _faded(abs(products).sum(1), snr.sum(0))
+    others = -1 if frame.precoded else -2  # the axis that is not the clients'
+    return turn, _faded(abs(products).sum(others), snr.sum(others))
 
 
 def _faded(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -68,6 +68,14 @@ def test_a_client_that_stays_away_is_named_and_the_rest_are_averaged(scheme, sha
     assert result.metrics["uplink_nmse_db"] < result.metrics["predicted_nmse_db"] + 3
 
 
+@pytest.mark.parametrize("share", [0.07, 0.1])
+def test_a_client_that_stops_early_is_not_taken_for_motion(share):
+    with ota.open_link(bench({"uplink.scheme": "mmse"})) as link:
+        tamper(link, 1, emit=stop("ue2", share))
+        notes = link.aggregate(updates(4, 26_000)).metrics["notes"]
+    assert notes == ["sent again for ue2: the signal stopped part way through the burst"]
+
+
 @pytest.mark.parametrize(("times", "participants", "attempts"), [(2, [0, 1, 2, 3], 3), (99, [0, 1, 3], 5)])
 def test_by_default_a_missing_client_is_waited_for_a_bounded_time(times, participants, attempts):
     with ota.open_link(bench()) as link:

@@ -129,7 +129,7 @@ class EdgePhy(FramedPhy):
             error[place, 0], noise[place], readings[client] = told.error, told.noise, told
             faults |= {name: told.fault} if told.fault else {}
         unknown: Any = None
-        reading = Reading(unknown, channel, error, noise, unknown, unknown, unknown, unknown)
+        reading = Reading(unknown, channel, error, noise, unknown, unknown, unknown)
         coherence = min((told.coherence or np.inf for told in readings.values()), default=np.inf)
         verdict = self._verdict(faults, arrival, coherence)
         return ReadAtHosts(frame, arrival, reading, verdict, readings)
