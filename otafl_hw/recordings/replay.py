@@ -172,6 +172,7 @@ class _RecordedSum:
         summed, truth = conclude(scheme, payload, received, weights, settings), payload.truth
         status = ["sent" if sent else "not in the sum" for sent in summed.transmitted]
         spent = {"tx_power_dbm": to_db(float(costs.client_power_mw.max())), "notes": costs.notes}
+        spent |= costs.measured  # the counts of damaged and unchecked bursts
         metrics, target = truth.figures(summed) | summed.figures | spent, self._arrays["true_sum"]
         result = Aggregate(summed.estimate, target, summed.gains, status, summed.predicted_error, metrics, {})
         return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])

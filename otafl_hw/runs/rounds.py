@@ -56,7 +56,9 @@ class Rounds:
             self._set_status("diverged", str(error))
         except LinkError as error:
             self._set_status("failed", str(error))
-            return LinkError(f"{error}\nThe run in {self.folder} can be continued with --resume.")
+            return LinkError(
+                f"{error}\nThe run in {self.folder} can be continued with --resume, as the same experiment."
+            )
         except KeyboardInterrupt:
             self._set_status("interrupted")
             if progress:

@@ -91,7 +91,7 @@ class AirLink:
             last.weights = last.weights if weights is None else given
             return
         self.end_round()
-        self._now = Round(self.phy, self.settings, index, given, pacing=self._pacing)
+        self._now = Round(self.phy, self.settings, index, given, self._pacing)
         self._index, self._open, self._loaded = index, True, False
         self._pacing.relax()
         if last and last.index == index:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phy.errors import LinkError
-from phy.link.pacing import ADVICE, Outpaced
+from phy.link.pacing import ACCEPTING, Outpaced
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, Round
 from phy.link.segmentation import Piece, Segmentation
@@ -125,18 +125,25 @@ def deliver_copies(
 
 
 def _until_done(now: Round, direction: Direction, attempt: Callable[[], Result | None]) -> Result:
-    """Start a payload again whenever a client is lost, or the channel outpaces its bursts."""
+    """Start a payload again whenever a client is lost, or the channel needs shorter bursts."""
+    absent = len(now.attendance.absent)
     while True:
         try:
             if (result := attempt()) is not None:
+                if len(now.attendance.absent) > absent and (advice := now.pacing.advice(direction)):
+                    now.costs.note(advice)
                 return result
+            continue
         except Outpaced:
-            now.phy.recover()
-            now.attendance.repeats += 1
+            pass
         except LinkError as error:
-            if now.pacing and now.pacing.coherence[direction] < np.inf:
-                raise LinkError(f"{error}\n{ADVICE}") from None
-            raise
+            spoiled = isinstance(error.__cause__, Spoiled)
+            if not (spoiled and now.pacing.halve(direction)):
+                if advice := now.pacing.advice(direction) or ACCEPTING * spoiled:
+                    raise LinkError(f"{error}\n{advice}") from None
+                raise
+        now.phy.recover()
+        now.attendance.repeats += 1
 
 
 def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Callable[[], Any]:

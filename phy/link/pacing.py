@@ -13,11 +13,8 @@ GROWTH = 1.1
 """Each round tries bursts this much longer, so that the link finds a channel that has calmed."""
 SLACK = 2
 """A burst is left as it is unless it is this many times too long."""
-ADVICE = (
-    "The channel changes within a few symbols. Set ofdm.burst_symbols lower, or to null so that it adapts; raise "
-    "ofdm.subcarrier_spacing_hz; send fewer clients at once (training.participants); or set uplink.scheme: fsk-vote. "
-    "With faults.on_spoiled: accept, the link takes the damaged values, and reports their error"
-)
+ACCEPTING = "With faults.on_spoiled: accept, the link takes the damaged values, and reports their error"
+ON_THE_UPLINK = "send fewer clients at once (training.participants); set uplink.scheme: fsk-vote; "
 
 
 class Outpaced(Exception):
@@ -49,6 +46,23 @@ class Pacing:
         longest = self.band(direction, burst.size).max_symbols
         if longest and burst.size > SLACK * longest * burst.band.tones:
             raise Outpaced
+
+    def halve(self, direction: Direction) -> bool:
+        """The last resort for a burst that stays spoiled. False if the channel is still, or bursts cannot shorten."""
+        half = self.coherence[direction] / 2
+        if shorter := self.phy.band(direction, 1, half).max_symbols != self.band(direction, 1).max_symbols:
+            self.coherence[direction] = half
+        return shorter
+
+    def advice(self, direction: Direction) -> str:
+        """For a link that has failed, or lost a client. Empty unless its channel changes."""
+        if (symbols := self.coherence[direction]) == np.inf:
+            return ""
+        return (
+            f"The {direction}'s channel changes within {np.ceil(symbols):.0f} symbols. Set ofdm.burst_symbols lower, "
+            f"or to null so that it adapts; {ON_THE_UPLINK * (direction == 'uplink')}or raise "
+            f"ofdm.subcarrier_spacing_hz. {ACCEPTING}"
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         known = {direction: symbols for direction, symbols in self.coherence.items() if symbols < np.inf}

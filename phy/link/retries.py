@@ -54,7 +54,7 @@ class Attendance:
             except Spoiled as spoiled:
                 failures += 1
                 if failures > policy.retries:
-                    raise LinkError(f"{failures} attempts failed: {spoiled}") from None
+                    raise LinkError(f"{failures} attempts failed: {spoiled}") from spoiled
                 self.costs.note(f"sent again: {spoiled}")
             except Missed as missed:
                 hopeless = all(why == "no usable channel" for why in missed.faults.values())

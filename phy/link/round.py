@@ -59,11 +59,11 @@ class Round:
     index: int
     weights: np.ndarray
     """[clients], as given."""
+    pacing: Pacing
     counts: Counter[str] = field(default_factory=Counter)
     before: Counter[str] = field(default_factory=Counter)
     """The counts of earlier rounds with this index."""
     plan: Beams | None = None
-    pacing: Pacing | None = None
 
     def __post_init__(self) -> None:
         self.costs = RoundCosts(np.zeros(len(self.weights)))

@@ -104,7 +104,7 @@ def asked(*replies):
 
     config = load_config("virtual-lab", SMALL)
     roster = Roster(SimpleNamespace(ask=ask), config, [None] * 2, lambda _: {}, 4)
-    roster.begin(Round(SimpleNamespace(size=Size(2, 1, 1)), link_settings(config), 1, np.ones(2)), None)
+    roster.begin(Round(SimpleNamespace(size=Size(2, 1, 1)), link_settings(config), 1, np.ones(2), None), None)
     return roster.ask(range(2), m.Give(), Due(lengths={"update": 4}))
 
 

@@ -148,7 +148,7 @@ def answered(odd, sent=LEVELS, audit=False, others=GOOD):
 
     config = load_config("virtual-lab", {"edge.enabled": True, "edge.audit": audit})
     roster = Roster(SimpleNamespace(ask=ask), config, [None] * 3, lambda _: {}, 4)
-    now = Round(SimpleNamespace(size=Size(3, 1, 1)), link_settings(config), 1, np.ones(3))
+    now = Round(SimpleNamespace(size=Size(3, 1, 1)), link_settings(config), 1, np.ones(3), None)
     roster.begin(now, None)
     return roster.ask(range(3), m.Give(), Due(LEVELS)), now
 

@@ -75,6 +75,22 @@ def test_both_links_shorten_and_then_remember(backend, measured):
     assert all(symbols < 50 and period < 16 for symbols, period, _ in measured)
 
 
+def test_a_link_that_fades_at_one_of_many_aps_does_not_hide_the_motion():
+    with ota.open_link(
+        ota.load_config("demo", {"channel": {"speed_m_s": 1.5, "round_interval_s": 1}})
+    ) as link:
+        metrics = link.aggregate(np.tile(updates(), (5, 1))).metrics
+    assert metrics["missing_weight"] == 0 and SHORTENED in metrics["notes"]
+
+
+def test_clients_that_a_moving_downlink_loses_come_with_the_keys():
+    with ota.open_link(bench(10, {"downlink.scheme": "multicast"})) as link:
+        link.broadcast(updates(4000)[0])
+        assert not link.reached().all()
+        assert "downlink's channel changes" in (advice := link.bill()["notes"][-1])
+    assert "faults.on_spoiled" in advice and "uplink" not in advice
+
+
 @pytest.mark.parametrize("clock", ["shared", "free"])
 def test_a_still_channel_keeps_its_bursts(clock):
     settings = {"backend": "sionna-waveform", "clock": clock, "downlink.scheme": "multicast"}
@@ -108,6 +124,20 @@ def test_a_resumed_link_equals_an_unbroken_one():
         assert torch.equal(whole.aggregate(updates()).estimate, resumed.aggregate(updates()).estimate)
 
 
+def test_a_burst_that_stays_spoiled_is_halved_only_in_motion():
+    class Touchy(ota.schemes.Mmse):
+        def combine(self, transfer, sent):
+            if transfer.size > 52 * 20:
+                transfer.wait_for(sent)
+                transfer.spoil("too long")
+            return super().combine(transfer, sent)
+
+    (metrics,) = rounds(bench(1.5), 1, scheme=Touchy())
+    assert metrics["attempts"] > 5 and metrics["uplink_nmse_db"] < -17
+    with pytest.raises(ota.LinkError, match=r"^4 attempts failed: too long\nWith faults\.on_spoiled"):
+        rounds(bench(0), 1, scheme=Touchy())
+
+
 def test_what_cannot_be_delivered_names_the_keys():
     with pytest.raises(ota.LinkError, match=r"(?s)ofdm\.subcarrier_spacing_hz.*faults\.on_spoiled"):
         rounds(bench(30), 1)
@@ -126,6 +156,14 @@ def test_a_damaged_sum_is_accepted_with_its_true_error(scheme):
     assert error_db > -10
     assert metrics["spoiled_bursts"] > 10
     assert metrics["missing_weight"] == 0
+
+
+def test_a_replay_counts_the_damaged_bursts_too(tmp_path):
+    with ota.open_link(bench(30, ACCEPT | {"backend": "sionna-waveform"}), record_dir=tmp_path) as link:
+        recorded = link.aggregate(updates(4000)).metrics
+    replayed = ota.measure_link(ota.load_config("virtual-lab", {"backend": "replay", "replay.dir": tmp_path}))
+    assert replayed["spoiled_bursts"] == recorded["spoiled_bursts"] > 0
+    assert replayed["uplink_nmse_db"] == pytest.approx(recorded["uplink_nmse_db"], abs=0.01)
 
 
 def test_a_scheme_that_is_not_checked_is_counted_and_keeps_its_clients():
