@@ -73,9 +73,8 @@ class Child:
 
 
 def _serve(module: str) -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C is for the parent, which may go on, as a notebook does
+    # Ctrl-C is for the parent, which may go on, as a notebook does.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # libraries log to the standard output
     functions = runpy.run_path(module)
