@@ -1,12 +1,10 @@
-"""The `otafl` command's start: what must be set before numpy and torch load."""
+"""The `otafl` command's start."""
 
-import os
+from otafl_hw.startup import tune_process
 
 
 def main() -> None:
-    # Idle maths threads spin by default. On a busy machine that multiplies the processor time of a small model.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    tune_process()
 
     from otafl_hw.cli import app as cli
 

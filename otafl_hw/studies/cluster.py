@@ -66,6 +66,7 @@ def _start_cluster(stack: ExitStack, workers: int) -> Client:
         threads_per_worker=1,
         memory_limit=0,
         silence_logs=logging.CRITICAL,
+        preload="from otafl_hw.startup import tune_process\ntune_process()",
         host="127.0.0.1",
         security=True,  # a throw-away certificate: without it, any user of this machine could send code
         dashboard_address="127.0.0.1:0",

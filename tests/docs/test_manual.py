@@ -10,7 +10,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw.config.reference import reference
-from tests.docs import api_reference
+from tests.docs import api_reference, scripts
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,9 +26,11 @@ def blocks(page):
 def test_the_blocks_run(page, tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for kind, code in blocks(page):
-        command = ["bash", "-euc", code] if kind == "sh" else [sys.executable, "-c", code]
+        if kind == "python":
+            assert scripts.run(code, tmp_path) == 0, code
+            continue
         done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
+            ["bash", "-euc", code], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
 
