@@ -63,6 +63,14 @@ def test_mmse_holds_at_walking_speed_under_the_default_policy():
     )
 
 
+def test_each_client_keeps_its_weight_through_shortened_bursts():
+    figures = ota.measure_link(bench(1.5), 12)
+    gains, errors = np.array(figures["client_gains"]), np.array(figures["client_gain_errors"])
+    assert SHORTENED in figures["notes"]
+    assert errors.max() < 0.02
+    assert (abs(gains - 1) < 4 * errors).all(), (gains, errors)
+
+
 @pytest.mark.parametrize("backend", ["sionna", "sionna-waveform"])
 def test_both_links_shorten_and_then_remember(backend, measured):
     with ota.open_link(bench(1.5, {"backend": backend, "downlink.scheme": "multicast"})) as link:
