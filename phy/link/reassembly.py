@@ -1,5 +1,7 @@
 """The receiving side of a payload: each piece is checked as it arrives, and only its values are kept."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from phy.units import from_db, ratio_db
 
 CHECK_MARGIN = 4
 """The check values' error may be this many times the predicted one."""
+CHANCE_SIGMAS = 3
+"""The standard errors by which the check values' error must pass the predicted one to replace it."""
 
 
 class Reassembly:
@@ -47,6 +51,7 @@ class Reassembly:
             if why := self._excess([error], [outcome], max(apart, min(mean_square(data) - miss, alike)))[1]:
                 transfer.spoil(why)
             self.checked_mse += piece.share * self.order.unit**2 * miss
+            outcome = _corrected(outcome, error, piece.checks)
         count_doubts(piece, transfer, outcome.mse)
         self._keep(piece, [0], data, [outcome])
         self.gains += piece.share * gains
@@ -60,8 +65,11 @@ class Reassembly:
 
     def accept_copies(
         self, piece: Piece, transfer: Transfer, outcomes: list[Outcome], rows: np.ndarray
-    ) -> None:
-        """rows: the listeners' places among the receivers. Raises Missed for those whose checks fail."""
+    ) -> list[Outcome]:
+        """Returns the outcomes as the check values correct them. Raises Missed for those whose checks fail.
+
+        rows: the listeners' places among the receivers.
+        """
         if not isinstance(outcomes, list | tuple) or len(outcomes) != len(rows):
             raise InputError(
                 f"the downlink's `send` must return a list of {len(rows)} outcomes, one a client"
@@ -72,8 +80,10 @@ class Reassembly:
             wrong, why = self._excess(errors, outcomes, float(transfer.energy[0]))
             if why:
                 transfer.spoil(why, wrong)
+            outcomes = [_corrected(*each, piece.checks) for each in zip(outcomes, errors, strict=True)]
         count_doubts(piece, transfer, outcomes[0].mse)
         self._keep(piece, rows.tolist(), data, outcomes)
+        return outcomes
 
     def values(self, receiver: int) -> Tensor:
         """[length]"""
@@ -108,6 +118,13 @@ def count_doubts(piece: Piece, transfer: Transfer, mse: float | None) -> None:
         transfer.context.costs.count("spoiled_bursts")
     if transfer.context.band.checks and transfer.history and (not piece.checks or mse is None):
         transfer.context.costs.count("unchecked_bursts")
+
+
+def _corrected(outcome: Outcome, measured_mse: float, checks: int) -> Outcome:
+    """A receiver's prediction leaves out motion and distortion. Where the check values show more, they count."""
+    if outcome.mse is not None and measured_mse > outcome.mse * (1 + CHANCE_SIGMAS / checks**0.5):
+        return replace(outcome, mse=measured_mse)
+    return outcome
 
 
 def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:

@@ -46,16 +46,17 @@ class Aligned(Scheme):
         v = w + (H E H^H + Z)^-1 H E conj(rho - w^H H), which is w itself if nothing has changed.
         """
         aim, energy = sent.burst.aimed(), transfer.energy
+        fresh = transfer.estimator() is None  # else the sounding's estimates serve the data too
         mean_gain = np.zeros(len(transfer.clients))
         totals = {name: np.zeros(2) for name in ("signal", "bias", "misalignment", "disturbance", "noise")}
 
         def receiver(chunk: Chunk) -> Tensor:
             seen = Reception(transfer, sent, chunk)
             beam, gains = aim.beam[chunk.subband, :, None], aim.gains[chunk.subband, None]
-            beam = beam + mmse_beams(seen) @ (seen.energy * (gains - beam.mH @ seen.channel)).mH
-            share, actual, aimed = (
-                each.numpy(force=True) for each in (chunk.share, (beam.mH @ seen.channel)[:, 0], gains[:, 0])
-            )
+            unseen = gains * _shrinkage(chunk) if fresh else 0
+            beam = beam + mmse_beams(seen) @ (seen.energy * (gains - unseen - beam.mH @ seen.channel)).mH
+            arrived = beam.mH @ seen.channel + unseen
+            share, actual, aimed = (each.numpy(force=True) for each in (chunk.share, arrived[:, 0], gains[:, 0]))
             mean_gain[:] += share @ actual.real
             for name, due in (("signal", 0), ("bias", transfer.weights), ("misalignment", aimed)):
                 totals[name] += share @ extremes(actual - due, energy)
@@ -76,6 +77,16 @@ class Aligned(Scheme):
                 "mmse, which needs no alignment and lets groups take turns"
             )
         return Outcome(estimate, mean_gain, total["bias"] + total["disturbance"], total["noise"])
+
+
+def _shrinkage(chunk: Chunk) -> Tensor:
+    """[clients]: the share of a channel that its MMSE estimate leaves out, on the antennas that hear it.
+
+    The precoders come from other pilots, so that share arrives as it was aimed, although these pilots do not show it.
+    """
+    known = chunk.channel.abs().double().square().mean(0)
+    missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
+    return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
 
 
 def _designed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,9 @@ from phy.schemes.mrc_design import solve_scaled
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Combiner, Transmission
 
+EXACT_WEIGHTS_COST = 1.5
+"""Exact weights in each burst may raise the estimate's energy, most of which is error in a crowd, by this factor."""
+
 
 class Reception:
     """A chunk of an uplink burst, with the precoder folded into its channel."""
@@ -58,6 +61,23 @@ def apply_combiner(transfer: Transfer, sent: Transmission, combiner: Combiner) -
     )
 
 
+def is_crowded(transfer: Transfer) -> bool:
+    """Whether more clients send together than the antennas can tell apart."""
+    return len(transfer.clients) > transfer.antennas
+
+
+def random_phases(transfer: Transfer) -> np.ndarray:
+    """A factor for the precoders of clients that do not know their channels: [subbands, clients] in a crowd, else 1.
+
+    A client's own term of a combiner turns with its phase. Its leak through the others' terms then has zero mean,
+    even in a channel that stands still.
+    """
+    if not is_crowded(transfer):
+        return np.ones(1)
+    turns = transfer.context.rng.random((transfer.context.band.subbands, len(transfer.clients)))
+    return np.exp(2j * np.pi * turns)
+
+
 def weigh_over_band(
     transfer: Transfer,
     sent: Transmission,
@@ -100,14 +120,32 @@ def weigh_over_band(
     outputs = transfer.gather(sent, receiver)
     gain, wanted = sums[0].cpu().numpy().T, transfer.weights
     transfer.blame(~(abs(gain.diagonal()) > 0), "no usable channel")
-    try:
-        weights = solve_scaled(gain, wanted) if plain is None else plain / gain.diagonal()
-    except np.linalg.LinAlgError:
-        raise Spoiled(
-            f"{len(wanted)} clients cannot be given their weights on {transfer.antennas} antennas in this "
-            "channel: use `aligned`, or `mmse`, whose groups take turns"
-        ) from None
+    covariances = sums[1:].cpu().numpy()
+    weights = _unbiased_weights(transfer, gain, covariances[0]) if plain is None else plain / gain.diagonal()
     estimate, gains = transfer.tensor(weights) @ outputs, gain @ weights
-    received = (weights @ sums[1:].cpu().numpy() @ weights.conj()).real
+    received = (weights @ covariances @ weights.conj()).real
     errors = received - extremes(gains, transfer.energy) + extremes(gains - wanted, transfer.energy)
     return Outcome(estimate, gains.real, max(float(errors @ likeness(estimate, received, count)), 0))
+
+
+def _unbiased_weights(transfer: Transfer, gain: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """The u that give each client its weight in this burst. Where that costs too much in a crowd, those that give
+    it in the mean over `random_phases`.
+
+    gain: G^T. covariance: of the z_n, for independent symbols.
+    """
+
+    def energy(weights: np.ndarray) -> float:
+        return float((weights @ covariance @ weights.conj()).real)
+
+    crowded, in_the_mean = is_crowded(transfer), transfer.weights / gain.diagonal()
+    try:
+        exact = solve_scaled(gain, transfer.weights)
+    except np.linalg.LinAlgError:
+        if crowded:
+            return in_the_mean
+        raise Spoiled(
+            f"{len(gain)} clients cannot be given their weights on {transfer.antennas} antennas in this "
+            "channel: use `aligned`, or `mmse`, whose groups take turns"
+        ) from None
+    return in_the_mean if crowded and energy(exact) > EXACT_WEIGHTS_COST * energy(in_the_mean) else exact

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
-from phy.schemes.combining import Reception, weigh_over_band
+from phy.schemes.combining import Reception, random_phases, weigh_over_band
 from phy.schemes.mrc import choose_pilots
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Transmission
@@ -40,7 +40,7 @@ class Mmse(Scheme):
         turns = [transfer.among(members) for members in groups]
         for turn in turns:
             choose_pilots(turn)
-        return [turn.transmit(turn.scale) for turn in turns]
+        return [turn.transmit(turn.scale * random_phases(turn)) for turn in turns]
 
     def finish(self, transfer: Transfer, bursts: list[Transmission]) -> Outcome:
         return reduce(add, (self._turn(transfer.of(sent), sent) for sent in bursts))
@@ -90,7 +90,7 @@ class LocalMmse(Scheme):
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         choose_pilots(transfer)
-        return super().launch(transfer)
+        return [transfer.transmit(transfer.scale * random_phases(transfer))]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         estimator, precoder = transfer.estimator(), sent.burst.precoder

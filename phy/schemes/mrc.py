@@ -8,7 +8,7 @@ from phy.errors import InputError
 from phy.estimation import Estimator
 from phy.schemes import mrc_design
 from phy.schemes.base import Outcome, Scheme
-from phy.schemes.combining import Reception, apply_combiner, weigh_over_band
+from phy.schemes.combining import Reception, apply_combiner, is_crowded, random_phases, weigh_over_band
 from phy.schemes.likeness import extremes, likeness
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Combiner, KnownStatistics, Transmission
@@ -44,19 +44,23 @@ class Mrc(Scheme):
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         estimator = choose_pilots(transfer, self.whiten)
+        controls = self.power_control and not transfer.context.power.alpha
+        if estimator is None and controls and is_crowded(transfer):
+            estimator = _sounded_statistics(transfer)
         if estimator is None:
-            return super().launch(transfer)
+            return [transfer.transmit(transfer.scale * random_phases(transfer))]
         if estimator.static and estimator.csi == "additive":
             raise InputError(
                 "uplink.csi: `additive` estimates would shrink the weights on a static channel; use `mmse`"
             )
         goal = mrc_design.Goal(estimator, transfer.weights, transfer.energy, self.whiten)
-        if self.power_control and not transfer.context.power.alpha:
+        if controls:
             design = mrc_design.control_power(goal, transfer.budgets)
         else:
             design = mrc_design.design(goal, np.full(len(transfer.clients), transfer.scale**2))
-        if not estimator.static:
-            transfer.memo["designed"] = estimator, design.combiner
+        if estimator.static:
+            return [transfer.transmit(np.sqrt(design.powers) * random_phases(transfer))]
+        transfer.memo["designed"] = estimator, design.combiner
         return [transfer.transmit(np.sqrt(design.powers))]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
@@ -87,6 +91,21 @@ def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
     )
     transfer.shared_pilots = False
     return transfer.estimator()
+
+
+def _sounded_statistics(transfer: Transfer) -> Estimator:
+    """The round's channel as statistics over the band, for power control. It takes one sounding a round."""
+    known, key = transfer.context.learnt, f"statistics {transfer.clients.tobytes().hex()}"
+    if key not in known:
+        (chunk,) = transfer.sounding()
+        count, aps = chunk.error.shape[:2]
+        local = chunk.channel.unflatten(1, (aps, -1))
+        correlation = torch.einsum("blan,blcn->nlac", local, local.conj()) / len(local) + chunk.error
+        served, noise_mw = np.ones((count, aps), bool), float(chunk.noise_mw.mean())
+        known[key] = Estimator(
+            correlation.numpy(force=True).astype(complex), served, np.arange(count), noise_mw, 0, "perfect", True
+        )
+    return known[key]
 
 
 def _combine(transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner) -> Outcome:

@@ -21,42 +21,45 @@ def coherent_symbols(
     used: [clients] bool, whose pilots count.
 
     The change over a time t is |h(t) - h(0)|^2 / |h|^2, with each link's phase taken out. Motion makes it a t^2,
-    whose mean over a burst of T is a T^2 / 3. Noise adds the same to a stretch of time as to its first half, so
-    their difference gives a. Motion also shows in both halves, and a radio that stops in only one.
+    whose mean over a burst of T is a T^2 / 3. Noise and distortion add the same to a stretch of time as to its first
+    half, so their difference gives a. Motion also shows in both halves, and a radio that stops in only one.
     """
     groups = len(frame.tracking_rows)
     if groups < 2:
         return np.inf
-    ends = {groups, *(2**power for power in range(1, groups.bit_length()))}
     radios, streams = (used, slice(None)) if frame.precoded else (slice(None), used)
-    first, noise = np.einsum("rast,syt->rayt", channel[radios], frame.combs), noise[radios]
-    points = [first, *np.moveaxis(tracking[radios], 2, 0)]
-    times = [frame.slots - 0.5, *frame.tracking_rows.mean(1)]
-    teeth = (frame.combs != 0).reshape(frame.streams, -1)[streams].T.astype(float)
+    noise = noise[radios]
+    points = np.stack([frame.expected_tracking(channel[radios]), *np.moveaxis(tracking[radios], 2, 0)])
+    times = [frame.estimate_row, *frame.tracking_rows.mean(1)]
+    teeth = frame.sum_combs(np.ones(points.shape[-2:]))[streams]
     # The listeners of a beam are judged one by one. The clients of a sum count equally, over all APs.
-    pooled = () if frame.precoded else 0
+    pooled = () if frame.precoded else -2
 
-    def product(a: int, b: int) -> np.ndarray:
-        """[radios, streams]"""
-        return abs((points[a].conj() * points[b]).sum(1).reshape(len(first), -1) @ teeth)
+    def product(a: int | slice, b: int | slice) -> np.ndarray:
+        """[..., radios, streams]"""
+        return abs(frame.sum_combs((points[a].conj() * points[b]).sum(-3))[..., streams])
 
-    energy = {point: product(point, point) for point in {0, *ends, *(end // 2 for end in ends)}}
-    level = np.mean(list(energy.values()), 0).sum(pooled, keepdims=True).clip(1e-300)
+    energy = product(slice(None), slice(None))
+    level = energy.mean(0).sum(pooled, keepdims=True).clip(1e-300)
 
     def share(values: np.ndarray) -> np.ndarray:
-        return (values.sum(pooled, keepdims=True) / level).mean(1)
+        return (values.sum(pooled, keepdims=True) / level).mean(-1)
 
-    def change(a: int, b: int) -> np.ndarray:
+    def change(a: int | slice, b: int | slice) -> np.ndarray:
         return share(energy[a] + energy[b] - 2 * product(a, b))
 
-    noisy, rate = share(noise.sum(1)[:, None] * teeth.sum(0)), 0.0
-    margin = np.exp(SIGMAS / (teeth.sum(0).min() * (1 if frame.precoded else noise.size)) ** 0.5)
-    for end in ends:
+    noisy, rate = share(noise.sum(1)[:, None] * teeth), 0.0
+    # One stretch shows the noise only roughly. All the steps from a group to the next show it well.
+    step = np.median(change(slice(1, -1), slice(2, None)), 0)
+    margin = np.exp(SIGMAS / (teeth.min() * (1 if frame.precoded else noise.size)) ** 0.5)
+    for end in {groups, *(2**power for power in range(1, groups.bit_length()))}:
         half = end // 2
         early, late, whole = change(0, half), change(half, end), change(0, end)
         early_span, late_span = times[half] - times[0], times[end] - times[half]
         interference = share(energy[end] - energy[0]).clip(0)
-        floor = np.minimum(early, 2 * (noisy + interference) + UNSEEN_NOISE)
+        # An amplifier distorts the first pilots and the tracking ones differently, which only the first half shows.
+        distortion = (early - late * (early_span / late_span) ** 2).clip(0)
+        floor = np.minimum(np.maximum(early, step), 2 * (noisy + interference) + distortion + UNSEEN_NOISE)
         growth = (whole - margin * floor) / ((early_span + late_span) ** 2 - early_span**2)
         rates = np.min([growth, early / early_span**2, late / late_span**2], 0)
         rate = max(rate, float((rates / (3 * (BUDGET + drift + OF_NOISE * noisy))).max()))

@@ -35,6 +35,11 @@ class Frame:
     def blanks(self) -> slice:
         return slice(2 * self.slots, 2 * self.slots + BLANKS)
 
+    @property
+    def estimate_row(self) -> float:
+        """The instant that the channel estimates refer to: between the first pilots and their mirror images."""
+        return self.slots - 0.5
+
     @cached_property
     def chirps(self) -> np.ndarray:
         """[2, tones]: the first and second pilot. Both have low peaks, and neither looks like the other."""
@@ -55,6 +60,19 @@ class Frame:
         )
 
     @cached_property
+    def _teeth(self) -> np.ndarray:
+        """[symbols of one tracking group x tones, streams]: 1 where an element is of that stream's comb."""
+        return (self.combs != 0).reshape(self.streams, -1).T.astype(float)
+
+    def expected_tracking(self, channel: np.ndarray) -> np.ndarray:
+        """A tracking group through a channel: [..., streams, tones] -> [..., symbols of one group, tones]."""
+        return np.einsum("...st,syt->...yt", channel, self.combs)
+
+    def sum_combs(self, group: np.ndarray) -> np.ndarray:
+        """Sum over each stream's comb: [..., symbols of one group, tones] -> [..., streams]."""
+        return group.reshape(*group.shape[:-2], -1) @ self._teeth
+
+    @cached_property
     def data_rows(self) -> np.ndarray:
         symbol = np.arange(self.data_symbols)
         return self.blanks.stop + symbol + symbol // self.tracking_period * self.combs.shape[1]
@@ -70,7 +88,7 @@ class Frame:
     @cached_property
     def interpolation(self) -> np.ndarray:
         """[data symbols, groups]: straight lines between the groups' values, from 0 at the pilots' instant."""
-        knots = np.concatenate([[self.slots - 0.5], self.tracking_rows.mean(1)])
+        knots = np.concatenate([[self.estimate_row], self.tracking_rows.mean(1)])
         return np.stack([np.interp(self.data_rows, knots, unit) for unit in np.eye(len(knots))[1:]], axis=1)
 
     @property

@@ -50,11 +50,12 @@ class FrameReader:
         frame, uplink = self.frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
         reading = read_frame(
-            frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names), burst.band.drift
+            frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names), burst.band
         )
         heard = np.ravel(reading.heard.any(0 if uplink else 1))
         faults = {}
-        for place, client in enumerate(burst.clients):
+        perfect = burst.pilots.csi == "perfect"  # then it needs no pilots, and its simulated radios cannot fail
+        for place, client in enumerate(() if perfect else burst.clients):
             if not heard[place]:
                 faults[client_name(client)] = "its pilots were not heard" if uplink else "it heard no pilots"
             elif burst.size and reading.stopped[place]:

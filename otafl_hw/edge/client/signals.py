@@ -154,7 +154,7 @@ class Transceiver:
         transfer = Transfer(context, sent.burst.clients, np.ones(1), Report(piece.size, np.array([energy])))
         try:
             outcomes = self._downlink.finish(transfer, sent)
-            self._reassembly.accept_copies(piece, transfer, outcomes, np.zeros(1, int))
+            outcomes = self._reassembly.accept_copies(piece, transfer, outcomes, np.zeros(1, int))
         except Missed as missed:
             return {"fault": missed.faults[self._name]}
         logs = {name: float(value) for each in costs.logged for name, value in each.items()}
