@@ -155,8 +155,7 @@ def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Call
 
     def outcome() -> Any:
         result = finish()
-        for sent in transfer.history:  # also one that the part did not look at
-            transfer.wait_for(sent)
+        transfer.wait_for(*transfer.history)  # also those that the part did not look at
         return result
 
     return outcome

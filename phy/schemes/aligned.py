@@ -4,12 +4,14 @@ import numpy as np
 from torch import Tensor
 
 from phy.beams import beam_gains, uplink_beam
+from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.combining import Reception
 from phy.schemes.context import Spoiled
 from phy.schemes.likeness import extremes, likeness
 from phy.schemes.mmse import mmse_beams
 from phy.schemes.transfer import Transfer
+from phy.seams.air import client_name
 from phy.seams.phy import BeamTarget, Chunk, Transmission
 from phy.units import from_db, ratio_db
 
@@ -17,17 +19,29 @@ LOST_ALIGNMENT_DB = -15
 """Misalignment over the signal, beyond what noise explains, at which a burst is refused."""
 CHANGE, MORE_POWER = 0.1, 1.25
 """A beam is designed again once a client's channel has changed by this share, or needs this much more power."""
+OUTLIER = 10
+"""A client's weight is lowered only if it needs this many times the power that the median client needs."""
 
 
 class Aligned(Scheme):
-    """The server designs a receive beam from a sounding, and each client precodes to arrive in phase through it."""
+    """The server designs a receive beam from a sounding, and each client precodes to arrive in phase through it.
+
+    Under the unbiased design the neediest client sets the noise for all. Where that noise would pass `noise_limit`
+    times the median update's energy, the clients who need far more power than the rest get less weight.
+    """
 
     sounds = steers = needs_mmse_csi = True
+    noise_limit: float | None = 0.1
+
+    def __init__(self, noise_limit: float | None = noise_limit) -> None:
+        if noise_limit is not None and not noise_limit > 0:
+            raise InputError("uplink.options.noise_limit: should be over 0, or null to keep every weight")
+        self.noise_limit = noise_limit
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
-        channel, _ = transfer.sound()
+        channel, noise_mw = transfer.sound()
         if (plan := transfer.context.plan) is None:
-            beam, powers = _refreshed(transfer, channel) or _designed(transfer, channel)
+            beam, powers = _refreshed(transfer, channel) or self._designed(transfer, channel, noise_mw)
         else:
             beam, powers = plan.uplink, plan.powers[:, transfer.clients]
         gain = beam_gains(beam, channel)
@@ -56,7 +70,9 @@ class Aligned(Scheme):
             unseen = gains * _shrinkage(chunk) if fresh else 0
             beam = beam + mmse_beams(seen) @ (seen.energy * (gains - unseen - beam.mH @ seen.channel)).mH
             arrived = beam.mH @ seen.channel + unseen
-            share, actual, aimed = (each.numpy(force=True) for each in (chunk.share, arrived[:, 0], gains[:, 0]))
+            share, actual, aimed = (
+                each.numpy(force=True) for each in (chunk.share, arrived[:, 0], gains[:, 0])
+            )
             mean_gain[:] += share @ actual.real
             for name, due in (("signal", 0), ("bias", transfer.weights), ("misalignment", aimed)):
                 totals[name] += share @ extremes(actual - due, energy)
@@ -78,6 +94,38 @@ class Aligned(Scheme):
             )
         return Outcome(estimate, mean_gain, total["bias"] + total["disturbance"], total["noise"])
 
+    def _designed(
+        self, transfer: Transfer, channel: np.ndarray, noise_mw: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        context, weights = transfer.context, transfer.weights
+        beam, powers = uplink_beam(context.design, channel, weights, transfer.budgets, context.rng)
+        if context.design != "unbiased":
+            return beam, powers
+        if (
+            excess := self._noise_excess(transfer, abs(beam_gains(beam, channel)) * powers**0.5, noise_mw)
+        ) > 1:
+            affordable = _affordable_weights(transfer, channel, excess)
+            if (lowered := affordable < weights).any():
+                beam, powers = uplink_beam("unbiased", channel, affordable, transfer.budgets, context.rng)
+                for client in transfer.clients[lowered]:
+                    context.costs.note(
+                        f"lowered the weight of {client_name(client)}, who set the noise for all"
+                    )
+        arrivals = powers * abs(beam_gains(beam, channel)) ** 2
+        context.designed[transfer.clients.tobytes().hex()] = channel, beam, arrivals
+        return beam, powers
+
+    def _noise_excess(self, transfer: Transfer, amplitudes: np.ndarray, noise_mw: float) -> float:
+        """The sum's noise over its limit. amplitudes: as the clients would arrive, [subbands, clients].
+
+        One update that is far larger than the rest raises the limit with the sum's energy.
+        """
+        if self.noise_limit is None or not (sending := _have_values(transfer)).any():
+            return 0.0
+        energy = max(np.median(transfer.energy[sending]), transfer.weights**2 @ transfer.energy)
+        noise = noise_mw * np.mean((transfer.weights.sum() / amplitudes.sum(1)) ** 2)
+        return float(noise / (self.noise_limit * energy))
+
 
 def _shrinkage(chunk: Chunk) -> Tensor:
     """[clients]: the share of a channel that its MMSE estimate leaves out, on the antennas that hear it.
@@ -89,13 +137,21 @@ def _shrinkage(chunk: Chunk) -> Tensor:
     return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
 
 
-def _designed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    context = transfer.context
-    beam, powers = uplink_beam(context.design, channel, transfer.weights, transfer.budgets, context.rng)
-    if context.design == "unbiased":
-        arrivals = powers * abs(beam_gains(beam, channel)) ** 2
-        context.designed[transfer.clients.tobytes().hex()] = channel, beam, arrivals
-    return beam, powers
+def _affordable_weights(transfer: Transfer, channel: np.ndarray, excess: float) -> np.ndarray:
+    """[clients]: the weights, with the outliers' lowered as far as it takes to divide the noise by `excess`.
+
+    A client's need is the noise that its weight would bring by itself, and the noise is taken as the needs' sum.
+    """
+    needs = transfer.weights**2 / (transfer.budgets * (abs(channel) ** 2).mean((0, 2)))
+    caps = np.sort(needs)
+    cap = np.interp(needs.sum() / excess, np.minimum.outer(caps, needs).sum(1), caps)
+    cap = max(cap, OUTLIER * np.median(needs[_have_values(transfer)]))
+    return transfer.weights * np.sqrt(cap / np.maximum(needs, cap))
+
+
+def _have_values(transfer: Transfer) -> np.ndarray:
+    """[clients] bool: whose piece is not all zeros."""
+    return transfer.report.energy[transfer.rows] > 0
 
 
 def _refreshed(transfer: Transfer, channel: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

@@ -90,6 +90,7 @@ class Scheme(Stateful):
         """The bursts' clients follow one another, in the order of `transfer.clients`."""
         if not bursts:
             return Outcome(transfer.tensor(np.zeros(transfer.size)), np.zeros(len(transfer.clients)))
+        transfer.wait_for(*bursts)
         return reduce(add, (self.combine(transfer.of(sent), sent) for sent in bursts))
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:

@@ -43,6 +43,7 @@ class Mmse(Scheme):
         return [turn.transmit(turn.scale * random_phases(turn)) for turn in turns]
 
     def finish(self, transfer: Transfer, bursts: list[Transmission]) -> Outcome:
+        transfer.wait_for(*bursts)
         return reduce(add, (self._turn(transfer.of(sent), sent) for sent in bursts))
 
     def _turn(self, transfer: Transfer, sent: Transmission) -> Outcome:

@@ -103,7 +103,13 @@ def _sounded_statistics(transfer: Transfer) -> Estimator:
         correlation = torch.einsum("blan,blcn->nlac", local, local.conj()) / len(local) + chunk.error
         served, noise_mw = np.ones((count, aps), bool), float(chunk.noise_mw.mean())
         known[key] = Estimator(
-            correlation.numpy(force=True).astype(complex), served, np.arange(count), noise_mw, 0, "perfect", True
+            correlation.numpy(force=True).astype(complex),
+            served,
+            np.arange(count),
+            noise_mw,
+            0,
+            "perfect",
+            True,
         )
     return known[key]
 

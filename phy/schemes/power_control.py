@@ -16,6 +16,9 @@ class PowerControl(Aligned):
 
     steers = unbiased = False
 
+    def __init__(self) -> None:
+        super().__init__(noise_limit=None)
+
     def launch(self, transfer: Transfer) -> list[Transmission]:
         channel, noise_mw = transfer.sound()
         weights, budgets, level = transfer.weights, transfer.budgets, np.sqrt(transfer.energy)

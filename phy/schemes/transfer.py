@@ -223,16 +223,19 @@ class Transfer:
         data = replace(order, size=int(np.ceil(symbols * self.context.band.tones)))
         self._charge(self._phy.overhead(data) + self._phy.overhead(order) * -1)
 
-    def wait_for(self, sent: Transmission) -> None:
-        """Raises Missed if some radios were not heard whole."""
-        verdict, costs = self.context.phy.wait_for(sent), self.context.costs
-        for name, value in verdict.metrics.items():
-            costs.measure(name, value)
-        for text in verdict.notes:
-            costs.note(text)
-        if self.context.heed:
-            self.context.heed(sent.burst, verdict.coherence)
-        if faults := {name: why for name, why in verdict.faults.items() if name not in self.context.absent}:
+    def wait_for(self, *bursts: Transmission) -> None:
+        """Raises Missed for all the radios that were not heard whole in any of these bursts."""
+        costs, faults = self.context.costs, {}
+        for sent in bursts:
+            verdict = self.context.phy.wait_for(sent)
+            for name, value in verdict.metrics.items():
+                costs.measure(name, value)
+            for text in verdict.notes:
+                costs.note(text)
+            if self.context.heed:
+                self.context.heed(sent.burst, verdict.coherence)
+            faults |= {name: why for name, why in verdict.faults.items() if name not in self.context.absent}
+        if faults:
             raise Missed(faults)
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:

@@ -54,7 +54,9 @@ class FrameReader:
         )
         heard = np.ravel(reading.heard.any(0 if uplink else 1))
         faults = {}
-        perfect = burst.pilots.csi == "perfect"  # then it needs no pilots, and its simulated radios cannot fail
+        perfect = (
+            burst.pilots.csi == "perfect"
+        )  # then it needs no pilots, and its simulated radios cannot fail
         for place, client in enumerate(() if perfect else burst.clients):
             if not heard[place]:
                 faults[client_name(client)] = "its pilots were not heard" if uplink else "it heard no pilots"

@@ -27,7 +27,9 @@ class Smoother:
         self.bins, self.fft_size = used_bins(ofdm), ofdm.fft_size
         lag = (self.bins[:, None] - self.bins) / ofdm.fft_size
         # Delays that are uniform within a window give a sinc over frequency.
-        values, self._vectors = np.linalg.eigh([np.sinc(2 * each * ofdm.cyclic_prefix * lag) for each in WINDOWS])
+        values, self._vectors = np.linalg.eigh(
+            [np.sinc(2 * each * ofdm.cyclic_prefix * lag) for each in WINDOWS]
+        )
         snr = LEVELS[:, None] * values.clip(0)[:, None]
         self._shrink, self._penalty = snr / (1 + snr), np.log1p(snr).sum(2)
         """[windows, levels, eigenvectors] and [windows, levels]"""

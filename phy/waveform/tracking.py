@@ -40,7 +40,9 @@ def track_phases(frame: Frame, products: np.ndarray, snr: np.ndarray) -> np.ndar
         phases = _likeliest_phases(frame, products.swapaxes(0, 1)[..., None], snr[..., None]).swapaxes(0, 1)
     else:
         phases = _likeliest_phases(frame, products[None], snr[None])[0]
-    angles = (frame.interpolation @ phases.reshape(len(phases), -1)).astype(np.float32).reshape(-1, *snr.shape)
+    angles = (
+        (frame.interpolation @ phases.reshape(len(phases), -1)).astype(np.float32).reshape(-1, *snr.shape)
+    )
     return np.cos(angles) + 1j * np.sin(angles)
 
 
@@ -76,7 +78,9 @@ class _PhaseSmoother:
 
     def __call__(self, weighted: np.ndarray) -> np.ndarray:
         """weighted: each link's measured angle times its SNR, [receivers, groups, radios, streams]."""
-        evidence = self._to_modes @ (2 * np.concatenate([weighted.sum(3), weighted.sum(2)], axis=2)) @ self._modes
+        evidence = (
+            self._to_modes @ (2 * np.concatenate([weighted.sum(3), weighted.sum(2)], axis=2)) @ self._modes
+        )
         likeliest = ((self._gains * evidence**2).sum((2, 3)) - self._penalty).argmax(0)
         gains = self._gains[likeliest, np.arange(len(likeliest))]
         phases = self._to_groups @ (gains * evidence) @ self._modes.mT
