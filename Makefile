@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/otafl run demo
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -rfEs -n 2 --dist worksteal
 
 # UHD and GNU Radio, from conda-forge.
 .venv-radio/installed: environment.yml

@@ -22,8 +22,6 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - name: Install LLVM, on which Sionna RT traces rays without a GPU
-        run: sudo apt-get update -qq && sudo apt-get install -qq -y libllvm19
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run

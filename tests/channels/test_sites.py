@@ -41,11 +41,22 @@ def cfr(clients, aps, frequencies):
 """
 
 
+def llvm_version():
+    """The major version that the tracer's compiler finds, or -1. Another process asks, as Dr.Jit may abort."""
+    code = "import drjit; print(drjit.detail.llvm_version()[0])"
+    return int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def tracer(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "DRJIT_LIBLLVM_PATH" not in os.environ and DEBIAN_LLVM.exists():
             patch.setenv("DRJIT_LIBLLVM_PATH", str(DEBIAN_LLVM))
+        if (found := llvm_version()) < 19:
+            (pytest.fail if os.environ.get("OTAFL_REQUIRE_LLVM") else pytest.skip)(
+                f"the ray tracer needs LLVM 19, and finds {found if found > 0 else 'none'}: "
+                "on Debian or Ubuntu, apt install libllvm19"
+            )
         folder = tmp_path_factory.mktemp("traces")
         patch.setattr(traces, "cache_folder", lambda: folder)
         yield Child.of(traces.TRACER)
