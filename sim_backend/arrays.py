@@ -26,6 +26,16 @@ MATLAB = Path(__file__).with_name("matlab.py")
 MATLAB_LIMIT_S = 30, 2e-7
 """To read a file, and more for each of its bytes."""
 SHOWN = 20
+FILL = 1e19
+"""No gain or delay is this large. The fill values of masked arrays and of NetCDF are."""
+OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
+    b"\x93NUMPY": 'a NumPy .npy, whose array has no name. Save it with np.savez("site.npz", H=np.load(FILE))',
+    b"CDF": 'NetCDF. Convert it with np.savez("site.npz", **xarray.open_dataset(FILE))',
+    b"\x89HDF": "plain HDF5, as from h5py, NetCDF-4 or Octave's `save -hdf5`. In Octave, use `save -v7`; in "
+    "Python, load its arrays and write them with np.savez",
+    (b"# Created by", b"# name:", b"Octave-1-"): "in Octave's own format. Save it with `save -v7`",
+}
+"""By their first bytes."""
 DAMAGE = (
     *(OSError, ValueError, EOFError, RuntimeError, MemoryError, SyntaxError, TypeError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
@@ -47,9 +57,9 @@ class ArrayFile:
 
     def __init__(self, path: Path) -> None:
         self._path, self._bytes = path.absolute(), 0
-        self.is_matlab, self._reader = path.suffix.lower() == ".mat", Child.of(MATLAB)
         if not path.is_file():
-            raise ValueError("no such file")
+            raise ValueError("it is a folder" if path.is_dir() else "no such file")
+        self.is_matlab, self._reader = _is_matlab(path), Child.of(MATLAB)
         facts = path.stat()
         self.shapes = _shapes(self._path, self.is_matlab, facts.st_size, facts.st_ctime_ns, facts.st_ino)
         """By name. What is no array of numbers has its kind in the shape's place."""
@@ -82,6 +92,7 @@ class ArrayFile:
         return shape
 
     def read(self, name: str, axes: int = 0) -> np.ndarray:
+        """It may hold NaN, which marks what is missing."""
         shape = self.shape(name, axes)
         if self.is_matlab:
             self._count(name, 16 * math.prod(shape))
@@ -90,8 +101,8 @@ class ArrayFile:
             with zipfile.ZipFile(self._path) as archive, archive.open(f"{name}.npy") as member:
                 self._count(name, max(archive.getinfo(member.name).file_size, math.prod(shape)))
                 values = np.lib.format.read_array(member)
-        if not np.isfinite(values).all():
-            raise ValueError(f"`{name}` holds NaN or infinite values")
+        if (abs(values) >= np.float64(FILL)).any():
+            raise ValueError(f"`{name}` holds infinite or fill values. Mark what is missing with NaN")
         return values.reshape(shape)
 
     def _count(self, name: str, size: int) -> None:
@@ -113,13 +124,32 @@ def arranged(
     return values.transpose(sorted(range(len(names)), key=lambda axis: order.index(names[axis])))
 
 
-def drawn_positions(axes: Sequence[str], shape: Shape, clients: int, seed: int) -> np.ndarray | None:
-    """Each client's place along `positions`, if there is such an axis. More clients leave the first in place."""
+def drawn_positions(
+    name: str, values: np.ndarray, axes: Sequence[str], clients: int, seed: int
+) -> np.ndarray | None:
+    """Each client's place along `positions`, if there is such an axis. More clients leave the first in place.
+
+    Only places that were measured on all links are drawn. Without a pool, no link may be unmeasured.
+    """
+    missing = _unmeasured(values, axes)
+    first = zip(axes, missing.shape, np.unravel_index(missing.argmax(), missing.shape), strict=True)
+    where = ", ".join(f"{axis} {index}" for axis, size, index in first if size > 1)
+    cause = f"`{name}` is NaN, so not measured, {f'first at {where}' if where else 'throughout'}"
     if "positions" not in axes:
+        if missing.any():
+            raise ValueError(
+                f"{cause}. Give 0 for a blocked link, or draw the clients from an axis `positions`"
+            )
         return None
-    if (pool := shape[axes.index("positions")]) < clients:
-        raise ValueError(f"it has {pool} positions, too few for the {clients} of network.clients")
-    return stream(seed, "pool").permutation(pool)[:clients]
+    others = tuple(axis for axis, each in enumerate(axes) if each != "positions")
+    measured = ~missing.any(others).ravel()
+    if (count := measured.sum()) < clients:
+        problem = f"it has {count} positions, too few for the {clients} of network.clients"
+        raise ValueError(
+            problem if measured.all() else f"{problem}. At {len(measured) - count} more, {cause}"
+        )
+    order = stream(seed, "pool").permutation(len(measured))
+    return order[measured[order]][:clients]
 
 
 def band_noise_mw(ofdm: Ofdm, uplink: UplinkSettings) -> float | None:
@@ -138,13 +168,37 @@ def power_scale(level_db: float | str | None, noise_mw: float | None) -> float:
     return noise_mw
 
 
+def _unmeasured(values: np.ndarray, axes: Sequence[str]) -> np.ndarray:
+    """Bool, with the axes of `values`: the links that are NaN at all their frequencies.
+
+    Along `paths`, NaN is only a path that does not exist. There a position is unmeasured if it has none at all.
+    """
+    if "paths" in axes:
+        together = [axis for axis, name in enumerate(axes) if name != "positions"]
+    else:
+        together = [axis for axis, name in enumerate(axes) if name == "frequencies"]
+    return np.asarray(np.isnan(values).all(tuple(together), keepdims=True))
+
+
+def _is_matlab(path: Path) -> bool:
+    """Or else an .npz. The file's name plays no part."""
+    with path.open("rb") as file:
+        start = file.read(128)
+    if start.startswith(b"PK"):
+        return False
+    for signature, advice in OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise ValueError(f"it is {advice}")
+    if start[126:] not in (b"IM", b"MI"):
+        found = f"it begins with {start[:24]!r}" if start else "it is empty"
+        raise ValueError(f"{found}, so it is neither NumPy's .npz nor MATLAB's .mat from v5 to v7.3")
+    return True
+
+
 @lru_cache(16)
 def _shapes(path: Path, is_matlab: bool, *version: int) -> dict[str, Shape | str]:
     if is_matlab:
         return _from_matlab("shapes", path)
-    with path.open("rb") as file:
-        if (start := file.read(12))[:2] != b"PK":
-            raise ValueError(f"it begins with {start!r}, not as an .npz does. A MATLAB file must end in .mat")
     with zipfile.ZipFile(path) as archive:
         return {name.removesuffix(".npy"): _header(archive, name) for name in archive.namelist()}
 
@@ -165,4 +219,6 @@ def _from_matlab(function: str, path: Path, *arguments: str) -> Any:
     try:
         return Child.of(MATLAB).call(function, str(path), *arguments, limit_s=limit_s)
     except (ValueError, Crash) as error:
-        raise ValueError(f"it is damaged, or not a MATLAB file: {error}") from error
+        raise ValueError(
+            f"the reader of MATLAB files failed ({error}). It may be damaged or cut short"
+        ) from error

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ _CHILDREN: "weakref.WeakValueDictionary[tuple[Path, int], Child]" = weakref.Weak
 
 
 class Crash(RuntimeError):
-    """The process ended without an answer. The message is the last line that it wrote."""
+    """The process ended without an answer. The message is the last line that it wrote, or the time limit."""
 
 
 class Child:
@@ -40,7 +41,7 @@ class Child:
         with self._lock:
             process = self._process = self._process or self._start()
             assert process.stdin and process.stdout
-            timer = threading.Timer(limit_s, process.kill)
+            began, timer = time.monotonic(), threading.Timer(limit_s, process.kill)
             timer.start()
             try:
                 pickle.dump((function, arguments), process.stdin)
@@ -49,6 +50,8 @@ class Child:
             except BaseException as error:
                 self._log.seek(0)
                 said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                if time.monotonic() - began >= limit_s:
+                    said = f"no answer in {limit_s:.0f} s"
                 self._process = None
                 self._end()
                 if isinstance(error, EOFError | OSError | pickle.UnpicklingError):

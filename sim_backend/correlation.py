@@ -34,7 +34,7 @@ def read_correlation(network: Network, seed: int, noise_mw: float | None) -> np.
     with blaming("network.file", network.file):
         file = ArrayFile(network.file)
         shape, values = file.sizes(name, axes), file.read(name, len(axes))
-        rows = drawn_positions(axes, shape, network.clients, seed)
+        rows = drawn_positions(name, values, axes, network.clients, seed)
         draws = arranged(values, axes, ("draws", *AXES), rows)
         correlation = draws[seed % len(draws)].astype(complex, order="C")
         tolerance = 1e-5 * abs(correlation).max((-2, -1))

@@ -1,10 +1,12 @@
 """MATLAB's files. This runs in a `Child`, since a damaged file can crash scipy's reader and HDF5."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 import scipy.io
+from scipy.io.matlab._mio5 import MatFile5Reader, mclass_info
 
 NUMBERS = {"double", "single", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 
@@ -14,7 +16,7 @@ def shapes(path: str) -> dict[str, tuple[int, ...] | str]:
     if _is_hdf5(path):
         with h5py.File(path, "r", locking=False) as file:
             return {name: _shape(file, name) for name in file if not name.startswith("#")}
-    return {name: shape if kind in NUMBERS else kind for name, shape, kind in scipy.io.whosmat(path, False)}
+    return dict(_variables_of_v7(path))
 
 
 def read(path: str, name: str) -> np.ndarray:
@@ -29,11 +31,24 @@ def read(path: str, name: str) -> np.ndarray:
 
 
 def _is_hdf5(path: str) -> bool:
-    with open(path, "rb") as file:  # noqa: PTH123
-        start = file.read(128)
-    if start[126:] not in (b"IM", b"MI"):
-        raise ValueError(f"it begins with {start[:12]!r}, not as MATLAB's formats from v5 to v7.3 do")
     return scipy.io.matlab.matfile_version(path, appendmat=False)[0] == 2
+
+
+def _variables_of_v7(path: str) -> Iterator[tuple[str, tuple[int, ...] | str]]:
+    """As scipy's `whosmat`, which fails on an object such as a string, a date or a table: it has no size."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        reader = MatFile5Reader(file)
+        reader.initialize_read()
+        reader.read_file_header()
+        while not reader.end_of_stream():
+            header, end = reader.read_var_header()
+            kind = "logical" if header.is_logical else mclass_info.get(header.mclass, "unknown")
+            if header.name is None:  # an object begins with its name, its type system and its class
+                name, _, kind = (text.decode("latin1") for text in reader.read_var_array(header).item()[:3])
+                yield name, kind
+            elif header.name:  # the nameless variable holds the objects' contents
+                yield header.name.decode("latin1"), tuple(header.dims) if kind in NUMBERS else kind
+            file.seek(end)
 
 
 def _shape(file: Any, name: str) -> tuple[int, ...] | str:

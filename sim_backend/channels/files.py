@@ -9,7 +9,7 @@ import numpy as np
 
 from phy.settings import Direction
 from sim_backend.arrays import ArrayFile, band_noise_mw, blaming, power_scale
-from sim_backend.channels.listed import Listed, band_gain
+from sim_backend.channels.listed import Listed, band_gain, on_paths
 from sim_backend.channels.named import read_named
 from sim_backend.channels.paths import Paths
 from sim_backend.scene import Scene
@@ -73,12 +73,14 @@ def save_channel(
 
 def _read_cir(file: ArrayFile, scene: Scene) -> tuple[list[Paths], list[Paths]]:
     """The draws of the uplink and of the downlink."""
-    if file.shapes.keys() - set(NAMES):
+    numeric = {name for name, shape in file.shapes.items() if not isinstance(shape, str)}
+    if numeric - set(NAMES) or file.shapes.keys().isdisjoint(NAMES):
         raise ValueError(
             f"it holds {file.listing}; the known arrays are {', '.join(NAMES)}. For another, set "
             "channel.variable, channel.axes and channel.level_db"
         )
-    arrays, carrier_hz = {name: file.read(name) for name in file.shapes}, scene.ofdm.carrier_hz
+    arrays = {name: file.read(name) for name in NAMES if name in file.shapes}
+    carrier_hz = scene.ofdm.carrier_hz
     for name, values in arrays.items():
         if values.dtype.kind not in ("c" if name.startswith("a") else "fiu"):
             wanted = 'complex, as from `cir(out_type="numpy")`' if name.startswith("a") else "real"
@@ -115,13 +117,13 @@ def _draws(
     def padded(values: np.ndarray, axes: int) -> np.ndarray:
         return values.reshape(values.shape + (1,) * (axes - values.ndim) * trimmed)
 
-    a = padded(arrays[a_name], 6)
+    a = padded(np.nan_to_num(arrays[a_name], copy=False), 6)
     if a.shape[:4] not in (up, down) and padded(a, 7).shape[1:5] in (up, down):
         a = padded(a, 7)
     if a.ndim in (6, 7) and not a.any():
         raise ValueError(
-            f"`{a_name}` holds no paths: the trace found none between any two radios. See that they stand "
-            "outside walls and above the ground, or raise the solver's `max_depth`"
+            f"`{a_name}` holds no paths, only 0 or NaN: the trace found none between any two radios. See that "
+            "they stand outside walls and above the ground, or raise the solver's `max_depth`"
         )
     if a.ndim not in (6, 7):
         raise ValueError(
@@ -149,8 +151,10 @@ def _draws(
         return (values.transpose(0, 3, 4, 1, 2, 5) if aps_receive else values)[:, :, 0]
 
     gains, delays_s = by_client(a_name, a).astype(np.complex64), by_client(tau_name, arrays[tau_name])
-    delays_s = np.where(delays_s == -1, 0.0, delays_s.astype(float))  # Sionna RT's mark of an unused path
+    unused = delays_s == -1  # Sionna RT's mark
+    gains, delays_s = np.where(unused, 0, gains), np.where(unused, 0, delays_s.astype(float))
+    delays_s = on_paths(tau_name, delays_s, gains)
     if doppler_name not in arrays:
         return [Paths(*draw) for draw in zip(gains, delays_s, strict=True)]
-    doppler_hz = by_client(doppler_name, arrays[doppler_name])
+    doppler_hz = on_paths(doppler_name, by_client(doppler_name, arrays[doppler_name]), gains)
     return [Paths(*draw) for draw in zip(gains, delays_s, doppler_hz, strict=True)]

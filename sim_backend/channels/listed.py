@@ -18,6 +18,14 @@ class Listed:
         raise NotImplementedError
 
 
+def on_paths(name: str, values: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """A file's delays or Doppler shifts, with 0 in place of the NaN that pads paths without a gain."""
+    missing = np.isnan(values)
+    if (missing & (gains != 0)).any():
+        raise ValueError(f"`{name}` is NaN for a path that has a gain")
+    return np.where(missing, 0, values)
+
+
 def band_gain(draws: Sequence[Paths], ofdm: Ofdm) -> np.ndarray:
     """[clients, aps], over the used band, since paths that the band cannot resolve add as amplitudes."""
     band_hz = np.linspace(-0.5, 0.5, 33) * int(ofdm.tones) * ofdm.subcarrier_spacing_hz

@@ -6,6 +6,8 @@ grid is cut to the shortest that explains the response, so that it takes little 
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,19 +21,48 @@ DELAYS_PER_CELL = 4
 """A cell is the delay that the fitted frequencies resolve: one over their span."""
 EXACT = 1e-6
 """The share of a response's energy that is not worth more delays."""
-MAX_MISFIT_DB = -20
+CAUTION_DB, MAX_MISFIT_DB = -40, -20
+OUTLIER_SHARE = 0.3
+"""A lone wrong value keeps about half of the misfit that it causes, and its neighbours get the rest."""
 
 
-def fit_paths(
-    response: np.ndarray, frequencies_hz: np.ndarray, ofdm: Ofdm
-) -> tuple[np.ndarray, np.ndarray, float]:
+@dataclass(frozen=True)
+class PathFit:
+    gains: np.ndarray
+    """[clients, ..., paths]"""
+    delays_s: np.ndarray
+    """[paths]"""
+    misfit_db: float
+    """The largest share of a client's energy that the paths leave out."""
+    notes: list[str]
+
+
+def fit_paths(response: np.ndarray, frequencies_hz: np.ndarray, ofdm: Ofdm) -> PathFit:
     """response: [clients, ..., frequencies], at these radio frequencies.
 
-    Returns the gains [clients, ..., paths], the delays [paths], and the largest share of a client's energy
-    that they leave out, in dB. Frequencies at which all is 0 count as not measured.
+    A frequency counts as not measured if any link is NaN there, or all are 0. So does one at which all links hold
+    one constant, as Wi-Fi chips leave in a null subcarrier, unless the paths explain it.
     """
+    links = response.reshape(-1, len(frequencies_hz))
+    measured = links.any(0) & ~np.isnan(links).any(0)
+    links = links[np.nan_to_num(links).any(1)]
+    constant = measured & (links == links[0]).all(0)
+    if not constant.any() or constant[measured].all():
+        return _fit(response, frequencies_hz, measured, ofdm)
+    with suppress(ValueError):
+        if (fit := _fit(response, frequencies_hz, measured, ofdm)).misfit_db <= CAUTION_DB:
+            return fit
+    fit = _fit(response, frequencies_hz, measured & ~constant, ofdm)
+    note = (
+        f"In channel.file all links hold one constant at {constant.sum()} frequencies, the first "
+        f"{frequencies_hz[constant][0]:,.0f} Hz. They were left out as null subcarriers."
+    )
+    return replace(fit, notes=[note, *fit.notes])
+
+
+def _fit(response: np.ndarray, frequencies_hz: np.ndarray, usable: np.ndarray, ofdm: Ofdm) -> PathFit:
     by_client = response.reshape(len(response), -1, len(frequencies_hz))
-    points = _points(frequencies_hz, np.asarray(by_client.any((0, 1))), ofdm)
+    points = _points(frequencies_hz, usable, ofdm)
     offsets_hz, measured = frequencies_hz[points] - ofdm.carrier_hz, by_client[..., points].astype(complex)
     scale = np.sqrt((abs(measured) ** 2).sum((1, 2), keepdims=True))
     measured /= np.where(scale, scale, 1)
@@ -54,17 +85,37 @@ def fit_paths(
     kept = _shortest(len(delays_s), lambda kept: cost(kept, noise) <= limit)
     gains = matched[..., kept] @ inverse(kept, noise)
 
-    misfits = (abs(gains @ basis[kept] - measured) ** 2).sum((1, 2))
-    if (misfit_db := to_db(misfits.max())) > MAX_MISFIT_DB:
+    residual = (abs(gains @ basis[kept] - measured) ** 2).sum(1)
+    worst = residual.sum(1).argmax()
+    misfit_db, outlier = to_db(residual[worst].sum()), _outlier(residual[worst], frequencies_hz[points])
+    if misfit_db > MAX_MISFIT_DB:
+        causes = (
+            "That span is ofdm.cyclic_prefix, or less if the frequencies are far apart. The echoes are longer, or "
+            "the data is noisy, or channel.axes or the order of channel.frequencies_hz is wrong, or null "
+            "subcarriers hold junk: set them to NaN"
+        )
         raise ValueError(
             f"paths within {1e6 * np.ptp(delays_s):.3g} us of each other leave {misfit_db:.1f} dB of client "
-            f"{misfits.argmax()}'s response unexplained, and the limit is {MAX_MISFIT_DB} dB. That span is "
-            "ofdm.cyclic_prefix, or less if the frequencies are far apart. The echoes are longer, or the data "
-            "is noisy, or channel.axes or the order of channel.frequencies_hz is wrong"
+            f"{worst}'s response unexplained, and the limit is {MAX_MISFIT_DB} dB. {outlier or causes}"
         )
     _check_gaps(offsets_hz, np.ptp(delays_s[kept]), ofdm)
     gains *= scale / len(points) ** 0.5
-    return gains.reshape(*response.shape[:-1], -1), delays_s[kept], misfit_db
+    note = (
+        f"The paths that were fitted to channel.file leave out up to {misfit_db:.1f} dB of a client's response. "
+        f"{outlier or 'That is noise, or echoes beyond the cyclic prefix'}."
+    )
+    notes = [note] if misfit_db > CAUTION_DB else []
+    return PathFit(gains.reshape(*response.shape[:-1], -1), delays_s[kept], misfit_db, notes)
+
+
+def _outlier(residual: np.ndarray, frequencies_hz: np.ndarray) -> str | None:
+    """Names the frequency that holds much of the residual's energy [frequencies], if one does."""
+    if residual.max() <= OUTLIER_SHARE * residual.sum():
+        return None
+    return (
+        f"{residual.max() / residual.sum():.0%} of that lies at {frequencies_hz[residual.argmax()]:,.0f} Hz. If "
+        "that is a null subcarrier or a spur, set it to NaN"
+    )
 
 
 def _shortest(count: int, suffices: Callable[[slice], bool]) -> slice:
@@ -87,6 +138,8 @@ def _points(frequencies_hz: np.ndarray, measured: np.ndarray, ofdm: Ofdm) -> np.
     order = order[measured[order]]
     known_hz, slack_hz = frequencies_hz[order], ofdm.subcarrier_spacing_hz / 20
     low_hz, high_hz = ofdm.carrier_hz + used_bins(ofdm)[[0, -1]] * ofdm.subcarrier_spacing_hz
+    if not len(order):
+        raise ValueError("at every frequency, some client's response is NaN, or all are 0")
     if known_hz[0] > low_hz + slack_hz or known_hz[-1] < high_hz - slack_hz:
         raise ValueError(
             f"it covers {known_hz[0]:,.0f} to {known_hz[-1]:,.0f} Hz, but the subcarriers lie from "

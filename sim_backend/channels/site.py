@@ -16,6 +16,8 @@ from sim_backend.scene import Scene
 
 OPEN_M = 0.3
 """A place is open ground if nothing there is higher than this above the lowest surface."""
+COVERED = 0.9
+"""The least share of a scene's footprint that its ground covers."""
 TRIES = 200
 MAP_CELLS = 160
 MAP_MARGIN_M = 30
@@ -27,6 +29,7 @@ class Site(Listed):
     def __init__(self, scene: Scene) -> None:
         network, self._traces = scene.network, Traces(scene.channel)
         self._names = [*map(client_name, range(network.clients)), *map(ap_name, range(network.aps))]
+        self._notes = self._check_upright(scene) if scene.channel.file else []
         self._clients = self._place(scene, "client", network.client_positions_m, network.clients, 0)
         self._aps = self._place(scene, "ap", network.ap_positions_m, network.aps, network.height_m)
         self._ground_m, self._indoors = self._survey(np.concatenate([self._clients, self._aps]))
@@ -52,7 +55,21 @@ class Site(Listed):
         facts = {"client_positions_m": self._clients.tolist(), "ap_positions_m": self._aps.tolist()}
         inside = [name for name, indoors in zip(self._names, self._indoors, strict=True) if indoors]
         note = f"Inside a building or under a roof, and traced through its walls: {', '.join(inside)}."
-        return facts | {"site_map": self._map(), "notes": [note] if inside else []}
+        return facts | {"site_map": self._map(), "notes": self._notes + ([note] if inside else [])}
+
+    def _check_upright(self, scene: Scene) -> list[str]:
+        """Refuses to choose heights in a scene whose ground faces y. Where all heights are given, returns a caution."""
+        box, cover = self._traces.ask("bounds"), self._traces.ask("cover")
+        if (box["high"] - box["low"]).argmin() != 1 or not cover["y"] >= COVERED > cover["z"]:
+            return []
+        problem = (
+            f"The scene seems to have y up: its surfaces cover {cover['y']:.0%} of it as seen along y, and "
+            f"{cover['z']:.0%} along z. Here z is up, so its ground is a wall. Export it with Z up"
+        )
+        given = scene.network.client_positions_m, scene.network.ap_positions_m
+        if all(positions and all(len(each) == 3 for each in positions) for positions in given):
+            return [f"{problem}."]
+        raise InputError(f"{self._traces.source}: {problem}, or give every radio's position as [x, y, z]")
 
     def _moved(self, scene: Scene) -> Paths:
         """A client that has walked through a wall is blocked, until it comes out again."""
@@ -86,9 +103,14 @@ class Site(Listed):
     ) -> np.ndarray:
         """[count, 3]. A position without a height is over the ground, or over z = 0 where there is none."""
         xy = np.array([each[:2] for each in given], float) if given else self._open_ground(scene, kind, count)
-        z = np.nan_to_num(self._heights(xy)[0]) + CLIENT_HEIGHT_M + raised_m
+        ground_m = self._heights(xy)[0]
+        z = np.nan_to_num(ground_m) + CLIENT_HEIGHT_M + raised_m
         for index, position in enumerate(given or ()):
-            z[index] = position[2] if len(position) == 3 else z[index]
+            if len(position) == 3:
+                z[index] = position[2]
+            elif np.isnan(ground_m[index]):
+                name = (client_name if kind == "client" else ap_name)(index)
+                self._notes.append(f"The scene has no ground under {name}, so its height counts from z = 0.")
         return np.column_stack([xy, z])
 
     def _open_ground(self, scene: Scene, kind: str, count: int) -> np.ndarray:

@@ -27,6 +27,18 @@ def bounds(file: str, digest: str) -> dict[str, np.ndarray]:
     return {"low": np.array(box.min, float), "high": np.array(box.max, float)}
 
 
+def cover(file: str, digest: str) -> dict[str, np.ndarray]:
+    """The share of the scene's bounding box that its surfaces hide, as seen along `y` and along `z`."""
+    geometry, found = _scene(file, digest).mi_scene, {}
+    low, high = np.array(geometry.bbox().min), np.array(geometry.bbox().max)
+    for name, axis in (("y", 1), ("z", 2)):
+        starts = np.random.default_rng(0).uniform(low, high, (1000, 3)).astype(np.float32)
+        starts[:, axis] = low[axis] - 1
+        rays = mi.Ray3f(mi.Point3f(starts.T.copy()), mi.Vector3f(np.eye(3)[axis].tolist()))
+        found[name] = geometry.ray_test(rays).numpy().mean()
+    return found
+
+
 def heights(file: str, digest: str, points: Points) -> dict[str, np.ndarray]:
     """Of the lowest and the highest surface at each [x, y]; NaN where there is none."""
     geometry, found = _scene(file, digest).mi_scene, {}

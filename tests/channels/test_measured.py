@@ -215,7 +215,7 @@ def test_the_seed_takes_a_set_up_and_its_clients(tmp_path):
     write(tmp_path, "v7", R=setups.transpose(3, 4, 2, 1, 0))
     for seed in (2, 3):
         layout = scene_of(ota.load_config(tmp_path / "base.yaml", {"network": network, "seed": seed})).layout
-        rows = arrays.drawn_positions(["positions"], (9,), 3, seed)
+        rows = stream(seed, "pool").permutation(9)[:3]
         assert layout.correlation * 10**9.4 == pytest.approx(setups[seed % 2, rows])
 
 
@@ -275,12 +275,10 @@ def test_a_mismatch_says_what_was_found(tmp_path, variables, channel, message):
         opened(path, RESPONSE | channel)
 
 
-@pytest.mark.parametrize(
-    ("form", "name", "message"), [("npz", "y.mat", "not a MATLAB"), ("v7", "y.npz", "end in")]
-)
-def test_a_file_of_the_other_kind_is_named(tmp_path, form, name, message):
-    with pytest.raises(InputError, match=message):
-        opened(write(tmp_path, form, H=H, f=GRID_HZ).rename(tmp_path / name))
+@pytest.mark.parametrize(("form", "name"), [("npz", "y.mat"), ("v7", "y.npz")])
+def test_a_file_is_read_whatever_its_name(tmp_path, form, name):
+    link = opened(write(tmp_path, form, H=H, f=GRID_HZ).rename(tmp_path / name))
+    assert error_db(on_tones(link), WANTED) < -55
 
 
 def test_a_huge_array_is_refused_unread(tmp_path):
@@ -324,7 +322,7 @@ def test_a_child_outlives_a_crash_and_a_hang_and_ends_with_its_last_holder(tmp_p
     child = Child.of(tmp_path / "work.py")
     with pytest.raises(Crash, match="status 3"):
         child.call("_exit", 3)
-    with pytest.raises(Crash):
+    with pytest.raises(Crash, match="no answer in"):
         child.call("sleep", 1000, limit_s=0.01)
     assert child.call("getpid") == Child.of(tmp_path / "work.py").call("getpid")
     process = child._process

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -182,6 +183,20 @@ def test_radios_behind_walls_are_named(tmp_path):
     ]
     with pytest.raises(InputError, match="no path between any two radios"):
         Propagation(world(settings, [(50, 0)], [(0, 9)]))
+
+
+def test_a_scene_with_y_up_gives_no_heights(tmp_path):
+    settings = yard(tmp_path, ground_m=0) | {"channel.max_depth": 0}
+    mesh = tmp_path / "meshes/all.obj"
+    mesh.write_text(re.sub(r"v (\S+) (\S+) (\S+)", r"v \1 \3 \2", mesh.read_text()))
+    with pytest.raises(InputError, match=r"yard\.xml: The scene seems to have y up.*Export it with Z up"):
+        Propagation(world(settings, [(0, 2)], [(9, 9)]))
+    assert "y up" in describe_network(world(settings, [(0, 2, 0)], [(9, 9, 0)]))["notes"][0]
+
+
+def test_a_radio_with_no_ground_under_it_is_named(tmp_path):
+    facts = describe_network(world(yard(tmp_path) | {"channel.max_depth": 0}, [(-150, 0, 20)], [(-150, 9)]))
+    assert facts["notes"] == ["The scene has no ground under ap0, so its height counts from z = 0."]
 
 
 def test_the_cache_and_the_fingerprint_follow_the_meshes_and_not_their_place(tmp_path, monkeypatch):
