@@ -15,7 +15,8 @@ def sweep(
     settings: Settings = None,
     out: Annotated[Path | None, typer.Option(help="The study's folder. Default: ./runs/STUDY.")] = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Processes on this machine. Default and most: one a core.")
+        int | None,
+        typer.Option(min=1, help="Processes on this machine, up to one a core. Default: that; 1 on a GPU."),
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A running Dask scheduler, in place of --workers.")

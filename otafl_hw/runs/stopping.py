@@ -5,6 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+CAN_BLOCK_SIGNALS = hasattr(signal, "pthread_sigmask")
+"""Not on Windows."""
+
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
@@ -34,7 +37,7 @@ def uninterrupted() -> Iterator[None]:
         stack.callback(lambda: signal.raise_signal(arrived[0]) if arrived else None)
         for each in stops if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, each, signal.signal(each, lambda got, _: arrived.append(got)))
-        stack.callback(
-            signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-        )
+        if CAN_BLOCK_SIGNALS:
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield

@@ -20,7 +20,7 @@ from distributed import Client, Future, KilledWorker, LocalCluster
 from distributed.comm import get_address_host_port
 
 from otafl_hw.config.load import dump_config
-from otafl_hw.runs.stopping import uninterrupted
+from otafl_hw.runs.stopping import CAN_BLOCK_SIGNALS, uninterrupted
 from otafl_hw.storage import folders as files
 from otafl_hw.studies.jobs import Job, JobResult, perform
 from otafl_hw.studies.worker_files import WorkerFiles, perform_on_copies
@@ -37,16 +37,21 @@ Finished = Generator[tuple[Job, str | None], None, None]
 """Each job as it ends, with its error if it failed."""
 
 
-def local_workers(asked: int | None, threads: int) -> int:
-    """As many as were asked for, but no more than the cores can take."""
-    most = max(1, CPU_COUNT // threads)
-    return min(asked or most, most)
+def local_workers(asked: int | None, jobs: list[Job]) -> int:
+    """As many as were asked for, but no more than the cores can take.
+
+    By default one works on a GPU, since each would take its own share of the card's memory.
+    """
+    most = max(1, CPU_COUNT // jobs[0].threads)
+    usual = most if all(job.config.device == "cpu" for job in jobs) else 1
+    return min(asked or usual, most)
 
 
 def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
     """The workers write to `runs` themselves, so that a stopped run resumes at its last round."""
     stack = ExitStack()
-    resource_tracker.ensure_running()  # or its start, before the first worker's, would unblock the signals
+    if CAN_BLOCK_SIGNALS:
+        resource_tracker.ensure_running()  # or its start, before the first worker's, would unblock them
     try:
         with uninterrupted():  # Dask cannot close a cluster that has half started
             client = _start_cluster(stack, min(workers, len(jobs)))
@@ -99,7 +104,8 @@ def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
 
 def _perform_in(runs: Path, job: Job) -> JobResult:
     """Ctrl-C stays blocked on a worker: it is for the study, which then closes its workers in order."""
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    if CAN_BLOCK_SIGNALS:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     return perform(job, runs / job.id)
 
 

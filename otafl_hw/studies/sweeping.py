@@ -47,7 +47,7 @@ def sweep(
 ) -> Results:
     """Run a shipped study or a study file. Runs that have ended in `out` are not run again.
 
-    out: by default ./runs/<study>. workers: processes on this machine, by default one a core.
+    out: by default ./runs/<study>. workers: processes on this machine, by default one a core, or one for a GPU.
     scheduler: the address of a running Dask scheduler, in their place. overrides: config keys for all runs.
     """
     if workers is not None and (scheduler or workers < 1):
@@ -90,7 +90,7 @@ def _sweep(
         files.write_json(folder / files.STUDY, record | {"searched": searched})
         for text in unused + changes:
             console.out(text)
-        count = cluster.local_workers(workers, plan.study.threads)
+        count = cluster.local_workers(workers, jobs)
         try:
             _complete(jobs, folder, count, client, console)
         except KeyboardInterrupt:

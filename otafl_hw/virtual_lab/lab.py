@@ -1,5 +1,6 @@
 """A whole lab on one host: the shared air, a node for each radio, and the real controller."""
 
+import socket
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +13,7 @@ from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.models import MODELS
 from otafl_hw.virtual_lab.nodes import Files, Nodes
+from phy.errors import InputError
 from phy.seams.air import Emission, Order, Watch, Window, guard_ticks
 from sim_backend.waveform.medium import Medium
 
@@ -20,6 +22,11 @@ class VirtualLab(Controller):
     """It builds the lab around the controller, gives each round its channel, and charges for time by `hosts`."""
 
     def __init__(self, settings: LabSettings, medium: Medium, clients: Files | None = None) -> None:
+        if not hasattr(socket, "AF_UNIX"):
+            raise InputError(
+                "usrp.virtual: virtual radios need Unix sockets, which Python lacks on Windows. Use WSL, or "
+                "simulate the same radios with `backend: sionna-waveform`"
+            )
         usrp, nominal_db = settings.usrp, MODELS[settings.usrp.virtual_model].nominal_gain_db
         gains = {f"{way}_gain_db": gain for way, gain in nominal_db.items()}
         radios = {
