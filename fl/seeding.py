@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -17,10 +17,23 @@ class Streams(Protocol):
 
 
 @contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """On CUDA, choose kernels that add in a fixed order. Torch warns of an operation that has none."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            mode, cudnn = torch.get_deterministic_debug_mode(), torch.backends.cudnn
+            stack.callback(torch.set_deterministic_debug_mode, mode)
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            torch.set_deterministic_debug_mode(mode or "warn")
+            cudnn.benchmark = False  # or the kernel that happens to be fastest is taken
+        yield
+
+
+@contextmanager
 def restored(device: torch.device) -> Iterator[None]:
-    """Put the global generators of torch, numpy and Python back afterwards."""
+    """Compute deterministically, and put the global generators of torch, numpy and Python back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), deterministic(device):
         try:
             yield
         finally:

@@ -93,8 +93,15 @@ def facts_of(config: Config, scene: "Scene", parts: Parts) -> dict[str, Any]:
 
 def check_device(config: Config) -> None:
     device = torch.device(config.device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if device.type != "cuda":
+        return
+    if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: torch finds no {config.device} here")
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"device: torch finds {config.device} but cannot use it. The NVIDIA driver may be too old for this "
+            f"torch, which is built for CUDA {torch.version.cuda}: update it, or install a torch for an older CUDA"
+        )
 
 
 def _frequency_domain(config: Config, scene: "Scene", parts: Parts, size: int | None) -> Phy:

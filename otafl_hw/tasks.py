@@ -46,7 +46,7 @@ def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
         train, test = read_sets(config, data, parts.get("collate"))[1]
         learner = _learner(config, parts, train, test, device)
         refuse_leaks(method, learner, policy.scheduler)
-        with seeded(streams("check")):
+        with seeded(streams("check"), learner.device):
             learner.check(test)
         train, shares = (train, []) if config.at_edge else dealt(config, train, parts.get("partition"))
         task = Task(learner, train, tested(config, test), shares, method, policy)

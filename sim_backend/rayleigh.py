@@ -306,4 +306,8 @@ class _Observer:
         ]
         if csi == "additive":
             return channel + self._matrices(noise)
-        return self._matrices(noise.index_add_(2, self._pilot, channel)[..., self._pilot])
+        if channel.is_cpu:
+            received = noise.index_add_(2, self._pilot, channel)
+        else:  # there index_add_ adds in no fixed order
+            received = noise + channel @ torch.nn.functional.one_hot(self._pilot, noise.shape[2]).to(channel)
+        return self._matrices(received[..., self._pilot])

@@ -15,7 +15,8 @@ if "sionna" not in sys.modules and (_spec := importlib.util.find_spec("sionna"))
     _package = sys.modules["sionna"] = importlib.util.module_from_spec(_spec)
     vars(_package)["__getattr__"] = lazy_loader.attach("sionna", ["phy", "rt", "sys"])[0]
 
-with torch.random.fork_rng(range(torch.cuda.device_count())):  # importing Sionna reseeds torch
+# Importing Sionna reseeds torch. Under a driver that is too old, torch counts cards that it cannot use.
+with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_available() else 0)):
     from sionna.phy import channel, config
 
 __all__ = ["channel", "seeded"]

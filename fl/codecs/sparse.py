@@ -90,7 +90,8 @@ def _threshold(noisy: Tensor, deviation: float) -> float:
     """The one of least error, by Stein's unbiased estimate: sum min(r, t)^2 + 2 count(r > t), in deviations."""
     if not deviation:
         return 0.0
-    counts = (noisy.abs() / deviation).clamp(max=HIGHEST).histc(LEVELS, 0, HIGHEST).double()
+    # On the CPU, since CUDA has no deterministic histc or cumsum.
+    counts = (noisy.abs() / deviation).clamp(max=HIGHEST).cpu().histc(LEVELS, 0, HIGHEST).double()
     levels = torch.arange(1, LEVELS + 1).to(counts) * HIGHEST / LEVELS
     under = (counts * (levels - HIGHEST / LEVELS / 2) ** 2).cumsum(0)
     risk = under + (levels**2 + 2) * (len(noisy) - counts.cumsum(0))

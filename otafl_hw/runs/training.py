@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 
+from fl.seeding import deterministic
 from fl.server import Federation
 from fl.task import Task
 from otafl_hw.aggregation import Link
@@ -110,6 +111,7 @@ def train(
         earlier, error = resuming.earlier_run(folder, manifest, resume), None
         if not resuming.is_over(earlier, manifest):
             stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
+            stack.enter_context(deterministic(torch.device(config.device)))
             link, federation = _open(config, task, folder, manifest, earlier, own)
             with link:
                 link.shapes = task.learner.payload.shapes

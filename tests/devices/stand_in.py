@@ -1,7 +1,8 @@
 """Two make-believe CUDA devices. They compute on the CPU, and raise where CUDA would.
 
 A tensor is on one of them if its storage bears that device's mark, so views and parameters follow by themselves.
-The stand-in shows where tensors and generators are. It shows nothing of CUDA's kernels, rounding or memory.
+The stand-in shows where tensors and generators are. It also refuses what torch documents as
+nondeterministic on CUDA. It shows nothing of CUDA's kernels, rounding or memory.
 """
 
 import re
@@ -28,6 +29,10 @@ WITHOUT_SCALARS = {"cat", "stack", "equal", "allclose", "complex", "grad.__set__
 """Other operations take a single number from the CPU, as a tensor with no axis."""
 PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "einsum", "tensordot"}
 RANDOM = re.compile(r"dropout|^rand|normal_?$|uniform_$|bernoulli|multinomial")
+UNORDERED = re.compile(r"^(index_add|scatter_add|scatter_reduce|conv(_transpose)?[123]d)_?$")
+"""Their results vary from call to call, unless deterministic algorithms are asked for."""
+ALWAYS_UNORDERED = {"histc", "cumsum"}
+"""On floating-point values."""
 
 
 class Misplaced(BaseException):
@@ -79,6 +84,7 @@ class StandIn(TorchFunctionMode):
             device = _common(name, args, inputs)
         if device != CPU:
             _check_leaving(name, kwargs, inputs)
+            _check_order(name, inputs)
             self.operations += 1
         if (generator := kwargs.get("generator")) is not None and generator.device != device:
             raise Misplaced(f"{name}: a generator on {generator.device}, for a tensor on {device}")
@@ -166,6 +172,12 @@ def _check_leaving(name, kwargs, inputs):
         raise Misplaced(f"{name}: CUDA has no products of integer matrices")
 
 
+def _check_order(name, inputs):
+    asked = torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+    if (UNORDERED.match(name) and not asked) or (name in ALWAYS_UNORDERED and inputs[0].is_floating_point()):
+        raise Misplaced(f"{name}: on CUDA, its result varies from call to call")
+
+
 @contextmanager
 def gpus():
     """In this thread, and in all that start meanwhile, torch finds the two devices."""
@@ -179,6 +191,7 @@ def gpus():
         return mode.generators[_indexed(device, mode.current)]
 
     cuda = {
+        "is_available": lambda: True,
         "device_count": lambda: len(GPUS),
         "current_device": lambda: mode.current.index,
         "device": lambda device: patch.object(mode, "current", _indexed(device, mode.current)),

@@ -1,5 +1,7 @@
 """Under `device: cuda:1` on the stand-in, nothing is on the wrong device, and the results are the CPU's."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -147,6 +149,64 @@ def test_a_measurement_with_a_channel_for_every_symbol():
     with sionna_on_gpus(), gpus():
         figures = ota.measure_link(config, 2, size=20_000)
     assert figures["uplink_nmse_db"] == pytest.approx(figures["predicted_nmse_db"], abs=0.5)
+
+
+def test_a_link_outside_a_run_adds_shared_pilots_in_a_fixed_order():
+    config = small({"uplink.scheme": "local-mmse", "network.pilots": 2, "network.aps": 4})
+    with ota.open_link(config) as link:
+        wanted = link.aggregate(updates(6, 200)).estimate
+    with sionna_on_gpus(), gpus(), ota.open_link(ota.load_config(config, GPU)) as link:
+        found = link.aggregate(updates(6, 200)).estimate
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+
+
+class Scattering(ota.Codec):
+    def encode(self, update, client):
+        return torch.zeros_like(update).index_add_(0, torch.arange(len(update), device=update.device), update)
+
+    def decode(self, mean, server):
+        return mean
+
+
+def test_a_run_is_deterministic_and_leaves_the_callers_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    compare(small(SHORT, PLAIN), tmp_path, codecs=[Scattering()])
+    assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
+
+
+OLD_DRIVER = """
+import pytest, torch
+import otafl_hw as ota
+
+torch.cuda.device_count = lambda: 1  # while is_available() is false, and any use of the card raises
+torch.cuda.is_available = lambda: False
+torch.cuda.get_rng_state = None
+config = ota.load_config("demo", {"channel.model": "taps", "network.clients": 2, "network.aps": 1})
+assert ota.measure_link(config, 1, size=100)["uplink_nmse_db"] is not None
+with pytest.raises(ota.InputError, match="driver may be too old"):
+    ota.open_link(ota.load_config(config, {"device": "cuda"}))
+"""
+
+
+def test_a_driver_that_is_too_old_stops_only_what_asks_for_cuda():
+    subprocess.run([sys.executable, "-c", OLD_DRIVER], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize(
+    ("device", "asked", "started"), [("cuda", None, 1), ("cuda", 3, 3), ("cpu", None, 8)]
+)
+def test_a_study_gives_a_card_one_worker_unless_told(tmp_path, monkeypatch, device, asked, started):
+    def run_locally(jobs, runs, workers):
+        raise KeyboardInterrupt(workers)
+
+    monkeypatch.setattr("otafl_hw.studies.cluster.CPU_COUNT", 8)
+    monkeypatch.setattr("otafl_hw.studies.cluster.run_locally", run_locally)
+    (tmp_path / "study.yaml").write_text(
+        "{measure: link, seeds: 8, set: {network.clients: 2, network.aps: 1}}"
+    )
+    with sionna_on_gpus(), gpus(), pytest.raises(KeyboardInterrupt) as stopped:
+        ota.sweep(tmp_path / "study.yaml", tmp_path / "out", workers=asked, overrides={"device": device})
+    assert stopped.value.args == (started,)
 
 
 def test_the_conformance_suite_passes():

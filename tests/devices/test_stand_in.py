@@ -22,6 +22,8 @@ REFUSED = {
     "index_select": lambda there, here: there.index_select(0, here.long()),
     "scatter": lambda there, here: there.__setitem__([0, 1, 2], here),
     "integers": lambda there, here: there.long() @ there.long(),
+    "unordered sum": lambda there, here: there.index_add_(0, there.long(), there.clone()),
+    "cumsum": lambda there, here: there.cumsum(0),
     "layer": lambda there, here: torch.nn.Linear(3, 1)(there),
     "CPU generator": lambda there, here: torch.rand(3, device=there.device, generator=torch.Generator()),
     "GPU generator": lambda there, here: torch.rand(3, generator=torch.Generator("cuda:1")),
