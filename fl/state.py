@@ -14,13 +14,15 @@ SERVER = "server"
 """The owner of the states that are no client's."""
 State = dict[Any, Any]
 """Tensors, arrays and numbers, by name or by number."""
+States = dict[tuple[Hashable, str], State]
+"""By owner and part."""
 
 
 class Memory:
     """States by owner and part. A branch works on copies, until `keep` hands them to its parent."""
 
     def __init__(self, parent: "Memory | None" = None) -> None:
-        self.states: dict[tuple[Hashable, str], State] = {}
+        self.states: States = {}
         self._parent = parent
 
     def state(self, owner: Hashable, part: str) -> State:
@@ -32,7 +34,7 @@ class Memory:
             self.states[owner, part] = {name: _copied(name, value) for name, value in kept.items()}
         return self.states[owner, part]
 
-    def whole(self) -> dict[tuple[Hashable, str], State]:
+    def whole(self) -> States:
         """All states as they would be if this branch were kept."""
         return (self._parent.whole() if self._parent else {}) | self.states
 
@@ -58,12 +60,25 @@ def pack(states: Mapping[tuple[Hashable, str], State]) -> dict[str, Tensor]:
     return tensors
 
 
-def unpack(tensors: Mapping[str, Tensor]) -> dict[tuple[Hashable, str], State]:
-    states: dict[tuple[Hashable, str], State] = {}
+def unpack(tensors: Mapping[str, Tensor]) -> States:
+    states: States = {}
     for label in sorted(tensors, key=lambda label: json.loads(label)[0]):
         _, owner, part, name, kind = json.loads(label)
         states.setdefault((owner, part), {})[name] = _restored(tensors[label], kind)
     return states
+
+
+def maximum(first: States, second: States) -> States:
+    """All values of both. Where both have one, its larger entries."""
+    merged = {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
+    for key in first.keys() & second.keys():
+        for name in first[key].keys() & second[key].keys():
+            one, other = first[key][name], second[key][name]
+            if isinstance(one, Tensor):
+                merged[key][name] = torch.maximum(one, torch.as_tensor(other))
+            else:
+                merged[key][name] = np.maximum(one, other)
+    return merged
 
 
 def _restored(tensor: Tensor, kind: str) -> Any:

@@ -25,6 +25,7 @@ from phy.streams import stream
 
 SAMPLED_VALUES = 500
 _STATE = "state/"
+_FIRST_CODEC = ("codec 0", "")
 
 
 class Link(AirLink):
@@ -38,15 +39,20 @@ class Link(AirLink):
         facts: dict[str, Any] | None = None,
         observer: Observer | None = None,
         traffic: Callable[[], int] | None = None,
+        secret_seed: int | None = None,
     ) -> None:
-        """traffic: on radios, the bytes that have gone to and from the clients' hosts so far."""
+        """traffic: on radios, the bytes that have gone to and from the clients' hosts so far.
+
+        secret_seed: as for `open_link`.
+        """
         if parts.codecs and not settings.uplink.payload:  # what a codec gives need not fit a model
             settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
         super().__init__(phy, parts.scheme, parts.downlink, settings, observer)
         self.parts, self.codecs = parts, parts.codecs
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """Of the model's tensors, for the codecs. By default an update is one vector."""
-        self._coding = Coding(self.codecs, [Encoders(self.groups[0], self.codecs, traffic is not None)])
+        self._secret_seed = secret_seed
+        self._coding = Coding(self.codecs, [Encoders(self.groups[0], self.codecs, secret_seed)])
         self._facts, self._traffic, self._traffic_before = facts or {}, traffic, 0
         self._sample: dict[str, list[float]] = {}
 
@@ -64,6 +70,11 @@ class Link(AirLink):
     @property
     def conceals(self) -> bool:
         return any(codec.conceals for codec in self.codecs)
+
+    @property
+    def sends_models(self) -> bool:
+        """Whether the copies of the round's first broadcast go back up, with the updates on top."""
+        return self._sends_models()
 
     def forfeit_round(self) -> None:
         """Tell the codecs of a round that left no record, and in which any client may have sent."""
@@ -98,7 +109,8 @@ class Link(AirLink):
 
     def separate(self) -> None:
         super().separate()
-        self._coding = Coding(self.codecs, [Encoders(each, deepcopy(self.codecs)) for each in self.groups])
+        encoders = [Encoders(each, deepcopy(self.codecs), self._secret_seed) for each in self.groups]
+        self._coding = Coding(self.codecs, encoders)
 
     def collect(self, name: str, rows: Any, weights: Any = None) -> tuple[Tensor, np.ndarray]:
         """The weighted mean of rows [clients, n] that are no update, and the indices of those who are in it.
@@ -152,19 +164,37 @@ class Link(AirLink):
 
     def state_dict(self) -> dict[str, Tensor]:
         with as_input_errors():
-            states = self._coding.states() | {
-                (name, ""): part.state for name, part in self._stateful().items()
-            }
-            return super().state_dict() | {_STATE + name: value for name, value in state.pack(states).items()}
+            packed = state.pack(self._states())
+        return super().state_dict() | {_STATE + name: value for name, value in packed.items()}
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        """Go on from a `state_dict`. The privacy that this link has spent stays spent."""
         ours = {
             name.removeprefix(_STATE): value for name, value in tensors.items() if name.startswith(_STATE)
         }
         super().load_state_dict(
             {name: value for name, value in tensors.items() if not name.startswith(_STATE)}
         )
-        states = state.unpack(ours)
+        self._restore(state.maximum(self.spent(), state.unpack(ours)))
+
+    def spent(self) -> state.States:
+        """The privacy spent so far: the server's states of the codec that conceals, which is always the first."""
+        if not self.conceals:
+            return {}
+        return {_FIRST_CODEC: getattr(self.codecs[0], "state", {})} | self._coding.first_at_server()
+
+    def add_spent(self, spent: state.States) -> None:
+        """Also count what another link has `spent` on the same clients."""
+        self._restore(state.maximum(self._states(), spent))
+
+    def reset_codecs(self) -> None:
+        """Drop the codecs' states, which do not fit updates of other shapes. Spent privacy is kept."""
+        self._coding.restore(self.spent())
+
+    def _states(self) -> state.States:
+        return self._coding.states() | {(name, ""): part.state for name, part in self._stateful().items()}
+
+    def _restore(self, states: state.States) -> None:
         self._coding.restore(states)
         for name, part in self._stateful().items():
             part.state.clear()

@@ -88,6 +88,7 @@ def check_link(link: Link) -> list[Finding]:
 
 def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Finding]:
     """The same rounds as on hosts of their own, where only orders and reports pass between clients and server."""
+    parts = {"secret_seed": 0, **parts}
 
     def estimates(prepare: Callable[[Link], None]) -> torch.Tensor:
         with open_link(config, size=SIZE, **deepcopy(parts)) as link:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,12 +40,15 @@ def open_link(
     channel: Any = None,
     record_dir: str | PathLike[str] | None = None,
     size: int | None = None,
+    secret_seed: int | None = None,
 ) -> Link:
     """The link of a config, to use in a `with` block.
 
     scheme, downlink, codecs and channel are your own objects, in place of those that the config names.
     With record_dir, every burst and capture is kept there as SigMF. size is the updates' length, if not the
     configured model's; under `ofdm.tones: model`, the link budget and the association are worked out for it.
+    A codec's secret noise, as that of `private`, is fresh on each link. secret_seed makes it repeatable in
+    simulation, and so must differ between links that carry the same clients' data. Radios never use it.
     """
     given = {"uplink.scheme": scheme, "downlink.scheme": downlink, "channel.model": channel}
     config = load_config(config, {key: OBJECT for key, part in given.items() if part is not None})
@@ -59,11 +63,15 @@ def open_link(
         )
     if record_dir is not None and not config.sample_level:
         raise InputError("record_dir: `backend: sionna` has no samples; use sionna-waveform or usrp")
+    if not isinstance(secret_seed, Integral | None):
+        raise InputError(f"secret_seed: should be a whole number, not {secret_seed!r:.80}")
     parts = checked_parts(config, scheme, downlink, codecs, channel)
     settings, scene = link_settings(config), scene_of(config)
     facts = facts_of(config, scene, parts)
     if not config.sample_level:
-        return Link(_frequency_domain(config, scene, parts, size), parts, settings, facts)
+        return Link(
+            _frequency_domain(config, scene, parts, size), parts, settings, facts, secret_seed=secret_seed
+        )
     with ExitStack() as stack:
         air, recorder = air_of(config, scene, parts.channel), None
         stack.callback(air.close)
@@ -72,7 +80,8 @@ def open_link(
             from otafl_hw.recordings.writer import Recorder
 
             air = recorder = Recorder(air, config, Path(record_dir), parts.scheme.linear)
-        link = Link(modem_over(air, config), parts, settings, facts, recorder, traffic)
+        secret_seed = None if traffic else secret_seed
+        link = Link(modem_over(air, config), parts, settings, facts, recorder, traffic, secret_seed)
         stack.pop_all()
         return link
 

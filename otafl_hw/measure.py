@@ -68,7 +68,7 @@ def measure_link(
     if size <= config.network.clients:
         raise InputError(f"the gains of {config.network.clients} clients cannot be fitted from {size} values")
     sizes, scheduler = client_sizes(config), make_scheduler(config)
-    with open_link(config, size=size, **parts) as link:
+    with open_link(config, size=size, **{"secret_seed": 0} | parts) as link:
         link.shapes = shapes
         figures = summarise(run_trials(link, trials, size, sizes, scheduler))
         return figures | {"link": link.describe(), "diagnostics": link.diagnostics()}

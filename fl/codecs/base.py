@@ -31,8 +31,8 @@ class Client:
     log: Log
     """`log(name=number)` adds a metric to the round."""
     secret_rng: np.random.Generator
-    """It never repeats on one link. On radios it is from the operating system's entropy, and in simulation from
-    the seed."""
+    """For noise that must never repeat. It is from the operating system's entropy, but in a simulated run, or on a
+    simulated link that was given a `secret_seed`, it follows from the seed."""
 
 
 @dataclass
@@ -62,7 +62,8 @@ class Codec:
     """Override `encode` and `decode`. For more than one sum a round, also `reply` and `answer`."""
 
     conceals = False
-    """What it encodes is all that may leave a client. Reports are withheld, and what would go round it is refused."""
+    """What it encodes is all that may leave a client. Reports are withheld, and what would go round it is refused.
+    Its states at the server count what was spent, so loading a saved state lowers none of their values."""
 
     def expect(self, senders: np.ndarray) -> None:
         """At the server, before these clients encode, whether or not a sum then arrives. senders: [clients] bool."""

@@ -53,6 +53,11 @@ class Step:
     def part(self, terms: Terms) -> str:
         return ".".join(map(str, ("codec", terms.slot, *self.stages[:-1])))
 
+    @staticmethod
+    def is_first(part: str) -> bool:
+        """Whether a `part` is that of the first codec."""
+        return part.count(".") == 1
+
     def rng(self, terms: Terms, whose: str | int) -> np.random.Generator:
         return terms.streams("codec", terms.round, terms.serial, *self.stages, "of", whose)
 
@@ -71,8 +76,9 @@ class Group(Protocol):
 
 
 class Encoders:
-    def __init__(self, members: np.ndarray, codecs: Sequence[Codec], on_radios: bool = False) -> None:
-        self.members, self.codecs, self._on_radios = members, codecs, on_radios
+    def __init__(self, members: np.ndarray, codecs: Sequence[Codec], secret_seed: int | None = None) -> None:
+        """secret_seed: with the experiment's seed, it keys each client's `secret_rng`. None: fresh entropy."""
+        self.members, self.codecs, self._secret_seed = members, codecs, secret_seed
         self.memory = Memory()
         self._played: Counter[tuple[int, int]] = Counter()
         """How often each round and serial has come: a caller may go back to an earlier round."""
@@ -126,8 +132,12 @@ class Encoders:
         rngs = step.rng(terms, index), step.rng(terms, "all")
         size = int(size) if size == int(size) else size
         again = self._played[terms.round, terms.serial] - 1
-        secret = step.rng(terms, f"{index} again {again}") if again else rngs[0]
-        secret = np.random.default_rng() if self._on_radios else secret
+        if self._secret_seed is None:
+            secret = np.random.default_rng()
+        elif again or self._secret_seed:
+            secret = step.rng(terms, f"{index} again {again} under {self._secret_seed}")
+        else:
+            secret = rngs[0]
         return Client(
             index, terms.round, step.stage, size, state, *rngs, terms.shapes, self._logs[index], secret
         )

@@ -1,6 +1,7 @@
 """Differential privacy from clipping and Gaussian noise at each client, and its accountant."""
 
 import math
+import secrets
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
@@ -17,6 +18,8 @@ from fl.state import State
 
 TOLERANCE = 1e-9
 """Of the search for epsilon, relative to its upper end."""
+CREDIT_STEP = 2.0**-32
+"""Credits are rounded down to multiples of this, so that their sum is exact in any order."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,13 @@ class Private(Codec):
         """At the server. Unlike `server.state`, it is kept when a sum fails."""
         return {}
 
+    @cached_property
+    def _label(self) -> str:
+        """Each object counts under a label of its own, so that counts loaded from another add to its own."""
+        return f"{secrets.token_hex(8)} {self.noise_multiplier}"
+
     def expect(self, senders: np.ndarray) -> None:
-        self.state["vectors"] = self.state.get("vectors", 0) + senders.astype(float)
+        self._count(self.state, "vectors", senders.astype(float))
 
     def encode(self, update: Tensor, client: Client) -> Tensor:
         values = update.double()
@@ -50,16 +58,28 @@ class Private(Codec):
         return (clipped + self.noise_multiplier * self.clip * noise).to(update)
 
     def decode(self, mean: Tensor, server: Server) -> Tensor:
-        credit = server.state.get("credit", 0)
         if server.exact and server.gains is not None:
             shares = server.gains**2 / (server.gains**2).sum()
-            credit = server.state["credit"] = credit + (shares > 0) * (1 - shares)
-        vectors = self.state["vectors"]
-        server.log(epsilon=self._spent(vectors - credit), epsilon_local=self._spent(vectors))
+            self._count(server.state, "credit", (shares > 0) * ((1 - shares) // CREDIT_STEP * CREDIT_STEP))
+        server.log(epsilon=self._spent(self.state | server.state), epsilon_local=self._spent(self.state))
         return mean
 
-    def _spent(self, vectors: np.ndarray) -> float:
-        """By the client who has spent most."""
+    def _count(self, state: State, kind: str, vectors: np.ndarray) -> None:
+        key = f"{kind} {len(vectors)} {self._label}"
+        state[key] = state.get(key, 0) + vectors
+
+    def _spent(self, counts: State) -> float:
+        """The epsilon of the client who has spent most.
+
+        counts: noisy vectors or credits, each [clients], under "KIND CLIENTS LABEL NOISE_MULTIPLIER". A count under
+        its kind alone is at this codec's multiplier.
+        """
+        counts = {key: count for key, count in counts.items() if str(key).startswith(("vectors", "credit"))}
+        vectors = np.zeros(max(map(len, counts.values())))
+        for key, count in counts.items():
+            kind, *label = key.split()
+            worth = (self.noise_multiplier / float(label[-1])) ** 2 if label else 1
+            vectors[: len(count)] += (-worth if kind == "credit" else worth) * count
         return epsilon(2 * math.sqrt(vectors.max()) / self.noise_multiplier, self.delta)
 
 

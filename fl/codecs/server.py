@@ -1,6 +1,6 @@
 """The server's half of a stack of codecs: it leads the clients through the stages, and decodes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from fl.codecs.base import Codec, Server
 from fl.codecs.clients import Group, Step, Terms
 from fl.errors import TaskError
 from fl.logs import Log
-from fl.state import SERVER, Memory, State
+from fl.state import SERVER, Memory, States
 from fl.vectors import Rows, as_vector
 
 MAX_STAGES = 1000
@@ -109,11 +109,15 @@ class Coding:
         for group in self._groups if self.codecs else ():
             group.settle(set(np.flatnonzero(decoded.heard).tolist()))
 
-    def states(self) -> dict[tuple[Hashable, str], State]:
+    def states(self) -> States:
         memories = (self._memory, *(group.memory for group in self._groups))
         return {key: state for memory in memories for key, state in memory.states.items()}
 
-    def restore(self, states: dict[tuple[Hashable, str], State]) -> None:
+    def first_at_server(self) -> States:
+        """The first codec's `server.state`, of each aggregation in a round."""
+        return {key: state for key, state in self._memory.states.items() if Step.is_first(key[1])}
+
+    def restore(self, states: States) -> None:
         self._memory.restore(states, [SERVER])
         for group in self._groups:
             group.memory.restore(states, set(group.members.tolist()))

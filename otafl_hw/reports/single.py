@@ -55,10 +55,10 @@ def run_in_notebook(run: Run) -> str:
 
 def _summary(run: Run) -> dict[str, Rows]:
     summary = numbers(run.summary())
-    return {
-        "Summary": [summary_row(summary)],
-        "Logged, as last given": [{key: summary[key] for key in run.logged}] if run.logged else [],
-    }
+    logged: dict[str, Any] = {key: summary[key] for key in run.logged}
+    if notices.of_privacy(run.manifest, run.metrics):
+        logged["epsilon does not cover"] = "this report, whose figures use the true updates"
+    return {"Summary": [summary_row(summary)], "Logged, as last given": [logged] if logged else []}
 
 
 def _figures(run: Run) -> dict[str, Figure]:

@@ -18,6 +18,10 @@ WITH_STATISTICS = (
 )
 AUDITED = "Audited: their updates also came by cable, for the exact errors."
 UNAUDITED = "Not audited: the exact errors are unknown, and the NMSE is an estimate from the check values."
+TRUE_UPDATES = (
+    "Epsilon covers the models of this run's rounds, and not this report or the run's folder: their figures, such "
+    "as the update NMSE, use the clients' true updates."
+)
 
 
 def of_unused(unused: Mapping[str, str]) -> list[str]:
@@ -79,8 +83,14 @@ def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -
     return [text for name, text in texts.items() if any(record.get(name) for record in records)]
 
 
+def of_privacy(manifest: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What a logged epsilon does not cover. Only edge clients that are not audited keep their updates."""
+    seen = "edge" not in manifest or manifest["config"]["edge"]["audit"]
+    return [TRUE_UPDATES] if seen and any("epsilon" in record for record in metrics) else []
+
+
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
     found = of_edge(manifest) + of_unused(manifest.get("unused", {}))
-    found += of_checks(manifest["config"], metrics)
+    found += of_checks(manifest["config"], metrics) + of_privacy(manifest, metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)

@@ -1,6 +1,7 @@
 """Set a run up: its task, its link, its manifest and its folder."""
 
 import platform
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -14,6 +15,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from fl.server import Federation
+from fl.settings import MODELS
 from fl.task import Task
 from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
@@ -136,11 +138,19 @@ def _open(
     if not config.at_edge:
         federation, recordings = task.federation(streams), folder / "recordings" if config.record else None
         parts = {role: part for role, part in own.items() if role in _OF_THE_LINK}
+        parts["secret_seed"] = _secret_seed(config, task)
         return open_link(config, record_dir=recordings, size=payload.trainable, **parts), federation
     link, manifest["edge"] = open_edge_link(config, task, folder, earlier.get("edge", {}), own.get("channel"))
     clients = RemoteTrainers(link.roster, payload)
     manifest["task"] |= describe_shares(clients.sizes.tolist())
     return link, Federation(task.learner, task.test, [clients], task.policy, streams)
+
+
+def _secret_seed(config: Config, task: Task) -> int:
+    """A user's model may come from an earlier run, whose privacy noise this run must not draw again."""
+    if config.model.name in MODELS or not task.method.conceals:
+        return 0
+    return zlib.crc32(task.learner.payload.read().cpu().numpy().data)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The privacy that `private` reports is never more than it gives."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -9,16 +10,14 @@ from scipy.optimize import brentq
 from torch import nn
 
 import otafl_hw as ota
-from fl.codecs.clients import Encoders, Terms
 from fl.codecs.private import epsilon
-from fl.vectors import Rows
-from phy.streams import stream
-from tests.link.support import Flaky, Half, small, updates
+from tests.link.support import Flaky, Half, bench, small, updates
 from tests.runs.parts import blobs
 
 Private = ota.codecs.Private
 MULTIPLIER, DELTA, SIZE = 4, 1e-5, 20_000
 PRIVATE = {"name": "private", "options": {"clip": 1, "noise_multiplier": MULTIPLIER}}
+IDEAL = {"uplink.scheme": "ideal", "uplink.codecs": [PRIVATE]}
 RUN = {"uplink.codecs": [PRIVATE], "model.name": "linear", "training.rounds": 3, "training.local_steps": 1}
 
 
@@ -39,10 +38,12 @@ def test_the_accountant_meets_the_closed_form():
 
 @pytest.mark.parametrize("scheme", ["ideal", "mrc", "aligned", "truncated-inversion"])
 def test_the_noise_over_a_clients_reach_is_at_least_what_was_counted(scheme):
-    """Two neighbours under one seed have the same noise, so their difference is the client's reach."""
+    """Two neighbours under one secret seed have the same noise, so their difference is the client's reach."""
     results, sent = [], updates(6, SIZE)
     for sign in (1e3, -1e3):
-        with ota.open_link(small({"uplink.scheme": scheme, "uplink.codecs": [PRIVATE]})) as link:
+        with ota.open_link(
+            small({"uplink.scheme": scheme, "uplink.codecs": [PRIVATE]}), secret_seed=0
+        ) as link:
             results.append(link.aggregate(torch.cat([sign * sent[:1], sent[1:]]), [3, 1, 1, 2, 1, 0]))
     reach = (results[0].estimate - results[1].estimate) @ sent[0] / sent[0].norm()
     seen, (counted, local) = (
@@ -63,7 +64,7 @@ class Overheard(Flaky):
 def test_a_retry_repeats_its_noise_and_a_lost_client_lends_none():
     scheme = Overheard(spoiled=[0], lost={1: 5, 2: 4})
     with ota.open_link(
-        small({"faults.on_missing": "proceed", "uplink.codecs": [PRIVATE]}), scheme=scheme
+        small({"faults.on_missing": "proceed", "uplink.codecs": [PRIVATE]}), scheme=scheme, secret_seed=0
     ) as link:
         result = link.aggregate(torch.zeros(6, SIZE))
     assert len(scheme.overheard) == 4 and all(
@@ -94,17 +95,94 @@ def test_a_later_codec_takes_the_credit_for_the_others_noise_away():
         assert spent(link.aggregate(updates(6)).metrics) == pytest.approx([1, 1])
 
 
-@pytest.mark.parametrize("on_radios", [False, True])
-def test_on_radios_the_seed_does_not_give_the_noise(on_radios):
-    terms, drawn = Terms(1, 0, np.ones(1), [(9,)], lambda *key: stream(0, *key), 0), [Rows(1), Rows(1)]
-    for rows in drawn:
-        Encoders(np.arange(1), [Private()], on_radios).encode(terms, torch.zeros(1, 9), np.arange(1), rows)
-    assert torch.equal(drawn[0].values, drawn[1].values) != on_radios
+def noise_of(config, **options):
+    with ota.open_link(config, **options) as link:
+        return link.aggregate(torch.zeros(config.network.clients, 2000)).estimate
+
+
+def are_unrelated(first, second):
+    """Fresh noise passes the bound once in 1e15 times."""
+    return abs(np.corrcoef(first, second)[0, 1]) < 8 / len(first) ** 0.5
+
+
+def test_two_links_under_one_seed_draw_other_noise():
+    assert are_unrelated(noise_of(small(IDEAL)), noise_of(small(IDEAL)))
+
+
+def test_a_secret_seed_repeats_the_noise_but_never_on_radios():
+    first, again, other = (noise_of(small(IDEAL), secret_seed=seed) for seed in (1, 1, 2))
+    assert torch.equal(first, again) and are_unrelated(first, other)
+    radios = bench({"backend": "usrp", "network.clients": 1, "network.aps": 1, "uplink.codecs": [PRIVATE]})
+    assert are_unrelated(*(noise_of(radios, secret_seed=1) for _ in range(2)))
+
+
+def test_a_run_repeats_its_noise_unless_it_goes_on_from_another(tmp_path):
+    def step(name, model):
+        run = ota.run(small(RUN, IDEAL), tmp_path / name, model=model, data=data, report=False)
+        return run.state_dict(), (run.state_dict()["weight"] - model.weight.detach()).flatten()
+
+    torch.manual_seed(0)
+    model, data = nn.Linear(4, 500), blobs()
+    state, first = step("first", model)
+    assert torch.equal(step("again", model)[1], first)
+    model.load_state_dict(state)
+    assert are_unrelated(step("continued", model)[1], first)
+
+
+def played(link, rounds):
+    return spent([link.aggregate(updates(6)) for _ in range(rounds)][-1].metrics)
+
+
+def test_loading_an_earlier_state_rolls_no_privacy_back():
+    with ota.open_link(small(IDEAL)) as link:
+        unused = link.state_dict()
+        played(link, 1)
+        earlier = link.state_dict()
+        played(link, 3)
+        for state, due in ((earlier, 5), (earlier, 6), (unused, 7)):
+            link.load_state_dict(state)
+            assert played(link, 1) == pytest.approx([due / 6, due])
+
+
+def test_what_two_links_have_spent_adds_up_at_its_own_multiplier():
+    with (
+        ota.open_link(small(IDEAL), codecs=[Private(1, MULTIPLIER / 2)]) as first,
+        ota.open_link(small(IDEAL)) as second,
+    ):
+        played(first, 2), played(second, 3)
+        for due in (2 * 4 + 3 + 1, 2 * 4 + 3 + 2):
+            second.load_state_dict(first.state_dict())
+            assert played(second, 1) == pytest.approx([due / 6, due])
+
+
+def test_a_state_of_format_version_2_keeps_its_count():
+    state = {
+        "round": torch.tensor(3),
+        'state/[0, "server", "codec.0", "credit", "array"]': torch.full((6,), 2.5, dtype=torch.float64),
+        'state/[0, "codec 0", "", "vectors", "array"]': torch.full((6,), 3.0, dtype=torch.float64),
+    }
+    with ota.open_link(small(IDEAL)) as link:
+        link.load_state_dict(link.state_dict() | state)
+        assert played(link, 1) == pytest.approx([4 / 6, 4])
+
+
+def test_a_resumed_run_logs_the_same_epsilon_to_the_last_bit(tmp_path):
+    parts = {"data": blobs(), "report": False}
+    settings = RUN | IDEAL | {"data.partition": "dirichlet", "network.clients": 3, "training.rounds": 8}
+    whole = ota.run(small(settings), tmp_path / "whole", **parts)
+    ota.run(small(settings, {"training.rounds": 3}), tmp_path / "parts", **parts)
+    assert ota.run(small(settings), tmp_path / "parts", resume=True, **parts).metrics == whole.metrics
+
+
+def test_the_report_says_beside_epsilon_that_its_figures_use_the_true_updates(tmp_path):
+    page = ota.run(small(RUN), tmp_path, data=blobs()).report.read_text()
+    [table] = [each for each in re.findall("<table.*?</table>", page, re.DOTALL) if "epsilon_local" in each]
+    assert "true updates" in table and re.search('class="caution">Epsilon[^<]*true updates', page)
 
 
 def test_a_round_that_is_played_again_on_other_data_has_other_noise():
     estimates = []
-    with ota.open_link(small({"uplink.scheme": "ideal", "uplink.codecs": [PRIVATE]})) as link:
+    with ota.open_link(small(IDEAL), secret_seed=0) as link:
         for seed, index in enumerate((1, 2, 1, 1, 2)):
             link.start_round(index)
             estimates.append((result := link.aggregate(updates(6, SIZE, seed))).estimate)

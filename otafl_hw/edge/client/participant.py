@@ -35,7 +35,7 @@ class Participant:
         self._streams = partial(stream, admitted.config.seed)
         shares = {setup.index: admitted.share}
         self._trainers = Trainers(admitted.learner, admitted.samples, shares, admitted.method, self._streams)
-        self._encoders = Encoders(self._me, admitted.parts.codecs, on_radios=True)
+        self._encoders = Encoders(self._me, admitted.parts.codecs)
         self._snapshots = Snapshots(folder / setup.run)
         self.transceiver = Transceiver(admitted.config, admitted.parts.downlink, setup, folder / setup.run)
         self._held: Tensors = {}
