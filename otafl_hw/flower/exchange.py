@@ -9,43 +9,129 @@ from torch import Tensor
 
 from fl.clients import STATISTICS
 from otafl_hw.aggregation import Link
-from otafl_hw.flower.layout import Arrays, Layout, Part
+from otafl_hw.flower.layout import Arrays, Layout, Part, level, moved, real
+from phy.errors import InputError
 
 
 class Exchange:
+    """Under a codec that conceals the updates, no choice made here depends on a client's values."""
+
     def __init__(self, link: Link, layout: Layout, model: Arrays) -> None:
         """Broadcasts the model, in a round that has been started."""
-        self._link, self._layout, self._model = link, layout, model
-        weights, statistics = layout.weights.read(model), layout.statistics.read(model)
-        self._weights, self._statistics = weights, statistics
-        self._scales = layout.statistics.scales(statistics[None])
-        self._errors = self._broadcast(weights), self._broadcast(statistics / self._scales)
+        self._link, self._layout, self.model = link, layout, model
+        if link.conceals and layout.statistics:
+            raise InputError(
+                f"uplink.codecs: BatchNorm's statistics, such as {min(layout.statistics)!r}, would reveal what "
+                "the codec conceals: use GroupNorm"
+            )
+        levels = {name: level(model[name]) for name in layout.to_broadcast(model)}
+        self._weights, self._apart = layout.divide(levels)
+        if link.conceals and link.sends_models:  # the copies go back up, in the codec's one vector
+            self._weights, self._apart = layout.weights, Part({})
+        self._variances = layout.variances(model)
+        self._scaling = self._apart.scaling(levels)
+        self._errors = (
+            self._broadcast(self._weights.read(model)),
+            self._broadcast(self._scaling.encode(self._apart.read(model))),
+        )
 
     def copy(self, client: int) -> Arrays:
-        """The arrays that went on the air, as this client received them."""
-        weights, statistics = (errors[client] for errors in self._errors)
-        received = self._weights + weights, self._statistics + statistics * self._scales
-        return self._layout.arrays(*received, self._model, self._model)
+        """The model as this client received it."""
+        weights, apart = (errors[client] for errors in self._errors)
+        errors = self._weights.split(weights) | self._apart.split(self._scaling.decode(apart))
+        return {**self.model, **self._moved(errors, self.model, self._variances)}
 
     def mean(self, trained: Mapping[int, Arrays], sizes: np.ndarray) -> tuple[Arrays, dict[str, Any]]:
         """The model plus the air's mean of each client's change to its copy, and the round's figures.
 
         sizes: [clients], the weights of all who were scheduled. Those who have not `trained` count as lost.
+        The result lacks the arrays that each client's reply may keep as they are.
         """
-        link, layout = self._link, self._layout
-        updates, changes = (_zeros(len(sizes), part) for part in (layout.weights, layout.statistics))
-        for client, arrays in trained.items():
-            copy = self.copy(client)
-            updates[client] = layout.weights.read(arrays) - layout.weights.read(copy)
-            changes[client] = layout.statistics.read(arrays) - layout.statistics.read(copy)
-        # As strong as the updates, so that a fixed alpha gives both the same power.
-        level = float(updates.norm(dim=1).max()) / updates.shape[1] ** 0.5
-        scales = layout.statistics.scales(changes) / (level or 1)
+        link, layout, model = self._link, self._layout, self.model
+        changes = {client: self._changes(client, arrays) for client, arrays in trained.items()}
         link.now.reached &= np.isin(np.arange(len(sizes)), list(trained))
-        result = link.aggregate(updates, sizes, beside={STATISTICS: changes / scales} if len(scales) else {})
-        change = result.beside.get(STATISTICS, scales) * scales
-        moved = self._weights + result.estimate, self._statistics + change
-        return layout.arrays(*moved, next(iter(trained.values())), self._model), result.metrics
+        if link.conceals:
+            link.shapes = list(layout.weights.shapes.values())
+            result = link.aggregate(_rows(layout.weights, changes, len(sizes)), sizes)
+            mean = self._moved(layout.weights.split(result.estimate), model, set())
+            return {**model, **mean}, result.metrics | {"update_nmse_db": None}
+        change, metrics = self._sum(changes, sizes)
+        like = next(iter(trained.values()))
+        variances = layout.variances(*trained.values())
+        floating = [name for name in layout.floating if like[name].dtype.kind in "fc"]
+        unchanged = {name: model[name].astype(like[name].dtype) for name in floating}
+        mean = self._moved({name: change[name] for name in floating if name in change}, like, variances)
+        return unchanged | mean, metrics
+
+    def _changes(self, client: int, trained: Arrays) -> Arrays:
+        """Of the floating-point arrays that this client changed, in their real values."""
+        link, layout, found = self._link, self._layout, {}
+        for name, copy in self.copy(client).items():
+            if np.array_equal(trained[name], copy.astype(trained[name].dtype), copy.dtype.kind in "fc"):
+                continue
+            is_integer = name in layout.integers or trained[name].dtype.kind not in "fc"
+            if name in layout.floating and not is_integer:
+                change = np.subtract(real(trained[name]), real(copy), dtype=np.float64)
+                found[name] = np.asarray(change, np.float32)
+            elif link.conceals:
+                raise InputError(
+                    f"uplink.codecs: client {client} changed the array {name!r}, which cannot go on the air, and so "
+                    "would reveal what the codec conceals. Leave it out of the ArrayRecord"
+                )
+            elif not is_integer:
+                raise InputError(
+                    f"client {client} changed the array {name!r}, whose infinite, NaN or huge values in the first "
+                    "round's model keep it off the air. Start it from finite values"
+                )
+        return found
+
+    def _sum(self, changes: Mapping[int, Arrays], sizes: np.ndarray) -> tuple[Arrays, dict[str, Any]]:
+        """The mean change of each array that a client changed, in its real values, and the round's figures."""
+        link, layout = self._link, self._layout
+        levels = {
+            name: max(level(each[name]) for each in changes.values() if name in each)
+            for name in set().union(*changes.values())
+        }
+        layout.note_changed(levels)
+        weights, apart = layout.divide(levels)
+        if link.sends_models:  # the updates must fit the copies that go up with them
+            weights = layout.part(weights.shapes.keys() & self._weights.shapes.keys())
+            apart = layout.part(levels.keys() - weights.shapes.keys())
+        if others := [name for name in apart.shapes if name not in layout.statistics]:
+            link.now.costs.note(
+                f"these arrays differ too much in size from the weights, and had scales and a sum of their own, "
+                f"which skips the codecs: {', '.join(others)}"
+            )
+        vector = self._vector(weights)
+        shared = {k: {n: each[n] for n in weights.shapes if n in each} for k, each in changes.items()}
+        updates = _rows(vector, shared, len(sizes))
+        # As strong as the updates, so that a fixed alpha gives both the same power.
+        scaling = apart.scaling(levels, float(updates.norm(dim=1).max()) / updates.shape[1] ** 0.5 or 1)
+        beside = {STATISTICS: scaling.encode(_rows(apart, changes, len(sizes)))} if apart.shapes else {}
+        result = link.aggregate(updates, sizes, beside=beside)
+        mean = {name: each for name, each in vector.split(result.estimate).items() if name in weights.shapes}
+        if beside:
+            mean |= apart.split(scaling.decode(result.beside[STATISTICS]))
+        return mean, result.metrics
+
+    def _vector(self, weights: Part) -> Part:
+        """The uplink's vector, which holds these weights. The codecs are told its shapes."""
+        link, layout = self._link, self._layout
+        vector = layout.part([*layout.updated.shapes, *weights.shapes])
+        if link.sends_models or not vector.shapes:
+            vector = self._weights
+        if link.codecs and layout.updated.shapes and vector != layout.updated:
+            link.reset_codecs()
+            link.now.costs.note("the codecs began afresh, since the clients now change other arrays")
+        layout.updated, link.shapes = vector, list(vector.shapes.values())
+        return vector
+
+    def _moved(self, changes: Arrays, like: Arrays, variances: set[str]) -> dict[str, np.ndarray]:
+        """In the types of `like`, with the model's value wherever noise has made one of the variances negative."""
+        found = {name: moved(self.model[name], each, like[name].dtype) for name, each in changes.items()}
+        for name in variances & found.keys():
+            np.copyto(found[name], self.model[name], where=(found[name] < 0) & (self.model[name] >= 0))
+        return found
 
     def _broadcast(self, values: Tensor) -> Tensor:
         """[n] -> [clients, n]: each copy's error. The link's float32 takes no digits from a wider model."""
@@ -54,5 +140,9 @@ class Exchange:
         return self._link.broadcast(values.float()).sub_(values.float())
 
 
-def _zeros(clients: int, part: Part) -> Tensor:
-    return torch.zeros(clients, sum(part.sizes))
+def _rows(part: Part, changes: Mapping[int, Arrays], clients: int) -> Tensor:
+    """[clients, values], with zeros for what a client did not change."""
+    rows = torch.zeros(clients, sum(part.sizes))
+    for client, arrays in changes.items():
+        rows[client] = part.read(arrays)
+    return rows

@@ -1,20 +1,25 @@
 """Which of a Flower model's arrays go on the air, and as which vector."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl.clients import levels
+from fl.clients import LARGEST
+from fl.scaling import Scaling, outliers
 from phy.errors import InputError
 
 Arrays = Mapping[str, np.ndarray]
+Levels = Mapping[str, float]
+"""A root mean square for each array, by name."""
 MEANS, VARIANCES = ("running_mean", "moving_mean"), ("running_var", "moving_variance")
 COUNTER = "num_batches_tracked"
 """An integer, until Flower's strategies have averaged it."""
+ROUNDING_STEPS = 16
+"""A strategy's mean of equal arrays moves them by rounding. Up to so many steps of their type, that is no change."""
 
 
 @dataclass(frozen=True)
@@ -29,40 +34,54 @@ class Part:
         return [int(np.prod(shape)) for shape in self.shapes.values()]
 
     def read(self, arrays: Arrays) -> Tensor:
-        """In float64, so that a difference of two is exact."""
-        values = [_real(arrays[name]).ravel() for name in self.shapes]
+        """In float64, with zeros for an array that is absent."""
+        values = [
+            real(arrays[name]).ravel() if name in arrays else np.zeros(size)
+            for name, size in zip(self.shapes, self.sizes, strict=True)
+        ]
         return torch.from_numpy(np.concatenate([[], *values], dtype=np.float64))
 
-    def arrays(self, vector: Tensor, like: Arrays) -> dict[str, np.ndarray]:
-        found = {}
-        for name, values in zip(self.shapes, vector.split(self.sizes), strict=True):
-            numbers = values.numpy().view(np.complex128 if np.iscomplexobj(like[name]) else np.float64)
-            found[name] = numbers.reshape(like[name].shape).astype(like[name].dtype)
-        return found
+    def split(self, vector: Tensor) -> dict[str, np.ndarray]:
+        """The real values of each array."""
+        pieces = zip(self.shapes.items(), vector.split(self.sizes), strict=True)
+        return {name: values.numpy().reshape(shape) for (name, shape), values in pieces}
 
-    def scales(self, vectors: Tensor) -> Tensor:
-        """[any, n] -> [n]: for each value, the largest root mean square of its array, or 1 if that is zero."""
-        largest = torch.stack([levels(vector, self.sizes) for vector in vectors]).amax(0)
-        return largest.where(largest > 0, 1).repeat_interleave(torch.tensor(self.sizes, dtype=torch.int64))
+    def scaling(self, levels: Levels, target: float = 1) -> Scaling:
+        return Scaling.equalising([levels[name] for name in self.shapes], self.sizes, target)
 
 
 class Layout:
-    """The weights are one vector, and BatchNorm's statistics another. Integer and bool arrays stay off the air."""
+    """Sorts the arrays into the weights, which share one scale, those that need their own, and those off the air.
+
+    It is kept from round to round, and learns which arrays the clients change.
+    """
 
     def __init__(self, model: Arrays) -> None:
         self._shapes = {name: each.shape for name, each in model.items()}
-        roles = _roles(model)
-        floating = {
-            name: _real(each).shape
-            for name, each in model.items()
-            if each.dtype.kind in "fc" and each.size and roles[name] != COUNTER
+        self._roles = roles = _roles(model)
+        self.integers = {
+            name for name, each in model.items() if each.dtype.kind not in "fc" or roles[name] == COUNTER
         }
-        self._variances = [name for name in floating if roles[name] in VARIANCES]
-        apart = {name for name in floating if roles[name] in MEANS + VARIANCES}
-        self.weights = Part({name: shape for name, shape in floating.items() if name not in apart})
-        self.statistics = Part({name: shape for name, shape in floating.items() if name in apart})
+        self.floating = {
+            name: real(each).shape
+            for name, each in model.items()
+            if name not in self.integers and each.size and _in_range(each)
+        }
+        """The arrays that the air can carry, with the shapes of their real values."""
+        self.statistics = {name for name in self.floating if roles[name] in MEANS + VARIANCES}
+        self.weights = self.part(self.floating.keys() - self.statistics)
         if not self.weights.shapes:
             raise InputError("the model has no floating-point array for the air to add")
+        self._constants = {name: model[name] for name in self.floating}
+        """The arrays that neither a client nor the server has changed, as they last were."""
+        self._replied = False
+        self.updated = Part({})
+        """The weights that have been in the uplink's vector. It only grows, since the codecs' states follow it."""
+
+    def part(self, names: Iterable[str]) -> Part:
+        """In the model's order."""
+        chosen = set(names)
+        return Part({name: shape for name, shape in self.floating.items() if name in chosen})
 
     def check(self, arrays: Arrays, whose: str) -> None:
         shapes = {name: each.shape for name, each in arrays.items()}
@@ -72,17 +91,65 @@ class Layout:
                     f"{whose}: the array {name!r} is {shapes.get(name, 'absent')}, but in the first round's model "
                     f"it was {self._shapes.get(name, 'absent')}. The air adds arrays of the same names and shapes"
                 )
+            if name in self.floating and not np.isfinite(arrays[name]).all():
+                raise InputError(f"{whose}: the array {name!r} has NaN or infinite values")
 
-    def arrays(self, weights: Tensor, statistics: Tensor, like: Arrays, model: Arrays) -> Arrays:
-        """In the types of `like`, with the value in `model` wherever noise has made a variance negative."""
-        found = self.weights.arrays(weights, like) | self.statistics.arrays(statistics, like)
-        for name in self._variances:
-            np.copyto(found[name], model[name], where=found[name] < 0)
-        return found
+    def to_broadcast(self, model: Arrays) -> set[str]:
+        """All arrays that the air can carry, less those that the rounds so far have shown to be constant."""
+        self._constants = {
+            name: model[name] for name, last in self._constants.items() if _is_close(model[name], last)
+        }
+        known = self._replied and not self.weights.shapes.keys() <= self._constants.keys()
+        return self.floating.keys() - (self._constants.keys() if known else set())
+
+    def note_changed(self, names: Container[str]) -> None:
+        """The arrays that the clients changed in a round."""
+        self._constants = {name: each for name, each in self._constants.items() if name not in names}
+        self._replied = True
+
+    def divide(self, levels: Levels) -> tuple[Part, Part]:
+        """These arrays as the weights, and those that need their own scales."""
+        weights = self.part(levels.keys() - self.statistics)
+        marks = outliers([levels[name] for name in weights.shapes], weights.sizes)
+        shared = {name for name, outlier in zip(weights.shapes, marks, strict=True) if not outlier}
+        return self.part(shared), self.part(levels.keys() - shared)
+
+    def variances(self, *models: Arrays) -> set[str]:
+        """The arrays that may be variances: by their names, or as vectors of unequal, positive values in all models."""
+        return {
+            name
+            for name in self.floating
+            if self._roles[name] in VARIANCES or all(_is_positive_vector(each[name]) for each in models)
+        }
 
 
-def _real(array: np.ndarray) -> np.ndarray:
+def real(array: np.ndarray) -> np.ndarray:
     return np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array
+
+
+def moved(array: np.ndarray, change: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The array plus a change to its real values, added in float64."""
+    change = change[..., 0] + 1j * change[..., 1] if np.iscomplexobj(array) else change
+    return np.array(array + change.astype(np.promote_types(change.dtype, np.float64)), dtype)
+
+
+def level(array: np.ndarray) -> float:
+    """The root mean square of its real values."""
+    return float(np.sqrt(np.square(real(array), dtype=np.float64).mean()))
+
+
+def _in_range(array: np.ndarray) -> bool:
+    """A mask of minus infinity is not, nor one of float32's lowest number."""
+    return float(abs(array).max()) <= LARGEST
+
+
+def _is_positive_vector(array: np.ndarray) -> bool:
+    return array.ndim == 1 and array.dtype.kind == "f" and 0 < array.min() < array.max()
+
+
+def _is_close(array: np.ndarray, last: np.ndarray) -> bool:
+    step = max(np.finfo(np.result_type(each, 1.0)).eps for each in (array, last))
+    return np.allclose(array, last, ROUNDING_STEPS * float(step), 0)
 
 
 def _roles(model: Arrays) -> dict[str, str]:

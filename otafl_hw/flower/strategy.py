@@ -2,14 +2,17 @@
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import count
 from logging import INFO, WARNING
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord
 from flwr.common import log
+from flwr.server.strategy import Strategy as OlderStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import validate_message_reply_consistency
@@ -18,63 +21,89 @@ from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
-from otafl_hw.flower import sealed
+from otafl_hw.flower.account import Account
 from otafl_hw.flower.exchange import Exchange
-from otafl_hw.flower.layout import Arrays, Layout
+from otafl_hw.flower.layout import Layout
+from otafl_hw.flower.messages import arrays_of, numbers, packed, with_arrays, with_weight_alone
+from otafl_hw.flower.trial import REPLACED, Trial, weight_key
 from otafl_hw.links import open_link
+from otafl_hw.parts import make_codecs
 from otafl_hw.runs import figures, notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage.folders import plain
 from phy.errors import InputError
 
-_REFUSED_AT_ONCE = (
-    *(flower.Bulyan, flower.FedMedian, flower.FedTrimmedAvg, flower.MultiKrum, flower.QFedAvg),
-    flower.DifferentialPrivacyServerSideAdaptiveClipping,
-    flower.DifferentialPrivacyServerSideFixedClipping,
+_WITHHELD = "a codec conceals the updates, so the clients' metrics are withheld, and no client evaluates"
+_FROM_ZERO = (
+    "epsilon counts from zero. If these clients' data has trained this model in another process, that is too low: "
+    "give both trainings the same `account` file"
 )
-"""The sealed replies would refuse these too, but only after a round of training."""
 
 
 class OverTheAir(flower.Strategy):
     """Each client trains its own noisy copy of the model, and `strategy` gets the mean that the air gave.
 
     config: an experiment file, a preset's name or a `Config`. link_options: those of `open_link`, such as `codecs`.
+    account: a file that keeps the privacy spent, for a training that goes on in another process.
     `start` opens and closes the link. Around a loop of your own, use a `with` block.
     """
 
     def __init__(
-        self, strategy: flower.Strategy, config: Config | str | PathLike[str], **link_options: Any
+        self,
+        strategy: flower.Strategy,
+        config: Config | str | PathLike[str],
+        *,
+        account: str | PathLike[str] | None = None,
+        **link_options: Any,
     ) -> None:
+        if isinstance(strategy, OlderStrategy):
+            raise InputError(
+                f"strategy: {type(strategy).__name__} is of Flower's older interface, flwr.server.strategy. Migrate "
+                "the app to Flower's Message API, and take the strategy from flwr.serverapp.strategy"
+            )
         if not isinstance(strategy, flower.Strategy):
             raise InputError(
                 f"strategy: should be an object of flwr.serverapp.strategy, not {strategy!r:.80}"
             )
         self.strategy, self.experiment = strategy, load_config(config)
-        self.places: dict[int, int] = {}
-        """Each node's index among the network's clients, by its id."""
         self.link_metrics: list[dict[str, Any]] = []
         """All the link's figures, a record a round."""
-        nested = [strategy]
-        while isinstance(inner := getattr(nested[-1], "strategy", None), flower.Strategy):
-            nested.append(inner)
-        self._key = getattr(nested[-1], "weighted_by_key", "num-examples")
-        if refused := [each for each in nested if isinstance(each, _REFUSED_AT_ONCE)]:
-            raise sealed.refusal(refused[0], self._key)
         self._configure, self._aggregate = strategy.configure_train, strategy.aggregate_train
-        self._options, self._rounds = link_options, 0
+        self._configure_evaluate = strategy.configure_evaluate
+        self._trial, self._options = Trial(strategy, self._aggregate), link_options
+        self._conceals = any(
+            each.conceals for each in make_codecs(self.experiment, link_options.get("codecs"))
+        )
+        if account is not None and not self._conceals:
+            raise InputError("account: it counts the privacy that is spent, so uplink.codecs needs `private`")
+        self._file = None if account is None else Path(account)
+        self._account = Account.read(self._file) if self._file else Account()
         self._link: Link | None = None
+        self._close: Callable[[], object] = lambda: None
         self._layout: Layout | None = None
+        self._exchange: Exchange | None = None
         self._state: dict[str, Any] = {}
         self._sizes: dict[int, float] = {}
         """Each client's latest weight."""
         self._invited: list[int] = []
         self._sent: dict[int, Message] = {}
+        self.places: dict[int, int] = {}
+        """Each node's index among the network's clients, by its id."""
+        self._own = set(vars(self))
 
     def __getattr__(self, name: str) -> Any:
         """An app may go on to use its strategy's own methods."""
         if name == "strategy":
             raise AttributeError(name)
         return getattr(self.strategy, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An app may also go on to change its strategy's settings."""
+        own = vars(self).get("_own")
+        if own is None or name in own or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.strategy, name, value)
 
     def __enter__(self) -> Self:
         return self
@@ -90,7 +119,7 @@ class OverTheAir(flower.Strategy):
 
     def start(self, *args: Any, **kwargs: Any) -> flower.Result:
         """The inner strategy's `start`, which an app may have overridden, with its training on the air."""
-        ours = {"configure_train": self.configure_train, "aggregate_train": self.aggregate_train}
+        ours = {name: getattr(self, name) for name in REPLACED}
         with sigterm_as_interrupt(), self:
             vars(self.strategy).update(ours)
             try:
@@ -105,7 +134,8 @@ class OverTheAir(flower.Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        """None under a codec that conceals the updates, since a client's loss would go round it."""
+        return [] if self._conceals else self._configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         return self.strategy.aggregate_evaluate(server_round, replies)
@@ -118,24 +148,28 @@ class OverTheAir(flower.Strategy):
         self._invited, self._sent = [], {}
         if not messages:
             return []
-        self._place(grid, [message.metadata.dst_node_id for message in messages])
-        by_client = {self.places[message.metadata.dst_node_id]: message for message in messages}
+        nodes = [message.metadata.dst_node_id for message in messages]
         records = [dict(message.content.array_records) for message in messages]
-        if len(by_client) < len(messages) or len(records[0]) != 1 or any(r != records[0] for r in records):
+        if len(set(nodes)) < len(nodes) or len(records[0]) != 1 or any(r != records[0] for r in records):
             raise InputError(
                 f"{type(self.strategy).__name__} must send each node one message, with one ArrayRecord that is "
                 "the same for all: the downlink is a broadcast"
             )
-        model = _numbers(messages[0])
+        model = arrays_of(messages[0])
         layout = self._layout = self._layout or Layout(model)
         layout.check(model, "the global model")
+        if self._conceals and not self._link:
+            self._account.inherit(model)
+        self._place(grid, nodes)
+        by_client = {self.places[node]: message for node, message in zip(nodes, messages, strict=True)}
         link = self._link = self._link or self._open(layout)
-        self._invited, self._rounds = list(by_client), self._rounds + 1
-        link.start_round(self._rounds, np.isin(np.arange(link.phy.size.clients), self._invited))
-        self._exchange = Exchange(link, layout, model)
+        self._invited = list(by_client)
+        self._account.rounds += 1
+        self._keep_account()
+        link.start_round(self._account.rounds, np.isin(np.arange(link.phy.size.clients), self._invited))
+        exchange = self._exchange = Exchange(link, layout, model)
         for client in filter(link.reached().__getitem__, by_client):
-            received = {name: Array(each) for name, each in self._exchange.copy(client).items()}
-            self._sent[client] = _with_arrays(by_client[client], received)
+            self._sent[client] = with_arrays(by_client[client], packed(exchange.copy(client)))
         return list(self._sent.values())
 
     def aggregate_train(
@@ -145,7 +179,8 @@ class OverTheAir(flower.Strategy):
         if not self._invited:
             return self._aggregate(server_round, replies)
         by_client = dict(sorted((self.places[each.metadata.src_node_id], each) for each in replies))
-        heard, record = self._sum({client: each for client, each in by_client.items() if each.has_content()})
+        answered = {client: each for client, each in by_client.items() if each.has_content()}
+        heard, record = self._sum(server_round, answered)
         self.link_metrics.append(record := plain({"round": server_round} | record))
         for note in record["notes"]:
             log(WARNING, "Over the air: %s", note)
@@ -153,77 +188,87 @@ class OverTheAir(flower.Strategy):
             if reply.has_content() and client not in heard:
                 lost = Error(0, "its update is not in the air's sum")
                 by_client[client] = Message(lost, reply_to=self._sent[client])
-        with sealed.refusing_other_uses(self.strategy, self._key):
-            arrays, metrics = self._aggregate(server_round, list((by_client | heard).values()))
-        if any(each.stype == sealed.SEALED for each in (arrays or {}).values()):
-            raise sealed.refusal(self.strategy, self._key)
+        arrays, metrics = self._aggregate(server_round, list((by_client | heard).values()))
+        if arrays and self._conceals:
+            self._account.claim(numbers(arrays))
         metrics = MetricRecord(dict(metrics or {}))
         for name, value in figures.numbers(record).items():
             if value is not None and name != "round":
                 metrics[f"link_{name}" if name in metrics else name] = value
         return arrays, metrics
 
-    def _sum(self, replies: dict[int, Message]) -> tuple[dict[int, Message], dict[str, Any]]:
-        """The replies that are in the air's sum, with their arrays sealed; and the round's figures."""
-        assert self._link and self._layout
+    def _sum(
+        self, server_round: int, replies: dict[int, Message]
+    ) -> tuple[dict[int, Message], dict[str, Any]]:
+        """The replies that are in the air's sum, with the mean in place of their arrays; and the round's figures."""
+        assert self._link and self._layout and self._exchange
+        key = weight_key(self.strategy)
         if replies:
-            validate_message_reply_consistency([each.content for each in replies.values()], self._key, True)
-        trained = {client: _numbers(reply) for client, reply in replies.items()}
+            validate_message_reply_consistency([each.content for each in replies.values()], key, True)
+        trained = {client: arrays_of(reply) for client, reply in replies.items()}
         for client, reply in replies.items():
             self._layout.check(trained[client], f"the reply of node {reply.metadata.src_node_id}")
             [metrics] = reply.content.metric_records.values()
-            self._sizes[client] = float(metrics[self._key])  # type: ignore[arg-type]
+            self._sizes[client] = float(metrics[key])  # type: ignore[arg-type]
         if not any(self._sizes[client] for client in replies):
             record = self._link.bill() | {"missing_weight": 1.0}
             self._link.end_round()
             return {}, record
         sizes, usual = np.zeros(self._link.phy.size.clients), np.mean(list(self._sizes.values()))
         sizes[self._invited] = [self._sizes.get(client, usual) for client in self._invited]
-        mean, record = self._exchange.mean(trained, sizes)
+        try:
+            mean, record = self._exchange.mean(trained, sizes)
+        finally:
+            self._keep_account()
         for client in self._sent.keys() - replies.keys():
             record["client_status"][client] = "its node failed, or did not reply"
-        senders = record["participants"]
-        arrays = {name: sealed.sealed(each, sizes[senders]) for name, each in mean.items()}
-        return {
-            client: _with_arrays(replies[client], {name: each[place] for name, each in arrays.items()})
-            for place, client in enumerate(senders)
-        }, record
+        senders, arrays = record["participants"], packed(mean)
+        heard = {client: with_arrays(replies[client], arrays) for client in senders}
+        if self._conceals:
+            heard = {client: with_weight_alone(reply, key) for client, reply in heard.items()}
+        start = self._exchange.model
+        on_air = {
+            name: start[name].astype(mean[name].dtype) for name in self._layout.floating if name in mean
+        }
+        self._trial.check(server_round, list(heard.values()), on_air, sizes[senders])
+        return heard, record
+
+    def _keep_account(self) -> None:
+        assert self._link
+        self._account.spent, self._account.places = copy.deepcopy(self._link.spent()), dict(self.places)
+        if self._file:
+            self._account.write(self._file)
 
     def _place(self, grid: Grid, sampled: list[int]) -> None:
-        """In the order of registering, which in Flower's simulation is that of `partition-id`."""
+        """In the order of registering, which in Flower's simulation is that of `partition-id`.
+
+        A node that the account knows keeps its place, and with it the privacy that it has spent.
+        """
         nodes = sorted(grid.get_nodes(), key=lambda node: (node.registered_at, node.node_id))
-        for node_id in [node.node_id for node in nodes] + sampled:
-            self.places.setdefault(node_id, len(self.places))
-        if len(self.places) > self.experiment.network.clients:
+        ids = list(dict.fromkeys([node.node_id for node in nodes] + sampled))
+        if not self.places:
+            self.places.update({node: place for node, place in self._account.places.items() if node in ids})
+        taken = set(self.places.values())
+        free = (place for place in count() if place not in taken)
+        self.places.update({node: next(free) for node in ids if node not in self.places})
+        if (needed := max(self.places.values()) + 1) > self.experiment.network.clients:
             raise InputError(
                 f"{self.experiment.name}: network.clients is {self.experiment.network.clients}, but Flower has "
-                f"had {len(self.places)} nodes, and each needs a place of its own"
+                f"had {needed} nodes, and each needs a place of its own"
             )
 
     def _open(self, layout: Layout) -> Link:
         config = self.experiment
         link = open_link(config, size=sum(layout.weights.sizes), **self._options)
         self._close = weakref.finalize(self, link.close)  # at the latest, when the program ends
-        link.shapes = list(layout.weights.shapes.values())
         if self._state:
             link.load_state_dict(self._state)
-        facts = link.describe()
+        facts, cautions = link.describe(), notices.of_unused(unused_settings(config, trains=False))
+        if self._conceals:
+            link.add_spent(self._account.spent)
+            cautions += [_WITHHELD] + [_FROM_ZERO] * (not self._account.rounds and not self._file)
         backend = "virtual radios" if facts.get("virtual") else f"backend {config.backend}"
         log(INFO, "Over the air: %s, on %s", config.name, backend)
-        for text in notices.of_unused(unused_settings(config, trains=False)) + facts.get("notes", []):
+        for text in cautions + facts.get("notes", []):
             log(WARNING, "Over the air: %s", text)
         return link
-
-
-def _numbers(message: Message) -> Arrays:
-    [record] = message.content.array_records.values()
-    return {name: array.numpy() for name, array in record.items()}
-
-
-def _with_arrays(message: Message, arrays: dict[str, Array]) -> Message:
-    """A copy with these arrays in place of their namesakes. Flower's messages share their content."""
-    [(key, record)] = message.content.array_records.items()
-    message, replaced = copy.copy(message), ArrayRecord()
-    replaced.update(dict(record) | arrays)  # the constructor would make plain arrays of sealed ones
-    message.content = RecordDict(dict(message.content) | {key: replaced})
-    return message

@@ -1,11 +1,15 @@
 """A strategy may use the weighted mean of the replies, and nothing else of their arrays."""
 
+import threading
+import time
 from functools import partial
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, MetricRecord
 from flwr.clientapp.mod import fixedclipping_mod
+from flwr.server import strategy as older
+from flwr.server.strategy.aggregate import aggregate
 from flwr.serverapp import strategy as flower
 
 import otafl_hw as ota
@@ -50,7 +54,7 @@ def w(arrays):
 def test_flowers_own_are_refused_at_once_and_by_the_general_test_too(make, monkeypatch):
     with pytest.raises(ota.InputError, match="needs single clients' updates"):
         OverTheAir(make(), experiment())
-    monkeypatch.setattr("otafl_hw.flower.strategy._REFUSED_AT_ONCE", ())
+    monkeypatch.setattr("otafl_hw.flower.trial.REFUSED_AT_ONCE", ())
     with pytest.raises(ota.InputError, match="needs single clients' updates"):
         played(make())
 
@@ -63,7 +67,11 @@ RULES = {
     "a maximum": lambda pairs: np.maximum(w(pairs[0][0]), w(pairs[1][0])),
     "squares": lambda pairs: sum(w(arrays) ** 2 * size for arrays, size in pairs),
     "a method": lambda pairs: w(pairs[0][0]).clip(0, 1),
-    "torch": lambda pairs: pairs[0][0].to_torch_state_dict(),
+    "torch": lambda pairs: ArrayRecord(pairs[0][0].to_torch_state_dict()),
+    "a median": lambda pairs: np.median([w(arrays) for arrays, _ in pairs], 0),
+    "clipping that this round does not reach": lambda pairs: sum(
+        w(arrays).clip(-10, 10) * size / sum(SIZES) for arrays, size in pairs
+    ),
 }
 
 
@@ -78,10 +86,57 @@ def test_a_users_rule_that_needs_single_updates_is_refused(rule):
     [
         lambda pairs: sum(size * w(arrays) for arrays, size in pairs) / sum(SIZES),
         lambda pairs: 1 - sum((np.ones(4) - w(arrays)) * size / sum(SIZES) for arrays, size in pairs),
+        lambda pairs: aggregate([([w(arrays)], size) for arrays, size in pairs])[0],
+        lambda pairs: np.average([w(arrays) for arrays, _ in pairs], 0, [size for _, size in pairs]),
+        lambda pairs: sum(arrays.to_torch_state_dict()["w"] * size / 160 for arrays, size in pairs).numpy(),
     ],
 )
 def test_a_users_own_weighted_mean_works(rule):
     np.testing.assert_allclose(played(Own(rule)), 1 + np.array(SIZES) / sum(SIZES), atol=1e-6)
+
+
+def test_a_rule_is_tried_again_once_the_weights_differ():
+    strategy = OverTheAir(Own(RULES["equal weights"]), experiment())
+    initial = record({"w": np.ones(4, np.float32)})
+    result = strategy.start(LocalGrid(client_app(marking, sizes=[5] * 4)), initial, 1)
+    np.testing.assert_allclose(w(result.arrays), 1.25)
+    with pytest.raises(ota.InputError, match="needs single clients' updates for its array 'w'"):
+        strategy.start(LocalGrid(client_app(marking)), initial, 1)
+
+
+def test_a_metric_of_single_updates_is_refused():
+    class Drift(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            spread = float(np.std([w(each.content["arrays"]) for each in replies], 0).sum())
+            return super().aggregate_train(server_round, replies)[0], MetricRecord({"drift": spread})
+
+    with pytest.raises(ota.InputError, match="for its metric 'drift'"):
+        played(Drift())
+
+
+def test_the_trial_leaves_no_trace_and_bears_noise_clocks_and_locks():
+    class Busy(flower.FedAvgM):
+        def __init__(self):
+            super().__init__(server_momentum=0.5)
+            self.lock, self.draws = threading.Lock(), []
+
+        def aggregate_train(self, server_round, replies):
+            arrays, metrics = super().aggregate_train(server_round, replies)
+            self.draws.append(np.random.random())
+            metrics["clock"] = time.perf_counter_ns() - began
+            return record({"w": w(arrays) + 1e3 * self.draws[-1]}), metrics
+
+    began, alone, wrapped = time.perf_counter_ns(), Busy(), Busy()
+    np.random.seed(0)
+    wanted = alone.start(LocalGrid(client_app(marking)), record({"w": np.ones(4, np.float32)}), 1)
+    np.random.seed(0)
+    np.testing.assert_allclose(played(wrapped), w(wanted.arrays), rtol=1e-6)
+    assert wrapped.draws == alone.draws
+
+
+def test_flowers_older_interface_is_named():
+    with pytest.raises(ota.InputError, match=r"older interface, flwr\.server\.strategy"):
+        OverTheAir(older.FedAvg(), experiment())
 
 
 def test_a_strategys_own_fault_is_not_taken_for_a_refusal():

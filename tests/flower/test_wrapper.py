@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 import otafl_hw as ota
 from otafl_hw.aggregation import Link
 from otafl_hw.flower import OverTheAir
-from otafl_hw.flower.layout import Layout
+from otafl_hw.flower.layout import Layout, moved
 from tests.flower.apps import (
     IDEAL,
     NODES,
@@ -197,10 +197,10 @@ def test_packing_gives_the_arrays_back(values):
         f"a{index}": each * (1 + 2j if each.dtype.kind == "c" else 1) for index, each in enumerate(values)
     }
     model = {name: np.asarray(each) for name, each in model.items()}
-    layout = Layout(model)
-    again = layout.arrays(layout.weights.read(model), layout.statistics.read(model), model, model)
-    for name, each in model.items():
-        np.testing.assert_array_equal(again[name], each, strict=True)
+    part = Layout(model).weights
+    for name, each in part.split(part.read(model)).items():
+        again = moved(np.zeros_like(model[name]), each, model[name].dtype)
+        np.testing.assert_array_equal(again, model[name], strict=True)
 
 
 @pytest.mark.parametrize("named", [True, False])
@@ -259,6 +259,13 @@ def test_an_apps_own_start_runs_and_the_link_is_closed_however_it_ends(fault, mo
         marked(strategy)
     assert len(closed) == 1 and "uplink_nmse_db" in strategy.result.train_metrics_clientapp[1]
     assert inner.aggregate_train.__self__ is inner
+
+
+def test_a_setting_made_after_wrapping_reaches_the_strategy():
+    strategy, grid = air(), LocalGrid(client_app(marking))
+    strategy.fraction_train = 0.5
+    marked(strategy, grid)
+    assert len(grid.rounds[0]) == 2 and strategy.strategy.fraction_train == 0.5
 
 
 def test_a_loop_of_ones_own():

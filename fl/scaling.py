@@ -1,0 +1,55 @@
+"""Scales for tensors of very different size that share one vector.
+
+The air adds the same noise to every value of a vector, in proportion to the vector's mean power. So a tensor of
+large values drowns the others, while the vector's NMSE looks well.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_POWER = 10
+"""The most that a vector's mean power may be, over that of its median tensor."""
+MIN_LEVEL = 0.1
+"""The least that a tensor's level may be, over that of the median tensor."""
+
+
+def outliers(levels: Sequence[float], sizes: Sequence[int]) -> np.ndarray:
+    """[tensors] bool: those that would drown the others in one vector, or be drowned by them.
+
+    levels: each tensor's root mean square. sizes: its number of values. The median tensor is the middle one when
+    all values are sorted by their tensors' levels. A tensor of zeros counts for nothing, and is no outlier.
+    """
+    level, size = np.array(levels, float), np.array(sizes)
+    found, rising = np.zeros(len(level), bool), np.argsort(level)[np.sum(level == 0) :]
+    if len(rising):
+        level, size = level[rising], size[rising]
+        level /= level[np.searchsorted(size.cumsum(), size.sum() / 2)]
+        power = (size * level**2).cumsum() / size.cumsum()  # of each tensor with all smaller ones
+        found[rising] = (power > MAX_POWER) | (level < MIN_LEVEL)
+    return found
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A linear transform that gives each tensor of a vector its own scale. All who add to a sum use the same one."""
+
+    divisors: Tensor
+    """[values]"""
+
+    @classmethod
+    def equalising(cls, levels: Sequence[float], sizes: Sequence[int], target: float = 1) -> "Scaling":
+        """It brings tensors of these root mean squares and sizes to the level `target`."""
+        divisors = np.array([level / target or 1 for level in levels], float)
+        return cls(torch.from_numpy(divisors.repeat(sizes)))
+
+    def encode(self, values: Tensor) -> Tensor:
+        """[..., values], at the sender."""
+        return values / self.divisors
+
+    def decode(self, values: Tensor) -> Tensor:
+        """[..., values], at the receiver."""
+        return values * self.divisors

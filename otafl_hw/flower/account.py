@@ -1,0 +1,66 @@
+"""The privacy that a Flower training has spent, which outlasts any one `OverTheAir`."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+from safetensors import SafetensorError
+
+from fl import state
+from otafl_hw.flower.layout import Arrays, real
+from otafl_hw.storage.folders import replace
+from otafl_hw.storage.tensors import as_bytes
+from phy.errors import InputError
+
+_TRAINING, _PLACES = ("flower", "training"), ("flower", "places")
+_BY_MODEL: dict[bytes, "Account"] = {}
+"""The account of each model that private training in this process has made, by the model's digest."""
+
+
+@dataclass
+class Account:
+    """A training's rounds so far, each node's place among the clients, and the privacy that each place has spent."""
+
+    rounds: int = 0
+    places: dict[int, int] = field(default_factory=dict)
+    spent: state.States = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Account":
+        """An empty one if there is no such file yet."""
+        if not path.exists():
+            return cls()
+        try:
+            states = state.unpack(safetensors.torch.load(path.read_bytes()))
+            rounds, places = states.pop(_TRAINING)["rounds"], states.pop(_PLACES, {})
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"account: {path} is damaged, or is no privacy account: {error}") from error
+        return cls(rounds, places, states)
+
+    def write(self, path: Path) -> None:
+        own: state.States = {_TRAINING: {"rounds": self.rounds}, _PLACES: self.places}
+        try:
+            replace(path, as_bytes(state.pack(self.spent | own)))
+        except OSError as error:
+            raise InputError(f"account: cannot write {path}: {error.strerror}") from error
+
+    def claim(self, model: Arrays) -> None:
+        """Note that this training made the model."""
+        _BY_MODEL[_digest(model)] = self
+
+    def inherit(self, model: Arrays) -> None:
+        """Take on the account of the training that made this model, if it ran in this process."""
+        earlier = _BY_MODEL.get(_digest(model), self)
+        self.rounds, self.places = max(self.rounds, earlier.rounds), self.places or dict(earlier.places)
+        self.spent = state.maximum(self.spent, earlier.spent)
+
+
+def _digest(model: Arrays) -> bytes:
+    """Of the values in float32, so that a model is still known after a trip through torch or a file."""
+    digest = hashlib.sha256()
+    for values in model.values():
+        with np.errstate(over="ignore"):
+            digest.update(np.ascontiguousarray(real(values), np.float32).data)
+    return digest.digest()
