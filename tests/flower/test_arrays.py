@@ -50,6 +50,13 @@ def test_a_large_array_of_any_name_and_length_does_not_swamp_the_kernel(size, pa
     assert error_db(last["0"], 3 * large) < -20 and "a sum of their own" in figures[0]["notes"][0]
 
 
+def test_large_arrays_do_not_swamp_each_other():
+    model = {"kernel": KERNEL, "large": 1e4 * KERNEL[:4], "larger": 1e8 * KERNEL[:4]}
+    last, copies, _ = played(model, lambda *_: model, rounds=1)
+    for name, each in model.items():
+        assert error_db(last[name] - each, each) < -20 and error_db(copies[0][0][name], each) < -20
+
+
 def test_noise_makes_no_variance_of_a_nameless_list_negative():
     variances = np.logspace(-3, 5, 30, dtype=np.float32)
     model = {"0": np.ones(30, np.float32), "1": KERNEL}
