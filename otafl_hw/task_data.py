@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fl.data import datasets
-from fl.data.partitions import as_shares, partition
-from fl.data.reading import as_samples, as_sets
-from fl.data.samples import Samples, tensors_in
-from fl.seeding import seeded
+from fl.data.names import Names
+from fl.data.partitions import FEWEST, as_shares, partition
+from fl.data.reading import as_samples, as_sets, refuse_misplaced_sets
+from fl.data.samples import Samples, content_of, leaves_of, tensors_in
+from fl.seeding import CPU, restored, seeded
 from fl.settings import PARTITIONS
 from otafl_hw import fingerprint
 from otafl_hw.config.schema import Config
@@ -22,7 +23,7 @@ from phy.errors import InputError
 from phy.streams import stream
 
 MAX_ITEMS = 2048
-"""Of a data set that loads its items one by one, the fingerprint reads the inputs of so many."""
+"""Of a data set that loads its items one by one, the digest of the inputs reads so many. Stored runs depend on it."""
 BATCH = 64
 
 
@@ -36,15 +37,15 @@ def load_data(
         return sets, found | _digests("test", sources[1], sets[1])
 
 
-def own_samples(config: Config, classes: Sequence[str]) -> tuple[Samples, dict[str, str]]:
-    """The training set that a client's file names, and its fingerprint."""
+def own_samples(config: Config, classes: Sequence[str], names: Names) -> tuple[Samples, dict[str, str]]:
+    """The training set that a client's file names, and its fingerprint. classes, names: the controller's."""
     data = config.data
     with as_input_errors(), seeded(stream(0, "data")):
         if data.name in datasets.SOURCES:
             source = samples = datasets.load(data.name, data.dir, data.augment)[0]
         else:
             source = made("data.name", data.name, data.options)
-            samples = as_samples(source, "training", function("data.collate", data.collate), classes)
+            samples = as_samples(source, "training", function("data.collate", data.collate), classes, names)
         return samples, _digests("training", source, samples)
 
 
@@ -66,6 +67,9 @@ def read_sets(config: Config, data: Any, collate: Any = None) -> tuple[Any, tupl
             raise InputError(
                 "data: the training set is None, which needs edge clients with data of their own"
             )
+        if config.data.partition in PARTITIONS:  # a user's own may deal the same few samples to all
+            with restored(CPU):
+                refuse_misplaced_sets(data[0], data[1], FEWEST * config.network.clients)
         collate = function("data.collate", collate or config.data.collate)
         return data, as_sets(data[1] if data[0] is None else data[0], data[1], collate)
 
@@ -79,9 +83,8 @@ def dealt(config: Config, train: Samples, given: Any = None) -> tuple[Samples, l
         if given is None or callable(given):
             deal = function("data.partition", given or data.partition, data.partition_options)
             with users_code("data.partition"), seeded(stream(config.seed, "partition", "global")):
-                given = deal(
-                    torch.arange(len(train)) if train.targets is None else train.targets.clone(), clients, rng
-                )
+                targets = train.sample_targets
+                given = deal(torch.arange(len(train)) if targets is None else targets.clone(), clients, rng)
         train = replace(train, shares=as_shares(given, len(train)))
     train = train.subset(data.train_samples, stream(config.seed, "subset", "train"))
     if train.shares is None:
@@ -111,31 +114,43 @@ def client_sizes(config: Config) -> np.ndarray:
 
 
 def _digests(role: str, source: Any, samples: Samples) -> dict[str, str]:
-    return {
-        f"{role} inputs": _inputs_digest(source, samples),
-        f"{role} targets": fingerprint.digest(samples.targets),
-    }
-
-
-def _inputs_digest(source: Any, samples: Samples) -> str:
-    """It covers the targets too, where they are not held."""
-
-    def tensors(indices: Tensor) -> Iterator[Tensor]:
-        for batch in map(samples.batch, indices.split(BATCH)):
-            yield from tensors_in([batch.inputs, batch.targets if samples.targets is None else None])
-
-    def read(indices: Tensor) -> str:
-        with seeded(stream(0, "fingerprint")):  # augmentation then draws the same each time
-            return fingerprint.of_bytes(map(fingerprint.raw, tensors(indices)))
-
+    """The `inputs` are tensors, of at most MAX_ITEMS lazy items. Where that leaves anything out, `items` has all."""
     in_memory = isinstance(source, Samples | tuple | list | Mapping) or type(source) is TensorDataset
     count = len(samples) if in_memory or hasattr(source, "iloc") else min(len(samples), MAX_ITEMS)
     spread = torch.arange(count) * len(samples) // count
-    if read(spread[:BATCH]) != read(spread[:BATCH]):  # it augments from a generator of its own
-        return fingerprint.digest(
-            [a for each in (source if samples.shares else [source]) for a in _arrays_in(each)]
-        )
-    return fingerprint.digest([read(spread), _arrays_in(source) if count < len(samples) else []])
+    found = {f"{role} targets": fingerprint.digest(samples.targets)}
+    first = _inputs_digest(samples, spread[:BATCH])
+    if first != _inputs_digest(samples, spread[:BATCH]):  # it augments from a generator of its own
+        arrays = [a for each in (source if samples.shares else [source]) for a in _arrays_in(each)]
+        return {f"{role} inputs": fingerprint.digest(arrays)} | found
+    partly = count < len(samples)
+    inputs = fingerprint.digest([_inputs_digest(samples, spread), _arrays_in(source) if partly else []])
+    if partly or _has_text(samples):
+        augments = first != _inputs_digest(samples, spread[:BATCH], seed=1)
+        found[f"{role} items"] = _items_digest(samples) if augments else samples.digest[:32]
+    return {f"{role} inputs": inputs} | found
+
+
+def _inputs_digest(samples: Samples, indices: Tensor, seed: int = 0) -> str:
+    """It covers the targets too, where they are not held."""
+
+    def tensors() -> Iterator[Tensor]:
+        for batch in map(samples.batch, indices.split(BATCH)):
+            yield from tensors_in([batch.inputs, batch.targets if samples.targets is None else None])
+
+    with seeded(stream(seed, "fingerprint")):  # augmentation then draws the same each time
+        return fingerprint.of_bytes(map(fingerprint.raw, tensors()))
+
+
+def _items_digest(samples: Samples) -> str:
+    """All items again. What they drew when first read depends on what the data's function had drawn before."""
+    with seeded(stream(0, "fingerprint")):
+        return fingerprint.of_bytes(piece for batch in samples.batches(BATCH) for piece in content_of(batch))
+
+
+def _has_text(samples: Samples) -> bool:
+    with restored(CPU):
+        return any(isinstance(leaf, str) for leaf in leaves_of(samples.inputs(torch.tensor([0]))))
 
 
 def _arrays_in(source: Any) -> list[Any]:

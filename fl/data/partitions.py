@@ -20,9 +20,14 @@ def partition(train: Samples, clients: int, settings: Data, rng: np.random.Gener
     order = rng.permutation(len(train))
     if settings.partition == "iid":
         return np.array_split(order, clients)
-    if train.targets is None or not are_classes(train.targets) or train.targets.ndim != 1:
-        raise TaskError(f"data.partition: {settings.partition} needs one integer class a sample")
-    labels = train.targets.numpy()
+    targets = train.sample_targets
+    if targets is None or targets.ndim != 1 or not are_classes(targets):
+        found = "is a real value" if targets is not None and targets.ndim == 1 else "is no single number"
+        raise TaskError(
+            f"data.partition: {settings.partition} needs one integer class a sample, and a sample's target "
+            f"here {found}. Use iid, or a partition of your own"
+        )
+    labels = targets.numpy()
     order = order[np.argsort(labels[order], kind="stable")]
     classes = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
     if settings.partition == "dirichlet":

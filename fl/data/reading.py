@@ -1,5 +1,6 @@
 """A user's data as samples. Each is read once, to find the classes and what no batch could hold."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl.data.rows import Chain, Table, are_several, as_batch, as_rows, collated
-from fl.data.samples import PADDING, Batch, Samples, are_classes, tensors_in
+from fl.data.names import NameCheck, Names, names_in
+from fl.data.rows import Chain, Table, are_several, as_batch, as_rows, collated, holds_sets
+from fl.data.samples import PADDING, Batch, Samples, are_classes, content_of, tensors_in
 from fl.errors import TaskError, cause
 
 Collate = Callable[[list[Any]], Any]
@@ -20,21 +22,59 @@ MAX_HELD_BYTES = 2**24
 
 def as_sets(train: Any, test: Any, collate: Collate | None = None) -> tuple[Samples, Samples]:
     """Text labels are numbered in sorted order, over both sets."""
-    readers = _Reader(train, "training", collate, are_several(train, test)), _Reader(test, "test", collate)
-    if bool(readers[0].labels) != bool(readers[1].labels):
-        raise TaskError("data: one set's labels are text, and the other's are not")
-    classes = sorted({*readers[0].labels, *readers[1].labels})
-    return readers[0].samples(classes), readers[1].samples(classes)
+    several, check = are_several(train, test), NameCheck()
+    try:
+        training = _Reader(train, "training", collate, check, several)
+    except TaskError:
+        if several:  # a faulty test set can make one training set look like several
+            _Reader(test, "test", collate, NameCheck())
+        raise
+    testing = _Reader(test, "test", collate, check)
+    _check_text(training.labels, testing.labels)
+    classes = sorted({*training.labels, *testing.labels})
+    return training.samples(classes), testing.samples(classes)
 
 
 def as_samples(
-    source: Any, role: str, collate: Collate | None = None, classes: Sequence[str] | None = None
+    source: Any,
+    role: str,
+    collate: Collate | None = None,
+    classes: Sequence[str] | None = None,
+    names: Names | None = None,
 ) -> Samples:
-    """classes: the text labels in the order of their numbers; by default this set's own, sorted."""
-    reader = _Reader(source, role, collate)
-    if classes is not None and (unknown := set(reader.labels) - set(classes)):
+    """classes, names: those of a test set on another host. By default, this set's own text labels are sorted."""
+    check = NameCheck()
+    check.add("the test set", names or Names())
+    reader = _Reader(source, role, collate, check)
+    if classes is None:
+        return reader.samples(sorted(set(reader.labels)))
+    _check_text(reader.labels, classes)
+    if unknown := set(reader.labels) - set(classes):
         raise TaskError(f"data: the {role} set has the label {min(unknown)!r}, which the test set lacks")
-    return reader.samples(sorted(set(reader.labels)) if classes is None else classes)
+    return reader.samples(classes)
+
+
+def refuse_misplaced_sets(train: Any, test: Any, fewest: int) -> None:
+    """Refuse data sets that would be read as samples. fewest: samples that a training set must have."""
+    if are_several(train, test):
+        return
+    dealt = isinstance(train, list | tuple | Mapping) and len(train) < fewest and holds_sets(train)
+    if (dealt or are_several(test, train)) and holds_sets(test):
+        raise TaskError(
+            f"data: a run takes one test set, and this looks like {len(test)} of them. Join them into one. "
+            f"If they are single samples, the training set needs {fewest} or more of the same shape"
+        )
+    if dealt:
+        raise TaskError(
+            f"data: the training set has {len(train)} items, too few for the clients. If each is a client's "
+            "set, pass them in a list, with samples that have as many axes as the test set's"
+        )
+
+
+def _check_text(training: Sequence[str], test: Sequence[str]) -> None:
+    if bool(training) != bool(test):
+        text, other = ("training", "test") if training else ("test", "training")
+        raise TaskError(f"data: the {text} set's labels are text, and the {other} set's are not")
 
 
 @contextmanager
@@ -46,26 +86,37 @@ def _named(what: Callable[[], str]) -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, source: Any, role: str, collate: Collate | None, several: bool = False) -> None:
-        self._role, self._collate = role, collate
+    def __init__(
+        self, source: Any, role: str, collate: Collate | None, check: NameCheck, several: bool = False
+    ) -> None:
+        self._role, self._collate, self._check = role, collate, check
         parts = []
         for client, part in enumerate(source if several else [source]):
-            with _named(lambda: self._set(client if several else None)):  # noqa: B023 (it is called at once)
+            owner = self._set(client if several else None)
+            with _named(lambda: owner):  # noqa: B023 (it is called at once)
                 parts.append(as_rows(part, collate is not None))
+                found = list(names_in(part, collate is not None))
+            for number, names in enumerate(found):
+                check.add(owner if len(found) == 1 else f"part {number} of {owner}", names)
         self._rows = Chain(parts) if several else parts[0]
         self._tables = not collate and all(isinstance(each, Table) and each.in_memory for each in parts)
         self.labels: list[str] = []
+        self._last_label = "", 0
+        """In sorted order, with the first sample that has it."""
         self._held: list[Tensor] | None = []
         self._held_bytes, self._dtype = 0, torch.int64
         self._form: Any = None
         self._columns = True
         """Whether all targets so far were integers [batch, 1], which stand for [batch]."""
         self._extremes: dict[str, tuple[float, int]] = {}
+        self._content = hashlib.sha256()
         start = 0
         for part in parts:
             for place in [slice(None)] if self._tables else range(len(part)):
                 with _named(lambda: self.name(start)):  # noqa: B023
                     batch = as_batch(part.take(place) if self._tables else self._joined([part[place]]))
+                    for piece in content_of(batch):
+                        self._content.update(piece)
                 self._note(start, batch)
                 start += len(part) if self._tables else 1
 
@@ -89,12 +140,21 @@ class _Reader:
                 return replace(batch, targets=finished(batch.targets))
 
         targets = finished(self.labels or (torch.cat(self._held) if self._held else None))
-        notable = [int(targets.argmax())] if self.labels else []
+        notable = [self._last_label[1]] if self.labels else []
         notable += [self._extremes[key][1] for key in ("highest", "lowest", "nan") if key in self._extremes]
         starts = self._rows.starts if isinstance(self._rows, Chain) else None
         shares = np.split(np.arange(starts[-1]), starts[1:-1]) if starts else None
         return Samples(
-            read, len(self._rows), targets, self.name, tuple(notable or [0]), tuple(classes), shares
+            read,
+            len(self._rows),
+            targets,
+            self.name,
+            tuple(notable or [0]),
+            tuple(classes),
+            shares,
+            self._check.names,
+            joined=targets is not None and len(targets) != len(self._rows),
+            digest=self._content.hexdigest(),
         )
 
     def _set(self, client: int | None) -> str:
@@ -119,7 +179,10 @@ class _Reader:
         """batch: the samples from `start` on."""
         targets, inputs = batch.targets, tensors_in(batch.inputs)
         text = isinstance(targets, list | tuple) and isinstance(targets[0], str)
-        form = [list(each.shape[1:]) for each in inputs + tensors_in(targets)] + ["text"] * text
+        if start and text != bool(self.labels):
+            odd, first = (start, 0) if self.labels else (0, start)
+            raise TaskError(f"data: {self.name(first)} has a text label, and {self.name(odd)} has none")
+        form: list[Any] = [list(each.shape[1:]) for each in inputs + tensors_in(targets)]
         form += sorted(batch.inputs) if isinstance(batch.inputs, Mapping) else []
         self._form = form if self._form is None else self._form
         if form != self._form and not self._collate:
@@ -136,6 +199,8 @@ class _Reader:
             ) is not None:
                 raise TaskError(f"data: {self.name(start + place)} has {targets[place]!r} among text labels")
             self.labels += map(str, targets)
+            if (last := max(targets)) > self._last_label[0]:
+                self._last_label = last, start + targets.index(last) * self._tables
         if not isinstance(targets, Tensor) or not targets.ndim or not targets.numel():
             self._held = None
             return

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from fl.data.samples import Batch, mapped
+from fl.data.names import TARGET_KEYS, is_frame, target_key
+from fl.data.samples import Batch, leaves_of, mapped
 from fl.errors import TaskError
-
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 class Table:
@@ -23,8 +22,7 @@ class Table:
 
     def __init__(self, columns: Any) -> None:
         self.columns = columns
-        leaves: list[Any] = []
-        mapped(leaves.append, columns)
+        leaves = leaves_of(columns)
         if len(lengths := {len(leaf) for leaf in leaves}) != 1:
             raise TaskError(f"its inputs and targets differ in length: {[len(leaf) for leaf in leaves]}")
         self._length = lengths.pop()
@@ -72,7 +70,7 @@ def as_rows(given: Any, collated: bool) -> Any:
         raise TaskError("it is empty")
     if type(given) is TensorDataset:
         given = given.tensors
-    elif _is_frame(given):
+    elif is_frame(given):
         key = target_key(given.columns)
         if collated:
             return given.to_dict("records")
@@ -91,8 +89,24 @@ def are_several(train: Any, test: Any) -> bool:
     return isinstance(train, list | tuple) and _depth(train) == _depth(test) + 1
 
 
+def holds_sets(given: Any) -> bool:
+    """Whether each item of a list, a tuple or a dict could be a data set. So could a sample that is a sequence."""
+    if not isinstance(given, list | tuple | Mapping) or not given:
+        return False
+    return all(map(_is_data_set, reversed(list(given.values()) if isinstance(given, Mapping) else given)))
+
+
+def _is_data_set(given: Any) -> bool:
+    if is_frame(given):
+        return bool(target_key(given.columns)) and len(given.columns) > 1
+    with suppress(Exception):  # what has no first sample is no data set
+        first = as_rows(given, collated=False)[0]
+        return isinstance(first, Mapping) or (isinstance(first, tuple) and not _is_nested_numbers(first))
+    return False
+
+
 def _depth(value: Any) -> int:
-    if _is_frame(value):  # with its targets, it is a whole data set
+    if is_frame(value):  # with its targets, it is a whole data set
         return 3 if target_key(value.columns) else 2
     if hasattr(value, "ndim"):
         return value.ndim
@@ -129,7 +143,7 @@ def _column(given: Any) -> Any:
         return given.detach().cpu()
     if not (type(given) in (np.ndarray, list, tuple, range) or hasattr(given, "to_numpy")):
         return given
-    if _is_frame(given):
+    if is_frame(given):
         given = (
             given.iloc[:, 0] if given.shape[1] == 1 and _is_text(given.to_numpy()[:, 0]) else _numbers(given)
         )
@@ -146,10 +160,6 @@ def _is_text(column: Any) -> bool:
     return bool(objects and isinstance(column[0], str) and isinstance(column[-1], str))
 
 
-def _is_frame(given: Any) -> bool:
-    return hasattr(given, "iloc") and hasattr(given, "columns")
-
-
 def _numbers(frame: Any) -> np.ndarray:
     if others := [name for name, dtype in frame.dtypes.items() if dtype.kind not in "biufc"]:
         raise TaskError(
@@ -157,12 +167,6 @@ def _numbers(frame: Any) -> np.ndarray:
         )
     values = frame.to_numpy()
     return frame.to_numpy(float, na_value=np.nan) if values.dtype.hasobject else values
-
-
-def target_key(names: Any) -> str:
-    if len(found := [key for key in TARGET_KEYS if key in names]) > 1:
-        raise TaskError(f"it has both `{found[0]}` and `{found[1]}`, so its target is ambiguous; rename one")
-    return found[0] if found else ""
 
 
 def stacked(values: Sequence[Any]) -> Any:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fl.data.names import Names
+
 PADDING = -100
 """A class target that counts for nothing."""
 CROP_MARGIN = 4
@@ -23,10 +25,14 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def leaves_of(tree: Any) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, tree)
-    return [each for each in found if isinstance(each, Tensor)]
+    return found
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [each for each in leaves_of(tree) if isinstance(each, Tensor)]
 
 
 def are_classes(targets: Any) -> bool:
@@ -57,6 +63,15 @@ class Batch:
         return Batch(mapped(moved, self.inputs), mapped(moved, self.targets), self.key, self.indices)
 
 
+def content_of(batch: Batch) -> Iterator[Any]:
+    """The bytes of a batch's tensors and texts, for a digest."""
+    for leaf in leaves_of([batch.inputs, batch.targets]):
+        if isinstance(leaf, Tensor):
+            yield np.ascontiguousarray(leaf.to_dense().numpy(force=True))
+        elif isinstance(leaf, str):
+            yield ascii(leaf).encode()
+
+
 @dataclass(frozen=True)
 class Samples:
     read: Callable[[Tensor], Batch]
@@ -70,9 +85,19 @@ class Samples:
     """Where labels are text, that of each class number."""
     shares: list[np.ndarray] | None = None
     """Each client's indices, where the user dealt them."""
+    names: Names = field(default_factory=Names)
+    joined: bool = False
+    """Whether a batch has several rows of targets for one sample, such as one for each node of a graph."""
+    digest: str = ""
+    """Of the content of all a user's samples, as they were first read."""
 
     def __len__(self) -> int:
         return self.size
+
+    @property
+    def sample_targets(self) -> Tensor | None:
+        """`targets`, if its rows are the samples."""
+        return None if self.joined else self.targets
 
     def batch(self, indices: Tensor) -> Batch:
         found = self.read(indices)

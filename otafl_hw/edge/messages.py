@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fl.clients import LARGEST
+from fl.data.names import Names
 from fl.logs import RESERVED
 from otafl_hw.hardware.wire import Id, Message, Token
 from otafl_hw.storage.tensors import Tensors, as_bytes
@@ -73,6 +74,7 @@ class Setup(Message):
     sizes: tuple[tuple[Length, ...], Length] | None
     """For a built-in model: the shape of an input, and the number of outputs."""
     classes: tuple[str, ...]
+    names: Names = Names()
     levels: Levels
 
 
@@ -81,6 +83,8 @@ class Ready(Message):
     own_data: bool
     data: Token
     """A digest of its samples."""
+    items: str = Field("", max_length=64)
+    """Of all its items, where `data` covers only some."""
     shared: dict[str, str]
     """All that must be the same at the controller."""
     versions: dict[Token, Token] = Field(max_length=MAX_NAMES)

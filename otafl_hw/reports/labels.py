@@ -72,7 +72,8 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
     found = []
     for name in {name: None for each in fingerprints for name in each}:
         values = {each.get(name) for each in fingerprints}
-        if name.startswith(_AT_CLIENT):  # a study's run that has not begun has met no client
+        # A study's run that has not begun has met no client.
+        if name.startswith(_AT_CLIENT) or name in identity.ITEMS:
             values.discard(None)
         drawn_by_seed = name == identity.WEIGHTS and len(values) == len(fingerprints)
         written_by_a_run = name.startswith(identity.CONTENT) and None in values

@@ -27,6 +27,8 @@ PER_RUN = ("seed", "name", "data.dir", "tensorboard")
 """Runs that differ only in these are pooled as one case."""
 WEIGHTS = "initial weights"
 CONTENT = "content of "
+ITEMS = ("training items", "test items")
+"""Digests of all a data set's items. Some stored runs lack them, so they count only where both sides have them."""
 
 
 @cache
@@ -157,5 +159,5 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
         f"{name}: {'new' if name not in old else 'changed' if name in new else 'gone'}"
         + ("; build the model under the same torch.manual_seed" if name == WEIGHTS else "")
         for name in old | new
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and (name in old or name not in ITEMS)
     ]

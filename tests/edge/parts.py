@@ -112,3 +112,11 @@ class Nosy(ota.Scheduler):
 class Whole(ota.schemes.Multicast):
     def send(self, transfer):
         return super().send(transfer)
+
+
+def table(flipped=False):
+    import pandas as pd  # here, since every host imports this module
+
+    inputs, targets = points(60, 1)
+    frame = pd.DataFrame(inputs.numpy()).add_prefix("sensor")
+    return (frame.iloc[:, ::-1] if flipped else frame), targets

@@ -83,6 +83,16 @@ def test_why_its_own_data_failed_stays_on_the_host(caplog):
     assert "patients" not in str(refusal.value) and "patients" in caplog.text
 
 
+def test_its_own_columns_are_held_against_the_controllers(caplog):
+    config = load_config("virtual-lab", SMALL | {"data.name": "python:object"})
+    names = tasks.build_task(config, (None, parts.table())).test.names
+    setup = m.Setup.model_validate_json(setup_of({}).model_copy(update={"names": names}).model_dump_json())
+    assert admit(ClientFile(data={"name": PARTS + "table"}), setup).ready.size == 60
+    with pytest.raises(ota.InputError, match="its own data cannot be loaded"):
+        admit(ClientFile(data={"name": PARTS + "table", "options": {"flipped": True}}), setup)
+    assert "columns in different orders" in caplog.text
+
+
 def test_a_client_listens_on_loopback_unless_it_has_keys(tmp_path):
     path = tmp_path / "client.yaml"
     path.write_bytes(b"\xef\xbb\xbfdata: {dir: digits}\r\n")

@@ -42,7 +42,7 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
     config, own = _permitted(file, setup), file.data.name is not None
     if own:
         with _kept_here(Exception, "its own data cannot be loaded: the client's log says why"):
-            samples, digests = task_data.own_samples(config, setup.classes)
+            samples, digests = task_data.own_samples(config, setup.classes, setup.names)
         share, shared = np.arange(len(samples)), {}
     else:
         (train, test), digests = task_data.load_data(config)
@@ -53,10 +53,12 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
     parts = link_parts(config)
     method = tasks.method_of(config, codecs=parts.codecs)
     refuse_leaks(method, learner)
+    items = "".join(digests.pop(f"{role} items", "") for role in ("training", "test"))
     ready = Ready(
         size=len(share),
         own_data=own,
         data=fingerprint.digest({} if method.conceals else digests),
+        items="" if method.conceals else items,
         shared=shared | agreement.shared(config, learner, own),
         versions=agreement.versions(),
     )

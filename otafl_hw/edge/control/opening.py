@@ -62,6 +62,7 @@ class Briefing:
             "settings": self._settings,
             "sizes": tasks.built_in_sizes(self._told, self._task.train, self._task.test),
             "classes": self._task.test.classes,
+            "names": self._task.test.names,
         }
         return [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in self._clients]
 
@@ -96,7 +97,7 @@ def open_edge_link(
             raise InputError(with_faults(f"{len(faults)} of {clients} clients are not ready", reasons))
         described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
-            if (old["data"], old["size"]) != (new["data"], new["size"]):
+            if any(old[key] != new[key] for key in ("data", "items", "size") if key in old):
                 raise InputError(f"cannot resume {folder}: the data of {client_name(client)} has changed")
         stack.pop_all()
     return link, {"run": run, "clients": described}

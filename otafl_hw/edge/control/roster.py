@@ -134,5 +134,5 @@ class Roster:
         self._now.attendance.present(asked)
 
 
-def _data_of(ready: m.Ready) -> tuple[str, int]:
-    return ready.data, ready.size
+def _data_of(ready: m.Ready) -> tuple[str, str, int]:
+    return ready.data, ready.items, ready.size

@@ -1,0 +1,123 @@
+"""What data sets call their columns and classes. A batch holds only numbers, so the names are compared first."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from fl.errors import TaskError
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names that some data sets agree on."""
+
+    columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of each data frame, by its place in a sample."""
+    class_to_idx: dict[str, int] = field(default_factory=dict)
+    """Of data sets that number their own classes, as torchvision's `ImageFolder` does."""
+
+
+class NameCheck:
+    """Refuses a data set that gives a column's place, or a class's number, another meaning than an earlier set."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, tuple[tuple[str, ...], str]] = {}
+        self._numbers: dict[str, tuple[int, str]] = {}
+        self._classes: dict[int, tuple[str, str]] = {}
+        """Each of the three holds what was seen first, and in which set."""
+
+    @property
+    def names(self) -> Names:
+        return Names(
+            {place: columns for place, (columns, _) in self._columns.items()},
+            {name: number for name, (number, _) in self._numbers.items()},
+        )
+
+    def add(self, owner: str, names: Names) -> None:
+        """owner: the set, as a message calls it."""
+        for place, columns in names.columns.items():
+            known, other = self._columns.setdefault(place, (columns, owner))
+            if difference := _column_difference(columns, known):
+                raise TaskError(
+                    f"data: {owner} and {other} {difference}. The model takes columns by position, so give "
+                    "all frames the same ones in the same order, as `frame[first.columns]` does"
+                )
+            if _are_unnamed(known):
+                self._columns[place] = columns, owner
+        for name, number in names.class_to_idx.items():
+            if name in self._numbers:
+                known_name, (known_number, other) = name, self._numbers[name]
+            else:
+                known_number, (known_name, other) = number, self._classes.get(number, (name, owner))
+            if (name, number) != (known_name, known_number):
+                raise TaskError(
+                    f"data: {name!r} is class {number} in {owner}, but {known_name!r} is class {known_number} in "
+                    f"{other}. Number the classes alike, and give all sets the same `class_to_idx` or `classes`"
+                )
+        for name, number in names.class_to_idx.items():  # only now: one set may give a class several names
+            self._numbers.setdefault(name, (number, owner))
+            self._classes.setdefault(number, (name, owner))
+
+
+def is_frame(given: Any) -> bool:
+    return hasattr(given, "iloc") and hasattr(given, "columns")
+
+
+def target_key(names: Any) -> str:
+    if len(found := [key for key in TARGET_KEYS if key in names]) > 1:
+        raise TaskError(f"it has both `{found[0]}` and `{found[1]}`, so its target is ambiguous; rename one")
+    return found[0] if found else ""
+
+
+def names_in(source: Any, collated: bool) -> Iterator[Names]:
+    """Those of a user's data set, or of each set that it wraps. A collate function gets the columns by name."""
+    if class_to_idx := _class_to_idx(source):
+        yield Names(class_to_idx=class_to_idx)
+    elif not collated and (columns := _columns_of(source)):
+        yield Names(columns)
+    else:  # torch's Subset and ConcatDataset
+        held = getattr(source, "__dict__", {})
+        several = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else []
+        for each in [held["dataset"]] if "dataset" in held else several:
+            yield from (names for names in names_in(each, collated) if names.class_to_idx)
+
+
+def _class_to_idx(source: Any) -> dict[str, int]:
+    numbers, classes = getattr(source, "class_to_idx", None), getattr(source, "classes", None)
+    if isinstance(numbers, Mapping) and all(isinstance(each, Integral) for each in numbers.values()):
+        return {str(name): int(number) for name, number in numbers.items()}
+    if isinstance(classes, list | tuple | np.ndarray) and all(isinstance(name, str) for name in classes):
+        return {str(name): number for number, name in enumerate(classes)}
+    return {}
+
+
+def _columns_of(source: Any) -> dict[str, tuple[str, ...]]:
+    if is_frame(source):
+        source = (source.iloc[:0].drop(columns=target_key(source.columns)),)
+    frames = _frames_in(tuple(source) if isinstance(source, list) and len(source) == 2 else source)
+    return {place: tuple(map(str, frame.columns)) for place, frame in frames if len(frame.columns) > 1}
+
+
+def _frames_in(given: Any, place: str = "") -> Iterator[tuple[str, Any]]:
+    if is_frame(given):
+        yield place, given
+    elif isinstance(given, Mapping | tuple):
+        for key, each in given.items() if isinstance(given, Mapping) else enumerate(given):
+            yield from _frames_in(each, f"{place}/{key}")
+
+
+def _are_unnamed(columns: tuple[str, ...]) -> bool:
+    """A frame that was given no names counts its columns from 0."""
+    return columns == tuple(map(str, range(len(columns))))
+
+
+def _column_difference(columns: tuple[str, ...], known: tuple[str, ...]) -> str:
+    if unshared := sorted(set(columns) ^ set(known)):
+        unnamed = _are_unnamed(columns) or _are_unnamed(known)
+        return "" if unnamed else f"do not both have the columns {unshared!s:.200}"
+    return "" if columns == known else "have their columns in different orders"
