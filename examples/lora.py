@@ -40,9 +40,8 @@ def tokenised(tokenizer, tokens, rows):
 def adapted(pretrained, classes):
     """The pretrained weights are frozen. Rank-4 adapters in the attention, and the head, are trainable."""
     model = transformers.AutoModelForSequenceClassification.from_pretrained(pretrained, num_labels=classes)
-    return peft.get_peft_model(
-        model, peft.LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["q_lin", "v_lin"])
-    )
+    adapters = peft.LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["q_lin", "v_lin"])
+    return peft.get_peft_model(model, adapters).train()  # the pretrained layers come with their dropout off
 
 
 def main(arguments=None):

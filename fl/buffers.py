@@ -25,11 +25,10 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def copy_of(
-    model: nn.Module, training: bool | None = None, shared: Iterable[Tensor] | None = None
-) -> nn.Module:
+def copy_of(model: nn.Module, evaluating: bool = False, shared: Iterable[Tensor] | None = None) -> nn.Module:
     """A deep copy, even of a model that holds results of its last pass, as `weight_norm` does.
 
+    evaluating: put it in evaluation mode; otherwise each layer keeps its own.
     shared: the frozen parameters whose values are not copied; by default the base.
     """
     memo: dict[int, Any] = {}
@@ -44,11 +43,14 @@ def copy_of(
                 f"model: each client trains a copy of it, and {_uncopied(model)} cannot be copied "
                 f"({cause(error)}). Keep such an object outside the module"
             ) from error
-    for each in copied.parameters():
+    for original, each in zip(model.parameters(), copied.parameters(), strict=False):
         if not each.is_leaf:  # TorchScript's copies hang on their originals
             each.detach_().requires_grad_()
-    if training is not None:
-        copied.train(training)
+        if original._backward_hooks and each.requires_grad and not each._backward_hooks:
+            for hook in original._backward_hooks.values():  # deepcopy drops them
+                each.register_hook(hook)
+    if evaluating:
+        copied.train(False)
     return copied
 
 

@@ -144,7 +144,7 @@ class Trainers:
             order.scales
         )
         self._copies[STATISTICS] = statistics
-        self._learner.model.train()
+        self._learner.set_training_mode()
         trainers = set(order.trainers.tolist())
         with restored(self._learner.device), torch.enable_grad():
             for place, index in enumerate(self._shares):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ from fl.buffers import base_of, buffers_of, copy_of, find_base, same
 from fl.data.samples import PADDING, Batch, Samples, are_classes, tensors_in
 from fl.errors import TaskError, cause
 from fl.logs import Log
-from fl.losses import parts_of
-from fl.objective import Loss, Objective
+from fl.losses import CrossEntropies, parts_of
+from fl.objective import Loss, LossError, Objective
 from fl.payload import Payload
 from fl.seeding import seeded
 from fl.trials import Trials
@@ -47,9 +47,17 @@ class Learner:
     """
 
     def __init__(
-        self, model: nn.Module, example: Samples, device: torch.device, loss: Loss | None = None
+        self,
+        model: nn.Module,
+        example: Samples,
+        device: torch.device,
+        loss: Loss | None = None,
+        keeps_settings: bool = True,
     ) -> None:
-        """example: training samples."""
+        """example: training samples.
+
+        keeps_settings: False resumes a stored run that overrode layers' evaluation mode, or a momentum of 0.
+        """
         dtypes = {each.dtype for each in model.parameters() if each.requires_grad}
         if dtypes := dtypes - {torch.float32, torch.complex64}:
             raise TaskError(
@@ -60,22 +68,37 @@ class Learner:
             raise TaskError("model: its parameters are on the meta device, and have no values")
         self.model, self.device = model.to(device), device
         self.objective = Objective(model, loss, device)
+        self.eval_mode_layers = [name for name, layer in model.named_modules() if not layer.training]
+        """Those that stay in evaluation mode while the rest trains."""
+        self.came_in_eval_mode = not model.training
+        if self.came_in_eval_mode or not keeps_settings:
+            self.eval_mode_layers = []
+        self.set_training_mode()
         batch = self._trial_batch(example)
-        self._classifies = are_classes(batch.targets)
+        self._kind = _kind_of(batch.targets)
         with seeded(np.random.default_rng(0), device):
             find_base(model, lambda probe: self._probe(probe, batch))
-        self._try(tried := copy_of(model, training=False), example, batch, False)
+        self._try(tried := copy_of(model, evaluating=True), example, batch, False)
         built = [name for name, each in model.named_parameters() if not nn.parameter.is_lazy(each)]
         if built != [name for name, _ in tried.named_parameters()]:  # its first pass makes some layers
             self.model = tried
-        self._try(copy_of(self.model, training=True), example, batch, True)
+            self.set_training_mode()
+        self._try(copy_of(self.model), example, batch, True)
         if others := {name for name, each in self.model.state_dict().items() if not isinstance(each, Tensor)}:
             raise TaskError(
                 f"model: a checkpoint holds only tensors, and `{min(others)}` is none. Use register_buffer"
             )
         variants = (example.batch(each) for each in (batch.indices[:1].repeat(4), batch.indices.flip(0)))
         with self.blaming(example, batch):
-            self.payload = Payload(self.model, Trials(self._answer, device, batch, *variants))
+            self.payload = Payload(self.model, Trials(self._answer, device, batch, *variants), keeps_settings)
+
+    def set_training_mode(self, model: nn.Module | None = None) -> None:
+        """Of the working model, or of a copy of it."""
+        model = self.model if model is None else model
+        model.train()
+        layers = dict(model.named_modules()) if self.eval_mode_layers else {}
+        for name in layers.keys() & self.eval_mode_layers:
+            layers[name].training = False
 
     def twin(self) -> "Learner":
         """Another working model. The two share only the frozen base."""
@@ -87,11 +110,13 @@ class Learner:
     def check(self, samples: Samples) -> None:
         """Refuse samples on which the model cannot be evaluated."""
         batch = self._trial_batch(samples)
-        if are_classes(batch.targets) != self._classifies:
-            raise TaskError("data: one set's targets are integer classes, and the other's are real values")
-        if self._classifies and (batch.targets == PADDING).all():
+        if (kind := _kind_of(batch.targets)) != self._kind:
+            raise TaskError(
+                f"data: the training set's targets are {self._kind}, and the test set's are {kind}"
+            )
+        if are_classes(batch.targets) and (batch.targets == PADDING).all():
             raise TaskError("data: all the test set's targets are padding")
-        self._try(copy_of(self.model, training=False), samples, batch, False)
+        self._try(copy_of(self.model, evaluating=True), samples, batch, False)
 
     @contextmanager
     def blaming(self, samples: Samples, batch: Batch) -> Iterator[None]:
@@ -105,8 +130,13 @@ class Learner:
             failing = [index for index in indices if self._fails(samples, index)]
             which = f"the batch that begins with {samples.name(indices[0])}" if indices else "a batch"
             which = samples.name(failing[0]) if 0 < len(failing) < len(indices) else which
+            what, error = (
+                ("training.loss: it fails on", error.args[0])
+                if isinstance(error, LossError)
+                else ("model: it does not fit", error)
+            )
             raise TaskError(
-                f"model: it does not fit {which}, whose inputs are {_described(batch.inputs)} and whose "
+                f"{what} {which}, whose inputs are {_described(batch.inputs)} and whose "
                 f"targets are {_described(batch.targets)}: {cause(error)}"
             ) from error
 
@@ -140,20 +170,25 @@ class Learner:
         self, samples: Samples, rng: np.random.Generator, metrics: Metrics | None = None
     ) -> Evaluation:
         """The working model's mean loss, its accuracy if it classifies, and the user's metrics."""
-        model, reading = copy_of(self.model, training=False), self.objective.readings[False]
+        objective = self.objective
+        model, reading = copy_of(self.model, evaluating=True), objective.readings[False]
         layout = reading.layout if reading.layout and reading.layout.kind != "values" else None
-        loss, weights, correct, counted, unit, kept = 0.0, 0.0, 0, 0, 0.0, []
+        loss, weights, correct, counted, kept = 0.0, 0.0, 0, 0, []
         with seeded(rng, self.device):
             for batch in samples.batches(EVALUATION_BATCH):
-                batch, weight = batch.to(self.device), float(len(batch.indices))
+                batch, calls = batch.to(self.device), CrossEntropies()
+                # A batch weighs as much as its mean divided by, so that the result is the whole set's mean.
+                weight: float = batch.targets.numel() if reading.layout else len(batch.indices)
                 with self.blaming(samples, batch):
-                    outputs = self.objective.outputs(model, batch)
-                    mean = self.objective.loss(outputs, batch.targets, False).item()
+                    with nullcontext() if objective.users_loss or reading.loss is None else calls:
+                        outputs = objective.outputs(model, batch)
+                    with calls if objective.users_loss else nullcontext():
+                        mean = objective.loss(outputs, batch.targets, False).item()
                     scores = parts_of(outputs).get(reading.scores, outputs)
-                    if layout:  # a batch weighs as much as it has targets that are no padding
-                        hits, count = layout.hits(scores, batch.targets)
-                        unit = unit or batch.targets.numel() / weight
-                        correct, counted, weight = correct + hits, counted + count, count / unit
+                    if layout:
+                        hits, weight = layout.hits(scores, objective.padded(batch.targets))
+                        correct, counted = correct + hits, counted + int(weight)
+                weight = weight if calls.denominator is None else calls.denominator
                 loss, weights = loss + (mean * weight if weight else 0), weights + weight
                 if metrics:
                     kept.append((scores, batch.targets))
@@ -174,8 +209,8 @@ class Learner:
         halves = {each.dtype for each in model.parameters()} & {torch.float16, torch.bfloat16}
         for self.objective.autocast in (None, *halves):
             with suppress(Exception):  # the trials that follow will say what is wrong
-                for training in (False, True):
-                    model.train(training)
+                for set_mode in (model.eval, lambda: self.set_training_mode(model)):
+                    set_mode()
                     self.objective.outputs(model, batch.to(self.device, copy=True))
                 return
 
@@ -197,11 +232,17 @@ class Learner:
     def _fails(self, samples: Samples, index: int) -> bool:
         with suppress(Exception):
             batch = samples.batch(torch.tensor([index, index])).to(self.device)
-            outputs = self.objective.outputs(copy_of(self.model, training=False), batch)
+            outputs = self.objective.outputs(copy_of(self.model, evaluating=True), batch)
             if False in self.objective.readings:
                 return bool(self.objective.loss(outputs, batch.targets, False).isnan())
             return False
         return True
+
+
+def _kind_of(targets: Any) -> str:
+    if isinstance(targets, Tensor):
+        return "integer classes" if are_classes(targets) else "real values"
+    return "absent" if targets is None else "no single tensor"
 
 
 def _described(tree: Any) -> str:

@@ -1,5 +1,6 @@
 """How a model's outputs are held against the targets. Shapes that fit only by chance are refused."""
 
+import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -11,11 +12,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fl.data.samples import PADDING, are_classes
 from fl.errors import TaskError
 
 OWN_LOSS = "or pass a `loss` of your own"
+_REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "ToCopy")
+"""How autograd's names begin for the operations that change no value."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Layout:
     """Of the classes."""
     shifted: bool = False
     """Each position predicts the next one's target, as in a language model that shifts its own labels."""
+    threshold: float = 0.0
+    """Above it, a single score means class 1."""
 
     def aligned(self, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Real scores, with any classes on axis 1, and the targets that they predict."""
@@ -56,7 +62,7 @@ class Layout:
     def hits(self, scores: Tensor, targets: Tensor) -> tuple[int, int]:
         """How many targets are predicted, and how many count."""
         scores, targets = self.aligned(scores, targets)
-        predicted = scores.argmax(1) if self.kind == "classes" else (scores > 0).long()
+        predicted = scores.argmax(1) if self.kind == "classes" else (scores > self.threshold).long()
         return int((predicted == targets).sum()), int((targets != PADDING).sum())
 
     def check_classes(self, scores: Tensor, targets: Tensor) -> None:
@@ -77,6 +83,48 @@ class Reading:
     scores: Hashable | None
     layout: Layout | None
     loss: Hashable | None = None
+    problem: str = ""
+    """Why there is no layout."""
+
+
+class CrossEntropies(TorchFunctionMode):
+    """Records the settings of each call of torch's `cross_entropy` and `nll_loss`, in a user's loss or model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[dict[str, Any]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            call = inspect.signature(func).bind(*args, **kwargs or {})
+            call.apply_defaults()
+            if are_classes(call.arguments["target"]):
+                self._calls.append(call.arguments)
+        return func(*args, **kwargs or {})
+
+    @property
+    def ignored(self) -> int:
+        """The `ignore_index` that the calls agree on."""
+        found = {call["ignore_index"] for call in self._calls}
+        return found.pop() if len(found) == 1 else PADDING
+
+    @property
+    def denominator(self) -> float | None:
+        """What the loss's mean divided by, if it was one call: its counted targets, or their classes' weights."""
+        if len(self._calls) != 1 or (call := self._calls[0])["reduction"] != "mean":
+            return None
+        counted = call["target"][call["target"] != call["ignore_index"]]
+        return len(counted) if call["weight"] is None else call["weight"][counted].sum().item()
+
+
+def ends_in_sigmoid(scores: Tensor) -> bool:
+    """Whether autograd recorded a sigmoid as the last operation on these values."""
+    step = scores.grad_fn
+    while step and step.name().startswith(_REARRANGING):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith("Sigmoid")
 
 
 def real(values: Tensor) -> Tensor:
@@ -109,10 +157,10 @@ def find_reading(
     keys = ["logits"] if "logits" in parts else [key for key in parts if key != own]
     try:
         key, layout = _scores({key: parts[key] for key in keys}, targets, type(outputs).__name__, cropped)
-    except TaskError:
+    except TaskError as problem:
         if needed and own is None:
             raise
-        return Reading(keys[0] if keys else None, None, own)
+        return Reading(keys[0] if keys else None, None, own, str(problem))
     if own is None or not told:
         if own is not None and needed:
             raise TaskError(
@@ -128,7 +176,9 @@ def find_reading(
         for each in (layout, replace(layout, shifted=True))
     }
     best = min(errors, key=errors.__getitem__)
-    return Reading(key, best if errors[best] < torch.finfo(parts[key].dtype).eps ** 0.5 else None, own)
+    if errors[best] < torch.finfo(parts[key].dtype).eps ** 0.5:
+        return Reading(key, best, own)
+    return Reading(key, None, own, "its own loss does not show which position predicts which target")
 
 
 def _scores(

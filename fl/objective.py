@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fl.buffers import copy_of
-from fl.data.samples import Batch, mapped, tensors_in
+from fl.data.samples import PADDING, Batch, are_classes, mapped, tensors_in
 from fl.errors import TaskError
-from fl.losses import Reading, find_reading, parts_of
+from fl.losses import OWN_LOSS, CrossEntropies, Reading, ends_in_sigmoid, find_reading, parts_of
 
 Loss = Callable[[Any, Any], Tensor]
 """(the model's outputs, the targets) -> one number."""
+
+
+class LossError(Exception):
+    """A user's loss has failed, and not the model. Its argument is the loss's own error."""
 
 
 class Objective:
@@ -25,6 +29,8 @@ class Objective:
         """The type of a frozen half-precision base that does not convert its own inputs."""
         self.readings: dict[bool, Reading] = {}
         """In training, and in evaluation."""
+        self.ignored = PADDING
+        """The `ignore_index` of the user's loss, or of the model's own."""
         found: list[inspect.Parameter] = []
         with suppress(ValueError, TypeError):  # TorchScript has no signature
             found = list(inspect.signature(model.forward).parameters.values())
@@ -45,14 +51,17 @@ class Objective:
 
     def loss(self, outputs: Any, targets: Any, training: bool) -> Tensor:
         if self.users_loss:
-            loss = self.users_loss(outputs, targets)
+            try:
+                loss = self.users_loss(outputs, targets)
+            except Exception as error:  # a user's code may raise anything
+                raise LossError(error) from error
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
                 got = (
                     f"{loss.dtype} {list(loss.shape)}"
                     if isinstance(loss, Tensor)
                     else f"a {type(loss).__name__}"
                 )
-                raise TaskError(f"the loss must return a tensor of one real number, not {got}")
+                raise LossError(TaskError(f"it must return a tensor of one real number, not {got}"))
             return loss.float().reshape(())
         reading, parts = self.readings[training], parts_of(outputs)
         if reading.loss is not None:
@@ -62,16 +71,62 @@ class Objective:
 
     def learn(self, model: nn.Module, batch: Batch, training: bool) -> None:
         """Find how the model's outputs are to be read, or hold them to what was found before."""
-        outputs = self.outputs(model, batch.to(self.device, copy=True))
+        told, needed, calls = bool(self._targets_name(batch)), not self.users_loss, CrossEntropies()
+        with calls if told and needed else nullcontext():
+            outputs = self.outputs(model, batch.to(self.device, copy=True))
+        with calls:
+            loss = self.loss(outputs, batch.targets, training) if self.users_loss else None
+        self.ignored = calls.ignored
+        targets = self.padded(batch.targets)
         if training not in self.readings:
-            told, needed = bool(self._targets_name(batch)), not self.users_loss
-            found = find_reading(outputs, batch.targets, told, needed, lambda: self._cropped(model, batch))
+            found = find_reading(outputs, targets, told, needed, lambda: self._cropped(model, batch))
+            if (
+                found.layout
+                and found.layout.kind == "one logit"
+                and self._is_probability(model, batch, found)
+            ):
+                if needed and found.loss is None:
+                    raise TaskError(
+                        f"it ends in a sigmoid, and the default loss takes a logit. Remove it, {OWN_LOSS}"
+                    )
+                found = replace(found, layout=replace(found.layout, threshold=0.5))
             self.readings[training] = found
         reading = self.readings[training]
-        if reading.layout and not self.users_loss:
-            reading.layout.check_classes(parts_of(outputs)[reading.scores], batch.targets)
-        if self.loss(outputs, batch.targets, training).isnan():
-            raise TaskError("its loss is NaN")
+        try:
+            if reading.layout:
+                reading.layout.check_classes(parts_of(outputs)[reading.scores], targets)
+        except TaskError as problem:
+            if self.is_default(training):
+                raise
+            self.readings[training] = replace(reading, layout=None, problem=str(problem))
+        if (self.loss(outputs, batch.targets, training) if loss is None else loss).isnan():
+            finite = all(each.to_dense().isfinite().all() for each in tensors_in(batch.inputs))
+            raise TaskError(
+                "its loss is NaN" if finite else "an input is NaN or infinite, and so is the loss"
+            )
+
+    def is_default(self, training: bool) -> bool:
+        """Whether the loss is neither the user's nor the model's own."""
+        return not self.users_loss and self.readings[training].loss is None
+
+    def padded(self, targets: Any) -> Any:
+        """The targets, with PADDING for those that the loss ignores."""
+        if self.ignored == PADDING or not are_classes(targets):
+            return targets
+        return targets.masked_fill(targets == self.ignored, PADDING)
+
+    def unused_inputs(self, inputs: Any) -> list[str]:
+        """The names of the columns that `forward` is not given."""
+        if not isinstance(inputs, Mapping) or any(each is inputs for each in self._arguments(inputs)[0]):
+            return []
+        return [name for name, each in inputs.items() if name not in self._named and _is_text(each)]
+
+    def _is_probability(self, model: nn.Module, batch: Batch, reading: Reading) -> bool:
+        """Whether the scores come straight out of a sigmoid."""
+        with suppress(Exception), torch.enable_grad():  # in evaluation, a model need not be differentiable
+            outputs = self.outputs(copy_of(model), batch.to(self.device, copy=True))
+            return ends_in_sigmoid(parts_of(outputs)[reading.scores])
+        return False
 
     def _cropped(self, model: nn.Module, batch: Batch) -> list[Any]:
         """The outputs for inputs that are halved along each axis in turn."""

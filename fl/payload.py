@@ -20,13 +20,13 @@ class Payload:
     bool buffers. Buffers are held by name, since a module may replace them.
     """
 
-    def __init__(self, model: nn.Module, trials: Trials) -> None:
-        """trials: on training samples, to see which buffers change. Lazy layers must have been run."""
+    def __init__(self, model: nn.Module, trials: Trials, keeps_settings: bool = True) -> None:
+        """model: as it trains, with its lazy layers run. trials: on training samples, to see which buffers change."""
         self._model, self._base = model, base_of(model)
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
             raise TaskError("model: it has no trainable parameter")
-        changing, self._caches = settle(model, trials)
+        changing, self._caches = settle(model, trials, keeps_settings)
         refuse_hidden_memory(model, trials, changing)
         buffers = buffers_of(model)
         self._statistics = [name for name in changing if real(buffers[name]).is_floating_point()]

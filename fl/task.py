@@ -26,6 +26,8 @@ class Task:
     """Empty where the clients are on their own hosts. `train` then only gives examples."""
     method: Method
     policy: Policy
+    notes: Sequence[str] = ()
+    """What was assumed about the model and the data."""
 
     def federation(self, streams: Streams, groups: Sequence[Sequence[int]] | None = None) -> Federation:
         """groups: the clients that share a working model; by default all."""
@@ -43,7 +45,7 @@ class Task:
         client = Client(0, 1, len(share), len(self.shares) or 1, payload.shapes, {}, Log(), streams)
         client.learning_rate = settings.learning_rate
         trainer = Trainer(client, work, payload.read())
-        learner.model.train()
+        learner.set_training_mode()
         with refused_under("optimizer"), seeded(rng, learner.device), torch.enable_grad():
             trainer.step(next(trainer.batches()))
         with refused_under("keep_optimizer_state"):

@@ -31,12 +31,13 @@ class Trials:
 
 
 @torch.no_grad()
-def settle(model: nn.Module, trial: Trials) -> tuple[list[str], list[str]]:
+def settle(model: nn.Module, trial: Trials, keeps_settings: bool) -> tuple[list[str], list[str]]:
     """Find the buffers that training changes, and give each the shape and type that it will keep.
 
     Returns their names, and those of the caches: buffers that a pass builds whatever the data and weights.
+    keeps_settings: as for `Learner`.
     """
-    first, second = copy_of(model, True), copy_of(model, True)
+    first, second = copy_of(model), copy_of(model)
     for parameter in second.parameters():
         if parameter.requires_grad:
             parameter.mul_(0.9)
@@ -50,6 +51,9 @@ def settle(model: nn.Module, trial: Trials) -> tuple[list[str], list[str]]:
     changed = varying | {name for name in after if not same(before.get(name), after[name])}
     # A layer that counted this batch keeps statistics, even if the batch left one of them as it was.
     layers = {name.removesuffix("num_batches_tracked") for name in changed}
+    if keeps_settings:  # but a momentum of 0 fixes them
+        fixed = (name for name, layer in model.named_modules() if _has_no_momentum(layer))
+        layers -= {f"{name}." for name in fixed}
     changed |= {layer + statistic for layer in layers for statistic in ("running_mean", "running_var")}
     changing = [name for name in after if name in changed and name not in caches]
     for name in changing:
@@ -61,6 +65,10 @@ def settle(model: nn.Module, trial: Trials) -> tuple[list[str], list[str]]:
             vars(owner).pop(leaf, None)
             owner.register_buffer(leaf, start, persistent=name in first.state_dict())
     return changing, caches
+
+
+def _has_no_momentum(layer: nn.Module) -> bool:
+    return isinstance(momentum := getattr(layer, "momentum", None), int | float) and momentum == 0
 
 
 def _layer(name: str) -> str:
@@ -84,7 +92,7 @@ def _start(name: str, before: Tensor | None, after: Tensor) -> Tensor:
 @torch.no_grad()
 def refuse_hidden_memory(model: nn.Module, trial: Trials, changing: list[str]) -> None:
     """With its parameters and buffers put back, a model must answer as it did before a training pass."""
-    used = copy_of(model, True)
+    used = copy_of(model)
     trial(used)
     numbers = [(vars(each), dict(vars(each))) for each in used.modules()]
     trial(used, trial.reversed)
@@ -93,10 +101,10 @@ def refuse_hidden_memory(model: nn.Module, trial: Trials, changing: list[str]) -
     wanted, got = (dict(each.named_parameters()) | buffers_of(each) for each in (model, used))
     for name in (*changing, *dict(model.named_parameters())):
         got[name].data = wanted[name].data
-    for training in (True, False):
-        fresh, later = trial(copy_of(model, training)), None
+    for evaluating in (False, True):
+        fresh, later = trial(copy_of(model, evaluating)), None
         with suppress(LookupError):  # the count was an index
-            later = trial(copy_of(used, training))
+            later = trial(copy_of(used, evaluating))
         if later is None or not torch.allclose(fresh, later, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise TaskError(
                 "model: it remembers earlier batches outside its parameters and buffers, where nothing can "

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fl import models
 from fl.algorithms import Algorithm
+from fl.assumptions import assumptions
 from fl.buffers import copy_of, frozen_of
 from fl.clients import Method
 from fl.data import datasets
@@ -24,7 +25,7 @@ from fl.optimizers import Recipe, learning_rates, refused_under
 from fl.schedulers import Scheduler
 from fl.seeding import CPU, seeded
 from fl.server import Policy
-from fl.settings import COUNTING_SCHEDULERS, MODELS, SCHEDULERS
+from fl.settings import COUNTING_SCHEDULERS, MODELS, PARTITIONS, SCHEDULERS
 from fl.task import Task
 from otafl_hw import fingerprint, plugins
 from otafl_hw.config.schema import Config
@@ -35,23 +36,34 @@ from phy.streams import stream
 
 MAX_CLASSES = 100_000
 """Of a built-in model."""
+EVAL_MODE_LAYERS = "eval_mode_layers"
+"""A run whose task lacks this key began with all layers in training mode, and resumes so."""
 Sizes = tuple[tuple[int, ...], int]
 
 
-def build_task(config: Config, data: Any = None, **parts: Any) -> Task:
-    """parts: objects, by the names of `ota.run`'s arguments."""
+def build_task(config: Config, data: Any = None, keeps_settings: bool = True, **parts: Any) -> Task:
+    """keeps_settings: as for `Learner`. parts: objects, by the names of `ota.run`'s arguments."""
     streams, device = partial(stream, config.seed), torch.device(config.device)
     with as_input_errors():
         method, policy = _ways(config, parts)
         train, test = read_sets(config, data, parts.get("collate"))[1]
-        learner = _learner(config, parts, train, test, device)
+        learner = _learner(config, parts, train, test, device, keeps_settings)
         refuse_leaks(method, learner, policy.scheduler)
         with seeded(streams("check")):
             learner.check(test)
+            notes = assumptions(learner, train, test)
+        if train.sample_targets is None and _deals_by_function(config, parts.get("partition")):
+            notes.append(
+                "The partition got the samples' numbers as `targets`, since no target is held for each sample."
+            )
         train, shares = (train, []) if config.at_edge else dealt(config, train, parts.get("partition"))
-        task = Task(learner, train, tested(config, test), shares, method, policy)
+        task = Task(learner, train, tested(config, test), shares, method, policy, notes)
         task.rehearse(streams)
     return task
+
+
+def _deals_by_function(config: Config, given: Any) -> bool:
+    return config.data.partition not in PARTITIONS and (given is None or callable(given))
 
 
 def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learner:
@@ -140,6 +152,7 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
         "test_samples": len(task.test),
         "parameters": sum(each.numel() for each in model.parameters()),
         "payload_size": task.learner.payload.size,
+        EVAL_MODE_LAYERS: task.learner.eval_mode_layers,
         "targets_and_shapes_sha256": digest.hexdigest(),
     } | ({"classes": list(task.train.classes)} if task.train.classes else {})
 
@@ -171,7 +184,12 @@ def built_in_sizes(config: Config, train: Samples, test: Samples) -> Sizes | Non
 
 
 def _learner(
-    config: Config, parts: Mapping[str, Any], train: Samples, test: Samples, device: torch.device
+    config: Config,
+    parts: Mapping[str, Any],
+    train: Samples,
+    test: Samples,
+    device: torch.device,
+    keeps_settings: bool = True,
 ) -> Learner:
     model = parts.get("model")
     with seeded(stream(config.seed, "loss")):
@@ -193,7 +211,7 @@ def _learner(
             model = made("model.name", config.model.name, config.model.options)
         if not isinstance(model, nn.Module):
             raise InputError(f"model: expected a torch.nn.Module, not a {type(model).__name__}")
-        return Learner(copy_of(model, shared=frozen_of(model)), train, device, loss)
+        return Learner(copy_of(model, shared=frozen_of(model)), train, device, loss, keeps_settings)
 
 
 def make_scheduler(config: Config, scheduler: Any = None) -> Scheduler:

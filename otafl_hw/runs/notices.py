@@ -80,7 +80,7 @@ def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -
 
 
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
-    found = of_edge(manifest) + of_unused(manifest.get("unused", {}))
+    found = of_edge(manifest) + manifest.get("notes", []) + of_unused(manifest.get("unused", {}))
     found += of_checks(manifest["config"], metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)

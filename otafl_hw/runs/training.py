@@ -30,7 +30,7 @@ from otafl_hw.runs.rounds import Rounds
 from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage import folders as files
 from otafl_hw.task_data import load_data
-from otafl_hw.tasks import build_task, describe_shares, describe_task, loaded_weights
+from otafl_hw.tasks import EVAL_MODE_LAYERS, build_task, describe_shares, describe_task, loaded_weights
 from phy.errors import InputError
 from phy.streams import stream
 
@@ -93,15 +93,18 @@ def train(
     }
     if resume and folder is None:
         raise InputError("resume needs `out`, the folder of the run to continue")
-    if folder:
-        resuming.earlier_run(folder, manifest, resume)
+    earlier = resuming.earlier_run(folder, manifest, resume) if folder else {}
+    keeps_settings = not earlier or EVAL_MODE_LAYERS in earlier.get("task", {})
     check_device(config)
     check_tensorboard(config)
     on_round = function("training.on_round", on_round or config.training.on_round)
     data, used = load_data(config, parts.get("data"), parts.get("collate"))
     own = {role: _copied(role, part) if role in _COPIED else part for role, part in parts.items()}
-    loaded, task = loaded_weights(config), build_task(config, **own | {"data": data})
-    manifest["task"] = describe_task(config, task)
+    loaded = loaded_weights(config)
+    task = build_task(config, **own | {"data": data}, keeps_settings=keeps_settings)
+    manifest["task"], manifest["notes"] = describe_task(config, task), list(task.notes)
+    if not keeps_settings:
+        del manifest["task"][EVAL_MODE_LAYERS]
     manifest["fingerprint"] = used | identity.of_references(identity.references(config))
     manifest["fingerprint"] |= identity.of_objects(parts) | loaded
 
