@@ -90,7 +90,7 @@ def of_privacy(manifest: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]
 
 
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
-    found = of_edge(manifest) + of_unused(manifest.get("unused", {}))
+    found = of_edge(manifest) + manifest.get("notes", []) + of_unused(manifest.get("unused", {}))
     found += of_checks(manifest["config"], metrics) + of_privacy(manifest, metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)
