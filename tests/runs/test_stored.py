@@ -12,6 +12,7 @@ import pytest
 import otafl_hw as ota
 from otafl_hw.storage.reading import read_yaml, write_yaml
 from phy.units import EXACT_DB
+from tests.edge.benches import check_residuals
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -99,3 +100,44 @@ def test_a_version_1_run_goes_on_with_the_radios_that_it_began_with(tmp_path):
         assert run.manifest["link"]["oscillator"]["phase_walk_deg_sqrt_s"] == 3
         assert run.manifest["config"]["impairments"]["leakage_dbfs"] is None
         assert 0.05 < run.metrics[-1]["sounding_delay_s"] < 0.07  # its gap, and two beacons
+
+
+@pytest.fixture
+def version_2(tmp_path, monkeypatch):
+    """A project's folder, with a recorded run, an edge run and a study."""
+    monkeypatch.chdir(shutil.copytree(STORED / "version-2", tmp_path / "project"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("stored_parts_2", None)
+
+
+@pytest.mark.parametrize("name", ["run", "edge"])
+def test_a_version_2_run_goes_on_from_its_model_and_its_clients_residuals(version_2, name):
+    old = ota.load_run(name)
+    weights = old.state_dict()
+    longer = ota.load_config(f"{name}/config.yaml", {"training.rounds": 2})
+    run = ota.run(longer, name, resume=True, report=False)
+    assert run.metrics[:1] == old.metrics and run.column("participants") == [[0, 1]] * 2
+    check_residuals(run.metrics)
+    assert run.state_dict().keys() == weights.keys() and len(weights) == (4 if name == "run" else 2)
+    assert "Resumed after round 1" in ota.report([name]).read_text()
+
+
+def test_a_version_2_recording_replays(version_2):
+    [first] = ota.load_run("run").metrics
+    [replayed] = ota.replay(ota.load_config("run/config.yaml", {"replay.dir": "run"}))
+    assert replayed.result.metrics["uplink_nmse_db"] < first["uplink_nmse_db"] + 3
+    assert (replayed.estimate - replayed.recorded_estimate).norm() < 0.2 * replayed.estimate.norm()
+
+
+def test_a_version_2_study_opens_and_keeps_its_runs(version_2):
+    before = {path: path.read_bytes() for path in Path("study/runs").glob("*/*")}
+    old = ota.load_results("study").entries
+    assert [(each.labels["uplink.scheme"], each.status) for each in old] == [
+        ("ideal", "finished"),
+        ("mmse", "finished"),
+    ]
+    assert ota.sweep("study.yaml", "study").entries == old
+    assert {path: path.read_bytes() for path in Path("study/runs").glob("*/*")} == before
+    longer = ota.load_config(old[1].folder / "config.yaml", {"training.rounds": 3})
+    assert len(ota.run(longer, old[1].folder, resume=True, report=False).metrics) == 3
