@@ -6,4 +6,8 @@ without torch.
 
 import lazy_loader
 
+from otafl_hw.sources import watch_imports
+
+watch_imports()
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -22,6 +22,7 @@ from phy.link.metrics import Aggregate, Sum, Truth
 from phy.link.round import LinkSettings
 from phy.seams.phy import Phy
 from phy.streams import stream
+from phy.waveform.framed import FramedPhy
 
 SAMPLED_VALUES = 500
 _STATE = "state/"
@@ -143,6 +144,7 @@ class Link(AirLink):
                     for name, values in others.items()
                 }
                 decoded, sums = self._together(self._coding.begin(self, terms, rows, sizes, known), plain)
+                self._check_interval()
                 result = self._result(decoded, sums, Truth(rows, known), sizes, updates)
                 self._coding.settle(decoded)
             return result
@@ -169,6 +171,23 @@ class Link(AirLink):
         for name, part in self._stateful().items():
             part.state.clear()
             part.state.update(states.get((name, ""), {}))
+
+    def _check_interval(self) -> None:
+        """A round must end before the next begins. Past round 1, where a retry may be the cause, it is only noted."""
+        if not (interval_s := self.settings.round_interval_s):
+            return
+        costs = self.now.costs.metrics()
+        took_s = costs["link_time_s"]
+        if took_s is None and isinstance(self.phy, FramedPhy):  # a grid's clock starts anew with each round
+            took_s = self.phy.channel.now_s()
+        if (took_s := max(took_s or 0, costs["airtime_s"])) <= interval_s:
+            return
+        if self.now.index == 1:
+            raise InputError(
+                f"channel.round_interval_s: the link takes {took_s:.3g} s for a round, so the next cannot begin "
+                f"after {interval_s:g} s; raise it, with room for retries"
+            )
+        self.now.costs.note("the link took longer than channel.round_interval_s")
 
     def _rows(self, given: Any, name: str) -> Tensor:
         return as_values(given, name, self.phy.size.clients, self.settings.device)

@@ -1,5 +1,6 @@
 """`ota.run` and `otafl link`: carry out one experiment, and write its page."""
 
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,10 +73,16 @@ def measure_into(config: Config, trials: int, out: Path | None, page: bool) -> d
     """Measure, and keep the figures and the page in `out`. With `page`, a new folder stands in for it."""
     if out and not files.is_unused(out):
         raise InputError(f"{out} is not empty; choose another with --out")
-    recording = config.record and config.backend != "replay"
-    if recording:
-        out = out or files.new_folder(f"link-{config.name}")
-    figures = measure_link(config, trials, record_dir=out / "recordings" if out and recording else None)
+    if config.record and config.backend != "replay":
+        with files.claimed(out, f"link-{config.name}") as out:
+            try:
+                figures = measure_link(config, trials, record_dir=out / files.RECORDINGS)
+            except InputError:
+                if config.backend != "usrp":  # or it would block the corrected command
+                    shutil.rmtree(out / files.RECORDINGS, ignore_errors=True)
+                raise
+    else:
+        figures = measure_link(config, trials)
     figures["unused"] = unused_settings(config, trains=False)
     if out or page:
         from otafl_hw.reports.link import write_link_page

@@ -1,13 +1,10 @@
 """Digests by content, of files, of users' modules and of Python objects. None depends on where a file lies."""
 
-import ast
 import dis
 import hashlib
-import importlib.util
 import inspect
 import os
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -20,13 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from otafl_hw.sources import OURS, Sources, is_installed, locate
 from phy.errors import InputError
 from sim_backend.channels.scenery import scene_digest
 
-OURS = ("otafl_hw", "phy", "fl", "sim_backend", "testbed_configs")
 MAX_FOLDER_BYTES = 2**30
 """Of a larger folder, only the files' names and sizes are read."""
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 _ORDINARY = (type(None), bool, int, float, complex, str, bytes)
 
@@ -66,51 +62,9 @@ def of_path(path: Path) -> str:
     return digest([(str(p.relative_to(path)), of_path(p) if whole else sizes[p]) for p in sorted(sizes)])
 
 
-def modules(name: str) -> dict[str, str]:
-    """A module, and the user's modules that its `import` statements reach, those inside functions too.
-
-    A module is the user's unless it is installed. Of an installed package, only its own modules are followed.
-    """
-    package, found, waiting = name.partition(".")[0], {}, [name]
-    seen = {"", "__main__"}
-    while waiting:
-        if (name := waiting.pop()) in seen or (top := name.partition(".")[0]) in (*OURS, "torch"):
-            continue
-        seen.add(name)
-        waiting.append(name.rpartition(".")[0])
-        if (path := _source(name)) and (top == package or not _is_installed(path)):
-            text = path.read_bytes().replace(b"\r\n", b"\n")
-            found[name] = of_bytes([text])
-            waiting += _imports(text, name if path.stem == "__init__" else name.rpartition(".")[0])
-    return dict(sorted(found.items()))
-
-
-def _source(name: str) -> Path | None:
-    """Where `import name` would find it, with nothing imported."""
-    top, *rest = name.split(".")
-    try:
-        spec = importlib.util.find_spec(top)
-    except (ImportError, ValueError):
-        return None
-    places = [Path(spec.origin)] if spec and spec.origin and not rest else []
-    for folder in (spec.submodule_search_locations or ()) if spec and rest else ():
-        places += [Path(folder, *rest, "__init__.py"), Path(folder, *rest).with_suffix(".py")]
-    return next(filter(Path.is_file, places), None)
-
-
-def _imports(text: bytes, package: str) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):  # a compiled module, or one that could never be imported
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Import):
-                yield from (each.name for each in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):
-                    home = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                    yield from (f"{home}.{each.name}" for each in node.names)
-
-
-def _is_installed(path: Path) -> bool:
-    return path.is_relative_to(_STANDARD_LIBRARY) or bool({"site-packages", "dist-packages"} & {*path.parts})
+def modules(name: str, sources: Sources | None = None) -> dict[str, str]:
+    """A digest for a module, and for each of the user's modules that it reaches, of the text that was loaded."""
+    return {each: source.digest for each, source in (sources or Sources()).reached_from(name).items()}
 
 
 def _is_users(module: str | None) -> bool:
@@ -120,7 +74,7 @@ def _is_users(module: str | None) -> bool:
         return False
     facts = getattr(sys.modules.get(top), "__dict__", {})
     place = facts.get("__file__") or next(iter(facts.get("__path__", ())), None)
-    return top == "__main__" or not place or not _is_installed(Path(place))
+    return top == "__main__" or not place or not is_installed(Path(place))
 
 
 def digest(value: Any) -> str:
@@ -153,6 +107,7 @@ class _Digester:
         """If a list, tensors are put here and count by their shapes alone."""
         self._known: dict[int, tuple[Any, str]] = {id(owner): (owner, "owner")}
         """Holds the values too, so that no id is used twice."""
+        self._sources = Sources()
 
     def __call__(self, value: Any) -> str:
         try:
@@ -196,11 +151,11 @@ class _Digester:
             hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
             return [type(value), hooks, {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}]
         if isinstance(value, ModuleType):
-            return [modules(value.__name__) if _is_users(value.__name__) else value.__name__]
+            return [modules(value.__name__, self._sources) if _is_users(value.__name__) else value.__name__]
         if isinstance(value, type):
             return _class(value) if _is_users(value.__module__) else [value.__qualname__]
         if isinstance(value, FunctionType):
-            return _function(inspect.unwrap(value))
+            return _function(inspect.unwrap(value), self._sources)
         if isinstance(value, CodeType):
             return [value.co_code, value.co_consts, value.co_names]
         if isinstance(value, property):
@@ -235,7 +190,7 @@ def _class(kind: type) -> list[Any]:
     return [kind.__name__, kind.__bases__, members]
 
 
-def _function(function: Any) -> list[Any]:
+def _function(function: Any, sources: Sources) -> list[Any]:
     """Its code and defaults, and what it takes from around it: globals, closed-over variables and imports."""
     if not isinstance(function, FunctionType) or not _is_users(function.__module__):
         return [getattr(function, "__qualname__", None)]
@@ -256,7 +211,7 @@ def _function(function: Any) -> list[Any]:
         function.__defaults__,
         function.__kwdefaults__,
         {name: _as_read(value, words) for name, value in around.items() if not name.startswith("__")},
-        [modules(name) for name in imported if (path := _source(name)) and not _is_installed(path)],
+        [modules(name, sources) for name in imported if (path := locate(name)) and not is_installed(path)],
     ]
 
 

@@ -89,8 +89,9 @@ def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
 
 
 def link_settings(config: Config) -> LinkSettings:
+    interval_s = config.channel.round_interval_s if config.simulated else None
     return LinkSettings(
-        config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device
+        config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device, interval_s
     )
 
 

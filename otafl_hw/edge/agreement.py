@@ -12,7 +12,7 @@ import numpy as np
 from fl.buffers import buffers_of
 from fl.data.samples import Samples
 from fl.learner import Learner
-from otafl_hw import fingerprint
+from otafl_hw import fingerprint, sources
 from otafl_hw.config.schema import Config
 from phy.streams import stream
 
@@ -28,6 +28,11 @@ _UNTOLD = {
         *("on_round", "scheduler", "scheduler_options", "participants"),
     },
 }
+_OWN_CODE = fingerprint.of_bytes(
+    sources.read(path) for name in ("fl", "phy") for path in sorted(Path(str(files(name))).rglob("*.py"))
+)
+"""Two checkouts may bear one version number. It is read as the process starts, since a client may outlive an update."""
+_RESTART = "; after an edit or an update, restart `otafl client` and the controller's Python"
 
 
 def told(config: Config) -> dict[str, Any]:
@@ -61,7 +66,7 @@ def shared(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
     """By the name that a refusal gives it."""
     rng, payload = stream(0, "agreement"), learner.payload
     found = {
-        "otafl-hw's own code": _own_code(),
+        "otafl-hw's own code": _OWN_CODE,
         "numpy's random numbers": fingerprint.digest(np.append(rng.permutation(99), rng.random(9))),
     }
     for name in parts_in(config, own_data).values():
@@ -87,7 +92,8 @@ def difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
         of_the_model = name.startswith("the model's `")
         if name in ours and theirs.get(name) != ours[name]:
             both = f": {theirs.get(name, 'none'):.100} there, and {ours[name]} here" if of_the_model else ""
-            return f"{name} differs from the controller's{both}"
+            advice = _RESTART if name.startswith(("module ", "otafl-hw")) else ""
+            return f"{name} differs from the controller's{both}{advice}"
         if of_the_model and name not in ours:
             return f"{name:.200} is not in the controller's model"
     return None
@@ -98,9 +104,3 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {
         name: version(name) for name in ("torch", "numpy", "scipy")
     }
-
-
-def _own_code() -> str:
-    """Two checkouts may bear one version number."""
-    sources = [path for name in ("fl", "phy") for path in sorted(Path(str(files(name))).rglob("*.py"))]
-    return fingerprint.of_bytes(path.read_bytes().replace(b"\r\n", b"\n") for path in sources)

@@ -16,7 +16,7 @@ from otafl_hw.runs import notices, version1
 from otafl_hw.runs.figures import numbers
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.storage import folders as files
-from otafl_hw.storage.reading import read_yaml
+from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
 
 _OTHER_OUTPUTS = (files.COMPARISON, "check.html", "link.html")
@@ -115,8 +115,9 @@ def load_results(*folders: str | Path) -> Results:
     if len(paths) == 1 and studies:
         path, study = studies.popitem()
         entries, cautions = _study_entries(path, study)
-        charts = [Chart(**chart) for chart in study["figures"]]
-        tables, searched = Tables(**study.get("tables", {})), study.get("searched", [])
+        charts = [validate(Chart, chart, path / files.STUDY) for chart in study["figures"]]
+        tables = validate(Tables, study.get("tables", {}), path / files.STUDY)
+        searched = study.get("searched", [])
         entries = [_with_readings(entry, readings(tables)) for entry in entries]
         return Results(
             paths, entries, study["name"], study["description"], cautions, charts, tables, searched

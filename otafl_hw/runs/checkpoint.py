@@ -7,15 +7,11 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from otafl_hw.storage.folders import CHECKPOINT, MANIFEST, PARTIAL, replace
-from otafl_hw.storage.tensors import as_bytes
+from otafl_hw.storage.folders import BASE, CHECKPOINT, MANIFEST, PARTIAL
+from otafl_hw.storage.tensors import checksum, read_tensors, write_tensors
 from phy.errors import InputError
-
-BASE = "base.safetensors"
-"""The model's frozen parameters, which are written once."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +25,18 @@ class Checkpoint:
         tensors = {"round": torch.tensor(self.round)}
         for part, state in (("model", self.model), ("link", self.link), ("server", self.server)):
             tensors |= {f"{part}/{name}": value for name, value in state.items()}
-        replace(folder / CHECKPOINT, as_bytes(tensors))
+        write_tensors(folder / CHECKPOINT, tensors)
 
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint":
-        try:
-            tensors = safetensors.torch.load((folder / CHECKPOINT).read_bytes())
-            number = int(tensors["round"])
-        except (OSError, SafetensorError, KeyError) as error:
-            raise InputError(f"{folder / CHECKPOINT} is damaged or unreadable: {error}") from error
+        tensors = read_tensors(folder / CHECKPOINT)
+        if "round" not in tensors:
+            raise InputError(f"{folder / CHECKPOINT} is damaged, or was not written by otafl")
         parts = (
             {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
             for part in ("model/", "link/", "server/")
         )
-        return cls(number, *parts)
+        return cls(int(tensors["round"]), *parts)
 
 
 def save_base(folder: Path, base: dict[str, Tensor]) -> None:
@@ -55,7 +49,7 @@ def save_base(folder: Path, base: dict[str, Tensor]) -> None:
         place = value.untyped_storage().data_ptr()
         tensors[name] = value.clone() if place in seen else value
         seen.add(place)
-    safetensors.torch.save_file(tensors, partial)
+    safetensors.torch.save_file(tensors, partial, checksum(tensors))
     shutil.copymode(folder / MANIFEST, partial)  # safetensors makes it private
     with partial.open("r+b") as file:
         os.fsync(file.fileno())
@@ -63,7 +57,4 @@ def save_base(folder: Path, base: dict[str, Tensor]) -> None:
 
 
 def load_base(folder: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load_file(folder / BASE) if (folder / BASE).exists() else {}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder / BASE} is damaged or unreadable: {error}") from error
+    return read_tensors(folder / BASE, mapped=True) if (folder / BASE).exists() else {}

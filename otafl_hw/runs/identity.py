@@ -11,6 +11,7 @@ from typing import Any
 
 from otafl_hw import plugins
 from otafl_hw.config.schema import Config
+from otafl_hw.sources import Sources
 from otafl_hw.storage.folders import flatten
 from phy.errors import InputError
 
@@ -93,12 +94,27 @@ def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
     for key, text in named:
         if _may_be_a_path(key):
             found |= _content(key, text)
+    for key, module, part in _plugins(named):
+        found |= {f"module {name}": code for name, code in fingerprint.modules(module).items()}
+        if module == "__main__":  # the script also holds settings that may change
+            found[f"code of {key}"] = fingerprint.digest(part)
+    return found
+
+
+def edited_modules(named: tuple[tuple[str, str], ...]) -> list[str]:
+    """Those behind the named parts whose files were edited after this process imported them."""
+    sources = Sources()
+    reached = (each for _, module, _ in _plugins(named) for each in sources.reached_from(module).items())
+    return sorted({name for name, source in reached if source.edited})
+
+
+def _plugins(named: tuple[tuple[str, str], ...]) -> list[tuple[str, str, Any]]:
+    """The key, the module and the object of each `module:name` that belongs to the experiment."""
+    found = []
+    for key, text in named:
         if is_plugin(text) and not is_operational(key):
             with suppress(InputError):  # an option may only look like a part's name
-                part, module = plugins.find(key, text), text.partition(":")[0]
-                found |= {f"module {name}": code for name, code in fingerprint.modules(module).items()}
-                if module == "__main__":  # the script also holds settings that may change
-                    found[f"code of {key}"] = fingerprint.digest(part)
+                found.append((key, text.partition(":")[0], plugins.find(key, text)))
     return found
 
 

@@ -28,6 +28,14 @@ def of_unused(unused: Mapping[str, str]) -> list[str]:
     return [f"Left unused: {', '.join(each)} ({reason})" for reason, each in keys.items()]
 
 
+def of_edited(modules: Sequence[str]) -> list[str]:
+    text = (
+        f"Edited after Python imported it: {', '.join(modules)}. This run uses the code as it was imported. "
+        "For the new code, restart Python, or call importlib.reload."
+    )
+    return [text] if modules else []
+
+
 def of_versions(ours: Mapping[str, str], clients: Mapping[str, Mapping[str, str]]) -> list[str]:
     """A line for each library whose version on a client's host is not the controller's."""
     found = []
@@ -81,6 +89,7 @@ def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -
 
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
     found = of_edge(manifest) + of_unused(manifest.get("unused", {}))
+    found += of_edited(manifest.get("edited", []))
     found += of_checks(manifest["config"], metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)

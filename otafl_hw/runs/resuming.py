@@ -14,12 +14,21 @@ UNVERIFIED = (
 
 
 def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
-    """The manifest of the run that `manifest` continues; empty if the folder is unused.
+    """The manifest of the run that `manifest` continues; empty if a run begins in the folder.
 
     Before the task is built, `manifest` lacks that and the fingerprint, and only the settings are compared.
     """
     if files.is_unused(folder):
         return {}
+    try:
+        return _continued_run(folder, manifest, resume)
+    except InputError:
+        if files.is_false_start(folder):
+            return {}
+        raise
+
+
+def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
     if not resume:
         raise InputError(f"{folder} is not empty; choose another folder, or continue its run with --resume")
     earlier = files.read_manifest(folder)

@@ -8,9 +8,9 @@ from typing import Any
 
 from otafl_hw.config.schema import Config
 from otafl_hw.runs import figures
+from otafl_hw.storage.folders import TENSORBOARD
 from phy.errors import InputError
 
-FOLDER = "tensorboard"
 _SUFFIX = ".otafl"
 
 
@@ -38,10 +38,10 @@ def written_events(
                 writer.add_scalar(name, value, record["round"])
         writer.flush()
 
-    for path in (folder / FOLDER).glob(f"*{_SUFFIX}"):
+    for path in (folder / TENSORBOARD).glob(f"*{_SUFFIX}"):
         path.write_bytes(b"")  # a TensorBoard that is watching would stall if the file went
     # With purge_step, it forgets what it has read.
-    with SummaryWriter(str(folder.absolute() / FOLDER), purge_step=1, filename_suffix=_SUFFIX) as writer:
+    with SummaryWriter(str(folder.absolute() / TENSORBOARD), purge_step=1, filename_suffix=_SUFFIX) as writer:
         for record in earlier:
             write(record)
         yield write

@@ -1,6 +1,7 @@
 """Set a run up: its task, its link, its manifest and its folder."""
 
 import platform
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -24,6 +25,7 @@ from otafl_hw.edge.control.opening import open_edge_link, refuse_objects
 from otafl_hw.links import check_device, open_link
 from otafl_hw.parts import function
 from otafl_hw.plugins import OBJECT
+from otafl_hw.rehearsal import rehearse_codecs
 from otafl_hw.runs import identity, resuming, version1
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.runs.rounds import Rounds
@@ -102,12 +104,17 @@ def train(
     own = {role: _copied(role, part) if role in _COPIED else part for role, part in parts.items()}
     loaded, task = loaded_weights(config), build_task(config, **own | {"data": data})
     manifest["task"] = describe_task(config, task)
-    manifest["fingerprint"] = used | identity.of_references(identity.references(config))
-    manifest["fingerprint"] |= identity.of_objects(parts) | loaded
+    named = identity.references(config)
+    manifest["fingerprint"] = used | identity.of_references(named) | identity.of_objects(parts) | loaded
+    manifest["edited"] = identity.edited_modules(named)
+    if not (folder and (folder / files.CHECKPOINT).exists()):
+        rehearse_codecs(config, task.learner.payload.shapes, own.get("codecs"))
 
     with ExitStack() as stack:
         folder = stack.enter_context(files.claimed(folder, config.name))
         earlier, error = resuming.earlier_run(folder, manifest, resume), None
+        if not earlier:
+            stack.enter_context(_fresh_start(folder, config))
         if not resuming.is_over(earlier, manifest):
             stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
             link, federation = _open(config, task, folder, manifest, earlier, own)
@@ -123,6 +130,19 @@ def train(
     return result
 
 
+@contextmanager
+def _fresh_start(folder: Path, config: Config) -> Iterator[None]:
+    """Makes room for a new run. If its first round shows bad input, a simulation leaves nothing behind."""
+    if not files.is_unused(folder):
+        files.set_aside(folder)
+    try:
+        yield
+    except InputError:
+        if config.backend != "usrp" and files.is_false_start(folder):
+            shutil.rmtree(files.set_aside(folder))
+        raise
+
+
 def _open(
     config: Config,
     task: Task,
@@ -134,7 +154,10 @@ def _open(
     """Edge clients add what they tell of themselves to the manifest."""
     streams, payload = partial(stream, config.seed), task.learner.payload
     if not config.at_edge:
-        federation, recordings = task.federation(streams), folder / "recordings" if config.record else None
+        federation, recordings = (
+            task.federation(streams),
+            folder / files.RECORDINGS if config.record else None,
+        )
         parts = {role: part for role, part in own.items() if role in _OF_THE_LINK}
         return open_link(config, record_dir=recordings, size=payload.trainable, **parts), federation
     link, manifest["edge"] = open_edge_link(config, task, folder, earlier.get("edge", {}), own.get("channel"))

@@ -13,6 +13,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from otafl_hw.storage import records
+from otafl_hw.storage.reading import validate
 from phy.errors import InputError
 
 FORMAT_VERSION = 2
@@ -22,6 +24,11 @@ MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"
 TIMING = "timing.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
+BASE = "base.safetensors"
+"""The model's frozen parameters, which are written once."""
+RECORDINGS = "recordings"
+CLIENTS = "clients"
+TENSORBOARD = "tensorboard"
 DIAGNOSTICS = "diagnostics.json"
 REPORT = "report.html"
 MEASUREMENT = "link.json"
@@ -30,6 +37,10 @@ FAILURES = "failures.json"
 COMPARISON = "comparison.json"
 LOCK = ".lock"
 PARTIAL = ".partial"
+FALSE_START = "false-start-"
+"""With a number, the folder in a run's that holds an earlier start which played no round."""
+_OF_A_START = (CONFIG, BASE, RECORDINGS, CLIENTS, TENSORBOARD, DIAGNOSTICS, REPORT, METRICS, TIMING, MANIFEST)
+_RECORDS: dict[str, type[records.Stored]] = {MANIFEST: records.Manifest, STUDY: records.Study}
 
 
 def plain(value: Any) -> Any:
@@ -74,13 +85,15 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
         raise InputError(f"{path} is damaged, or was not written by otafl")
     if (version := value.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} has format {version!r:.20}; this otafl reads 1 to {FORMAT_VERSION}")
+    if record := _RECORDS.get(path.name):
+        validate(record, value, f"the damaged {path}")
     return value
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} holds no run: it has no {MANIFEST}")
-    return read_json(folder / MANIFEST, "format_version", "status", "config")
+    return read_json(folder / MANIFEST)
 
 
 def stored_config(folder: Path) -> Path:
@@ -122,7 +135,29 @@ def is_unused(folder: Path) -> bool:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    return all(name == LOCK or (name.startswith(".") and name.endswith(PARTIAL)) for name in names)
+    return all(
+        name == LOCK or name.startswith(FALSE_START) or (name.startswith(".") and name.endswith(PARTIAL))
+        for name in names
+    )
+
+
+def is_false_start(folder: Path) -> bool:
+    """Whether it holds a run that stopped before it had played a round, and so has no result."""
+    try:
+        has_result = read_manifest(folder)["status"] == "finished" or read_rounds(folder / METRICS)
+    except InputError:
+        return False
+    return not (has_result or (folder / CHECKPOINT).exists())
+
+
+def set_aside(folder: Path) -> Path:
+    """Move a false start's files to a new folder inside its own. The manifest goes last, in case of a kill."""
+    places = (folder / f"{FALSE_START}{number}" for number in itertools.count(1))
+    (aside := next(place for place in places if not place.exists())).mkdir()
+    for path in (folder / name for name in _OF_A_START):
+        if path.exists():
+            path.rename(aside / path.name)
+    return aside
 
 
 def file_name(text: str) -> str:

@@ -18,6 +18,7 @@ from otafl_hw.config.unused import unused_settings
 from otafl_hw.hardware import keys
 from otafl_hw.links import open_link
 from otafl_hw.parts import link_parts, make_part
+from otafl_hw.rehearsal import rehearse_codecs
 from otafl_hw.reports.compare import write_comparison
 from otafl_hw.reports.results import Results, load_results, setting_of
 from otafl_hw.reports.settings import Tables
@@ -151,6 +152,13 @@ def _tried_cases(plan: Plan) -> Iterator[Experiment]:
                 check_tensorboard(config)
             if task not in tasks:
                 tasks[task] = _try_task(config, trains)
+            if trains:
+                rehearse_codecs(config)
+            if edited := identity.edited_modules(identity.references(config)):
+                raise InputError(
+                    f"{', '.join(edited)} was edited after Python imported it, so the workers would run other "
+                    "code than this process checks: restart Python, or call importlib.reload"
+                )
             if config.backend in ("sionna", "sionna-waveform"):
                 with open_link(config.model_copy(update={"record": False})):
                     pass

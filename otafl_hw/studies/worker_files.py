@@ -12,8 +12,8 @@ from distributed import Worker, WorkerPlugin, get_worker
 
 from fl.data import datasets
 from otafl_hw.config.schema import Config
-from otafl_hw.fingerprint import OURS
 from otafl_hw.runs import identity
+from otafl_hw.sources import OURS
 from otafl_hw.studies.jobs import Job, JobResult, perform_apart
 from phy.errors import InputError
 from sim_backend.channels.scenery import parts_of

@@ -34,6 +34,8 @@ class LinkSettings:
     beams: BeamSettings
     faults: Faults
     device: str = "cpu"
+    round_interval_s: float | None = None
+    """From one round's start to the next, where a simulated channel goes on in time."""
 
     def context(
         self, phy: Receiver, band: Band, key: Key, costs: RoundCosts, unit: float = 1.0, **shared: Any

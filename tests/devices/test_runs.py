@@ -62,7 +62,7 @@ def cases(*settings):
     {"uplink.scheme": "digital", "uplink.options": {"bits": 4}},
     {"channel.model": "taps", "uplink.csi": "perfect", "downlink.scheme": "multicast"},
     *({"channel.model": name} for name in ("tdl", "umi", "indoor")),
-    {"channel.model": "taps", "channel.speed_m_s": 1, "channel.round_interval_s": 0.1},
+    {"channel.model": "taps", "channel.speed_m_s": 1, "channel.round_interval_s": 5},
 )
 def test_each_built_in_part(settings, tmp_path):
     compare(small(SHORT, settings), tmp_path)

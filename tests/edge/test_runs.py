@@ -1,6 +1,7 @@
 """Runs with real client processes, on virtual radios."""
 
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -230,6 +231,31 @@ def test_hosts_that_outlive_the_controller_go_back_to_its_checkpoint(bench, tmp_
     shutil.rmtree(bench.folder / "ue1" / run.manifest["edge"]["run"])
     run = bench.run(FEEDBACK | {"training.rounds": 5}, tmp_path / "run", resume=True)
     assert "its state of round 4 is missing" in run.metrics[4]["client_status"][1]
+
+
+def test_a_client_whose_state_has_a_flipped_bit_stays_out(bench):
+    run = bench.run(FEEDBACK | {"training.rounds": 1})
+    [path] = (bench.folder / "ue1" / run.manifest["edge"]["run"]).glob("state-*")
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+    record = bench.run(FEEDBACK | {"training.rounds": 2}, run.folder, resume=True).metrics[1]
+    assert record["participants"] == [0] and "missing or damaged" in record["client_status"][1]
+
+
+def test_a_client_that_holds_a_modules_old_code_is_refused(tmp_path, monkeypatch):
+    text = "import otafl_hw as ota\nclass Scaled(ota.Codec):\n def encode(self, update, client): return update * 1"
+    (module := tmp_path / "edited_codec.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    settings = {"uplink.codecs": [{"name": "edited_codec:Scaled"}], "training.rounds": 1}
+    with Bench(tmp_path, parts=[PARTS + "toy", "edited_codec:Scaled"]) as bench:
+        bench.run(settings)
+        module.write_text(text + "00")
+        del sys.modules["edited_codec"]  # as in a new controller
+        with pytest.raises(ota.InputError, match=r"module edited_codec differs.*restart `otafl client`"):
+            bench.run(settings)
+    del sys.modules["edited_codec"]
 
 
 def test_a_killed_virtual_lab_resumes_and_leaves_no_process(tmp_path):

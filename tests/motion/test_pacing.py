@@ -125,7 +125,7 @@ def test_bursts_grow_again_when_the_channel_calms():
 
 
 def test_a_resumed_link_equals_an_unbroken_one():
-    config = bench(2, {"channel.round_interval_s": 0.05})
+    config = bench(2, {"channel.round_interval_s": 5})
     with ota.open_link(config) as whole, ota.open_link(config) as resumed:
         whole.aggregate(updates())
         resumed.load_state_dict(whole.state_dict())

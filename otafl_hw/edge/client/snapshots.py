@@ -3,13 +3,9 @@
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
-import safetensors.torch
-from safetensors import SafetensorError
-
 from fl import state
 from fl.state import State
-from otafl_hw.storage.folders import replace
-from otafl_hw.storage.tensors import as_bytes
+from otafl_hw.storage.tensors import read_tensors, write_tensors
 from phy.errors import InputError
 
 
@@ -24,14 +20,14 @@ class Snapshots:
         tensors, path = state.pack(states), self._path(round)
         if tensors or path.exists():
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            replace(path, as_bytes(tensors))
+            write_tensors(path, tensors)
         return path.exists()
 
     def go_on_from(self, round: int) -> dict[tuple[Hashable, str], State]:
         """That round's states; none for round 0. The other rounds' files are deleted."""
         try:
-            states = state.unpack(safetensors.torch.load(self._path(round).read_bytes())) if round else {}
-        except (OSError, SafetensorError) as error:
+            states = state.unpack(read_tensors(self._path(round))) if round else {}
+        except InputError as error:
             raise InputError(f"its state of round {round} is missing or damaged in its `folder`") from error
         for path in set(self._folder.glob("state-*.safetensors")) - {self._path(round)}:
             path.unlink()

@@ -15,7 +15,7 @@ import torch
 from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from fl.task import Task
-from otafl_hw import fingerprint, tasks
+from otafl_hw import sources, tasks
 from otafl_hw.backends import modem_over, open_ready_lab, scene_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
@@ -29,6 +29,7 @@ from otafl_hw.links import checked_parts, facts_of
 from otafl_hw.parts import Parts, link_settings
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.writer import Recorder
+from otafl_hw.storage.folders import CLIENTS, RECORDINGS
 from phy.errors import InputError, with_faults
 from phy.schemes.downlink import Downlink
 from phy.seams.air import Air, client_name
@@ -82,7 +83,7 @@ def open_edge_link(
         stack.callback(air.close)
         recorder = None
         if config.record:
-            air = recorder = Recorder(lab, config, folder / "recordings", parts.scheme.linear)
+            air = recorder = Recorder(lab, config, folder / RECORDINGS, parts.scheme.linear)
         phy = modem_over(air, config, EdgeCoordinator, EdgePhy)
         link = EdgeLink(
             phy, parts, link_settings(config), facts_of(config, scene, parts), recorder, lab.client_bytes
@@ -120,7 +121,7 @@ def _virtual_file(told: Config, settings: dict[str, Any], folder: Path, client: 
         "paths": list(agreement.paths_in(settings).values()),
         "audit": told.edge.audit,
         "device": told.device,
-        "folder": str(folder.resolve() / "clients" / client_name(client)),
+        "folder": str(folder.resolve() / CLIENTS / client_name(client)),
     }
 
 
@@ -159,6 +160,6 @@ def _mentions(part: object, attribute: str) -> bool:
     def names(code: CodeType) -> set[str]:
         return {*code.co_names}.union(*(names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
-    users = [kind for kind in type(part).__mro__ if kind.__module__.partition(".")[0] not in fingerprint.OURS]
+    users = [kind for kind in type(part).__mro__ if kind.__module__.partition(".")[0] not in sources.OURS]
     methods = [each for kind in users for each in vars(kind).values() if isinstance(each, FunctionType)]
     return any(attribute in names(each.__code__) for each in methods)
