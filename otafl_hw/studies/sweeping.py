@@ -156,7 +156,7 @@ def _tried_cases(plan: Plan) -> Iterator[Experiment]:
                 rehearse_codecs(config)
             if edited := identity.edited_modules(identity.references(config)):
                 raise InputError(
-                    f"{', '.join(edited)} was edited after Python imported it, so the workers would run other "
+                    f"module {edited[0]}: changed after Python imported it, so the workers would run other "
                     "code than this process checks: restart Python, or call importlib.reload"
                 )
             if config.backend in ("sionna", "sionna-waveform"):

@@ -27,9 +27,13 @@ def edge(central, tmp_path):
         manifest["config"] |= {"seed": seed, "edge": {"enabled": True, "audit": audit}}
         del manifest["fingerprint"]["training inputs"], manifest["fingerprint"]["training targets"]
         same = {"torch": manifest["versions"]["torch"]}
-        clients = [{"own_data": bool(each), "data": each or "all", "versions": same} for each in own]
+        clients = [
+            {"size": 45, "own_data": bool(each), "data": each or "all", "versions": same} for each in own
+        ]
         clients[1]["versions"] = {"torch": torch} if torch else same
-        (folder / "manifest.json").write_text(json.dumps(manifest | {"edge": {"clients": clients}}))
+        (folder / "manifest.json").write_text(
+            json.dumps(manifest | {"edge": {"run": "0" * 16, "clients": clients}})
+        )
         figures = {"estimated_nmse_db": -31.5, "client_network_bytes": 12_345} | ({} if audit else UNAUDITED)
         (folder / "metrics.jsonl").write_text(
             "".join(json.dumps(r | figures) + "\n" for r in central.metrics)

@@ -116,6 +116,7 @@ def test_another_model_or_other_code_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("OTAFL_TEST_HOST", "1")
     assert "`0.weight` differs from the controller's: torch.float32 [4, 200]" in difference()
     (tmp_path / "own_loss.py").write_text("from torch.nn.functional import nll_loss as cross_entropy")
+    del sys.modules["own_loss"]  # as on a host that has another file
     assert difference().startswith("module own_loss differs")
 
 

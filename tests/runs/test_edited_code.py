@@ -63,7 +63,7 @@ def test_a_run_on_old_code_says_so_and_a_study_is_refused():
     assert stale.manifest["fingerprint"] == first.manifest["fingerprint"]
     assert "Edited after Python imported it: layers." in ota.report(["stale"]).read_text()
     Path("study.yaml").write_text("base: first/config.yaml\nseeds: 1")
-    with pytest.raises(ota.InputError, match="layers was edited after Python imported it"):
+    with pytest.raises(ota.InputError, match="module layers: changed after Python imported it"):
         ota.sweep("study.yaml", "study")
     assert not Path("study").exists()
 

@@ -132,14 +132,14 @@ def test_what_a_trial_can_find_is_refused_before_anything_is_written(case, cause
     assert not any(tmp_path.iterdir())
 
 
-def test_a_later_failure_names_the_sample():
+def test_a_later_failure_names_the_sample(tmp_path):
     config, tokens = config_of(9, data__train_samples=39), Y[:40].index_fill(0, torch.tensor(18), 3)
     with pytest.raises(ota.InputError, match=r"sample 18 of the training set.*IndexError"):
         train(nn.Embedding(3, 3), ((tokens, Y[:40]), (Y, Y)), config, "a")
-    assert ota.load_run("a").status == "failed"
+    assert not any(tmp_path.iterdir())
     with pytest.raises(ota.InputError, match=r"sample 17 of the training set: OSError"):
         train(None, (Rows(broken=9), DATA[1]), config, "b")
-    assert ota.load_run("b").status == "failed"
+    assert not any(tmp_path.iterdir())
 
 
 def on_disk(inputs, targets):
