@@ -203,14 +203,15 @@ class Link(AirLink):
             part.state.update(states.get((name, ""), {}))
 
     def _check_interval(self) -> None:
-        """A round must end before the next begins. Past round 1, where a retry may be the cause, it is only noted."""
+        """A round must end before the next begins. Past round 1, where a retry may be the cause, it is only noted.
+
+        A link without clocks takes its airtime, and on frames the wait for its last result.
+        """
         if not (interval_s := self.settings.round_interval_s):
             return
         costs = self.now.costs.metrics()
-        took_s = costs["link_time_s"]
-        if took_s is None and isinstance(self.phy, FramedPhy):  # a grid's clock starts anew with each round
-            took_s = self.phy.channel.now_s()
-        if (took_s := max(took_s or 0, costs["airtime_s"])) <= interval_s:
+        wait_s = self.phy.pace.round_trip_s if isinstance(self.phy, FramedPhy) else 0
+        if (took_s := costs["link_time_s"] or costs["airtime_s"] + wait_s) <= interval_s:
             return
         if self.now.index == 1:
             raise InputError(

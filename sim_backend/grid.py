@@ -12,8 +12,6 @@ from phy.streams import stream
 from sim_backend.channels.propagation import Propagation
 from sim_backend.seeding import channel, seeded
 
-CHUNK_ENTRIES = 1 << 22
-
 
 class SimulatedGrid:
     preamble_symbols = 0
@@ -21,7 +19,7 @@ class SimulatedGrid:
     def __init__(self, propagation: Propagation, gap_s: float) -> None:
         """gap_s: between frames, so that a moving client's channel ages as it would on air."""
         self._propagation, self._gap_s, self._scene = propagation, gap_s, propagation.scene
-        self._apply = channel.ApplyOFDMChannel(precision="single", device=self._scene.device)
+        self._awgn = channel.AWGN(precision="single", device=self._scene.device)
         self.start_round(0)
 
     def start_round(self, index: int) -> None:
@@ -37,16 +35,10 @@ class SimulatedGrid:
         frequencies_hz = used_bins(scene.ofdm) * scene.ofdm.subcarrier_spacing_hz
         truth = self._propagation.response(direction, times_s, frequencies_hz)[..., clients]
         truth = truth if direction == "uplink" else truth.swapaxes(2, 3)
-        # Sionna's axes: batch, receiver, its antennas, transmitter, its antennas, symbols, subcarriers.
-        gains = torch.from_numpy(truth).permute(2, 3, 0, 1)[None, None, :, None]
-        inputs, noise_mw = torch.from_numpy(grid)[None, None], self._propagation.noise_mw(direction)
-        received = np.empty((truth.shape[2], *grid.shape[1:]), np.complex64)
-        step = max(1, CHUNK_ENTRIES // truth[0].size)
+        equation = "toi,ist->ost" if len(truth) == 1 else "stoi,ist->ost"
+        clean = torch.einsum(equation, torch.from_numpy(truth).squeeze(0), torch.from_numpy(grid))
         with seeded(stream(scene.seed, "noise", self._round, self._frames), scene.device):
-            for start in range(0, symbols, step):
-                rows = slice(start, start + step)
-                now = gains if len(truth) == 1 else gains[..., rows, :]
-                received[:, rows] = self._apply(inputs[..., rows, :], now, noise_mw)[0, 0].cpu().numpy()
+            received = self._awgn(clean.contiguous(), self._propagation.noise_mw(direction)).cpu().numpy()
         self._frames += 1
         self._time_s += symbols * scene.ofdm.symbol_s + self._gap_s
         return Flight(Overhead(0, 0), lambda: Arrival(received, start_s, channel=truth))

@@ -37,13 +37,13 @@ class _Known:
 class FramedPhy(FrameReader):
     def __init__(self, channel: GridChannel, size: Size, ofdm: Ofdm, pace: Pace, device: str = "cpu") -> None:
         super().__init__(size, ofdm, device)
-        self.channel, self._pace = channel, pace
+        self.channel, self.pace = channel, pace
         self._radios = channel if isinstance(channel, Radios) else None
         self._known: dict[Direction, _Known] = {}
         self._uplink: tuple[Burst, Reading] | None = None
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
-        return self._pace.band(
+        return self.pace.band(
             self._ofdm, direction, coherence, self.size.clients if direction == "uplink" else 1
         )
 
@@ -70,7 +70,7 @@ class FramedPhy(FrameReader):
         if (
             known
             and not burst.size
-            and self.channel.now_s() - known.time_s < FRESH_S + self._pace.round_trip_s
+            and self.channel.now_s() - known.time_s < FRESH_S + self.pace.round_trip_s
         ):
             trace = known.trace
             return Transmission(burst, Overhead(0, 0), lambda: trace)
