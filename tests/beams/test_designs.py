@@ -108,8 +108,11 @@ def test_units_do_not_matter(design):
     scaled |= {name: given[name] * 1e24 for name in ("uplink_noise", "downlink_noise")}
     first, second = (ota.design_beams(design, **each) for each in (given, scaled))
     assert second.weights == approx(first.weights, abs=1e-3)
-    # The max-min beam leaves the gains of the strong clients free, and H with them.
-    assert second.objective == approx(first.objective, rel=0.1 if design == "separate" else 1e-3)
+    if design == "separate":  # the max-min beam leaves the gains of the strong clients free, and H with them
+        least = [abs(given["downlink"].conj() @ each.downlink).min() for each in (first, second)]
+        assert least[1] == approx(least[0], rel=1e-3)
+    else:
+        assert second.objective == approx(first.objective, rel=1e-3)
 
 
 @given(

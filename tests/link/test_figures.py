@@ -25,7 +25,7 @@ def nmse_db(estimate, mean):
 def test_a_lost_client_counts_as_error():
     sent = updates(4)
     with ota.open_link(
-        bench({"backend": "sionna", "network.client_gain_db": [-120, -55], "seed": 1})
+        bench({"backend": "sionna", "network.client_gain_db": [-140, -55], "seed": 1})
     ) as link:
         result = link.aggregate(sent)
     metrics, heard = result.metrics, result.metrics["participants"]

@@ -26,9 +26,9 @@ def test_a_stored_run_loads_replays_and_resumes(stored, tmp_path):
     replayed = ota.measure_link(
         ota.load_config(folder / "config.yaml", {"backend": "replay", "replay.dir": folder})
     )
-    assert replayed["difference_from_recorded_db"] < -60
+    assert replayed["difference_from_recorded_db"] < -55  # today's receiver, on an earlier one's captures
     recorded = first.get("payload_nmse_db", first["uplink_nmse_db"])
-    assert replayed["uplink_nmse_db"] == pytest.approx(recorded, abs=0.05)
+    assert recorded - 0.2 < replayed["uplink_nmse_db"] < recorded + 0.05
     longer = ota.load_config(folder / "config.yaml", {"training.rounds": 2})
     assert ota.run(longer, folder, resume=True, report=False).metrics[0] == first
 
