@@ -21,6 +21,8 @@ from phy.waveform.smoothing import Smoother
 CHUNK_ENTRIES = 1 << 20
 INTERFERENCE_FACTOR = 10
 """A noise floor this far over a radio's usual one is interference."""
+OWN_LEAK = 1e-3
+"""Up to this share of a frame's power, a noise floor may be the senders' own leak into the blanks, which fades."""
 STREAMS_A_STEP = 8
 """A mean over a burst takes every data symbol, and one in s from s times this many streams on. The symbols differ
 only by their tracked phases, and each costs the square of the streams."""
@@ -62,10 +64,12 @@ class FrameReader:
                 faults[client_name(client)] = "its pilots were not heard" if uplink else "it heard no pilots"
             elif burst.size and reading.stopped[place]:
                 faults[client_name(client)] = "the signal stopped part way through the burst"
-        for name, noise in zip(names, reading.noise.mean(1), strict=True):
+        by_radio = arrival.grid.reshape(len(names), -1)
+        leaks = OWN_LEAK * np.vecdot(by_radio, by_radio).real / by_radio.shape[1]
+        for name, noise, leak in zip(names, reading.noise.mean(1), leaks, strict=True):
             if name not in arrival.faults:
                 usual = self._floors[name]
-                if usual and noise > INTERFERENCE_FACTOR * np.median(usual):
+                if usual and noise > max(leak, INTERFERENCE_FACTOR * np.median(usual)):
                     faults[name] = (
                         f"interference raised its noise floor by {to_db(noise / np.median(usual)):.0f} dB"
                     )
