@@ -31,7 +31,7 @@ class Aligned(Scheme):
     """
 
     sounds = steers = needs_mmse_csi = True
-    noise_limit: float | None = 0.1
+    noise_limit: float | None = 0.5
 
     def __init__(self, noise_limit: float | None = noise_limit) -> None:
         if noise_limit is not None and not noise_limit > 0:
@@ -97,34 +97,28 @@ class Aligned(Scheme):
     def _designed(
         self, transfer: Transfer, channel: np.ndarray, noise_mw: float
     ) -> tuple[np.ndarray, np.ndarray]:
+        """The receive beam [subbands, antennas] and the clients' powers [subbands, clients]."""
         context, weights = transfer.context, transfer.weights
         beam, powers = uplink_beam(context.design, channel, weights, transfer.budgets, context.rng)
         if context.design != "unbiased":
             return beam, powers
-        if (
-            excess := self._noise_excess(transfer, abs(beam_gains(beam, channel)) * powers**0.5, noise_mw)
-        ) > 1:
-            affordable = _affordable_weights(transfer, channel, excess)
+        amplitude = (abs(beam_gains(beam, channel)) * powers**0.5).sum(1) / weights.sum()
+        if self._is_drowned(transfer, noise_mw * np.mean(amplitude**-2)):
+            affordable = _affordable_weights(transfer, channel)
             if (lowered := affordable < weights).any():
                 beam, powers = uplink_beam("unbiased", channel, affordable, transfer.budgets, context.rng)
-                for client in transfer.clients[lowered]:
-                    context.costs.note(
-                        f"lowered the weight of {client_name(client)}, who set the noise for all"
-                    )
+            for name in map(client_name, transfer.clients[lowered]):
+                context.costs.note(f"lowered the weight of {name}, who set the noise for all")
         arrivals = powers * abs(beam_gains(beam, channel)) ** 2
         context.designed[transfer.clients.tobytes().hex()] = channel, beam, arrivals
         return beam, powers
 
-    def _noise_excess(self, transfer: Transfer, amplitudes: np.ndarray, noise_mw: float) -> float:
-        """The sum's noise over its limit. amplitudes: as the clients would arrive, [subbands, clients].
-
-        One update that is far larger than the rest raises the limit with the sum's energy.
-        """
+    def _is_drowned(self, transfer: Transfer, noise: float) -> bool:
+        """Whether a sum's noise is over the limit. One update far larger than the rest raises it with the sum."""
         if self.noise_limit is None or not (sending := _have_values(transfer)).any():
-            return 0.0
+            return False
         energy = max(np.median(transfer.energy[sending]), transfer.weights**2 @ transfer.energy)
-        noise = noise_mw * np.mean((transfer.weights.sum() / amplitudes.sum(1)) ** 2)
-        return float(noise / (self.noise_limit * energy))
+        return noise > self.noise_limit * energy
 
 
 def _shrinkage(chunk: Chunk) -> Tensor:
@@ -137,15 +131,10 @@ def _shrinkage(chunk: Chunk) -> Tensor:
     return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
 
 
-def _affordable_weights(transfer: Transfer, channel: np.ndarray, excess: float) -> np.ndarray:
-    """[clients]: the weights, with the outliers' lowered as far as it takes to divide the noise by `excess`.
-
-    A client's need is the noise that its weight would bring by itself, and the noise is taken as the needs' sum.
-    """
+def _affordable_weights(transfer: Transfer, channel: np.ndarray) -> np.ndarray:
+    """[clients]: the weights, lowered so that no client's need is an outlier. Its need is the noise that it causes."""
     needs = transfer.weights**2 / (transfer.budgets * (abs(channel) ** 2).mean((0, 2)))
-    caps = np.sort(needs)
-    cap = np.interp(needs.sum() / excess, np.minimum.outer(caps, needs).sum(1), caps)
-    cap = max(cap, OUTLIER * np.median(needs[_have_values(transfer)]))
+    cap = OUTLIER * np.median(needs[_have_values(transfer)])
     return transfer.weights * np.sqrt(cap / np.maximum(needs, cap))
 
 

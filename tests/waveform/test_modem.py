@@ -9,12 +9,14 @@ from phy.errors import InputError
 from phy.seams.air import Levels
 from phy.seams.phy import Size
 from phy.settings import DownlinkSettings, Ofdm, UplinkSettings
-from phy.streams import stream
+from phy.streams import complex_normal, stream
 from phy.waveform.clocks import Track
 from phy.waveform.coordinator import Coordinator
+from phy.waveform.frame import Frame
 from phy.waveform.headroom import headroom_problems, planned_drives
 from phy.waveform.modem import MARGIN, Modem, Signals, demodulate, spectrum
 from phy.waveform.pace import Pace
+from phy.waveform.tracking import track_phases
 from sim_backend.waveform.medium import Medium
 from tests.channels.bench import TONES_HZ, Wire, air_of, error_db, only, scene
 
@@ -171,3 +173,10 @@ def test_only_the_last_bursts_samples_are_kept():
         coordinator.carry("uplink", CLIENT, qpsk(1, 20), False).arrival()
         assert captures and not any(each() is not None for each in captures[:-1])
         assert len(coordinator.air.medium._bursts["uplink"]) == 1
+
+
+def test_phases_that_stand_still_are_not_steered_by_noise():
+    """At an SNR of 5, a link's own tracking pilots would show 0.3 rad of drift."""
+    frame, snr = Frame(52, 6, 256, 16, False), np.full((3, 6), 5.0)
+    noise = complex_normal(stream(0, "tracking"), len(frame.tracking_rows), *snr.shape)
+    assert np.angle(track_phases(frame, snr + snr**0.5 * noise, snr)).std() < 0.03
