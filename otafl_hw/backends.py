@@ -15,7 +15,7 @@ from phy.waveform.coordinator import Coordinator
 from phy.waveform.framed import FramedPhy
 from phy.waveform.headroom import planned_drives
 from phy.waveform.modem import check_headroom
-from phy.waveform.pace import Pace
+from phy.waveform.timing import TimingBudget
 
 if TYPE_CHECKING:
     from sim_backend.scene import Scene
@@ -39,16 +39,16 @@ def size_of(config: Config) -> Size:
     return Size(config.network.clients, config.network.aps, config.network.antennas)
 
 
-def pace_of(config: Config) -> Pace:
+def timing_budget_of(config: Config) -> TimingBudget:
     """What the link plans by. On radios too, the oscillators are taken to be as `impairments` says."""
     hosts, lead_s = _latencies(config)
     round_trip_s = hosts.planning_s + 2 * hosts.message_s + lead_s
     if not config.sample_level:
-        return Pace(round_trip_s=round_trip_s)
+        return TimingBudget(round_trip_s=round_trip_s)
     radios = config.impairments
     # A mixer's image is a quarter of its squared errors, whose mean square is a third of their bounds'.
     image = ((radios.iq_gain_db * math.log(10) / 20) ** 2 + math.radians(radios.iq_phase_deg) ** 2) / 12
-    pace = Pace(
+    pace = TimingBudget(
         hosts.turnaround_s, round_trip_s, hosts is config.hosts, distortion=2 * image * radios.enabled
     )
     if config.clock == "shared":
@@ -84,7 +84,7 @@ def modem_over(
     for name, role in roles_of(size.clients, size.aps, size.antennas).items():
         check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
     power_dbm = {direction: link.power_dbm for direction, link in links.items()}
-    pace = pace_of(config)
+    pace = timing_budget_of(config)
     coordinator = timing(air, size, config.ofdm, config.clock, power_dbm, pace)
     return phy(coordinator, size, config.ofdm, pace, config.device)
 

@@ -11,7 +11,7 @@ import torch
 
 from fl.codecs.base import Codec
 from otafl_hw.aggregation import Link
-from otafl_hw.backends import air_of, modem_over, pace_of, scene_of, size_of
+from otafl_hw.backends import air_of, modem_over, scene_of, size_of, timing_budget_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.rules import unmet_needs
 from otafl_hw.config.schema import Config
@@ -122,6 +122,6 @@ def _frequency_domain(config: Config, scene: "Scene", parts: Parts, size: int | 
         return RayleighPhy(scene, nominal, parts.scheme.unbiased)
     from sim_backend.grid import SimulatedGrid
 
-    pace = pace_of(config)
+    pace = timing_budget_of(config)
     grid = SimulatedGrid(Propagation(scene, parts.channel), pace.round_trip_s)
     return FramedPhy(grid, size_of(config), config.ofdm, pace, config.device)

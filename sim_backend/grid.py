@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phy.seams.grid import Arrival, Flight, used_bins
+from phy.seams.grid import Arrival, PendingFrame, used_bins
 from phy.seams.phy import Overhead
 from phy.settings import Direction
 from phy.streams import stream
@@ -29,7 +29,9 @@ class SimulatedGrid:
     def now_s(self) -> float:
         return self._time_s
 
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool) -> Flight:
+    def carry(
+        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+    ) -> PendingFrame:
         scene, symbols, start_s = self._scene, grid.shape[1], self._time_s
         times_s = start_s + scene.ofdm.symbol_s * (np.arange(symbols) + 0.5)
         frequencies_hz = used_bins(scene.ofdm) * scene.ofdm.subcarrier_spacing_hz
@@ -41,7 +43,7 @@ class SimulatedGrid:
             received = self._awgn(clean.contiguous(), self._propagation.noise_mw(direction)).cpu().numpy()
         self._frames += 1
         self._time_s += symbols * scene.ofdm.symbol_s + self._gap_s
-        return Flight(Overhead(0, 0), lambda: Arrival(received, start_s, channel=truth))
+        return PendingFrame(Overhead(0, 0), lambda: Arrival(received, start_s, channel=truth))
 
     def describe(self) -> dict[str, Any]:
         return {"channel": self._propagation.describe()}

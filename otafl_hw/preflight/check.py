@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from otafl_hw.aggregation import Link
-from otafl_hw.backends import modem_over, open_lab, pace_of
+from otafl_hw.backends import modem_over, open_lab, timing_budget_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link, run_trials, summarise
@@ -182,7 +182,7 @@ def _judge_phase(config: Config, stability: Stability, delay_s: float, result: P
     since, advice = "sounding", "lower usrp.lead_time_s, check the 10 MHz cables"
     if config.clock != "shared":
         since, advice = "beacon", "lower hosts.turnaround_s or ofdm.burst_symbols, share a clock"
-        band = pace_of(config).band(config.ofdm, "uplink")
+        band = timing_budget_of(config).band(config.ofdm, "uplink")
         delay_s = config.hosts.turnaround_s + (band.coherent_symbols or 0) * config.ofdm.symbol_s
     sounds = link_parts(config).scheme.sounds
     for name, walk in stability.walks.items():
@@ -199,7 +199,7 @@ def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int
     """Runs the configured schemes. Returns the time from a sounding to its data."""
     lab, config = prober.lab, prober.config
     link = Link(phy, link_parts(config), link_settings(config))
-    lab.longest_load_s, usual_s = 0.0, pace_of(config).round_trip_s
+    lab.longest_load_s, usual_s = 0.0, timing_budget_of(config).round_trip_s
     lab.plannings_s.clear()
     try:
         figures = summarise(run_trials(link, rounds, SIZE))

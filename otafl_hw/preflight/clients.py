@@ -21,7 +21,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.hosts import Hosts
-from otafl_hw.edge.control.opening import Briefing, refuse_objects
+from otafl_hw.edge.control.opening import ClientSetup, refuse_objects
 from otafl_hw.edge.control.replies import MALFORMED
 from otafl_hw.edge.control.roster import Roster
 from otafl_hw.hardware.control.controller import Controller
@@ -43,20 +43,20 @@ class ClientCheck:
         refuse_objects(config)
         self._config = config.model_copy(update={"record": False})  # a recording would stay on the hosts
         task = build_task(self._config)
-        self._briefing = Briefing(self._config, task, checked_parts(self._config))
+        self._setup = ClientSetup(self._config, task, checked_parts(self._config))
         self._size = task.learner.payload.size
         self._vectors, self._order = _first_round(config, task)
 
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
-        return self._briefing.virtual_files(folder)
+        return self._setup.virtual_files(folder)
 
     def run(self, lab: Controller, result: Preflight) -> None:
         """Adds `clients` to the result. A client whose radio cannot be opened is not asked."""
         config = self._config
-        setups = self._briefing.setups(secrets.token_hex(8), lab)
+        setups = self._setup.setups(secrets.token_hex(8), lab)
         asked = [n for n in range(len(setups)) if client_name(n) not in lab.faults]
         with closing(Hosts(lab, len(setups))) as hosts:
-            roster = Roster(hosts, config, setups, self._briefing.shared, self._size)
+            roster = Roster(hosts, config, setups, self._setup.shared, self._size)
             faults = roster.set_up(asked)
             seconds = self._train(hosts, sorted(roster.ready), faults)
         for client in range(len(setups)):

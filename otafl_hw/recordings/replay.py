@@ -35,8 +35,8 @@ from phy.seams.phy import Band, BeamTarget, Burst, Overhead, Pilots, Transmissio
 from phy.units import to_db
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
-from phy.waveform.pace import Pace
 from phy.waveform.reader import FrameReader
+from phy.waveform.timing import TimingBudget
 
 
 @dataclass(frozen=True)
@@ -149,12 +149,12 @@ class _RecordedSum:
         payload, band = self._payload(scheme), self._band()
         handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
         order = Segmentation(
-            settings.seed, payload.key, clients, payload.holders.length, facts["scale"], *handling
+            settings.seed, payload.key, clients, payload.transmitters.length, facts["scale"], *handling
         )
         costs, due = RoundCosts(np.zeros(len(weights))), weights[clients] / weights[clients].sum()
         context = settings.context(reader, band, payload.key, costs, order.unit)
         load, received = (
-            payload.holders.prepare(order),
+            payload.transmitters.prepare(order),
             Reassembly(order, 1, settings.faults.error_floor_db),
         )
         recorded = filter(None, facts["pieces"])
@@ -180,7 +180,9 @@ class _RecordedSum:
     def _band(self) -> Band:
         if "band" in self._facts:
             return Band(**self._facts["band"])
-        return replace(Pace().band(self._recording.config.ofdm, "uplink"), fast_scrambler=False)  # version 1
+        return replace(
+            TimingBudget().band(self._recording.config.ofdm, "uplink"), fast_scrambler=False
+        )  # version 1
 
     def _payload(self, scheme: Scheme) -> Payload:
         facts, arrays, updates = self._facts, self._arrays, self._arrays["updates"]

@@ -11,12 +11,12 @@ from torch import Tensor
 from phy.errors import InputError, LinkError
 from phy.link.arguments import as_values, as_weights
 from phy.link.broadcasts import Broadcaster
+from phy.link.burst_length import BurstLengthControl
 from phy.link.delivery import deliver_sum
 from phy.link.metrics import Broadcast, Sum, Truth, summarise
-from phy.link.pacing import Pacing
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, LinkSettings, Round
-from phy.link.senders import SERVER, Group, Groups, Holders, at_server
+from phy.link.senders import SERVER, Group, Groups, Transmitters, at_server
 from phy.schemes.base import Scheme
 from phy.schemes.downlink import Downlink
 from phy.schemes.mmse import Mmse
@@ -32,7 +32,7 @@ class Payload:
     """What the clients hold ready for one sum."""
 
     key: Key
-    holders: Holders
+    transmitters: Transmitters
     truth: Truth
     plain: bool
     """It is no update, and goes as it is."""
@@ -66,7 +66,7 @@ class AirLink:
         self._now: Round | None = None
         self._index, self._open = 0, False
         self._model: Broadcast | None = None
-        self._loaded, self._pacing = False, Pacing(phy)
+        self._loaded, self._pacing = False, BurstLengthControl(phy)
 
     @property
     def now(self) -> Round:
@@ -148,14 +148,16 @@ class AirLink:
                     "set uplink.payload: differences"
                 )
             copies, carried = model.copies, model.model
-        holders = self._hold(rows, copies, senders, bool(plain))
-        return Payload(now.key("uplink", plain), holders, Truth(rows, trained, carried), bool(plain), model)
+        transmitters = self._hold(rows, copies, senders, bool(plain))
+        return Payload(
+            now.key("uplink", plain), transmitters, Truth(rows, trained, carried), bool(plain), model
+        )
 
     def sum(self, payload: Payload, weights: np.ndarray) -> tuple[Sum, dict[str, float | None]]:
         """The weighted mean of a payload, and its errors against the truth. weights: of all who were scheduled."""
         now, observer = self.now, None if payload.plain else self._observer
         if (willing := np.flatnonzero(weights * now.reached)).size:
-            self._plan(willing, payload.holders, willing)
+            self._plan(willing, payload.transmitters, willing)
         if not (sending := weights * now.reached * now.planned).any():
             raise LinkError("none of the clients with a weight holds a copy of the model")
         scheme = self.scheme
@@ -163,7 +165,7 @@ class AirLink:
             now.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
             scheme = Mmse()
         accepted = observer.accepted if observer else lambda index, bursts: None
-        received = deliver_sum(now, scheme, payload.key, payload.holders, sending, accepted)
+        received = deliver_sum(now, scheme, payload.key, payload.transmitters, sending, accepted)
         summed = conclude(None if payload.plain else scheme, payload, received, weights, self.settings)
         errors = payload.truth.figures(summed)
         if received.strength is not None and (errors["predicted_nmse_db"] or 0) > DROWNED_DB:
@@ -190,7 +192,7 @@ class AirLink:
             name: value.to(self.settings.device) for name, value in held.items() if name != "round"
         }
 
-    def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Holders:
+    def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Transmitters:
         """What the clients put on air: their rows, on top of any copies."""
         values, groups = rows if copies is None else copies + rows, []
         for members, scheme in zip(self.groups, self._at_clients, strict=True):
@@ -204,10 +206,10 @@ class AirLink:
         slides = self.scheme.steers and self.settings.beams.design != "unbiased"
         return (self.settings.uplink.payload or ("models" if slides else "differences")) == "models"
 
-    def _plan(self, clients: np.ndarray, holders: Holders, senders: np.ndarray) -> None:
+    def _plan(self, clients: np.ndarray, transmitters: Transmitters, senders: np.ndarray) -> None:
         """The round's first payload fixes its joint design, by the mean energy that `senders` report."""
         if self.settings.beams.design == "joint" and self.scheme.steers and self.now.plan is None:
-            self.now.plan_jointly(clients, holders.length, holders.energy(senders) / len(senders))
+            self.now.plan_jointly(clients, transmitters.length, transmitters.energy(senders) / len(senders))
 
 
 def encoded(scheme: Scheme, rows: Tensor, sending: np.ndarray) -> Tensor:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from phy.errors import LinkError
-from phy.link.pacing import ACCEPTING, Outpaced
+from phy.link.burst_length import ACCEPTING, CoherenceExceeded
 from phy.link.reassembly import Reassembly
 from phy.link.round import Key, Round
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import SERVER, Holders, at_server
+from phy.link.senders import SERVER, Transmitters, at_server
 from phy.schemes.base import Scheme
 from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
@@ -33,23 +33,24 @@ def deliver_sum(
     now: Round,
     scheme: Scheme,
     key: Key,
-    holders: Holders,
+    transmitters: Transmitters,
     weights: np.ndarray,
     accepted: Accepted,
 ) -> Reassembly:
     """Add up the payloads of those with a weight. If one is lost, all start again: weights must be equal throughout."""
 
     def attempt() -> Reassembly | None:
-        clients = now.attendance.present(np.flatnonzero(weights))
-        order, context = now.order(key, holders, clients, scheme)
-        load, due = holders.prepare(order), weights[clients] / weights[clients].sum()
-        if len(now.attendance.present(clients)) < len(clients):
+        clients = now.retries.present(np.flatnonzero(weights))
+        order, context = now.order(key, transmitters, clients, scheme)
+        load, due = transmitters.prepare(order), weights[clients] / weights[clients].sum()
+        if len(now.retries.present(clients)) < len(clients):
             return None
         received = Reassembly(order, 1, now.settings.faults.error_floor_db)
 
         def launch(index: int, present: np.ndarray) -> Callable[[], None]:
             piece = Piece(order, index)
             transfer = Transfer(context, clients, due, *load(piece))
+            transfer.piece = getattr(transfer.source, "piece", None)
             outcome = _begin(scheme, Scheme, transfer) if transfer.report.energy.any() else None
 
             def finish() -> None:
@@ -63,10 +64,10 @@ def deliver_sum(
 
         return received if _stream(now, clients, len(order.pieces), launch, whole=True) is not None else None
 
-    before = now.attendance.repeats
+    before = now.retries.repeats
     with now.timed("uplink"):
         received = _until_done(now, "uplink", attempt)
-    now.attempts += now.attendance.repeats - before
+    now.attempts += now.retries.repeats - before
     return received
 
 
@@ -116,7 +117,7 @@ def deliver_copies(
             return listeners.launch(index, piece, transfer) if transfer.report.energy.any() else lambda: None
 
         with now.timed("downlink"):
-            left = _stream(now, now.attendance.present(clients), len(order.pieces), launch, whole=False)
+            left = _stream(now, now.retries.present(clients), len(order.pieces), launch, whole=False)
         assert left is not None
         now.reached = np.isin(np.arange(len(weights)), left)
         return listeners.copies(left, base)
@@ -126,15 +127,15 @@ def deliver_copies(
 
 def _until_done(now: Round, direction: Direction, attempt: Callable[[], Result | None]) -> Result:
     """Start a payload again whenever a client is lost, or the channel needs shorter bursts."""
-    absent = len(now.attendance.absent)
+    absent = len(now.retries.absent)
     while True:
         try:
             if (result := attempt()) is not None:
-                if len(now.attendance.absent) > absent and (advice := now.pacing.advice(direction)):
+                if len(now.retries.absent) > absent and (advice := now.pacing.advice(direction)):
                     now.costs.note(advice)
                 return result
             continue
-        except Outpaced:
+        except CoherenceExceeded:
             pass
         except LinkError as error:
             spoiled = isinstance(error.__cause__, Spoiled)
@@ -143,7 +144,7 @@ def _until_done(now: Round, direction: Direction, attempt: Callable[[], Result |
                     raise LinkError(f"{error}\n{advice}") from None
                 raise
         now.phy.recover()
-        now.attendance.repeats += 1
+        now.retries.repeats += 1
 
 
 def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Callable[[], Any]:
@@ -186,16 +187,16 @@ def _stream(now: Round, clients: np.ndarray, count: int, launch: Launch, whole: 
                     index, finish = flying.popleft()
                     finish()
                     del finish
-            except (Spoiled, Missed, Outpaced) as failure:
+            except (Spoiled, Missed, CoherenceExceeded) as failure:
                 failed.append((index, failure.with_traceback(None)))
-        if any(isinstance(failure, Outpaced) for _, failure in failed):
-            raise Outpaced
+        if any(isinstance(failure, CoherenceExceeded) for _, failure in failed):
+            raise CoherenceExceeded
         if failed:
             (index, first), *others = sorted(failed, key=lambda each: each[0])
-            left = now.attendance.with_retries(clients, partial(alone, index), first)
+            left = now.retries.with_retries(clients, partial(alone, index), first)
             if left is None:
                 return None
             clients = left
             waiting.extendleft(index for index, _ in reversed(others))
-            now.attendance.repeats += len(others)
+            now.retries.repeats += len(others)
     return clients

@@ -9,7 +9,7 @@ from torch import Tensor
 from phy.errors import InputError, LinkError
 from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.base import Outcome
-from phy.schemes.likeness import extremes, mean_square
+from phy.schemes.client_correlation import extremes, mean_square
 from phy.schemes.transfer import Transfer
 from phy.units import from_db, ratio_db
 

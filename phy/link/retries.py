@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Attendance:
+class RetryPolicy:
     """A round's radios, under the fault policy."""
 
     phy: Phy

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from phy.beams import Beams, joint_beams
-from phy.link.pacing import Pacing
-from phy.link.retries import Attendance
+from phy.link.burst_length import BurstLengthControl
+from phy.link.retries import RetryPolicy
 from phy.link.segmentation import Segmentation, unit_for
-from phy.link.senders import Holders
+from phy.link.senders import Transmitters
 from phy.schemes.base import Scheme
 from phy.schemes.context import LinkContext, Power, RoundCosts
 from phy.schemes.downlink import Downlink
@@ -61,7 +61,7 @@ class Round:
     index: int
     weights: np.ndarray
     """[clients], as given."""
-    pacing: Pacing
+    pacing: BurstLengthControl
     counts: Counter[str] = field(default_factory=Counter)
     before: Counter[str] = field(default_factory=Counter)
     """The counts of earlier rounds with this index."""
@@ -69,7 +69,7 @@ class Round:
 
     def __post_init__(self) -> None:
         self.costs = RoundCosts(np.zeros(len(self.weights)))
-        self.attendance = Attendance(self.phy, self.settings.faults, self.costs)
+        self.retries = RetryPolicy(self.phy, self.settings.faults, self.costs)
         self.reached = np.ones(len(self.weights), bool)
         """Who holds a copy of all that was broadcast."""
         self.attempts = 1
@@ -83,7 +83,7 @@ class Round:
     @property
     def able(self) -> np.ndarray:
         """[clients] bool: who could send now."""
-        here = [client_name(client) not in self.attendance.absent for client in range(len(self.weights))]
+        here = [client_name(client) not in self.retries.absent for client in range(len(self.weights))]
         return self.reached & self.planned & np.array(here)
 
     def count(self, what: str) -> tuple[int, int]:
@@ -105,11 +105,11 @@ class Round:
             link.time_s = (link.time_s or 0) + end_s - start_s
 
     def order(
-        self, key: Key, holders: Holders, senders: np.ndarray, part: Scheme | Downlink
+        self, key: Key, transmitters: Transmitters, senders: np.ndarray, part: Scheme | Downlink
     ) -> tuple[Segmentation, LinkContext]:
         """From the senders' first reports, the payload's length and their peaks."""
-        settings, length = self.settings, holders.length
-        unit = unit_for(holders.peak(senders)) if part.linear else 1.0
+        settings, length = self.settings, transmitters.length
+        unit = unit_for(transmitters.peak(senders)) if part.linear else 1.0
         context = self._context(key, length, unit, self.pacing if part.linear else None)
         handling = (part.sounds, part.linear, settings.uplink.scramble, settings.device)
         return Segmentation(settings.seed, key, senders, length, unit, context.band, *handling), context
@@ -132,7 +132,7 @@ class Round:
             return Beams(beams.downlink, beams.uplink, powers)
 
         with self.timed("downlink"):
-            self.plan = self.attendance.with_retries(clients, attempt)
+            self.plan = self.retries.with_retries(clients, attempt)
 
     def sound(self, length: int, energy: float) -> tuple[np.ndarray, float, float | None]:
         """All clients' uplink, zero for those not heard, as for a payload of this length and total energy."""
@@ -148,10 +148,10 @@ class Round:
             return channel, noise_mw
 
         limit_mw = None if context.power.alpha else context.power.limit_mw / min(context.band.tones, size)
-        return *self.attendance.with_retries(np.arange(len(self.weights)), attempt), limit_mw
+        return *self.retries.with_retries(np.arange(len(self.weights)), attempt), limit_mw
 
     def status(self, client: int, weight: float, transmitted: bool) -> str:
-        if why := self.attendance.absent.get(client_name(client)):
+        if why := self.retries.absent.get(client_name(client)):
             return f"absent: {why}"
         if transmitted:
             return "sent"
@@ -161,13 +161,21 @@ class Round:
             return "not scheduled"
         return "silenced by the scheme" if self.reached[client] else "had no copy of the model"
 
-    def _context(self, key: Key, length: int, unit: float = 1.0, pacing: Pacing | None = None) -> LinkContext:
+    def _context(
+        self, key: Key, length: int, unit: float = 1.0, pacing: BurstLengthControl | None = None
+    ) -> LinkContext:
         direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
         band = self.phy.band(direction, -(-length // 2))
         if pacing and (paced := pacing.band(direction, -(-length // 2))) != band:
             self.costs.note(f"the {direction}'s bursts were shortened, since the channel changes")
             band = paced
-        shared = {"plan": self.plan, "absent": self.attendance.absent, "learnt": self._learnt}
+        shared = {"plan": self.plan, "absent": self.retries.absent, "learnt": self._learnt}
         return self.settings.context(
-            self.phy, band, key, self.costs, unit, heed=pacing and pacing.heed, **shared
+            self.phy,
+            band,
+            key,
+            self.costs,
+            unit,
+            update_coherence=pacing and pacing.update_coherence,
+            **shared,
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phy.link.segmentation import Piece, Segmentation
-from phy.schemes.likeness import mean_square
+from phy.schemes.client_correlation import mean_square
 from phy.schemes.transfer import Report, Source
 from phy.seams.phy import Band
 
@@ -65,7 +65,7 @@ class _Prepared:
         return energy, piece.wrap(data, piece.check_values(energy, self.rows))
 
 
-class Holders(Protocol):
+class Transmitters(Protocol):
     """The server's handle on all who hold a payload."""
 
     @property
@@ -82,7 +82,7 @@ class Holders(Protocol):
 
 @dataclass(frozen=True)
 class Groups:
-    """Holders in this process."""
+    """Transmitters in this process."""
 
     groups: list[Group]
     """In the order of their members."""

@@ -6,9 +6,9 @@ from torch import Tensor
 from phy.beams import beam_gains, uplink_beam
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.client_correlation import client_correlation, extremes
 from phy.schemes.combining import Reception
 from phy.schemes.context import Spoiled
-from phy.schemes.likeness import extremes, likeness
 from phy.schemes.mmse import mmse_beams
 from phy.schemes.transfer import Transfer
 from phy.seams.air import client_name
@@ -81,7 +81,7 @@ class Aligned(Scheme):
             return (beam.mH @ chunk.received)[:, 0]
 
         estimate = transfer.gather(sent, receiver)
-        mix = likeness(estimate, totals["signal"] + totals["disturbance"], len(energy))
+        mix = client_correlation(estimate, totals["signal"] + totals["disturbance"], len(energy))
         total = {name: max(float(both @ mix), 0) for name, both in totals.items()}
         wanted = extremes(transfer.weights, energy)
         signal = float(max(wanted[0], wanted @ mix))

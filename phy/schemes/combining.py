@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from phy.schemes.base import Outcome
+from phy.schemes.client_correlation import client_correlation, extremes
 from phy.schemes.context import Spoiled
-from phy.schemes.likeness import extremes, likeness
 from phy.schemes.mrc_design import solve_scaled
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Combiner, Transmission
@@ -125,7 +125,9 @@ def weigh_over_band(
     estimate, gains = transfer.tensor(weights) @ outputs, gain @ weights
     received = (weights @ covariances @ weights.conj()).real
     errors = received - extremes(gains, transfer.energy) + extremes(gains - wanted, transfer.energy)
-    return Outcome(estimate, gains.real, max(float(errors @ likeness(estimate, received, count)), 0))
+    return Outcome(
+        estimate, gains.real, max(float(errors @ client_correlation(estimate, received, count)), 0)
+    )
 
 
 def _unbiased_weights(transfer: Transfer, gain: np.ndarray, covariance: np.ndarray) -> np.ndarray:

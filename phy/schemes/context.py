@@ -115,7 +115,7 @@ class LinkContext:
     """`beams.design`"""
     accepts: bool = False
     """`faults.on_spoiled: accept`"""
-    heed: Callable[[Burst, float], None] | None = None
+    update_coherence: Callable[[Burst, float], None] | None = None
     """Is told the coherence that each burst has shown."""
     plan: Beams | None = None
     """The round's joint design, with powers for all the network's clients."""

@@ -8,8 +8,8 @@ from phy.errors import InputError
 from phy.estimation import Estimator
 from phy.schemes import mrc_design
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.client_correlation import client_correlation, extremes
 from phy.schemes.combining import Reception, apply_combiner, is_crowded, random_phases, weigh_over_band
-from phy.schemes.likeness import extremes, likeness
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Combiner, KnownStatistics, Transmission
 from phy.theory.closed_form import predict, served_gain
@@ -123,6 +123,6 @@ def _combine(transfer: Transfer, sent: Transmission, estimator: Estimator, combi
         estimate = apply_combiner(transfer, sent, combiner)
     prediction = predict(estimator, combiner, precoder[0].real.double().cpu().numpy(), transfer.energy)
     gains, energy, variance = prediction.gains, transfer.energy, prediction.variance
-    mix = likeness(estimate, extremes(gains, energy) + variance, len(gains))
+    mix = client_correlation(estimate, extremes(gains, energy) + variance, len(gains))
     bias = max(float(extremes(gains - transfer.weights, energy) @ mix), 0)
     return Outcome(estimate, gains.real, variance + bias, prediction.noise)

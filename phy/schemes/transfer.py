@@ -21,6 +21,7 @@ from phy.seams.phy import (
     KnownStatistics,
     Overhead,
     Phy,
+    PieceId,
     Pilots,
     Transmission,
 )
@@ -44,8 +45,8 @@ class Source(Protocol):
     def subband_energy(self) -> np.ndarray:
         """A further report: each sub-band's part of the energy, [subbands, senders]."""
 
-    def radiate(self, rows: np.ndarray | slice) -> Tensor:
-        """[rows, n], for the air alone."""
+    def radiate(self, rows: np.ndarray | slice) -> Tensor | None:
+        """[rows, n], for the air alone. None where the senders put it on air themselves, on their own hosts."""
 
     def reveal(self) -> Tensor:
         """[senders, n] for the server, or NaN where it may not see them."""
@@ -63,6 +64,7 @@ class Transfer:
     report: Report
     source: Source | None = None
     """None for a transfer that only sounds."""
+    piece: PieceId | None = None
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
     """Its senders' places in the report and the source."""
     shared_pilots: bool = False
@@ -206,7 +208,9 @@ class Transfer:
         if self._uplink and len(factors) > 1:  # the energies by sub-band
             context.costs.side_channel_bytes += 4 * factors.numel()
         pilots = replace(self.pilots, precoded=not self._uplink)
-        order = replace(self._order(), pilots=pilots, size=self.size, precoder=factors, target=aim)
+        order = replace(
+            self._order(), pilots=pilots, size=self.size, precoder=factors, target=aim, piece=self.piece
+        )
         self.history.append(self._send(order, self._source.radiate(self.rows)))
         return self.history[-1]
 
@@ -232,8 +236,8 @@ class Transfer:
                 costs.measure(name, value)
             for text in verdict.notes:
                 costs.note(text)
-            if self.context.heed:
-                self.context.heed(sent.burst, verdict.coherence)
+            if self.context.update_coherence:
+                self.context.update_coherence(sent.burst, verdict.coherence)
             faults |= {name: why for name, why in verdict.faults.items() if name not in self.context.absent}
         if faults:
             raise Missed(faults)

@@ -33,7 +33,7 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Flight:
+class PendingFrame:
     """A frame that has been ordered."""
 
     overhead: Overhead
@@ -51,7 +51,9 @@ class GridChannel(Protocol):
 
     def now_s(self) -> float: ...
 
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool) -> Flight:
+    def carry(
+        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+    ) -> PendingFrame:
         """grid: [inputs, symbols, tones]. From a sounding on, the senders of its direction keep their phases."""
 
     def describe(self) -> dict[str, Any]: ...

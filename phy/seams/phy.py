@@ -80,6 +80,16 @@ class BeamTarget:
 
 
 @dataclass(frozen=True)
+class PieceId:
+    """Names a piece of a payload, for clients that hold or expect it on their own hosts."""
+
+    payload: int
+    index: int
+    energy: float = 0.0
+    """On the downlink, its mean |x|^2, which the listeners need to equalise it."""
+
+
+@dataclass(frozen=True)
 class Burst:
     """The order for data with its pilots. Without data it is a sounding, for the data that follows."""
 
@@ -93,6 +103,8 @@ class Burst:
     precoder: Tensor | None = None
     """[subbands or 1, inputs]"""
     target: BeamTarget | None = None
+    piece: PieceId | None = None
+    """What the data is."""
 
     def precoder_at(self, subband: Tensor) -> Tensor:
         """[blocks] -> [blocks or 1, 1, inputs], ready to multiply a channel."""
@@ -202,7 +214,8 @@ class Phy(Receiver, Protocol):
         """Called between a spoiled attempt and the next."""
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
-        """symbols: [clients, n] on the uplink, [1, n] on the downlink. Each call has noise of its own.
+        """symbols: [clients, n] on the uplink, [1, n] on the downlink; None for a sounding, and where the
+        clients hold `burst.piece` on their own hosts. Each call has noise of its own.
 
         It may return before the burst is on air. A sounding that recent pilots make needless has no overhead.
         """

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from phy.seams.air import Exchange
 from phy.settings import Direction
-from phy.waveform.clocks import Sighting
+from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.modem import Modem
 
 ACQUISITION_AGE_S = 2.0
@@ -17,7 +17,7 @@ LOST = 4
 WARM_UP = 2
 """Beacons before a burst after a pause: two give the rate of the phase."""
 
-LongBeacon = Callable[[str, list[str], bool], tuple[int, dict[str, Sighting], dict[str, str]]]
+LongBeacon = Callable[[str, list[str], bool], tuple[int, dict[str, BeaconEstimate], dict[str, str]]]
 """From a source to listeners that are all in time already, or not: its tick, the sightings and the faults."""
 
 
@@ -48,7 +48,7 @@ class Acquisition:
         else:
             return faults
         faults = {name: why for name, why in failed.items() if name in clients}
-        self._follow(tick, sightings | {source: Sighting(0, 0, 0)})
+        self._follow(tick, sightings | {source: BeaconEstimate(0, 0, 0)})
         relay = max(sightings, key=lambda name: sightings[name].quality)
         self.sources = {"uplink": source, "downlink": relay}
         if len(self._aps) == 1:
@@ -59,13 +59,16 @@ class Acquisition:
         # What the source sees of its own beacon's echo is the radios' latency, which all APs share.
         echo = sightings[source]
         self._follow(
-            tick, {n: Sighting(s.samples - echo.samples, s.hz - echo.hz, 0) for n, s in sightings.items()}
+            tick,
+            {n: BeaconEstimate(s.samples - echo.samples, s.hz - echo.hz, 0) for n, s in sightings.items()},
         )
         for name in sightings:
             self._modems[name].beacon_lag = round(echo.samples)
         return faults | failed
 
-    def _beacon(self, source: str, listeners: list[str]) -> tuple[int, dict[str, Sighting], dict[str, str]]:
+    def _beacon(
+        self, source: str, listeners: list[str]
+    ) -> tuple[int, dict[str, BeaconEstimate], dict[str, str]]:
         known = all(name in self.sighted for name in (source, *listeners))
         tick, sightings, faults = self._send(source, listeners, known)
         for name in listeners:
@@ -74,7 +77,7 @@ class Acquisition:
                 self.sighted.pop(name, None)
         return tick, sightings, faults
 
-    def _follow(self, tick: int, sightings: dict[str, Sighting]) -> None:
+    def _follow(self, tick: int, sightings: dict[str, BeaconEstimate]) -> None:
         for name, sighting in sightings.items():
             self._modems[name].follow(tick, sighting.samples, sighting.hz)
             self.sighted[name] = tick

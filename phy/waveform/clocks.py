@@ -45,7 +45,7 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class BeaconEstimate:
     samples: float
     """How late the beacon came."""
     hz: float
@@ -60,7 +60,7 @@ class Beacon:
         self.symbols = waveform.known_symbols("beacon", int(samples))
         self._samples = waveform.modulate(self.symbols[None], Sync(0, 0, 0))[0]
 
-    def find(self, capture: np.ndarray, sync: Sync) -> Sighting | None:
+    def find(self, capture: np.ndarray, sync: Sync) -> BeaconEstimate | None:
         waveform, ofdm = self._waveform, self._waveform.ofdm
         samples, length = waveform.derotate(capture, sync), len(self._samples)
         reach = min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1)
@@ -78,7 +78,7 @@ class Beacon:
         channel = grid * self.symbols.conj()
         phases = np.angle((channel * channel.mean(1, keepdims=True).conj()).sum((0, 2)))
         slope = np.polyfit(np.arange(len(phases)), np.unwrap(phases), 1)[0]
-        return Sighting(
+        return BeaconEstimate(
             peak - sync.delay,
             hz - float(slope) / (2 * np.pi * ofdm.symbol_s),
             float(tone.max() / tone.mean()),

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from phy.seams.air import MAX_QUEUED, Air, Exchange, Order, Role, client_name, guard_ticks, roles_of
-from phy.seams.grid import Arrival, Flight
+from phy.seams.grid import Arrival, PendingFrame
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
 from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, Following
-from phy.waveform.clocks import Sighting
+from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
-from phy.waveform.pace import Pace
+from phy.waveform.timing import TimingBudget
 
 ACQUISITION_S, TRACKING_S = 10e-3, 1e-3
 """How far a long beacon is looked for, on a radio that has not heard one yet and on one that has."""
@@ -50,7 +50,13 @@ class Coordinator:
     """A `GridChannel` with `Radios`."""
 
     def __init__(
-        self, air: Air, size: Size, ofdm: Ofdm, clock: Clock, power_dbm: dict[Direction, float], pace: Pace
+        self,
+        air: Air,
+        size: Size,
+        ofdm: Ofdm,
+        clock: Clock,
+        power_dbm: dict[Direction, float],
+        pace: TimingBudget,
     ) -> None:
         """power_dbm: each link's limit, at which preambles and beacons are sent."""
         self.air, self._size, self._ofdm, self._clock, self._pace = air, size, ofdm, clock, pace
@@ -99,7 +105,9 @@ class Coordinator:
         self._acquisition.expire()
         self._restart(self.air.recover())
 
-    def carry(self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool) -> Flight:
+    def carry(
+        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+    ) -> PendingFrame:
         names = [client_name(client) for client in clients]
         senders, listeners = (names, self._aps) if direction == "uplink" else (self._aps, names)
         faults = self._acquire(names) if sounding or direction not in self._following else {}
@@ -125,7 +133,7 @@ class Coordinator:
         self._end = frame.end = frame.tick + (symbols + 1) * self._signals.waveform.length + MARGIN
         self._queue.append(frame)
         overhead, self._overhead = self._overhead, Overhead(0, 0)
-        return Flight(overhead, partial(self._arrival, frame))
+        return PendingFrame(overhead, partial(self._arrival, frame))
 
     def describe(self) -> dict[str, Any]:
         facts = self.air.describe()
@@ -246,7 +254,7 @@ class Coordinator:
 
     def _long_beacon(
         self, source: str, listeners: list[str], known: bool
-    ) -> tuple[int, dict[str, Sighting], dict[str, str]]:
+    ) -> tuple[int, dict[str, BeaconEstimate], dict[str, str]]:
         symbols, length = len(self._signals.beacon.symbols), self._signals.waveform.length
         margin = max(MARGIN, int((TRACKING_S if known else ACQUISITION_S) * self._rate))
         self._charge(symbols, [source])
@@ -258,7 +266,7 @@ class Coordinator:
         found = self._sightings(exchange, tick, margin)
         return tick, {name: each for name, each in found.items() if each}, dict(exchange.faults)
 
-    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, Sighting | None]:
+    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, BeaconEstimate | None]:
         return {
             name: self.modems[name].find_beacon(each, tick, margin)
             for name, each in exchange.captures.items()

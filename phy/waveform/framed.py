@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import Flight, GridChannel, Radios, used_bins
+from phy.seams.grid import GridChannel, PendingFrame, Radios, used_bins
 from phy.seams.phy import Band, Burst, Overhead, Size, Transmission, Verdict
 from phy.settings import Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.pace import Pace
 from phy.waveform.reader import FrameReader, Trace
 from phy.waveform.receiver import Reading
+from phy.waveform.timing import TimingBudget
 
 FRESH_S = 0.2
 """Beyond the round trip, for how long the latest pilots stand for a new sounding."""
@@ -35,7 +35,9 @@ class _Known:
 
 
 class FramedPhy(FrameReader):
-    def __init__(self, channel: GridChannel, size: Size, ofdm: Ofdm, pace: Pace, device: str = "cpu") -> None:
+    def __init__(
+        self, channel: GridChannel, size: Size, ofdm: Ofdm, pace: TimingBudget, device: str = "cpu"
+    ) -> None:
         super().__init__(size, ofdm, device)
         self.channel, self.pace = channel, pace
         self._radios = channel if isinstance(channel, Radios) else None
@@ -143,7 +145,9 @@ class FramedPhy(FrameReader):
             return grid
         return frame.carrying(grid, symbols.numpy(force=True), burst.precoder.numpy(force=True))
 
-    def _arrived(self, burst: Burst, flight: Flight, known: _Known | None, planned_from_s: float) -> Trace:
+    def _arrived(
+        self, burst: Burst, flight: PendingFrame, known: _Known | None, planned_from_s: float
+    ) -> Trace:
         """known: what was known of the channel when the burst was ordered, and as of when."""
         trace = self.interpret(burst, flight.arrival())
         time_s = trace.arrival.time_s

@@ -11,7 +11,7 @@ from phy.errors import InputError
 from phy.seams.air import Emission, Levels, Watch, Window
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
-from phy.waveform.clocks import Beacon, Sighting, Track
+from phy.waveform.clocks import Beacon, BeaconEstimate, Track
 from phy.waveform.detection import locate
 from phy.waveform.headroom import Drive, headroom_problems
 from phy.waveform.ofdm import Sync, Waveform
@@ -101,7 +101,7 @@ class Modem:
         padded[margin : margin + len(pattern)] = pattern
         return Watch(start + self.beacon_lag - margin, padded, fresh, wander)
 
-    def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> Sighting | None:
+    def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> BeaconEstimate | None:
         return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])
 
     def detect(self, capture: np.ndarray, tick: int, senders: object = None) -> dict[str, Any]:

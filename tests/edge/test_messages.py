@@ -173,7 +173,7 @@ def answered(odd, sent=LEVELS, audit=False, others=GOOD):
 )
 def test_a_bad_report_leaves_its_client_out(done, sent, audit):
     answers, now = answered(GOOD | {"done": GOOD["done"] | done}, sent, audit)
-    assert list(answers.done) == [0, 2] and list(now.attendance.absent) == ["ue1"]
+    assert list(answers.done) == [0, 2] and list(now.retries.absent) == ["ue1"]
     assert now.reached.tolist() == [True, False, True]
     assert answers.made["update"].shape == (3, 4)
 
@@ -182,7 +182,7 @@ def test_a_bad_report_leaves_its_client_out(done, sent, audit):
 def test_no_report_harms_the_other_clients(field, value, inside):
     answers, now = answered(GOOD | {"done": GOOD["done"] | {field: value} if inside else value})
     assert {0, 2} <= answers.done.keys() and answers.made["update"].shape == (3, 4)
-    assert (1 in answers.done) != ("ue1" in now.attendance.absent)
+    assert (1 in answers.done) != ("ue1" in now.retries.absent)
 
 
 def test_a_run_whose_clients_all_diverge_has_diverged():

@@ -15,7 +15,7 @@ from phy.waveform.coordinator import Coordinator
 from phy.waveform.frame import Frame
 from phy.waveform.headroom import headroom_problems, planned_drives
 from phy.waveform.modem import MARGIN, Modem, Signals, demodulate, spectrum
-from phy.waveform.pace import Pace
+from phy.waveform.timing import TimingBudget
 from phy.waveform.tracking import track_phases
 from sim_backend.waveform.medium import Medium
 from tests.channels.bench import TONES_HZ, Wire, air_of, error_db, only, scene
@@ -29,7 +29,7 @@ def over_the_air(clock="shared", channel=None, seed=0, lead_time_s=0.05, **impai
     world = scene(seed, PAIR)
     levels = {"full_scale_dbm": 17, "rx_full_scale_dbm": 23 if channel else -31}
     air = air_of(world, only(**levels | impairments), clock, channel, lead_time_s)
-    coordinator = Coordinator(air, Size(1, 1, 2), world.ofdm, clock, POWER_DBM, Pace(0.005))
+    coordinator = Coordinator(air, Size(1, 1, 2), world.ofdm, clock, POWER_DBM, TimingBudget(0.005))
     coordinator.start_round(1)
     return coordinator
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import otafl_hw as ota
 from phy.link.delivery import _stream
-from phy.link.retries import Attendance
+from phy.link.retries import RetryPolicy
 from phy.schemes.context import RoundCosts, Spoiled
 from phy.seams.air import Emission, Watch, Window
 from phy.seams.following import MAX_RATE, Follower
@@ -212,7 +212,7 @@ def test_the_report_shows_where_the_time_goes(tmp_path):
 def test_every_piece_arrives_once_whichever_of_those_in_flight_fail(count, depth, failing):
     flying, arrived, attempts = [], [], itertools.count()
     phy = SimpleNamespace(has_room=lambda: len(flying) < depth, recover=flying.clear)
-    now = SimpleNamespace(phy=phy, attendance=Attendance(phy, Faults(retries=9), RoundCosts(np.zeros(1))))
+    now = SimpleNamespace(phy=phy, retries=RetryPolicy(phy, Faults(retries=9), RoundCosts(np.zeros(1))))
 
     def launch(index, clients):
         flying.append(attempt := next(attempts))

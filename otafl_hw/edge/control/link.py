@@ -12,7 +12,6 @@ from torch import Tensor
 from fl.codecs.server import Coding
 from otafl_hw.aggregation import Link
 from otafl_hw.edge import messages as m
-from otafl_hw.edge import recipes as r
 from otafl_hw.edge.control.held import Held, label_of
 from otafl_hw.edge.control.learning import RemoteEncoders
 from otafl_hw.edge.control.radio import EdgePhy, ReadAtHosts
@@ -25,9 +24,10 @@ from phy.link.metrics import is_seen
 from phy.link.reassembly import count_doubts
 from phy.link.round import Round
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import Group, Groups, Holders
+from phy.link.senders import Group, Groups, Transmitters
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Report, Source, Transfer
+from phy.seams.phy import PieceId
 
 NEEDS_AUDIT = (
     "uplink.scheme: it reads the true symbols, which stay on the clients' hosts. Set edge.audit: true"
@@ -65,7 +65,7 @@ class EdgeLink(Link):
     def _rows(self, given: Any, name: str) -> Tensor:
         return given
 
-    def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Holders:
+    def _hold(self, rows: Tensor, copies: Tensor | None, senders: np.ndarray, plain: bool) -> Transmitters:
         command = m.Load(label=label_of(rows), base=None if copies is None else label_of(copies), plain=plain)
         length = rows.shape[1] if plain or not self.scheme.encodes else None
         loaded = self.roster.ask(np.flatnonzero(senders), command, Due(lengths={m.ONE: length}))
@@ -107,7 +107,7 @@ class _Holders:
                 np.array([each[name][index].numpy() for each in prepared.tensors.values()], float)
                 for name in like
             )
-            which = r.Piece(payload=prepared.number, index=index)
+            which = PieceId(prepared.number, index)
             return Report(piece.size, energy), _Source(self.phy, which, subbands.T, partial(reveal, piece))
 
         return load
@@ -116,16 +116,15 @@ class _Holders:
 @dataclass(frozen=True)
 class _Source:
     phy: EdgePhy
-    piece: r.Piece
+    piece: PieceId
     subbands: np.ndarray
     truth: Callable[[], Tensor]
 
     def subband_energy(self) -> np.ndarray:
         return self.subbands
 
-    def radiate(self, rows: np.ndarray | slice) -> Tensor:
-        self.phy.piece = self.piece
-        return Tensor()
+    def radiate(self, rows: np.ndarray | slice) -> None:
+        return None
 
     def reveal(self) -> Tensor:
         return self.truth()
@@ -160,7 +159,7 @@ class _Listeners:
         self._mse = np.zeros((len(order.pieces), len(roster.members)))
 
     def launch(self, index: int, piece: Piece, transfer: Transfer) -> Callable[[], None]:
-        self._phy.piece = r.Piece(payload=self._payload, index=index, energy=float(transfer.report.energy[0]))
+        transfer.piece = PieceId(self._payload, index, float(transfer.report.energy[0]))
         sent = self._downlink.launch(transfer)
         scale = self._order.unit**2 * piece.share
 

@@ -45,7 +45,7 @@ def refuse_objects(config: Config) -> None:
             )
 
 
-class Briefing:
+class ClientSetup:
     """What the clients are told of an experiment, and what their answers are held against."""
 
     def __init__(self, config: Config, task: Task, parts: Parts) -> None:
@@ -77,9 +77,9 @@ def open_edge_link(
 ) -> tuple[EdgeLink, dict[str, Any]]:
     """The link, and the manifest's `edge`. folder: the run's. earlier: that entry, if the run has begun before."""
     parts, scene, clients = checked_parts(config, channel=channel), scene_of(config), config.network.clients
-    briefing, run = Briefing(config, task, parts), earlier.get("run") or secrets.token_hex(8)
+    client_setup, run = ClientSetup(config, task, parts), earlier.get("run") or secrets.token_hex(8)
     with ExitStack() as stack:
-        lab = open_ready_lab(config, scene, parts.channel, briefing.virtual_files(folder))
+        lab = open_ready_lab(config, scene, parts.channel, client_setup.virtual_files(folder))
         air: Air = lab
         stack.callback(air.close)
         recorder = None
@@ -91,8 +91,8 @@ def open_edge_link(
         )
         hosts = Hosts(lab, clients)
         lab.before_closing(hosts.close)
-        setups = briefing.setups(run, lab)
-        link.enlist(roster := Roster(hosts, config, setups, briefing.shared, task.learner.payload.size))
+        setups = client_setup.setups(run, lab)
+        link.enlist(roster := Roster(hosts, config, setups, client_setup.shared, task.learner.payload.size))
         if faults := roster.set_up(range(clients)):
             reasons = {client_name(client): why for client, why in faults.items()}
             raise InputError(with_faults(f"{len(faults)} of {clients} clients are not ready", reasons))

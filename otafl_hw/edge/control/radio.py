@@ -11,7 +11,7 @@ from otafl_hw.edge import recipes as r
 from phy.seams.air import Emission, Exchange, Hosted, Role, Watch, Window, client_name
 from phy.seams.grid import Arrival
 from phy.seams.phy import Burst, Transmission
-from phy.waveform.clocks import Sighting
+from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.coordinator import Coordinator, Ordered
 from phy.waveform.framed import FramedPhy
 from phy.waveform.modem import PADDING, Modem
@@ -70,14 +70,14 @@ class EdgeCoordinator(Coordinator):
             return super()._read(frame, exchange, faults, notes)
         return Arrival(NO_VALUES, frame.tick / self._rate, faults, notes=notes, reports=exchange.reports)
 
-    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, Sighting | None]:
+    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, BeaconEstimate | None]:
         found = super()._sightings(exchange, tick, margin)
         for name, report in exchange.reports.items():
             try:
                 seen = r.Sighted.validate_json(report.text) if report.text else None
             except ValidationError:
                 seen = None
-            found[name] = Sighting(*seen) if seen and abs(seen[0]) <= 2 * margin else None
+            found[name] = BeaconEstimate(*seen) if seen and abs(seen[0]) <= 2 * margin else None
         return found
 
 
@@ -87,12 +87,9 @@ class ReadAtHosts(Trace):
 
 
 class EdgePhy(FramedPhy):
-    piece: r.Piece | None = None
-    """What the next data burst carries."""
-
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
         assert isinstance(self.channel, Coordinator)
-        piece, pilot = self.piece if burst.size else None, self._pilot_amplitude(burst)
+        piece, pilot = burst.piece and r.Piece(**vars(burst.piece)), self._pilot_amplitude(burst)
         for place, client in enumerate(burst.clients):
             modem = self.channel.modems[client_name(client)]
             assert isinstance(modem, HostedModem)
@@ -103,7 +100,7 @@ class EdgePhy(FramedPhy):
                 )
             else:
                 modem.job = r.Read(pilot=pilot, piece=piece)
-        return super().transmit(burst, None if burst.direction == "uplink" else symbols)
+        return super().transmit(burst, symbols)
 
     def interpret(self, burst: Burst, arrival: Arrival) -> Trace:
         if burst.direction == "uplink":

@@ -90,7 +90,7 @@ class Roster:
         self, clients: Iterable[int], command: m.Command, due: Due = NOTHING, tensors: Tensors | None = None
     ) -> Answers:
         """Those of `clients` that are present carry it out. Whoever fails is left out for the round."""
-        policy, absent = self._config.faults, self._now.attendance.absent
+        policy, absent = self._config.faults, self._now.retries.absent
         asked = [int(client) for client in clients if client_name(client) not in absent]
         deadline_s = self._config.edge.deadline_s * (1 + policy.retries * (policy.on_missing == "retry"))
         number, replies = self._hosts.ask(dict.fromkeys(asked, command), tensors or {}, deadline_s)
@@ -129,9 +129,9 @@ class Roster:
 
     def _leave_out(self, faults: dict[int, str], asked: np.ndarray) -> None:
         for client, why in faults.items():
-            self._now.attendance.absent[client_name(client)], self._now.reached[client] = why, False
+            self._now.retries.absent[client_name(client)], self._now.reached[client] = why, False
             self._now.costs.note(f"went on without {client_name(client)}: {why}")
-        self._now.attendance.present(asked)
+        self._now.retries.present(asked)
 
 
 def _data_of(ready: m.Ready) -> tuple[str, str, int]:

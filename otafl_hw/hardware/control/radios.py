@@ -217,8 +217,8 @@ class Radios:
 
     def _release(self) -> None:
         """A node that does not hear this disarms when its lease lapses."""
-        holders = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
-        gather([Call(peer, wire.Release()) for peer in holders], min(self._usrp.timeout_s, 2))
+        transmitters = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
+        gather([Call(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
 
     def before_closing(self, callback: Callable[[], object]) -> None:
         self._stack.callback(callback)

@@ -21,7 +21,7 @@ SHORTEST_IN_MOTION, TRACKED_IN_MOTION = 8, 4
 
 
 @dataclass(frozen=True)
-class Pace:
+class TimingBudget:
     turnaround_s: float = 0.0
     round_trip_s: float = 0.0
     """From the end of a capture to the start of a burst that was planned from it."""

@@ -17,12 +17,12 @@ ACCEPTING = "With faults.on_spoiled: accept, the link takes the damaged values, 
 ON_THE_UPLINK = "send fewer clients at once (training.participants); set uplink.scheme: fsk-vote; "
 
 
-class Outpaced(Exception):
+class CoherenceExceeded(Exception):
     """The channel changed well within a burst. The link cuts the payload again, into shorter ones."""
 
 
 @dataclass
-class Pacing:
+class BurstLengthControl:
     """It lasts from round to round."""
 
     phy: Phy
@@ -37,15 +37,15 @@ class Pacing:
     def band(self, direction: Direction, payload: int) -> Band:
         return self.phy.band(direction, payload, self.coherence[direction])
 
-    def heed(self, burst: Burst, symbols: float) -> None:
-        """Take in a burst's measurement. Raises Outpaced if the burst was far longer than it may now be."""
+    def update_coherence(self, burst: Burst, symbols: float) -> None:
+        """Take in a burst's measurement. Raises CoherenceExceeded if the burst was far longer than it may now be."""
         if symbols * burst.band.tones > SLACK * burst.size:  # so slow a change is lost in this burst's noise
             return
         direction = burst.direction
         self.coherence[direction] = min(self._if_short(direction, symbols), self.coherence[direction])
         longest = self.band(direction, burst.size).max_symbols
         if longest and burst.size > SLACK * longest * burst.band.tones:
-            raise Outpaced
+            raise CoherenceExceeded
 
     def halve(self, direction: Direction) -> bool:
         """The last resort for a burst that stays spoiled. False if the channel is still, or bursts cannot shorten."""

@@ -17,7 +17,7 @@ def extremes(gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
     return np.stack([abs(gains) ** 2 @ energy, abs(gains @ np.sqrt(energy)) ** 2], axis=-1)
 
 
-def likeness(received: Tensor, expected: np.ndarray, clients: int) -> np.ndarray:
+def client_correlation(received: Tensor, expected: np.ndarray, clients: int) -> np.ndarray:
     """(1 - rho, rho). expected: [2], the mean |received|^2 at the two extremes, noise included."""
     apart, alike = expected
     rho = 0.0
