@@ -210,7 +210,7 @@ class Link(AirLink):
         if not (interval_s := self.settings.round_interval_s):
             return
         costs = self.now.costs.metrics()
-        wait_s = self.phy.pace.round_trip_s if isinstance(self.phy, FramedPhy) else 0
+        wait_s = self.phy.timing.round_trip_s if isinstance(self.phy, FramedPhy) else 0
         if (took_s := costs["link_time_s"] or costs["airtime_s"] + wait_s) <= interval_s:
             return
         if self.now.index == 1:

@@ -1,6 +1,7 @@
 """What carries the samples of a config: the simulated air or a lab, and the modem over it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from phy.settings import Direction, DownlinkSettings, Hosts, UplinkSettings
 from phy.waveform.coordinator import Coordinator
 from phy.waveform.framed import FramedPhy
 from phy.waveform.headroom import planned_drives
+from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import check_headroom
 from phy.waveform.timing import TimingBudget
 
@@ -48,15 +50,15 @@ def timing_budget_of(config: Config) -> TimingBudget:
     radios = config.impairments
     # A mixer's image is a quarter of its squared errors, whose mean square is a third of their bounds'.
     image = ((radios.iq_gain_db * math.log(10) / 20) ** 2 + math.radians(radios.iq_phase_deg) ** 2) / 12
-    pace = TimingBudget(
+    timing = TimingBudget(
         hosts.turnaround_s, round_trip_s, hosts is config.hosts, distortion=2 * image * radios.enabled
     )
     if config.clock == "shared":
-        return pace
+        return timing
     figures = radios.model_copy(update={"enabled": True}).oscillator(config.clock, config.ofdm.carrier_hz)
     phase_walk = math.radians(figures.phase_walk_deg_sqrt_s) ** 2
     return replace(
-        pace, phase_walk=phase_walk, frequency_walk=(2 * math.pi * figures.frequency_walk_hz_sqrt_s) ** 2
+        timing, phase_walk=phase_walk, frequency_walk=(2 * math.pi * figures.frequency_walk_hz_sqrt_s) ** 2
     )
 
 
@@ -73,9 +75,7 @@ def _latencies(config: Config) -> tuple[Hosts, float]:
     ), gap_s
 
 
-def modem_over(
-    air: Air, config: Config, timing: type[Coordinator] = Coordinator, phy: type[FramedPhy] = FramedPhy
-) -> FramedPhy:
+def modem_over(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None = None) -> FramedPhy:
     size = size_of(config)
     links: dict[Direction, UplinkSettings | DownlinkSettings] = {
         "uplink": config.uplink,
@@ -84,9 +84,9 @@ def modem_over(
     for name, role in roles_of(size.clients, size.aps, size.antennas).items():
         check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
     power_dbm = {direction: link.power_dbm for direction, link in links.items()}
-    pace = timing_budget_of(config)
-    coordinator = timing(air, size, config.ofdm, config.clock, power_dbm, pace)
-    return phy(coordinator, size, config.ofdm, pace, config.device)
+    timing = timing_budget_of(config)
+    coordinator = Coordinator(air, size, config.ofdm, config.clock, power_dbm, timing, hosts)
+    return FramedPhy(coordinator, size, config.ofdm, timing, config.device)
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:

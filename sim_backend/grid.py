@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phy.seams.grid import Arrival, PendingFrame, used_bins
+from phy.seams.grid import Arrival, FrameJob, PendingFrame, used_bins
 from phy.seams.phy import Overhead
 from phy.settings import Direction
 from phy.streams import stream
@@ -30,7 +30,12 @@ class SimulatedGrid:
         return self._time_s
 
     def carry(
-        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+        self,
+        direction: Direction,
+        clients: np.ndarray,
+        grid: np.ndarray,
+        sounding: bool,
+        job: FrameJob | None = None,
     ) -> PendingFrame:
         scene, symbols, start_s = self._scene, grid.shape[1], self._time_s
         times_s = start_s + scene.ofdm.symbol_s * (np.arange(symbols) + 0.5)

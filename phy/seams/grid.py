@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from phy.seams.phy import Overhead
+from phy.seams.phy import Burst, Overhead
 from phy.settings import Direction, Ofdm
 
 
@@ -14,6 +14,37 @@ def used_bins(ofdm: Ofdm) -> np.ndarray:
     """The subcarriers' signed indices, in rising order: half on each side of the empty ones at DC."""
     upper = np.arange(int(ofdm.tones) // 2) + (ofdm.dc_tones + 1) // 2
     return np.concatenate([-upper[::-1], upper])
+
+
+@dataclass(frozen=True)
+class FrameJob:
+    """What a client needs to build or read a frame on its own host, where it is given no resource grid."""
+
+    burst: Burst
+    pilot_amplitude: float
+    """The factor on the frame's unit-power pilots."""
+
+
+@dataclass(frozen=True)
+class HostReading:
+    """A client's report on a downlink frame that it received on its own host."""
+
+    channel: np.ndarray
+    """The channel estimate, [streams x tones], flat."""
+    error: tuple[float, ...]
+    """The variance of that estimate's error, for each stream."""
+    noise: float
+    """The noise power per subcarrier, in mW."""
+    fault: str | None
+    """Why the client could not receive the frame, if it could not."""
+    coherence: float | None
+    """The symbols for which one estimate serves, if the channel changes."""
+    mse: float | None
+    """The error per complex symbol that the client's equaliser predicts."""
+    spoiled: bool
+    """Whether the check values failed, and `faults.on_spoiled` accepted that."""
+    logs: dict[str, float]
+    """What the downlink scheme logged at the client."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +59,8 @@ class Arrival:
     record: dict[str, Any] | None = None
     """JSON-ready: all that is needed to demodulate a recording of it again."""
     notes: list[str] = field(default_factory=list)
-    reports: dict[str, Any] = field(default_factory=dict)
-    """In place of the grid, from listeners that read the frame on their own hosts."""
+    reports: dict[str, HostReading | None] | None = None
+    """In place of the grid, where the listeners read the frame on their own hosts. A malformed report is None."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +83,18 @@ class GridChannel(Protocol):
     def now_s(self) -> float: ...
 
     def carry(
-        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+        self,
+        direction: Direction,
+        clients: np.ndarray,
+        grid: np.ndarray,
+        sounding: bool,
+        job: FrameJob | None = None,
     ) -> PendingFrame:
-        """grid: [inputs, symbols, tones]. From a sounding on, the senders of its direction keep their phases."""
+        """Order one frame, [inputs, symbols, tones]. It may return before the frame is on air.
+
+        From a sounding on, the senders of its direction keep their phases. `job` is needed only for clients whose
+        modems run on their own hosts.
+        """
 
     def describe(self) -> dict[str, Any]: ...
 

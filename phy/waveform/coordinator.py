@@ -1,19 +1,21 @@
 """All radios' modems over one Air: who sends and who listens when, with bursts ordered ahead."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from phy.seams.air import MAX_QUEUED, Air, Exchange, Order, Role, client_name, guard_ticks, roles_of
-from phy.seams.grid import Arrival, PendingFrame
+from phy.seams.air import MAX_QUEUED, Air, Exchange, Order, client_name, guard_ticks, roles_of
+from phy.seams.grid import Arrival, FrameJob, PendingFrame
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
 from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, Following
 from phy.waveform.clocks import BeaconEstimate
+from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
 from phy.waveform.timing import TimingBudget
 
@@ -56,22 +58,32 @@ class Coordinator:
         ofdm: Ofdm,
         clock: Clock,
         power_dbm: dict[Direction, float],
-        pace: TimingBudget,
+        timing: TimingBudget,
+        hosts: Mapping[str, ModemHost] | None = None,
     ) -> None:
-        """power_dbm: each link's limit, at which preambles and beacons are sent."""
-        self.air, self._size, self._ofdm, self._clock, self._pace = air, size, ofdm, clock, pace
+        """power_dbm: each link's limit, at which preambles and beacons are sent.
+
+        hosts: one for every client, by radio name, if the clients' modems run on their own hosts.
+        """
+        self._hosts = hosts or {}
+        self.air, self._size, self._ofdm, self._clock, self._timing = air, size, ofdm, clock, timing
         self._signals, self._rate = Signals(ofdm), ofdm.sample_rate_hz
         roles = roles_of(size.clients, size.aps, size.antennas)
         self._aps = [name for name, role in roles.items() if not role.is_client]
         self.modems = {
-            name: self._modem(role)(
-                name, role.antennas, air.levels[name], power_dbm[role.sends], self._signals
+            name: Modem(
+                name,
+                role.antennas,
+                air.levels[name],
+                power_dbm[role.sends],
+                self._signals,
+                self._hosts.get(name),
             )
             for name, role in roles.items()
         }
         self._acquisition = Acquisition(self.modems, self._aps, self._long_beacon)
         self._guard = guard_ticks(self._rate) + SLACK
-        self._turnaround = max(round(pace.turnaround_s * self._rate) + SLACK, self._guard)
+        self._turnaround = max(round(timing.turnaround_s * self._rate) + SLACK, self._guard)
         self._captures: dict[str, np.ndarray] = {}  # of the last uplink frame, for its spectrum
         self._overhead = Overhead(0, 0)  # since the last frame
         self._failed: set[str] = set()  # as sources of beacons, in this round
@@ -87,11 +99,12 @@ class Coordinator:
 
     def has_room(self) -> bool:
         """Whether the queue would run dry before the oldest frame's result could refill it."""
-        if not (self._queue and self._pace.streams) or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1:
+        if not (self._queue and self._timing.streams) or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1:
             return False
         oldest = self._queue[0]
         return (
-            self._queue[-1].end - oldest.end < self._pace.round_trip_s * self._rate + oldest.end - oldest.tick
+            self._queue[-1].end - oldest.end
+            < self._timing.round_trip_s * self._rate + oldest.end - oldest.tick
         )
 
     def has_slipped(self, direction: Direction) -> bool:
@@ -106,7 +119,12 @@ class Coordinator:
         self._restart(self.air.recover())
 
     def carry(
-        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+        self,
+        direction: Direction,
+        clients: np.ndarray,
+        grid: np.ndarray,
+        sounding: bool,
+        job: FrameJob | None = None,
     ) -> PendingFrame:
         names = [client_name(client) for client in clients]
         senders, listeners = (names, self._aps) if direction == "uplink" else (self._aps, names)
@@ -125,10 +143,10 @@ class Coordinator:
         self._charge(self.preamble_symbols, frame.senders)
         frame.tick = self._slot(frame, symbols * self._signals.waveform.length + 2 * PADDING)
         orders: dict[str, Order] = {
-            name: self.modems[name].send(own, frame.tick, follows=following is not None)
+            name: self.modems[name].send(own, frame.tick, following is not None, job)
             for name, own in grids.items()
         }
-        orders |= {name: self.modems[name].window(frame.tick, symbols, MARGIN) for name in listeners}
+        orders |= {name: self.modems[name].window(frame.tick, symbols, MARGIN, job) for name in listeners}
         frame.number, frame.ticket = self._exchanges, self._order(orders)
         self._end = frame.end = frame.tick + (symbols + 1) * self._signals.waveform.length + MARGIN
         self._queue.append(frame)
@@ -157,9 +175,6 @@ class Coordinator:
 
     def close(self) -> None:
         self.air.close()
-
-    def _modem(self, role: Role) -> type[Modem]:
-        return Modem
 
     def _restart(self, reset: set[str]) -> None:
         self._since = object()  # a restart or a long beacon, after which bursts are searched for again
@@ -213,7 +228,7 @@ class Coordinator:
 
     def _wander(self) -> tuple[float, float]:
         """A beacon's phase has two oscillators in it."""
-        return 2 * self._pace.phase_walk / self._rate, 2 * self._pace.frequency_walk / self._rate**3
+        return 2 * self._timing.phase_walk / self._rate, 2 * self._timing.frequency_walk / self._rate**3
 
     def _arrival(self, frame: Ordered) -> Arrival:
         while frame.arrival is None:
@@ -236,9 +251,16 @@ class Coordinator:
                 faults = faults if frame.following.source in faults else lost | faults
             else:  # its phase drifts slowly, or the clients' pilots take it in: the receivers will judge
                 notes += [f"{name}: {why}" for name, why in lost.items()]
-        return self._read(frame, exchange, faults, notes)
+        if self._hosts and frame.direction == "downlink":
+            reports = {name: self._hosts[name].reading(report) for name, report in exchange.reports.items()}
+            return Arrival(
+                np.zeros(0, np.complex64), frame.tick / self._rate, faults, notes=notes, reports=reports
+            )
+        return self._demodulate(frame, exchange, faults, notes)
 
-    def _read(self, frame: Ordered, exchange: Exchange, faults: dict[str, str], notes: list[str]) -> Arrival:
+    def _demodulate(
+        self, frame: Ordered, exchange: Exchange, faults: dict[str, str], notes: list[str]
+    ) -> Arrival:
         found = {
             name: self.modems[name].detect(exchange.captures[name], frame.tick, (self._since, frame.senders))
             for name in frame.listeners
@@ -263,14 +285,19 @@ class Coordinator:
         orders: dict[str, Order] = {source: self.modems[source].beacon(False, tick)}
         orders |= {name: self.modems[name].beacon_window(tick, margin) for name in listeners}
         exchange, self._end = self.air.result(self._order(orders)), tick + (symbols + 1) * length + 2 * margin
-        found = self._sightings(exchange, tick, margin)
-        return tick, {name: each for name, each in found.items() if each}, dict(exchange.faults)
+        return tick, self._beacon_estimates(exchange, tick, margin), dict(exchange.faults)
 
-    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, BeaconEstimate | None]:
-        return {
-            name: self.modems[name].find_beacon(each, tick, margin)
-            for name, each in exchange.captures.items()
-        }
+    def _beacon_estimates(self, exchange: Exchange, tick: int, margin: int) -> dict[str, BeaconEstimate]:
+        """The estimates of the radios that found a long beacon, from their captures or their hosts' reports."""
+        estimates = {}
+        for name, capture in exchange.captures.items():
+            if estimate := self.modems[name].find_beacon(capture, tick, margin):
+                estimates[name] = estimate
+        for name, report in exchange.reports.items():
+            estimate = self._hosts[name].beacon_estimate(report)
+            if estimate and abs(estimate.samples) <= 2 * margin:  # or it was outside the capture
+                estimates[name] = estimate
+        return estimates
 
     def _charge(self, symbols: int, senders: list[str]) -> None:
         self._overhead += Overhead(1, sum(self.modems[name].symbol_mw for name in senders)) * symbols

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import GridChannel, PendingFrame, Radios, used_bins
+from phy.seams.grid import FrameJob, GridChannel, PendingFrame, Radios, used_bins
 from phy.seams.phy import Band, Burst, Overhead, Size, Transmission, Verdict
 from phy.settings import Direction, Ofdm
 from phy.units import to_db
@@ -36,16 +36,16 @@ class _Known:
 
 class FramedPhy(FrameReader):
     def __init__(
-        self, channel: GridChannel, size: Size, ofdm: Ofdm, pace: TimingBudget, device: str = "cpu"
+        self, channel: GridChannel, size: Size, ofdm: Ofdm, timing: TimingBudget, device: str = "cpu"
     ) -> None:
         super().__init__(size, ofdm, device)
-        self.channel, self.pace = channel, pace
+        self.channel, self.timing = channel, timing
         self._radios = channel if isinstance(channel, Radios) else None
         self._known: dict[Direction, _Known] = {}
         self._uplink: tuple[Burst, Reading] | None = None
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
-        return self.pace.band(
+        return self.timing.band(
             self._ofdm, direction, coherence, self.size.clients if direction == "uplink" else 1
         )
 
@@ -72,15 +72,16 @@ class FramedPhy(FrameReader):
         if (
             known
             and not burst.size
-            and self.channel.now_s() - known.time_s < FRESH_S + self.pace.round_trip_s
+            and self.channel.now_s() - known.time_s < FRESH_S + self.timing.round_trip_s
         ):
             trace = known.trace
             return Transmission(burst, Overhead(0, 0), lambda: trace)
-        flight = self.channel.carry(
-            burst.direction, burst.clients, self._grid(burst, symbols), not burst.size
+        job = FrameJob(burst, self._pilot_amplitude(burst))
+        pending = self.channel.carry(
+            burst.direction, burst.clients, self._grid(burst, symbols), not burst.size, job
         )
-        arrived = partial(self._arrived, burst, flight, known, known.time_s if known else 0.0)
-        return Transmission(burst, self._pilots(burst) + flight.overhead, cache(arrived))
+        arrived = partial(self._arrived, burst, pending, known, known.time_s if known else 0.0)
+        return Transmission(burst, self._pilots(burst) + pending.overhead, cache(arrived))
 
     def overhead(self, burst: Burst) -> Overhead:
         """Of as many bursts as the data needs. Beacons are left out, since the clock sets their number."""
@@ -146,10 +147,10 @@ class FramedPhy(FrameReader):
         return frame.carrying(grid, symbols.numpy(force=True), burst.precoder.numpy(force=True))
 
     def _arrived(
-        self, burst: Burst, flight: PendingFrame, known: _Known | None, planned_from_s: float
+        self, burst: Burst, pending: PendingFrame, known: _Known | None, planned_from_s: float
     ) -> Trace:
         """known: what was known of the channel when the burst was ordered, and as of when."""
-        trace = self.interpret(burst, flight.arrival())
+        trace = self.interpret(burst, pending.arrival())
         time_s = trace.arrival.time_s
         if not burst.size:
             self._known[burst.direction] = _Known(burst, trace, time_s)

@@ -8,12 +8,14 @@ import numpy as np
 from scipy import fft
 
 from phy.errors import InputError
-from phy.seams.air import Emission, Levels, Watch, Window
+from phy.seams.air import Emission, Hosted, Levels, Watch, Window
+from phy.seams.grid import FrameJob
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
 from phy.waveform.clocks import Beacon, BeaconEstimate, Track
 from phy.waveform.detection import locate
 from phy.waveform.headroom import Drive, headroom_problems
+from phy.waveform.hosted import ModemHost
 from phy.waveform.ofdm import Sync, Waveform
 
 MARGIN = 384
@@ -43,8 +45,17 @@ class Modem:
     It knows no other radio, and keeps only its last samples.
     """
 
-    def __init__(self, name: str, antennas: int, levels: Levels, power_dbm: float, signals: Signals) -> None:
-        """power_dbm: its link's limit."""
+    def __init__(
+        self,
+        name: str,
+        antennas: int,
+        levels: Levels,
+        power_dbm: float,
+        signals: Signals,
+        host: ModemHost | None = None,
+    ) -> None:
+        """power_dbm: its link's limit. host: the client's host, if the samples are made and read there."""
+        self.host = host
         self._name, self._antennas, self._levels = name, antennas, levels
         self._signals, self._waveform, self._ofdm = signals, signals.waveform, signals.waveform.ofdm
         self.symbol_mw = from_db(min(power_dbm, levels.full_scale_dbm - self._ofdm.backoff_db))
@@ -64,8 +75,12 @@ class Modem:
         """From `tick` on, also undo this much of time and of frequency."""
         self.track = self.track.shifted(tick, samples, hz)
 
-    def send(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
-        """A frame, after its preamble."""
+    def send(
+        self, grid: np.ndarray, tick: int, follows: bool = False, job: FrameJob | None = None
+    ) -> Emission:
+        """The order to send a frame after its preamble. A host builds the frame from `job`, and not from `grid`."""
+        if recipe := self._frame_recipe(tick, job):
+            return self._placeholder(len(self._signals.preamble) + grid.shape[1], tick, follows, recipe)
         self._check_power(grid)
         preamble = self._signals.preamble * np.float32(np.sqrt(self.symbol_mw / grid[:, 0].size))
         whole = np.concatenate([np.broadcast_to(preamble, (len(grid), *preamble.shape)), grid], axis=1)
@@ -73,6 +88,10 @@ class Modem:
 
     def beacon(self, short: bool, tick: int) -> Emission:
         symbols = self._signals.short_beacon if short else self._signals.beacon.symbols
+        if self.host:
+            return self._placeholder(
+                len(symbols), tick, False, self.host.send_beacon(self.track.at(tick), short)
+            )
         grid = np.zeros((self._antennas, *symbols.shape), np.complex64)
         grid[0] = symbols * np.sqrt(self.symbol_mw / symbols.shape[1])
         return self._modulate(grid, tick)
@@ -86,12 +105,29 @@ class Modem:
         np.clip(samples.view(np.float32), -1, 1, out=padded[:, PADDING:-PADDING].view(np.float32))
         return Emission(start - PADDING, padded, follows)
 
-    def window(self, tick: int, symbols: int, margin: int) -> Window:
-        """What to capture, for a burst at `tick` that may be `margin` samples early or late."""
-        return Window(self.track.place(tick, margin)[0], (symbols + 1) * self._waveform.length + 2 * margin)
+    def _placeholder(self, symbols: int, tick: int, follows: bool, recipe: Hosted) -> Emission:
+        """An emission whose samples the host will make. The zeros in it give only their count."""
+        zeros = np.broadcast_to(np.complex64(0), (1, symbols * self._waveform.length + 2 * PADDING))
+        return Emission(self.track.place(tick)[0] - PADDING, zeros, follows, recipe)
+
+    def _frame_recipe(self, tick: int, job: FrameJob | None) -> Hosted | None:
+        if self.host is None:
+            return None
+        assert job is not None, "a modem on a host needs the frame's job"
+        return self.host.frame(self.track.at(tick), job)
+
+    def window(self, tick: int, symbols: int, margin: int, job: FrameJob | None = None) -> Window:
+        """The order to capture a frame at `tick` that may be `margin` samples early or late."""
+        return self._window(tick, symbols, margin, self._frame_recipe(tick, job))
 
     def beacon_window(self, tick: int, margin: int) -> Window:
-        return Modem.window(self, tick, len(self._signals.beacon.symbols), margin)
+        """The order to capture a long beacon at `tick` that may be `margin` samples early or late."""
+        recipe = self.host.hear_beacon(self.track.at(tick), False, margin) if self.host else None
+        return self._window(tick, len(self._signals.beacon.symbols), margin, recipe)
+
+    def _window(self, tick: int, symbols: int, margin: int, recipe: Hosted | None) -> Window:
+        count = (symbols + 1) * self._waveform.length + 2 * margin
+        return Window(self.track.place(tick, margin)[0], count, recipe)
 
     def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> Watch:
         """The order to look for a short beacon. The pattern has what this modem corrects already."""
@@ -99,7 +135,8 @@ class Modem:
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
         padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
         padded[margin : margin + len(pattern)] = pattern
-        return Watch(start + self.beacon_lag - margin, padded, fresh, wander)
+        recipe = self.host.hear_beacon(self.track.at(tick), True, margin) if self.host else None
+        return Watch(start + self.beacon_lag - margin, padded, fresh, wander, recipe)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> BeaconEstimate | None:
         return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import Arrival
+from phy.seams.grid import Arrival, HostReading
 from phy.seams.phy import Burst, Chunk, Overhead, Size, Transmission, Verdict
 from phy.settings import Ofdm
 from phy.units import to_db
@@ -39,6 +39,8 @@ class Trace:
     arrival: Arrival
     reading: Reading
     verdict: Verdict
+    readings: dict[int, HostReading] = field(default_factory=dict)
+    """The reports by client, where the clients read a downlink frame on their own hosts."""
 
 
 class FrameReader:
@@ -48,7 +50,9 @@ class FrameReader:
         self._floors: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=15))
 
     def interpret(self, burst: Burst, arrival: Arrival) -> Trace:
-        """Run the receiver on a frame that has arrived."""
+        """Run the receiver on a frame that has arrived, or collect the reports of the hosts that ran it."""
+        if arrival.reports is not None:
+            return self._from_reports(burst, arrival, arrival.reports)
         frame, uplink = self.frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
         reading = read_frame(
@@ -119,6 +123,28 @@ class FrameReader:
             received = by_block[:, rows].permute(1, 3, 0, 2).flatten(0, 1)
             where, share = places[rows].flatten(0, 1).clamp(max=burst.size), shares[rows].flatten()
             yield Chunk(received, moved.flatten(0, 1), error, noise, subband.repeat(len(moved)), where, share)
+
+    def _from_reports(self, burst: Burst, arrival: Arrival, reports: dict[str, HostReading | None]) -> Trace:
+        """The trace of a downlink frame that the clients read on their hosts. It has channels, and no data."""
+        frame, count = self.frame(burst), len(burst.clients)
+        channel = np.zeros((count, 1, frame.streams, frame.tones), complex)
+        error, noise = np.zeros((count, 1, frame.streams)), np.full((count, 1), 1e-20)
+        faults, readings = {}, {}
+        for place, client in enumerate(burst.clients.tolist()):
+            if (name := client_name(client)) in arrival.faults:
+                continue
+            report = reports.get(name)
+            if not report or len(report.error) != frame.streams or report.channel.size != channel[place].size:
+                faults[name] = "its client's report is malformed"
+                continue
+            channel[place, 0] = report.channel.reshape(frame.streams, frame.tones)
+            error[place, 0], noise[place], readings[client] = report.error, report.noise, report
+            if report.fault:
+                faults[name] = report.fault
+        coherence = min((report.coherence or np.inf for report in readings.values()), default=np.inf)
+        unseen = np.zeros(0)
+        reading = Reading(unseen, channel, error, noise, unseen, unseen, unseen, coherence)
+        return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence), readings)
 
     def _verdict(self, faults: dict[str, str], arrival: Arrival, coherence: float) -> Verdict:
         """faults: those that the frame shows. Without any AP, the clients are not to blame for them."""

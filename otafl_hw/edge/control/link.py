@@ -14,7 +14,6 @@ from otafl_hw.aggregation import Link
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.held import Held, label_of
 from otafl_hw.edge.control.learning import RemoteEncoders
-from otafl_hw.edge.control.radio import EdgePhy, ReadAtHosts
 from otafl_hw.edge.control.replies import Due
 from otafl_hw.edge.control.roster import Answers, Roster
 from otafl_hw.storage.tensors import Tensors
@@ -28,6 +27,7 @@ from phy.link.senders import Group, Groups, Transmitters
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Report, Source, Transfer
 from phy.seams.phy import PieceId
+from phy.waveform.framed import FramedPhy
 
 NEEDS_AUDIT = (
     "uplink.scheme: it reads the true symbols, which stay on the clients' hosts. Set edge.audit: true"
@@ -36,7 +36,7 @@ KEPT = "edge/kept"
 
 
 class EdgeLink(Link):
-    phy: EdgePhy
+    phy: FramedPhy
 
     def enlist(self, roster: Roster) -> None:
         self.roster = roster
@@ -75,7 +75,7 @@ class EdgeLink(Link):
 @dataclass(frozen=True)
 class _Holders:
     roster: Roster
-    phy: EdgePhy
+    phy: FramedPhy
     loaded: Answers
 
     @property
@@ -115,7 +115,7 @@ class _Holders:
 
 @dataclass(frozen=True)
 class _Source:
-    phy: EdgePhy
+    phy: FramedPhy
     piece: PieceId
     subbands: np.ndarray
     truth: Callable[[], Tensor]
@@ -131,7 +131,7 @@ class _Source:
 
 
 class _Broadcaster(Broadcaster):
-    def __init__(self, downlink: Downlink, roster: Roster, phy: EdgePhy) -> None:
+    def __init__(self, downlink: Downlink, roster: Roster, phy: FramedPhy) -> None:
         super().__init__(downlink, partial(_Listeners, roster, phy))
         self._roster = roster
 
@@ -148,7 +148,7 @@ class _Listeners:
     def __init__(
         self,
         roster: Roster,
-        phy: EdgePhy,
+        phy: FramedPhy,
         now: Round,
         downlink: Downlink,
         order: Segmentation,
@@ -165,7 +165,7 @@ class _Listeners:
 
         def finish() -> None:
             transfer.wait_for(sent)
-            trace: ReadAtHosts = sent.trace()
+            trace = sent.trace()
             for client, told in trace.readings.items():
                 self._mse[index, client] = np.nan if told.mse is None else scale * told.mse
                 transfer.log(**told.logs)

@@ -16,14 +16,14 @@ from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from fl.task import Task
 from otafl_hw import sources, tasks
-from otafl_hw.backends import modem_over, open_ready_lab, scene_of
+from otafl_hw.backends import open_ready_lab, scene_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.held import Unseen
 from otafl_hw.edge.control.hosts import Hosts
 from otafl_hw.edge.control.link import NEEDS_AUDIT, EdgeLink
-from otafl_hw.edge.control.radio import EdgeCoordinator, EdgePhy
+from otafl_hw.edge.control.radio import hosted_modem
 from otafl_hw.edge.control.roster import Roster
 from otafl_hw.links import checked_parts, facts_of
 from otafl_hw.parts import Parts, link_settings
@@ -85,7 +85,7 @@ def open_edge_link(
         recorder = None
         if config.record:
             air = recorder = Recorder(lab, config, folder / RECORDINGS, parts.scheme.linear)
-        phy = modem_over(air, config, EdgeCoordinator, EdgePhy)
+        phy = hosted_modem(air, config)
         link = EdgeLink(
             phy, parts, link_settings(config), facts_of(config, scene, parts), recorder, lab.client_bytes
         )
