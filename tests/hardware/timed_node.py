@@ -6,7 +6,6 @@ python -m tests.hardware.timed_node FILE
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -14,21 +13,26 @@ from otafl_hw.hardware.node import service
 from otafl_hw.hardware.node.devices import InstalledLibraries
 from otafl_hw.hardware.node.server import serve
 from otafl_hw.hardware.node.settings import read_node_file
-from otafl_hw.virtual_lab.types import TimeSpec
 
 
 class TimedDriver:
-    time_spec = TimeSpec
-
     def __init__(self):
         self._zero = time.monotonic()
-        self.board = SimpleNamespace(
-            get_mboard_sensor_names=list,
-            set_clock_source=str,
-            get_time_now=lambda: TimeSpec(time.monotonic() - self._zero),
-            get_time_last_pps=lambda: TimeSpec(0),
-            set_time_now=lambda now: setattr(self, "_zero", time.monotonic() - now.to_ticks(1e6) / 1e6),
-        )
+
+    def select_reference(self, source):
+        return True
+
+    def has_lock_sensor(self, lock):
+        return False
+
+    def now(self):
+        return round((time.monotonic() - self._zero) * self._rate)
+
+    def last_pps(self):
+        return 0
+
+    def set_time(self, tick, at_pps):
+        self._zero = time.monotonic() - tick / self._rate
 
     def start(self, sample_rate_hz):
         self._rate = sample_rate_hz

@@ -12,6 +12,9 @@ import numpy as np
 from otafl_hw.hardware.wire import Fault, RadioError
 
 Way = Literal["tx", "rx"]
+ClockSource = Literal["internal", "external", "gpsdo"]
+LockSensor = Literal["ref", "gps"]
+"""What a motherboard can be locked to: the 10 MHz reference, or the GPS satellites."""
 
 CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
 """After these, the radio's time, phase and buffers cannot be trusted until it is opened again."""
@@ -38,16 +41,31 @@ class Tuning:
     antenna: str
 
 
-class Driver(Protocol):
-    """One USRP. Ticks count samples at the rate that `start` returned.
+class DeviceClock(Protocol):
+    """A USRP's reference, PPS input and time. Ticks count samples at the rate that `Driver.start` returned."""
+
+    def select_reference(self, source: ClockSource) -> bool:
+        """Take the 10 MHz and the PPS from `source`. Returns False if the device reports that it cannot lock."""
+
+    def has_lock_sensor(self, lock: LockSensor) -> bool: ...
+
+    def is_locked(self, lock: LockSensor) -> bool: ...
+
+    def now(self) -> int:
+        """The device's time, in ticks."""
+
+    def last_pps(self) -> int:
+        """The device's time at the latest PPS edge, in ticks."""
+
+    def set_time(self, tick: int, at_pps: bool) -> None:
+        """Set the device's time, at once or at the next PPS edge."""
+
+
+class Driver(DeviceClock, Protocol):
+    """One USRP. Every call to UHD or GNU Radio lies behind this interface.
 
     `send` and `receive` may run at once, each on one thread.
     """
-
-    board: Any
-    """Has the calls for sources, time and motherboard sensors, which both libraries name alike."""
-    time_spec: Any
-    """The library's class for times."""
 
     def start(self, sample_rate_hz: float) -> float:
         """Create the streamers, once. Returns the rate that the device gave."""
@@ -68,6 +86,47 @@ class Driver(Protocol):
     def facts(self) -> dict[str, Any]: ...
 
     def close(self) -> None: ...
+
+
+class MotherboardClock:
+    """The `DeviceClock` of both drivers, since UHD and gr-uhd give these calls the same names."""
+
+    board: Any
+    """UHD's `MultiUSRP`, or gr-uhd's `usrp_source`."""
+    time_spec: Any
+    """The library's class for times."""
+    rate_hz: float
+    """The sample rate that the device gave."""
+
+    def select_reference(self, source: ClockSource) -> bool:
+        try:
+            self.board.set_clock_source(source)
+        except RuntimeError as error:  # An X3x0 waits for the lock itself.
+            if "failed to lock" in str(error):
+                return False
+            raise
+        if source != "internal":
+            self.board.set_time_source(source)
+        return True
+
+    def has_lock_sensor(self, lock: LockSensor) -> bool:
+        return f"{lock}_locked" in self.board.get_mboard_sensor_names()
+
+    def is_locked(self, lock: LockSensor) -> bool:
+        return self.board.get_mboard_sensor(f"{lock}_locked").to_bool()
+
+    def now(self) -> int:
+        return self.board.get_time_now().to_ticks(self.rate_hz)
+
+    def last_pps(self) -> int:
+        return self.board.get_time_last_pps().to_ticks(self.rate_hz)
+
+    def set_time(self, tick: int, at_pps: bool) -> None:
+        time = self.time_spec.from_ticks(tick, self.rate_hz)
+        if at_pps:
+            self.board.set_time_next_pps(time)
+        else:
+            self.board.set_time_now(time)
 
 
 def import_library(name: str) -> Any:

@@ -21,6 +21,7 @@ from otafl_hw.hardware.node.driver import (
     GRACE_S,
     LATE_ADVICE,
     STREAM_OPTIONS,
+    MotherboardClock,
     Tuning,
     Way,
     board_facts,
@@ -146,7 +147,7 @@ def _finishes(call: Callable[[], None]) -> bool:
     return done.wait(SCHEDULER_WAIT_S)
 
 
-class GnuRadioDriver:
+class GnuRadioDriver(MotherboardClock):
     def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
         self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
         self._device, self.time_spec = file.device, uhd.time_spec_t
@@ -187,8 +188,8 @@ class GnuRadioDriver:
         if not self._running:
             raise RadioError("device", "its flowgraph did not start: mend its blocks, and restart the node")
         rates = [end.get_samp_rate() for end in self._ends.values()]
-        self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self._rate
+        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
+        return self.rate_hz
 
     def _connect(self, way: Way, source: Any, sink: Any) -> None:
         name, tap = getattr(self._options, f"{way}_block"), getattr(self._options, f"{way}_tap")
@@ -222,13 +223,13 @@ class GnuRadioDriver:
         return limits.start(), limits.stop()
 
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
-        seconds = math.floor(tick / self._rate)
+        seconds = math.floor(tick / self.rate_hz)
         if not self._feeding.acquire(blocking=False):
             raise RadioError("late", "its burst would have been late, after one that failed")
         try:
             self._fed += samples.shape[1]
             self._busy_until = time.monotonic() + min(wait_s - GRACE_S, DRAIN_S)
-            self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
+            self._feeder.bursts.put(((seconds, (tick - seconds * self.rate_hz) / self.rate_hz), samples))
             return partial(self._confirm, self._fed, wait_s)
         finally:
             self._feeding.release()
@@ -261,11 +262,11 @@ class GnuRadioDriver:
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         collector = self._collector
-        collector.expect(tick, count, self._rate)
+        collector.expect(tick, count, self.rate_hz)
         command = self._uhd.stream_cmd_t(self._uhd.stream_mode_t.STREAM_MODE_NUM_SAMPS_AND_DONE)
         command.num_samps = count
         command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self._rate)
+        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
         self.board.issue_stream_cmd(command)
         complete = self._clock.wait(collector.done, wait_s)
         if collector.first is None:  # The source only logs a late command.

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, Driver, Tuning, Way
+from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, ClockSource, Driver, Tuning, Way
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, Open, Order, RadioError, Send, Watch
 from phy.seams.air import guard_ticks
 from phy.seams.following import Follower
+from phy.settings import Clock
 
-SOURCES = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
+SOURCES: dict[Clock, ClockSource] = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
 POLL_S = 0.05
 LOCK_WAIT_S = 5.0
 GPS_PERIOD_S = 2.0
@@ -68,28 +69,18 @@ class OpenRadio:
                 guard.check_tuning(got.carrier_hz, self._rate, got.gain_db)
 
     def _lock_to_reference(self) -> None:
-        board, clock = self._driver.board, self._asked.clock
-        sensors = board.get_mboard_sensor_names()
-        if clock == "gpsdo" and "gps_locked" not in sensors:
+        driver, clock = self._driver, self._asked.clock
+        has_gpsdo = driver.has_lock_sensor("gps")
+        if clock == "gpsdo" and not has_gpsdo:
             raise RadioError("unlocked", "it finds no GPSDO: fit one, and on a B2x0 plug in the DC supply")
         advice = "check the cable to REF IN, or set clock: free"
-        if (
-            clock == "shared"
-            and "gps_locked" in sensors
-            and self._driver.facts()["model"] in ("B200", "B210")
-        ):
+        if clock == "shared" and has_gpsdo and driver.facts()["model"] in ("B200", "B210"):
             advice = "a B2x0 cannot use REF IN while its GPSDO is fitted: remove that, or set clock: gpsdo"
         unlocked = RadioError("unlocked", f"no lock to the 10 MHz reference: {advice}")
-        try:
-            board.set_clock_source(SOURCES[clock])
-        except RuntimeError as error:  # An X3x0 waits for the lock itself.
-            if "failed to lock" in str(error):
-                raise unlocked from error
-            raise
-        if clock != "free":
-            board.set_time_source(SOURCES[clock])
+        if not driver.select_reference(SOURCES[clock]):
+            raise unlocked
         # On its own oscillator, a B2x0 reports no lock.
-        self._has_reference = clock != "free" and "ref_locked" in sensors
+        self._has_reference = clock != "free" and driver.has_lock_sensor("ref")
         if clock == "gpsdo" and not self._gps_locked():
             raise RadioError("unlocked", "no GPS lock: give the antenna a view of the sky, and 15 minutes")
         if not self._poll(self._reference_locked, LOCK_WAIT_S):
@@ -97,7 +88,7 @@ class OpenRadio:
 
     def _gps_locked(self) -> bool:
         self._gps_read_at = self._clock.now()
-        return self._driver.board.get_mboard_sensor("gps_locked").to_bool()
+        return self._driver.is_locked("gps")
 
     def check_gps(self) -> None:
         due = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
@@ -105,7 +96,7 @@ class OpenRadio:
             raise RadioError("unlocked", "it lost its GPS lock: check the antenna and its view of the sky")
 
     def _reference_locked(self) -> bool:
-        return not self._has_reference or self._driver.board.get_mboard_sensor("ref_locked").to_bool()
+        return not self._has_reference or self._driver.is_locked("ref")
 
     def _lo_locked(self, way: Way) -> bool:
         return all(
@@ -173,10 +164,10 @@ class OpenRadio:
 
     def now(self) -> int:
         with self._control:
-            return self._driver.board.get_time_now().to_ticks(self._rate)
+            return self._driver.now()
 
     def last_pps(self) -> int:
-        return self._driver.board.get_time_last_pps().to_ticks(self._rate)
+        return self._driver.last_pps()
 
     def await_pps(self) -> None:
         before = self.last_pps()
@@ -189,10 +180,7 @@ class OpenRadio:
         if self._time_is_set:
             raise RadioError("out_of_order", "time is set once: open the radio again first")
         self._time_is_set = True
-        board = self._driver.board
-        (board.set_time_next_pps if at_pps else board.set_time_now)(
-            self._driver.time_spec.from_ticks(tick, self._rate)
-        )
+        self._driver.set_time(tick, at_pps)
         self._edge_before_set = self.last_pps() if at_pps else None
 
     def prepare(self, load: Order, samples: np.ndarray) -> LoadedOrder:

@@ -8,6 +8,7 @@ import numpy as np
 from otafl_hw.hardware.node.driver import (
     LATE_ADVICE,
     STREAM_OPTIONS,
+    MotherboardClock,
     Tuning,
     Way,
     board_facts,
@@ -20,7 +21,7 @@ QUIET_S = 0.05
 """After an error, this long a silence means that no more will follow."""
 
 
-class UhdDriver:
+class UhdDriver(MotherboardClock):
     def __init__(self, uhd: Any, device: str, channels: int, transmits: bool) -> None:
         self._uhd, self._channels, self._transmits = uhd, channels, transmits
         self._device, self.board = device, uhd.usrp.MultiUSRP(device)
@@ -42,8 +43,8 @@ class UhdDriver:
             arguments.args = STREAM_OPTIONS
             self._tx = self.board.get_tx_stream(arguments)
             rates.append(self.board.get_tx_rate())
-        self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self._rate
+        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
+        return self.rate_hz
 
     def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
         request = self._uhd.types.TuneRequest(asked.carrier_hz)
@@ -69,7 +70,7 @@ class UhdDriver:
         sent = 0
         while sent < samples.shape[1]:
             # The rest of a burst carries its own time, or it would go at once after a late start.
-            metadata.time_spec = self.time_spec.from_ticks(tick + sent, self._rate)
+            metadata.time_spec = self.time_spec.from_ticks(tick + sent, self.rate_hz)
             metadata.start_of_burst = sent == 0
             taken = self._tx.send(np.ascontiguousarray(samples[:, sent:], np.complex64), metadata, wait_s)
             if not taken:
@@ -81,7 +82,7 @@ class UhdDriver:
             if events.count("burst_ack") >= self._channels:
                 wait_s = 0.0
             elif events[-1] != "burst_ack":
-                wait_s = sent / self._rate + QUIET_S
+                wait_s = sent / self.rate_hz + QUIET_S
         return lambda: judge_burst(events, self._channels)
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
@@ -89,7 +90,7 @@ class UhdDriver:
         command = types.StreamCMD(types.StreamMode.num_done)
         command.num_samps = count
         command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self._rate)
+        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
         self._rx.issue_stream_cmd(command)
         samples = np.empty((self._channels, count), np.complex64)
         metadata = types.RXMetadata()
@@ -98,7 +99,7 @@ class UhdDriver:
             # A slice of `samples` is strided, and some versions of UHD would fill a copy of it.
             part = np.empty((self._channels, count - received), np.complex64)
             got = self._rx.recv(part, metadata, wait_s)
-            error, at = metadata.error_code.name, metadata.time_spec.to_ticks(self._rate)
+            error, at = metadata.error_code.name, metadata.time_spec.to_ticks(self.rate_hz)
             first = first if received else at
             if error != "none" or not got or at != first + received:
                 self._flush()

@@ -19,7 +19,7 @@ def driver():
         time_spec_t=None, stream_args=dict, usrp_source=lambda *_: None, usrp_sink=lambda *_: None
     )
     driver = GnuRadioDriver(uhd, NodeFile(device="none"), 1, True, HostClock())
-    driver._rate = 1e6
+    driver.rate_hz = 1e6
     with patch.object(driver, "_drains", lambda: True):
         yield driver
 
