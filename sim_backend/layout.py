@@ -8,10 +8,15 @@ from scipy.special import jv
 
 from phy.streams import stream
 from phy.units import to_db
-from sim_backend.correlation import read_correlation
+from sim_backend.arrays import ArrayFile, arranged, blaming, drawn_positions, power_scale
 from sim_backend.settings import Network
 
 CLIENT_HEIGHT_M = 1.5
+VARIABLE, AXES = "correlation", ("clients", "aps", "antennas", "antennas")
+"""Unless the user names others."""
+SHADOW_DISTANCE_M = 13.0
+"""Shadowing's correlation falls to 1/e over this distance, as in TR 38.901's urban micro without line of sight."""
+SHADOW_WAVES = 16
 
 
 @dataclass(frozen=True)
@@ -109,3 +114,80 @@ def _place_aps(network: Network, seed: int) -> np.ndarray:
         return stream(seed, "ap positions").random((network.aps, 2)) * network.side_m
     across = int(np.ceil(np.sqrt(network.aps)))
     return (np.stack(np.divmod(np.arange(network.aps), across), axis=1) + 0.5) * network.side_m / across
+
+
+def counts_in(network: Network) -> dict[str, int]:
+    """Those of clients, APs and antennas that the file sets. No values are read."""
+    assert network.file
+    name, axes = network.variable or VARIABLE, network.axes or AXES
+    with blaming("network.file", network.file):
+        file = ArrayFile(network.file)
+        if not network.variable and name not in file.shapes:
+            raise ValueError(
+                f"it has no `{name}`, but {file.listing}. Name one in network.variable, with network.axes "
+                "and network.level_db"
+            )
+        shape = file.sizes(name, axes)
+        if len({size for axis, size in zip(axes, shape, strict=True) if axis == "antennas"}) > 1:
+            raise ValueError(f"`{name}` has the shape {list(shape)}, not [{', '.join(axes)}]")
+    sizes = {"aps": 1, "antennas": 1} | dict(zip(axes, shape, strict=True))
+    return {axis: sizes[axis] for axis in ("clients", "aps", "antennas") if axis in sizes}
+
+
+def read_correlation(network: Network, seed: int, noise_mw: float | None) -> np.ndarray:
+    """[clients, aps, antennas, antennas], as true gains. Of several draws, the seed takes one."""
+    assert network.file
+    name, axes = network.variable or VARIABLE, network.axes or AXES
+    with blaming("network.file", network.file):
+        file = ArrayFile(network.file)
+        shape, values = file.sizes(name, axes), file.read(name, len(axes))
+        rows = drawn_positions(name, values, axes, network.clients, seed)
+        draws = arranged(values, axes, ("draws", *AXES), rows)
+        correlation = draws[seed % len(draws)].astype(complex, order="C")
+        tolerance = 1e-5 * abs(correlation).max((-2, -1))
+        skew = abs(correlation - correlation.conj().swapaxes(-1, -2)).max((-2, -1))
+        wrong = (skew > tolerance) | (np.linalg.eigvalsh(correlation)[..., 0] < -tolerance)
+        if wrong.any():
+            client, ap = np.argwhere(wrong)[0]
+            raise ValueError(
+                f"in `{name}` {list(shape)}, the matrix of client {client} at AP {ap} is not Hermitian positive "
+                f"semidefinite. Its axes were taken as [{', '.join(axes)}]. Gains are linear, not in dB"
+            )
+        return correlation * power_scale(network.level_db, noise_mw)
+
+
+def headings(seed: int, clients: int) -> np.ndarray:
+    """[clients, 2]: the unit vector along which each client moves."""
+    angle = stream(seed, "headings").uniform(0, 2 * np.pi, clients)
+    return np.stack([np.cos(angle), np.sin(angle)], axis=1)
+
+
+def moved(layout: Layout, network: Network, seed: int, distance_m: float) -> Layout:
+    """The layout once each client has gone so far. One without positions stays as it is."""
+    if not distance_m or layout.client_xy is None or layout.ap_xy is None or layout.shadow_db is None:
+        return layout
+    client_xy = layout.client_xy + distance_m * headings(seed, network.clients)
+    if network.wrap:
+        corner = np.concatenate([layout.client_xy, layout.ap_xy]).min(0).clip(max=0)
+        client_xy = corner + (client_xy - corner) % network.side_m
+    shadow_db = _shadowing(layout.shadow_db, network.shadowing_db, distance_m, stream(seed, "shadow waves"))
+    return Layout(
+        correlation_of(network, client_xy, layout.ap_xy, shadow_db), client_xy, layout.ap_xy, shadow_db
+    )
+
+
+def _shadowing(
+    start_db: np.ndarray, spread_db: float, distance_m: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Gudmundson's model, whose correlation is exp(-distance / d0), as waves with Cauchy wavenumbers.
+
+    The cosines' amplitudes are drawn on the condition that they add up to `start_db`.
+    """
+    total, cosines, amplitudes = np.zeros((3, *start_db.shape))
+    for _ in range(SHADOW_WAVES):
+        phase = rng.standard_cauchy(start_db.shape) * distance_m / SHADOW_DISTANCE_M
+        even, odd = rng.normal(0, spread_db / SHADOW_WAVES**0.5, (2, *start_db.shape))
+        total += even * np.cos(phase) + odd * np.sin(phase)
+        cosines += np.cos(phase)
+        amplitudes += even
+    return total + (start_db - amplitudes) * cosines / SHADOW_WAVES

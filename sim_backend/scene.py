@@ -9,8 +9,7 @@ from phy.errors import InputError
 from phy.settings import Direction, DownlinkSettings, Ofdm, UplinkSettings
 from phy.units import from_db, thermal_noise_mw, to_db
 from sim_backend.arrays import band_noise_mw
-from sim_backend.layout import Layout, make_layout, square_root
-from sim_backend.motion import headings, moved
+from sim_backend.layout import Layout, headings, make_layout, moved, square_root
 from sim_backend.settings import Channel, Network
 
 ON_THE_LAYOUT = ("rayleigh", "taps", "tdl")

@@ -254,7 +254,7 @@ def _absolute(path: str | PathLike[str], folder: Path) -> Path:
 
 
 def _counts_in(network: Network, label: str) -> dict[str, int]:
-    from sim_backend.correlation import counts_in  # needs numpy
+    from sim_backend.layout import counts_in  # needs numpy
 
     if found := variable_problems(network):
         raise refusal(label, found)

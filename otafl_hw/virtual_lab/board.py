@@ -2,12 +2,59 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from otafl_hw.virtual_lab.connection import AirConnection
-from otafl_hw.virtual_lab.models import MODELS
+from otafl_hw.virtual_lab.types import Range
 
+UBX_MODULUS = 4095
+"""A UBX tunes in this many steps of its daughterboard clock, which is 50 MHz unless set."""
+ADC_RATIOS = ((20e6 + 1, 16), (23e6, 24), (41e6, 16), (58e6 + 1, 12), (float("inf"), 8))
+"""An AD9361's converter rate over its master clock, for master clocks under each bound."""
 CHANNELS = 2
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    carrier_hz: Range
+    gain_db: dict[str, Range]
+    nominal_gain_db: dict[str, float]
+    """Where the simulated air's levels hold."""
+    master_clocks_hz: tuple[float, ...] = ()
+    """The default first. With none, it is free to choose, as on a B210."""
+
+    @property
+    def is_b2x0(self) -> bool:
+        """Else it is an X3x0 with UBX daughterboards."""
+        return not self.master_clocks_hz
+
+
+def ad9361_clock_hz(asked_hz: float) -> float:
+    """The master clock that a B2x0's fractional PLL comes nearest to."""
+    ratio = next(ratio for below_hz, ratio in ADC_RATIOS if asked_hz < below_hz)
+    while asked_hz * ratio < 672e6:
+        ratio *= 2
+    step_hz = Fraction(40_000_000, 2_088_960 * ratio)
+    return float(round(Fraction(asked_hz) / step_hz) * step_hz)
+
+
+MODELS = {
+    "b210": Model(
+        "B210",
+        Range(70e6, 6e9, 2.384),
+        {"tx": Range(0, 89.75, 0.25), "rx": Range(0, 76, 1)},
+        {"tx": 50, "rx": 30},
+    ),
+    "x310": Model(
+        "X310",
+        Range(10e6, 6e9, 50e6 / UBX_MODULUS),
+        {"tx": Range(0, 31.5, 0.5), "rx": Range(0, 31.5, 0.5)},
+        {"tx": 5, "rx": 15},
+        (200e6, 184.32e6),
+    ),
+}
 
 
 @dataclass

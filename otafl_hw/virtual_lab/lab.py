@@ -11,7 +11,7 @@ from otafl_hw.hardware.control.peer import Answer, Call, Peer
 from otafl_hw.hardware.node.radio import MIN_LEAD_S
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
-from otafl_hw.virtual_lab.models import MODELS
+from otafl_hw.virtual_lab.board import MODELS
 from otafl_hw.virtual_lab.nodes import Files, Nodes
 from phy.errors import InputError
 from phy.seams.air import Emission, Order, Watch, Window, guard_ticks

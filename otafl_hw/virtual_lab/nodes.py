@@ -10,7 +10,7 @@ from typing import Any
 
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.storage.reading import write_yaml
-from otafl_hw.virtual_lab.models import MODELS
+from otafl_hw.virtual_lab.board import MODELS
 from phy.errors import InputError, LinkError
 
 WATCHDOG = "trap '' HUP; read _; kill -s KILL 0"

@@ -12,8 +12,7 @@ from phy.seams.air import Emission, Hosted, Levels, Watch, Window
 from phy.seams.grid import FrameJob
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
-from phy.waveform.clocks import Beacon, BeaconEstimate, Track
-from phy.waveform.detection import locate
+from phy.waveform.clocks import Beacon, BeaconEstimate, Track, locate
 from phy.waveform.headroom import Drive, headroom_problems
 from phy.waveform.hosted import ModemHost
 from phy.waveform.ofdm import Sync, Waveform

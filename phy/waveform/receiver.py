@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import fft
 
 from phy.seams.phy import Band
-from phy.waveform import presence
 from phy.waveform.coherence import coherent_symbols
 from phy.waveform.frame import BEAM_PILOTS, Frame
 from phy.waveform.smoothing import Smoother
@@ -13,6 +13,11 @@ from phy.waveform.tracking import correlate, track_phases
 
 FADES = 8
 """In a burst of this many coherence times, a pilot that has faded does not show that its sender stopped."""
+FALSE_ALARM = 1e-6
+"""At most this often, an absent sender is taken to be there."""
+OVERSAMPLING = 2
+ECHO_SAMPLES = 4
+STOP_SIGMAS = 4.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def read_frame(
     pairs = frame.pilot_pairs(head).reshape(2, *by_radio, frame.streams, frame.tones) / amplitude
     pilot_noise = noise / amplitude**2
     pair_noise = pilot_noise / (BEAM_PILOTS if frame.precoded else 1)
-    heard = presence.heard(pairs, pair_noise, smoother.bins, smoother.fft_size)
+    heard = senders_heard(pairs, pair_noise, smoother.bins, smoother.fft_size)
     if frame.precoded:
         channel, error = pairs.mean(0), pair_noise[..., None] / 2
     else:
@@ -62,7 +67,7 @@ def read_frame(
     leak = band.distortion * (abs(tracking) ** 2).mean((2, 3, 4))
     products, snr = correlate(frame, tracking, channel, pilot_noise + leak)
     others = -1 if frame.precoded else -2  # the axis that is not the clients'
-    stopped = presence.stopped(abs(products).sum(others), snr.sum(others))
+    stopped = senders_stopped(abs(products).sum(others), snr.sum(others))
     # A stop can look like motion, so the others' pilots tell which it was.
     coherence = coherent_symbols(frame, tracking, channel, pilot_noise, band.drift, ~stopped | stopped.all())
     if frame.data_symbols > FADES * coherence:
@@ -70,3 +75,43 @@ def read_frame(
     elif stopped.all():
         coherence = np.inf
     return Reading(data, channel, error, noise, track_phases(frame, products, snr), heard, stopped, coherence)
+
+
+def senders_heard(pairs: np.ndarray, noise: np.ndarray, bins: np.ndarray, fft_size: int) -> np.ndarray:
+    """[radios, streams] bool: whether a stream's two pilots agree by more than noise would.
+
+    pairs: its least-squares estimates, [2, radios, antennas, streams, tones]. noise: their variance as the blanks
+    show it, [radios, antennas]. bins: the subcarriers' indices.
+
+    Only a stream's own channel is in both of its pilots. All in which they differ counts as noise, such as what
+    leaks in from a strong neighbour. The agreement is summed over all delays, and also over one and over a few,
+    where a weak link stands out far better.
+    """
+    _, radios, antennas, _, tones = pairs.shape
+    differing = (np.vecdot(pairs, pairs).real.mean(0) - abs(np.vecdot(*pairs))) / tones
+    whitened = pairs / np.sqrt(np.maximum(differing, noise[..., None]))[..., None]
+    spectra = np.zeros((*pairs.shape[:-1], OVERSAMPLING * fft_size), np.complex64)
+    spectra[..., bins] = whitened
+    first, second = fft.ifft(spectra, norm="forward") / np.float32(tones**0.5)
+    by_delay = (first.conj() * second).sum(1)
+    resolution = max(1, round(OVERSAMPLING * fft_size / tones))
+    echoes = sum(np.roll(by_delay, resolution * step, -1) for step in range(ECHO_SAMPLES))
+    surprise = np.log(radios * by_delay.shape[-1] / FALSE_ALARM)
+
+    def beyond_chance(agreement: np.ndarray, terms: int) -> np.ndarray:
+        """Bernstein's bound, for a sum of so many products of independent unit Gaussians."""
+        return abs(agreement) > np.sqrt(terms * surprise) + surprise / 2
+
+    return (
+        beyond_chance(np.vecdot(*whitened).sum(1), antennas * tones)
+        | beyond_chance(echoes, antennas * ECHO_SAMPLES).any(-1)
+        | beyond_chance(by_delay, antennas).any(-1)
+    )
+
+
+def senders_stopped(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """[clients] bool: whether any tracking group holds under half of the amplitude due, by more than noise explains.
+
+    seen: [groups, clients], and expected: [clients], as SNRs.
+    """
+    return ((seen < expected / 2) & (expected - seen > STOP_SIGMAS * np.sqrt(expected))).any(0)

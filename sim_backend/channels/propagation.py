@@ -13,8 +13,7 @@ from phy.settings import Direction
 from phy.streams import stream
 from phy.units import to_db
 from sim_backend.channels.files import ChannelFile
-from sim_backend.channels.listed import Listed
-from sim_backend.channels.paths import ChannelModel, Paths
+from sim_backend.channels.paths import ChannelModel, Listed, Paths
 from sim_backend.channels.site import Site
 from sim_backend.channels.taps import Taps
 from sim_backend.layout import Layout

@@ -8,8 +8,7 @@ from phy.errors import InputError
 from phy.seams.air import ap_name, client_name
 from phy.settings import Direction
 from phy.streams import stream
-from sim_backend.channels.listed import Listed, band_gain
-from sim_backend.channels.paths import Paths
+from sim_backend.channels.paths import Listed, Paths, band_gain
 from sim_backend.channels.traces import Traces
 from sim_backend.layout import CLIENT_HEIGHT_M
 from sim_backend.scene import Scene

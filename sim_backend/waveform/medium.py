@@ -8,14 +8,14 @@ import numpy as np
 
 from phy.errors import InputError
 from phy.seams.air import Levels, ap_name, client_name
-from phy.settings import Clock, Direction
+from phy.settings import Clock, Direction, Ofdm
 from phy.units import from_db, to_db
 from sim_backend.channels.paths import ChannelModel
 from sim_backend.channels.propagation import MAX_DELAY_SAMPLES, Propagation
 from sim_backend.limits import timing_span
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
-from sim_backend.waveform import filters, kernels
+from sim_backend.waveform import kernels
 from sim_backend.waveform.radio import Port, Transceiver
 
 HEADROOM_DB = 18
@@ -25,6 +25,10 @@ SEGMENT_BLOCKS = 128
 TURN_PER_BLOCK_RAD = 0.05
 """The filter is linear within a block. A chord across this arc misses it by -70 dB at most."""
 ONE, STILL, NO_SHIFT = np.ones((1, 1, 1), np.complex64), np.zeros(1), np.eye(1, 8, dtype=np.float32)
+KAISER_BETA = 6.1
+UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
+"""For delays of whole samples."""
+REFERENCE_VALUES = 2**19
 
 
 class Truth(NamedTuple):
@@ -59,8 +63,8 @@ class Medium:
             scene, model, timing_span(impairments, clock, scene.ofdm), impairments.noise_dbm
         )
         self._latency = impairments.latency_samples if impairments.enabled else 0
-        self._width = filters.half_width(scene.ofdm)
-        self._pulse = filters.pulse(self._width)
+        self._width = half_width(scene.ofdm)
+        self._pulse = pulse(self._width)
         self._clients = {client_name(n): slice(n, n + 1) for n in range(scene.network.clients)}
         self._aps = {ap_name(n): slice(n, n + 1) for n in range(scene.network.aps)}
         self.ports = {name: self._port(name) for name in (*self._clients, *self._aps)}
@@ -158,7 +162,7 @@ class Medium:
             moves = shift + slip * (knots if slip else STILL)
             if shared:
                 pulses, pulse_lag = kernels.taps_of(ONE, STILL[None], moves, self._pulse)
-                taps, lag = kernels.taps_of(gains, delays, STILL, filters.UNIT_PULSE)
+                taps, lag = kernels.taps_of(gains, delays, STILL, UNIT_PULSE)
                 pulses, lag = pulses[:, 0].real.copy(), lag + pulse_lag
             else:
                 pulses, (taps, lag) = NO_SHIFT, kernels.taps_of(gains, delays, moves, self._pulse)
@@ -166,7 +170,7 @@ class Medium:
             if self.scene.channel.shortcuts:
                 kernels.convolve(field, first, count, burst.field, first - lag, pulses, taps, block)
             else:
-                filters.with_sionna(field, first, count, burst.field, first - lag, taps, block)
+                with_sionna(field, first, count, burst.field, first - lag, taps, block)
 
     def _compile(self) -> None:
         """Pass one sample through every kernel, so that no radio ever waits for the compiler."""
@@ -204,3 +208,40 @@ class Medium:
             return self._impairments.full_scale_dbm - self.scene.ofdm.backoff_db
         link = uplink if direction == "uplink" else self.scene.downlink
         return link.power_dbm + max(0, link.pilot_boost_db - 3)
+
+
+def half_width(ofdm: Ofdm) -> int:
+    """Samples on each side of the pulse's peak that keep it accurate over the used band."""
+    guard = 1 - (2 * math.ceil(int(ofdm.tones) / 2) + ofdm.dc_tones - 1) / ofdm.fft_size
+    return max(11, math.ceil(2 / max(guard, 1 / 64)))
+
+
+def pulse(width: int) -> np.ndarray:
+    """A Kaiser-windowed sinc from -width to width samples, with exact zeros at whole samples."""
+    offsets = np.linspace(-width, width, 2 * width * kernels.PULSE_STEPS + 1)
+    return (np.sinc(offsets) * np.kaiser(len(offsets), KAISER_BETA)).round(12).astype(np.float32)
+
+
+def with_sionna(
+    heard: np.ndarray, first: int, count: int, sent: np.ndarray, offset: int, taps: np.ndarray, block: int
+) -> None:
+    """`kernels.convolve` without a shift, by Sionna's ApplyTimeChannel with a response for every sample."""
+    import torch  # seconds to import, and only this path needs them
+
+    from sim_backend.seeding import channel
+
+    lags = taps.shape[-1]
+    step = max(lags, REFERENCE_VALUES // taps[0].size)
+    for start in range(0, count, step):
+        size = min(step, count - start)
+        ticks = offset + np.arange(start - lags + 1, start + size)
+        piece = sent.take(ticks, 2, mode="clip") * ((ticks >= 0) & (ticks < sent.shape[2]))
+        place = np.arange(start - lags + 1, start + size + lags - 1) / block
+        knot = place.astype(int).clip(0, len(taps) - 1)
+        share = (place - knot).astype(np.float32)[:, None, None, None]
+        response = taps[knot] + share * (taps[(knot + 1).clip(max=len(taps) - 1)] - taps[knot])
+        apply = channel.ApplyTimeChannel(len(ticks), lags, precision="single", device="cpu")
+        h_time = torch.from_numpy(response).permute(1, 2, 0, 3)[None, None, :, None]
+        output = apply(torch.from_numpy(piece[:, 0] + 1j * piece[:, 1])[None, None], h_time)[0, 0]
+        parts = torch.view_as_real(output[:, lags - 1 : len(ticks)]).transpose(1, 2)
+        heard[..., first + start : first + start + size] += parts.numpy()

@@ -7,7 +7,7 @@ from phy.settings import Ofdm
 from phy.streams import complex_normal, stream
 from sim_backend.settings import OSCILLATORS, Impairments
 from sim_backend.waveform.medium import Medium
-from sim_backend.waveform.oscillator import Reference
+from sim_backend.waveform.radio import Reference
 from tests.channels.bench import BENCH, RATE_HZ, Wire, error_db, multitone, only, scene
 
 GPS_TICK = 1_400_000_000 * 10**6

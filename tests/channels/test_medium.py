@@ -11,7 +11,6 @@ from phy.seams.air import Emission, Window
 from phy.streams import complex_normal, stream
 from sim_backend.channels.propagation import Propagation
 from sim_backend.settings import Impairments
-from sim_backend.waveform import filters
 from sim_backend.waveform.medium import Medium
 from tests.channels.bench import RATE_HZ, TONES_HZ, Wire, air_of, error_db, multitone, only, scene
 
@@ -74,7 +73,7 @@ def test_samples_see_the_frequency_domain_backends_channel(direction, channel):
 @pytest.mark.parametrize(("clock", "speed_m_s"), [("shared", 0), ("free", 0), ("free", 20)])
 @pytest.mark.parametrize("delays", [[0, 1, 2], [0.3, 1, 2.6]])
 def test_the_fast_filter_equals_sionnas(direction, clock, speed_m_s, delays, monkeypatch):
-    monkeypatch.setattr(filters, "REFERENCE_VALUES", 2**15)
+    monkeypatch.setattr("sim_backend.waveform.medium.REFERENCE_VALUES", 2**15)
     impairments = Impairments(converter_bits=None, clock_offset_s=0)
     fast, full = (
         exchange(

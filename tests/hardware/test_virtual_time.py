@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from otafl_hw.backends import air_of, open_ready_lab, scene_of
 from otafl_hw.config.load import load_config
-from otafl_hw.hardware.airtime import Airtime
+from otafl_hw.hardware.node.limits import Airtime
 from phy.seams.air import Emission, Watch, Window
 from phy.streams import stream
 from tests.hardware.labs import RATE, burst, bursts_in, flat, stream_bursts

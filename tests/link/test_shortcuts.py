@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import otafl_hw as ota
-from sim_backend import kernels, sampler
+from sim_backend import sampler
 from tests.link.support import EVERY_SYMBOL, small
 
 FEW = {
@@ -62,7 +62,7 @@ def test_the_block_shortcut_keeps_the_fading_and_the_noises_distribution():
 
 def test_the_compiled_normals_are_normal_and_independent():
     real, imaginary = np.empty((2, 10**6), np.float32)
-    kernels.fill_normal(real, imaginary, np.uint64(12345), 0)
+    sampler.fill_normal(real, imaginary, np.uint64(12345), 0)
     assert stats.kstest(real**2 + imaginary**2, "expon").pvalue > 1e-3
     assert stats.kstest(np.arctan2(imaginary, real), "uniform", (-np.pi, 2 * np.pi)).pvalue > 1e-3
     assert stats.kstest(real * 2**0.5, "norm").pvalue > 1e-3

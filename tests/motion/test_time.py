@@ -6,7 +6,7 @@ from scipy.special import j0
 
 import otafl_hw as ota
 from sim_backend.channels.propagation import Propagation
-from sim_backend.motion import SHADOW_DISTANCE_M
+from sim_backend.layout import SHADOW_DISTANCE_M
 from tests.channels.bench import BENCH, Wire, error_db, scene
 
 CROWD = BENCH | {"clients": 40, "aps": 25, "antennas": 1, "client_gain_db": (0, 0)}

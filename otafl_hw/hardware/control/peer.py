@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from phy.seams.air import MAX_QUEUED, Hosted
 REPEAT_S = 0.25
 """An unanswered request is sent again after this long, then ever less often. Nodes act on it only once."""
 CURVE_BYTES = 33
+RENEW_PERIOD_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -182,3 +184,31 @@ def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:
             continue
         found[peer] = Fault(kind="silent", message=words)
     return found
+
+
+class LeaseKeeper:
+    """It has sockets of its own. A node without a lease answers with a fault, which also shows life."""
+
+    def __init__(self, peers: Iterable[Peer]) -> None:
+        self._peers = {peer.connect(): peer for peer in peers}
+        self._stop = Event()
+        self._thread = Thread(target=self._run, name="leases", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            for socket, peer in self._peers.items():
+                request = wire.Request(id=0, session=peer.session, command=wire.Renew())
+                with suppress(zmq.Again):
+                    socket.send_multipart(wire.encode(request), zmq.NOBLOCK)
+            due = time.monotonic() + RENEW_PERIOD_S
+            while (left_s := due - time.monotonic()) > 0 and not self._stop.is_set():
+                for socket in zmq.select(list(self._peers), [], [], min(left_s, 0.05))[0]:
+                    socket.recv_multipart()
+                    self._peers[socket].heard_at = time.monotonic()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+        for socket in self._peers:
+            socket.close()

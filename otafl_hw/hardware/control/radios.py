@@ -10,11 +10,10 @@ from typing import Any
 import zmq
 
 from otafl_hw.hardware import wire
-from otafl_hw.hardware.airtime import Airtime
 from otafl_hw.hardware.clock import HostClock, LabClock
-from otafl_hw.hardware.control.leases import LeaseKeeper
-from otafl_hw.hardware.control.peer import Answer, Call, Peer, explain_silence, gather
+from otafl_hw.hardware.control.peer import Answer, Call, LeaseKeeper, Peer, explain_silence, gather
 from otafl_hw.hardware.control.timing import LabTime
+from otafl_hw.hardware.node.limits import Airtime
 from otafl_hw.hardware.node.settings import Limits
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.hardware.wire import Command, Fault, Reply
