@@ -18,7 +18,7 @@ from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import HostClock
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.radio import OpenRadio
-from otafl_hw.hardware.node.schedule import Schedule
+from otafl_hw.hardware.node.schedule import OrderQueue
 from otafl_hw.hardware.node.server import SWITCH_S
 from otafl_hw.hardware.node.settings import NodeFile
 
@@ -58,7 +58,7 @@ def work_ms(rate_hz: float, antennas: int, burst_s: float) -> np.ndarray:
     with tempfile.TemporaryFile("w") as log:
         radio = OpenRadio(driver, asked, file, Guard(file.limits, log), HostClock())
         radio.set_time(0, at_pps=False)
-        schedule, pattern = Schedule(radio, HostClock(), ""), driver.capture[0, 2000 : 2000 + BEACON]
+        schedule, pattern = OrderQueue(radio, HostClock(), ""), driver.capture[0, 2000 : 2000 + BEACON]
         for _ in range(CYCLES):
             tick = radio.now() + round(0.06 * rate_hz)
             watch = wire.Watch(tick=tick, count=BEACON, oldest=0, fresh=False, wander=(4e-7, 3e-15))

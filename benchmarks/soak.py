@@ -25,7 +25,7 @@ import otafl_hw as ota
 from otafl_hw.config.load import parse_settings
 from otafl_hw.measure import probe_updates
 from otafl_hw.virtual_lab.nodes import CLIENT
-from phy.seams.air import MAX_QUEUED, Emission, Watch, Window
+from phy.seams.air import MAX_QUEUED, BeaconWatch, Emission, Window
 from phy.streams import stream
 from phy.units import ratio_db
 
@@ -38,8 +38,8 @@ FAULTS = (
     "lost-beacon",
 )  # fmt: skip
 MISHAPS = ("lose", "delay", "repeat")
-VICTIMS = {"underflow": Emission, "overflow": Window, "interference": Window, "lost-beacon": Watch}
-OPS = {Emission: "send", Window: "capture", Watch: "watch"}
+VICTIMS = {"underflow": Emission, "overflow": Window, "interference": Window, "lost-beacon": BeaconWatch}
+OPS = {Emission: "send", Window: "capture", BeaconWatch: "watch"}
 EXCHANGES = 9
 """A fault strikes within so many of a round."""
 SIZE = 4000
@@ -88,7 +88,7 @@ class Saboteur:
         try:
             return self._result(ticket)
         finally:
-            self._lost_beacons -= any(isinstance(order, Watch) for order in orders.values())
+            self._lost_beacons -= any(isinstance(order, BeaconWatch) for order in orders.values())
             for faults in self._lab.air.faults.values():
                 faults -= set(FAULTS) - ({"lost-beacon"} if self._lost_beacons > 0 else set())
 

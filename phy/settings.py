@@ -118,7 +118,7 @@ class BeamSettings(Section):
     smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")
 
 
-class Hosts(Section):
+class HostSettings(Section):
     turnaround_s: float = Field(
         5e-3,
         ge=5e-4,

@@ -41,7 +41,7 @@ def _serving(gain: np.ndarray, claim: np.ndarray, threshold: float) -> np.ndarra
 
 
 @dataclass(frozen=True)
-class Load:
+class OperatingPoint:
     """The operating point at which the error is judged, per subcarrier and over the noise."""
 
     data: float
@@ -52,7 +52,7 @@ class Load:
     """Judge by whitened, unbiased MRC, or else by plain MRC."""
 
 
-def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Load) -> Association:
+def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: OperatingPoint) -> Association:
     """Our scheme: from the scalable one, move clients between pilots and APs while the closed-form error falls.
 
     An AP still serves one client a pilot, besides those that it is master of. The error is that of
@@ -85,7 +85,7 @@ def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Load)
 
 
 def _best_service(
-    gain: np.ndarray, received: np.ndarray, threshold: float, load: Load
+    gain: np.ndarray, received: np.ndarray, threshold: float, load: OperatingPoint
 ) -> tuple[float, np.ndarray]:
     """The lowest error found for one pilot's clients, and the APs that give it."""
     observed = gain.sum(0) + 1 / load.pilot
@@ -98,7 +98,7 @@ def _best_service(
 
 
 def _error(
-    gain: np.ndarray, serve: np.ndarray, observed: np.ndarray, received: np.ndarray, load: Load
+    gain: np.ndarray, serve: np.ndarray, observed: np.ndarray, received: np.ndarray, load: OperatingPoint
 ) -> float:
     """The closed-form MSE for unit weights and independent unit symbols. v_l = filter_l r_l."""
     shapes = serve * gain / observed / (received if load.unbiased else 1)

@@ -20,7 +20,7 @@ SHADOW_WAVES = 16
 
 
 @dataclass(frozen=True)
-class Layout:
+class NetworkLayout:
     correlation: np.ndarray
     """R = E[h h^H]: [clients, aps, antennas, antennas], linear power gain."""
     client_xy: np.ndarray | None = None
@@ -40,17 +40,17 @@ class Layout:
         return facts
 
 
-def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> Layout:
+def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> NetworkLayout:
     """noise_mw: over the used band, for a file whose level is `noise`."""
     if network.file:
-        return Layout(read_correlation(network, seed, noise_mw))
+        return NetworkLayout(read_correlation(network, seed, noise_mw))
     if network.client_gain_db:
         gain_db = stream(seed, "client gains").uniform(*network.client_gain_db, (network.clients, 1, 1, 1))
         uncorrelated = np.eye(network.antennas, dtype=complex)
-        return Layout(np.repeat(10 ** (gain_db / 10) * uncorrelated, network.aps, axis=1))
+        return NetworkLayout(np.repeat(10 ** (gain_db / 10) * uncorrelated, network.aps, axis=1))
     client_xy, ap_xy = _place_clients(network, seed), _place_aps(network, seed)
     shadow_db = stream(seed, "shadowing").normal(0, network.shadowing_db, (network.clients, network.aps))
-    return Layout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy, shadow_db)
+    return NetworkLayout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy, shadow_db)
 
 
 def shortest(offset_m: np.ndarray, network: Network) -> np.ndarray:
@@ -162,7 +162,7 @@ def headings(seed: int, clients: int) -> np.ndarray:
     return np.stack([np.cos(angle), np.sin(angle)], axis=1)
 
 
-def moved(layout: Layout, network: Network, seed: int, distance_m: float) -> Layout:
+def moved(layout: NetworkLayout, network: Network, seed: int, distance_m: float) -> NetworkLayout:
     """The layout once each client has gone so far. One without positions stays as it is."""
     if not distance_m or layout.client_xy is None or layout.ap_xy is None or layout.shadow_db is None:
         return layout
@@ -171,7 +171,7 @@ def moved(layout: Layout, network: Network, seed: int, distance_m: float) -> Lay
         corner = np.concatenate([layout.client_xy, layout.ap_xy]).min(0).clip(max=0)
         client_xy = corner + (client_xy - corner) % network.side_m
     shadow_db = _shadowing(layout.shadow_db, network.shadowing_db, distance_m, stream(seed, "shadow waves"))
-    return Layout(
+    return NetworkLayout(
         correlation_of(network, client_xy, layout.ap_xy, shadow_db), client_xy, layout.ap_xy, shadow_db
     )
 

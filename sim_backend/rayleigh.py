@@ -276,7 +276,7 @@ class RayleighPhy:
         if network.association == "interference":
             boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
             pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
-            load = association.Load(
+            load = association.OperatingPoint(
                 self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, self._unbiased
             )
             return association.by_interference(self._gain, usable, threshold, load)

@@ -9,7 +9,7 @@ from phy.errors import InputError
 from phy.settings import Direction, DownlinkSettings, Ofdm, UplinkSettings
 from phy.units import from_db, thermal_noise_mw, to_db
 from sim_backend.arrays import band_noise_mw
-from sim_backend.layout import Layout, headings, make_layout, moved, square_root
+from sim_backend.layout import NetworkLayout, headings, make_layout, moved, square_root
 from sim_backend.settings import Channel, Network
 
 ON_THE_LAYOUT = ("rayleigh", "taps", "tdl")
@@ -39,7 +39,7 @@ class Scene:
         return self.channel.speed_m_s * headings(self.seed, self.network.clients)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> NetworkLayout:
         """With the clients where they are at `time_s`."""
         if self.start:
             return moved(self.start.layout, self.network, self.seed, self.channel.speed_m_s * self.time_s)

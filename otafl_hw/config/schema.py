@@ -7,7 +7,16 @@ from pydantic import Field
 
 from fl.settings import Data, Model, Training
 from otafl_hw.hardware.settings import Edge, Radio, Usrp
-from phy.settings import BeamSettings, Clock, DownlinkSettings, Faults, Hosts, Ofdm, Section, UplinkSettings
+from phy.settings import (
+    BeamSettings,
+    Clock,
+    DownlinkSettings,
+    Faults,
+    HostSettings,
+    Ofdm,
+    Section,
+    UplinkSettings,
+)
 from sim_backend.settings import Channel, Impairments, Network
 
 
@@ -44,7 +53,7 @@ class Config(Section):
     downlink: DownlinkSettings = DownlinkSettings()
     beams: BeamSettings = BeamSettings()
     faults: Faults = Faults()
-    hosts: Hosts = Hosts()
+    hosts: HostSettings = HostSettings()
     impairments: Impairments = Impairments()
     usrp: Usrp = Usrp()
     radios: dict[str, Radio] = Field({}, description="By name: ue0, ue1, ... and ap0, ap1, ...")

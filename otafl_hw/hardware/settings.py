@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Protocol, Self
 from pydantic import AfterValidator, Field
 
 from phy.seams.air import Role, roles_of
-from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Hosts, Ofdm, Section
+from phy.settings import Clock, Decibels, DownlinkSettings, Faults, HostSettings, Ofdm, Section
 from sim_backend.settings import Network
 
 MAX_RADIOS = 256
@@ -109,7 +109,7 @@ class Sections(Protocol):
     @property
     def faults(self) -> Faults: ...
     @property
-    def hosts(self) -> Hosts: ...
+    def hosts(self) -> HostSettings: ...
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class LabSettings:
     sample_rate_hz: float
     awaits_clients: bool
     """Whether a lost client is waited for, as a lost AP always is."""
-    hosts: Hosts
+    hosts: HostSettings
 
     @classmethod
     def of(cls, sections: Sections) -> Self:

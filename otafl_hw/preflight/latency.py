@@ -7,7 +7,7 @@ import numpy as np
 
 from otafl_hw.preflight.survey import Prober
 from phy.errors import LinkError
-from phy.seams.air import Emission, Order, Watch, Window
+from phy.seams.air import BeaconWatch, Emission, Order, Window
 from phy.seams.cable import SAMPLE_BITS
 
 TURNAROUNDS_S = (5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2)
@@ -53,7 +53,9 @@ def _try(prober: Prober, gap_s: float) -> dict[str, str]:
         tick += round(prober.config.hosts.turnaround_s * prober.rate)
         exchanges: list[dict[str, Order]] = []
         for _ in range(2):
-            exchanges.append(dict.fromkeys(names, Watch(tick, np.ones(BEACON, np.complex64), True, (0, 0))))
+            exchanges.append(
+                dict.fromkeys(names, BeaconWatch(tick, np.ones(BEACON, np.complex64), True, (0, 0)))
+            )
             tick += BEACON + gap
         for _ in range(2):
             exchanges.append({name: Emission(tick, samples, True) for name, samples in silence.items()})

@@ -18,7 +18,7 @@ from phy.errors import InputError
 from phy.link.air_link import Payload
 from phy.link.metrics import Sum
 from phy.link.reassembly import Reassembly
-from phy.seams.air import Air, Emission, Exchange, Levels, Order
+from phy.seams.air import Air, Emission, ExchangeResult, Levels, Order
 from phy.seams.phy import Transmission
 
 RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults"}
@@ -73,7 +73,7 @@ class Recorder:
                 self._drafted().keep(name, "sent", number, order.tick, order.samples)
         return ticket
 
-    def result(self, ticket: int) -> Exchange:
+    def result(self, ticket: int) -> ExchangeResult:
         exchange, (number, orders) = self._air.result(ticket), self._ordered.pop(ticket)
         for name, capture in exchange.captures.items():
             self._drafted().keep(name, "captured", number, orders[name].tick, capture)

@@ -56,10 +56,10 @@ class SharedAir:
         self._lock = Lock()
         self._turns: dict[str, Turn] = {}
         self._called = {name: Condition(self._lock) for name in self._roles}
-        self._visitors: dict[Thread, socket.socket] = {}
+        self._sockets: dict[Thread, socket.socket] = {}
         self._listener = _listen(path)
-        self._door = Thread(target=self._accept, name="virtual air", daemon=True)
-        self._door.start()
+        self._acceptor = Thread(target=self._accept, name="virtual air", daemon=True)
+        self._acceptor.start()
 
     def now(self) -> float:
         return self.tick / self._rate
@@ -93,29 +93,29 @@ class SharedAir:
 
     def close(self) -> None:
         self._closed = True
-        with socket.socket(socket.AF_UNIX) as knock:
-            knock.connect_ex(str(self._path))
-        self._door.join(5)
+        with socket.socket(socket.AF_UNIX) as waker:
+            waker.connect_ex(str(self._path))
+        self._acceptor.join(5)
         self._listener.close()
         self._path.unlink(missing_ok=True)
-        for thread, visitor in list(self._visitors.items()):
+        for thread, peer in list(self._sockets.items()):
             with suppress(OSError):
-                visitor.shutdown(socket.SHUT_RDWR)
+                peer.shutdown(socket.SHUT_RDWR)
             thread.join(5)
 
     def _accept(self) -> None:
         while True:
-            visitor, _ = self._listener.accept()
+            peer, _ = self._listener.accept()
             if self._closed:
-                visitor.close()
+                peer.close()
                 return
-            self._visitors = {thread: other for thread, other in self._visitors.items() if thread.is_alive()}
-            thread = Thread(target=self._serve, args=(visitor,), name="virtual air", daemon=True)
-            self._visitors[thread] = visitor
+            self._sockets = {thread: other for thread, other in self._sockets.items() if thread.is_alive()}
+            thread = Thread(target=self._serve, args=(peer,), name="virtual air", daemon=True)
+            self._sockets[thread] = peer
             thread.start()
 
-    def _serve(self, visitor: socket.socket) -> None:
-        with visitor, Connection(visitor.dup().detach()) as connection, suppress(EOFError, OSError):
+    def _serve(self, peer: socket.socket) -> None:
+        with peer, Connection(peer.dup().detach()) as connection, suppress(EOFError, OSError):
             name = ""
             while True:
                 request, samples = get(connection)

@@ -16,7 +16,7 @@ CHANNELS = 2
 
 
 @dataclass(frozen=True)
-class Model:
+class UsrpModel:
     name: str
     carrier_hz: Range
     gain_db: dict[str, Range]
@@ -41,13 +41,13 @@ def ad9361_clock_hz(asked_hz: float) -> float:
 
 
 MODELS = {
-    "b210": Model(
+    "b210": UsrpModel(
         "B210",
         Range(70e6, 6e9, 2.384),
         {"tx": Range(0, 89.75, 0.25), "rx": Range(0, 76, 1)},
         {"tx": 50, "rx": 30},
     ),
-    "x310": Model(
+    "x310": UsrpModel(
         "X310",
         Range(10e6, 6e9, 50e6 / UBX_MODULUS),
         {"tx": Range(0, 31.5, 0.5), "rx": Range(0, 31.5, 0.5)},
@@ -58,7 +58,7 @@ MODELS = {
 
 
 @dataclass
-class Chain:
+class RfChain:
     lo_hz: float
     antenna: str
     mixer_hz: float = 0.0
@@ -124,6 +124,6 @@ class Board:
         self.time = Timekeeper(air, 0)
         self.time.lose()
         self.chains = {
-            way: [Chain(self.air_carrier_hz / 2, antenna) for _ in range(CHANNELS)]
+            way: [RfChain(self.air_carrier_hz / 2, antenna) for _ in range(CHANNELS)]
             for way, antenna in (("tx", "TX/RX"), ("rx", "RX2"))
         }

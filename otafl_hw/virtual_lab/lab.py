@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from otafl_hw.hardware.control.controller import Controller, Queued
-from otafl_hw.hardware.control.peer import Answer, Call, Peer
+from otafl_hw.hardware.control.controller import Controller, QueuedExchange
+from otafl_hw.hardware.control.peer import NodeAnswer, NodeCall, Peer
 from otafl_hw.hardware.node.radio import MIN_LEAD_S
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.board import MODELS
 from otafl_hw.virtual_lab.nodes import Files, Nodes
 from phy.errors import InputError
-from phy.seams.air import Emission, Order, Watch, Window, guard_ticks
+from phy.seams.air import BeaconWatch, Emission, Order, Window, guard_ticks
 from sim_backend.waveform.medium import Medium
 
 
@@ -60,10 +60,10 @@ class VirtualLab(Controller):
         self.air.start_round(index)
         return super().start_round(index)
 
-    def _await(self, queued: Queued, calls: list[Call]) -> dict[Peer, Answer]:
+    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
         """The nodes have held these orders since they were given, and carry them out now."""
         origin = self.now() - self.air.tick
-        answers: dict[Peer, Answer] = {}
+        answers: dict[Peer, NodeAnswer] = {}
         first = min((order.tick for order in queued.orders.values()), default=queued.end)
         for sends in (True, False):
             group = [call for call in calls if isinstance(queued.orders[call.peer.name], Emission) == sends]
@@ -79,7 +79,7 @@ class VirtualLab(Controller):
         self.answered_at = known - round(self.settings.hosts.planning_s * self._rate)
         return answers
 
-    def _turn(self, queued: Queued, call: Call, origin: int) -> Turn:
+    def _turn(self, queued: QueuedExchange, call: NodeCall, origin: int) -> Turn:
         """A node is ready a turnaround after the order came, and after the orders that it waits for ended."""
         name, pad = call.peer.name, guard_ticks(self._rate) // 2
         order, arrival = queued.orders[name], queued.arrivals[name]
@@ -91,7 +91,7 @@ class VirtualLab(Controller):
             ready = min(ready, order.tick - pad)  # A radio's own count may be a few ticks off the lab's.
         # The turnaround includes the padding, and the lead that a node demands.
         ready -= pad + round(MIN_LEAD_S * self._rate)
-        return Turn(call.id, arrival - origin, ready - origin, isinstance(order, Watch))
+        return Turn(call.id, arrival - origin, ready - origin, isinstance(order, BeaconWatch))
 
     def recover(self) -> set[str]:
         """On a bench, the radios have most of a short queue already. So dropping it saves no time."""
@@ -119,4 +119,4 @@ def _kinds(order: Order) -> tuple[list[str], list[str]]:
     """The kinds of order that it waits for, and those that it counts as."""
     if isinstance(order, Emission):
         return ["tx", *["watch"] * order.follows], ["tx"]
-    return ["rx"], ["rx", *["watch"] * isinstance(order, Watch)]
+    return ["rx"], ["rx", *["watch"] * isinstance(order, BeaconWatch)]

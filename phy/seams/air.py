@@ -73,7 +73,7 @@ class Emission:
     tick: int
     samples: np.ndarray
     follows: bool = False
-    """The radio turns it by the phase that its `Watch`es have shown."""
+    """The radio turns it by the phase that its `BeaconWatch`es have shown."""
     hosted: Hosted | None = None
     """In any order: its host makes or reads the samples from this. Those here then only give their count."""
 
@@ -90,7 +90,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Watch:
+class BeaconWatch:
     """A window in which the radio looks for a beacon itself. The capture stays with it."""
 
     tick: int
@@ -107,11 +107,11 @@ class Watch:
         return len(self.pattern)
 
 
-Order = Emission | Window | Watch
+Order = Emission | Window | BeaconWatch
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ExchangeResult:
     """What came back. Every radio that had a `Window` is in `captures`, `reports` or `faults`."""
 
     captures: dict[str, np.ndarray]
@@ -127,7 +127,7 @@ class Air(Protocol):
     """An exchange is one order for each of some radios. Exchanges are ordered ahead, and in the order of their time.
 
     A radio needs `guard_ticks` between two orders. It needs `hosts.turnaround_s` between two that send, between two
-    that capture, and from the end of a `Watch` to an emission that follows it. Otherwise the second one is late.
+    that capture, and from the end of a `BeaconWatch` to an emission that follows it. Otherwise the second one is late.
     """
 
     @property
@@ -155,7 +155,7 @@ class Air(Protocol):
     def order(self, orders: Mapping[str, Order]) -> int:
         """Returns at once, with a ticket. At most MAX_QUEUED may be waiting for `result`."""
 
-    def result(self, ticket: int) -> Exchange:
+    def result(self, ticket: int) -> ExchangeResult:
         """Waits for it. Each is asked for once, oldest first. A radio's fault is a result, not an exception."""
 
     def describe(self) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from phy.seams.air import Emission, Order, Watch
-from phy.settings import Hosts
+from phy.seams.air import BeaconWatch, Emission, Order
+from phy.settings import HostSettings
 
 SAMPLE_BITS = 64
 
@@ -15,7 +15,7 @@ class Cable:
     A controller plans by it. A simulated lab also charges by it, so no result depends on the host's load.
     """
 
-    def __init__(self, hosts: Hosts, lead_time_s: float, sample_rate_hz: float) -> None:
+    def __init__(self, hosts: HostSettings, lead_time_s: float, sample_rate_hz: float) -> None:
         self._hosts, self._lead_s, self._rate = hosts, lead_time_s, sample_rate_hz
         self._out = self._back = -math.inf
 
@@ -44,4 +44,4 @@ def _carried(order: Order) -> int:
     """Its size on the cable, in samples."""
     if order.hosted:
         return order.hosted.values.size + 8 * len(order.hosted.text) // SAMPLE_BITS
-    return order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, Watch)
+    return order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, BeaconWatch)

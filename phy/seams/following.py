@@ -1,4 +1,4 @@
-"""What a radio does with a `Watch`: it follows a beacon's phase, and turns its bursts by it. Needs numpy alone.
+"""What a radio does with a `BeaconWatch`: it follows a beacon's phase, and turns its bursts by it. Needs numpy alone.
 
 A beacon shows its sender's phase less the radio's, D. The radio's burst carries the opposite, so multiplying it by
 exp(jD) makes it arrive as if both shared one oscillator. The chains are not reciprocal, so only the change since the
@@ -7,7 +7,7 @@ first beacon counts. D and its rate are the two states of a Kalman filter, which
 
 import numpy as np
 
-from phy.seams.air import Watch
+from phy.seams.air import BeaconWatch
 
 FOUND = 12
 """A match scores under 1 by chance, and the beacon's length where it is perfect."""
@@ -28,7 +28,7 @@ class Follower:
         self._response: np.ndarray | None = None
         self._tick = 0.0
 
-    def watch(self, order: Watch, capture: np.ndarray) -> bool:
+    def watch(self, order: BeaconWatch, capture: np.ndarray) -> bool:
         """capture: [antennas, count]. Returns whether the beacon was found."""
         if order.fresh:
             self._response = None

@@ -102,7 +102,7 @@ class GridChannel(Protocol):
 
 
 @runtime_checkable
-class Radios(Protocol):
+class RadioControl(Protocol):
     """A grid channel whose radios have oscillators and queues of their own."""
 
     def has_room(self) -> bool: ...

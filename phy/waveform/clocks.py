@@ -55,7 +55,7 @@ class BeaconEstimate:
     quality: float
 
 
-class Beacon:
+class LongBeacon:
     def __init__(self, waveform: Waveform) -> None:
         self._waveform = waveform
         samples = max(BEACON_S * waveform.ofdm.sample_rate_hz, 8 * waveform.length, 2 * SEARCH_SAMPLES)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from phy.seams.air import MAX_QUEUED, Air, Exchange, Order, client_name, guard_ticks, roles_of
+from phy.seams.air import MAX_QUEUED, Air, ExchangeResult, Order, client_name, guard_ticks, roles_of
 from phy.seams.grid import Arrival, FrameJob, PendingFrame
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, Following
+from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, BeaconFollowers
 from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
@@ -29,7 +29,7 @@ SPECTRUM_APS, POINTS_PER_BIN = 8, 4
 
 
 @dataclass
-class Ordered:
+class OrderedFrame:
     """A frame that the radios have been told to carry."""
 
     direction: Direction
@@ -37,7 +37,7 @@ class Ordered:
     listeners: list[str]
     symbols: int
     faults: dict[str, str]
-    following: Following | None
+    following: BeaconFollowers | None
     beacons: list[int] = field(default_factory=list)
     """Their tickets."""
     ticket: int = 0
@@ -99,7 +99,10 @@ class Coordinator:
 
     def has_room(self) -> bool:
         """Whether the queue would run dry before the oldest frame's result could refill it."""
-        if not (self._queue and self._timing.streams) or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1:
+        if (
+            not (self._queue and self._timing.pipelined)
+            or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1
+        ):
             return False
         oldest = self._queue[0]
         return (
@@ -136,10 +139,10 @@ class Coordinator:
         grids = {
             name: own
             for name, own in zip(senders, np.split(grid, len(senders)), strict=True)
-            if self._clock != "free" or name in self._acquisition.sighted
+            if self._clock != "free" or name in self._acquisition.acquired_at
         }
         symbols, following = self.preamble_symbols + grid.shape[1], self._following.get(direction)
-        frame = Ordered(direction, list(grids), listeners, grid.shape[1], faults, following)
+        frame = OrderedFrame(direction, list(grids), listeners, grid.shape[1], faults, following)
         self._charge(self.preamble_symbols, frame.senders)
         frame.tick = self._slot(frame, symbols * self._signals.waveform.length + 2 * PADDING)
         orders: dict[str, Order] = {
@@ -178,17 +181,17 @@ class Coordinator:
 
     def _restart(self, reset: set[str]) -> None:
         self._since = object()  # a restart or a long beacon, after which bursts are searched for again
-        self._queue: deque[Ordered] = deque()
-        self._following: dict[Direction, Following] = {}
+        self._queue: deque[OrderedFrame] = deque()
+        self._following: dict[Direction, BeaconFollowers] = {}
         self._slipped: set[Direction] = set()
         self._end = -(2**62)  # of the last order
         for name in reset:
             self.modems[name].reset()
-            self._acquisition.sighted.pop(name, None)
+            self._acquisition.acquired_at.pop(name, None)
 
     def _acquire(self, clients: list[str]) -> dict[str, str]:
         since = self.air.now() - round(ACQUISITION_AGE_S * self._rate)
-        if self._clock != "free" or not self._acquisition.is_due(clients, since):
+        if self._clock != "free" or not self._acquisition.needs_beacon(clients, since):
             return {}
         if self._queue:  # their captures are read with the clocks as they were ordered
             self._arrival(self._queue[-1])
@@ -200,9 +203,9 @@ class Coordinator:
         heard = self._acquisition.sources.get(direction)
         source = min(candidates, key=lambda name: (name in self._failed, name != heard))
         if direction not in self._following or self._following[direction].source != source:
-            self._following[direction] = Following(source)
+            self._following[direction] = BeaconFollowers(source)
 
-    def _slot(self, frame: Ordered, count: int) -> int:
+    def _slot(self, frame: OrderedFrame, count: int) -> int:
         """The frame's tick. Where its senders follow beacons, these are ordered first."""
         following, sending = frame.following, dict.fromkeys(frame.senders, count)
         start = self._end + self._turnaround + MARGIN
@@ -213,7 +216,7 @@ class Coordinator:
         length = (symbols + 1) * self._signals.waveform.length + 2 * margin
         lag = max(0, *(self.modems[name].beacon_lag for name in (source, *frame.senders)))
         tick = max(self.air.next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
-        fresh, wander = following.enlist(frame.senders), self._wander()
+        fresh, wander = following.add_senders(frame.senders), self._wander()
         paused = bool(fresh) or tick - self._end > self._turnaround
         for _ in range(WARM_UP if paused else 1):
             orders: dict[str, Order] = {source: self.modems[source].beacon(True, tick)}
@@ -230,13 +233,13 @@ class Coordinator:
         """A beacon's phase has two oscillators in it."""
         return 2 * self._timing.phase_walk / self._rate, 2 * self._timing.frequency_walk / self._rate**3
 
-    def _arrival(self, frame: Ordered) -> Arrival:
+    def _arrival(self, frame: OrderedFrame) -> Arrival:
         while frame.arrival is None:
             oldest = self._queue.popleft()
             oldest.arrival = self._receive(oldest)
         return frame.arrival
 
-    def _receive(self, frame: Ordered) -> Arrival:
+    def _receive(self, frame: OrderedFrame) -> Arrival:
         beacons = [self.air.result(ticket) for ticket in frame.beacons]
         exchange = self.air.result(frame.ticket)
         notes: list[str] = []
@@ -259,7 +262,7 @@ class Coordinator:
         return self._demodulate(frame, exchange, faults, notes)
 
     def _demodulate(
-        self, frame: Ordered, exchange: Exchange, faults: dict[str, str], notes: list[str]
+        self, frame: OrderedFrame, exchange: ExchangeResult, faults: dict[str, str], notes: list[str]
     ) -> Arrival:
         found = {
             name: self.modems[name].detect(exchange.captures[name], frame.tick, (self._since, frame.senders))
@@ -287,7 +290,9 @@ class Coordinator:
         exchange, self._end = self.air.result(self._order(orders)), tick + (symbols + 1) * length + 2 * margin
         return tick, self._beacon_estimates(exchange, tick, margin), dict(exchange.faults)
 
-    def _beacon_estimates(self, exchange: Exchange, tick: int, margin: int) -> dict[str, BeaconEstimate]:
+    def _beacon_estimates(
+        self, exchange: ExchangeResult, tick: int, margin: int
+    ) -> dict[str, BeaconEstimate]:
         """The estimates of the radios that found a long beacon, from their captures or their hosts' reports."""
         estimates = {}
         for name, capture in exchange.captures.items():

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import FrameJob, GridChannel, PendingFrame, Radios, used_bins
+from phy.seams.grid import FrameJob, GridChannel, PendingFrame, RadioControl, used_bins
 from phy.seams.phy import Band, Burst, Overhead, Size, Transmission, Verdict
 from phy.settings import Direction, Ofdm
 from phy.units import to_db
 from phy.waveform.reader import FrameReader, Trace
-from phy.waveform.receiver import Reading
+from phy.waveform.receiver import FrameReading
 from phy.waveform.timing import TimingBudget
 
 FRESH_S = 0.2
@@ -25,7 +25,7 @@ ON_BEAM = 0.1
 
 
 @dataclass
-class _Known:
+class _LatestCsi:
     """The latest that is known of one direction's channel."""
 
     burst: Burst
@@ -40,9 +40,9 @@ class FramedPhy(FrameReader):
     ) -> None:
         super().__init__(size, ofdm, device)
         self.channel, self.timing = channel, timing
-        self._radios = channel if isinstance(channel, Radios) else None
-        self._known: dict[Direction, _Known] = {}
-        self._uplink: tuple[Burst, Reading] | None = None
+        self._radios = channel if isinstance(channel, RadioControl) else None
+        self._known: dict[Direction, _LatestCsi] = {}
+        self._uplink: tuple[Burst, FrameReading] | None = None
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
         return self.timing.band(
@@ -147,13 +147,13 @@ class FramedPhy(FrameReader):
         return frame.carrying(grid, symbols.numpy(force=True), burst.precoder.numpy(force=True))
 
     def _arrived(
-        self, burst: Burst, pending: PendingFrame, known: _Known | None, planned_from_s: float
+        self, burst: Burst, pending: PendingFrame, known: _LatestCsi | None, planned_from_s: float
     ) -> Trace:
         """known: what was known of the channel when the burst was ordered, and as of when."""
         trace = self.interpret(burst, pending.arrival())
         time_s = trace.arrival.time_s
         if not burst.size:
-            self._known[burst.direction] = _Known(burst, trace, time_s)
+            self._known[burst.direction] = _LatestCsi(burst, trace, time_s)
         elif known and burst.direction == "downlink":
             known.time_s = time_s if _on_beam(burst, trace.reading, known.trace.reading) else -np.inf
         elif known:
@@ -164,7 +164,7 @@ class FramedPhy(FrameReader):
             self._uplink = burst, trace.reading
         return trace
 
-    def _refresh(self, known: _Known, trace: Trace) -> Trace:
+    def _refresh(self, known: _LatestCsi, trace: Trace) -> Trace:
         """Turn each AP's frame back to its phase at the sounding, and let the pilots update what is known."""
         reading, before = trace.reading, known.trace.reading.channel
         if (record := trace.arrival.record) is not None:
@@ -189,7 +189,7 @@ class FramedPhy(FrameReader):
         return trace
 
 
-def _on_beam(burst: Burst, seen: Reading, sounded: Reading) -> bool:
+def _on_beam(burst: Burst, seen: FrameReading, sounded: FrameReading) -> bool:
     """Whether each client's gain is what the sounding promised, but for a phase of its own."""
     assert burst.precoder is not None
     promised = (sounded.channel[:, 0] * burst.precoder.numpy(force=True).T).sum(1)

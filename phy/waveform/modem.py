@@ -8,11 +8,11 @@ import numpy as np
 from scipy import fft
 
 from phy.errors import InputError
-from phy.seams.air import Emission, Hosted, Levels, Watch, Window
+from phy.seams.air import BeaconWatch, Emission, Hosted, Levels, Window
 from phy.seams.grid import FrameJob
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
-from phy.waveform.clocks import Beacon, BeaconEstimate, Track, locate
+from phy.waveform.clocks import BeaconEstimate, LongBeacon, Track, locate
 from phy.waveform.headroom import Drive, headroom_problems
 from phy.waveform.hosted import ModemHost
 from phy.waveform.ofdm import Sync, Waveform
@@ -32,7 +32,7 @@ class Signals:
 
     def __init__(self, ofdm: Ofdm) -> None:
         self.waveform = Waveform(ofdm)
-        self.beacon = Beacon(self.waveform)
+        self.beacon = LongBeacon(self.waveform)
         self.preamble = self.waveform.known_symbols("preamble", PREAMBLE_SAMPLES)
         self.preamble_samples = self.waveform.modulate(self.preamble[None], Sync(0, 0, 0))[0]
         self.short_beacon = self.waveform.known_symbols("short beacon", SHORT_BEACON_SAMPLES)
@@ -128,14 +128,14 @@ class Modem:
         count = (symbols + 1) * self._waveform.length + 2 * margin
         return Window(self.track.place(tick, margin)[0], count, recipe)
 
-    def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> Watch:
+    def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> BeaconWatch:
         """The order to look for a short beacon. The pattern has what this modem corrects already."""
         start, sync = self.track.place(tick)
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
         padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
         padded[margin : margin + len(pattern)] = pattern
         recipe = self.host.hear_beacon(self.track.at(tick), True, margin) if self.host else None
-        return Watch(start + self.beacon_lag - margin, padded, fresh, wander, recipe)
+        return BeaconWatch(start + self.beacon_lag - margin, padded, fresh, wander, recipe)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> BeaconEstimate | None:
         return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])

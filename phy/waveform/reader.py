@@ -15,7 +15,7 @@ from phy.seams.phy import Burst, Chunk, Overhead, Size, Transmission, Verdict
 from phy.settings import Ofdm
 from phy.units import to_db
 from phy.waveform.frame import Frame
-from phy.waveform.receiver import Reading, read_frame
+from phy.waveform.receiver import FrameReading, read_frame
 from phy.waveform.smoothing import Smoother
 
 CHUNK_ENTRIES = 1 << 20
@@ -37,7 +37,7 @@ _shared_frame = lru_cache(maxsize=8)(Frame)
 class Trace:
     frame: Frame
     arrival: Arrival
-    reading: Reading
+    reading: FrameReading
     verdict: Verdict
     readings: dict[int, HostReading] = field(default_factory=dict)
     """The reports by client, where the clients read a downlink frame on their own hosts."""
@@ -143,7 +143,7 @@ class FrameReader:
                 faults[name] = report.fault
         coherence = min((report.coherence or np.inf for report in readings.values()), default=np.inf)
         unseen = np.zeros(0)
-        reading = Reading(unseen, channel, error, noise, unseen, unseen, unseen, coherence)
+        reading = FrameReading(unseen, channel, error, noise, unseen, unseen, unseen, coherence)
         return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence), readings)
 
     def _verdict(self, faults: dict[str, str], arrival: Arrival, coherence: float) -> Verdict:
@@ -189,7 +189,7 @@ class FrameReader:
         return torch.from_numpy(np.ascontiguousarray(values, np.complex64)).to(self._device)
 
 
-def _merged(reading: Reading) -> tuple[np.ndarray, np.ndarray, int]:
+def _merged(reading: FrameReading) -> tuple[np.ndarray, np.ndarray, int]:
     """The data with each radio's common phase undone, and one turn for each run of symbols, and that run's length.
 
     A receiver then works out its beams once a run. The data is padded to whole runs.

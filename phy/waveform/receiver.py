@@ -21,7 +21,7 @@ STOP_SIGMAS = 4.5
 
 
 @dataclass(frozen=True)
-class Reading:
+class FrameReading:
     """`radios` are the receiving ones; `streams` are the inputs with pilots of their own."""
 
     data: np.ndarray
@@ -44,7 +44,7 @@ class Reading:
 
 def read_frame(
     frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoother, radios: int, band: Band
-) -> Reading:
+) -> FrameReading:
     """grid: [outputs, symbols, tones]. amplitude: of the pilots, over that of a unit input."""
     by_radio = (radios, len(grid) // radios)
     head, flat = grid[:, : frame.blanks.stop].astype(complex), grid.reshape(-1)
@@ -62,7 +62,7 @@ def read_frame(
     rows = grid.reshape(*by_radio, *grid.shape[1:])
     data = rows[:, :, frame.data_rows]
     if not frame.data_symbols:
-        return Reading(data, channel, error, noise, np.ones((0, *heard.shape)), heard, np.zeros(0, bool))
+        return FrameReading(data, channel, error, noise, np.ones((0, *heard.shape)), heard, np.zeros(0, bool))
     tracking = rows[:, :, frame.tracking_rows].astype(complex) / amplitude
     leak = band.distortion * (abs(tracking) ** 2).mean((2, 3, 4))
     products, snr = correlate(frame, tracking, channel, pilot_noise + leak)
@@ -74,7 +74,9 @@ def read_frame(
         stopped = np.zeros_like(stopped)
     elif stopped.all():
         coherence = np.inf
-    return Reading(data, channel, error, noise, track_phases(frame, products, snr), heard, stopped, coherence)
+    return FrameReading(
+        data, channel, error, noise, track_phases(frame, products, snr), heard, stopped, coherence
+    )
 
 
 def senders_heard(pairs: np.ndarray, noise: np.ndarray, bins: np.ndarray, fft_size: int) -> np.ndarray:

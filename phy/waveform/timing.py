@@ -25,7 +25,7 @@ class TimingBudget:
     turnaround_s: float = 0.0
     round_trip_s: float = 0.0
     """From the end of a capture to the start of a burst that was planned from it."""
-    streams: bool = False
+    pipelined: bool = False
     """Bursts are ordered ahead, to fill that time."""
     phase_walk: float = 0.0
     """Of one oscillator that no cable holds, in rad^2 / s."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from phy.settings import Direction
 from sim_backend.arrays import ArrayFile, arranged, band_noise_mw, blaming, drawn_positions, power_scale
-from sim_backend.channels.paths import Listed, Paths, band_gain, on_paths
+from sim_backend.channels.paths import GivenChannel, Paths, band_gain, on_paths
 from sim_backend.channels.responses import fit_paths
 from sim_backend.scene import Scene
 from sim_backend.settings import Network
@@ -24,7 +24,7 @@ NORMALISED = (
 )
 
 
-class ChannelFile(Listed):
+class ChannelFile(GivenChannel):
     """Round r takes draw r, and starts again after the last."""
 
     def __init__(self, path: Path, scene: Scene) -> None:

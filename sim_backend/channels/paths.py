@@ -64,7 +64,7 @@ class ChannelModel(Protocol):
         """
 
 
-class Listed:
+class GivenChannel:
     draws = 1
     """How many rounds have paths that are known in advance."""
 

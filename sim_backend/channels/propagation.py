@@ -13,10 +13,10 @@ from phy.settings import Direction
 from phy.streams import stream
 from phy.units import to_db
 from sim_backend.channels.files import ChannelFile
-from sim_backend.channels.paths import ChannelModel, Listed, Paths
+from sim_backend.channels.paths import ChannelModel, GivenChannel, Paths
 from sim_backend.channels.site import Site
 from sim_backend.channels.taps import Taps
-from sim_backend.layout import Layout
+from sim_backend.layout import NetworkLayout
 from sim_backend.limits import prefix_problem
 from sim_backend.scene import ON_THE_LAYOUT, Scene
 
@@ -139,7 +139,7 @@ class Propagation:
 
     def _check_draws(self) -> None:
         spread = 0.0
-        for index in range(self._model.draws if isinstance(self._model, Listed) else 1):
+        for index in range(self._model.draws if isinstance(self._model, GivenChannel) else 1):
             self.start_round(index)
             spread = max(spread, self._spread())
         self._check_prefix(spread)
@@ -160,7 +160,7 @@ def describe_network(scene: Scene, model: ChannelModel | None = None) -> dict[st
     else:
         name, used = _named(scene, model)
         gain = _mean_gain(name, used, scene, "uplink")
-        if isinstance(used, Listed):
+        if isinstance(used, GivenChannel):
             facts = dict(used.facts())
         else:
             facts = scene.layout.describe() if model is None or _follows_layout(model, scene, gain) else {}
@@ -176,7 +176,9 @@ def _follows_layout(model: ChannelModel, scene: Scene, gain: np.ndarray) -> bool
     layout, elsewhere = scene.layout, replace(scene)
     if layout.client_xy is None or layout.ap_xy is None:
         return False
-    vars(elsewhere)["layout"] = Layout(layout.correlation / 2, layout.client_xy / 2 + 1, layout.ap_xy / 2)
+    vars(elsewhere)["layout"] = NetworkLayout(
+        layout.correlation / 2, layout.client_xy / 2 + 1, layout.ap_xy / 2
+    )
     return not np.array_equal(copy.copy(model).mean_gain(elsewhere, "uplink"), gain)
 
 

@@ -8,7 +8,7 @@ from phy.errors import InputError
 from phy.seams.air import ap_name, client_name
 from phy.settings import Direction
 from phy.streams import stream
-from sim_backend.channels.paths import Listed, Paths, band_gain
+from sim_backend.channels.paths import GivenChannel, Paths, band_gain
 from sim_backend.channels.traces import Traces
 from sim_backend.layout import CLIENT_HEIGHT_M
 from sim_backend.scene import Scene
@@ -22,7 +22,7 @@ MAP_CELLS = 160
 MAP_MARGIN_M = 30
 
 
-class Site(Listed):
+class Site(GivenChannel):
     """One trace serves both directions. Moving clients keep their height above the ground."""
 
     def __init__(self, scene: Scene) -> None:

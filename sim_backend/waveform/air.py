@@ -5,10 +5,10 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
-from phy.seams.air import Emission, Exchange, Levels, Order, Watch, guard_ticks
+from phy.seams.air import BeaconWatch, Emission, ExchangeResult, Levels, Order, guard_ticks
 from phy.seams.cable import Cable
 from phy.seams.following import Follower
-from phy.settings import Clock, Hosts
+from phy.settings import Clock, HostSettings
 from sim_backend.channels.paths import ChannelModel
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
@@ -25,7 +25,7 @@ class WaveformAir:
         scene: Scene,
         impairments: Impairments,
         clock: Clock,
-        hosts: Hosts,
+        hosts: HostSettings,
         lead_time_s: float,
         model: ChannelModel | None = None,
     ) -> None:
@@ -48,7 +48,7 @@ class WaveformAir:
         self._cable = Cable(self._hosts, self._lead_s, self._rate)
         self._followers = {name: Follower() for name in self.levels}
         self._ends: dict[str, dict[type, int]] = {name: {} for name in self.levels}
-        self._results: dict[int, tuple[int, Exchange]] = {}
+        self._results: dict[int, tuple[int, ExchangeResult]] = {}
         return set(self.levels)
 
     def recover(self) -> set[str]:
@@ -78,16 +78,19 @@ class WaveformAir:
             if isinstance(order, Emission):
                 turned = follower.turned(order.tick, order.samples) if order.follows else order.samples
                 self.medium.emit(name, order.tick, turned)
-            elif not isinstance(order, Watch):
+            elif not isinstance(order, BeaconWatch):
                 captures[name] = self.medium.capture(name, order.tick, order.count)
             elif not follower.watch(order, self.medium.capture(name, order.tick, order.count)):
                 missed.add(name)
         end = max((order.tick + order.count for order in orders.values()), default=self._now)
         known, ticket = self._cable.known(end, [each.size for each in captures.values()]), next(self._tickets)
-        self._results[ticket] = known, Exchange(dict(sorted(captures.items())), faults, frozenset(missed))
+        self._results[ticket] = (
+            known,
+            ExchangeResult(dict(sorted(captures.items())), faults, frozenset(missed)),
+        )
         return ticket
 
-    def result(self, ticket: int) -> Exchange:
+    def result(self, ticket: int) -> ExchangeResult:
         known, exchange = self._results.pop(ticket)
         self._now = max(self._now, known)
         return exchange
@@ -106,7 +109,7 @@ class WaveformAir:
         sends = isinstance(order, Emission)
         for kind, end in self._ends[name].items():
             waits = (kind is Emission) == sends or (
-                kind is Watch and isinstance(order, Emission) and order.follows
+                kind is BeaconWatch and isinstance(order, Emission) and order.follows
             )
             if order.tick < end + (self._turnaround if waits else self._guard):
                 return "it was still busy with the order before: raise hosts.turnaround_s"

@@ -16,7 +16,7 @@ from sim_backend.limits import timing_span
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
 from sim_backend.waveform import kernels
-from sim_backend.waveform.radio import Port, Transceiver
+from sim_backend.waveform.radio import Port, SimulatedRadio
 
 HEADROOM_DB = 18
 """For peaks and fading, above the power of all transmitters adding in phase."""
@@ -31,7 +31,7 @@ UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
 REFERENCE_VALUES = 2**19
 
 
-class Truth(NamedTuple):
+class ClockError(NamedTuple):
     timing_samples: float
     """How late the radio's ticks are. A link is delayed by its sender's figure less its receiver's."""
     frequency_hz: float
@@ -42,7 +42,7 @@ class Truth(NamedTuple):
 class Wave:
     """A burst as it leaves the antennas."""
 
-    sender: Transceiver
+    sender: SimulatedRadio
     tick: int
     field: np.ndarray
     """[antennas, 2, samples]: I and Q in sqrt(mW)."""
@@ -70,7 +70,7 @@ class Medium:
         self.ports = {name: self._port(name) for name in (*self._clients, *self._aps)}
         self.levels = {name: port.levels for name, port in self.ports.items()}
         self._radios = {
-            name: Transceiver(port, scene, impairments, clock) for name, port in self.ports.items()
+            name: SimulatedRadio(port, scene, impairments, clock) for name, port in self.ports.items()
         }
         self.reset(0)
         self._compile()
@@ -122,13 +122,13 @@ class Medium:
         for bursts in self._bursts.values():
             bursts[:] = [b for b in bursts if b.end + b.sender.reference.late(b.end) > horizon]
 
-    def truth(self, name: str, tick: int | None = None) -> Truth:
+    def truth(self, name: str, tick: int | None = None) -> ClockError:
         """What the radio hides, at `tick` or else at the latest tick so far."""
         reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
-        return Truth(reference.late(tick), reference.frequency_hz(tick))
+        return ClockError(reference.late(tick), reference.frequency_hz(tick))
 
     def _add(
-        self, field: np.ndarray, burst: Wave, receiver: Transceiver, tick: int, direction: Direction
+        self, field: np.ndarray, burst: Wave, receiver: SimulatedRadio, tick: int, direction: Direction
     ) -> None:
         """field[n] += sum over paths of gain(t) x(n - delay(n)), where x is the burst as a waveform."""
         names = burst.sender.port.name, receiver.port.name

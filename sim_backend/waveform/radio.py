@@ -110,7 +110,7 @@ class Chains:
         return samples if self.image is None else samples + self.image[:, None] * (samples.conj() - samples)
 
 
-class Transceiver:
+class SimulatedRadio:
     def __init__(self, port: Port, scene: Scene, impairments: Impairments, clock: Clock) -> None:
         """The seed fixes the timing error and the chains."""
         self.port, self._scene, self._free = port, scene, clock == "free"

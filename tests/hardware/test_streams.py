@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from phy.seams.air import Emission, Watch, Window, guard_ticks
+from phy.seams.air import BeaconWatch, Emission, Window, guard_ticks
 from tests.hardware.labs import MARGIN, RATE, burst, fit, stream_bursts
 from tests.hardware.test_exchanges import WHOLE, healthy  # noqa: F401
 
@@ -12,7 +12,7 @@ BEACON = np.concatenate([burst(300), np.zeros((1, 300), np.complex64)])
 
 
 def beacon(tick, turn=0.0, fresh=False):
-    watch = Watch(tick, np.pad(BEACON[0], 50), fresh, (1e-3, 0))
+    watch = BeaconWatch(tick, np.pad(BEACON[0], 50), fresh, (1e-3, 0))
     return {"ap0": Emission(tick + 50, BEACON * np.complex64(np.exp(1j * turn))), "ue0": watch}
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from otafl_hw.backends import air_of, open_ready_lab, scene_of
 from otafl_hw.config.load import load_config
 from otafl_hw.hardware.node.limits import Airtime
-from phy.seams.air import Emission, Watch, Window
+from phy.seams.air import BeaconWatch, Emission, Window
 from phy.streams import stream
 from tests.hardware.labs import RATE, burst, bursts_in, flat, stream_bursts
 from tests.hardware.rig import Rig
@@ -27,7 +27,7 @@ def schedule(air):
         for _ in range(2):
             kinds = [
                 Emission(tick, burst(1000), bool(rng.integers(2))),
-                Watch(tick, burst(1000)[0], False, (0, 0)),
+                BeaconWatch(tick, burst(1000)[0], False, (0, 0)),
                 Window(tick, 1000),
             ]
             tickets.append(air.order({"ue0": kinds[rng.integers(3)]}))

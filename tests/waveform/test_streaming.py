@@ -13,7 +13,7 @@ import otafl_hw as ota
 from phy.link.delivery import _stream
 from phy.link.retries import RetryPolicy
 from phy.schemes.context import RoundCosts, Spoiled
-from phy.seams.air import Emission, Watch, Window
+from phy.seams.air import BeaconWatch, Emission, Window
 from phy.seams.following import MAX_RATE, Follower
 from phy.settings import Faults
 from phy.streams import complex_normal, stream
@@ -30,7 +30,7 @@ PATTERN = np.pad(complex_normal(stream(0, "pattern"), 240), 50)
 def watched(follower, tick, phase, fresh=False, level=1.0):
     capture = level * np.exp(1j * phase) * (np.roll(PATTERN, 7) + 0.5j * np.roll(PATTERN, 9))
     noise = 0.01 * complex_normal(stream(0, "noise", tick), 1, len(PATTERN))
-    return follower.watch(Watch(tick, PATTERN, fresh, (1e-7, 1e-15)), capture + noise)
+    return follower.watch(BeaconWatch(tick, PATTERN, fresh, (1e-7, 1e-15)), capture + noise)
 
 
 def test_a_follower_learns_the_rate_and_bridges_a_missed_beacon():
@@ -47,7 +47,7 @@ def test_a_follower_learns_the_rate_and_bridges_a_missed_beacon():
 def test_no_beacon_can_move_a_burst_out_of_its_band():
     follower = Follower()
     for n in range(3):
-        follower.watch(Watch(n * 10, PATTERN, False, (0, 1)), np.exp(2j * n) * PATTERN[None])
+        follower.watch(BeaconWatch(n * 10, PATTERN, False, (0, 1)), np.exp(2j * n) * PATTERN[None])
     assert abs(follower.line(100)[1]) <= MAX_RATE
 
 
@@ -115,7 +115,11 @@ def test_an_order_that_would_be_late_on_a_bench_is_late():
     air, samples = air_of(scene(), only(), "shared"), np.zeros((1, 1000), np.complex64)
     tick = air.next_tick({})
     air.order(
-        {"ue0": Emission(tick, samples), "ue1": Watch(tick, PATTERN, True, (0, 0)), "ue2": Window(tick, 1000)}
+        {
+            "ue0": Emission(tick, samples),
+            "ue1": BeaconWatch(tick, PATTERN, True, (0, 0)),
+            "ue2": Window(tick, 1000),
+        }
     )
     soon = {name: Emission(tick + 3000, samples, follows=True) for name in ("ue0", "ue1", "ue2")}
     assert air.result(air.order(soon)).faults.keys() == {"ue0", "ue1"}
@@ -143,7 +147,7 @@ def deafen(link, name, numbers):
     order = air.order
 
     def ordered(orders):
-        if isinstance(orders.get(name), Watch) and next(count) in numbers:
+        if isinstance(orders.get(name), BeaconWatch) and next(count) in numbers:
             orders = orders | {name: replace(orders[name], pattern=np.conj(orders[name].pattern[::-1]))}
         return order(orders)
 

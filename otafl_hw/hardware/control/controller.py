@@ -12,12 +12,22 @@ import numpy as np
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import LabClock
-from otafl_hw.hardware.control.peer import REPEAT_S, Answer, Call, Peer
-from otafl_hw.hardware.control.radios import Radios
+from otafl_hw.hardware.control.peer import REPEAT_S, NodeAnswer, NodeCall, Peer
+from otafl_hw.hardware.control.radios import RadioPool
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.hardware.wire import Fault
 from phy.errors import InputError
-from phy.seams.air import MAX_QUEUED, Emission, Exchange, Hosted, Levels, Order, Watch, Window, guard_ticks
+from phy.seams.air import (
+    MAX_QUEUED,
+    BeaconWatch,
+    Emission,
+    ExchangeResult,
+    Hosted,
+    Levels,
+    Order,
+    Window,
+    guard_ticks,
+)
 from phy.seams.cable import Cable
 
 AHEAD_SHARE = 0.8
@@ -25,18 +35,18 @@ AHEAD_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueuedExchange:
     orders: Mapping[str, Order]
     end: int
-    calls: list[Call]
+    calls: list[NodeCall]
     arrivals: dict[str, int]
     """At each node, by the figures in `hosts`."""
     faults: dict[str, Fault]
     """Of the radios that were given no order."""
 
 
-class Outcome(NamedTuple):
-    """An `Exchange` with typed faults."""
+class TypedResult(NamedTuple):
+    """An `ExchangeResult` with typed faults."""
 
     captures: dict[str, np.ndarray]
     faults: dict[str, Fault]
@@ -44,7 +54,7 @@ class Outcome(NamedTuple):
     reports: dict[str, Hosted]
 
 
-class Controller(Radios):
+class Controller(RadioPool):
     def __init__(
         self,
         settings: LabSettings,
@@ -53,7 +63,7 @@ class Controller(Radios):
     ) -> None:
         super().__init__(settings, clock, nominal)
         self._cable = Cable(settings.hosts, settings.usrp.lead_time_s, self._rate)
-        self._queued: dict[int, Queued] = {}
+        self._queued: dict[int, QueuedExchange] = {}
         self._tickets = itertools.count()
         self._planned_at = time.monotonic()
         self.longest_load_s = 0.0
@@ -113,7 +123,7 @@ class Controller(Radios):
         calls = [self._call(self.peers[name], order) for name, order in given.items()]
         end = max((int(order.tick) + order.count for order in orders.values()), default=now)
         ticket = next(self._tickets)
-        self._queued[ticket] = Queued(given, end, calls, self._cable.send(now, given), faults)
+        self._queued[ticket] = QueuedExchange(given, end, calls, self._cable.send(now, given), faults)
         self.longest_load_s = max(self.longest_load_s, time.monotonic() - self._planned_at)
         self._planned_at = time.monotonic()
         return ticket
@@ -124,26 +134,28 @@ class Controller(Radios):
         )
         return self._fault_of(peer) or (Fault(kind="late", message=slow) if peer.missed else None)
 
-    def _call(self, peer: Peer, order: Order) -> Call:
+    def _call(self, peer: Peer, order: Order) -> NodeCall:
         tick, count = int(order.tick) + peer.offset, int(order.count)
         oldest = next(iter(peer.calls), peer.last_id + 1)
         if isinstance(order, Window):
-            return Call(peer, wire.Capture(tick=tick, count=count, oldest=oldest), order.hosted)
-        if isinstance(order, Watch):
+            return NodeCall(peer, wire.Capture(tick=tick, count=count, oldest=oldest), order.hosted)
+        if isinstance(order, BeaconWatch):
             fresh, wander = bool(order.fresh), (float(order.wander[0]), float(order.wander[1]))
             watch = wire.Watch(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
-            return Call(peer, watch, order.hosted or order.pattern)
+            return NodeCall(peer, watch, order.hosted or order.pattern)
         guard, now_s = guard_ticks(self._rate), self._clock.now()
         start_s = now_s + (order.tick - peer.gained - guard / 2 - self.now()) / self._rate
         self._airtime[peer.name].book(start_s, (count + guard) / self._rate, now_s)
         send = wire.Send(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
-        return Call(peer, send, order.hosted or order.samples)
+        return NodeCall(peer, send, order.hosted or order.samples)
 
-    def result(self, ticket: int) -> Exchange:
+    def result(self, ticket: int) -> ExchangeResult:
         captures, faults, missed, reports = self.outcome(ticket)
-        return Exchange(captures, {name: fault.message for name, fault in faults.items()}, missed, reports)
+        return ExchangeResult(
+            captures, {name: fault.message for name, fault in faults.items()}, missed, reports
+        )
 
-    def outcome(self, ticket: int) -> Outcome:
+    def outcome(self, ticket: int) -> TypedResult:
         """A radio that has failed is not waited for again, so it costs one timeout however much is queued."""
         queued = self._queued.pop(ticket)
         captures, faults, missed, reports = {}, dict(queued.faults), set(), {}
@@ -165,9 +177,9 @@ class Controller(Radios):
                     captures[name] = answer.samples.reshape(shape).copy()
                 else:
                     faults[name] = Fault(kind="bad_samples", message="its capture is short, or not finite")
-        return Outcome(dict(sorted(captures.items())), faults, frozenset(missed), reports)
+        return TypedResult(dict(sorted(captures.items())), faults, frozenset(missed), reports)
 
-    def _await(self, queued: Queued, calls: list[Call]) -> dict[Peer, Answer]:
+    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
         """The timeout counts from the exchange's end, so a node that lags gains no time from the queue."""
         left_s = (queued.end - self.now()) / self._rate
         for call in calls:

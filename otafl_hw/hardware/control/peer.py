@@ -25,7 +25,7 @@ RENEW_PERIOD_S = 0.25
 
 
 @dataclass(frozen=True)
-class Answer:
+class NodeAnswer:
     reply: Reply
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
     report: Hosted | None = None
@@ -55,7 +55,7 @@ class Peer:
         """The sample rate that it gave, which a B2x0 rounds by up to 1.4e-8."""
         self.fault: Fault | None = Fault(kind="silent", message="it has not been opened")
         """Why it must be opened and synchronised before it can be used."""
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, NodeCall] = {}
         """By id, oldest first: those that await their answer."""
         self.missed = False
         """It left a request unanswered, and gets no order until it has answered another."""
@@ -89,11 +89,11 @@ class Peer:
                     try:
                         if len(frames) > 2:
                             reply, report = wire.decode_hosted(frames)
-                            call.answer = Answer(reply, report.values, report)
+                            call.answer = NodeAnswer(reply, report.values, report)
                         else:
-                            call.answer = Answer(*wire.decode(Reply, frames))
+                            call.answer = NodeAnswer(*wire.decode(Reply, frames))
                     except RadioError as error:
-                        call.answer = Answer(Reply(id=call.id, fault=error.fault))
+                        call.answer = NodeAnswer(Reply(id=call.id, fault=error.fault))
 
     def count(self, frames: list[bytes]) -> int:
         """Adds a message to `traffic`, with ZeroMQ's framing and CURVE's."""
@@ -110,7 +110,7 @@ class Peer:
         return Fault(kind="silent", message=f"no answer at {self.address}: is `otafl node` running there?")
 
 
-class Call:
+class NodeCall:
     """A request on its way."""
 
     def __init__(self, peer: Peer, command: Command, samples: np.ndarray | Hosted | None = None) -> None:
@@ -124,7 +124,7 @@ class Call:
         )
         peer.count(self._frames)
         self._pause_s = REPEAT_S
-        self.answer: Answer | None = None
+        self.answer: NodeAnswer | None = None
         peer.calls[self.id] = self
         self.send()
 
@@ -132,23 +132,27 @@ class Call:
         try:
             self.peer.socket.send_multipart(self._frames, zmq.NOBLOCK, copy=False)
         except zmq.Again:
-            self._sent, self.due = False, time.monotonic() + 0.01
+            self._sent, self.resend_at = False, time.monotonic() + 0.01
         else:
-            self._sent, self.due, self._pause_s = True, time.monotonic() + self._pause_s, 2 * self._pause_s
+            self._sent, self.resend_at, self._pause_s = (
+                True,
+                time.monotonic() + self._pause_s,
+                2 * self._pause_s,
+            )
 
     def expect_in(self, seconds: float) -> None:
         """An order is answered only once it is over, and is not repeated before."""
         if self._sent:
-            self.due = time.monotonic() + seconds + REPEAT_S
+            self.resend_at = time.monotonic() + seconds + REPEAT_S
 
 
-def gather(calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
+def gather(calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
     """An answer for each, in their order. Silence is a fault."""
     calls = list(calls)
     deadline = time.monotonic() + timeout_s
     waiting = {call.peer.socket: call for call in calls if not call.answer}
     while waiting:
-        wake = min(deadline, *(call.due for call in waiting.values()))
+        wake = min(deadline, *(call.resend_at for call in waiting.values()))
         for socket in zmq.select(list(waiting), [], [], max(wake - time.monotonic(), 0) + 0.001)[0]:
             waiting[socket].peer.read()
             if waiting[socket].answer:
@@ -156,12 +160,14 @@ def gather(calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
         if time.monotonic() >= deadline:
             break
         for call in waiting.values():
-            if call.due <= time.monotonic():
+            if call.resend_at <= time.monotonic():
                 call.send()
     for call in calls:
         call.peer.missed = not call.answer
         call.peer.calls.pop(call.id, None)
-    return {call.peer: call.answer or Answer(Reply(id=call.id, fault=call.peer.silence())) for call in calls}
+    return {
+        call.peer: call.answer or NodeAnswer(Reply(id=call.id, fault=call.peer.silence())) for call in calls
+    }
 
 
 def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:
@@ -201,8 +207,8 @@ class LeaseKeeper:
                 request = wire.Request(id=0, session=peer.session, command=wire.Renew())
                 with suppress(zmq.Again):
                     socket.send_multipart(wire.encode(request), zmq.NOBLOCK)
-            due = time.monotonic() + RENEW_PERIOD_S
-            while (left_s := due - time.monotonic()) > 0 and not self._stop.is_set():
+            renew_at = time.monotonic() + RENEW_PERIOD_S
+            while (left_s := renew_at - time.monotonic()) > 0 and not self._stop.is_set():
                 for socket in zmq.select(list(self._peers), [], [], min(left_s, 0.05))[0]:
                     socket.recv_multipart()
                     self._peers[socket].heard_at = time.monotonic()

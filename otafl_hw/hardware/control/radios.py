@@ -11,7 +11,7 @@ import zmq
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import HostClock, LabClock
-from otafl_hw.hardware.control.peer import Answer, Call, LeaseKeeper, Peer, explain_silence, gather
+from otafl_hw.hardware.control.peer import LeaseKeeper, NodeAnswer, NodeCall, Peer, explain_silence, gather
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.node.limits import Airtime
 from otafl_hw.hardware.node.settings import Limits
@@ -31,7 +31,7 @@ DUTY_SHARE = 0.98
 """Of a node's duty cycle, which it counts on its own host's clock."""
 
 
-class Radios:
+class RadioPool:
     def __init__(
         self,
         settings: LabSettings,
@@ -76,7 +76,7 @@ class Radios:
     def _ready(self) -> list[Peer]:
         return [peer for peer in self.peers.values() if not self._fault_of(peer)]
 
-    def _collect(self, calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
+    def _collect(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
         answers = gather(calls, timeout_s)
         for peer, answer in answers.items():
             if fault := answer.fault:
@@ -87,9 +87,9 @@ class Radios:
 
     def _ask(self, peers: Sequence[Peer], command: Command) -> dict[Peer, Reply]:
         timeout_s = self._usrp.timeout_s + wire.PPS_WAIT_S * isinstance(command, wire.AwaitPps)
-        return self._replies([Call(peer, command) for peer in peers], timeout_s)
+        return self._replies([NodeCall(peer, command) for peer in peers], timeout_s)
 
-    def _replies(self, calls: Iterable[Call], timeout_s: float) -> dict[Peer, Reply]:
+    def _replies(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, Reply]:
         answers = self._collect(calls, timeout_s)
         self._clock.catch_up()
         return {peer: answer.reply for peer, answer in answers.items() if not answer.fault}
@@ -100,7 +100,7 @@ class Radios:
         running = [peer for peer in self._ready() if peer not in peers]
         for peer in peers:
             peer.drop(Fault(kind="time", message="it could not be synchronised"))
-        calls = [Call(peer, self._opening(peer.name)) for peer in self._claim(peers)]
+        calls = [NodeCall(peer, self._opening(peer.name)) for peer in self._claim(peers)]
         opened = self._replies(calls, self._usrp.setup_timeout_s)
         for peer, reply in opened.items():
             peer.facts |= reply.facts or {}
@@ -128,11 +128,11 @@ class Radios:
 
     def _claim(self, peers: list[Peer]) -> list[Peer]:
         claim, timeout_s = wire.Claim(controller=self._token), self._usrp.timeout_s
-        answers = self._collect([Call(peer, claim) for peer in peers], timeout_s)
+        answers = self._collect([NodeCall(peer, claim) for peer in peers], timeout_s)
         # The lease of a controller that was killed runs out by itself.
         if busy := {peer: wait_s for peer, answer in answers.items() if (wait_s := answer.reply.retry_s)}:
             time.sleep(min(max(busy.values()) + 0.3, self._usrp.setup_timeout_s))
-            answers |= self._collect([Call(peer, claim) for peer in busy], timeout_s)
+            answers |= self._collect([NodeCall(peer, claim) for peer in busy], timeout_s)
         for peer, fault in explain_silence([peer for peer in peers if peer.missed]).items():
             peer.drop(fault)
         claimed = []
@@ -181,8 +181,8 @@ class Radios:
                 elif slip := self.time.slip(peer, reply):
                     peer.drop(slip)
             checked += unchecked
-            if due := [peer.name for peer in self.peers.values() if self._worth_a_try(peer)]:
-                self.join(due)
+            if retried := [peer.name for peer in self.peers.values() if self._worth_a_try(peer)]:
+                self.join(retried)
             if any(map(self._awaited, self.peers.values())):
                 time.sleep(0.05)
             elif set(self._ready()) <= set(checked):
@@ -217,7 +217,7 @@ class Radios:
     def _release(self) -> None:
         """A node that does not hear this disarms when its lease lapses."""
         transmitters = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
-        gather([Call(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
+        gather([NodeCall(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
 
     def before_closing(self, callback: Callable[[], object]) -> None:
         self._stack.callback(callback)

@@ -91,8 +91,8 @@ class OpenRadio:
         return self._driver.is_locked("gps")
 
     def check_gps(self) -> None:
-        due = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
-        if due and not self._gps_locked():
+        stale = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
+        if stale and not self._gps_locked():
             raise RadioError("unlocked", "it lost its GPS lock: check the antenna and its view of the sky")
 
     def _reference_locked(self) -> bool:

@@ -18,7 +18,7 @@ from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import CLOSING_FAULTS, fault_of
 from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
 from otafl_hw.hardware.wire import Fault, RadioError, Reply
-from phy.seams.air import Watch
+from phy.seams.air import BeaconWatch
 from phy.seams.following import Follower
 
 HANDOVER_S = 0.1
@@ -26,7 +26,7 @@ HANDOVER_S = 0.1
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedOrder:
     id: int
     order: LoadedOrder
     arrived_s: float
@@ -36,7 +36,7 @@ class Job:
         self.reply.set_result(wire.encode(Reply(id=self.id, **fields), samples))
 
 
-class Schedule:
+class OrderQueue:
     def __init__(self, radio: OpenRadio, clock: NodeClock, session: str) -> None:
         self._radio, self._clock, self._session = radio, clock, session
         self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("tx", "rx", "confirm")}
@@ -51,14 +51,17 @@ class Schedule:
 
     def add(self, number: int, command: wire.Order, samples: np.ndarray) -> Future[list[bytes]]:
         """Returns the reply to come."""
-        job = Job(number, self._radio.prepare(command, samples), self._clock.now())
+        job = QueuedOrder(number, self._radio.prepare(command, samples), self._clock.now())
         if self._free_from is not None and job.order.tick < self._free_from:
             raise RadioError("late", "it was still busy with the order before")
         self._free_from = job.order.tick + job.order.count
         if isinstance(command, wire.Send):
             self._lanes["tx"].submit(self._send, job, self._followed if command.follows else None)
         elif isinstance(command, wire.Watch):
-            watch, self._followed = Watch(command.tick, samples, command.fresh, command.wander), Future()
+            watch, self._followed = (
+                BeaconWatch(command.tick, samples, command.fresh, command.wander),
+                Future(),
+            )
             self._lanes["rx"].submit(self._watch, job, watch, self._followed)
         else:
             self._lanes["rx"].submit(self._capture, job)
@@ -78,7 +81,7 @@ class Schedule:
             lane.shutdown()
 
     @contextmanager
-    def _reporting(self, job: Job) -> Iterator[None]:
+    def _reporting(self, job: QueuedOrder) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -94,14 +97,14 @@ class Schedule:
         if self._dropped.is_set():
             raise RadioError("dropped", "its order was dropped before it began")
 
-    def _await_handover(self, job: Job, way: str) -> None:
+    def _await_handover(self, job: QueuedOrder, way: str) -> None:
         arrived_s = self._clock.take_up(job.id, way, job.arrived_s, self._dropped)
         self._check_wanted()
         lead_s = self._radio.lead_s(job.order, self._clock.now() - arrived_s)
         self._clock.hold(self._dropped, lead_s - HANDOVER_S)
         self._check_wanted()
 
-    def _send(self, job: Job, followed: Future[Follower] | None) -> None:
+    def _send(self, job: QueuedOrder, followed: Future[Follower] | None) -> None:
         with self._reporting(job):
             self._await_handover(job, "tx")
             self._radio.check_locks("tx")
@@ -110,20 +113,20 @@ class Schedule:
             confirm = self._radio.send(order, session=self._session, id=job.id)
             self._lanes["confirm"].submit(self._confirm, job, confirm)
 
-    def _confirm(self, job: Job, confirm: Callable[[], None]) -> None:
+    def _confirm(self, job: QueuedOrder, confirm: Callable[[], None]) -> None:
         with self._reporting(job):
             confirm()
             self._radio.check_locks("tx")
             job.finish()
 
-    def _capture(self, job: Job) -> None:
+    def _capture(self, job: QueuedOrder) -> None:
         with self._reporting(job):
             self._await_handover(job, "rx")
             samples = self._radio.receive(job.order)
             self._radio.check_locks("rx")
             job.finish(samples)
 
-    def _watch(self, job: Job, watch: Watch, followed: Future[Follower]) -> None:
+    def _watch(self, job: QueuedOrder, watch: BeaconWatch, followed: Future[Follower]) -> None:
         with self._reporting(job):
             try:
                 if watch.fresh:

@@ -18,7 +18,7 @@ from otafl_hw.hardware.node.devices import Libraries, open_driver
 from otafl_hw.hardware.node.driver import CLOSING_FAULTS, Driver, fault_of
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.radio import OpenRadio
-from otafl_hw.hardware.node.schedule import Schedule
+from otafl_hw.hardware.node.schedule import OrderQueue
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.wire import RadioError, Reply, Request
 from phy.seams.air import MAX_QUEUED
@@ -43,7 +43,7 @@ class Service:
         self._lease: Lease | None = None
         self._driver: Driver | None = None
         self._radio: OpenRadio | None = None
-        self._schedule: Schedule | None = None
+        self._schedule: OrderQueue | None = None
         self._antennas = 1
 
     def watch_radio(self) -> None:
@@ -184,7 +184,7 @@ class Service:
         self._guard.record("armed", session=lease.session[:8], **asked.model_dump(exclude={"op"}))
         log.info("armed: %g MHz, driver %s", asked.carrier_hz / 1e6, asked.driver)
         self._radio, self._antennas = radio, asked.antennas
-        self._schedule = Schedule(radio, self._libraries.clock, lease.session[:8])
+        self._schedule = OrderQueue(radio, self._libraries.clock, lease.session[:8])
         return radio
 
     def _facts(self) -> dict[str, Any]:
