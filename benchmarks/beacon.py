@@ -61,8 +61,8 @@ def work_ms(rate_hz: float, antennas: int, burst_s: float) -> np.ndarray:
         schedule, pattern = OrderQueue(radio, HostClock(), ""), driver.capture[0, 2000 : 2000 + BEACON]
         for _ in range(CYCLES):
             tick = radio.now() + round(0.06 * rate_hz)
-            watch = wire.Watch(tick=tick, count=BEACON, oldest=0, fresh=False, wander=(4e-7, 3e-15))
-            send = wire.Send(
+            watch = wire.WatchOrder(tick=tick, count=BEACON, oldest=0, fresh=False, wander=(4e-7, 3e-15))
+            send = wire.SendOrder(
                 tick=tick + round(5e-3 * rate_hz), count=samples.shape[1], oldest=0, follows=True
             )
             driver.queued.clear()

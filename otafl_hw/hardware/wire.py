@@ -90,7 +90,7 @@ class SetTime(Message):
     at_pps: bool
 
 
-class Order(Message):
+class TimedOrder(Message):
     """It is queued, and answered once it has been carried out."""
 
     tick: Tick
@@ -99,22 +99,22 @@ class Order(Message):
     """The controller awaits no reply with a lower id."""
 
 
-class Send(Order):
+class SendOrder(TimedOrder):
     op: Literal["send"] = "send"
     follows: bool = False
 
 
-class Capture(Order):
+class CaptureOrder(TimedOrder):
     op: Literal["capture"] = "capture"
 
 
-class Watch(Order):
+class WatchOrder(TimedOrder):
     op: Literal["watch"] = "watch"
     fresh: bool
     wander: tuple[Variance, Variance]
 
 
-Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | Send | Capture | Watch
+Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | SendOrder | CaptureOrder | WatchOrder
 
 
 class Envelope(Message):

@@ -168,7 +168,9 @@ class Bench:
         """Returns the id of a burst that waits for its turn."""
         samples = burst() if samples is None else samples
         self.post(
-            self.frames(wire.Send(tick=tick, count=samples.shape[1], oldest=oldest, follows=follows), samples)
+            self.frames(
+                wire.SendOrder(tick=tick, count=samples.shape[1], oldest=oldest, follows=follows), samples
+            )
         )
         return self.last_id
 

@@ -25,7 +25,7 @@ def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, steps, fo
     now, before, first = bench.now(), len(bench.emitted), bench.last_id + 1
     messages = [
         bench.frames(
-            wire.Send(tick=now + 50_000 * (n + 1), count=200, oldest=(first + n) * forgets), burst(200)
+            wire.SendOrder(tick=now + 50_000 * (n + 1), count=200, oldest=(first + n) * forgets), burst(200)
         )
         if n != 3
         else bench.frames(wire.Status())
@@ -52,7 +52,7 @@ def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, steps, fo
 
 
 def test_a_repeat_of_a_waiting_order_is_not_queued_again(bench):
-    order = bench.frames(wire.Send(tick=50_000, count=200, oldest=0), burst(200))
+    order = bench.frames(wire.SendOrder(tick=50_000, count=200, oldest=0), burst(200))
     for _ in range(3):
         bench.post(order)
     number = bench.last_id
@@ -81,14 +81,14 @@ def test_the_queue_is_bounded_and_makes_room_only_for_what_was_answered(bench):
 
 def test_the_samples_that_a_node_holds_are_bounded(bench):
     for place in range(5):
-        bench.post(bench.frames(wire.Capture(tick=place * 2**24, count=wire.MAX_SAMPLES, oldest=0)))
+        bench.post(bench.frames(wire.CaptureOrder(tick=place * 2**24, count=wire.MAX_SAMPLES, oldest=0)))
     reply = bench.reply()
     assert (reply.id, reply.fault.kind) == (bench.last_id, "queue_full")
 
 
 def test_a_radio_never_sends_and_listens_at_once(bench):
     bench.queue(50_000)
-    assert "busy" in bench.ask(wire.Capture(tick=52_199, count=100, oldest=0)).fault.message
+    assert "busy" in bench.ask(wire.CaptureOrder(tick=52_199, count=100, oldest=0)).fault.message
 
 
 def test_the_horizon_counts_from_an_orders_arrival(bench):
@@ -156,7 +156,7 @@ def test_on_the_hosts_clock_a_burst_waits_for_its_beacon_and_a_capture_holds_up_
         return tick, np.zeros((1, count), np.complex64)
 
     monkeypatch.setattr(UhdDriver, "receive", receive)
-    watch = wire.Watch(tick=50 * RATE, count=300, oldest=0, fresh=True, wander=(0, 0))
+    watch = wire.WatchOrder(tick=50 * RATE, count=300, oldest=0, fresh=True, wander=(0, 0))
     timed.post(timed.frames(watch, burst(300)))
     timed.queue(51 * RATE)
     timed.queue(52 * RATE, follows=True)
@@ -187,9 +187,9 @@ numbers = {
 
 
 @given(
-    st.builds(wire.Send, follows=st.booleans(), **numbers)
-    | st.builds(wire.Capture, **numbers)
-    | st.builds(wire.Watch, fresh=st.booleans(), wander=st.tuples(*[st.floats(0, 1e6)] * 2), **numbers)
+    st.builds(wire.SendOrder, follows=st.booleans(), **numbers)
+    | st.builds(wire.CaptureOrder, **numbers)
+    | st.builds(wire.WatchOrder, fresh=st.booleans(), wander=st.tuples(*[st.floats(0, 1e6)] * 2), **numbers)
 )
 def test_any_order_crosses_the_wire_exactly(order):
     request = wire.Request(id=1, command=order)

@@ -50,7 +50,7 @@ class Relay:
     def _filled(self, frames: list[bytes]) -> list[bytes]:
         """The plain order for the node; none for a repeat that has been answered."""
         request, values = wire.decode(wire.Request, frames[:2])
-        if not isinstance(order := request.command, wire.Order):
+        if not isinstance(order := request.command, wire.TimedOrder):
             raise EdgeError("malformed", "only an order has a recipe")
         if isinstance(known := self._hosted.get(request.id), list):
             self._reply(known)

@@ -32,7 +32,7 @@ class RecipeHost:
 
     def frame(self, track: Track, job: FrameJob) -> Hosted:
         burst = job.burst
-        piece = burst.piece and r.Piece(**vars(burst.piece))
+        piece = r.Piece(**vars(burst.piece)) if burst.piece else None
         if burst.direction == "downlink":
             return _recipe(track, r.Read(pilot=job.pilot_amplitude, piece=piece))
         place = burst.clients.tolist().index(self.client)

@@ -138,15 +138,15 @@ class Controller(RadioPool):
         tick, count = int(order.tick) + peer.offset, int(order.count)
         oldest = next(iter(peer.calls), peer.last_id + 1)
         if isinstance(order, Window):
-            return NodeCall(peer, wire.Capture(tick=tick, count=count, oldest=oldest), order.hosted)
+            return NodeCall(peer, wire.CaptureOrder(tick=tick, count=count, oldest=oldest), order.hosted)
         if isinstance(order, BeaconWatch):
             fresh, wander = bool(order.fresh), (float(order.wander[0]), float(order.wander[1]))
-            watch = wire.Watch(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
+            watch = wire.WatchOrder(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
             return NodeCall(peer, watch, order.hosted or order.pattern)
         guard, now_s = guard_ticks(self._rate), self._clock.now()
         start_s = now_s + (order.tick - peer.gained - guard / 2 - self.now()) / self._rate
         self._airtime[peer.name].book(start_s, (count + guard) / self._rate, now_s)
-        send = wire.Send(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
+        send = wire.SendOrder(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
         return NodeCall(peer, send, order.hosted or order.samples)
 
     def result(self, ticket: int) -> ExchangeResult:

@@ -11,7 +11,15 @@ from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, ClockSource, Driver, Tuning, Way
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, Open, Order, RadioError, Send, Watch
+from otafl_hw.hardware.wire import (
+    MAX_SAMPLES,
+    PPS_WAIT_S,
+    Open,
+    RadioError,
+    SendOrder,
+    TimedOrder,
+    WatchOrder,
+)
 from phy.seams.air import guard_ticks
 from phy.seams.following import Follower
 from phy.settings import Clock
@@ -183,8 +191,8 @@ class OpenRadio:
         self._driver.set_time(tick, at_pps)
         self._edge_before_set = self.last_pps() if at_pps else None
 
-    def prepare(self, load: Order, samples: np.ndarray) -> LoadedOrder:
-        antennas, sends = self._asked.antennas, isinstance(load, Send)
+    def prepare(self, load: TimedOrder, samples: np.ndarray) -> LoadedOrder:
+        antennas, sends = self._asked.antennas, isinstance(load, SendOrder)
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
         if self._edge_before_set is not None:
@@ -195,7 +203,7 @@ class OpenRadio:
             raise RadioError("limit", "it was opened only to listen: give it a tx_gain_db")
         if antennas * load.count > MAX_SAMPLES:
             raise RadioError("oversized", f"over {MAX_SAMPLES} samples at once: lower ofdm.burst_symbols")
-        if samples.size != (expected := load.count * (antennas if sends else isinstance(load, Watch))):
+        if samples.size != (expected := load.count * (antennas if sends else isinstance(load, WatchOrder))):
             raise RadioError("malformed", f"{samples.size} samples came where {expected} belong")
         tick, count = load.tick - self._pad, load.count + 2 * self._pad
         if not sends:

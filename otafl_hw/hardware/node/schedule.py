@@ -49,15 +49,15 @@ class OrderQueue:
         self.broken: Fault | None = None
         """Why the radio must be closed. No order is carried out after it."""
 
-    def add(self, number: int, command: wire.Order, samples: np.ndarray) -> Future[list[bytes]]:
+    def add(self, number: int, command: wire.TimedOrder, samples: np.ndarray) -> Future[list[bytes]]:
         """Returns the reply to come."""
         job = QueuedOrder(number, self._radio.prepare(command, samples), self._clock.now())
         if self._free_from is not None and job.order.tick < self._free_from:
             raise RadioError("late", "it was still busy with the order before")
         self._free_from = job.order.tick + job.order.count
-        if isinstance(command, wire.Send):
+        if isinstance(command, wire.SendOrder):
             self._lanes["tx"].submit(self._send, job, self._followed if command.follows else None)
-        elif isinstance(command, wire.Watch):
+        elif isinstance(command, wire.WatchOrder):
             watch, self._followed = (
                 BeaconWatch(command.tick, samples, command.fresh, command.wander),
                 Future(),

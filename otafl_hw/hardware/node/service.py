@@ -119,7 +119,7 @@ class Service:
     def _attempt(self, request: Request, samples: np.ndarray, lease: Lease) -> list[bytes] | None:
         """The reply, or None for an order that was queued."""
         try:
-            if isinstance(request.command, wire.Order):
+            if isinstance(request.command, wire.TimedOrder):
                 self._queue(request.id, request.command, samples, lease)
                 return None
             if self._schedule:
@@ -134,7 +134,7 @@ class Service:
             self._disarm(fault.message)
         return wire.encode(Reply(id=request.id, fault=fault))
 
-    def _queue(self, number: int, order: wire.Order, samples: np.ndarray, lease: Lease) -> None:
+    def _queue(self, number: int, order: wire.TimedOrder, samples: np.ndarray, lease: Lease) -> None:
         if self._schedule is None:
             raise RadioError("out_of_order", "its radio is not open")
         lease.orders = {
