@@ -1,4 +1,4 @@
-"""What carries the samples of a config: the simulated air or a lab, and the modem over it."""
+"""Builds a config's sample-level backend: the simulated air or a lab of radios, and the modem over it."""
 
 import math
 from collections.abc import Mapping
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def scene_of(config: Config) -> "Scene":
+    """The parts of a config that a simulator needs."""
     from sim_backend.scene import Scene
 
     return Scene(
@@ -42,7 +43,7 @@ def size_of(config: Config) -> Size:
 
 
 def timing_budget_of(config: Config) -> TimingBudget:
-    """What the link plans by. On radios too, the oscillators are taken to be as `impairments` says."""
+    """The latencies and phase noise by which bursts are planned. On radios too, `impairments` gives the latter."""
     hosts, lead_s = _latencies(config)
     round_trip_s = hosts.planning_s + 2 * hosts.message_s + lead_s
     if not config.sample_level:
@@ -63,7 +64,7 @@ def timing_budget_of(config: Config) -> TimingBudget:
 
 
 def _latencies(config: Config) -> tuple[HostSettings, float]:
-    """The hosts and the lead time. In a simulator, a fixed gap stands for all of them."""
+    """The hosts' latencies and the lead time. In a simulator, `impairments.gap_s` replaces them if it is set."""
     if config.backend == "usrp" or (gap_s := config.impairments.gap_s) is None:
         return config.hosts, config.usrp.lead_time_s
     turnaround_s = min(config.hosts.turnaround_s, gap_s / 2)
@@ -76,6 +77,10 @@ def _latencies(config: Config) -> tuple[HostSettings, float]:
 
 
 def modem_over(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None = None) -> FramedPhy:
+    """The `Phy` that sends OFDM frames over `air`. Raises `InputError` if the configured powers would clip.
+
+    hosts: one for every client, by radio name, if the clients' modems run on their own hosts.
+    """
     size = size_of(config)
     links: dict[Direction, UplinkSettings | DownlinkSettings] = {
         "uplink": config.uplink,
@@ -90,6 +95,7 @@ def modem_over(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None =
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
+    """The `Air` of the config's backend: the waveform simulator, or a lab with all its radios ready."""
     if config.backend == "sionna-waveform":
         from sim_backend.waveform.air import WaveformAir
 
@@ -100,7 +106,7 @@ def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
 def open_lab(
     config: Config, scene: "Scene | None" = None, channel: Any = None, clients: Any = None
 ) -> Controller:
-    """The lab, with those of its radios ready that can be. The others are in its `faults`.
+    """Connect to the lab, and open its radios. Those that cannot be opened are in its `faults`.
 
     clients: the files of the edge clients that a virtual lab is to start.
     """

@@ -1,4 +1,4 @@
-"""The two ways in which a link can fail its user."""
+"""The two errors that a user sees: bad input, and a link that failed."""
 
 from collections.abc import Mapping
 

@@ -13,10 +13,14 @@ PILOT_BACKOFF_DB = 3
 
 
 class Section(BaseModel):
+    """The base of every config section: frozen, and strict about unknown keys and values that are not finite."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Ofdm(Section):
+    """The section `ofdm`: the subcarriers, the carrier and the length of a burst."""
+
     tones: Annotated[int, Field(ge=1, le=65536)] | Literal["model"] = Field(
         52, description="Used subcarriers. `model`: as many as put the whole model in one symbol."
     )
@@ -54,6 +58,8 @@ class Ofdm(Section):
 
 
 class CodecSettings(Section):
+    """One entry of `uplink.codecs`: a codec's name and its options."""
+
     name: str = Field(
         description="`sign`, `sparse-projection`, `low-rank`, `private`, or `module:name` of an `ota.Codec`."
     )
@@ -66,6 +72,8 @@ class CodecSettings(Section):
 
 
 class UplinkSettings(Section):
+    """The section `uplink`: how the clients' updates are sent and summed."""
+
     scheme: str = Field(
         "mrc",
         description="`ideal`, `paper-mrc`, `mrc`, `local-mmse`, `mmse`, `aligned`, `truncated-inversion`, "
@@ -95,6 +103,8 @@ class UplinkSettings(Section):
 
 
 class DownlinkSettings(Section):
+    """The section `downlink`: how the model reaches the clients."""
+
     scheme: str = Field(
         "ideal", description="How the model reaches the clients: `ideal`, `multicast`, or `module:name`."
     )
@@ -111,6 +121,8 @@ class DownlinkSettings(Section):
 
 
 class BeamSettings(Section):
+    """The section `beams`: how the beams of both links are designed."""
+
     design: Literal["unbiased", "joint", "separate", "random"] = Field(
         "unbiased", description="Only `unbiased` keeps the clients' weights."
     )
@@ -119,6 +131,8 @@ class BeamSettings(Section):
 
 
 class HostSettings(Section):
+    """The section `hosts`: the latencies of the computers and the network, by which bursts are scheduled."""
+
     turnaround_s: float = Field(
         5e-3,
         ge=5e-4,
@@ -133,6 +147,8 @@ class HostSettings(Section):
 
 
 class Faults(Section):
+    """The section `faults`: what to do when a client is missing or a burst is spoiled."""
+
     on_missing: Literal["retry", "proceed"] = Field(
         "retry", description="`retry` waits for a missing client for `retries` attempts; `proceed` does not."
     )

@@ -4,7 +4,7 @@ import math
 
 THERMAL_NOISE_DBM_PER_HZ = -174.0
 EXACT_DB = -300.0
-"""Stands for minus infinity, which JSON cannot hold."""
+"""The level that stands for minus infinity, which JSON cannot hold."""
 
 
 def from_db(level_db: float) -> float:

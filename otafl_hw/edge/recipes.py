@@ -1,4 +1,8 @@
-"""What goes with an order for a client's radio in place of samples, and what comes back in place of a capture."""
+"""Recipes and reports, which replace samples between the controller and an edge client.
+
+A recipe goes with an order for the client's radio, and tells its host which samples to make or how to read a
+capture. A report comes back in place of the capture.
+"""
 
 from typing import Annotated, Literal
 
@@ -9,27 +13,31 @@ from otafl_hw.hardware.wire import Id, Message, Tick
 
 
 class Piece(Message):
+    """Names the piece of a payload that a burst carries."""
+
     payload: Id
-    """The id of its `Prepare` or `Expect`."""
+    """The id of the request that announced the payload to the client."""
     index: Index
     energy: Level = 0
-    """On the downlink: mean |x|^2."""
+    """On the downlink, the piece's mean |x|^2."""
 
 
 class Send(Message):
-    """Its values are the precoder, one for the band or one a tone."""
+    """The job to send an uplink frame. The order's values are the precoder: one for the band, or one a tone."""
 
     op: Literal["send"] = "send"
     streams: int = Field(ge=1, le=4096)
+    """The number of clients in the burst."""
     place: Index
+    """This client's index among them, which selects its pilots."""
     pilot: Level
     """The pilots' amplitude."""
     piece: Piece | None = None
-    """None for a sounding."""
+    """The data to send, or None for a sounding."""
 
 
 class Read(Message):
-    """It is answered by `Reading`, whose values are the channel [streams, tones]."""
+    """The job to receive a downlink frame. A `Reading` answers it, with the channel [streams, tones] as values."""
 
     op: Literal["read"] = "read"
     pilot: Level
@@ -37,17 +45,21 @@ class Read(Message):
 
 
 class Beacon(Message):
+    """The job to send a short or a long beacon."""
+
     op: Literal["beacon"] = "beacon"
     short: bool
 
 
 class Watch(Message):
+    """The job to follow a short beacon, which may be `margin` samples early or late."""
+
     op: Literal["watch"] = "watch"
     margin: Index
 
 
 class Search(Message):
-    """For a long beacon. It is answered by `Sighted`."""
+    """The job to find a long beacon, which may be `margin` samples early or late. `Sighted` answers it."""
 
     op: Literal["search"] = "search"
     margin: Index
@@ -57,27 +69,31 @@ Job = Send | Read | Beacon | Watch | Search
 
 
 class Recipe(Message):
+    """A job for a client's modem, with its time and the controller's estimate of the radio's clock."""
+
     tick: Tick
-    """On the reference clock."""
+    """The job's start, on the reference clock."""
     track: tuple[float, float, float]
     """The radio's lead in ticks, its phase and its offset in Hz, at that tick."""
     job: Annotated[Job, Field(discriminator="op")]
 
 
 class Reading(Message):
+    """A client's report on a downlink frame: its noise, its estimates' errors, and any fault."""
+
     noise: float = Field(gt=0, le=1e12)
     error: tuple[Level, ...]
-    """Of the channel, for each stream."""
+    """The variance of the channel estimate's error, for each stream."""
     fault: str | None = Field(None, max_length=1000)
     mse: Level | None = None
     coherence: float | None = Field(None, gt=0)
     """The symbols for which one estimate serves, if the channel changes."""
     spoiled: bool = False
-    """Its check values failed, and `faults.on_spoiled` accepts that."""
+    """Whether the frame's check values failed, and `faults.on_spoiled` accepted that."""
     logs: Logs = Field({})
 
 
 Sighted: TypeAdapter[tuple[float, float, float] | None] = TypeAdapter(
     tuple[Annotated[float, Field(ge=-1e9, le=1e9)], Annotated[float, Field(ge=-1e9, le=1e9)], Level] | None
 )
-"""How late it came, the offset in Hz, and the quality."""
+"""The report on a long beacon: its delay in samples, the frequency offset in Hz, and its quality. None if not found."""

@@ -12,6 +12,7 @@ Loss = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def squared(z: np.ndarray) -> np.ndarray:
+    """The squared magnitude, |z|^2."""
     return np.abs(z) ** 2
 
 
@@ -66,7 +67,7 @@ def descend(
 def steer(
     loss: Loss, h: np.ndarray, beams: np.ndarray, steps: int, aps: int = 1, pooled: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Lower a loss of the power gains |h_k^H w|^2, over beams whose every AP has norm 1.
+    """Minimise a loss of the power gains |h_k^H w|^2, over beams w in which every AP's part has norm 1.
 
     h: [bands, clients, antennas]; beams: [bands, starts, antennas]. Returns the beams and their losses.
     """
@@ -93,5 +94,5 @@ def steer(
 
 
 def best(x: np.ndarray, value: np.ndarray, count: int) -> np.ndarray:
-    """The `count` starts of lowest value in each band, the best first."""
+    """The `count` starting points of lowest loss in each band, the best first."""
     return np.take_along_axis(x, value.argsort(1, kind="stable")[:, :count], 1)

@@ -15,7 +15,7 @@ from phy.streams import stream
 DESIGNS = ("unbiased", "joint", "separate", "random")
 MAX_ENTRIES = 2**24
 MAX_UNKNOWNS = 2**20
-"""Bands times the sum of clients and antennas. Each start holds that many numbers."""
+"""The limit on bands x (clients + antennas). Each starting point of a search holds that many numbers."""
 RANGE = 1e30
 """Noises, budgets and channel amplitudes other than zero lie within this factor of 1."""
 
@@ -27,9 +27,9 @@ class Design(Beams):
     weights: np.ndarray
     """rho, [bands, clients]: each client's actual share of the aggregate."""
     effective_clients: np.ndarray
-    """1 / sum rho^2, [bands]."""
+    """The effective number of clients, 1 / sum rho^2: [bands]."""
     objective: np.ndarray
-    """The bracket of H, [bands]. H is L D / 2 times it."""
+    """The bracket of the bound H, [bands]. H is L D / 2 times it."""
     silenced: tuple[int, ...]
     """The clients that have no share in any band."""
 

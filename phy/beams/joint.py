@@ -18,20 +18,22 @@ from phy.streams import stream
 
 GROUP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 STAGES = ((24, 6), (8, 12), (2, 10))
-"""How many starts go on, and for how many sweeps over the three blocks."""
+"""For each stage of the search: the starting points that are kept, and the sweeps over the beams and powers."""
 STEPS = 6
 LEAST_WEIGHT = 1e-9
-"""A client left with less is silenced."""
+"""A client whose share of the aggregate is under this is silenced."""
 
 
 @dataclass(frozen=True)
 class Beams:
+    """The downlink's beam, the uplink's receive beam, and the clients' powers."""
+
     downlink: np.ndarray
-    """w_dl, [bands, antennas]."""
+    """The multicast beam w_dl: [bands, antennas]."""
     uplink: np.ndarray
-    """w_ul, [bands, antennas], of norm 1."""
+    """The receive beam w_ul, of norm 1: [bands, antennas]."""
     powers: np.ndarray
-    """p, [bands, clients]."""
+    """The clients' transmit powers p: [bands, clients]."""
 
 
 def objective(
@@ -89,7 +91,7 @@ def joint_beams(
 def _starts(
     up: np.ndarray, down: np.ndarray, usable: np.ndarray, drift_weight: float, aps: int
 ) -> tuple[np.ndarray, ...]:
-    """Both beams aimed at the 1, 2, 3, ... and all strongest clients, then at groups much like them."""
+    """Starting points: both beams aimed at the 1, 2, 3, ... and all strongest clients, then at similar groups."""
     clients = up.shape[1]
     sizes = [size for size in GROUP_SIZES if size < clients] + [clients]
     rng = stream(0, "beam starts")

@@ -1,4 +1,4 @@
-"""The designs that treat each link on its own: unbiased, separate and random."""
+"""The beam designs that treat uplink and downlink apart: unbiased, separate and random."""
 
 import numpy as np
 
@@ -8,11 +8,11 @@ from phy.errors import InputError
 from phy.streams import complex_normal
 
 LEAST_NEED = 1e-12
-"""Relative to the neediest client. It keeps even a client that needs nothing out of the beam's nulls."""
+"""The least weight of a client's cost, relative to the largest. It keeps every client out of the beam's nulls."""
 
 
 def require_channels(h: np.ndarray, needed: np.ndarray, link: str, design: str) -> None:
-    """Name the `needed` clients whose channel is zero in some band."""
+    """Raise an `InputError` that names the `needed` clients whose channel is zero in some band."""
     lost = np.flatnonzero(needed & ~h.any(-1).all(0))
     if lost.size:
         raise InputError(
@@ -22,18 +22,18 @@ def require_channels(h: np.ndarray, needed: np.ndarray, link: str, design: str) 
 
 
 def beam_gains(beam: np.ndarray, h: np.ndarray) -> np.ndarray:
-    """w^H h: [bands, antennas] on [bands, clients, antennas] -> [bands, clients]."""
+    """Each client's complex gain w^H h: [bands, antennas] on [bands, clients, antennas] -> [bands, clients]."""
     return np.einsum("ba,bka->bk", beam.conj(), h)
 
 
 def full_power(budgets: np.ndarray) -> np.ndarray:
-    """A client with no limit sends like the one with the highest."""
+    """The clients' power budgets, with each infinite one replaced by the highest finite one."""
     limited = np.isfinite(budgets)
     return np.where(limited, budgets, budgets[limited].max())
 
 
 def _directions(h: np.ndarray, need: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Unit channels, with their strengths moved into needs of at most 1."""
+    """Normalise the channels, and divide each client's cost weight `need` by its gain. The largest becomes 1."""
     need = need / inner(h, h)[..., 0]
     return unit(h), np.maximum(need / max(need.max(), np.finfo(float).tiny), LEAST_NEED)
 

@@ -1,6 +1,7 @@
-"""One beam for many clients. Client k's cost under a beam w is need_k / |h_k^H w|^2.
+"""Optimises one beam for many clients. Client k's cost under a beam w is need_k / |h_k^H w|^2.
 
-Channels are [bands, clients, antennas] with rows of norm 1. `need`, [bands, clients], holds their strengths.
+Channels are [bands, clients, antennas] with rows of norm 1. `need`, [bands, clients], is each client's weight over
+its channel's power gain, so a weak client has a high one.
 """
 
 import numpy as np
@@ -10,12 +11,12 @@ from phy.streams import stream
 
 DRAWS = 32
 STAGES = ((8, 5), (3, 6), (3, 6), (1, 6), (1, 6), (1, 6), (1, 6))
-"""How many starts go on, and for how many steps. The worst starts drop out after each stage."""
+"""For each stage of the search: the starting points that are kept, and the steps that they take."""
 SHARPNESS = 16
 
 
 def power_gains(h: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """|h_k^H w|^2, [bands, clients], for one beam a band."""
+    """Each client's power gain |h_k^H w|^2, [bands, clients], for one beam a band."""
     return squared(np.vecdot(h, w[:, None]))
 
 
@@ -36,7 +37,7 @@ def norm_of_costs(need: np.ndarray, order: float) -> Loss:
 
 
 def starts(h: np.ndarray, need: np.ndarray, aps: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """Sums of the channels under fixed pseudo-random phases, leaning to the needy, and their total costs."""
+    """Starting beams and their total costs. Each sums the channels under fixed random phases, weak clients more."""
     phases = np.exp(2j * np.pi * stream(0, "beam starts").random((DRAWS, h.shape[1])))
     beams = unit(phases @ (h * need[..., None] ** 0.25), aps)
     return beams, (1 / (squared(beams @ h.conj().mT) + TINY)) @ need[..., None]

@@ -1,1 +1,1 @@
-"""The stack: `phy` carries bursts, `grid` frames of resource elements, and `air` samples."""
+"""The interfaces between the layers: `phy` carries bursts, `grid` frames of resource elements, and `air` samples."""

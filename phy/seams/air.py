@@ -16,7 +16,7 @@ MAX_QUEUED = 128
 
 
 def guard_ticks(sample_rate_hz: float) -> int:
-    """Between two orders of one radio: it pads both ends of each, for its transients."""
+    """The least gap between two orders of one radio, which pads both ends of each for its transients."""
     return 2 * max(64, round(100e-6 * sample_rate_hz))
 
 
@@ -30,11 +30,11 @@ def ap_name(index: int) -> str:
 
 @dataclass(frozen=True)
 class Role:
-    """What a radio is in the network. Its name is only a label."""
+    """A radio's place in the network: a client or an AP, with its index and antennas."""
 
     sends: Direction
     index: int
-    """Among the clients, or among the APs."""
+    """The radio's index among the clients, or among the APs."""
     antennas: int
 
     @property
@@ -43,7 +43,7 @@ class Role:
 
 
 def roles_of(clients: int, aps: int, antennas: int) -> dict[str, Role]:
-    """By radio name, APs first. antennas: at each AP."""
+    """Every radio's role by its name, APs first. antennas: at each AP."""
     return {ap_name(index): Role("downlink", index, antennas) for index in range(aps)} | {
         client_name(index): Role("uplink", index, 1) for index in range(clients)
     }
@@ -51,7 +51,7 @@ def roles_of(clients: int, aps: int, antennas: int) -> dict[str, Role]:
 
 @dataclass(frozen=True)
 class Levels:
-    """The power, at the antenna, of a sample of magnitude 1."""
+    """A radio's power at the antenna for a sample of magnitude 1, when it sends and when it receives."""
 
     full_scale_dbm: float
     rx_full_scale_dbm: float
@@ -60,22 +60,25 @@ class Levels:
 
 @dataclass(frozen=True)
 class Hosted:
-    """What travels in place of samples, where a radio's modem runs on its own host."""
+    """A recipe or a report, which travels in place of samples where a radio's modem runs on its own host."""
 
     text: bytes
     values: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
+    """The complex numbers that go with the text: a precoder, or a channel estimate."""
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
-    """In a reply: those that the host shows to an audit."""
+    """In a report under an audit, the samples that the host sent or captured."""
 
 
 @dataclass(frozen=True)
 class Emission:
+    """The order to send samples, starting at a tick."""
+
     tick: int
     samples: np.ndarray
     follows: bool = False
-    """The radio turns it by the phase that its `BeaconWatch`es have shown."""
+    """Whether the radio rotates the samples by the phase that its `BeaconWatch` orders have measured."""
     hosted: Hosted | None = None
-    """In any order: its host makes or reads the samples from this. Those here then only give their count."""
+    """The recipe from which the radio's host makes the samples. `samples` then gives only their count."""
 
     @property
     def count(self) -> int:
@@ -84,22 +87,25 @@ class Emission:
 
 @dataclass(frozen=True)
 class Window:
+    """The order to capture `count` samples, starting at a tick."""
+
     tick: int
     count: int
     hosted: Hosted | None = None
+    """The recipe by which the radio's host reads the capture. It then returns a report, and no samples."""
 
 
 @dataclass(frozen=True)
 class BeaconWatch:
-    """A window in which the radio looks for a beacon itself. The capture stays with it."""
+    """The order to capture a short beacon and track its phase. The capture stays with the radio."""
 
     tick: int
     pattern: np.ndarray
-    """[count]: what it would capture of the beacon over a perfect link."""
+    """The samples [count] that the radio would capture of the beacon over a perfect link."""
     fresh: bool
-    """Forget the beacons before it."""
+    """Whether to forget the beacons before this one."""
     wander: tuple[float, float]
-    """Of the beacon's phase: the variances of its two random walks, in rad^2 a tick and in rad^2 a tick^3."""
+    """The variances of the beacon's phase walk and frequency walk, in rad^2 a tick and rad^2 a tick^3."""
     hosted: Hosted | None = None
 
     @property
@@ -112,19 +118,21 @@ Order = Emission | Window | BeaconWatch
 
 @dataclass(frozen=True)
 class ExchangeResult:
-    """What came back. Every radio that had a `Window` is in `captures`, `reports` or `faults`."""
+    """The results of one exchange. Every radio that had a `Window` is in `captures`, `reports` or `faults`."""
 
     captures: dict[str, np.ndarray]
     faults: dict[str, str] = field(default_factory=dict)
     """Why a radio's burst or capture cannot be trusted, in words for the user."""
     missed: frozenset[str] = frozenset()
-    """Those that watched, and found no beacon."""
+    """The radios that had a `BeaconWatch`, and found no beacon."""
     reports: dict[str, Hosted] = field(default_factory=dict)
     """The replies to hosted orders."""
 
 
 class Air(Protocol):
-    """An exchange is one order for each of some radios. Exchanges are ordered ahead, and in the order of their time.
+    """Carries timed samples between radios.
+
+    An exchange is one order for each of some radios. Exchanges are ordered ahead, and in the order of their time.
 
     A radio needs `guard_ticks` between two orders. It needs `hosts.turnaround_s` between two that send, between two
     that capture, and from the end of a `BeaconWatch` to an emission that follows it. Otherwise the second one is late.
@@ -132,10 +140,10 @@ class Air(Protocol):
 
     @property
     def levels(self) -> Mapping[str, Levels]:
-        """By radio name: ue0, ue1, ... and ap0, ap1, ..."""
+        """Each radio's levels, by its name: ue0, ue1, ... and ap0, ap1, ..."""
 
     def start_round(self, index: int) -> set[str]:
-        """As `recover`, and a simulated air takes this round's channel."""
+        """Do as `recover` does. A simulated air also changes to this round's channel."""
 
     def recover(self) -> set[str]:
         """Drop the exchanges whose results were not asked for, and bring back the radios that can be.
@@ -144,7 +152,7 @@ class Air(Protocol):
         """
 
     def now(self) -> int:
-        """The controller's time. It is past the latest result that was asked for."""
+        """The controller's time, in ticks. It is past the end of the latest exchange whose result was asked for."""
 
     def next_tick(self, sending: Mapping[str, int]) -> int:
         """The earliest start for an exchange in which these radios send for so many ticks.
@@ -153,10 +161,10 @@ class Air(Protocol):
         """
 
     def order(self, orders: Mapping[str, Order]) -> int:
-        """Returns at once, with a ticket. At most MAX_QUEUED may be waiting for `result`."""
+        """Queue an exchange, and return its ticket at once. At most MAX_QUEUED may be waiting for `result`."""
 
     def result(self, ticket: int) -> ExchangeResult:
-        """Waits for it. Each is asked for once, oldest first. A radio's fault is a result, not an exception."""
+        """Wait for an exchange. Ask for each once, oldest first. A radio's fault is a result, not an exception."""
 
     def describe(self) -> dict[str, Any]:
         """JSON-ready facts for the manifest."""

@@ -1,4 +1,4 @@
-"""When orders reach the nodes, and results the controller, by the figures in `hosts`. Needs numpy alone."""
+"""A model of the network's delay between the controller and the nodes, from the settings in `hosts`."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -20,11 +20,11 @@ class Cable:
         self._out = self._back = -math.inf
 
     def earliest(self, now: int, samples: int) -> int:
-        """The first safe start for orders with so many samples in all."""
+        """The first tick at which orders with so many samples in all can safely start."""
         return math.ceil(max(now, self._out) + self._ticks(samples, self._lead_s))
 
     def send(self, now: int, orders: Mapping[str, Order]) -> dict[str, int]:
-        """When each order is at its node."""
+        """Book the orders on the cable, and return the tick at which each reaches its node."""
         arrivals = {}
         for name, order in orders.items():
             self._out = max(now, self._out) + self._ticks(_carried(order))
@@ -32,7 +32,10 @@ class Cable:
         return arrivals
 
     def known(self, end: int, captured: Iterable[int]) -> int:
-        """When the controller can act on an exchange that ends at `end`. captured: each capture's samples."""
+        """Book an exchange's captures on the cable, and return the tick at which the controller can act on them.
+
+        end: the exchange's last tick. captured: the number of samples in each capture.
+        """
         self._back = max(end, self._back) + self._ticks(sum(captured))
         return math.ceil(self._back + self._ticks(0, self._hosts.message_s + self._hosts.planning_s))
 
@@ -41,7 +44,7 @@ class Cable:
 
 
 def _carried(order: Order) -> int:
-    """Its size on the cable, in samples."""
+    """An order's size on the cable, in samples."""
     if order.hosted:
         return order.hosted.values.size + 8 * len(order.hosted.text) // SAMPLE_BITS
     return order.samples.size if isinstance(order, Emission) else order.count * isinstance(order, BeaconWatch)

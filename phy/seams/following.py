@@ -1,4 +1,4 @@
-"""What a radio does with a `BeaconWatch`: it follows a beacon's phase, and turns its bursts by it. Needs numpy alone.
+"""Phase tracking at a sender: it follows a short beacon's phase, and rotates its bursts by it. Needs numpy alone.
 
 A beacon shows its sender's phase less the radio's, D. The radio's burst carries the opposite, so multiplying it by
 exp(jD) makes it arrive as if both shared one oscillator. The chains are not reciprocal, so only the change since the
@@ -10,26 +10,28 @@ import numpy as np
 from phy.seams.air import BeaconWatch
 
 FOUND = 12
-"""A match scores under 1 by chance, and the beacon's length where it is perfect."""
+"""The detection threshold. A correlation scores under 1 by chance, and the beacon's length if perfect."""
 TAPS = np.arange(-16, 17)
 """The delays around the strongest one that are compared from beacon to beacon."""
 UNLIKE = 1.0
-"""A response that the last one explains less than half of is no beacon."""
+"""The largest ratio of unexplained to explained energy between two beacons' impulse responses."""
 FIRST_RATE = 2e-4
-"""The spread of the rate before the second beacon, in rad a tick."""
+"""The standard deviation of the phase's rate before the second beacon, in rad a tick."""
 MAX_RATE = 2e-3 * np.pi
-"""A thousandth of the sample rate, so that no beacon can move a burst out of its band."""
+"""The largest rate correction: a thousandth of the sample rate, so that no beacon moves a burst out of its band."""
 AMBIGUOUS_RAD2 = 0.3
-"""With this much wander between two beacons, whole turns may have passed unseen."""
+"""With this much phase variance between two beacons, whole turns may have passed unseen."""
 
 
 class Follower:
+    """A Kalman filter for the phase and the frequency of one source's short beacons."""
+
     def __init__(self) -> None:
         self._response: np.ndarray | None = None
         self._tick = 0.0
 
     def watch(self, order: BeaconWatch, capture: np.ndarray) -> bool:
-        """capture: [antennas, count]. Returns whether the beacon was found."""
+        """Update the filter from a capture [antennas, count]. Returns whether the beacon was found in it."""
         if order.fresh:
             self._response = None
         response = np.fft.ifft(np.fft.fft(capture) * np.fft.fft(order.pattern).conj())
@@ -56,14 +58,14 @@ class Follower:
         return True
 
     def line(self, tick: int) -> tuple[float, float]:
-        """The turn for a burst: its phase at `tick` in radians, and its rate in rad a tick."""
+        """The correction for a burst at `tick`: its phase in radians, and its rate in rad a tick."""
         if self._response is None:
             return 0.0, 0.0
         phase, rate = self._state[0], float(np.clip(self._state[1], -MAX_RATE, MAX_RATE))
         return float((phase + rate * (tick - self._tick)) % (2 * np.pi)), rate
 
     def turned(self, tick: int, samples: np.ndarray) -> np.ndarray:
-        """samples: [antennas, count], which start at `tick`. The result may pass full scale."""
+        """Rotate samples [antennas, count] that start at `tick` by the tracked phase. They may pass full scale."""
         phase, rate = self.line(tick)
         angles = np.float32(phase) + np.float32(rate) * np.arange(samples.shape[1], dtype=np.float32)
         return samples * (np.cos(angles) + 1j * np.sin(angles))

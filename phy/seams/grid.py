@@ -49,15 +49,17 @@ class HostReading:
 
 @dataclass(frozen=True)
 class Arrival:
+    """A frame as the listeners received it."""
+
     grid: np.ndarray
-    """[outputs, symbols, tones]; zero for a radio that gave nothing."""
+    """The received resource elements, [outputs, symbols, tones]. Zero for a radio that gave nothing."""
     time_s: float
     """When the frame began."""
     faults: dict[str, str] = field(default_factory=dict)
     channel: np.ndarray | None = None
-    """The truth, [symbols or 1, tones, outputs, inputs], from a simulator of resource grids."""
+    """The true channel, [symbols or 1, tones, outputs, inputs], from a simulator of resource grids."""
     record: dict[str, Any] | None = None
-    """JSON-ready: all that is needed to demodulate a recording of it again."""
+    """All that is needed to demodulate a recording of the frame again, JSON-ready."""
     notes: list[str] = field(default_factory=list)
     reports: dict[str, HostReading | None] | None = None
     """In place of the grid, where the listeners read the frame on their own hosts. A malformed report is None."""
@@ -68,15 +70,17 @@ class PendingFrame:
     """A frame that has been ordered."""
 
     overhead: Overhead
-    """What the grid channel adds: preamble and beacons."""
+    """The airtime and energy that the grid channel adds: preamble and beacons."""
     arrival: Callable[[], Arrival]
-    """Waits for it."""
+    """Waits for the frame, and returns it."""
 
 
 class GridChannel(Protocol):
+    """Carries frames of resource elements from the clients to the APs, or back."""
+
     @property
     def preamble_symbols(self) -> int:
-        """The symbols that it adds to each frame."""
+        """The number of symbols that the channel puts before each frame."""
 
     def start_round(self, index: int) -> None: ...
 
@@ -103,13 +107,15 @@ class GridChannel(Protocol):
 
 @runtime_checkable
 class RadioControl(Protocol):
-    """A grid channel whose radios have oscillators and queues of their own."""
+    """The further methods of a `GridChannel` whose radios have oscillators and queues of their own."""
 
-    def has_room(self) -> bool: ...
+    def has_room(self) -> bool:
+        """Whether another frame should be ordered before the oldest is waited for."""
 
     def has_slipped(self, direction: Direction) -> bool:
-        """Whether its senders have been timed anew since its last sounding, and so have other phases."""
+        """Whether a direction's senders were synchronised again since its last sounding, changing their phases."""
 
-    def recover(self) -> None: ...
+    def recover(self) -> None:
+        """Drop the queued frames, and bring back the radios that can be."""
 
     def diagnostics(self) -> dict[str, Any]: ...

@@ -24,34 +24,38 @@ UNUSABLE_GAIN = 1e-22
 
 @dataclass(frozen=True)
 class Size:
+    """The numbers of clients, APs and antennas in the network."""
+
     clients: int
     aps: int
     antennas: int
-    """At each AP."""
+    """The antennas at each AP."""
 
 
 @dataclass(frozen=True)
 class Band:
+    """The subcarriers and the burst limits with which a payload is sent."""
+
     tones: int
     subband_tones: int
     """Neighbouring subcarriers that share a channel estimate and a precoder."""
     symbol_s: float
     max_symbols: int | None = None
-    """The longest burst."""
+    """The most data symbols in a burst, if there is a limit."""
     coherent_symbols: int | None = None
-    """The longest payload that one sounding covers."""
+    """The most data symbols that one sounding covers, if there is a limit."""
     checks: int = 0
     """Known values that a link should add to each burst, where a burst can be spoiled unseen."""
     tracking_period: int = 0
     """Data symbols between tracking pilots, where there are any."""
     merges: bool = False
-    """Neighbouring symbols whose tracked phases hardly differ share a block."""
+    """Whether neighbouring symbols whose tracked phases hardly differ share a block."""
     distortion: float = 0.0
     """The share of the received power that a receiver should take for noise."""
     drift: float = 0.0
     """The share of its power by which the senders' oscillators are expected to change a beam within a burst."""
     fast_scrambler: bool = False
-    """Scramble by DFTs of a fast length, so that the controller keeps up with the radios."""
+    """Whether to scramble by DFTs of a fast length, so that the controller keeps up with the radios."""
 
     @property
     def subbands(self) -> int:
@@ -60,13 +64,15 @@ class Band:
 
 @dataclass(frozen=True)
 class Pilots:
+    """How a burst's pilots are sent, and how the channel is estimated from them."""
+
     power_mw: float
-    """Of one radio, per subcarrier."""
+    """One radio's pilot power per subcarrier."""
     csi: Csi = "mmse"
     shared: bool = False
-    """Reuse pilots, if the network has fewer of them than clients."""
+    """Whether clients share pilots, if the network has fewer pilots than clients."""
     precoded: bool = False
-    """Downlink: send them through the beam, so that they show one gain a client."""
+    """Whether downlink pilots pass through the beam, so that they show one gain a client."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +80,9 @@ class BeamTarget:
     """What a precoder was designed for: beam^H (channel * precoder) = gains in each sub-band."""
 
     beam: Tensor
-    """[subbands, antennas]"""
+    """The receive beam: [subbands, antennas]."""
     gains: Tensor
-    """[subbands, clients]"""
+    """Each client's intended gain: [subbands, clients]."""
 
 
 @dataclass(frozen=True)
@@ -86,32 +92,33 @@ class PieceId:
     payload: int
     index: int
     energy: float = 0.0
-    """On the downlink, its mean |x|^2, which the listeners need to equalise it."""
+    """On the downlink, the piece's mean |x|^2, which the listeners need to equalise it."""
 
 
 @dataclass(frozen=True)
 class Burst:
-    """The order for data with its pilots. Without data it is a sounding, for the data that follows."""
+    """The order to send data with its pilots. A burst without data is a sounding: it measures the channel."""
 
     direction: Direction
     clients: np.ndarray
-    """Those who send on the uplink, or listen on the downlink."""
+    """The clients that send on the uplink, or listen on the downlink."""
     band: Band
     pilots: Pilots
     size: int = 0
-    """n, the data's complex symbols."""
+    """n, the number of complex data symbols."""
     precoder: Tensor | None = None
-    """[subbands or 1, inputs]"""
+    """The factor on each input's data: [subbands or 1, inputs]."""
     target: BeamTarget | None = None
     piece: PieceId | None = None
-    """What the data is."""
+    """The piece of a payload that the burst carries."""
 
     def precoder_at(self, subband: Tensor) -> Tensor:
-        """[blocks] -> [blocks or 1, 1, inputs], ready to multiply a channel."""
+        """The precoder of each block's sub-band, ready to multiply a channel: [blocks] -> [blocks or 1, 1, inputs]."""
         assert self.precoder is not None
         return self.precoder[:, None] if len(self.precoder) == 1 else self.precoder[subband, None]
 
     def aimed(self) -> BeamTarget:
+        """The beam and gains that the precoder was designed for. Raises `InputError` if there are none."""
         if self.target is None:
             raise InputError("this receiver needs a burst that was precoded for a beam, and this one was not")
         return self.target
@@ -125,12 +132,12 @@ class Burst:
 
 @dataclass(frozen=True)
 class Overhead:
-    """All of a burst that is not data."""
+    """The airtime and energy of a burst's pilots, blank symbols, preamble and beacons."""
 
     symbols: float
-    """Its airtime, in OFDM symbols."""
+    """The airtime, in OFDM symbols."""
     energy: float
-    """In mW x OFDM symbols."""
+    """The energy, in mW x OFDM symbols."""
 
     def __add__(self, other: "Overhead") -> "Overhead":
         return Overhead(self.symbols + other.symbols, self.energy + other.energy)
@@ -151,7 +158,7 @@ class Transmission:
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a burst went."""
+    """A burst's faults, metrics and notes, known once it has arrived."""
 
     faults: dict[str, str] = field(default_factory=dict)
     """The radios that were not heard whole, and why."""
@@ -166,58 +173,60 @@ class Chunk:
     """A batch of blocks. A block is a set of resource elements that share one channel estimate."""
 
     received: Tensor
-    """[blocks, outputs, elements]"""
+    """The received data: [blocks, outputs, elements]."""
     channel: Tensor
-    """[blocks, outputs, inputs]: what the pilots showed. Plain pilots leave out the precoder."""
+    """The channel estimate: [blocks, outputs, inputs]. It includes the precoder only if the pilots were precoded."""
     error: Tensor
-    """[inputs, receiving radios, antennas, antennas]: covariance of that estimate's error."""
+    """The covariance of the channel estimate's error: [inputs, receiving radios, antennas, antennas]."""
     noise_mw: Tensor
-    """[outputs]"""
+    """The noise power per subcarrier: [outputs]."""
     subband: Tensor
-    """[blocks]"""
+    """Each block's sub-band: [blocks]."""
     where: Tensor
-    """[blocks, elements]: each element's place in the payload; n for one that carries nothing."""
+    """Each element's place in the payload, or n if it carries nothing: [blocks, elements]."""
     share: Tensor
-    """[blocks]: weights for a mean over the burst. Where blocks repeat one estimate, a few stand for all."""
+    """Weights [blocks] for a mean over the burst. Where blocks repeat one estimate, a few stand for all."""
 
 
 @dataclass(frozen=True)
 class Combiner:
-    """The linear receiver v_l = F_l sum_n a_nl hhat_nl, as data."""
+    """The coefficients of the linear receiver v_l = F_l sum_n a_nl hhat_nl, at AP l and over the clients n."""
 
     weights: np.ndarray
-    """a: [clients, aps]"""
+    """a, the weight of each client's channel estimate at each AP: [clients, aps]."""
     filters: np.ndarray | None = None
-    """F: [aps, antennas, antennas]"""
+    """F, each AP's filter: [aps, antennas, antennas]. None stands for the identity."""
 
 
 class Receiver(Protocol):
-    """The half of a Phy that also works on a recording."""
+    """The receiving half of a `Phy`, which also works on a recording."""
 
     @property
     def size(self) -> Size: ...
 
     def wait_for(self, sent: Transmission) -> Verdict:
-        """Until the burst has arrived. It may be asked again."""
+        """Wait until the burst has arrived, and return its faults. It may be called again."""
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
-        """A sounding gives one block a sub-band, in order, with no elements."""
+        """Yield a burst's data and channel estimates. A sounding gives one empty block a sub-band, in order."""
 
 
 class Phy(Receiver, Protocol):
+    """Sends and receives bursts. Every backend has one, and the schemes use nothing else."""
+
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
         """The resources for a payload of so many complex symbols. coherence: as a `Verdict` gave it."""
 
     def start_round(self, index: int) -> None: ...
 
     def recover(self) -> None:
-        """Called between a spoiled attempt and the next."""
+        """Get ready for another attempt after a spoiled one."""
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
-        """symbols: [clients, n] on the uplink, [1, n] on the downlink; None for a sounding, and where the
-        clients hold `burst.piece` on their own hosts. Each call has noise of its own.
+        """Order a burst. It may return before the burst is on air, and each call has noise of its own.
 
-        It may return before the burst is on air. A sounding that recent pilots make needless has no overhead.
+        symbols: [clients, n] on the uplink, and [1, n] on the downlink. None for a sounding, and where the clients
+        hold `burst.piece` on their own hosts. A sounding that recent pilots make needless has no overhead.
         """
 
     def has_room(self) -> bool:
@@ -229,9 +238,11 @@ class Phy(Receiver, Protocol):
     def overhead(self, burst: Burst) -> Overhead:
         """What data of this size would cost in pilots, without sending it."""
 
-    def describe(self) -> dict[str, Any]: ...
+    def describe(self) -> dict[str, Any]:
+        """JSON-ready facts for the manifest, such as the link budget."""
 
-    def diagnostics(self) -> dict[str, Any]: ...
+    def diagnostics(self) -> dict[str, Any]:
+        """JSON-ready measurements of the latest signals, for a report. Empty where there are no radios."""
 
     def close(self) -> None: ...
 
@@ -240,7 +251,8 @@ class Phy(Receiver, Protocol):
 class KnownStatistics(Protocol):
     """A simulator whose fading is drawn afresh from known correlation matrices."""
 
-    def estimator(self, clients: np.ndarray, pilots: Pilots, band: Band) -> Estimator: ...
+    def estimator(self, clients: np.ndarray, pilots: Pilots, band: Band) -> Estimator:
+        """The channel estimator for these clients and pilots, with its statistics."""
 
     def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
-        """[n], distributed exactly as the combiner applied to `receive`. None where shortcuts are off."""
+        """Draw the combiner's output [n] directly, distributed exactly as by `receive`. None if shortcuts are off."""

@@ -23,11 +23,11 @@ class MrcUplink:
     kappa: float
     kappa_tilde: float
     clients: int
-    """N."""
+    """N, the number of clients."""
     parameters: int
-    """d."""
+    """d, the number of the model's parameters."""
     noise_mw: float
-    """sigma^2, per antenna and subcarrier."""
+    """sigma^2, the noise power per antenna and subcarrier."""
     alpha: ArrayLike
     """The clients' scale, in sqrt(mW)."""
 

@@ -16,10 +16,12 @@ from phy.seams.phy import Combiner
 
 @dataclass(frozen=True)
 class Prediction:
+    """A combiner's mean gains, and the terms of its error per complex symbol."""
+
     gains: np.ndarray
-    """g: [clients]"""
+    """g, each client's mean gain: [clients]."""
     fading: np.ndarray
-    """[clients]: the error that each one's signal causes."""
+    """The error that the fading of each client's signal causes: [clients]."""
     noise: float
 
     @property
@@ -31,7 +33,7 @@ class Prediction:
 def predict(
     estimator: Estimator, combiner: Combiner, amplitudes: np.ndarray, energy: np.ndarray
 ) -> Prediction:
-    """amplitudes: b, and energy: mean |x|^2, both [clients]."""
+    """A combiner's mean gains and error. amplitudes: b, and energy: mean |x|^2, both [clients]."""
     covariance = combiner_covariance(estimator, combiner)
     gains = amplitudes * np.einsum("nlaa->n", channel_covariance(estimator, combiner))
     fading = amplitudes**2 * energy * inner(estimator.correlation, covariance).real
@@ -39,7 +41,7 @@ def predict(
 
 
 def combiner_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
-    """Q: [aps, antennas, antennas]"""
+    """Q, the covariance of each AP's combining vector: [aps, antennas, antennas]."""
     alone, covariance = abs(combiner.weights) ** 2, np.zeros_like(estimator.correlation[0])
     for members in estimator.sharers:
         weights, alone[members] = combiner.weights[members], 0
@@ -55,7 +57,7 @@ def combiner_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
 
 
 def channel_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
-    """K: [clients, aps, antennas, antennas]"""
+    """K, the covariance of each channel with its AP's combining vector: [clients, aps, antennas, antennas]."""
     covariance = combiner.weights.conj()[..., None, None] * estimator.overlap
     for members in estimator.sharers:
         summed = weigh(combiner.weights[members], estimator.matrices[members])
@@ -64,17 +66,17 @@ def channel_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
 
 
 def weigh(weights: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    """sum_n weights_nl matrices_nl: [clients, aps] and [clients, aps, a, b] -> [aps, a, b]."""
+    """The weighted sum over clients, sum_n weights_nl matrices_nl: [clients, aps], [clients, aps, a, b] -> [aps, a, b]."""
     return np.einsum("nl,nlab->lab", weights, matrices)
 
 
 def inner(each: np.ndarray, one: np.ndarray) -> np.ndarray:
-    """sum_l tr(each_nl one_l^H): [clients, aps, a, b] and [aps, a, b] -> [clients]."""
+    """The inner products sum_l tr(each_nl one_l^H): [clients, aps, a, b] and [aps, a, b] -> [clients]."""
     return each.reshape(len(each), -1) @ one.conj().ravel()
 
 
 def served_gain(estimator: Estimator) -> np.ndarray:
-    """The paper's c_n = sum_l serve_nl tr R_nl: [clients]."""
+    """Each client's mean gain to the APs that serve it, the paper's c_n = sum_l serve_nl tr R_nl: [clients]."""
     return (estimator.serve * trace(estimator.correlation)).sum(1)
 
 

@@ -1,7 +1,7 @@
-"""The beacons that hold radios together when no cable does.
+"""Over-the-air synchronisation by beacons, for radios that share no clock cable.
 
-A long beacon, whose captures go to the controller, gives free clocks their time and frequency. Short ones, which
-each sender follows by itself, then hold the phase from a sounding to the bursts that rely on it.
+A long beacon, whose captures go to the controller, gives free-running clocks their time and frequency. Short
+beacons, which each sender follows by itself, then hold the phase from a sounding to the bursts that rely on it.
 """
 
 from collections.abc import Callable
@@ -12,33 +12,36 @@ from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.modem import Modem
 
 ACQUISITION_AGE_S = 2.0
+"""A radio's time and frequency are measured again by a long beacon after this long."""
 LOST = 4
 """A radio that has missed so many beacons in a row no longer knows the phase."""
 WARM_UP = 2
-"""Beacons before a burst after a pause: two give the rate of the phase."""
+"""Short beacons sent before the first burst after a pause. Two give the phase's rate of change."""
 
 SendLongBeacon = Callable[[str, list[str], bool], tuple[int, dict[str, BeaconEstimate], dict[str, str]]]
-"""From a source to listeners that are all in time already, or not: its tick, the estimates and the faults."""
+"""Sends a long beacon: (source, listeners, whether all are roughly in time) -> (tick, estimates, faults)."""
 
 
 class Acquisition:
-    """Whose time and frequency are known."""
+    """Measures free-running radios' time and frequency offsets by long beacons, and corrects their modems."""
 
     def __init__(self, modems: dict[str, Modem], aps: list[str], send: SendLongBeacon) -> None:
         self._modems, self._aps, self._send = modems, aps, send
         self.acquired_at: dict[str, int] = {}
         """The tick of each radio's last long beacon."""
         self.sources: dict[Direction, str] = {}
-        """A radio that the senders of each direction were found to hear."""
+        """For each direction, a radio whose beacon its senders were found to hear."""
 
     def expire(self) -> None:
+        """Mark every radio's estimate as out of date, so that the next sounding sends a long beacon."""
         self.acquired_at = dict.fromkeys(self.acquired_at, -(2**62))
 
     def needs_beacon(self, clients: list[str], since: int) -> bool:
+        """Whether any AP, or any of these clients, has had no long beacon after the tick `since`."""
         return any(self.acquired_at.get(name, since) <= since for name in (*clients, *self._aps))
 
     def acquire(self, clients: list[str]) -> dict[str, str]:
-        """Time the clients by an AP's beacon, and the other APs by a client's. Returns who heard none."""
+        """Synchronise the clients to an AP's beacon, and the other APs to a client's. Returns the faults."""
         faults: dict[str, str] = {}
         for source in sorted(self._aps, key=lambda name: name not in self.acquired_at):
             tick, estimates, failed = self._beacon(source, clients)
@@ -84,20 +87,23 @@ class Acquisition:
 
 
 class BeaconFollowers:
-    """The senders of one direction, and the radio on the other side whose short beacons they follow."""
+    """Counts the short beacons that one direction's senders have missed. `source` is the radio that sends them."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         self._missed: dict[str, int] = {}
 
     def add_senders(self, senders: list[str]) -> set[str]:
-        """Returns those that begin now. They must hear one of the first beacons."""
+        """Register the senders, and return the new ones. These must hear one of the warm-up beacons."""
         new = set(senders) - self._missed.keys()
         self._missed |= dict.fromkeys(new, LOST - WARM_UP)
         return new
 
     def judge(self, senders: list[str], exchanges: list[ExchangeResult]) -> tuple[dict[str, str], list[str]]:
-        """From the beacons before a burst: who has lost them and why, and notes on those who bridged one."""
+        """Count the misses among the beacons before a burst.
+
+        Returns a fault for each sender that has lost the phase, and a note for each that only missed a beacon.
+        """
         for exchange in exchanges:
             self._missed |= {name: (self._missed[name] + 1) * (name in exchange.missed) for name in senders}
         lost = {

@@ -1,4 +1,4 @@
-"""What the controller believes about a radio's clock, and how a beacon measures it."""
+"""Time and frequency estimation: a model of each radio's clock, the long beacon, and the search for known samples."""
 
 from dataclasses import dataclass, replace
 
@@ -9,13 +9,15 @@ from phy.settings import Ofdm
 from phy.waveform.ofdm import Sync, Waveform
 
 BEACON_S = 5e-3
-"""Long enough to leave a frequency error that two soundings can resolve without aliasing."""
+"""The long beacon's duration. It leaves a frequency error that two soundings can resolve without aliasing."""
 SEARCH_PPM = 10
 """The largest difference between two radios' references that a beacon is searched over."""
 SEARCH_SAMPLES = 480
+"""The samples at the long beacon's start by which it is detected."""
 FOUND = 25
-"""A match scores about 1 by chance, and the template's length where it is perfect."""
+"""The detection threshold. A correlation scores about 1 by chance, and the template's length if perfect."""
 CERTAIN = 100
+"""A correlation that scores above this ends the search over frequency offsets."""
 
 
 @dataclass(frozen=True)
@@ -25,22 +27,27 @@ class Track:
     ofdm: Ofdm
     tick: int = 0
     ahead: float = 0.0
-    """The radio's ticks less the reference's."""
+    """How far the radio's clock is ahead of the reference clock, in ticks."""
     phase: float = 0.0
+    """The oscillator's phase, in radians."""
     offset_hz: float = 0.0
 
     def at(self, tick: int) -> "Track":
+        """The same clock, extrapolated to another reference tick."""
         cycles = self.offset_hz * (tick - self.tick) / self.ofdm.sample_rate_hz
         ahead = self.ahead + cycles * self.ofdm.sample_rate_hz / self.ofdm.carrier_hz
         return replace(self, tick=tick, ahead=ahead, phase=(self.phase + 2 * np.pi * cycles) % (2 * np.pi))
 
     def shifted(self, tick: int, samples: float, hz: float) -> "Track":
-        """Corrected from `tick` on, with no jump in phase."""
+        """The clock with a time and a frequency correction added from `tick` on, with no jump in phase."""
         now = self.at(tick)
         return replace(now, ahead=now.ahead + samples, offset_hz=now.offset_hz + hz)
 
     def place(self, tick: int, early: int = 0) -> tuple[int, Sync]:
-        """For a burst at a reference tick: the radio's own tick, `early` samples before it, and the rest."""
+        """Convert a reference tick to the radio's own whole tick, less `early` samples.
+
+        Also returns the delay, phase and frequency offset that remain for the modem to correct.
+        """
         now = self.at(tick)
         whole = round(now.ahead)
         return tick + whole - early, Sync(early + now.ahead - whole, now.phase, now.offset_hz)
@@ -48,14 +55,19 @@ class Track:
 
 @dataclass(frozen=True)
 class BeaconEstimate:
+    """A listener's time and frequency offset, as measured on one long beacon."""
+
     samples: float
-    """How late the beacon came."""
+    """How late the beacon came, in samples."""
     hz: float
-    """How much faster the listener's oscillator is."""
+    """How much faster the listener's oscillator is than the sender's."""
     quality: float
+    """The peak over the mean of the spectrum that gave `hz`. A stronger link has a higher one."""
 
 
 class LongBeacon:
+    """The known OFDM symbols from which a listener estimates its time and frequency offset."""
+
     def __init__(self, waveform: Waveform) -> None:
         self._waveform = waveform
         samples = max(BEACON_S * waveform.ofdm.sample_rate_hz, 8 * waveform.length, 2 * SEARCH_SAMPLES)
@@ -63,6 +75,7 @@ class LongBeacon:
         self._samples = waveform.modulate(self.symbols[None], Sync(0, 0, 0))[0]
 
     def find(self, capture: np.ndarray, sync: Sync) -> BeaconEstimate | None:
+        """Search a capture [antennas, samples] for the beacon, after correcting by `sync`. None if it is not there."""
         waveform, ofdm = self._waveform, self._waveform.ofdm
         samples, length = waveform.derotate(capture, sync), len(self._samples)
         reach = min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1)

@@ -1,14 +1,15 @@
-"""How fast the channel changes, from the way a burst's tracking pilots move away from its first ones."""
+"""Estimates the channel's coherence time from how far a burst's tracking pilots move from its first pilots."""
 
 import numpy as np
 
 from phy.waveform.frame import Frame
 
 BUDGET, OF_NOISE = 2e-4, 0.5
-"""As a mean over a burst, the change may reach this share of a link's power, plus this share of the pilots' noise."""
+"""The channel change allowed as a mean over a burst: a share of the link's power, plus one of the pilots' noise."""
 UNSEEN_NOISE = 1e-2
-"""Over the signal, the most that radios are taken to add to pilots beyond the noise that the blanks show."""
+"""The most noise, relative to the signal, that radios are taken to add to pilots and not to blank symbols."""
 SIGMAS = 4
+"""The standard deviations by which a change must exceed the noise to count as motion."""
 
 
 def coherent_symbols(
@@ -36,7 +37,7 @@ def coherent_symbols(
     pooled = () if frame.precoded else -2
 
     def product(a: int | slice, b: int | slice) -> np.ndarray:
-        """[..., radios, streams]"""
+        """|point a^H point b| over each stream's comb: [..., radios, streams]."""
         return abs(frame.sum_combs((points[a].conj() * points[b]).sum(-3))[..., streams])
 
     energy = product(slice(None), slice(None))

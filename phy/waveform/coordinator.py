@@ -1,4 +1,4 @@
-"""All radios' modems over one Air: who sends and who listens when, with bursts ordered ahead."""
+"""Schedules frames and beacons over an `Air`, with one modem for each radio. Bursts are ordered ahead."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -20,11 +20,11 @@ from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, 
 from phy.waveform.timing import TimingBudget
 
 ACQUISITION_S, TRACKING_S = 10e-3, 1e-3
-"""How far a long beacon is looked for, on a radio that has not heard one yet and on one that has."""
+"""How early or late a long beacon is searched for: on a radio that has not heard one yet, and on one that has."""
 WATCH_MARGIN = 48
-"""The same for a short beacon, in samples, once a long one has shown the delay."""
+"""How early or late a short beacon is searched for, in samples, once a long one has shown the delay."""
 SLACK = 4
-"""Ticks, for radios whose own ticks slide against the reference's."""
+"""Ticks added to each gap between orders, since a radio's own ticks slide against the reference's."""
 SPECTRUM_APS, POINTS_PER_BIN = 8, 4
 
 
@@ -39,17 +39,17 @@ class OrderedFrame:
     faults: dict[str, str]
     following: BeaconFollowers | None
     beacons: list[int] = field(default_factory=list)
-    """Their tickets."""
+    """The `Air` tickets of the short beacons that precede it."""
     ticket: int = 0
     number: int = 0
-    """Among the round's exchanges."""
+    """The index of its exchange within the round, by which a recording finds its samples."""
     tick: int = 0
     end: int = 0
     arrival: Arrival | None = None
 
 
 class Coordinator:
-    """A `GridChannel` with `Radios`."""
+    """Carries frames of resource elements as samples over an `Air`. It is a `GridChannel` with `RadioControl`."""
 
     def __init__(
         self,
@@ -165,6 +165,7 @@ class Coordinator:
         return facts | {"radios": radios}
 
     def diagnostics(self) -> dict[str, Any]:
+        """Each radio's clock and signal levels, and the spectrum of the last uplink captures."""
         bins, size = self._ofdm.fft_size, POINTS_PER_BIN * self._ofdm.fft_size
         clients_first = sorted(self.modems, key=lambda name: name in self._aps)
         return {
@@ -190,6 +191,7 @@ class Coordinator:
             self._acquisition.acquired_at.pop(name, None)
 
     def _acquire(self, clients: list[str]) -> dict[str, str]:
+        """Send long beacons if free-running clocks need them. Returns the faults of the radios that heard none."""
         since = self.air.now() - round(ACQUISITION_AGE_S * self._rate)
         if self._clock != "free" or not self._acquisition.needs_beacon(clients, since):
             return {}
@@ -206,7 +208,7 @@ class Coordinator:
             self._following[direction] = BeaconFollowers(source)
 
     def _slot(self, frame: OrderedFrame, count: int) -> int:
-        """The frame's tick. Where its senders follow beacons, these are ordered first."""
+        """Choose the frame's start tick. Where its senders follow short beacons, these are ordered first."""
         following, sending = frame.following, dict.fromkeys(frame.senders, count)
         start = self._end + self._turnaround + MARGIN
         if following is None:
@@ -230,10 +232,11 @@ class Coordinator:
         return max(end + self._turnaround + PADDING, end + self._guard + MARGIN, start)
 
     def _wander(self) -> tuple[float, float]:
-        """A beacon's phase has two oscillators in it."""
+        """The variances of a beacon's phase walk and frequency walk per tick. Two oscillators add to each."""
         return 2 * self._timing.phase_walk / self._rate, 2 * self._timing.frequency_walk / self._rate**3
 
     def _arrival(self, frame: OrderedFrame) -> Arrival:
+        """Wait for a frame, receiving all that were ordered before it first."""
         while frame.arrival is None:
             oldest = self._queue.popleft()
             oldest.arrival = self._receive(oldest)
@@ -305,6 +308,7 @@ class Coordinator:
         return estimates
 
     def _charge(self, symbols: int, senders: list[str]) -> None:
+        """Add a preamble's or a beacon's airtime and energy to the next frame's overhead."""
         self._overhead += Overhead(1, sum(self.modems[name].symbol_mw for name in senders)) * symbols
 
     def _order(self, orders: dict[str, Order]) -> int:

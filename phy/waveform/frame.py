@@ -15,24 +15,29 @@ BLANKS = 2
 COMB_TONES = 4
 """The fewest subcarriers that an input has in a tracking symbol."""
 BEAM_PILOTS = 3
-"""Pairs of pilots through a beam. These cannot be smoothed over the band, so they are repeated."""
+"""Pairs of pilots in a precoded frame. These cannot be smoothed over the band, so they are repeated."""
 
 
 @dataclass(frozen=True)
 class Frame:
+    """The positions and values of the pilots, blank symbols and data in one burst's resource grid."""
+
     tones: int
     streams: int
-    """The inputs that have pilots of their own."""
+    """The number of inputs that have pilots of their own."""
     data_symbols: int
     tracking_period: int
     precoded: bool
+    """Whether the pilots pass through the downlink's beam, as the data does."""
 
     @property
     def slots(self) -> int:
+        """The number of full-band pilot symbols before their mirror images."""
         return BEAM_PILOTS if self.precoded else self.streams
 
     @property
     def blanks(self) -> slice:
+        """The rows of the blank symbols, in which the noise is measured."""
         return slice(2 * self.slots, 2 * self.slots + BLANKS)
 
     @property
@@ -42,13 +47,13 @@ class Frame:
 
     @cached_property
     def chirps(self) -> np.ndarray:
-        """[2, tones]: the first and second pilot. Both have low peaks, and neither looks like the other."""
+        """The first and the second pilot, [2, tones]. Both have low peaks, and they hardly correlate."""
         chirp = np.exp(1j * np.pi * np.arange(self.tones) ** 2 / self.tones).astype(np.complex64)
         return np.stack([chirp, chirp.conj()])
 
     @cached_property
     def combs(self) -> np.ndarray:
-        """[streams, symbols of one tracking group, tones]: each comb has the energy of a full-band pilot."""
+        """The tracking pilots, [streams, symbols of one group, tones]. Each has the energy of a full-band pilot."""
         symbols = -(-self.streams // (self.tones // COMB_TONES))
         teeth = -(-self.streams // symbols)
         stream = np.arange(self.streams)[:, None, None]
@@ -61,7 +66,7 @@ class Frame:
 
     @cached_property
     def _teeth(self) -> np.ndarray:
-        """[symbols of one tracking group x tones, streams]: 1 where an element is of that stream's comb."""
+        """A mask [symbols of one tracking group x tones, streams]: 1 on the elements of each stream's comb."""
         return (self.combs != 0).reshape(self.streams, -1).T.astype(float)
 
     def expected_tracking(self, channel: np.ndarray) -> np.ndarray:
@@ -74,12 +79,13 @@ class Frame:
 
     @cached_property
     def data_rows(self) -> np.ndarray:
+        """The row of each data symbol in the grid."""
         symbol = np.arange(self.data_symbols)
         return self.blanks.stop + symbol + symbol // self.tracking_period * self.combs.shape[1]
 
     @cached_property
     def tracking_rows(self) -> np.ndarray:
-        """[groups, symbols of one group]. The last group ends the burst."""
+        """The rows of the tracking pilots, [groups, symbols of one group]. The last group ends the burst."""
         ends = np.minimum(
             np.arange(0, self.data_symbols, self.tracking_period) + self.tracking_period, self.data_symbols
         )
@@ -87,7 +93,7 @@ class Frame:
 
     @cached_property
     def interpolation(self) -> np.ndarray:
-        """[data symbols, groups]: straight lines between the groups' values, from 0 at the pilots' instant."""
+        """Weights [data symbols, groups] that interpolate the tracking groups linearly, from 0 at the pilots."""
         knots = np.concatenate([[self.estimate_row], self.tracking_rows.mean(1)])
         return np.stack([np.interp(self.data_rows, knots, unit) for unit in np.eye(len(knots))[1:]], axis=1)
 
@@ -97,11 +103,11 @@ class Frame:
 
     @property
     def pilot_energy(self) -> int:
-        """Of all streams' pilots, at unit power."""
+        """The energy of all streams' pilots, at unit power per subcarrier."""
         return (2 * self.slots + len(self.tracking_rows) * self.streams) * self.tones
 
     def pilot_grid(self) -> np.ndarray:
-        """[streams, symbols, tones], at unit power, with the data left empty."""
+        """The grid [streams, symbols, tones] with pilots at unit power, and with the data left empty."""
         grid = np.zeros((self.streams, self.symbols, self.tones), np.complex64)
         slot = np.arange(self.slots)
         grid[slot % self.streams, slot], grid[slot % self.streams, 2 * self.slots - 1 - slot] = self.chirps
@@ -109,7 +115,10 @@ class Frame:
         return grid
 
     def carrying(self, pilots: np.ndarray, symbols: np.ndarray, precoder: np.ndarray) -> np.ndarray:
-        """pilots: rows of `pilot_grid`, scaled. symbols: [rows or 1, n]. precoder: [tones or 1, inputs]."""
+        """Fill a grid of pilots with precoded data. `pilots` may be overwritten.
+
+        pilots: rows of `pilot_grid`, scaled. symbols: [rows or 1, n]. precoder: [tones or 1, inputs].
+        """
         factors, data = (
             precoder.T[:, None],
             np.zeros((len(symbols), self.data_symbols * self.tones), np.complex64),

@@ -1,4 +1,4 @@
-"""A Phy that knows only what its frames' pilots show."""
+"""The `Phy` that sends each burst as an OFDM frame, and knows the channel only from the frames' pilots."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -17,24 +17,26 @@ from phy.waveform.receiver import FrameReading
 from phy.waveform.timing import TimingBudget
 
 FRESH_S = 0.2
-"""Beyond the round trip, for how long the latest pilots stand for a new sounding."""
+"""For how long, beyond the round trip, the latest pilots can replace a new sounding."""
 STILL, SMOOTHING = 0.05, 0.3
-"""An estimate that is within this share of the last is averaged into it, with this weight."""
+"""A channel estimate that is within the first share of the last one is averaged into it, with the second as weight."""
 ON_BEAM = 0.1
-"""The share of a client's beamformed pilots that the downlink's sounding may fail to explain."""
+"""The share of a client's precoded pilots that the sounding may leave unexplained before it counts as stale."""
 
 
 @dataclass
 class _LatestCsi:
-    """The latest that is known of one direction's channel."""
+    """One direction's latest channel estimate, with the sounding that it began with."""
 
     burst: Burst
     trace: Trace
     time_s: float
-    """When pilots last confirmed it."""
+    """When pilots last confirmed the estimate."""
 
 
 class FramedPhy(FrameReader):
+    """A `Phy` over any `GridChannel`. It adds pilots to each burst, and reuses recent ones in place of a sounding."""
+
     def __init__(
         self, channel: GridChannel, size: Size, ofdm: Ofdm, timing: TimingBudget, device: str = "cpu"
     ) -> None:
@@ -84,12 +86,13 @@ class FramedPhy(FrameReader):
         return Transmission(burst, self._pilots(burst) + pending.overhead, cache(arrived))
 
     def overhead(self, burst: Burst) -> Overhead:
-        """Of as many bursts as the data needs. Beacons are left out, since the clock sets their number."""
+        """The pilots and preambles of as many bursts as the data needs. Beacons are not counted."""
         count = max(1, -(-burst.size // (burst.band.tones * (burst.band.max_symbols or 1))))
         preamble = Overhead(1, burst.pilots.power_mw * burst.band.tones) * self.channel.preamble_symbols
         return (self._pilots(replace(burst, size=-(-burst.size // count))) + preamble) * count
 
     def describe(self) -> dict[str, Any]:
+        """The grid channel's facts, and each client's link budget as measured on the last uplink burst."""
         facts = self.channel.describe()
         if self._uplink:
             burst, reading = self._uplink
@@ -108,7 +111,7 @@ class FramedPhy(FrameReader):
         return facts
 
     def diagnostics(self) -> dict[str, Any]:
-        """Of the last uplink burst, and of the radios."""
+        """The links' gains and delays in the last uplink burst, and each radio's levels and offsets."""
         if not (self._uplink and self._radios):
             return {}
         burst, reading = self._uplink
@@ -149,7 +152,10 @@ class FramedPhy(FrameReader):
     def _arrived(
         self, burst: Burst, pending: PendingFrame, known: _LatestCsi | None, planned_from_s: float
     ) -> Trace:
-        """known: what was known of the channel when the burst was ordered, and as of when."""
+        """Wait for a frame, run the receiver, and update the latest channel estimate.
+
+        known, planned_from_s: the estimate that the burst was planned from, and its time.
+        """
         trace = self.interpret(burst, pending.arrival())
         time_s = trace.arrival.time_s
         if not burst.size:
@@ -165,7 +171,7 @@ class FramedPhy(FrameReader):
         return trace
 
     def _refresh(self, known: _LatestCsi, trace: Trace) -> Trace:
-        """Turn each AP's frame back to its phase at the sounding, and let the pilots update what is known."""
+        """Rotate each AP's frame back to its phase at the sounding, and update the estimate from its pilots."""
         reading, before = trace.reading, known.trace.reading.channel
         if (record := trace.arrival.record) is not None:
             products = (reading.channel * before.conj()).sum((1, 3))
@@ -190,7 +196,7 @@ class FramedPhy(FrameReader):
 
 
 def _on_beam(burst: Burst, seen: FrameReading, sounded: FrameReading) -> bool:
-    """Whether each client's gain is what the sounding promised, but for a phase of its own."""
+    """Whether each client's precoded pilots show the gain that the sounding predicted, up to a phase."""
     assert burst.precoder is not None
     promised = (sounded.channel[:, 0] * burst.precoder.numpy(force=True).T).sum(1)
     gains, noise = seen.channel[:, 0, 0], seen.error[:, 0, 0] * promised.shape[1]

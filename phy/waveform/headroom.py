@@ -1,4 +1,4 @@
-"""How near to a radio's full scale a signal may come. Light to import."""
+"""Checks that transmit powers leave enough room under a radio's full scale. Light to import."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,17 +7,17 @@ from phy.settings import PILOT_BACKOFF_DB, Direction, DownlinkSettings, Ofdm, Up
 
 
 class Drive(NamedTuple):
-    """The power of a symbol at one antenna."""
+    """A symbol's transmit power at one antenna, to be checked against full scale."""
 
     key: str
-    """The setting that would lower it."""
+    """The config key that would lower this power."""
     power_dbm: float
     pilots: bool = False
     slack_db: float = 1e-3
 
 
 def planned_drives(direction: Direction, link: UplinkSettings | DownlinkSettings) -> list[Drive]:
-    """What the settings fix in advance. Under `uplink.alpha`, the power shows only in the symbols."""
+    """The data and pilot powers that the settings fix. Under `uplink.alpha` they depend on the symbols."""
     data = Drive(f"{direction}.power_dbm", link.power_dbm)
     pilots = Drive(f"{direction}.pilot_boost_db", link.power_dbm + link.pilot_boost_db, pilots=True)
     if isinstance(link, DownlinkSettings):
@@ -28,7 +28,7 @@ def planned_drives(direction: Direction, link: UplinkSettings | DownlinkSettings
 
 
 def headroom_problems(drives: Iterable[Drive], ofdm: Ofdm, full_scale_dbm: float, whose: str) -> list[str]:
-    """One line for each drive whose peaks would clip. whose: names the full scale."""
+    """One message for each power whose peaks would clip. whose: the full scale's name in that message."""
     found = []
     for key, power_dbm, pilots, slack_db in drives:
         room_db = PILOT_BACKOFF_DB if pilots else ofdm.backoff_db

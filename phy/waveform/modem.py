@@ -28,7 +28,7 @@ SPECTRUM_SEGMENTS = 32
 
 
 class Signals:
-    """What every radio knows in advance."""
+    """The waveform, preamble and beacons, which every radio knows in advance."""
 
     def __init__(self, ofdm: Ofdm) -> None:
         self.waveform = Waveform(ofdm)
@@ -39,9 +39,10 @@ class Signals:
 
 
 class Modem:
-    """Grids are [antennas, symbols, tones] in sqrt(mW), and ticks are the reference clock's.
+    """Makes one radio's orders to send and capture, and detects frames in its captures.
 
-    It knows no other radio, and keeps only its last samples.
+    Grids are [antennas, symbols, tones] in sqrt(mW), and ticks are the reference clock's. A modem knows no other
+    radio, and keeps only its last samples.
     """
 
     def __init__(
@@ -58,20 +59,20 @@ class Modem:
         self._name, self._antennas, self._levels = name, antennas, levels
         self._signals, self._waveform, self._ofdm = signals, signals.waveform, signals.waveform.ofdm
         self.symbol_mw = from_db(min(power_dbm, levels.full_scale_dbm - self._ofdm.backoff_db))
-        """Of a preamble or a beacon."""
+        """The power of a preamble or a beacon."""
         self._sent: np.ndarray | None = None
         self._captured: np.ndarray | None = None
         self.reset()
 
     def reset(self) -> None:
-        """The radio's clock and phase have started again."""
+        """Forget the clock estimates, after the radio's clock and phase have started again."""
         self.track, self._lag = Track(self._ofdm), 0
         self._found: object = None
         self.beacon_lag = 0
         """How late a short beacon comes, in samples."""
 
     def follow(self, tick: int, samples: float, hz: float) -> None:
-        """From `tick` on, also undo this much of time and of frequency."""
+        """From `tick` on, correct for this much more time and frequency offset."""
         self.track = self.track.shifted(tick, samples, hz)
 
     def send(
@@ -86,6 +87,7 @@ class Modem:
         return self._modulate(whole, tick, follows)
 
     def beacon(self, short: bool, tick: int) -> Emission:
+        """The order to send a short or a long beacon from the first antenna."""
         symbols = self._signals.short_beacon if short else self._signals.beacon.symbols
         if self.host:
             return self._placeholder(
@@ -129,7 +131,7 @@ class Modem:
         return Window(self.track.place(tick, margin)[0], count, recipe)
 
     def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> BeaconWatch:
-        """The order to look for a short beacon. The pattern has what this modem corrects already."""
+        """The order to look for a short beacon. Its pattern includes the offsets that this modem corrects."""
         start, sync = self.track.place(tick)
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
         padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
@@ -138,12 +140,14 @@ class Modem:
         return BeaconWatch(start + self.beacon_lag - margin, padded, fresh, wander, recipe)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> BeaconEstimate | None:
+        """Estimate the radio's time and frequency offset from the capture of a `beacon_window`."""
         return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])
 
     def detect(self, capture: np.ndarray, tick: int, senders: object = None) -> dict[str, Any]:
-        """What `demodulate` needs, JSON-ready. A preamble too weak to find is put where the last one was.
+        """Find a frame's preamble in a capture, and return what `demodulate` needs, JSON-ready.
 
-        senders: whatever tells them apart. Those that were found before are not searched for again.
+        A preamble too weak to find is taken to be where the last one was. senders: any value that identifies who
+        sent. While it stays the same, a preamble that was found once is not searched for again.
         """
         sync = self.track.place(tick, MARGIN)[1]
         head = capture[:, : 2 * MARGIN + len(self._signals.preamble) * self._waveform.length]
@@ -158,7 +162,7 @@ class Modem:
         }
 
     def diagnostics(self) -> dict[str, Any]:
-        """Of the last burst that it sent, and the last that it captured."""
+        """The clock's offsets, and the levels of the last burst sent and the last one captured."""
         seen = {"clock_offset_samples": self.track.ahead, "frequency_offset_hz": self.track.offset_hz}
         if self._sent is not None and (power := abs(self._sent) ** 2).any():
             seen["papr_db"] = to_db(float(power.max() / power[power > 0].mean()))
@@ -169,7 +173,7 @@ class Modem:
         return seen
 
     def _check_power(self, grid: np.ndarray) -> None:
-        """Data is held to the configured limit elsewhere. This catches a fixed alpha, and pilots."""
+        """Refuse a frame that would clip, as pilots or a fixed alpha can. The link limits other data."""
         symbol_mw = np.vecdot(grid, grid).real
         drives = (
             Drive(
@@ -181,12 +185,13 @@ class Modem:
 
 
 def check_headroom(name: str, drives: Iterable[Drive], ofdm: Ofdm, levels: Levels) -> None:
+    """Raise an `InputError` if any of these powers would clip at the radio `name`."""
     if found := headroom_problems(drives, ofdm, levels.full_scale_dbm, f"the full scale of {name}"):
         raise InputError("\n".join(found))
 
 
 def demodulate(waveform: Waveform, capture: np.ndarray, found: Mapping[str, Any], symbols: int) -> np.ndarray:
-    """The frame in sqrt(mW), less its preamble. found: from `Modem.detect`."""
+    """A capture's resource grid in sqrt(mW), without the preamble. found: from `Modem.detect`."""
     preamble, sync = -(-PREAMBLE_SAMPLES // waveform.length), Sync(**found["sync"])
     whole = waveform.demodulate(waveform.derotate(capture, sync), preamble + symbols, found["peak"], sync)
     return whole[:, preamble:] * np.float32(from_db(found["full_scale_dbm"] / 2))

@@ -1,4 +1,4 @@
-"""Between resource grids and samples, on a radio whose clock and carrier are off by known amounts."""
+"""OFDM modulation and demodulation, on a radio whose clock and carrier are off by known amounts."""
 
 from dataclasses import dataclass
 
@@ -15,30 +15,35 @@ STRIDE = 128
 
 @dataclass(frozen=True)
 class Sync:
-    """How a burst looks on one radio, against the reference clock."""
+    """A burst's delay, phase and frequency offset on one radio, against the reference clock."""
 
     delay: float
     """The burst's start, in samples after the radio's first one."""
     phase: float
-    """Of the radio's oscillator at that start, in radians."""
+    """The phase of the radio's oscillator at the burst's start, in radians."""
     offset_hz: float
-    """Of its carrier. Its sample clock is off by the same share."""
+    """The offset of the radio's carrier. Its sample clock is off by the same share."""
 
 
 class Waveform:
+    """The OFDM modulator and demodulator for one FFT size, cyclic prefix and set of subcarriers."""
+
     def __init__(self, ofdm: Ofdm) -> None:
         self.ofdm, self._bins = ofdm, used_bins(ofdm)
         self.length = ofdm.fft_size + ofdm.cyclic_prefix
-        """Of a symbol, in samples."""
+        """The samples in a symbol, with its cyclic prefix."""
         self._halves = [slice(half[0], half[-1] + 1) for half in np.split(self._bins % ofdm.fft_size, 2)]
 
     def known_symbols(self, purpose: str, samples: int) -> np.ndarray:
-        """[symbols, tones] of unit QPSK that fill at least `samples`. Recordings rely on these values."""
+        """Fixed unit QPSK symbols [symbols, tones] that fill at least `samples`. Recordings rely on them."""
         quadrant = stream(0, purpose).integers(4, size=(-(-samples // self.length), len(self._bins)))
         return np.exp(0.5j * np.pi * (quadrant + 0.5)).astype(np.complex64)
 
     def modulate(self, grid: np.ndarray, sync: Sync) -> np.ndarray:
-        """[antennas, symbols, tones] -> [antennas, samples]. Sample power is the sum over subcarriers."""
+        """Turn a grid [antennas, symbols, tones] into [antennas, samples], pre-corrected by `sync`.
+
+        A sample's mean power is the sum of the subcarriers' powers.
+        """
         size, prefix, half = self.ofdm.fft_size, self.ofdm.cyclic_prefix, len(self._bins) // 2
         ramp, spectrum = (
             self._ramp(grid.shape[1], sync.delay, sync).conj(),
@@ -52,12 +57,14 @@ class Waveform:
         return samples
 
     def derotate(self, capture: np.ndarray, sync: Sync) -> np.ndarray:
+        """Undo the oscillator's phase and frequency offset in a capture."""
         return capture * self._rotation(capture.shape[1], sync)
 
     def demodulate(self, samples: np.ndarray, symbols: int, peak: int, sync: Sync) -> np.ndarray:
-        """Derotated [antennas, samples] -> [antennas, symbols, tones]. peak: where the strongest path starts.
+        """Turn derotated [antennas, samples] into a grid [antennas, symbols, tones].
 
-        The result's delays are measured from `sync.delay`, wherever the FFT window is put.
+        peak: the sample at which the strongest path starts. The result's delays are measured from `sync.delay`,
+        wherever the FFT window is put.
         """
         start = self._window(samples, symbols, peak)
         spectrum = fft.fft(self._rows(samples, start, symbols, self.ofdm.fft_size), norm="forward")
@@ -69,7 +76,7 @@ class Waveform:
         return sliding_window_view(samples, width, axis=1)[:, start :: self.length][:, :symbols]
 
     def _window(self, samples: np.ndarray, symbols: int, peak: int) -> int:
-        """The middle of the stretch where every sender's cyclic prefix repeats cleanly."""
+        """The FFT window's start: the middle of the stretch where every sender's cyclic prefix repeats cleanly."""
         heads, tails = (
             self._rows(samples, peak - 1 + shift, symbols, self.ofdm.cyclic_prefix + 2)
             for shift in (0, self.ofdm.fft_size)
@@ -81,7 +88,7 @@ class Waveform:
         return peak + int(np.ceil((clean[len(clean) // 2] + clean[(len(clean) - 1) // 2]) / 2))
 
     def _ramp(self, symbols: int, delay: float, sync: Sync) -> np.ndarray:
-        """[symbols, tones]: advances each symbol by `delay` samples, and by the sample clock's drift."""
+        """Phase ramps [symbols, tones] that advance each symbol by `delay` samples and the sample clock's drift."""
         first = delay + (drift := sync.offset_hz / self.ofdm.carrier_hz * self.length) / 2
         turns = self._bins / self.ofdm.fft_size
         ramp = _phasors(first * turns % 1)
@@ -93,7 +100,10 @@ class Waveform:
         )
 
     def _rotation(self, count: int, sync: Sync) -> np.ndarray:
-        """[count], or [1] where it stands still: a coarse phasor for every STRIDE samples, times a fine one."""
+        """The oscillator's phasor at each of `count` samples, or one phasor if it has no frequency offset.
+
+        For speed, it is a coarse phasor for every STRIDE samples, times a fine one.
+        """
         step = sync.offset_hz / self.ofdm.sample_rate_hz
         first = sync.phase / (2 * np.pi) - step * sync.delay
         coarse = _phasors((first + step * np.arange(0, count if step else 1, STRIDE)) % 1)

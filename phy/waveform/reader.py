@@ -1,4 +1,4 @@
-"""The receiving half of a framed link: from a frame that has arrived to chunks, and to who was heard."""
+"""The receiving half of `FramedPhy`, which replays and edge clients also use: from a frame to faults and chunks."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -24,17 +24,21 @@ INTERFERENCE_FACTOR = 10
 OWN_LEAK = 1e-3
 """Up to this share of a frame's power, a noise floor may be the senders' own leak into the blanks, which fades."""
 STREAMS_A_STEP = 8
-"""A mean over a burst takes every data symbol, and one in s from s times this many streams on. The symbols differ
-only by their tracked phases, and each costs the square of the streams."""
+"""Thins the symbols in a mean over a burst: with s times this many streams, one symbol in s counts.
+
+The symbols differ only by their tracked phases, and each costs the square of the streams.
+"""
 MERGED_RAD2 = 3e-5
 """Symbols share a block if that leaves no more than this variance in their tracked phases: -45 dB."""
 
 _shared_frame = lru_cache(maxsize=8)(Frame)
-"""A payload's bursts are alike, and a frame works out its tables once."""
+"""A cache of frames. A payload's bursts share a layout, whose tables are then computed once."""
 
 
 @dataclass(frozen=True)
 class Trace:
+    """All that the receiver has of one frame: its layout, what arrived, the estimates, and the faults."""
+
     frame: Frame
     arrival: Arrival
     reading: FrameReading
@@ -44,6 +48,8 @@ class Trace:
 
 
 class FrameReader:
+    """A `Receiver` for OFDM frames. It remembers each radio's usual noise floor, to detect interference."""
+
     def __init__(self, size: Size, ofdm: Ofdm, device: str = "cpu") -> None:
         self.size, self._ofdm, self._device = size, ofdm, device
         self._smoother = Smoother(ofdm)
@@ -84,7 +90,10 @@ class FrameReader:
         return sent.trace().verdict
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
-        """A transmission's trace is a function that waits for the frame, and gives its `Trace`."""
+        """Wait for the frame, and yield its data and channel estimates in chunks of bounded size.
+
+        `sent.trace` must be a function that waits for the frame and returns its `Trace`.
+        """
         burst, frame, reading = sent.burst, sent.trace().frame, sent.trace().reading
         radios, antennas, streams, tones = reading.channel.shape
         perfect = burst.pilots.csi == "perfect"
@@ -147,12 +156,13 @@ class FrameReader:
         return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence), readings)
 
     def _verdict(self, faults: dict[str, str], arrival: Arrival, coherence: float) -> Verdict:
-        """faults: those that the frame shows. Without any AP, the clients are not to blame for them."""
+        """Join the receiver's `faults` with the radios'. If every AP failed, the clients are not blamed."""
         if all(ap_name(ap) in arrival.faults for ap in range(self.size.aps)):
             faults = {}
         return Verdict(faults | arrival.faults, {}, arrival.notes, coherence)
 
     def _pilots(self, burst: Burst) -> Overhead:
+        """The airtime and energy of a burst's pilots and blank symbols."""
         frame, power_mw = self.frame(burst), burst.pilots.power_mw
         if frame.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
@@ -160,6 +170,7 @@ class FrameReader:
         return Overhead(frame.symbols - frame.data_symbols, energy)
 
     def frame(self, burst: Burst) -> Frame:
+        """The layout of a burst's frame."""
         tones, precoded = burst.band.tones, burst.pilots.precoded
         inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
         return _shared_frame(
@@ -176,7 +187,7 @@ class FrameReader:
         return list(map(ap_name, range(self.size.aps)) if uplink else map(client_name, burst.clients))
 
     def _truth(self, sent: Transmission, rows: np.ndarray) -> Tensor:
-        """[rows, tones, outputs, streams]"""
+        """The simulator's true channel at these rows of the frame: [rows, tones, outputs, streams]."""
         truth, precoder = sent.trace().arrival.channel, sent.burst.precoder
         channel = self._tensor(truth[np.minimum(rows, len(truth) - 1)])
         return (
@@ -190,9 +201,10 @@ class FrameReader:
 
 
 def _merged(reading: FrameReading) -> tuple[np.ndarray, np.ndarray, int]:
-    """The data with each radio's common phase undone, and one turn for each run of symbols, and that run's length.
+    """Group the data symbols into runs whose tracked phases hardly differ, so that each run needs one beam.
 
-    A receiver then works out its beams once a run. The data is padded to whole runs.
+    Returns the data, with each radio's common phase undone and padded to whole runs; each run's phasors; and the
+    length of a run.
     """
     common = _unit(reading.turn.sum(2))
     own, length = reading.turn * common.conj()[..., None], 1

@@ -1,4 +1,4 @@
-"""What a received frame shows: channels, noise, phase drift, and who was heard."""
+"""Estimates from one received frame: the channels, the noise, the phase drift, and which senders were heard."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ from phy.waveform.smoothing import Smoother
 from phy.waveform.tracking import correlate, track_phases
 
 FADES = 8
-"""In a burst of this many coherence times, a pilot that has faded does not show that its sender stopped."""
+"""In a burst longer than this many coherence times, a weak tracking pilot is taken for a fade, and not a stop."""
 FALSE_ALARM = 1e-6
-"""At most this often, an absent sender is taken to be there."""
+"""The largest probability that an absent sender is detected."""
 OVERSAMPLING = 2
 ECHO_SAMPLES = 4
 STOP_SIGMAS = 4.5
@@ -22,22 +22,25 @@ STOP_SIGMAS = 4.5
 
 @dataclass(frozen=True)
 class FrameReading:
-    """`radios` are the receiving ones; `streams` are the inputs with pilots of their own."""
+    """A frame's data, with the estimates from its pilots.
+
+    `radios` are the receiving radios, and `streams` the inputs that have pilots of their own.
+    """
 
     data: np.ndarray
-    """[radios, antennas, data symbols, tones]"""
+    """The received data: [radios, antennas, data symbols, tones]."""
     channel: np.ndarray
-    """[radios, antennas, streams, tones], at the pilots' instant."""
+    """The channel estimate at the pilots' instant: [radios, antennas, streams, tones]."""
     error: np.ndarray
-    """[radios, antennas, streams]"""
+    """The variance of the channel estimate's error: [radios, antennas, streams]."""
     noise: np.ndarray
-    """[radios, antennas]"""
+    """The noise power per subcarrier, in mW: [radios, antennas]."""
     turn: np.ndarray
-    """[data symbols, radios, streams]: how each link's phase has moved since then."""
+    """Each link's phase change since the pilots, as unit phasors: [data symbols, radios, streams]."""
     heard: np.ndarray
-    """[radios, streams] bool"""
+    """Whether each stream's pilots were detected: [radios, streams]."""
     stopped: np.ndarray
-    """[clients] bool: heard at first, and missing from a tracking symbol, over all radios. A sounding has none."""
+    """Whether each client's signal is missing from a tracking symbol: [clients]. Empty for a sounding."""
     coherence: float = np.inf
     """The symbols for which one channel estimate serves."""
 
@@ -45,7 +48,10 @@ class FrameReading:
 def read_frame(
     frame: Frame, grid: np.ndarray, amplitude: float, smoother: Smoother, radios: int, band: Band
 ) -> FrameReading:
-    """grid: [outputs, symbols, tones]. amplitude: of the pilots, over that of a unit input."""
+    """Estimate the noise, the channels and the phase drift from a received frame's pilots.
+
+    grid: [outputs, symbols, tones]. amplitude: the pilots' amplitude over that of a unit input.
+    """
     by_radio = (radios, len(grid) // radios)
     head, flat = grid[:, : frame.blanks.stop].astype(complex), grid.reshape(-1)
     noise = (abs(head[:, frame.blanks]) ** 2).mean((1, 2)).reshape(by_radio)
@@ -80,7 +86,7 @@ def read_frame(
 
 
 def senders_heard(pairs: np.ndarray, noise: np.ndarray, bins: np.ndarray, fft_size: int) -> np.ndarray:
-    """[radios, streams] bool: whether a stream's two pilots agree by more than noise would.
+    """Detect each stream at each radio, by whether its two pilots agree more than noise would: [radios, streams].
 
     pairs: its least-squares estimates, [2, radios, antennas, streams, tones]. noise: their variance as the blanks
     show it, [radios, antennas]. bins: the subcarriers' indices.
@@ -112,8 +118,9 @@ def senders_heard(pairs: np.ndarray, noise: np.ndarray, bins: np.ndarray, fft_si
 
 
 def senders_stopped(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """[clients] bool: whether any tracking group holds under half of the amplitude due, by more than noise explains.
+    """Detect the clients whose signal broke off during the burst: [clients] bool.
 
-    seen: [groups, clients], and expected: [clients], as SNRs.
+    In one of its tracking groups, such a client has under half of the expected amplitude, by more than noise
+    explains. seen: [groups, clients], and expected: [clients], as SNRs.
     """
     return ((seen < expected / 2) & (expected - seen > STOP_SIGMAS * np.sqrt(expected))).any(0)

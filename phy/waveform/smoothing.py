@@ -17,7 +17,7 @@ FALSE_PEAK = 1e-3
 
 
 class Smoother:
-    """Gives the channel's mean given the pilots, over all candidates for its delay spread and level.
+    """The posterior mean of a channel given its pilots, over all candidates for its delay spread and level.
 
     The likeliest candidate alone would fit the noise. A weak link would then seem stronger than it is, and its client
     would get less than its weight.
@@ -32,16 +32,17 @@ class Smoother:
         )
         snr = LEVELS[:, None] * values.clip(0)[:, None]
         self._shrink, self._penalty = snr / (1 + snr), np.log1p(snr).sum(2)
-        """[windows, levels, eigenvectors] and [windows, levels]"""
+        """Each candidate's Wiener gains [windows, levels, eigenvectors], and its log-determinant [windows, levels]."""
 
     def delays(self, estimates: np.ndarray) -> np.ndarray:
-        """The strongest path, in samples: [radios, antennas, inputs, tones] -> [radios, inputs]."""
+        """Each link's strongest path's delay, in samples: [radios, antennas, inputs, tones] -> [radios, inputs]."""
         return self._strongest(self._profile(estimates))
 
     def __call__(self, estimates: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """estimates: [radios, antennas, inputs, tones], each with an error of variance noise: [radios, antennas].
+        """Smooth least-squares estimates [radios, antennas, inputs, tones] over the band.
 
-        Returns the smoothed estimates, and their error's variance [radios, antennas, inputs].
+        noise: their error's variance, [radios, antennas]. Returns the smoothed estimates, and their error's
+        variance [radios, antennas, inputs].
         """
         deviation = np.sqrt(noise)[..., None, None]
         whitened = estimates / deviation
@@ -58,7 +59,7 @@ class Smoother:
         return smoothed * ramp * deviation, shrinks.sum(0).mean(-1) * noise[..., None]
 
     def _centres(self, whitened: np.ndarray) -> np.ndarray:
-        """Each link's strongest path. Where none stands out of the noise, that of the radio's other links."""
+        """The delay of each link's strongest path. Where none stands out of the noise, that of the radio's other links."""
         profile = self._profile(whitened)
         peak = profile.max(-1, keepdims=True)
         clear = peak[..., 0] > gammainccinv(whitened.shape[1], FALSE_PEAK / self.fft_size)

@@ -9,40 +9,50 @@ from phy.seams.phy import Band
 from phy.settings import Direction, Ofdm
 
 CHECKS = 64
+"""The most check values in a burst: known values by which the receiver notices that it was spoiled."""
 BURST_S = 20.48e-3
-"""Of data: a channel that people walk through holds about this long. A turnaround more makes up for the pause."""
+"""The usual duration of a burst's data, to which a turnaround is added to make up for the pause.
+
+A channel that people walk through holds about this long.
+"""
 SHORTEST, LONGEST = 32, 4096
 BUDGET_RAD2: dict[Direction, float] = {"uplink": 6e-3, "downlink": 2.5e-2}
-"""The variance of a sender's phase that is allowed in the middle of a burst. On the downlink each burst's own
-pilots take out all that built up before it."""
+"""The variance of a sender's phase that is allowed in the middle of a burst.
+
+On the downlink, each burst's own pilots take out all that built up before it.
+"""
 TRACKING_PERIOD, TRACKING_RAD2 = 16, 3e-4
 SHORTEST_IN_MOTION, TRACKED_IN_MOTION = 8, 4
-"""The data symbols of a burst in a channel that changes, and its tracking symbols, which measure the change."""
+"""In a changing channel, a burst's fewest data symbols, and the tracking symbols that measure the change."""
 
 
 @dataclass(frozen=True)
 class TimingBudget:
+    """The hosts' latencies and the oscillators' phase noise, from which a burst's length and pilots are planned."""
+
     turnaround_s: float = 0.0
+    """The time from a radio's last captured sample to its first sent one."""
     round_trip_s: float = 0.0
-    """From the end of a capture to the start of a burst that was planned from it."""
+    """The time from the end of a capture to the start of a burst that was planned from it."""
     pipelined: bool = False
-    """Bursts are ordered ahead, to fill that time."""
+    """Whether bursts are ordered ahead, to fill the round trip."""
     phase_walk: float = 0.0
-    """Of one oscillator that no cable holds, in rad^2 / s."""
+    """The random walk of a free oscillator's phase, in rad^2 / s."""
     frequency_walk: float = 0.0
-    """The same, in rad^2 / s^3."""
+    """The random walk of a free oscillator's frequency, in rad^2 / s^3."""
     distortion: float = 0.0
     """The share of a signal's power that two radios' mixers turn into error."""
 
     def phase_variance(self, age_s: np.ndarray) -> np.ndarray:
-        """Of a radio that follows beacons, so long after the last one. Its rate is known only so well."""
+        """The variance of a sender's phase error `age_s` after the last beacon that it followed, in rad^2."""
         rate = np.sqrt(self.phase_walk * self.frequency_walk) + self.frequency_walk * age_s / 3
         return self.phase_walk * age_s + rate * age_s**2 + self.frequency_walk * age_s**3 / 3
 
     def band(self, ofdm: Ofdm, direction: Direction, coherence: float = np.inf, senders: int = 1) -> Band:
-        """What `ofdm` sets stands. The rest is as long as the oscillators and the channel's coherence allow.
+        """Choose the burst length and tracking period that the oscillators and the channel's coherence allow.
 
-        The first pilots take two symbols a sender, so data that is shorter than one a sender gains little more.
+        Values that `ofdm` sets are kept. Motion never shortens the data below one symbol a sender, since the first
+        pilots take two symbols a sender anyway.
         """
         serves = max(coherence, SHORTEST_IN_MOTION, senders)
         usual = np.clip(round((BURST_S + self.turnaround_s) / ofdm.symbol_s), SHORTEST, LONGEST)

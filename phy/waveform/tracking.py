@@ -22,7 +22,7 @@ REFINEMENTS = 2
 def correlate(
     frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each link's tracking pilots against its channel estimate, over the noise.
+    """Correlate each link's tracking pilots with its channel estimate, weighted by the inverse noise power.
 
     tracking: [radios, antennas, groups, symbols, tones]. channel: [radios, antennas, streams, tones].
     noise: [radios, antennas]. Returns the products [groups, radios, streams], and the SNR [radios, streams], which
@@ -35,7 +35,7 @@ def correlate(
 
 
 def track_phases(frame: Frame, products: np.ndarray, snr: np.ndarray) -> np.ndarray:
-    """How each link has turned, as unit phasors [data symbols, radios, streams]. The inputs are `correlate`'s."""
+    """Each link's phase change, as unit phasors [data symbols, radios, streams], from `correlate`'s results."""
     if frame.precoded:  # each listener has only its own pilots
         phases = _likeliest_phases(frame, products.swapaxes(0, 1)[..., None], snr[..., None]).swapaxes(0, 1)
     else:
@@ -77,7 +77,7 @@ class _PhaseSmoother:
         self._gains, self._penalty = prior / (1 + mode_snr), np.log1p(mode_snr).sum((2, 3))
 
     def __call__(self, weighted: np.ndarray) -> np.ndarray:
-        """weighted: each link's measured angle times its SNR, [receivers, groups, radios, streams]."""
+        """The links' smoothed phases, from their angles times their SNRs: [receivers, groups, radios, streams]."""
         evidence = (
             self._to_modes @ (2 * np.concatenate([weighted.sum(3), weighted.sum(2)], axis=2)) @ self._modes
         )
