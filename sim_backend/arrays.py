@@ -1,4 +1,4 @@
-"""The arrays in a user's .npz or .mat file, and what their axes mean."""
+"""Reads the arrays in a user's .npz or .mat file, and arranges them by their named axes."""
 
 import io
 import lzma
@@ -21,13 +21,13 @@ from phy.units import from_db, thermal_noise_mw
 from sim_backend.child import Child, Crash
 
 MAX_BYTES = 2**31
-"""Of the arrays that are read. A value in a .mat counts as 16 bytes."""
+"""The most bytes of arrays that are read from one file. A value in a .mat counts as 16 bytes."""
 MATLAB = Path(__file__).with_name("matlab.py")
 MATLAB_LIMIT_S = 30, 2e-7
-"""To read a file, and more for each of its bytes."""
+"""The time limit for reading a .mat file: fixed seconds, and seconds for each of its bytes."""
 SHOWN = 20
 FILL = 1e19
-"""No gain or delay is this large. The fill values of masked arrays and of NetCDF are."""
+"""Values from this size up are taken for the fill values of masked arrays or NetCDF. No gain or delay is so large."""
 OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     b"\x93NUMPY": 'a NumPy .npy, whose array has no name. Save it with np.savez("site.npz", H=np.load(FILE))',
     b"CDF": 'NetCDF. Convert it with np.savez("site.npz", **xarray.open_dataset(FILE))',
@@ -35,7 +35,7 @@ OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
     "Python, load its arrays and write them with np.savez",
     (b"# Created by", b"# name:", b"Octave-1-"): "in Octave's own format. Save it with `save -v7`",
 }
-"""By their first bytes."""
+"""Advice on the formats that cannot be read, by their first bytes."""
 DAMAGE = (
     *(OSError, ValueError, EOFError, RuntimeError, MemoryError, SyntaxError, TypeError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
@@ -45,7 +45,7 @@ Shape = tuple[int, ...]
 
 @contextmanager
 def blaming(key: str, path: Path) -> Iterator[None]:
-    """Whatever is wrong with the file becomes one InputError that names it."""
+    """Turn any error from reading the file into one `InputError` that names the config key and the file."""
     try:
         yield
     except DAMAGE as error:
@@ -53,7 +53,7 @@ def blaming(key: str, path: Path) -> Iterator[None]:
 
 
 class ArrayFile:
-    """Only the arrays that are asked for are read, and their sizes are checked first."""
+    """A user's .npz or .mat file. Only the arrays that are asked for are read, after a check of their size."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._bytes = path.absolute(), 0
@@ -62,10 +62,11 @@ class ArrayFile:
         self.is_matlab, self._reader = _is_matlab(path), Child.of(MATLAB)
         facts = path.stat()
         self.shapes = _shapes(self._path, self.is_matlab, facts.st_size, facts.st_ctime_ns, facts.st_ino)
-        """By name. What is no array of numbers has its kind in the shape's place."""
+        """Each variable's shape, by name. A variable that is no array of numbers has its kind instead."""
 
     @property
     def listing(self) -> str:
+        """The file's variables and their shapes, as text for an error message."""
         found = [
             f"`{name[:64]}` {f'({shape})' if isinstance(shape, str) else list(shape)}"
             for name, shape in list(self.shapes.items())[:SHOWN]
@@ -73,7 +74,7 @@ class ArrayFile:
         return ", ".join(found + ["..."] * (len(self.shapes) > SHOWN)) or "nothing"
 
     def shape(self, name: str, axes: int = 0) -> Shape:
-        """With at least so many axes if MATLAB wrote it, which drops trailing axes of size 1."""
+        """A variable's shape. MATLAB drops trailing axes of size 1, so a .mat's is padded to `axes` axes."""
         shape = self.shapes.get(name)
         if shape is None:
             raise ValueError(f"it has no variable `{name}`; it holds {self.listing}")
@@ -85,14 +86,14 @@ class ArrayFile:
         return shape + (1,) * (axes - len(shape)) * self.is_matlab
 
     def sizes(self, name: str, axes: Sequence[str]) -> Shape:
-        """One for each of the named axes."""
+        """A variable's size along each of the named axes. Raises if it has another number of axes, or is empty."""
         shape = self.shape(name, len(axes))
         if len(shape) != len(axes) or 0 in shape:
             raise ValueError(f"`{name}` has the shape {list(shape)}, not [{', '.join(axes)}]")
         return shape
 
     def read(self, name: str, axes: int = 0) -> np.ndarray:
-        """It may hold NaN, which marks what is missing."""
+        """A variable's values, in the shape that `shape` gives. NaN marks what is missing."""
         shape = self.shape(name, axes)
         if self.is_matlab:
             self._count(name, 16 * math.prod(shape))
@@ -115,7 +116,10 @@ class ArrayFile:
 def arranged(
     values: np.ndarray, axes: Sequence[str], order: Sequence[str], rows: np.ndarray | None = None
 ) -> np.ndarray:
-    """With its axes in this order, and a size of 1 for those that it lacks. rows: the clients' `positions`."""
+    """Transpose `values` from `axes` to `order`, adding the axes that it lacks with size 1.
+
+    rows: the index along the axis `positions` that each client takes.
+    """
     names = ["clients" if name == "positions" else name for name in axes]
     if rows is not None:
         values = values.take(rows, names.index("clients"))
@@ -127,9 +131,10 @@ def arranged(
 def drawn_positions(
     name: str, values: np.ndarray, axes: Sequence[str], clients: int, seed: int
 ) -> np.ndarray | None:
-    """Each client's place along `positions`, if there is such an axis. More clients leave the first in place.
+    """Draw each client's index along the axis `positions`. None if there is no such axis.
 
-    Only places that were measured on all links are drawn. Without a pool, no link may be unmeasured.
+    Adding clients leaves the earlier ones in place. Only positions that were measured on all links are drawn.
+    Without that axis, no link may be unmeasured.
     """
     missing = _unmeasured(values, axes)
     first = zip(axes, missing.shape, np.unravel_index(missing.argmax(), missing.shape), strict=True)
@@ -153,14 +158,14 @@ def drawn_positions(
 
 
 def band_noise_mw(ofdm: Ofdm, uplink: UplinkSettings) -> float | None:
-    """An AP antenna's thermal noise over the used band, unless the model's size sets that band."""
+    """An AP antenna's thermal noise over the used band. None if the model's size sets that band."""
     if ofdm.tones == "model":
         return None
     return thermal_noise_mw(ofdm.tones * ofdm.subcarrier_spacing_hz, uplink.noise_figure_db)
 
 
 def power_scale(level_db: float | str | None, noise_mw: float | None) -> float:
-    """From a file's powers to true gains. Under `noise`, they are the SNR of 1 mW that is spread over the band."""
+    """The factor from a file's powers to true gains. Under `noise`, they are the SNR of 1 mW spread over the band."""
     if not isinstance(level_db, str):
         return from_db(level_db or 0)
     if noise_mw is None:
@@ -169,7 +174,7 @@ def power_scale(level_db: float | str | None, noise_mw: float | None) -> float:
 
 
 def _unmeasured(values: np.ndarray, axes: Sequence[str]) -> np.ndarray:
-    """Bool, with the axes of `values`: the links that are NaN at all their frequencies.
+    """A mask, with the axes of `values`, of the links that are NaN at all their frequencies.
 
     Along `paths`, NaN is only a path that does not exist. There a position is unmeasured if it has none at all.
     """
@@ -181,7 +186,7 @@ def _unmeasured(values: np.ndarray, axes: Sequence[str]) -> np.ndarray:
 
 
 def _is_matlab(path: Path) -> bool:
-    """Or else an .npz. The file's name plays no part."""
+    """Whether a file is a .mat and not an .npz, by its first bytes. Raises if it is neither."""
     with path.open("rb") as file:
         start = file.read(128)
     if start.startswith(b"PK"):

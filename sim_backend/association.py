@@ -9,14 +9,16 @@ SWEEPS = 6
 
 @dataclass(frozen=True)
 class Association:
+    """The pilot of each client, and the APs that serve it."""
+
     pilot: np.ndarray
-    """[clients]"""
+    """The index of each client's pilot: [clients]."""
     serve: np.ndarray
-    """[clients, aps] bool"""
+    """Whether each AP serves each client: [clients, aps]."""
 
 
 def scalable(gain: np.ndarray, pilots: int, threshold: float) -> Association:
-    """Bjornson and Sanguinetti's scheme. gain: [clients, aps], and threshold: linear.
+    """Assign pilots and APs by Bjornson and Sanguinetti's scheme. gain: [clients, aps], and threshold: linear.
 
     Clients join in turn, each on the pilot with the least power at its best AP, its master. An AP that is
     nobody's master on a pilot serves that pilot's strongest client, if within `threshold` of its master.
@@ -34,7 +36,7 @@ def scalable(gain: np.ndarray, pilots: int, threshold: float) -> Association:
 
 
 def _serving(gain: np.ndarray, claim: np.ndarray, threshold: float) -> np.ndarray:
-    """For the clients of one pilot: masters serve, and each other AP serves the best claim."""
+    """Which APs serve the clients of one pilot: each client's best AP, and any other AP the highest `claim`."""
     mastered = np.arange(gain.shape[1]) == gain.argmax(1)[:, None]
     best = np.arange(len(gain))[:, None] == claim.argmax(0)
     return mastered | (best & ~mastered.any(0) & (gain >= threshold * gain.max(1, keepdims=True)))
@@ -42,18 +44,19 @@ def _serving(gain: np.ndarray, claim: np.ndarray, threshold: float) -> np.ndarra
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """The operating point at which the error is judged, per subcarrier and over the noise."""
+    """The powers and the receiver for which an association's error is computed."""
 
     data: float
+    """A client's data power over the noise, per subcarrier."""
     pilot: float
-    """The pilot's energy."""
+    """A pilot's energy over the noise."""
     antennas: int
     unbiased: bool
-    """Judge by whitened, unbiased MRC, or else by plain MRC."""
+    """Whether the receiver is whitened, unbiased MRC, and not plain MRC."""
 
 
 def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: OperatingPoint) -> Association:
-    """Our scheme: from the scalable one, move clients between pilots and APs while the closed-form error falls.
+    """Improve on `scalable` by moving clients between pilots and APs while the closed-form error falls.
 
     An AP still serves one client a pilot, besides those that it is master of. The error is that of
     uncorrelated antennas, where it is a sum over pilots, so a move costs two small evaluations.

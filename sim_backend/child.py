@@ -25,7 +25,7 @@ class Crash(RuntimeError):
 
 
 class Child:
-    """The process starts at the first call, and ends when nothing refers to this object."""
+    """Calls a module's functions in a child process, which starts at the first call and ends with this object."""
 
     def __init__(self, module: Path) -> None:
         self._module, self._lock = module, threading.Lock()
@@ -33,11 +33,11 @@ class Child:
 
     @classmethod
     def of(cls, module: Path) -> "Child":
-        """All who hold one at the same time share it."""
+        """The child for a module, shared by all in this process who hold it at the same time."""
         return _CHILDREN.setdefault((module, os.getpid()), cls(module))
 
     def call(self, function: str, *arguments: Any, limit_s: float = threading.TIMEOUT_MAX) -> Any:
-        """An exception there is a ValueError here, with its text."""
+        """Call a function in the child. Its exceptions come back as `ValueError`, and a crash or timeout as `Crash`."""
         with self._lock:
             process = self._process = self._process or self._start()
             assert process.stdin and process.stdout

@@ -35,27 +35,30 @@ class Tile:
 
 @dataclass(frozen=True)
 class Blocks:
-    """How a burst lies on the coherence blocks."""
+    """The coherence blocks that a burst covers. A block is one sub-band for one coherence time."""
 
     burst: Burst
     first: int
-    """The coherence time in which it starts."""
+    """The index of the coherence time in which the burst starts."""
 
     @property
     def symbols(self) -> int:
-        """Of one block."""
+        """The OFDM symbols in one block."""
         needed = -(-self.burst.size // self.burst.band.tones)
         return min(self.burst.band.coherent_symbols or needed, needed)
 
     @property
     def times(self) -> int:
+        """The number of coherence times that the burst spans."""
         return -(-self.burst.size // (self.symbols * self.burst.band.tones)) if self.burst.size else 1
 
     @property
     def elements(self) -> int:
+        """The resource elements in one block."""
         return self.symbols * self.burst.band.subband_tones
 
     def tiles(self, coefficients: int) -> Iterator[Tile]:
+        """Split the blocks into tiles of bounded memory. coefficients: the channel coefficients in one block."""
         band = self.burst.band
         size = int(np.clip(TILE_ENTRIES // coefficients, 1, 2048 if band.coherent_symbols else band.subbands))
         start, stop = self.first * band.subbands, (self.first + self.times) * band.subbands
@@ -74,7 +77,7 @@ class Blocks:
 
 
 class PerLink:
-    """One matrix a link, [clients, aps, antennas, antennas], to apply to [blocks, all antennas, clients]."""
+    """Applies one matrix a link, [clients, aps, antennas, antennas], to vectors [blocks, all antennas, clients]."""
 
     def __init__(self, matrices: Tensor) -> None:
         self._small = matrices.shape[-1] <= 4
@@ -92,6 +95,8 @@ class PerLink:
 
 
 class Fading:
+    """Draws a scene's Rayleigh channels and noise, keyed by purpose, and applies them with Sionna."""
+
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         network = scene.network
@@ -106,16 +111,17 @@ class Fading:
         return torch.tensor(values, dtype=torch.complex64, device=self._scene.device)
 
     def draw(self, tile: Tile, *key: str | int) -> Tensor:
-        """h ~ CN(0, R): [blocks, all antennas, all clients]"""
+        """Draw a tile's channels h ~ CN(0, R): [blocks, all antennas, all clients]."""
         with seeded(stream(self._scene.seed, "fading", *key, tile.index), self._scene.device):
             return self._roots(self._generate(tile.size)[tile.part])
 
     def add_noise(self, values: Tensor, variance: float, *key: str | int) -> Tensor:
+        """Add complex Gaussian noise. The same key gives the same noise."""
         with seeded(stream(self._scene.seed, *key), self._scene.device):
             return self._awgn(values, variance)
 
     def propagate(self, gains: Tensor, symbols: Tensor) -> Tensor:
-        """[blocks, outputs, inputs] on [blocks, elements, inputs] -> [blocks, outputs, elements]."""
+        """Apply gains [blocks, outputs, inputs] to symbols [blocks, elements, inputs]: [blocks, outputs, elements]."""
         if symbols.shape[1] < 16:
             return self._apply(symbols, gains[:, None]).mT
         # One block at a time, torch makes this a matrix product, where a batch would copy h for each element.

@@ -14,10 +14,12 @@ from sim_backend.seeding import channel, seeded
 
 
 class SimulatedGrid:
+    """The `GridChannel` that multiplies each resource element by the channel's response, and adds noise."""
+
     preamble_symbols = 0
 
     def __init__(self, propagation: Propagation, gap_s: float) -> None:
-        """gap_s: between frames, so that a moving client's channel ages as it would on air."""
+        """gap_s: the time between frames, so that a moving client's channel ages as it would on air."""
         self._propagation, self._gap_s, self._scene = propagation, gap_s, propagation.scene
         self._awgn = channel.AWGN(precision="single", device=self._scene.device)
         self.start_round(0)

@@ -1,4 +1,4 @@
-"""Where the radios stand, and the large-scale statistics that follow."""
+"""The radios' positions and the links' correlation matrices: drawn or read from a file, and as clients move."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from sim_backend.settings import Network
 
 CLIENT_HEIGHT_M = 1.5
 VARIABLE, AXES = "correlation", ("clients", "aps", "antennas", "antennas")
-"""Unless the user names others."""
+"""The name and the axes of the array in `network.file`, unless the user names others."""
 SHADOW_DISTANCE_M = 13.0
 """Shadowing's correlation falls to 1/e over this distance, as in TR 38.901's urban micro without line of sight."""
 SHADOW_WAVES = 16
@@ -21,16 +21,18 @@ SHADOW_WAVES = 16
 
 @dataclass(frozen=True)
 class NetworkLayout:
+    """The links' large-scale statistics, with the positions in metres where the statistics follow from them."""
+
     correlation: np.ndarray
-    """R = E[h h^H]: [clients, aps, antennas, antennas], linear power gain."""
+    """Each link's correlation R = E[h h^H], as linear power gain: [clients, aps, antennas, antennas]."""
     client_xy: np.ndarray | None = None
     ap_xy: np.ndarray | None = None
     shadow_db: np.ndarray | None = None
-    """[clients, aps]: the shadowing that is in R."""
+    """The shadowing that `correlation` includes: [clients, aps]."""
 
     @property
     def gain(self) -> np.ndarray:
-        """[clients, aps]: mean power gain to one antenna."""
+        """Each link's mean power gain to one antenna: [clients, aps]."""
         return np.einsum("nlaa->nl", self.correlation).real / self.correlation.shape[-1]
 
     def describe(self) -> dict[str, Any]:
@@ -41,7 +43,10 @@ class NetworkLayout:
 
 
 def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> NetworkLayout:
-    """noise_mw: over the used band, for a file whose level is `noise`."""
+    """The layout at time 0: from `network.file`, from `client_gain_db`, or else from positions and path loss.
+
+    noise_mw: the noise over the used band, for a file whose level is `noise`.
+    """
     if network.file:
         return NetworkLayout(read_correlation(network, seed, noise_mw))
     if network.client_gain_db:
@@ -54,14 +59,14 @@ def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> N
 
 
 def shortest(offset_m: np.ndarray, network: Network) -> np.ndarray:
-    """Across the square's edges, if they are joined."""
+    """The shortest equivalent of each offset, which may cross the square's edges under `network.wrap`."""
     return (offset_m + network.side_m / 2) % network.side_m - network.side_m / 2 if network.wrap else offset_m
 
 
 def correlation_of(
     network: Network, client_xy: np.ndarray, ap_xy: np.ndarray, shadow_db: np.ndarray
 ) -> np.ndarray:
-    """R = path gain x shadowing x local scattering: [clients, aps, antennas, antennas]."""
+    """The correlation R = path gain x shadowing x local scattering: [clients, aps, antennas, antennas]."""
     offset = shortest(client_xy[:, None] - ap_xy, network)
     distance_m = np.sqrt((offset**2).sum(-1) + network.height_m**2)
     gain_db = network.gain_at_1m_db - 10 * network.path_loss_exponent * np.log10(distance_m) + shadow_db
@@ -73,7 +78,9 @@ def correlation_of(
 
 
 def local_scattering(azimuth: np.ndarray, spread: float, antennas: int) -> np.ndarray:
-    """R[a, b] = E exp(j pi (b - a) sin(azimuth + delta)), delta ~ N(0, spread^2).
+    """The correlation of a half-wavelength linear array under Gaussian local scattering.
+
+    R[a, b] = E exp(j pi (b - a) sin(azimuth + delta)), delta ~ N(0, spread^2).
 
     Exact at any spread, by the series sum_k J_k(pi (b - a)) exp(j k azimuth - (k spread)^2 / 2).
     """
@@ -117,7 +124,7 @@ def _place_aps(network: Network, seed: int) -> np.ndarray:
 
 
 def counts_in(network: Network) -> dict[str, int]:
-    """Those of clients, APs and antennas that the file sets. No values are read."""
+    """The numbers of clients, APs and antennas that `network.file` fixes. Only the array's shape is read."""
     assert network.file
     name, axes = network.variable or VARIABLE, network.axes or AXES
     with blaming("network.file", network.file):
@@ -135,7 +142,7 @@ def counts_in(network: Network) -> dict[str, int]:
 
 
 def read_correlation(network: Network, seed: int, noise_mw: float | None) -> np.ndarray:
-    """[clients, aps, antennas, antennas], as true gains. Of several draws, the seed takes one."""
+    """The matrices in `network.file` as true gains, [clients, aps, antennas, antennas]. The seed picks the draw."""
     assert network.file
     name, axes = network.variable or VARIABLE, network.axes or AXES
     with blaming("network.file", network.file):
@@ -157,13 +164,13 @@ def read_correlation(network: Network, seed: int, noise_mw: float | None) -> np.
 
 
 def headings(seed: int, clients: int) -> np.ndarray:
-    """[clients, 2]: the unit vector along which each client moves."""
+    """The unit vector along which each client moves: [clients, 2]."""
     angle = stream(seed, "headings").uniform(0, 2 * np.pi, clients)
     return np.stack([np.cos(angle), np.sin(angle)], axis=1)
 
 
 def moved(layout: NetworkLayout, network: Network, seed: int, distance_m: float) -> NetworkLayout:
-    """The layout once each client has gone so far. One without positions stays as it is."""
+    """The layout after each client has moved `distance_m`. A layout without positions stays as it is."""
     if not distance_m or layout.client_xy is None or layout.ap_xy is None or layout.shadow_db is None:
         return layout
     client_xy = layout.client_xy + distance_m * headings(seed, network.clients)
@@ -179,7 +186,7 @@ def moved(layout: NetworkLayout, network: Network, seed: int, distance_m: float)
 def _shadowing(
     start_db: np.ndarray, spread_db: float, distance_m: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Gudmundson's model, whose correlation is exp(-distance / d0), as waves with Cauchy wavenumbers.
+    """The shadowing after `distance_m`: Gudmundson's exponential correlation, as waves with Cauchy wavenumbers.
 
     The cosines' amplitudes are drawn on the condition that they add up to `start_db`.
     """

@@ -1,4 +1,4 @@
-"""What cannot be simulated, found before a run. Light to import."""
+"""Finds the settings that cannot be simulated, before a run starts. Light to import."""
 
 import math
 
@@ -10,7 +10,7 @@ MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "scene", "file")
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 MAX_3GPP_LINKS = 20_000
 MAX_RAY_STEPS = 30_000_000
-"""Rays x depth. The tracer takes about 2 GiB for so many."""
+"""The limit on rays x depth. The tracer takes about 2 GiB for so many."""
 TDL_REACH = {"A": 9.6586, "B": 4.7834, "C": 8.6523, "D": 12.525, "E": 20.6519}
 """Each profile's last delay over its delay spread (TR 38.901, tables 7.7.2)."""
 
@@ -48,7 +48,7 @@ def problems(
 
 
 def variable_problems(section: Network | Channel) -> list[str]:
-    """In what the section says about its file."""
+    """One message for each mistake in how a section names the array and the axes of its file."""
     name, axes = type(section).__name__.lower(), list(map(str, section.axes or ()))
     given = {key: getattr(section, key) is not None for key in ("variable", "axes", "level_db")}
     if (given["variable"] or given["axes"]) and not all(given.values()):
@@ -73,12 +73,12 @@ def variable_problems(section: Network | Channel) -> list[str]:
 
 
 def largest_shift_hz(channel: Channel, ofdm: Ofdm) -> float:
-    """The Doppler shift of a path along a client's motion."""
+    """The largest Doppler shift: that of a path along a client's motion."""
     return channel.speed_m_s * ofdm.carrier_hz / SPEED_OF_LIGHT_M_S
 
 
 def timing_span(impairments: Impairments, clock: Clock, ofdm: Ofdm) -> float:
-    """Samples between the earliest and the latest link: both ends may be early, or both late.
+    """The samples that timing errors can put between two links: both ends may be early, or both late.
 
     A free clock's offset does not count, since a beacon takes it out.
     """
@@ -89,6 +89,7 @@ def timing_span(impairments: Impairments, clock: Clock, ofdm: Ofdm) -> float:
 
 
 def prefix_problem(spread: float, timing: float, ofdm: Ofdm) -> str:
+    """The message for a cyclic prefix that is shorter than the delay `spread` plus the `timing` errors."""
     offsets = f" and the timing offsets of a link's two radios {timing:.3g}" if timing else ""
     return (
         f"ofdm.cyclic_prefix: {ofdm.cyclic_prefix} samples are too few: the channel's delays span "

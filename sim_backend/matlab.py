@@ -1,4 +1,4 @@
-"""MATLAB's files. This runs in a `Child`, since a damaged file can crash scipy's reader and HDF5."""
+"""Reads MATLAB's files. It runs in a child process, since a damaged file can crash scipy's reader and HDF5."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +20,7 @@ def shapes(path: str) -> dict[str, tuple[int, ...] | str]:
 
 
 def read(path: str, name: str) -> np.ndarray:
+    """One variable's values, with the axes in MATLAB's order."""
     if not _is_hdf5(path):
         values = scipy.io.loadmat(path, appendmat=False, variable_names=[name])[name]
         if not isinstance(values, np.ndarray):  # scipy gives its complaint in the variable's place
@@ -35,7 +36,7 @@ def _is_hdf5(path: str) -> bool:
 
 
 def _variables_of_v7(path: str) -> Iterator[tuple[str, tuple[int, ...] | str]]:
-    """As scipy's `whosmat`, which fails on an object such as a string, a date or a table: it has no size."""
+    """List the variables as scipy's `whosmat` does, but without failing on a string, a date or a table."""
     with open(path, "rb") as file:  # noqa: PTH123
         reader = MatFile5Reader(file)
         reader.initialize_read()

@@ -38,20 +38,23 @@ SOUNDING_SYMBOLS = 2
 
 @dataclass(frozen=True)
 class _Trace:
+    """What `receive` needs to draw a burst's channels and noise again."""
+
     round: int
     serial: int
     blocks: Blocks
     estimator: Estimator | None
-    """None for pilots sent through a beam."""
+    """The channel estimator, or None for pilots that are sent through a beam."""
     pilot_noise: str
-    """Keys that noise. Only a sounding and its data share it, since they share their pilots."""
+    """The key of the pilots' noise. Only a sounding and its data share it, since they share their pilots."""
     symbols: Tensor | None
 
 
 class RayleighPhy:
+    """The `Phy` for Rayleigh block fading, with `KnownStatistics`. Channels are drawn only when a burst is received."""
+
     def __init__(self, scene: Scene, nominal_tones: int, unbiased: bool = True) -> None:
-        """The association and the link budget are worked out for an uplink of `nominal_tones` subcarriers,
-        and a receiver that is `unbiased` or not."""
+        """nominal_tones, unbiased: the uplink's subcarriers and receiver, for the association and the link budget."""
         self._unbiased = unbiased
         self._scene, self._nominal_tones, self._fading = scene, nominal_tones, Fading(scene)
         self.size = Size(scene.network.clients, scene.network.aps, scene.network.antennas)
@@ -129,7 +132,7 @@ class RayleighPhy:
         return Verdict({client_name(client): "no usable channel" for client in dead})
 
     def overhead(self, burst: Burst) -> Overhead:
-        """Pilots for each coherence block."""
+        """The airtime and energy of the pilots, which are sent in each coherence block."""
         direction, band, pilots = burst.direction, burst.band, burst.pilots
         if pilots.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
@@ -209,7 +212,11 @@ class RayleighPhy:
     def _parts(
         self, sent: Transmission, tile: Tile, outputs: int
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, tuple[str | int, ...]]]:
-        """A tile's data in parts of bounded size: sub-bands, places, symbols [blocks, elements, streams], key."""
+        """Split a tile's data into parts of bounded size.
+
+        Each has its sub-bands, its places in the payload, its symbols [blocks, elements, streams], and its noise's
+        key.
+        """
         burst, trace = sent.burst, sent.trace
         step = max(16, 2 * TILE_ENTRIES // (tile.size * (outputs + len(trace.symbols))))
         for start in range(0, trace.blocks.elements, step):
@@ -249,7 +256,7 @@ class RayleighPhy:
         return self._fading.add_noise(gain, variance, *key), gain.new_full((1, gain.shape[1], 1, 1), variance)
 
     def _pilot_length(self, direction: Direction, clients: int, pilots: Pilots, band: Band) -> int:
-        """In resource elements a coherence block."""
+        """The resource elements that pilots take in each coherence block."""
         if pilots.shared:
             return self._scene.network.pilots or clients
         inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
@@ -264,10 +271,12 @@ class RayleighPhy:
 
     @cached_property
     def _shared(self) -> association.Association:
+        """The association for the network's number of pilots, which clients may share."""
         return self._associate(self._pilots)
 
     @cached_property
     def _own(self) -> association.Association:
+        """The association if every client has a pilot of its own."""
         return self._shared if self._pilots >= self.size.clients else self._associate(self.size.clients)
 
     def _associate(self, pilots: int) -> association.Association:

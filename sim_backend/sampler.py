@@ -27,14 +27,17 @@ TILE = 512
 """Symbols drawn at a time. It keys the draws, so changing it changes every result."""
 
 Moments = Callable[[Tensor, Tensor, int], Tensor]
-"""From (Re s, Im s), (|s|^2, 1) and a seed, to the conditional mean's two parts and the variance."""
+"""Maps (Re s, Im s), (|s|^2, 1) and a seed to the output's conditional mean, as two parts, and its variance."""
 compiled = numba.njit(fastmath=True, nogil=True, cache=True, error_model="numpy")
 
 
 def sample_sum(
     estimator: Estimator, combiner: Combiner, sent: Tensor, streams: Callable[[int], np.random.Generator]
 ) -> Tensor:
-    """sent: [clients, n], in sqrt(mW). Returns [n]."""
+    """Draw the combiner's output [n] for what the clients send, [clients, n] in sqrt(mW).
+
+    streams: gives the generator for each tile.
+    """
     moments = (_compiled if sent.device.type == "cpu" else _in_torch)(
         *_tables(estimator, combiner), sent.device
     )
@@ -112,7 +115,7 @@ def _moments_kernel(
     loads: np.ndarray,
     seed: np.uint64,
 ) -> np.ndarray:
-    """The conditional mean's two parts and the variance: [3, symbols].
+    """The output's conditional mean, as two parts, and its variance: [3, symbols]. Compiled for the CPU.
 
     An AP's combiner correlates only with the clients on the pilots that it serves, so `mixing` holds only
     their columns, one AP after another: those of AP l are columns[starts[l] : starts[l + 1]].
@@ -160,7 +163,7 @@ def _add_terms(t: np.ndarray, y: np.ndarray, u_re: np.ndarray, u_im: np.ndarray,
 
 @compiled
 def fill_normal(real: np.ndarray, imaginary: np.ndarray, seed: np.uint64, position: int) -> None:
-    """CN(0, 1) by Box and Muller's method, from the SplitMix64 sequence of `seed`, starting at `position`.
+    """Fill two arrays with CN(0, 1) draws, by Box and Muller's method, from `position` on in SplitMix64's sequence.
 
     The logarithm and the sine are series good to float32, since calls to the C library would not vectorise.
     """

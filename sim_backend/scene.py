@@ -1,4 +1,4 @@
-"""Everything that a simulator is told about the world."""
+"""The settings, the layout and the time that a simulator works from."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +18,8 @@ ON_THE_LAYOUT = ("rayleigh", "taps", "tdl")
 
 @dataclass(frozen=True)
 class Scene:
+    """A simulated network at one time: its config sections, its seed, and the layout that follows from them."""
+
     seed: int
     network: Network
     channel: Channel
@@ -31,16 +33,17 @@ class Scene:
     """The scene at time 0, if this is a later one."""
 
     def at(self, time_s: float) -> "Scene":
+        """The same scene `time_s` after its start."""
         return replace(self, time_s=time_s, start=self) if time_s else self
 
     @property
     def velocities_m_s(self) -> np.ndarray:
-        """[clients, 2]"""
+        """Each client's velocity: [clients, 2]."""
         return self.channel.speed_m_s * headings(self.seed, self.network.clients)
 
     @cached_property
     def layout(self) -> NetworkLayout:
-        """With the clients where they are at `time_s`."""
+        """The positions and correlations, with the clients where they are at `time_s`."""
         if self.start:
             return moved(self.start.layout, self.network, self.seed, self.channel.speed_m_s * self.time_s)
         network = self.network
@@ -54,11 +57,11 @@ class Scene:
 
     @cached_property
     def root(self) -> np.ndarray:
-        """B with B B^H = R, for each link. It gives white fading the layout's gain and correlation."""
+        """Each link's root B, with B B^H = R. It gives white fading the layout's gain and correlation."""
         return square_root(self.layout.correlation, hermitian=self.channel.round_interval_s is not None)
 
     def check_passive(self, gain: np.ndarray, source: str, margin_db: float = 1e-3) -> None:
-        """Against thermal noise, no link delivers more power than was sent. gain: [clients, aps], linear."""
+        """Refuse gains [clients, aps] over 0 dB, unless `channel.snr_db` sets the noise relative to them."""
         if self.channel.snr_db is None and gain.max() > from_db(margin_db):
             client, ap = np.unravel_index(gain.argmax(), gain.shape)
             raise InputError(

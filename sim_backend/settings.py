@@ -10,7 +10,7 @@ from phy.settings import Clock, Decibels, Section
 
 
 def _one_of(choices: str) -> WrapValidator:
-    """For a union, whose first member alone would be named."""
+    """A validator whose error names all of a union's `choices`, and not only its first member."""
 
     def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
         try:
@@ -34,6 +34,8 @@ LEVEL = "Added to the file's powers to give true gains. `noise`: they are the SN
 
 
 class Network(Section):
+    """The section `network`: the clients and APs, where they stand, and their large-scale gains."""
+
     clients: int = Field(20, ge=1, le=10_000, description="Single-antenna clients.")
     aps: int = Field(25, ge=1, le=10_000, description="Access points. A single one stands at the centre.")
     antennas: int = Field(4, ge=1, le=1024, description="At each AP: a half-wavelength linear array.")
@@ -79,6 +81,8 @@ class Network(Section):
 
 
 class Channel(Section):
+    """The section `channel`: the model of the fading, and its parameters."""
+
     model: str = Field(
         "rayleigh",
         description="`rayleigh`, `taps`, `tdl`, `umi`, `indoor`, `scene`, `file`, or `module:name`.",
@@ -140,6 +144,8 @@ class Channel(Section):
 
 
 class Oscillator(NamedTuple):
+    """The errors of a radio's reference oscillator. `Impairments` describes each field."""
+
     frequency_offset_ppm: float
     phase_walk_deg_sqrt_s: float
     frequency_walk_hz_sqrt_s: float
@@ -154,10 +160,15 @@ OSCILLATORS: dict[Clock, Oscillator] = {
     "gpsdo": Oscillator(1e-3, 1.85, 0.323, 0.5, 0, 87e-9),
     "free": Oscillator(2, 9.59, 2.148, 0.5, 0, 2e-3),
 }
-"""At REFERENCE_HZ: the two walks grow in proportion to the carrier. docs/channels.md gives each figure's source."""
+"""Each kind of clock's oscillator at REFERENCE_HZ. docs/channels.md gives each figure's source.
+
+The two random walks grow in proportion to the carrier.
+"""
 
 
 class Impairments(Section):
+    """The section `impairments`: how simulated radios differ from perfect ones."""
+
     enabled: bool = Field(True, description="`false`: perfect radios, without clipping or quantisation.")
     timing_offset_samples: float = Field(
         3, ge=0, le=1024, description="Each radio's fixed, fractional timing error is within +- this."
@@ -218,7 +229,7 @@ class Impairments(Section):
     )
 
     def oscillator(self, clock: Clock, carrier_hz: float) -> Oscillator:
-        """The clock's figures at this carrier, with those that are set here in their place."""
+        """The oscillator of this kind of clock at this carrier, with the values set here replacing its defaults."""
         if not self.enabled:
             return Oscillator(0, 0, 0, 0, 0, 0)
         given = {name: getattr(self, name) for name in Oscillator._fields}

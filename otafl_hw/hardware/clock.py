@@ -1,4 +1,4 @@
-"""How nodes and the controller wait for device time, which in a virtual lab is not the host's."""
+"""The clocks by which nodes and the controller wait. In a virtual lab they run on simulated time."""
 
 import time
 from threading import Event
@@ -6,32 +6,39 @@ from typing import Protocol
 
 
 class NodeClock(Protocol):
+    """The time by which a node waits: the host's on a real radio, and the simulated air's on a virtual one."""
+
     def now(self) -> float:
-        """Seconds, monotonic. No message can set it."""
+        """Monotonic seconds. No message can set this clock."""
 
     def sleep(self, seconds: float) -> None: ...
 
     def wait(self, event: Event, seconds: float) -> bool:
-        """Whether another thread set the event within that much device time."""
+        """Wait for another thread to set the event, for up to `seconds` of device time. Returns whether it did."""
 
     def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
-        """Waits until the time has come at which the node begins on this order. Returns when it arrived."""
+        """Wait until the node may begin on this order, and return when the order arrived, in seconds.
+
+        Only a virtual node waits here, for its turn on the shared air.
+        """
 
     def hold(self, dropped: Event, seconds: float) -> None:
-        """Keeps an order back for that long, unless it is dropped."""
+        """Delay an order for `seconds`, or until it is dropped."""
 
 
 class LabClock(Protocol):
+    """The time by which the controller waits: the host's in a real lab, and the simulated air's in a virtual one."""
+
     def now(self) -> float: ...
 
     def sleep(self, seconds: float) -> None: ...
 
     def catch_up(self) -> None:
-        """All nodes have answered, so the time that they waited for has passed."""
+        """Advance simulated time past all that the nodes have waited for. Call it once they have answered."""
 
 
 class HostClock:
-    """Both clocks, where time passes by itself."""
+    """The `NodeClock` and `LabClock` of real radios: the host's monotonic time."""
 
     def now(self) -> float:
         return time.monotonic()

@@ -39,6 +39,8 @@ def is_local(address: str) -> bool:
 
 
 class Usrp(Section):
+    """The section `usrp`: the settings that all of a lab's radios share."""
+
     driver: DriverName = Field("uhd", description="For every radio that names none.")
     key: Path | None = Field(None, description="The controller's secret key file, from `otafl keys`.")
     lead_time_s: float = Field(
@@ -65,6 +67,8 @@ class Usrp(Section):
 
 
 class Radio(Section):
+    """One entry of the section `radios`: a node's address, and its radio's gains and calibration."""
+
     address: Address | None = Field(None, description="Where its node listens: `tcp://HOST:PORT`.")
     key: Path | None = Field(None, description="The node's public key file. Needed beyond loopback.")
     driver: DriverName | None = Field(None, description="Default: `usrp.driver`.")
@@ -81,6 +85,8 @@ class Radio(Section):
 
 
 class Edge(Section):
+    """The section `edge`: whether the clients train on their own hosts."""
+
     enabled: bool = Field(False, description="Each client trains on its own host, under `otafl client`.")
     audit: bool = Field(
         False,
@@ -114,12 +120,12 @@ class Sections(Protocol):
 
 @dataclass(frozen=True)
 class LabSettings:
-    """All that a controller is told."""
+    """All the settings that a lab's controller needs, gathered from an experiment's sections."""
 
     usrp: Usrp
     roles: Mapping[str, Role]
     radios: Mapping[str, Radio]
-    """One for each role."""
+    """The settings of each radio in `roles`, by its name."""
     clock: Clock
     carrier_hz: float
     sample_rate_hz: float
@@ -144,7 +150,7 @@ class LabSettings:
 
 
 def problems(sections: Sections) -> list[str]:
-    """What keeps `usrp` and `radios` from serving this network. Radios beyond it are left unused."""
+    """One message for each reason why `usrp` and `radios` cannot serve the network. Spare radios are ignored."""
     usrp, network = sections.usrp, sections.network
     most = MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
     if network.clients + network.aps > most:

@@ -1,4 +1,4 @@
-"""What controller and node say to each other: a JSON header, then raw samples. See docs/protocol.md."""
+"""The messages between controller and node: a JSON header, then raw samples. See docs/protocol.md."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,11 +15,11 @@ PPS_WAIT_S = 1.5
 SAMPLE = np.dtype("<c8")
 MAX_HEADER_BYTES = 65536
 MAX_SAMPLES = 2**23
-"""In one message, over all antennas."""
+"""The most samples in one message, over all antennas."""
 MAX_QUEUED_SAMPLES = 4 * MAX_SAMPLES
-"""In all the orders that a node holds, and in their replies."""
+"""The most samples in all the orders that a node holds, and in their replies."""
 MAX_FRAME_BYTES = 2 * MAX_SAMPLES * SAMPLE.itemsize
-"""A larger frame is not even read: ZeroMQ drops the connection."""
+"""The largest ZeroMQ frame. A larger one is not read: ZeroMQ drops the connection."""
 
 Tick = Annotated[int, Field(gt=-(2**62), lt=2**62)]
 Id = Annotated[int, Field(ge=0, lt=2**63)]
@@ -44,28 +44,40 @@ class RadioError(Exception):
 
 
 class Message(BaseModel):
+    """The base of every message: frozen, strictly typed, and with no unknown fields."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 class Fault(Message):
+    """Why a node refused a request or could not carry it out: a kind for programs, and a message for the user."""
+
     kind: FaultKind
     message: str
 
 
 class Claim(Message):
+    """Asks for the node's lease, which one controller holds at a time. The reply has the session's token."""
+
     op: Literal["claim"] = "claim"
     controller: Token
 
 
 class Renew(Message):
+    """Keeps the lease alive."""
+
     op: Literal["renew"] = "renew"
 
 
 class Release(Message):
+    """Gives the lease up."""
+
     op: Literal["release"] = "release"
 
 
 class Open(Message):
+    """Opens the radio, locks it to its reference, and tunes it. Without `tx_gain_db` it only listens."""
+
     op: Literal["open"] = "open"
     driver: DriverName
     clock: Clock
@@ -77,38 +89,50 @@ class Open(Message):
 
 
 class Status(Message):
+    """Asks for the radio's time, now and at the latest PPS edge."""
+
     op: Literal["status"] = "status"
 
 
 class AwaitPps(Message):
+    """Asks the node to answer just after the next PPS edge."""
+
     op: Literal["await_pps"] = "await_pps"
 
 
 class SetTime(Message):
+    """Sets the radio's time, at once or at the next PPS edge."""
+
     op: Literal["set_time"] = "set_time"
     tick: Tick
     at_pps: bool
 
 
 class TimedOrder(Message):
-    """It is queued, and answered once it has been carried out."""
+    """An order for `count` samples from `tick` on. The node queues it, and answers once it is carried out."""
 
     tick: Tick
     count: int = Field(ge=1)
     oldest: Id
-    """The controller awaits no reply with a lower id."""
+    """The lowest id whose reply the controller still awaits."""
 
 
 class SendOrder(TimedOrder):
+    """Sends the message's samples. With `follows`, they are rotated by the phase of the watched beacons."""
+
     op: Literal["send"] = "send"
     follows: bool = False
 
 
 class CaptureOrder(TimedOrder):
+    """Captures samples, which come back with the reply."""
+
     op: Literal["capture"] = "capture"
 
 
 class WatchOrder(TimedOrder):
+    """Looks for the short beacon in the message's samples, and tracks its phase. The capture stays at the node."""
+
     op: Literal["watch"] = "watch"
     fresh: bool
     wander: tuple[Variance, Variance]
@@ -125,11 +149,15 @@ class Envelope(Message):
 
 
 class Request(Envelope):
+    """The header of a message from the controller to a node."""
+
     session: Token = ""
     command: Annotated[Command, Field(discriminator="op")]
 
 
 class Reply(Envelope):
+    """The header of a node's answer. Which fields are set depends on the request."""
+
     fault: Fault | None = None
     session: Token | None = None
     retry_s: float | None = Field(None, ge=0, le=3600)
@@ -146,17 +174,19 @@ _ID: TypeAdapter[int] = TypeAdapter(Id)
 
 
 def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[bytes]:
+    """A message's two ZeroMQ frames: the header as JSON, and the samples."""
     payload = b"" if samples is None else np.asarray(samples, SAMPLE).tobytes()
     return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), payload]
 
 
 def encode_hosted(header: Request | Reply, hosted: Hosted) -> list[bytes]:
-    """Between the controller and a client, which fills in or takes out the samples of its node."""
+    """The frames of a message between the controller and an edge client, with a recipe or a report."""
     shown = [np.asarray(hosted.samples, SAMPLE).tobytes()] * bool(hosted.samples.size)
     return [*encode(header, hosted.values), hosted.text, *shown]
 
 
 def decode_hosted(frames: Sequence[bytes]) -> tuple[Reply, Hosted]:
+    """Parse an edge client's reply and its report. Raises `RadioError` if they are malformed."""
     reply, values = decode(Reply, frames[:2])
     if len(frames) not in (3, 4) or len(frames[2]) > MAX_HEADER_BYTES:
         raise RadioError(
@@ -178,7 +208,7 @@ def id_of(frames: Sequence[bytes]) -> int:
 
 
 def refusal(frames: Sequence[bytes], fault: Fault, retry_s: float | None = None) -> list[bytes]:
-    """It bears the request's version, so that a controller of any version shows its words."""
+    """The reply that refuses a request. It has the request's version, so that any controller can show its message."""
     version = _number(frames, "version") or VERSION
     return encode(Reply(version=version, id=id_of(frames), fault=fault, retry_s=retry_s))
 
@@ -195,7 +225,7 @@ def _mismatch(kind: type[Header], version: object) -> RadioError:
 
 
 def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndarray]:
-    """The header, and the samples as a flat, read-only array."""
+    """Parse a message into its header and its samples, flat and read-only. Raises `RadioError` if it is malformed."""
     if len(frames) != 2:
         raise RadioError("malformed", f"a message has 2 frames, not {len(frames)}")
     header, payload = frames

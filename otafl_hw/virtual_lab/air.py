@@ -22,15 +22,15 @@ from phy.streams import complex_normal, stream
 from sim_backend.waveform.medium import Medium
 
 CLIPPING_GAIN_DB = 36
-"""How much more than it should a receiver with the fault `clipping` hears, as without its attenuator."""
+"""The extra gain of a receiver with the fault `clipping`, as if its attenuator were missing."""
 INTERFERENCE = 0.1
-"""Root mean square, of full scale, over the last third of a capture."""
+"""The RMS level, relative to full scale, that the fault `interference` adds to the last third of a capture."""
 TURN_WAIT_S = 0.02
-"""A node that waits for a turn looks this often whether its order was dropped."""
+"""How often a node that waits for its turn checks whether its order was dropped."""
 
 
 class Turn(NamedTuple):
-    """Ticks are the air's."""
+    """Permission for a node to carry out one order: its id, and the air's ticks at which it arrived and could begin."""
 
     order: int
     arrival: int
@@ -69,7 +69,7 @@ class SharedAir:
 
     @contextmanager
     def turns(self, turns: Mapping[str, Turn], first_tick: int) -> Iterator[None]:
-        """These radios carry out an order each, in their own time. None begins before first_tick."""
+        """Let these radios carry out one order each inside the context. None begins before `first_tick`."""
         with self._lock:
             self._medium.forget(first_tick)
             self._turns = dict(turns)
@@ -181,7 +181,7 @@ class SharedAir:
         return heard
 
     def _floor(self, name: str, gain_db: float) -> float:
-        """The receiver's own noise: root mean square, of full scale."""
+        """The RMS level of the receiver's own noise, relative to full scale."""
         port = self._medium.ports[name]
         return port.noise_mw**0.5 * 10 ** ((gain_db - port.levels.rx_full_scale_dbm) / 20)
 

@@ -113,7 +113,7 @@ class UsrpBlock:
 
 
 class VirtualSource(UsrpBlock, gr.sync_block):
-    """It tags the time once a command, and once after an overflow. Other errors it keeps to itself."""
+    """A stand-in for `usrp_source`. It tags the time at the start of each capture, and reports no errors."""
 
     def __init__(
         self, uhd: Any, usrp: VirtualUsrp, stream_args: Any, issue_stream_cmd_on_start: bool
@@ -155,7 +155,10 @@ class VirtualSource(UsrpBlock, gr.sync_block):
 
 
 class VirtualSink(UsrpBlock, gr.sync_block):
-    """A length tag makes a burst, and samples outside one are dropped. Without `tx_time`, time runs on."""
+    """A stand-in for `usrp_sink`. A length tag starts a burst, and samples outside a burst are dropped.
+
+    A burst without a `tx_time` tag starts where the last one ended.
+    """
 
     def __init__(self, uhd: Any, usrp: VirtualUsrp, stream_args: Any, tsb_tag_name: str) -> None:
         gr.sync_block.__init__(self, "virtual usrp sink", [np.complex64] * len(stream_args.channels), None)

@@ -1,4 +1,4 @@
-"""The state of a virtual USRP, which its calls and its streamers share."""
+"""The USRP models that can be imitated, and the state of one virtual USRP."""
 
 import math
 from dataclasses import dataclass
@@ -17,17 +17,19 @@ CHANNELS = 2
 
 @dataclass(frozen=True)
 class UsrpModel:
+    """The tuning ranges, gain ranges and master clocks of one USRP model."""
+
     name: str
     carrier_hz: Range
     gain_db: dict[str, Range]
     nominal_gain_db: dict[str, float]
-    """Where the simulated air's levels hold."""
+    """The gains, by `tx` and `rx`, at which the simulated air's levels hold."""
     master_clocks_hz: tuple[float, ...] = ()
-    """The default first. With none, it is free to choose, as on a B210."""
+    """The master clocks that it supports, the default first. Empty if it can choose freely, as a B210 can."""
 
     @property
     def is_b2x0(self) -> bool:
-        """Else it is an X3x0 with UBX daughterboards."""
+        """Whether it is a B2x0. The other kind is an X3x0 with UBX daughterboards."""
         return not self.master_clocks_hz
 
 
@@ -59,6 +61,8 @@ MODELS = {
 
 @dataclass
 class RfChain:
+    """The settings and the lock state of one transmit or receive channel."""
+
     lo_hz: float
     antenna: str
     mixer_hz: float = 0.0
@@ -66,18 +70,18 @@ class RfChain:
     locks_at: float = 0.0
     tunings: int = 0
     readings: int = 0
-    """Of its lock sensor."""
+    """How often its lock sensor has been read."""
 
 
 @dataclass
 class Timekeeper:
-    """Device time is the air's, counted at `rate`, plus `base`. PPS edges come at the air's whole seconds."""
+    """A virtual USRP's device time: the air's time counted at `rate`, plus `base`. PPS edges come at whole seconds."""
 
     air: AirConnection
     base: int
     source: str = "internal"
     pending: tuple[int, int] | None = None
-    """An edge on the air's clock, and the base from then on."""
+    """A time that was set for a coming PPS edge: the edge's tick on the air, and `base` from then on."""
     latched: int = 0
     sets: int = 0
     fast: float = 0.0
@@ -88,12 +92,15 @@ class Timekeeper:
         return self.air.rate * (1 + self.fast)
 
     def counted(self, air_tick: int) -> int:
+        """The device's ticks that have passed by this tick of the air."""
         return air_tick + round(air_tick * self.fast)
 
     def on_air(self, tick: int) -> int:
+        """Convert a device time to the air's tick."""
         return tick - self.base - round((tick - self.base) * self.fast)
 
     def edge(self, later: int = 0) -> int:
+        """The air's tick of the latest PPS edge, or of the one `later` seconds after it."""
         return round((math.floor(self.air.tick / self.air.rate) + later) * self.air.rate)
 
     @property
@@ -101,6 +108,7 @@ class Timekeeper:
         return self.source == "internal" or "no-pps" not in self.air.faults
 
     def now(self) -> int:
+        """The device time. Reading it also applies a pending time, and latches the latest PPS edge."""
         tick = self.air.look()
         if self.pending and tick >= self.pending[0] and self.has_pps:
             self.base, self.pending = self.pending[1], None
@@ -109,10 +117,13 @@ class Timekeeper:
         return self.counted(tick) + self.base
 
     def lose(self) -> None:
+        """Restart the device time at an arbitrary value, as a real USRP does when its clocking changes."""
         self.base, self.pending = 12_345 - self.counted(self.air.look()), None
 
 
 class Board:
+    """The state that a virtual USRP's control calls and its streamers share: model, time and channels."""
+
     def __init__(self, air: AirConnection, uhd_types: Any) -> None:
         facts = air.attach()
         self.has_gpsdo = (

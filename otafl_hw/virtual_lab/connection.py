@@ -13,11 +13,13 @@ THREAD_SLACK_S = 5.0
 
 
 def put(connection: Connection, header: dict[str, Any], samples: np.ndarray | None = None) -> None:
+    """Send one message between a virtual radio and the shared air: a JSON header, then samples."""
     connection.send_bytes(json.dumps(header).encode())
     connection.send_bytes(b"" if samples is None else np.asarray(samples, np.complex64).tobytes())
 
 
 def get(connection: Connection) -> tuple[dict[str, Any], np.ndarray]:
+    """Receive one message that `put` sent."""
     return json.loads(connection.recv_bytes()), np.frombuffer(connection.recv_bytes(), np.complex64)
 
 
@@ -35,20 +37,23 @@ def _ask(
 
 
 class AirConnection:
-    """Ticks here are the air's, common to all radios. Every call refreshes `tick` and `faults`."""
+    """A virtual radio's client of the shared air, and its node's `NodeClock`.
+
+    Its ticks are the air's, common to all radios. Every call refreshes `tick` and `faults`.
+    """
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
         self._connection: Connection | None = None
         self._lanes: dict[str, Connection] = {}
-        """By way: to wait for an order's turn on, while the other way works."""
+        """A connection each for `tx` and `rx`, so that one can wait for its turn while the other works."""
         self._lock = Lock()
         self._origin_s = 0.0
         self.rate, self.tick = 1.0, 0
         self.faults: list[str] = []
 
     def attach(self) -> dict[str, Any]:
-        """Power the radio up. Returns what it is: its model, and the air's carrier."""
+        """Connect to the air, as if powering up. Returns the radio's model, and the air's rate and carrier."""
         with self._lock:
             for connection in filter(None, (self._connection, *self._lanes.values())):
                 connection.close()
@@ -66,6 +71,7 @@ class AirConnection:
     def call(
         self, op: str, samples: np.ndarray | None = None, **fields: Any
     ) -> tuple[dict[str, Any], np.ndarray]:
+        """Send one request to the air, and return its reply and samples."""
         with self._lock:
             assert self._connection is not None
             reply, payload = _ask(self._connection, {"op": op, **fields}, samples)
@@ -73,7 +79,7 @@ class AirConnection:
         return reply, payload
 
     def look(self) -> int:
-        """The other threads work on an order, and its turn has told them the time."""
+        """The air's tick. Only the main thread asks the air: the others got the time with their order's turn."""
         return self.call("wait", ticks=0)[0]["tick"] if current_thread() is main_thread() else self.tick
 
     def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
@@ -85,7 +91,7 @@ class AirConnection:
         return arrived_s
 
     def hold(self, dropped: Event, seconds: float) -> None:
-        """An order whose turn has come is not dropped."""
+        """Return at once. A virtual order has had its turn by now, and can no longer be dropped."""
 
     def now(self) -> float:
         return self._origin_s + self.tick / self.rate

@@ -19,7 +19,7 @@ from sim_backend.waveform.medium import Medium
 
 
 class VirtualLab(Controller):
-    """It builds the lab around the controller, gives each round its channel, and charges for time by `hosts`."""
+    """The real controller on virtual nodes, which it starts. Time is simulated, with the latencies in `hosts`."""
 
     def __init__(self, settings: LabSettings, medium: Medium, clients: Files | None = None) -> None:
         if not hasattr(socket, "AF_UNIX"):
@@ -34,7 +34,7 @@ class VirtualLab(Controller):
             for name, radio in settings.radios.items()
         }
         self._ends: dict[tuple[str, str], int] = {}
-        """By radio and by `tx`, `rx` or `watch`: of its latest such order."""
+        """The end tick of each radio's latest order of each kind: `tx`, `rx` or `watch`."""
         with ExitStack() as stack:
             if usrp.virtual_air is None:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
@@ -61,7 +61,7 @@ class VirtualLab(Controller):
         return super().start_round(index)
 
     def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
-        """The nodes have held these orders since they were given, and carry them out now."""
+        """Give the senders and then the listeners their turn at the queued orders, and advance the air's time."""
         origin = self.now() - self.air.tick
         answers: dict[Peer, NodeAnswer] = {}
         first = min((order.tick for order in queued.orders.values()), default=queued.end)
@@ -80,7 +80,7 @@ class VirtualLab(Controller):
         return answers
 
     def _turn(self, queued: QueuedExchange, call: NodeCall, origin: int) -> Turn:
-        """A node is ready a turnaround after the order came, and after the orders that it waits for ended."""
+        """When a node is ready for an order: a turnaround after it came, and after the orders it waits for ended."""
         name, pad = call.peer.name, guard_ticks(self._rate) // 2
         order, arrival = queued.orders[name], queued.arrivals[name]
         awaited, kinds = _kinds(order)
@@ -94,7 +94,7 @@ class VirtualLab(Controller):
         return Turn(call.id, arrival - origin, ready - origin, isinstance(order, BeaconWatch))
 
     def recover(self) -> set[str]:
-        """On a bench, the radios have most of a short queue already. So dropping it saves no time."""
+        """Drop the queued orders, but let their time pass: real radios would have most of a short queue already."""
         for queued in self._queued.values():
             orders = queued.orders.items()
             sizes = [
@@ -116,7 +116,7 @@ class VirtualLab(Controller):
 
 
 def _kinds(order: Order) -> tuple[list[str], list[str]]:
-    """The kinds of order that it waits for, and those that it counts as."""
+    """The kinds of earlier order that this order must wait for, and the kinds that it counts as."""
     if isinstance(order, Emission):
         return ["tx", *["watch"] * order.follows], ["tx"]
     return ["rx"], ["rx", *["watch"] * isinstance(order, BeaconWatch)]

@@ -12,6 +12,8 @@ from otafl_hw.virtual_lab.usrp import virtual_uhd
 
 
 class VirtualLibraries:
+    """The `Libraries` of a virtual node: UHD and gr-uhd, with a virtual USRP in place of the device."""
+
     virtual = True
 
     def __init__(self, settings: Virtual) -> None:
@@ -29,4 +31,5 @@ class VirtualLibraries:
 
 
 def libraries_for(file: NodeFile) -> Libraries:
+    """The virtual libraries if the node file has a section `virtual`, and else the installed ones."""
     return VirtualLibraries(file.virtual) if file.virtual else InstalledLibraries()

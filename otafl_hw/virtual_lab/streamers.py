@@ -1,4 +1,4 @@
-"""The streamers of a virtual USRP. They forgive no more than the real ones do."""
+"""The transmit and receive streamers of a virtual USRP. They fail on the same misuse as UHD's do."""
 
 from collections import deque
 from typing import Any
@@ -10,23 +10,25 @@ from otafl_hw.virtual_lab.board import Board
 
 PACKET = 2040
 MOST_AT_ONCE = 8 * PACKET
-"""A call moves no more samples than this."""
+"""The most samples that one call of `send` or `recv` moves."""
 TRANSIENT = 24
 """Samples that are spoiled at the start of a burst or capture, and held back at the end of a burst."""
 LEAK = 0.01
-"""What a port without an antenna picks up."""
+"""The amplitude that a port without an antenna picks up, relative to one with an antenna."""
 B2X0_INVERTS_FROM_DB = 34
 """From this gain up, a B210's receive phase is half a turn on, as was measured at 920 MHz."""
 WRONG_CARRIER = 0.1
-"""Of the sample rate: how far off a radio with that fault is, whatever it reads back."""
+"""The carrier error under the fault `wrong-carrier`, as a share of the sample rate. The radio does not report it."""
 
 
 class Streamer:
+    """What both streamers share: the model of the synthesisers, mixers and gains."""
+
     def __init__(self, usrp: Board, channels: list[int]) -> None:
         self._usrp, self._air, self._channels = usrp, usrp.air, channels
 
     def _front_end(self, way: str, tick: int, count: int) -> tuple[np.ndarray, float]:
-        """What multiplies the samples on their way out, [channels, count], and the gain over nominal.
+        """The front end's factors on outgoing samples, [channels, count], and its gain over nominal in dB.
 
         The synthesiser turns with the air's time, and the digital mixer starts again at each burst.
         """
@@ -54,8 +56,10 @@ class Streamer:
 
 
 class TxStreamer(Streamer):
+    """A stand-in for UHD's transmit streamer. It emits a burst once it has all of it, and queues its async messages."""
+
     def __init__(self, usrp: Board, channels: list[int], gives_up: bool) -> None:
-        """gives_up: after an error, it drops the rest of the burst, and not just that packet."""
+        """gives_up: whether an error drops the rest of the burst, and not just one packet."""
         super().__init__(usrp, channels)
         self._gives_up = gives_up
         self._parts: list[np.ndarray] = []
@@ -63,7 +67,7 @@ class TxStreamer(Streamer):
         self._events: deque[tuple[str, int]] = deque()
 
     def send(self, np_array: np.ndarray, metadata: Any, timeout: float = 0.1) -> int:
-        """It succeeds even if the burst is late."""
+        """Take samples of a burst, and return how many. As in UHD, this succeeds even if the burst is late."""
         time, rate = self._usrp.time, self._air.rate
         array = np.atleast_2d(np_array)
         part = array[: len(self._channels), :MOST_AT_ONCE]
@@ -110,6 +114,8 @@ class TxStreamer(Streamer):
 
 
 class RxStreamer(Streamer):
+    """A stand-in for UHD's receive streamer, for timed captures of a given length."""
+
     def __init__(self, usrp: Board, channels: list[int]) -> None:
         super().__init__(usrp, channels)
         self._order: tuple[int, int] | None = None

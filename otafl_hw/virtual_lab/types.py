@@ -1,4 +1,4 @@
-"""Stand-ins for UHD's value types, with the same traps, so that a virtual lab needs no UHD."""
+"""Stand-ins for UHD's value types, with the same quirks, so that a virtual lab needs no UHD."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -54,7 +54,7 @@ class TXMetadata:
 
 @dataclass(slots=True)
 class RXMetadata:
-    """UHD's own cannot be written from Python, so a virtual device always uses this one."""
+    """A capture's metadata. UHD's own cannot be written from Python, so a virtual device always uses this one."""
 
     error_code: Any = RXMetadataErrorCode.none
     out_of_sequence: bool = False
@@ -63,7 +63,7 @@ class RXMetadata:
 
 @dataclass(slots=True)
 class TXAsyncMetadata:
-    """Like `RXMetadata`, always used."""
+    """A burst's async message. UHD's own cannot be written from Python, so a virtual device always uses this one."""
 
     event_code: Any = TXMetadataEventCode.burst_ack
     channel: int = 0
@@ -76,7 +76,7 @@ class StreamArgs:
 
     @property
     def channels(self) -> list[int]:
-        """A copy, so appending to it does nothing."""
+        """A copy of the channel list. As in UHD, appending to it does nothing."""
         return list(self._channels)
 
     @channels.setter
@@ -94,6 +94,8 @@ class SensorValue:
 
 @dataclass(frozen=True)
 class Range:
+    """A stand-in for UHD's range of gains or frequencies, with its step."""
+
     low: float
     high: float
     spacing: float
@@ -105,6 +107,7 @@ class Range:
         return self.high
 
     def nearest(self, value: float) -> float:
+        """The step within the range that is nearest to `value`."""
         return round(min(max(value, self.low), self.high) / self.spacing) * self.spacing
 
 

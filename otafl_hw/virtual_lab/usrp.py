@@ -1,4 +1,4 @@
-"""A USRP in software, with the calls of `uhd.usrp.MultiUSRP` and the habits of the real ones."""
+"""A USRP in software, with the calls of `uhd.usrp.MultiUSRP` and the failure modes of the real ones."""
 
 import math
 from dataclasses import replace
@@ -31,6 +31,8 @@ def virtual_uhd(uhd: Any, air: AirConnection) -> Any:
 
 
 class VirtualUsrp(Board):
+    """A stand-in for `MultiUSRP`. Each `_set_NAME` and `_get_NAME` method becomes a `tx` and an `rx` call."""
+
     def __init__(self, args: str, air: AirConnection, uhd_types: Any) -> None:
         super().__init__(air, uhd_types)
         if "no-images" in air.faults:
@@ -135,7 +137,7 @@ class VirtualUsrp(Board):
         return RxStreamer(self, self._open_stream("rx", arguments))
 
     def get_tx_stream(self, arguments: Any, /) -> TxStreamer:
-        """Only a B2x0 heeds the underflow policy."""
+        """Create the transmit streamer. Only a B2x0 obeys the argument `underflow_policy`."""
         gives_up = self.model.is_b2x0 and "next_burst" in str(arguments.args)
         return TxStreamer(self, self._open_stream("tx", arguments), gives_up)
 

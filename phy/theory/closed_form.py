@@ -66,7 +66,7 @@ def channel_covariance(estimator: Estimator, combiner: Combiner) -> np.ndarray:
 
 
 def weigh(weights: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    """The weighted sum over clients, sum_n weights_nl matrices_nl: [clients, aps], [clients, aps, a, b] -> [aps, a, b]."""
+    """Sum over clients, sum_n weights_nl matrices_nl: [clients, aps] and [clients, aps, a, b] -> [aps, a, b]."""
     return np.einsum("nl,nlab->lab", weights, matrices)
 
 

@@ -59,7 +59,7 @@ class Smoother:
         return smoothed * ramp * deviation, shrinks.sum(0).mean(-1) * noise[..., None]
 
     def _centres(self, whitened: np.ndarray) -> np.ndarray:
-        """The delay of each link's strongest path. Where none stands out of the noise, that of the radio's other links."""
+        """The delay of each link's strongest path, or that of the radio's other links if noise hides it."""
         profile = self._profile(whitened)
         peak = profile.max(-1, keepdims=True)
         clear = peak[..., 0] > gammainccinv(whitened.shape[1], FALSE_PEAK / self.fft_size)

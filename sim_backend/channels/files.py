@@ -25,7 +25,7 @@ NORMALISED = (
 
 
 class ChannelFile(GivenChannel):
-    """Round r takes draw r, and starts again after the last."""
+    """The channel model that reads its paths from a file. Round r takes draw r, and the draws repeat."""
 
     def __init__(self, path: Path, scene: Scene) -> None:
         with blaming("channel.file", path):
@@ -72,7 +72,7 @@ def save_channel(
 
 
 def _read_cir(file: ArrayFile, scene: Scene) -> tuple[list[Paths], list[Paths]]:
-    """The draws of the uplink and of the downlink."""
+    """Read a file in Sionna RT's layout. Returns the draws of the uplink and of the downlink."""
     numeric = {name for name, shape in file.shapes.items() if not isinstance(shape, str)}
     if numeric - set(NAMES) or file.shapes.keys().isdisjoint(NAMES):
         raise ValueError(
@@ -96,7 +96,7 @@ def _read_cir(file: ArrayFile, scene: Scene) -> tuple[list[Paths], list[Paths]]:
 
 
 def _normalised(paths: Paths) -> bool:
-    """Whether links that have delays of their own all start at 0."""
+    """Whether every link's first path has a delay of 0, as after Sionna RT's `normalize_delays`."""
     delays_s = np.broadcast_to(paths.delays_s, paths.gains.shape)
     first_s = np.where(paths.gains != 0, delays_s, np.inf).min((2, 3))
     return bool((delays_s != delays_s[:1, :1]).any() and np.isin(first_s, (0, np.inf)).all())
@@ -105,7 +105,7 @@ def _normalised(paths: Paths) -> bool:
 def _draws(
     arrays: dict[str, np.ndarray], direction: Direction, network: Network, trimmed: bool
 ) -> list[Paths]:
-    """trimmed: the arrays have lost their trailing axes of size 1, as MATLAB's do."""
+    """One direction's paths for each draw. trimmed: the arrays lack their trailing axes of size 1, as MATLAB's do."""
     a_name, tau_name, doppler_name = (name + SUFFIXES[direction] for name in ("a", "tau", "doppler"))
     if a_name not in arrays or tau_name not in arrays:
         raise ValueError(f"it needs both `{a_name}` and `{tau_name}`")
@@ -161,7 +161,7 @@ def _draws(
 
 
 def read_named(file: ArrayFile, scene: Scene) -> tuple[list[Paths], dict[str, Any]]:
-    """The draws, at the file's own level, and facts for the manifest."""
+    """Read the variable that the user names. Returns its draws, at the file's own level, and facts for the manifest."""
     channel, network = scene.channel, scene.network
     name, axes = channel.variable, channel.axes
     assert name and axes
@@ -206,7 +206,7 @@ def read_named(file: ArrayFile, scene: Scene) -> tuple[list[Paths], dict[str, An
 
 
 def _delays_of_links(file: ArrayFile, name: str, sizes: Mapping[str, int]) -> np.ndarray:
-    """In the shape of the gains, whose axes have these sizes. The antennas may share their delays."""
+    """Read each path's delay, in the shape of the gains, whose axes have these `sizes`. Antennas may share delays."""
     full, shared = list(sizes.values()), [1 if axis == "antennas" else size for axis, size in sizes.items()]
     for shape in (full, shared):
         if _squeezed(file.shape(name)) == _squeezed(shape):
@@ -222,7 +222,7 @@ def _squeezed(shape: Iterable[int]) -> list[int]:
 
 
 def _along(file: ArrayFile, given: str | tuple[float, float], count: int, axis: str) -> np.ndarray:
-    """given: a variable, or the first and the last of evenly spaced values."""
+    """The `count` values along an axis. given: a variable's name, or the first and last of evenly spaced values."""
     if not isinstance(given, str):
         return np.linspace(*given, count)
     shape = file.shape(given)

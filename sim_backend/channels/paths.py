@@ -1,4 +1,4 @@
-"""What a channel model gives, and what it must offer."""
+"""The interface of a channel model, and the paths that it returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class Paths:
-    """h(t, f) = sum over paths of gain exp(2j pi (doppler t - f delay)), and y = h x in either direction.
+    """The propagation paths of every link.
+
+    h(t, f) = sum over paths of gain exp(2j pi (doppler t - f delay)), and y = h x in either direction.
 
     gains: [clients, aps, antennas, paths], complex amplitudes with path loss.
     delays_s and doppler_hz broadcast against them, so [paths] will do.
@@ -30,7 +32,7 @@ class Paths:
         return float(np.abs(self.doppler_hz).max())
 
     def gains_at(self, times_s: np.ndarray, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
-        """[times, clients, aps, antennas, paths], with a single time if nothing moves."""
+        """The paths' gains at these times: [times, clients, aps, antennas, paths], with one time if nothing moves."""
         gains = self.gains[None, clients, aps]
         if not self.max_doppler_hz:
             return gains
@@ -42,7 +44,7 @@ class Paths:
         return Paths(self.gains_at(np.array([time_s]))[0], self.delays_s, self.doppler_hz) if time_s else self
 
     def delays_of(self, clients: slice = ALL, aps: slice = ALL) -> np.ndarray:
-        """[clients, aps, antennas, paths]; an axis along which the delays are the same may have size 1."""
+        """The paths' delays: [clients, aps, antennas, paths]. An axis along which they are equal may have size 1."""
         return self._cut(self.delays_s, clients, aps)
 
     def _cut(self, values: np.ndarray | float, clients: slice, aps: slice) -> np.ndarray:
@@ -65,11 +67,13 @@ class ChannelModel(Protocol):
 
 
 class GivenChannel:
+    """The base of the models of real places, whose paths come from a file or a ray tracer, and are not drawn."""
+
     draws = 1
     """How many rounds have paths that are known in advance."""
 
     def facts(self) -> dict[str, Any]:
-        """For a run's manifest. `notes` are cautions."""
+        """Facts about the channel for a run's manifest. Those under `notes` are warnings."""
         raise NotImplementedError
 
 
@@ -82,7 +86,7 @@ def on_paths(name: str, values: np.ndarray, gains: np.ndarray) -> np.ndarray:
 
 
 def band_gain(draws: Sequence[Paths], ofdm: Ofdm) -> np.ndarray:
-    """[clients, aps], over the used band, since paths that the band cannot resolve add as amplitudes."""
+    """Each link's mean power gain over the used band, [clients, aps]. Unresolved paths add as amplitudes."""
     band_hz = np.linspace(-0.5, 0.5, 33) * int(ofdm.tones) * ofdm.subcarrier_spacing_hz
     gain = np.zeros(draws[0].gains.shape[:2])
     for paths in draws:

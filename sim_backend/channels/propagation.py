@@ -25,11 +25,13 @@ MAX_DELAY_SAMPLES = 8192
 NEGLIGIBLE_ENERGY = 1e-3
 """The share of a client's energy that may fall outside the cyclic prefix, at each end."""
 FADING_MARGIN_DB = 15
-"""A Rayleigh link is this far over its mean once in 10^13 draws."""
+"""How far a drawn gain may be over 0 dB. A Rayleigh link is so far over its mean once in 10^13 draws."""
 CHUNK_VALUES = 2**21
 
 
 class Propagation:
+    """Draws each round's paths from a channel model, checks them, and gives their frequency response."""
+
     def __init__(
         self,
         scene: Scene,
@@ -45,18 +47,18 @@ class Propagation:
         self._name, self._model = _named(scene, model)
         self._gains = {d: _mean_gain(self._name, self._model, scene, self._source(d)) for d in DIRECTIONS}
         self.mean_gain = self._gains["uplink"]
-        """[clients, aps]: linear power gain to one antenna, at time 0."""
+        """The uplink's linear power gain to one antenna, at time 0: [clients, aps]."""
         if model is not None or scene.channel.model not in ON_THE_LAYOUT:
             self._check_draws()
             self._check_passive(own_noise, drawn=model is not None)
         self.start_round(0)
 
     def gain(self, direction: Direction) -> np.ndarray:
-        """`mean_gain`, for a model whose two directions may differ."""
+        """One direction's mean gains, [clients, aps]. A model's two directions may differ."""
         return self._gains[direction]
 
     def noise_mw(self, direction: Direction) -> float:
-        """Per subcarrier, at one antenna."""
+        """The noise power per subcarrier, at one antenna."""
         return self.scene.noise_mw(direction, float(self.mean_gain.sum(0).mean()))
 
     def describe(self) -> dict[str, Any]:
@@ -64,7 +66,7 @@ class Propagation:
         return facts | {f"{direction}_noise_dbm": to_db(self.noise_mw(direction)) for direction in DIRECTIONS}
 
     def start_round(self, index: int) -> None:
-        """Rounds count from 1."""
+        """Move on to the channel of round `index`. Rounds count from 1."""
         channel = self.scene.channel
         self._index = 0 if channel.static else index
         self._now = self.scene.at(max(index - 1, 0) * (channel.round_interval_s or 0))
@@ -73,6 +75,7 @@ class Propagation:
             self._check_prefix(self._spread(), f"In round {index}, the clients have moved. ")
 
     def paths(self, direction: Direction) -> Paths:
+        """This round's paths in one direction, drawn when first asked for."""
         direction = self._source(direction)
         if direction not in self._drawn:
             goes_on = self.scene.channel.round_interval_s
@@ -81,7 +84,7 @@ class Propagation:
         return self._drawn[direction]
 
     def response(self, direction: Direction, times_s: np.ndarray, frequencies_hz: np.ndarray) -> np.ndarray:
-        """h(t, f): [times, frequencies, aps * antennas, clients], with a single time if nothing moves.
+        """The response h(t, f): [times, frequencies, aps * antennas, clients], with one time if nothing moves.
 
         Times count from the round's start, and frequencies from the carrier.
         """
@@ -145,7 +148,7 @@ class Propagation:
         self._check_prefix(spread)
 
     def _spread(self) -> float:
-        """Of this round's delays, in samples."""
+        """The span of this round's delays, in samples."""
         return max(delay_span_s(self.paths(each)) for each in DIRECTIONS) * self.scene.ofdm.sample_rate_hz
 
     def _check_prefix(self, spread: float, cause: str = "") -> None:
@@ -173,6 +176,7 @@ def describe_network(scene: Scene, model: ChannelModel | None = None) -> dict[st
 
 
 def _follows_layout(model: ChannelModel, scene: Scene, gain: np.ndarray) -> bool:
+    """Whether a user's model takes its gains from the layout, found by trying it on another layout."""
     layout, elsewhere = scene.layout, replace(scene)
     if layout.client_xy is None or layout.ap_xy is None:
         return False
@@ -203,7 +207,7 @@ def _mean_gain(name: str, model: ChannelModel, scene: Scene, direction: Directio
 
 
 def delay_span_s(paths: Paths) -> float:
-    """From the earliest to the latest arrival of any client, leaving out its negligible paths."""
+    """The time from the earliest to the latest arrival of any client, leaving out negligible paths."""
     clients = len(paths.gains)
     delays_s = np.broadcast_to(paths.delays_of(), paths.gains.shape).reshape(clients, -1)
     energy = abs(paths.gains.astype(complex)).reshape(clients, -1) ** 2

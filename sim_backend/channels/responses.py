@@ -1,4 +1,4 @@
-"""Paths that give a response which was measured over frequency.
+"""Fits propagation paths to a frequency response that was measured.
 
 All links share one grid of delays, finer than the band resolves. The gains are a ridge regression, and the
 grid is cut to the shortest that explains the response, so that it takes little of the cyclic prefix.
@@ -16,29 +16,31 @@ from phy.settings import Ofdm
 from phy.units import to_db
 
 MIN_POINTS, USUAL_POINTS, MAX_POINTS = 8, 48, 8192
-"""Frequencies in the fit. A band with fewer than the usual number takes in those around it."""
+"""The fewest, usual and most frequencies in a fit. A band with fewer than usual takes in those around it."""
 DELAYS_PER_CELL = 4
-"""A cell is the delay that the fitted frequencies resolve: one over their span."""
+"""Grid delays in each resolution cell, which is one over the span of the fitted frequencies."""
 EXACT = 1e-6
-"""The share of a response's energy that is not worth more delays."""
+"""A misfit under this share of a response's energy is not worth more delays."""
 CAUTION_DB, MAX_MISFIT_DB = -40, -20
 OUTLIER_SHARE = 0.3
-"""A lone wrong value keeps about half of the misfit that it causes, and its neighbours get the rest."""
+"""A frequency with over this share of the misfit is named as an outlier. A lone wrong value keeps about half."""
 
 
 @dataclass(frozen=True)
 class PathFit:
+    """The paths that were fitted to a response, and how well they fit."""
+
     gains: np.ndarray
-    """[clients, ..., paths]"""
+    """The paths' complex gains: [clients, ..., paths]."""
     delays_s: np.ndarray
-    """[paths]"""
+    """The delays, which all links share: [paths]."""
     misfit_db: float
     """The largest share of a client's energy that the paths leave out."""
     notes: list[str]
 
 
 def fit_paths(response: np.ndarray, frequencies_hz: np.ndarray, ofdm: Ofdm) -> PathFit:
-    """response: [clients, ..., frequencies], at these radio frequencies.
+    """Fit paths to a response [clients, ..., frequencies], measured at these radio frequencies.
 
     A frequency counts as not measured if any link is NaN there, or all are 0. So does one at which all links hold
     one constant, as Wi-Fi chips leave in a null subcarrier, unless the paths explain it.
@@ -119,7 +121,10 @@ def _outlier(residual: np.ndarray, frequencies_hz: np.ndarray) -> str | None:
 
 
 def _shortest(count: int, suffices: Callable[[slice], bool]) -> slice:
-    """Each end is cut as far as it could be alone, and then both are let out until they suffice together."""
+    """A short slice of `count` delays that `suffices`.
+
+    Each end is cut as far as it could be alone, and then both are widened until they suffice together.
+    """
     last = bisect_left(range(count - 1), True, key=lambda last: suffices(slice(last + 1)))
     first = bisect_left(range(1, count), True, key=lambda first: not suffices(slice(first, None)))
     if first > last:
@@ -155,7 +160,7 @@ def _points(frequencies_hz: np.ndarray, measured: np.ndarray, ofdm: Ofdm) -> np.
 
 
 def _widest_grid(measured: np.ndarray, offsets_hz: np.ndarray, ofdm: Ofdm) -> np.ndarray:
-    """The delays, as long as the cyclic prefix, that hold the most energy.
+    """The grid of delays, at most a cyclic prefix long, that holds the most energy.
 
     Frequencies d apart tell a delay only up to multiples of 1 / d. The grid takes at most half of that
     period, since all of it would fit anything, and its middle lies between -1/4 and 3/4 of it.
@@ -176,7 +181,7 @@ def _widest_grid(measured: np.ndarray, offsets_hz: np.ndarray, ofdm: Ofdm) -> np
 
 
 def _check_gaps(offsets_hz: np.ndarray, span_s: float, ofdm: Ofdm) -> None:
-    """The response can be told across a gap only if it changes little there."""
+    """Refuse a gap between measured frequencies over which the response changes too much to be interpolated."""
     used_hz = used_bins(ofdm) * ofdm.subcarrier_spacing_hz
     above = np.searchsorted(offsets_hz, used_hz).clip(1, len(offsets_hz) - 1)
     below_hz, above_hz = offsets_hz[above - 1], offsets_hz[above]

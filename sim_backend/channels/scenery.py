@@ -27,7 +27,7 @@ def parts_of(scene: Path) -> dict[str, Path]:
 
 
 def scene_digest(scene: Path) -> str:
-    """Of its content and that of its parts, wherever it lies."""
+    """A hash of the contents of a scene and its parts. It does not depend on where they are stored."""
     hashed = hashlib.sha256()
     for path in (scene, *parts_of(scene).values()):
         with path.open("rb") as file:

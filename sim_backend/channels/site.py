@@ -23,7 +23,10 @@ MAP_MARGIN_M = 30
 
 
 class Site(GivenChannel):
-    """One trace serves both directions. Moving clients keep their height above the ground."""
+    """The channel model that ray-traces a scene.
+
+    One trace serves both directions. Moving clients keep their height above the ground.
+    """
 
     def __init__(self, scene: Scene) -> None:
         network, self._traces = scene.network, Traces(scene.channel)
@@ -57,7 +60,7 @@ class Site(GivenChannel):
         return facts | {"site_map": self._map(), "notes": self._notes + ([note] if inside else [])}
 
     def _check_upright(self, scene: Scene) -> list[str]:
-        """Refuses to choose heights in a scene whose ground faces y. Where all heights are given, returns a caution."""
+        """Refuse a scene that seems to have y up. If every radio's height is given, return a warning instead."""
         box, cover = self._traces.ask("bounds"), self._traces.ask("cover")
         if (box["high"] - box["low"]).argmin() != 1 or not cover["y"] >= COVERED > cover["z"]:
             return []
@@ -71,7 +74,7 @@ class Site(GivenChannel):
         raise InputError(f"{self._traces.source}: {problem}, or give every radio's position as [x, y, z]")
 
     def _moved(self, scene: Scene) -> Paths:
-        """A client that has walked through a wall is blocked, until it comes out again."""
+        """Trace the paths at `scene.time_s`. A client that has walked into a building is blocked until it leaves."""
         count, clients = len(self._clients), self._clients.copy()
         clients[:, :2] += scene.time_s * scene.velocities_m_s
         ground_m, _ = self._survey(clients)
@@ -88,7 +91,7 @@ class Site(GivenChannel):
         return Paths(**self._traces.ask("trace", scene.ofdm.carrier_hz, solver, *radios))
 
     def _heights(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of the lowest and the highest surface at points [..., 2 or 3]; NaN where there is none."""
+        """The heights of the lowest and the highest surface at points [..., 2 or 3]. NaN where there is none."""
         found = self._traces.ask("heights", points[..., :2].reshape(-1, 2).tolist())
         return found["ground"].reshape(points.shape[:-1]), found["top"].reshape(points.shape[:-1])
 
@@ -100,7 +103,7 @@ class Site(GivenChannel):
     def _place(
         self, scene: Scene, kind: str, given: list[tuple[float, ...]] | None, count: int, raised_m: float
     ) -> np.ndarray:
-        """[count, 3]. A position without a height is over the ground, or over z = 0 where there is none."""
+        """The radios' positions [count, 3]. A missing height counts from the ground, or from z = 0 without one."""
         xy = np.array([each[:2] for each in given], float) if given else self._open_ground(scene, kind, count)
         ground_m = self._heights(xy)[0]
         z = np.nan_to_num(ground_m) + CLIENT_HEIGHT_M + raised_m
@@ -113,7 +116,7 @@ class Site(GivenChannel):
         return np.column_stack([xy, z])
 
     def _open_ground(self, scene: Scene, kind: str, count: int) -> np.ndarray:
-        """[count, 2]: uniform outside the buildings, in a square of `side_m` at the scene's centre."""
+        """Draw positions [count, 2] outside the buildings, in a square of `side_m` at the scene's centre."""
         box = self._traces.ask("bounds")
         centre, sides = (box["low"] + box["high"])[:2] / 2, (box["high"] - box["low"])[:2]
         draws = stream(scene.seed, f"{kind} positions").uniform(-0.5, 0.5, (count, TRIES, 2))

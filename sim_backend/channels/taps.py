@@ -1,4 +1,4 @@
-"""Rayleigh taps on the layout's gains and correlation."""
+"""The channel model of Rayleigh taps, with the layout's gains and correlation."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from sim_backend.limits import largest_shift_hz
 from sim_backend.scene import Scene
 
 RAYS = 24
+"""The rays that make up each tap when the clients move."""
 
 
 class Taps:

@@ -22,7 +22,7 @@ LAGRANGE = np.linalg.inv(np.vander(NEIGHBOURS))
 CACHE_BYTES = 2**28
 
 Sampler = Callable[[int, float], tuple[np.ndarray, np.ndarray]]
-"""(time steps, steps a second) -> the gains at the last step, and the delays."""
+"""Runs one of Sionna's models: (time steps, steps a second) -> the gains at the last step, and the delays."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,10 @@ class MovingPaths(Paths):
 
 
 def in_time(sample: Sampler, scene: Scene, rng: np.random.Generator) -> Paths:
-    """Sionna draws new paths on every call, from time 0. The same seed and one long step reach any time."""
+    """Paths from one of Sionna's models that can be evaluated at any time.
+
+    Sionna draws new paths on every call, from time 0. The same seed and one long step reach any later time.
+    """
     seed, doppler_hz = rng.integers(2**63), largest_shift_hz(scene.channel, scene.ofdm)
 
     def replay(since_start_s: float) -> tuple[np.ndarray, np.ndarray]:
@@ -65,7 +68,7 @@ def in_time(sample: Sampler, scene: Scene, rng: np.random.Generator) -> Paths:
 
 
 class Tdl:
-    """An independent TDL for each link, with the layout's gain and correlation."""
+    """An independent tapped delay line (TDL) for each link, with the layout's gain and correlation."""
 
     def __init__(self, scene: Scene) -> None:
         settings = scene.channel
@@ -98,7 +101,7 @@ class Tdl:
 
 
 class SystemLevel:
-    """Urban micro or indoor office. Path loss, shadowing, line of sight and spreads are fixed by the seed."""
+    """The urban micro or indoor office model. The seed fixes path loss, shadowing, line of sight and spreads."""
 
     def __init__(self, scene: Scene) -> None:
         network, carrier_hz = scene.network, scene.ofdm.carrier_hz
@@ -133,7 +136,7 @@ class SystemLevel:
         return (10 ** (-drawn.pathloss / 10) * drawn.sf)[0].T.numpy()
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
-        """The clusters stay those of time 0, and take the path loss of the place where each client is now."""
+        """Draw the clusters of time 0, scaled to the path loss at the place where each client is now."""
         now = SystemLevel(scene) if scene.time_s and scene.channel.speed_m_s else self
         change = np.sqrt(now.mean_gain(scene, direction) / self.mean_gain(scene, direction))
         return in_time(partial(self._sample, change[..., None, None]), scene, rng)

@@ -1,4 +1,4 @@
-"""Sionna RT. This runs in a `Child`, since Dr.Jit aborts under an old LLVM and Mitsuba's state is global.
+"""Calls Sionna RT, in a child process, since Dr.Jit aborts under an old LLVM and Mitsuba's state is global.
 
 Each function takes the scene's file and its digest first, and returns arrays by name.
 """
@@ -18,11 +18,12 @@ mi.set_variant("llvm_ad_mono_polarized")  # on the CPU, so that a seed gives one
 from sionna import rt  # noqa: E402
 
 CANDIDATES = 2**23
-"""Rays x depth x APs in one call. The deterministic solver takes about 70 bytes for each."""
+"""The limit on rays x depth x APs in one call. The deterministic solver takes about 70 bytes for each."""
 Points = list[list[float]]
 
 
 def bounds(file: str, digest: str) -> dict[str, np.ndarray]:
+    """The lowest and the highest corner of the scene's bounding box."""
     box = _scene(file, digest).mi_scene.bbox()
     return {"low": np.array(box.min, float), "high": np.array(box.max, float)}
 
@@ -40,7 +41,7 @@ def cover(file: str, digest: str) -> dict[str, np.ndarray]:
 
 
 def heights(file: str, digest: str, points: Points) -> dict[str, np.ndarray]:
-    """Of the lowest and the highest surface at each [x, y]; NaN where there is none."""
+    """The heights of the lowest and the highest surface at each [x, y]. NaN where there is none."""
     geometry, found = _scene(file, digest).mi_scene, {}
     box, (x, y) = geometry.bbox(), np.array(points, np.float32).T.copy()
     for name, start, way in (("ground", box.min.z - 1, 1), ("top", box.max.z + 1, -1)):
@@ -59,7 +60,7 @@ def trace(
     clients: Points,
     velocities: Points,
 ) -> dict[str, np.ndarray]:
-    """The fields of `Paths`. Each client is traced alone, so that its paths depend on no other's place."""
+    """Trace all links, and return the fields of `Paths`. Each client is traced alone, so no other affects its paths."""
     scene, solve = _scene(file, digest), rt.PathSolver(deterministic=True)
     _tune(scene, carrier_hz)
     scene.tx_array, scene.rx_array = (
@@ -90,7 +91,7 @@ def trace(
 
 @lru_cache(1)
 def _scene(file: str, digest: str) -> Any:
-    """Its meshes are looked for in its own folder first, as its digest takes them."""
+    """Load a scene. Its meshes are looked for in its own folder first, which is where its digest reads them."""
     resolver = mi.FileResolver(mi.file_resolver())
     resolver.prepend(str(Path(file).parent))
     mi.set_file_resolver(resolver)

@@ -1,4 +1,4 @@
-"""The tracer's answers, cached by content."""
+"""A disk cache of the ray tracer's results, keyed by the scene's content and the arguments."""
 
 import hashlib
 import io
@@ -22,6 +22,8 @@ SEAL_BYTES = 32
 
 
 class Traces:
+    """Calls the ray tracer's functions for one scene, through the cache."""
+
     def __init__(self, channel: Channel) -> None:
         try:
             versions = [metadata.version(name) for name in LIBRARIES]
@@ -37,7 +39,7 @@ class Traces:
         self._tracer = Child.of(TRACER)
 
     def ask(self, function: str, *arguments: Any) -> dict[str, np.ndarray]:
-        """What that function of the tracer returns. An entry is sealed with its key, and made again if damaged."""
+        """The result of a function in `tracer.py`. A cache entry has a checksum, and is made again if damaged."""
         key = hashlib.sha256(json.dumps([self._key, function, arguments]).encode()).digest()
         entry = cache_folder() / key.hex()[:32]
         try:
@@ -86,7 +88,7 @@ def _unsealed(entry: Path, key: bytes) -> bytes | None:
 
 
 def _built_in(name: str) -> Path:
-    """Found without importing Sionna RT."""
+    """The file of a scene that Sionna RT ships, found without importing it."""
     folder = Path(str(metadata.distribution("sionna-rt").locate_file("sionna/rt/scenes")))
     scenes = {path.stem: path for path in sorted(folder.glob("*/*.xml"))}
     if name not in scenes:

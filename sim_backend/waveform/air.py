@@ -18,7 +18,7 @@ ROUND_START_S = 0.1
 
 
 class WaveformAir:
-    """Each round starts its time, oscillators and noise afresh, and so depends on no round before it."""
+    """The simulated `Air`. Each round restarts its time, oscillators and noise, so it depends on no earlier round."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class WaveformAir:
         return self._figures | {"channel": self.medium.propagation.describe(), "levels": levels}
 
     def close(self) -> None:
-        """A simulation holds nothing that must be released."""
+        """Do nothing, since a simulation holds nothing that must be released."""
 
     def _late(self, name: str, order: Order, arrival: int) -> str | None:
         """Why the radio could not carry the order out, if it could not."""

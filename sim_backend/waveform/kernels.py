@@ -1,4 +1,4 @@
-"""The loops that touch every sample, compiled.
+"""The waveform simulator's loops over samples, compiled with numba.
 
 A field is float32 [antennas, 2, samples], with I and Q apart, which lets the filter use vector instructions.
 White noise is a hash of a key and the tick, so it is the same however a capture is cut or ordered.
@@ -21,7 +21,7 @@ QUANTILES = ndtri((np.arange(STEPS) + 0.5) / STEPS)
 QUANTILES /= QUANTILES.std()
 RADII = np.sqrt(-np.log(np.arange(STEPS + 1).clip(1) / STEPS)).astype(np.float32)
 TAIL_STEPS = 32
-"""Here sqrt(-log u) is too steep to interpolate, and is computed."""
+"""In the first so many steps of RADII, sqrt(-log u) is too steep to interpolate, and is computed."""
 
 
 @compiled
@@ -35,7 +35,7 @@ def _hash(key: np.uint64, counter: int) -> np.uint64:
 
 @compiled
 def sum_of_cosines(amplitudes: np.ndarray, angles: np.ndarray, steps: np.ndarray, sums: np.ndarray) -> None:
-    """sums[n] += sum over k of amplitudes[k] cos(angles[k] + n steps[k])."""
+    """Add sinusoids in place: sums[n] += sum over k of amplitudes[k] cos(angles[k] + n steps[k])."""
     state = np.empty((4, len(angles)))
     real, imag, cos, sin = state[0], state[1], state[2], state[3]
     for k in range(len(angles)):
@@ -52,7 +52,7 @@ def sum_of_cosines(amplitudes: np.ndarray, angles: np.ndarray, steps: np.ndarray
 
 @compiled
 def carrier(knots: np.ndarray, tick: int, count: int, jitter: np.ndarray, key: np.uint64) -> np.ndarray:
-    """exp(2j pi turns) from `tick` on: linear between the knots, plus a white draw from `jitter`.
+    """An oscillator's phasors from `tick` on. The phase is linear between `knots`, in turns, plus white `jitter`.
 
     As in a hardware oscillator, phases are integers, 2^32 to a turn. So are the STEPS values of `jitter`.
     """
@@ -72,7 +72,7 @@ def carrier(knots: np.ndarray, tick: int, count: int, jitter: np.ndarray, key: n
 
 @compiled
 def convert(parts: np.ndarray, limit: np.float32, levels: np.float32) -> None:
-    """In place: clip to +-limit, then round to `levels` steps a unit, unless that is 0."""
+    """Model a converter in place: clip to +-limit, then round to `levels` steps a unit, unless that is 0."""
     step = np.float32(1) / levels
     for n in range(len(parts)):
         part = min(max(parts[n], -limit), limit)
@@ -81,7 +81,7 @@ def convert(parts: np.ndarray, limit: np.float32, levels: np.float32) -> None:
 
 @compiled
 def mix_up(samples: np.ndarray, gains: np.ndarray, phasors: np.ndarray) -> np.ndarray:
-    """The field samples[a, n] gains[a] phasors[n]."""
+    """Mix samples up to a field: samples[a, n] gains[a] phasors[n]."""
     field = np.empty((len(samples), 2, len(phasors)), np.float32)
     for antenna in range(len(samples)):
         row, gain, real, imag = samples[antenna], gains[antenna], field[antenna, 0], field[antenna, 1]
@@ -95,7 +95,7 @@ def mix_up(samples: np.ndarray, gains: np.ndarray, phasors: np.ndarray) -> np.nd
 def mix_down(
     field: np.ndarray, gains: np.ndarray, phasors: np.ndarray, noise: np.float32, tick: int, keys: np.ndarray
 ) -> np.ndarray:
-    """The samples field[a, n] gains[a] conj(phasors[n]) + noise CN(0, 1), by Box and Muller's method."""
+    """Mix a field down to samples, and add noise: field[a, n] gains[a] conj(phasors[n]) + noise CN(0, 1)."""
     samples = np.empty((len(field), len(phasors)), np.complex64)
     radii = np.empty(len(phasors), np.float32)
     for antenna in range(len(field)):
@@ -120,7 +120,9 @@ def mix_down(
 def taps_of(
     gains: np.ndarray, delays: np.ndarray, moves: np.ndarray, pulse: np.ndarray
 ) -> tuple[np.ndarray, int]:
-    """taps[k, a, l] = sum over p of gains[k, a, p] pulse(lag + l - delays[a, p] - moves[k]), and that lag.
+    """Turn paths with fractional delays into a filter's taps.
+
+    taps[k, a, l] = sum over p of gains[k, a, p] pulse(lag + l - delays[a, p] - moves[k]), and that lag.
 
     pulse starts at 0, in steps of 1 / PULSE_STEPS. A first axis of size 1 serves all.
     The taps are padded to a multiple of 8.
@@ -155,7 +157,9 @@ def convolve(
     taps: np.ndarray,
     block: int,
 ) -> None:
-    """heard[o, first + n] += sum over i, l and m of taps(n)[o, i, l] shift(n)[m] sent[i, offset + n - l - m].
+    """Add a burst to a field, through a filter that changes in time.
+
+    heard[o, first + n] += sum over i, l and m of taps(n)[o, i, l] shift(n)[m] sent[i, offset + n - l - m].
 
     shift: real [knots, lags]; taps: complex [knots, outputs, inputs, lags]. Each has a single knot if it is
     fixed; else they are `block` samples apart, and it is linear in between.
@@ -211,7 +215,10 @@ def _ramp(values: np.ndarray, start: int) -> None:
 
 @compiled
 def _filter_real(total: np.ndarray, window: np.ndarray, taps: np.ndarray, size: int) -> None:
-    """total[n] += sum over l of taps[l] window[n + lags - 1 - l]. Eight taps at a time stay in registers."""
+    """Add the output of a filter with real taps to `total`.
+
+    total[n] += sum over l of taps[l] window[n + lags - 1 - l]. Eight taps at a time stay in registers.
+    """
     for lag in range(0, len(taps), 8):
         t = taps[len(taps) - 8 - lag :]
         group = t[7], t[6], t[5], t[4], t[3], t[2], t[1], t[0]
@@ -228,7 +235,7 @@ def _filter_real(total: np.ndarray, window: np.ndarray, taps: np.ndarray, size: 
 
 @compiled
 def _filter(real: np.ndarray, imag: np.ndarray, window: np.ndarray, taps: np.ndarray, size: int) -> None:
-    """The same with complex taps, four at a time."""
+    """As `_filter_real`, but with complex taps, four at a time."""
     for lag in range(0, len(taps), 4):
         t = taps[len(taps) - 4 - lag :]
         group = t[3], t[2], t[1], t[0]

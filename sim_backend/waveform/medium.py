@@ -19,19 +19,21 @@ from sim_backend.waveform import kernels
 from sim_backend.waveform.radio import Port, SimulatedRadio
 
 HEADROOM_DB = 18
-"""For peaks and fading, above the power of all transmitters adding in phase."""
+"""A receiver's room for peaks and fading, above the power of all transmitters adding in phase."""
 BLOCK_TICKS = 1024
 SEGMENT_BLOCKS = 128
 TURN_PER_BLOCK_RAD = 0.05
-"""The filter is linear within a block. A chord across this arc misses it by -70 dB at most."""
+"""The most that a tap may rotate in a block, within which it is interpolated linearly. The error is under -70 dB."""
 ONE, STILL, NO_SHIFT = np.ones((1, 1, 1), np.complex64), np.zeros(1), np.eye(1, 8, dtype=np.float32)
 KAISER_BETA = 6.1
 UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
-"""For delays of whole samples."""
+"""The interpolation pulse for delays of whole samples."""
 REFERENCE_VALUES = 2**19
 
 
 class ClockError(NamedTuple):
+    """The true errors of a simulated radio's time and carrier."""
+
     timing_samples: float
     """How late the radio's ticks are. A link is delayed by its sender's figure less its receiver's."""
     frequency_hz: float
@@ -53,7 +55,10 @@ class Wave:
 
 
 class Medium:
-    """Clients hear APs and APs hear clients. Ticks are each radio's own. Not thread-safe."""
+    """The simulated radios and the channel between them.
+
+    Clients hear APs, and APs hear clients. Ticks are each radio's own. It is not thread-safe.
+    """
 
     def __init__(
         self, scene: Scene, impairments: Impairments, clock: Clock, model: ChannelModel | None = None
@@ -89,7 +94,7 @@ class Medium:
         self._round_tick = self._latest
 
     def emit(self, name: str, tick: int, samples: np.ndarray, gain_db: float = 0.0) -> None:
-        """samples: [antennas, count]. gain_db is relative to the gain at which `levels` hold."""
+        """Send samples [antennas, count] from a radio. gain_db: relative to the gain at which `levels` hold."""
         radio, tick = self._radios[name], int(tick)
         samples = np.array(samples, np.complex64, order="C")
         if samples.ndim != 2 or len(samples) != radio.port.antennas:
@@ -102,7 +107,7 @@ class Medium:
         self._latest = max(self._latest, tick + samples.shape[1])
 
     def capture(self, name: str, tick: int, count: int, gain_db: float = 0.0) -> np.ndarray:
-        """[antennas, count]: all that has been emitted into this window, and noise."""
+        """Capture [antennas, count] at a radio: all that has been emitted into this window, and noise."""
         radio, tick, count = self._radios[name], int(tick), int(count)
         field = np.zeros((radio.port.antennas, 2, count), np.float32)
         direction: Direction = "downlink" if name in self._clients else "uplink"
@@ -112,7 +117,7 @@ class Medium:
         return radio.receive(tick, field, float(gain_db))
 
     def restart(self, name: str) -> None:
-        """New phases for what the radio sends and captures from now on, as after a retune."""
+        """Give a radio's synthesisers new random phases, as after a retune."""
         self._radios[name].restart()
 
     def forget(self, before_tick: int) -> None:
@@ -123,14 +128,14 @@ class Medium:
             bursts[:] = [b for b in bursts if b.end + b.sender.reference.late(b.end) > horizon]
 
     def truth(self, name: str, tick: int | None = None) -> ClockError:
-        """What the radio hides, at `tick` or else at the latest tick so far."""
+        """A radio's true clock errors, at `tick` or else at the latest tick so far."""
         reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
         return ClockError(reference.late(tick), reference.frequency_hz(tick))
 
     def _add(
         self, field: np.ndarray, burst: Wave, receiver: SimulatedRadio, tick: int, direction: Direction
     ) -> None:
-        """field[n] += sum over paths of gain(t) x(n - delay(n)), where x is the burst as a waveform."""
+        """Add a burst x to a receiver's field: field[n] += sum over paths of gain(t) x(n - delay(n))."""
         names = burst.sender.port.name, receiver.port.name
         client, ap = names if direction == "uplink" else names[::-1]
         link, paths = (self._clients[client], self._aps[ap]), self.propagation.paths(direction)
@@ -202,7 +207,7 @@ class Medium:
         return Port(name, antennas, Levels(impairments.full_scale_dbm, rx_full_scale_dbm), noise_mw)
 
     def _loudest_dbm(self, direction: Direction) -> float:
-        """A sender's mean power. The headroom covers pilots that are 3 dB up."""
+        """The highest mean power that a sender is set to. HEADROOM_DB covers pilots that are 3 dB stronger."""
         uplink = self.scene.uplink
         if direction == "uplink" and (uplink.alpha is not None or uplink.pilot_power_dbm is not None):
             return self._impairments.full_scale_dbm - self.scene.ofdm.backoff_db
@@ -211,7 +216,7 @@ class Medium:
 
 
 def half_width(ofdm: Ofdm) -> int:
-    """Samples on each side of the pulse's peak that keep it accurate over the used band."""
+    """The samples on each side of the interpolation pulse's peak that keep it accurate over the used band."""
     guard = 1 - (2 * math.ceil(int(ofdm.tones) / 2) + ofdm.dc_tones - 1) / ofdm.fft_size
     return max(11, math.ceil(2 / max(guard, 1 / 64)))
 
@@ -225,7 +230,7 @@ def pulse(width: int) -> np.ndarray:
 def with_sionna(
     heard: np.ndarray, first: int, count: int, sent: np.ndarray, offset: int, taps: np.ndarray, block: int
 ) -> None:
-    """`kernels.convolve` without a shift, by Sionna's ApplyTimeChannel with a response for every sample."""
+    """Do as `kernels.convolve` does without a shift, but by Sionna's ApplyTimeChannel, as a reference."""
     import torch  # seconds to import, and only this path needs them
 
     from sim_backend.seeding import channel

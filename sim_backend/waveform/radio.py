@@ -1,4 +1,4 @@
-"""One imperfect radio, between its samples and its antennas."""
+"""One imperfect radio: its oscillator, converters, mixers and amplifier."""
 
 import math
 from dataclasses import dataclass
@@ -28,16 +28,17 @@ PERFECT = Impairments(
 
 
 class Reference:
-    """Stateless, so that any tick costs the same, in any order.
+    """A radio's reference oscillator, which sets when its ticks fall and its carrier's phase.
 
-    The two random walks are one sum of sinusoids with Gaussian amplitudes and the phase spectrum
-    (phase_walk^2 / f^2 + frequency_walk^2 / f^4) / (2 pi^2). They level off beyond 1 / SLOWEST_HZ.
+    It has no state, so any tick costs the same, in any order. The two random walks are one sum of sinusoids with
+    Gaussian amplitudes and the phase spectrum (phase_walk^2 / f^2 + frequency_walk^2 / f^4) / (2 pi^2). They level
+    off beyond 1 / SLOWEST_HZ.
     """
 
     def __init__(
         self, figures: Oscillator, ofdm: Ofdm, timing_samples: float, free: bool, rng: np.random.Generator
     ) -> None:
-        """free: no PPS holds the time, so the sample clock runs off with the carrier."""
+        """free: whether no PPS holds the time, so that the sample clock drifts with the carrier."""
         self._rate_hz = ofdm.sample_rate_hz
         error, drift_deg_s, offset_s = rng.uniform(-1, 1, 3) * (
             figures.frequency_offset_ppm * 1e-6,
@@ -59,7 +60,7 @@ class Reference:
         self._wander_phases = rng.uniform(0, 2 * np.pi, count)
 
     def late(self, tick: int) -> float:
-        """The true time of `tick` is tick + late(tick) nominal samples."""
+        """How late `tick` falls, in nominal samples: its true time is tick + late(tick)."""
         return self._late + tick * self.stretch
 
     def turns(self, tick: int, count: int) -> np.ndarray:
@@ -83,16 +84,18 @@ class Reference:
 
 @dataclass(frozen=True)
 class Port:
+    """A simulated radio's name, antennas, levels and noise."""
+
     name: str
     antennas: int
     levels: Levels
     noise_mw: float
-    """Per sample."""
+    """The noise power per sample."""
 
 
 @dataclass(frozen=True)
 class Chains:
-    """One direction's analogue paths: each array is [antennas]."""
+    """The gain, phase and IQ imbalance of a radio's transmit or receive chains. Each array is [antennas]."""
 
     gain: np.ndarray
     image: np.ndarray | None
@@ -100,19 +103,22 @@ class Chains:
 
     @classmethod
     def draw(cls, impairments: Impairments, antennas: int, rng: np.random.Generator) -> "Chains":
+        """Draw each chain's errors uniformly within the bounds of `impairments`."""
         phase, gain, iq_phase, iq_gain = rng.uniform(-1, 1, (4, antennas))
         chain = _phasor(gain * impairments.chain_gain_db, phase * impairments.chain_phase_deg)
         quadrature = _phasor(iq_gain * impairments.iq_gain_db, iq_phase * impairments.iq_phase_deg)
         return cls(chain, (1 - quadrature) / 2 if (quadrature != 1).any() else None)
 
     def mix(self, samples: np.ndarray) -> np.ndarray:
-        """I + jQ becomes I + j g exp(j phi) Q."""
+        """Apply the IQ imbalance: I + jQ becomes I + j g exp(j phi) Q."""
         return samples if self.image is None else samples + self.image[:, None] * (samples.conj() - samples)
 
 
 class SimulatedRadio:
+    """Turns samples into a field at the antennas, and back, with a radio's impairments."""
+
     def __init__(self, port: Port, scene: Scene, impairments: Impairments, clock: Clock) -> None:
-        """The seed fixes the timing error and the chains."""
+        """Draw the timing error and the chains, which the seed fixes for all rounds."""
         self.port, self._scene, self._free = port, scene, clock == "free"
         self._impairments = impairments = impairments if impairments.enabled else PERFECT
         self._figures = impairments.oscillator(clock, scene.ofdm.carrier_hz)
@@ -131,18 +137,18 @@ class SimulatedRadio:
         self._steps = np.float32(2 ** (impairments.converter_bits - 1) if impairments.converter_bits else 0)
 
     def power_on(self, index: int) -> None:
-        """The oscillator and the noise of round `index`."""
+        """Draw the oscillator and the noise keys of round `index`."""
         self._rng = rng = stream(self._scene.seed, "radio", self.port.name, index)
         self._keys = rng.bit_generator.random_raw(self.port.antennas + 1)
         self.reference = Reference(self._figures, self._scene.ofdm, self._timing_samples, self._free, rng)
         self.restart()
 
     def restart(self) -> None:
-        """The two synthesisers lock at new phases."""
+        """Draw new phases for the two synthesisers, as when they lock again."""
         self._tx_turns, self._rx_turns = self._rng.uniform(-1, 1, 2) * self._impairments.chain_phase_deg / 360
 
     def transmit(self, tick: int, samples: np.ndarray, gain_db: float) -> np.ndarray:
-        """Samples, which are overwritten, to a field in sqrt(mW): converter, mixer, amplifier, carrier."""
+        """Turn samples into a field in sqrt(mW): converter, mixer, amplifier, carrier. `samples` is overwritten."""
         samples = self._tx.mix(self._convert(samples))
         if self._leak is not None:
             samples += self._leak
@@ -153,7 +159,7 @@ class SimulatedRadio:
         return kernels.mix_up(samples, gains, self._carrier(tick, samples.shape[1], self._tx_turns))
 
     def receive(self, tick: int, field: np.ndarray, gain_db: float) -> np.ndarray:
-        """A field in sqrt(mW) to samples: carrier, chain, noise, gain, mixer and converter."""
+        """Pass a field in sqrt(mW) through carrier, chain, noise, gain, mixer and converter, to samples."""
         scale = 10 ** ((gain_db - self.port.levels.rx_full_scale_dbm) / 20)
         carrier = self._carrier(tick, field.shape[2], self._rx_turns)
         noise = np.float32(self.port.noise_mw**0.5 * scale)

@@ -1,1 +1,1 @@
-"""The controller: many nodes, one time, one `Air`."""
+"""The controller, which synchronises a lab's radio nodes and offers them as one `Air`."""

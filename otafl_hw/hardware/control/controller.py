@@ -31,18 +31,20 @@ from phy.seams.air import (
 from phy.seams.cable import Cable
 
 AHEAD_SHARE = 0.8
-"""Of a node's `max_ahead_s`. The rest is for the gaps and margins around the bursts."""
+"""The share of a node's `max_ahead_s` that is used. The rest is for the gaps and margins around the bursts."""
 
 
 @dataclass(frozen=True)
 class QueuedExchange:
+    """An exchange whose orders have been sent, and whose result has not been asked for yet."""
+
     orders: Mapping[str, Order]
     end: int
     calls: list[NodeCall]
     arrivals: dict[str, int]
-    """At each node, by the figures in `hosts`."""
+    """The tick at which each order reaches its node, by the settings in `hosts`."""
     faults: dict[str, Fault]
-    """Of the radios that were given no order."""
+    """The faults of the radios that were given no order."""
 
 
 class TypedResult(NamedTuple):
@@ -55,6 +57,8 @@ class TypedResult(NamedTuple):
 
 
 class Controller(RadioPool):
+    """The `Air` of a lab: it sends timed orders to the nodes, and collects their captures and faults."""
+
     def __init__(
         self,
         settings: LabSettings,
@@ -67,11 +71,11 @@ class Controller(RadioPool):
         self._tickets = itertools.count()
         self._planned_at = time.monotonic()
         self.longest_load_s = 0.0
-        """The host's time from `next_tick` until an exchange's orders had left."""
+        """The longest time that this host took from `next_tick` until an exchange's orders had left."""
         self.answered_at: int | None = None
         """The tick at which the latest result came in, if no order has followed it."""
         self.plannings_s: deque[float] = deque(maxlen=1000)
-        """From a result to the next order."""
+        """The recent times from a result to the next order."""
 
     def now(self) -> int:
         return self.time.now()
@@ -84,7 +88,7 @@ class Controller(RadioPool):
         return super().recover()
 
     def next_tick(self, sending: Mapping[str, int]) -> int:
-        """It waits where the exchange would end too far ahead for a node."""
+        """The earliest start for an exchange. It sleeps if the exchange would end too far ahead for a node."""
         if not self._queued and self._clock.now() - self.time.read_at > 1:
             self._read_time()
         samples = sum(ticks * self._roles[name].antennas for name, ticks in sending.items())
@@ -103,7 +107,7 @@ class Controller(RadioPool):
         return max(start, self._cable.earliest(self.now(), samples))
 
     def _rested(self, name: str, ticks: int) -> int:
-        """When its duty cycle lets this radio send for so many ticks. If never, its node will say why."""
+        """The tick from which its duty cycle lets this radio send for so long. If never, its node will say why."""
         guard = guard_ticks(self._rate)
         start_s = self._airtime[name].earliest((ticks + guard) / self._rate)
         wait_s = start_s - self._clock.now() if math.isfinite(start_s) else -1
@@ -156,7 +160,10 @@ class Controller(RadioPool):
         )
 
     def outcome(self, ticket: int) -> TypedResult:
-        """A radio that has failed is not waited for again, so it costs one timeout however much is queued."""
+        """Wait for an exchange, as `result` does, but keep the faults' kinds.
+
+        A radio that has failed is not waited for again, so it costs one timeout however much is queued.
+        """
         queued = self._queued.pop(ticket)
         captures, faults, missed, reports = {}, dict(queued.faults), set(), {}
         for call in queued.calls:
@@ -180,7 +187,7 @@ class Controller(RadioPool):
         return TypedResult(dict(sorted(captures.items())), faults, frozenset(missed), reports)
 
     def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
-        """The timeout counts from the exchange's end, so a node that lags gains no time from the queue."""
+        """Wait for the nodes' answers. The timeout counts from the exchange's end, however long the queue is."""
         left_s = (queued.end - self.now()) / self._rate
         for call in calls:
             call.expect_in(max(left_s, 0))
@@ -192,14 +199,14 @@ class Controller(RadioPool):
         return answers
 
     def client_bytes(self) -> int:
-        """All that has gone to and from the clients' hosts."""
+        """The bytes that have gone to and from the clients' hosts so far."""
         return sum(peer.traffic for name, peer in self.peers.items() if self._roles[name].is_client)
 
     def spend_round_trip(self, size: int) -> None:
-        """Messages of so many bytes in all have gone to the hosts and back. A real lab's time has passed by itself."""
+        """Advance a virtual lab's time by a round trip of `size` bytes. A real lab's time passes by itself."""
 
     def fire(
         self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]
     ) -> tuple[dict[str, np.ndarray], dict[str, Fault]]:
-        """One exchange on its own."""
+        """Order one exchange and wait for it. Returns its captures and faults."""
         return self.outcome(self.order({**emissions, **windows}))[:2]

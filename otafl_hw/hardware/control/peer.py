@@ -1,4 +1,4 @@
-"""The controller's end of one node's connection, and requests to many nodes at once."""
+"""The controller's connections to its nodes: requests that are repeated until answered, and lease renewal."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -26,6 +26,8 @@ RENEW_PERIOD_S = 0.25
 
 @dataclass(frozen=True)
 class NodeAnswer:
+    """A node's decoded reply, with its samples or an edge client's report."""
+
     reply: Reply
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
     report: Hosted | None = None
@@ -36,6 +38,8 @@ class NodeAnswer:
 
 
 class Peer:
+    """The controller's connection to one node, and what it knows of that node's radio."""
+
     def __init__(
         self, name: str, address: str, context: zmq.Context, node_key: Path | None, own_key: Path | None
     ) -> None:
@@ -44,24 +48,25 @@ class Peer:
         self.socket = self.connect()
         self.last_id = 0
         self.traffic = 0
-        """Bytes, both ways. Repeats and renewals, whose number follows the host's load, are left out."""
+        """The bytes sent and received. Repeats and renewals, whose number follows the host's load, are left out."""
         self.session = ""
         self.facts: dict[str, Any] = {}
         self.offset = 0
-        """Its device time less the lab's."""
+        """The radio's device time less the lab's time, in ticks."""
         self.gained = 0
-        """The ticks that a free-running clock has since gained on the lab's, or a few less."""
+        """The ticks that a free-running clock has gained on the lab's since it was set, or a few less."""
         self.rate_hz = 0.0
-        """The sample rate that it gave, which a B2x0 rounds by up to 1.4e-8."""
+        """The sample rate that the radio gave, which a B2x0 rounds by up to 1.4e-8."""
         self.fault: Fault | None = Fault(kind="silent", message="it has not been opened")
-        """Why it must be opened and synchronised before it can be used."""
+        """Why the radio must be opened and synchronised before it can be used. None if it is ready."""
         self.calls: dict[int, NodeCall] = {}
-        """By id, oldest first: those that await their answer."""
+        """The requests that await their answer, by id, oldest first."""
         self.missed = False
-        """It left a request unanswered, and gets no order until it has answered another."""
+        """Whether the node left a request unanswered. It then gets no order until it has answered another."""
         self.heard_at = self.dropped_at = self.tried_at = time.monotonic()
 
     def connect(self, monitored: bool = False, largest: int = wire.MAX_FRAME_BYTES) -> zmq.Socket:
+        """Open a new socket to the node, encrypted if keys were given. largest: the largest frame to accept."""
         socket = self._context.socket(zmq.DEALER)
         socket.linger, socket.immediate, socket.ipv6 = 0, True, "[" in self.address
         socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 2 * MAX_QUEUED, 64, largest
@@ -79,7 +84,7 @@ class Peer:
         return socket
 
     def read(self) -> None:
-        """Give the calls the answers that have come."""
+        """Read the replies that have come, without blocking, and hand each to its request."""
         with suppress(zmq.Again):
             while True:
                 frames = self.socket.recv_multipart(zmq.NOBLOCK)
@@ -102,16 +107,18 @@ class Peer:
         return total
 
     def drop(self, fault: Fault) -> None:
+        """Take the radio out of use until it is opened again."""
         if self.fault is None:
             self.dropped_at = time.monotonic()
         self.fault = fault
 
     def silence(self) -> Fault:
+        """The fault of a node that does not answer."""
         return Fault(kind="silent", message=f"no answer at {self.address}: is `otafl node` running there?")
 
 
 class NodeCall:
-    """A request on its way."""
+    """One request to a node. It is sent when made, and `gather` repeats it until it is answered."""
 
     def __init__(self, peer: Peer, command: Command, samples: np.ndarray | Hosted | None = None) -> None:
         peer.last_id += 1
@@ -141,13 +148,13 @@ class NodeCall:
             )
 
     def expect_in(self, seconds: float) -> None:
-        """An order is answered only once it is over, and is not repeated before."""
+        """Put off repeating an order that ends in `seconds`, since it is answered only then."""
         if self._sent:
             self.resend_at = time.monotonic() + seconds + REPEAT_S
 
 
 def gather(calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
-    """An answer for each, in their order. Silence is a fault."""
+    """Wait for the answers to requests, one request a node. A node that does not answer in time gets a fault."""
     calls = list(calls)
     deadline = time.monotonic() + timeout_s
     waiting = {call.peer.socket: call for call in calls if not call.answer}
@@ -171,7 +178,10 @@ def gather(calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer
 
 
 def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:
-    """Connect once more, and watch the handshake: to a request, a refused key looks like no node."""
+    """Find the silent nodes whose key handshake fails, by connecting once more and watching it.
+
+    To a request, a refused key looks the same as no node.
+    """
     sockets = {peer: peer.connect(monitored=True) for peer in peers}
     if sockets:
         time.sleep(0.5)
@@ -193,7 +203,10 @@ def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:
 
 
 class LeaseKeeper:
-    """It has sockets of its own. A node without a lease answers with a fault, which also shows life."""
+    """A thread that renews the nodes' leases while the controller trains, and notes which nodes answer.
+
+    It has sockets of its own. A node without a lease answers with a fault, which also shows that it is alive.
+    """
 
     def __init__(self, peers: Iterable[Peer]) -> None:
         self._peers = {peer.connect(): peer for peer in peers}

@@ -20,18 +20,20 @@ from otafl_hw.hardware.wire import Command, Fault, Reply
 from phy.seams.air import Levels, ap_name
 
 NOMINAL = Levels(full_scale_dbm=22, rx_full_scale_dbm=10)
-"""Of a radio that is not calibrated; the receiver's at a gain of 0 dB."""
+"""The levels assumed for a radio that is not calibrated. The receiver's is for a gain of 0 dB."""
 PASSING_FAULTS = {
     "silent", "late", "too_far", "underflow", "overflow", "clipping",
     "limit", "bad_samples", "oversized", "malformed", "stale", "queue_full", "dropped",
 }  # fmt: skip
-"""These spoil one exchange. After any other, the radio is opened and synchronised again."""
+"""The faults that spoil only one exchange. After any other, the radio is opened and synchronised again."""
 MAX_PAUSE_S = 60.0
 DUTY_SHARE = 0.98
-"""Of a node's duty cycle, which it counts on its own host's clock."""
+"""The share of a node's duty cycle that is used, since the node counts it on another host's clock."""
 
 
 class RadioPool:
+    """Holds the leases of a lab's nodes, and keeps their radios open and on one time."""
+
     def __init__(
         self,
         settings: LabSettings,
@@ -64,7 +66,7 @@ class RadioPool:
 
     @property
     def faults(self) -> dict[str, Fault]:
-        """The radios that cannot be used now."""
+        """The faults of the radios that cannot be used now, by name."""
         return {name: fault for name, peer in self.peers.items() if (fault := self._fault_of(peer))}
 
     def _silent(self, peer: Peer) -> bool:
@@ -120,7 +122,7 @@ class RadioPool:
         self._read_time()
 
     def _note_limits(self, peer: Peer, on_air_s: float, ago_s: float) -> None:
-        """What it sent before this opening counts as one burst, as late as it can have been."""
+        """Store a node's limits. Its airtime before this opening is booked as one burst, as late as possible."""
         limits = self._limits[peer.name] = Limits.model_validate(peer.facts["limits"])
         window_s, now_s = limits.duty_window_s, self._clock.now()
         self._airtime[peer.name] = Airtime(DUTY_SHARE * limits.max_duty_cycle * window_s, window_s)
@@ -160,7 +162,7 @@ class RadioPool:
         )
 
     def _keeps_lab_time(self, peer: Peer) -> bool:
-        """Free-running clocks part ways, and the lab's time is then the first AP's."""
+        """Whether this radio's clock shows the lab's time. Of free-running clocks, only the first AP's does."""
         return self.settings.clock != "free" or peer.name == ap_name(0)
 
     def _read_time(self) -> None:
@@ -171,7 +173,7 @@ class RadioPool:
         return self.recover()
 
     def recover(self) -> set[str]:
-        """Checks every radio, which drops its orders, and brings back those that can be. Returns those reset."""
+        """Check every radio, which drops its orders, and reopen those that failed. Returns the names of those reset."""
         checked: list[Peer] = []
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]
@@ -193,11 +195,12 @@ class RadioPool:
         return reset
 
     def _worth_a_try(self, peer: Peer) -> bool:
-        """Opening a radio takes seconds, so one that keeps failing is tried ever less often."""
+        """Whether to reopen a failed radio now. That takes seconds, so the pauses between tries grow."""
         pause_s = min(peer.tried_at - peer.dropped_at, MAX_PAUSE_S)
         return bool(peer.fault) and not self._silent(peer) and time.monotonic() - peer.tried_at >= pause_s
 
     def _awaited(self, peer: Peer) -> bool:
+        """Whether `recover` should still wait for this lost radio to come back."""
         if not self._fault_of(peer) or (
             self._roles[peer.name].is_client and not self.settings.awaits_clients
         ):
@@ -215,11 +218,12 @@ class RadioPool:
         return {"virtual": self._usrp.virtual, **plan, "radios": radios}
 
     def _release(self) -> None:
-        """A node that does not hear this disarms when its lease lapses."""
+        """Give up the leases. A node that does not hear this stops sending when its lease lapses."""
         transmitters = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
         gather([NodeCall(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
 
     def before_closing(self, callback: Callable[[], object]) -> None:
+        """Have `close` call this while the connections are still open."""
         self._stack.callback(callback)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Brings radios to the lab's time, and verifies it."""
+"""Sets the radios' clocks to the lab's time, on a PPS edge or over the network, and verifies them."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from otafl_hw.hardware.control.peer import Peer
 from otafl_hw.hardware.wire import Command, Fault, Reply
 
 Ask = Callable[[Sequence[Peer], Command], dict[Peer, Reply]]
-"""The good replies. Whoever gives none is dropped."""
+"""Sends a command to some nodes, and returns the replies that have no fault."""
 
 ROUGH_S = 0.002
 """How well the network must set a free-running clock for the first beacon to be found."""
@@ -17,6 +17,8 @@ PROBES = 8
 
 
 class LabTime:
+    """The lab's common time in ticks, which the controller keeps on its host's clock between readings of a radio."""
+
     def __init__(self, rate_hz: float, clock: LabClock, ask: Ask) -> None:
         self._rate, self._clock, self._ask = rate_hz, clock, ask
         self._tolerance = max(2, 2e-6 * rate_hz)
@@ -28,16 +30,17 @@ class LabTime:
         return round(self._origin + self._clock.now() * self._rate)
 
     def passed(self, tick: int) -> None:
-        """A radio has seen this tick, so a host whose clock runs slow is behind."""
+        """Advance the lab's time to a tick that a radio has already seen, in case the host's clock runs slow."""
         self._origin += max(tick - self.now(), 0)
 
     def read(self, peer: Peer) -> None:
+        """Correct the lab's time by reading this radio's clock."""
         if reading := self._probe(peer, 2):
             self._origin += reading[0] - peer.offset
         self.read_at = self._clock.now()
 
     def _probe(self, peer: Peer, tries: int) -> tuple[int, float] | None:
-        """How far its clock is ahead of `now`, and the doubt in seconds, from the quickest round trip."""
+        """The ticks by which a radio's clock leads `now`, and the uncertainty in seconds, from the quickest try."""
         readings = []
         for _ in range(tries):
             before = self.now()
@@ -48,7 +51,7 @@ class LabTime:
         return min(readings, key=lambda reading: reading[1])
 
     def set_roughly(self, joining: Sequence[Peer]) -> list[Peer]:
-        """Returns those whose time is now good, as `set_on_pps` does."""
+        """Set free-running clocks over the network. Returns the radios whose time is now within ROUGH_S."""
         good = []
         for peer in self._ask(joining, wire.SetTime(tick=self.now(), at_pps=False)):
             if reading := self._probe(peer, PROBES):
@@ -62,7 +65,10 @@ class LabTime:
         return good
 
     def set_on_pps(self, joining: Sequence[Peer], running: Sequence[Peer]) -> list[Peer]:
-        """Every step begins just after an edge, so that no order straddles one."""
+        """Set the joining radios' time on a PPS edge, to match the running ones. Returns those that now agree.
+
+        Every step begins just after an edge, so that no request straddles one.
+        """
         joining = list(self._ask(joining, wire.AwaitPps()))
         if not joining:
             return []
@@ -99,7 +105,7 @@ class LabTime:
         return good
 
     def _await_edge(self, witnesses: list[Peer]) -> tuple[Peer, int] | None:
-        """The first witness that sees one, and its time then. Those that see none leave the list."""
+        """Wait for a PPS edge, and return the radio that saw it and its tick. Radios that see none leave the list."""
         while witnesses:
             if reply := self._ask(witnesses[:1], wire.AwaitPps()).get(witnesses[0]):
                 return witnesses[0], reply.last_pps or 0
@@ -107,13 +113,13 @@ class LabTime:
         return None
 
     def keep_step(self, peers: Iterable[Peer]) -> None:
-        """The lab counts ticks at the rate that was asked, and each radio at the one that it gave."""
+        """Update each radio's offset, which grows since its sample rate differs slightly from the one asked for."""
         now = self.now()
         for peer in peers:
             peer.offset = round(now * (peer.rate_hz / self._rate - 1))
 
     def slip(self, peer: Peer, reply: Reply) -> Fault | None:
-        """A radio that keeps step sees every PPS edge on a whole second."""
+        """A fault if the radio's latest PPS edge was not on a whole second of its time, and else None."""
         ticks = math.remainder(reply.last_pps or 0, peer.rate_hz)
         if abs(ticks) <= self._tolerance:
             return None

@@ -1,4 +1,4 @@
-"""Puts a driver on the device that the node file names."""
+"""Opens the right driver on the device that the node file names."""
 
 import gc
 from typing import Any, Protocol
@@ -10,11 +10,11 @@ from otafl_hw.hardware.node.uhd_driver import UhdDriver
 from otafl_hw.hardware.wire import Open, RadioError
 
 UBX_CLOCK_HZ, UBX_LOW_BAND_HZ = 20e6, 1e9
-"""UHD's manual asks for this daughterboard clock for a UBX in an X3x0, under that carrier."""
+"""The daughterboard clock that UHD's manual asks for with a UBX in an X3x0, and the carrier under which it does."""
 
 
 class Libraries(Protocol):
-    """What is beneath the drivers. The node is handed the installed ones, or a virtual USRP's."""
+    """Gives the drivers the modules `uhd` and `gnuradio.uhd`: the installed ones, or a virtual USRP's."""
 
     virtual: bool
     clock: NodeClock
@@ -25,6 +25,8 @@ class Libraries(Protocol):
 
 
 class InstalledLibraries:
+    """The `Libraries` of a real radio, imported when first needed."""
+
     virtual = False
     clock: NodeClock = HostClock()
 
@@ -36,7 +38,10 @@ class InstalledLibraries:
 
 
 def open_driver(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
-    """The daughterboard shows only once the device is open, so one that needs an argument is opened twice."""
+    """Open the device with the driver that was asked for.
+
+    A UBX needs a clock argument at low carriers. It shows only once the device is open, which is then opened again.
+    """
     driver = _open(libraries, file, asked)
     if asked.carrier_hz >= UBX_LOW_BAND_HZ or "dboard_clock_rate" in file.device:
         return driver

@@ -1,4 +1,4 @@
-"""What a node needs of UHD's Python API or of GNU Radio."""
+"""The interface between a node and UHD or GNU Radio, and the code that both drivers share."""
 
 import contextlib
 import io
@@ -17,12 +17,12 @@ LockSensor = Literal["ref", "gps"]
 """What a motherboard can be locked to: the 10 MHz reference, or the GPS satellites."""
 
 CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
-"""After these, the radio's time, phase and buffers cannot be trusted until it is opened again."""
+"""The faults after which the radio's time, phase and buffers cannot be trusted until it is opened again."""
 GRACE_S = 0.5
 """A driver's `wait_s` runs this far past the order's end."""
 LATE_ADVICE = "raise usrp.lead_time_s or hosts.turnaround_s, as `otafl check` proposes"
 STREAM_OPTIONS = "underflow_policy=next_burst"
-"""Without it, a B2x0 or N2x0 sends the rest of a spoiled burst."""
+"""The transmit streamer's arguments. Without them, a B2x0 or N2x0 sends the rest of a spoiled burst."""
 ADVICE = {
     "No devices found": "if `uhd_find_devices` misses it too, run `uhd_images_downloader` on its host, since a "
     "B2x0 is not found without its firmware; then check `device`, the cable and UHD's udev rules",
@@ -31,11 +31,13 @@ ADVICE = {
     "`uhd_image_loader --args type=x300,addr=ADDRESS` and switch it off and on",
     "cannot be both a": "a B200mini has one input for 10 MHz or PPS, and a lab needs both: set clock: free",
 }
-"""By words in UHD's errors."""
+"""What to tell the user, by a phrase in UHD's error message."""
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """One channel's carrier, gain and antenna port, as asked for or as the device gave them."""
+
     carrier_hz: float
     gain_db: float
     antenna: str
@@ -73,17 +75,19 @@ class Driver(DeviceClock, Protocol):
     def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
         """Tune the synthesiser, with the digital mixer at rest. Returns what the device gave."""
 
-    def lo_locked(self, way: Way, channel: int) -> bool: ...
+    def lo_locked(self, way: Way, channel: int) -> bool:
+        """Whether the channel's synthesiser is locked. True if it has no such sensor."""
 
     def gain_range(self, way: Way) -> tuple[float, float]: ...
 
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
-        """Returns once it can take the next burst, with a call that waits until this one is confirmed."""
+        """Hand a burst [channels, count] to the radio. Returns a function that waits for its confirmation."""
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
-        """The tick of the first sample, and [channels, count] without gaps."""
+        """Capture from `tick` on. Returns the first sample's tick, and the samples [channels, count] without gaps."""
 
-    def facts(self) -> dict[str, Any]: ...
+    def facts(self) -> dict[str, Any]:
+        """The device's model, serial, front end and master clock, and the libraries' versions."""
 
     def close(self) -> None: ...
 
@@ -130,6 +134,7 @@ class MotherboardClock:
 
 
 def import_library(name: str) -> Any:
+    """Import UHD's or GNU Radio's bindings. Raises a `RadioError` that says how to install them."""
     # Bindings that were built for another numpy only complain, and crash at the first burst.
     with contextlib.redirect_stderr(io.StringIO()) as complaints:
         try:
@@ -144,7 +149,9 @@ def import_library(name: str) -> Any:
 
 
 def judge_burst(events: Iterable[str], channels: int) -> None:
-    """events: the names of a burst's async messages. An acknowledgement does not undo an error.
+    """Raise a `RadioError` unless every channel acknowledged the burst, and none reported an error.
+
+    events: the names of a burst's async messages. An acknowledgement does not undo an error.
 
     An X3x0 sends the packets of a late burst that are still on time, and acknowledges them. A B2x0 gives the
     burst up, and acknowledges nothing.
@@ -165,7 +172,7 @@ def judge_burst(events: Iterable[str], channels: int) -> None:
 
 
 def fault_of(error: Exception) -> Fault:
-    """UHD, GNU Radio and the operator's blocks raise all kinds."""
+    """Turn any exception of UHD, GNU Radio or an operator's block into a fault with advice."""
     if isinstance(error, RadioError):
         return error.fault
     words = " ".join(str(error).split()) or type(error).__name__
@@ -175,9 +182,10 @@ def fault_of(error: Exception) -> Fault:
 
 
 def board_facts(info: Any) -> dict[str, Any]:
-    """info: UHD's description of the first receive channel."""
+    """The model, serial and front end, from UHD's description of the first receive channel."""
     return {"model": info["mboard_id"], "serial": info["mboard_serial"], "front_end": info["rx_subdev_name"]}
 
 
 def overflow() -> RadioError:
+    """The error for a capture that lost samples."""
     return RadioError("overflow", "it lost samples: lower the sample rate, or check the host and cable")

@@ -36,7 +36,7 @@ from otafl_hw.plugins import find
 LENGTH_TAG = "burst_length"
 IDLE_S = 0.05
 REPORT_DELAY_S = 0.15
-"""The sink passes on the radio's messages up to 100 ms late."""
+"""How long to wait for the radio's messages, which the sink passes on up to 100 ms late."""
 SCHEDULER_WAIT_S = 10.0
 DRAIN_S = 1.0
 
@@ -74,6 +74,7 @@ class Collector(gr.sync_block):
         self.expect(0, 0, 1.0)
 
     def expect(self, tick: int, count: int, rate_hz: float) -> None:
+        """Begin to gather `count` samples from about `tick` on. `done` is set once they are in, or have a gap."""
         with self._lock:
             self._tick, self._count, self._rate = tick, count, rate_hz
             self.done = Event()
@@ -112,9 +113,10 @@ class Reports(gr.basic_block):
         self._lock = Lock()
         self._events: list[str] = []
         self.decided = Event()
-        """The oldest burst is acknowledged, or has an error."""
+        """Set while the oldest burst is acknowledged, or has an error."""
 
     def note(self, message: Any) -> None:
+        """Store the event names of one async message, errors first."""
         codes = pmt.dict_ref(pmt.cdr(message), pmt.intern("event_code"), pmt.PMT_NIL)
         names = [pmt.symbol_to_string(pmt.nth(index, codes)) for index in range(pmt.length(codes))]
         with self._lock:
@@ -122,6 +124,7 @@ class Reports(gr.basic_block):
             self._decide()
 
     def take(self, most: int | None = None) -> list[str]:
+        """Remove and return the oldest `most` event names, or all."""
         with self._lock:
             taken = self._events[:most]
             del self._events[:most]
@@ -136,7 +139,7 @@ class Reports(gr.basic_block):
 
 
 def _finishes(call: Callable[[], None]) -> bool:
-    """A block that fails or hangs holds up the whole flowgraph, and must not hold up the node."""
+    """Run `call` on a thread, and return whether it ended in time. A block that hangs must not hang the node."""
     done = Event()
 
     def run() -> None:
@@ -148,6 +151,8 @@ def _finishes(call: Callable[[], None]) -> bool:
 
 
 class GnuRadioDriver(MotherboardClock):
+    """The `Driver` that sends and captures through gr-uhd's sink and source, and the operator's own blocks."""
+
     def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
         self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
         self._device, self.time_spec = file.device, uhd.time_spec_t
@@ -161,15 +166,15 @@ class GnuRadioDriver(MotherboardClock):
             self._ends["tx"] = uhd.usrp_sink(file.device, stream(STREAM_OPTIONS), LENGTH_TAG)
         self._graph = gr.top_block("otafl node")
         self._blocks: list[Any] = []
-        """A block written in Python dies with its last Python reference."""
+        """References to the operator's blocks, since a Python block is destroyed with its last reference."""
         self._feeder, self._collector = Feeder(channels), Collector(channels)
         self._reports = Reports(channels)
         self._fed, self._running = 0, False
         self._feeding = Lock()
         self._busy_until = 0.0
-        """On the host's clock: when the last burst that was fed is over."""
+        """When the last burst that was fed will be over, on the host's clock."""
         self._lost: tuple[int, list[str]] = 0, []
-        """The bursts within so many fed samples share these messages."""
+        """After an error: the samples fed until then, and the error events that all those bursts share."""
 
     def start(self, sample_rate_hz: float) -> float:
         for end in self._ends.values():
@@ -235,7 +240,10 @@ class GnuRadioDriver(MotherboardClock):
             self._feeding.release()
 
     def _confirm(self, fed: int, wait_s: float) -> None:
-        """The messages after an error cannot be told apart, so it spoils every burst that was fed by then."""
+        """Wait for the radio to confirm the burst that ends at sample `fed`, and raise if it failed.
+
+        The messages after an error cannot be told apart, so it spoils every burst that was fed by then.
+        """
         if fed > self._lost[0]:
             self._clock.wait(self._reports.decided, wait_s)
             events = self._reports.take(self._channels)

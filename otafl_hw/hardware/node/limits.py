@@ -1,4 +1,4 @@
-"""The operator's limits on a transmitter, and the log of what it sent."""
+"""The operator's limits on a transmitter, its duty cycle among them, and the log of what it sent."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from otafl_hw.hardware.wire import RadioError
 
 
 class Airtime:
-    """At most `budget_s` on air in any `window_s`."""
+    """A duty cycle: at most `budget_s` on air in any `window_s`. A node enforces it, and the controller plans by it."""
 
     def __init__(self, budget_s: float, window_s: float) -> None:
         self._budget_s, self._window_s = budget_s, window_s
@@ -21,13 +21,14 @@ class Airtime:
         self._total_s = 0.0
 
     def book(self, start_s: float, duration_s: float, now_s: float) -> None:
+        """Record a burst, and forget those that ended more than a window before `now_s`."""
         while self._bursts and sum(self._bursts[0]) < now_s - self._window_s:
             self._total_s -= self._bursts.popleft()[1]
         self._bursts.append((start_s, duration_s))
         self._total_s += duration_s
 
     def earliest(self, duration_s: float) -> float:
-        """When a burst this long may start, after those that are booked. It may be infinite, either way."""
+        """When a burst this long may start, after those that are booked: -inf for any time, and inf for never."""
         excess_s = self._total_s + duration_s - self._budget_s
         if excess_s <= 1e-9:
             return -math.inf
@@ -44,7 +45,10 @@ class Airtime:
 
 
 class Guard:
-    """It outlives leases, so that a new lease does not bring a new duty cycle."""
+    """Refuses tunings and bursts that break the operator's limits, and writes the emission log.
+
+    It outlives leases, so that a new lease does not bring a new duty cycle.
+    """
 
     def __init__(self, limits: Limits, log: TextIO) -> None:
         self.limits = limits
@@ -52,6 +56,7 @@ class Guard:
         self.airtime = Airtime(limits.max_duty_cycle * limits.duty_window_s, limits.duty_window_s)
 
     def check_tuning(self, carrier_hz: float, sample_rate_hz: float, gain_db: float) -> None:
+        """Refuse a band outside `limits.bands_hz`, or a gain over `limits.max_tx_gain_db`."""
         low, high = carrier_hz - sample_rate_hz / 2, carrier_hz + sample_rate_hz / 2
         if not any(band[0] <= low and high <= band[1] for band in self.limits.bands_hz):
             bands = ", ".join(f"{a / 1e6:g} to {b / 1e6:g} MHz" for a, b in self.limits.bands_hz) or "none"
@@ -69,11 +74,13 @@ class Guard:
 
     @staticmethod
     def check_samples(samples: np.ndarray) -> None:
+        """Refuse samples that are not finite, or are over full scale."""
         peak = np.abs(samples.view(np.float32)).max()
         if not peak <= 1:
             raise RadioError("bad_samples", f"I and Q must be finite and within full scale, but reach {peak}")
 
     def check_airtime(self, start_s: float, duration_s: float) -> None:
+        """Refuse a burst that is too long, or would exceed the duty cycle."""
         limits = self.limits
         if duration_s > limits.max_burst_s:
             raise RadioError(
@@ -89,12 +96,13 @@ class Guard:
             )
 
     def book(self, start_s: float, duration_s: float, **facts: Any) -> None:
-        """Call it before the burst is handed over: what cannot be logged is not sent."""
+        """Check, log and count a burst. Call it before the handover, so that what cannot be logged is not sent."""
         self.check_airtime(start_s, duration_s)
         self.record("burst", duration_s=duration_s, **facts)
         self.airtime.book(start_s, duration_s, start_s)
 
     def record(self, event: str, **facts: Any) -> None:
+        """Append one JSON line to the emission log."""
         line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, **facts}
         try:
             print(json.dumps(line), file=self._log, flush=True)

@@ -28,14 +28,14 @@ SOURCES: dict[Clock, ClockSource] = {"shared": "external", "gpsdo": "gpsdo", "fr
 POLL_S = 0.05
 LOCK_WAIT_S = 5.0
 GPS_PERIOD_S = 2.0
-"""The GPS sensor is on a serial line, and may take a second to read."""
+"""The least time between readings of the GPS sensor, which is on a serial line and may take a second."""
 MIN_LEAD_S = 0.0005
 MAX_RESIDUAL = 0.01
-"""Of the sample rate: how far the synthesiser's nearest step may lie from the carrier."""
+"""How far the synthesiser's nearest step may lie from the carrier, as a share of the sample rate."""
 HALF_STEP_HZ = 6200.0
-"""At any rate it may lie this far, since a UBX tunes in steps of up to 12.2 kHz."""
+"""The distance from the carrier that is allowed at any sample rate, since a UBX tunes in steps of up to 12.2 kHz."""
 LO_READINGS = 3
-"""A UBX's sensor now and then denies a lock that it has."""
+"""Readings of a synthesiser's lock sensor, of which one must be true. A UBX's is sometimes wrongly false."""
 CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
 
 
@@ -48,15 +48,18 @@ class LoadedOrder:
     samples: np.ndarray | None
 
     def turned(self, follower: Follower) -> "LoadedOrder":
+        """The burst, rotated by the phase that `follower` has tracked."""
         assert self.samples is not None
         return replace(self, samples=_within_full_scale(follower.turned(self.tick, self.samples)))
 
 
 class OpenRadio:
+    """A radio that is locked to its reference and tuned. It checks, pads and carries out timed orders."""
+
     def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
         self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
         self._control = RLock()
-        """UHD's streamers may run on threads of their own, but its other calls may not."""
+        """Serialises UHD's control calls. Only its streamers may run on threads of their own."""
         self._time_is_set = False
         self._edge_before_set: int | None = None
         self._tuned: dict[Way, list[Tuning]] = {}
@@ -69,7 +72,7 @@ class OpenRadio:
                 "divides its master clock, or set master_clock_rate in its node file's `device`",
             )
         self._pad = guard_ticks(asked.sample_rate_hz) // 2
-        """Zeros at both ends of a burst, and spare samples at both ends of a capture, for the transients."""
+        """The samples added at each end of a burst or a capture, for the radio's transients."""
         self._tune("rx", Tuning(asked.carrier_hz, asked.rx_gain_db, file.rx_antenna))
         if asked.tx_gain_db is not None:
             self._tune("tx", Tuning(asked.carrier_hz, asked.tx_gain_db, file.tx_antenna))
@@ -99,6 +102,7 @@ class OpenRadio:
         return self._driver.is_locked("gps")
 
     def check_gps(self) -> None:
+        """Raise if a GPSDO has lost its lock. The sensor is read at most once in GPS_PERIOD_S."""
         stale = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
         if stale and not self._gps_locked():
             raise RadioError("unlocked", "it lost its GPS lock: check the antenna and its view of the sky")
@@ -120,7 +124,7 @@ class OpenRadio:
         return condition()
 
     def _tune(self, way: Way, asked: Tuning) -> None:
-        """A UBX that misses its lock may find it at a second try."""
+        """Tune all channels, and wait for their lock. It tries twice, since a UBX may lock only the second time."""
         for _ in range(2):
             self._tuned[way] = [
                 self._driver.tune(way, channel, asked) for channel in range(self._asked.antennas)
@@ -147,6 +151,7 @@ class OpenRadio:
                 )
 
     def check_locks(self, way: Way = "rx") -> None:
+        """Raise if the reference, or this direction's synthesiser, has lost its lock."""
         with self._control:
             if not self._reference_locked():
                 raise RadioError("unlocked", "it lost its lock to the 10 MHz reference: check the cable")
@@ -154,6 +159,7 @@ class OpenRadio:
                 raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
 
     def facts(self) -> dict[str, Any]:
+        """The device's facts for the manifest, with each setting as asked for and as given."""
         asked = self._asked
         facts = self._driver.facts() | {
             "driver": asked.driver,
@@ -185,6 +191,7 @@ class OpenRadio:
             )
 
     def set_time(self, tick: int, at_pps: bool) -> None:
+        """Set the device's time, at once or at the next PPS edge. It can be set only once after opening."""
         if self._time_is_set:
             raise RadioError("out_of_order", "time is set once: open the radio again first")
         self._time_is_set = True
@@ -192,6 +199,7 @@ class OpenRadio:
         self._edge_before_set = self.last_pps() if at_pps else None
 
     def prepare(self, load: TimedOrder, samples: np.ndarray) -> LoadedOrder:
+        """Check an order and pad it. A burst is also shifted from the synthesiser's frequency to the carrier."""
         antennas, sends = self._asked.antennas, isinstance(load, SendOrder)
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
@@ -217,7 +225,7 @@ class OpenRadio:
         return LoadedOrder(tick, count, _within_full_scale(burst))
 
     def lead_s(self, order: LoadedOrder, waited_s: float = 0.0) -> float:
-        """The time until it starts. waited_s: since it arrived."""
+        """The time until an order starts. Raises if it is late or too far ahead. waited_s: since it arrived."""
         lead_s = (order.tick - self.now()) / self._rate
         if lead_s < MIN_LEAD_S:
             raise RadioError(
@@ -232,7 +240,7 @@ class OpenRadio:
         return lead_s
 
     def _residual(self, way: Way, tick: int, count: int) -> np.ndarray:
-        """[antennas, count]: the rotation from the synthesiser's frequency to the carrier.
+        """The phasors [antennas, count] that shift a signal from the synthesiser's frequency to the carrier.
 
         The device's own mixer starts again at each burst, which would make the phase depend on the start
         time. This one runs on device time.
@@ -241,7 +249,7 @@ class OpenRadio:
         return rotation(cycles, tick, count)
 
     def send(self, order: LoadedOrder, **labels: Any) -> Callable[[], None]:
-        """Returns the call that waits until the radio has confirmed it."""
+        """Log a burst and hand it to the driver. Returns a function that waits for the radio's confirmation."""
         assert order.samples is not None
         self._guard.check_samples(order.samples)
         lead_s, duration_s = self.lead_s(order), order.count / self._rate
@@ -258,6 +266,7 @@ class OpenRadio:
         return self._driver.send(order.tick, order.samples, lead_s + duration_s + GRACE_S)
 
     def receive(self, order: LoadedOrder) -> np.ndarray:
+        """Capture an order's samples [antennas, count], without the padding. Raises if they are late or clip."""
         wait_s = self.lead_s(order) + order.count / self._rate + GRACE_S
         first, samples = self._driver.receive(order.tick, order.count, wait_s)
         if abs(first - order.tick) > self._pad // 2:
@@ -270,13 +279,13 @@ class OpenRadio:
 
 
 def _within_full_scale(burst: np.ndarray) -> np.ndarray:
-    """A turn can carry a corner of full scale past it."""
+    """Clip I and Q in place, since a rotation can take a sample that was within full scale past it."""
     np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
     return burst
 
 
 def rotation(cycles: np.ndarray, tick: int, count: int) -> np.ndarray:
-    """exp(j 2 pi c t) for t = tick, tick + 1, ...; cycles: [n], a sample. Returns [n, count] complex64."""
+    """The phasors exp(j 2 pi c t) for t = tick, tick + 1, ...: [n, count]. cycles: c, [n], in cycles a sample."""
     turns = (cycles * tick % 1)[:, None] + cycles[:, None] * np.arange(count)
     angles = (2 * np.pi * (turns - np.rint(turns))).astype(np.float32)
     return (np.cos(angles) + 1j * np.sin(angles)).astype(np.complex64, copy=False)

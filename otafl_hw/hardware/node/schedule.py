@@ -1,6 +1,6 @@
-"""The orders that a node has taken. One thread sends and one captures, so each way keeps its own time.
+"""A node's queue of timed orders. One thread sends and one captures, so that neither delays the other.
 
-A third awaits the radio's word on each burst, which GNU Radio passes on too late for the next one.
+A third waits for each burst's confirmation, which GNU Radio passes on too late for the next burst.
 """
 
 import copy
@@ -22,11 +22,13 @@ from phy.seams.air import BeaconWatch
 from phy.seams.following import Follower
 
 HANDOVER_S = 0.1
-"""An order goes to the radio no sooner than this before its start, since it cannot be called back."""
+"""An order goes to the radio no sooner than this before its start, since it cannot be cancelled there."""
 
 
 @dataclass(frozen=True)
 class QueuedOrder:
+    """An order in the queue, with the future that will hold its encoded reply."""
+
     id: int
     order: LoadedOrder
     arrived_s: float
@@ -37,6 +39,8 @@ class QueuedOrder:
 
 
 class OrderQueue:
+    """Carries out one radio's orders at their times, and reports each one's result or fault."""
+
     def __init__(self, radio: OpenRadio, clock: NodeClock, session: str) -> None:
         self._radio, self._clock, self._session = radio, clock, session
         self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("tx", "rx", "confirm")}
@@ -44,13 +48,13 @@ class OrderQueue:
         self._free_from: int | None = None
         self._follower = Follower()
         self._followed: Future[Follower] = Future()
-        """The follower as the latest watch will leave it."""
+        """The beacon follower's state as it will be after the latest queued watch."""
         self._followed.set_result(Follower())
         self.broken: Fault | None = None
-        """Why the radio must be closed. No order is carried out after it."""
+        """The fault for which the radio must be closed. No order is carried out after it."""
 
     def add(self, number: int, command: wire.TimedOrder, samples: np.ndarray) -> Future[list[bytes]]:
-        """Returns the reply to come."""
+        """Check and queue the order with id `number`. Returns a future for its encoded reply."""
         job = QueuedOrder(number, self._radio.prepare(command, samples), self._clock.now())
         if self._free_from is not None and job.order.tick < self._free_from:
             raise RadioError("late", "it was still busy with the order before")
@@ -68,7 +72,7 @@ class OrderQueue:
         return job.reply
 
     def drop(self) -> None:
-        """Returns once the radio is idle: what it already had has ended, and the rest will never start."""
+        """Cancel the orders that have not gone to the radio, and wait until the others have ended."""
         self._dropped.set()
         for lane in self._lanes.values():
             lane.submit(int).result()

@@ -18,10 +18,12 @@ from otafl_hw.hardware.node.driver import (
 from otafl_hw.hardware.wire import RadioError
 
 QUIET_S = 0.05
-"""After an error, this long a silence means that no more will follow."""
+"""After an error, a silence this long means that no more messages or samples will follow."""
 
 
 class UhdDriver(MotherboardClock):
+    """The `Driver` that sends and captures through the streamers of UHD's `MultiUSRP`."""
+
     def __init__(self, uhd: Any, device: str, channels: int, transmits: bool) -> None:
         self._uhd, self._channels, self._transmits = uhd, channels, transmits
         self._device, self.board = device, uhd.usrp.MultiUSRP(device)
@@ -113,7 +115,7 @@ class UhdDriver(MotherboardClock):
         return first, samples
 
     def _flush(self) -> None:
-        """Leave nothing of a spoiled capture for the next one."""
+        """Stop the stream, and discard the rest of a spoiled capture, so that it cannot reach the next one."""
         types = self._uhd.types
         self._rx.issue_stream_cmd(types.StreamCMD(types.StreamMode.stop_cont))
         spare, metadata = np.empty((self._channels, 65536), np.complex64), types.RXMetadata()
@@ -135,5 +137,5 @@ class UhdDriver(MotherboardClock):
         return limits.start(), limits.stop()
 
     def close(self) -> None:
-        """UHD lets go of the device with its last reference."""
+        """Release the device, which UHD does when its last reference is gone."""
         self._rx = self._tx = self.board = None
