@@ -55,7 +55,7 @@ class Estimator:
 
     @cached_property
     def sharers(self) -> list[np.ndarray]:
-        """The groups of more than one client."""
+        """The groups of clients that share a pilot."""
         return [members for members in self.groups if len(members) > 1]
 
     @cached_property

@@ -8,12 +8,12 @@ EXACT_DB = -300.0
 
 
 def from_db(level_db: float) -> float:
-    """dB to a power ratio, and dBm to mW."""
+    """Convert dB to a power ratio, or dBm to mW."""
     return 10 ** (level_db / 10)
 
 
 def to_db(ratio: float) -> float:
-    """A power ratio to dB, and mW to dBm."""
+    """Convert a power ratio to dB, or mW to dBm."""
     return max(10 * math.log10(ratio), EXACT_DB) if ratio > 0 else EXACT_DB
 
 

@@ -108,6 +108,7 @@ class Fading:
         self._awgn = channel.AWGN(precision="single", device=scene.device)
 
     def tensor(self, values: np.ndarray) -> Tensor:
+        """The values as complex64, on the scene's device."""
         return torch.tensor(values, dtype=torch.complex64, device=self._scene.device)
 
     def draw(self, tile: Tile, *key: str | int) -> Tensor:

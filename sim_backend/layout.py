@@ -94,7 +94,7 @@ def local_scattering(azimuth: np.ndarray, spread: float, antennas: int) -> np.nd
 
 
 def square_root(covariance: np.ndarray, hermitian: bool = False) -> np.ndarray:
-    """B with B B^H = covariance. By eigenvalues, since Cholesky fails on a large array's singular R.
+    """A root B with B B^H = covariance. It uses eigenvalues, since Cholesky fails on a large array's singular R.
 
     Only the Hermitian root changes continuously with the covariance.
     """

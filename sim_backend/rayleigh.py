@@ -33,7 +33,7 @@ from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 
 SOUNDING_SYMBOLS = 2
-"""Pilots that steer a transmitter, or pass through its beam, fill at least so many symbols of a sub-band."""
+"""The fewest symbols of a sub-band that are filled by pilots for a sounding, or through a beam."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +159,7 @@ class RayleighPhy:
                 yield Chunk(received, estimate, error, noise_mw, subband, where, share)
 
     def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
+        """Draw a combiner's output [n] without the antennas' signals. None if that is off, or cannot be done."""
         burst, trace = sent.burst, sent.trace
         assert burst.precoder is not None
         if not self._scene.channel.shortcuts or len(burst.precoder) > 1:

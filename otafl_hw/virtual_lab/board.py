@@ -89,6 +89,7 @@ class Timekeeper:
 
     @property
     def rate(self) -> float:
+        """The device's ticks in a second of the air's time."""
         return self.air.rate * (1 + self.fast)
 
     def counted(self, air_tick: int) -> int:

@@ -83,6 +83,7 @@ class AirConnection:
         return self.call("wait", ticks=0)[0]["tick"] if current_thread() is main_thread() else self.tick
 
     def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
+        """Wait for the controller to give this order its turn. Returns when the order arrived, in seconds."""
         while not dropped.is_set():
             reply, _ = _ask(self._lanes[way], {"op": "turn", "name": self._name, "order": order})
             if "arrival" in reply:

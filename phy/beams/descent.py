@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 TINY = 1e-60
-"""Added to divisors. Channels are normalised first, so it shows only where a gain is exactly zero."""
+"""A constant added to divisors. Channels are normalised first, so it shows only where a gain is exactly zero."""
 
 Loss = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps points [bands, starts, n] to their values [bands, starts, 1] and gradients [bands, starts, n]."""

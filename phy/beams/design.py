@@ -22,7 +22,7 @@ RANGE = 1e30
 
 @dataclass(frozen=True)
 class Design(Beams):
-    """Beams and what they achieve. For 2-D channels, no field has the axis of bands."""
+    """The beams and powers of a design, and what they achieve. For 2-D channels, no field has the axis of bands."""
 
     weights: np.ndarray
     """rho, [bands, clients]: each client's actual share of the aggregate."""

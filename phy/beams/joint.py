@@ -42,7 +42,7 @@ def objective(
     uplink_noise_in_aggregate: np.ndarray | float,
     drift_weight: float,
 ) -> np.ndarray:
-    """The bracket of H, from rho_k and d_k, [..., clients], sigma_u^2 / S^2, [...], and c.
+    """The bracket of the bound H, from rho_k and d_k, [..., clients], sigma_u^2 / S^2, [...], and c.
 
     A client with rho_k = 0 adds nothing, even if its d_k is infinite.
     """
@@ -126,7 +126,7 @@ def _sweep(
     drift_weight: float,
     aps: int,
 ) -> tuple[np.ndarray, ...]:
-    """A few steps on w_dl, then on w_ul, then on sqrt(p / budget). Returns the three, and log H."""
+    """Take a few descent steps on w_dl, then on w_ul, then on sqrt(p / budget). Returns the three, and log H."""
     arrivals = amplitudes * np.abs(w_up @ up.conj().mT)
     rho = arrivals / (total(arrivals) + TINY)
     w_down, _ = steer(norm_of_costs((drift_weight + rho) * rho, 1), down, w_down, STEPS, aps)

@@ -84,10 +84,10 @@ def least_worst(h: np.ndarray, need: np.ndarray, aps: int = 1) -> np.ndarray:
 
 
 def share_power(costs: np.ndarray, prices: np.ndarray, steps: int) -> np.ndarray:
-    """The levels s [bands] of least mean 1/s under mean(s * costs_k) <= 1 for each client.
+    """Share power between bands: the levels s [bands] of least mean 1/s, with mean(s costs_k) <= 1 for each k.
 
-    For multipliers `prices`, s goes with (costs @ prices)^(-1/2). Each step moves them towards the clients
-    whose limit binds.
+    For Lagrange multipliers `prices`, s is proportional to (costs @ prices)^(-1/2). Each step moves them towards
+    the clients whose limit binds.
     """
     for _ in range(steps):
         levels = (costs @ prices) ** -0.5
@@ -98,7 +98,7 @@ def share_power(costs: np.ndarray, prices: np.ndarray, steps: int) -> np.ndarray
 
 
 def least_noise(h: np.ndarray, need: np.ndarray) -> np.ndarray:
-    """Unit beams for which `share_power` leaves the least mean 1/s.
+    """Unit receive beams for the least noise under channel inversion: the mean 1/s that `share_power` leaves.
 
     With a price on each client's limit, the Lagrangian is the least total cost in each band.
     """

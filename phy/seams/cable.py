@@ -10,7 +10,7 @@ SAMPLE_BITS = 64
 
 
 class Cable:
-    """The controller's cable carries one message at a time each way. Times are ticks on the lab's clock.
+    """The controller's network link, which carries one message at a time each way. Times are the lab's ticks.
 
     A controller plans by it. A simulated lab also charges by it, so no result depends on the host's load.
     """

@@ -84,7 +84,8 @@ class GridChannel(Protocol):
 
     def start_round(self, index: int) -> None: ...
 
-    def now_s(self) -> float: ...
+    def now_s(self) -> float:
+        """The channel's time, on the same clock as `Arrival.time_s`."""
 
     def carry(
         self,
@@ -100,7 +101,8 @@ class GridChannel(Protocol):
         modems run on their own hosts.
         """
 
-    def describe(self) -> dict[str, Any]: ...
+    def describe(self) -> dict[str, Any]:
+        """JSON-ready facts for the manifest."""
 
     def close(self) -> None: ...
 
@@ -118,4 +120,5 @@ class RadioControl(Protocol):
     def recover(self) -> None:
         """Drop the queued frames, and bring back the radios that can be."""
 
-    def diagnostics(self) -> dict[str, Any]: ...
+    def diagnostics(self) -> dict[str, Any]:
+        """JSON-ready measurements of each radio's latest signals."""

@@ -38,14 +38,14 @@ class Band:
 
     tones: int
     subband_tones: int
-    """Neighbouring subcarriers that share a channel estimate and a precoder."""
+    """The number of neighbouring subcarriers that share a channel estimate and a precoder."""
     symbol_s: float
     max_symbols: int | None = None
     """The most data symbols in a burst, if there is a limit."""
     coherent_symbols: int | None = None
     """The most data symbols that one sounding covers, if there is a limit."""
     checks: int = 0
-    """Known values that a link should add to each burst, where a burst can be spoiled unseen."""
+    """The number of known values that a link should add to each burst, so that a spoiled one is noticed."""
     tracking_period: int = 0
     """Data symbols between tracking pilots, where there are any."""
     merges: bool = False
@@ -215,9 +215,10 @@ class Phy(Receiver, Protocol):
     """Sends and receives bursts. Every backend has one, and the schemes use nothing else."""
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
-        """The resources for a payload of so many complex symbols. coherence: as a `Verdict` gave it."""
+        """Choose the band for a payload of so many complex symbols. coherence: the latest `Verdict.coherence`."""
 
-    def start_round(self, index: int) -> None: ...
+    def start_round(self, index: int) -> None:
+        """Begin a round: forget earlier soundings, and in a simulator take that round's channel."""
 
     def recover(self) -> None:
         """Get ready for another attempt after a spoiled one."""
@@ -236,7 +237,7 @@ class Phy(Receiver, Protocol):
         """The time on the radios' clocks, where they have any."""
 
     def overhead(self, burst: Burst) -> Overhead:
-        """What data of this size would cost in pilots, without sending it."""
+        """The pilots' airtime and energy for a burst, without sending it."""
 
     def describe(self) -> dict[str, Any]:
         """JSON-ready facts for the manifest, such as the link budget."""

@@ -14,7 +14,7 @@ from phy.waveform.modem import Modem
 ACQUISITION_AGE_S = 2.0
 """A radio's time and frequency are measured again by a long beacon after this long."""
 LOST = 4
-"""A radio that has missed so many beacons in a row no longer knows the phase."""
+"""The number of short beacons, missed in a row, at which a radio's phase counts as lost."""
 WARM_UP = 2
 """Short beacons sent before the first burst after a pause. Two give the phase's rate of change."""
 

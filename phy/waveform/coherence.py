@@ -15,7 +15,7 @@ SIGMAS = 4
 def coherent_symbols(
     frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray, drift: float, used: np.ndarray
 ) -> float:
-    """For how many symbols one channel estimate serves; inf if no change is seen.
+    """The number of symbols for which one channel estimate stays valid. Infinite if no change is seen.
 
     tracking: [radios, antennas, groups, symbols, tones]. channel: [radios, antennas, streams, tones], from the
     first pilots. noise: [radios, antennas], in the same units. drift: the change that the burst was planned to bear.

@@ -70,7 +70,7 @@ class Frame:
         return (self.combs != 0).reshape(self.streams, -1).T.astype(float)
 
     def expected_tracking(self, channel: np.ndarray) -> np.ndarray:
-        """A tracking group through a channel: [..., streams, tones] -> [..., symbols of one group, tones]."""
+        """The tracking pilots as a channel would give them: [..., streams, tones] -> [..., group's symbols, tones]."""
         return np.einsum("...st,syt->...yt", channel, self.combs)
 
     def sum_combs(self, group: np.ndarray) -> np.ndarray:
@@ -99,6 +99,7 @@ class Frame:
 
     @property
     def symbols(self) -> int:
+        """All of the frame's symbols: pilots, blanks, data and tracking."""
         return self.blanks.stop + self.data_symbols + self.tracking_rows.size
 
     @property

@@ -15,7 +15,7 @@ from phy.waveform.frame import Frame
 WANDER_RAD2 = np.logspace(-8, 2, 21)
 """Candidates for the variance of a radio's phase at the end of a burst. The likeliest one is used."""
 UNWRAP_SNR = 10
-"""From this SNR on, a link's measured phase can be followed through whole turns."""
+"""The SNR from which a link's measured phase is unwrapped through whole turns."""
 REFINEMENTS = 2
 
 

@@ -57,7 +57,7 @@ class ChannelModel(Protocol):
     """A channel model of your own is any object with these two methods."""
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
-        """[clients, aps]: linear power gain to one antenna, averaged over the fading."""
+        """The linear power gain to one antenna, averaged over the fading: [clients, aps]."""
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
         """The paths of round `index`, whose time 0 is `scene.time_s`. All randomness must come from `rng`.
@@ -70,7 +70,7 @@ class GivenChannel:
     """The base of the models of real places, whose paths come from a file or a ray tracer, and are not drawn."""
 
     draws = 1
-    """How many rounds have paths that are known in advance."""
+    """The number of rounds whose paths are known in advance."""
 
     def facts(self) -> dict[str, Any]:
         """Facts about the channel for a run's manifest. Those under `notes` are warnings."""

@@ -14,7 +14,7 @@ from sim_backend.layout import CLIENT_HEIGHT_M
 from sim_backend.scene import Scene
 
 OPEN_M = 0.3
-"""A place is open ground if nothing there is higher than this above the lowest surface."""
+"""The most that anything may rise above the lowest surface at a place that counts as open ground."""
 COVERED = 0.9
 """The least share of a scene's footprint that its ground covers."""
 TRIES = 200

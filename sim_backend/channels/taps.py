@@ -15,7 +15,7 @@ RAYS = 24
 
 
 class Taps:
-    """Tap p is CN(0, power_p R). In motion it is a sum of Gaussian rays, with Clarke's spectrum."""
+    """A channel model whose tap p is CN(0, power_p R). In motion, a tap is a sum of rays with Clarke's spectrum."""
 
     def __init__(self, scene: Scene, delays_samples: Sequence[float], powers_db: Sequence[float]) -> None:
         powers = 10 ** (np.array(powers_db) / 10)

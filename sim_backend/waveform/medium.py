@@ -47,7 +47,7 @@ class Wave:
     sender: SimulatedRadio
     tick: int
     field: np.ndarray
-    """[antennas, 2, samples]: I and Q in sqrt(mW)."""
+    """The burst's I and Q in sqrt(mW): [antennas, 2, samples]."""
 
     @property
     def end(self) -> int:

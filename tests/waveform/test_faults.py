@@ -147,9 +147,9 @@ def spoil(link, chosen, change):
     """Change the frames whose numbers are in `chosen`. Returns the clients of each frame."""
     carry, frames = link.phy.channel.carry, []
 
-    def spoiled(direction, clients, grid, coherent):
+    def spoiled(direction, clients, grid, *rest):
         frames.append(len(clients))
-        return carry(direction, clients, change(grid) if len(frames) in chosen else grid, coherent)
+        return carry(direction, clients, change(grid) if len(frames) in chosen else grid, *rest)
 
     link.phy.channel.carry = spoiled
     return frames

@@ -48,7 +48,7 @@ class QueuedExchange:
 
 
 class TypedResult(NamedTuple):
-    """An `ExchangeResult` with typed faults."""
+    """An `ExchangeResult` whose faults keep their kinds."""
 
     captures: dict[str, np.ndarray]
     faults: dict[str, Fault]

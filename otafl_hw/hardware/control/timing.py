@@ -12,7 +12,7 @@ Ask = Callable[[Sequence[Peer], Command], dict[Peer, Reply]]
 """Sends a command to some nodes, and returns the replies that have no fault."""
 
 ROUGH_S = 0.002
-"""How well the network must set a free-running clock for the first beacon to be found."""
+"""How accurately the network must set a free-running clock, for the first beacon to be found."""
 PROBES = 8
 
 

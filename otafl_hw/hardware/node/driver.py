@@ -19,7 +19,7 @@ LockSensor = Literal["ref", "gps"]
 CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
 """The faults after which the radio's time, phase and buffers cannot be trusted until it is opened again."""
 GRACE_S = 0.5
-"""A driver's `wait_s` runs this far past the order's end."""
+"""How long a driver waits past an order's end before it gives up."""
 LATE_ADVICE = "raise usrp.lead_time_s or hosts.turnaround_s, as `otafl check` proposes"
 STREAM_OPTIONS = "underflow_policy=next_burst"
 """The transmit streamer's arguments. Without them, a B2x0 or N2x0 sends the rest of a spoiled burst."""

@@ -42,7 +42,7 @@ DRAIN_S = 1.0
 
 
 class Feeder(gr.sync_block):
-    """Streams each burst that is put in `bursts`, with the tags that time it."""
+    """The source block that streams each burst put in `bursts`, with the tags that time it."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("feeder", None, [np.complex64] * channels)
@@ -66,7 +66,7 @@ class Feeder(gr.sync_block):
 
 
 class Collector(gr.sync_block):
-    """Gathers one capture at a time. The source tags its first sample, and the first after a gap."""
+    """The sink block that gathers one capture at a time. The USRP tags its first sample, and the first after a gap."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("collector", [np.complex64] * channels, None)
@@ -103,7 +103,7 @@ class Collector(gr.sync_block):
 
 
 class Reports(gr.basic_block):
-    """Gathers the sink's async messages, which come in the order of the bursts."""
+    """The block that gathers the USRP sink's async messages, which come in the order of the bursts."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("reports", None, None)

@@ -177,10 +177,12 @@ class OpenRadio:
         return facts
 
     def now(self) -> int:
+        """The device's time, in ticks."""
         with self._control:
             return self._driver.now()
 
     def last_pps(self) -> int:
+        """The device's time at the latest PPS edge, in ticks."""
         return self._driver.last_pps()
 
     def await_pps(self) -> None:

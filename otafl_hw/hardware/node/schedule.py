@@ -35,6 +35,7 @@ class QueuedOrder:
     reply: Future[list[bytes]] = field(default_factory=Future)
 
     def finish(self, samples: np.ndarray | None = None, **fields: Any) -> None:
+        """Complete the order with a reply that has these samples and header fields."""
         self.reply.set_result(wire.encode(Reply(id=self.id, **fields), samples))
 
 
