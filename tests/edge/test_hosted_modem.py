@@ -36,7 +36,7 @@ class PreparedAir:
 
 def modem(air):
     network = {"network.clients": 3, "network.aps": 1, "network.antennas": 1}
-    return hosted_modem(air, bench("shared", network))
+    return hosted_modem(air, bench(network))
 
 
 def report(reading=GOOD, channel=CHANNEL):
