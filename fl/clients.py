@@ -1,10 +1,9 @@
-"""The clients' side of learning. Orders and broadcast copies come in; reports and rows for the air go out."""
+"""The clients' side of learning: from copies of the model to updates, by the algorithm's steps."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,10 +16,10 @@ from fl.learner import Learner
 from fl.local import Client, Trainer, Work
 from fl.logs import Log
 from fl.optimizers import Recipe
-from fl.seeding import Streams, reseed, restored, seeded
+from fl.seeding import Streams, reseed, restored
 from fl.settings import Training
 from fl.state import Memory
-from fl.vectors import Rows, as_vector, by_name
+from fl.vectors import Rows, as_vector, by_name, stacked
 
 LARGEST = 1e12
 """A weight beyond this has diverged: not far above it, a model's energy overflows float32."""
@@ -28,18 +27,18 @@ MODEL, STATISTICS = "model", "statistics"
 
 
 @dataclass(frozen=True)
-class Order:
-    """To the clients that are to train."""
+class TrainingOrder:
+    """What the server tells the clients that are to train."""
 
-    trainers: np.ndarray
     learning_rate: float
     counters: dict[str, Tensor]
+    """The global model's integer buffers."""
     scales: Tensor
     """What each buffer of statistics was divided by for its broadcast."""
 
 
 @dataclass(frozen=True)
-class Report:
+class TrainingReport:
     """All that the server hears of a client's training."""
 
     loss: float | None
@@ -51,16 +50,8 @@ class Report:
 
     @property
     def bytes(self) -> int:
+        """Its size on the side channel."""
         return 4 * (2 + len(self.levels)) + sum(each.nbytes for each in self.counters.values())
-
-
-@dataclass(frozen=True)
-class Call:
-    """To the clients that are to send."""
-
-    senders: np.ndarray
-    scales: Tensor
-    """What to divide the change in each buffer of statistics by."""
 
 
 @dataclass(frozen=True)
@@ -74,25 +65,8 @@ class Method:
     """A codec conceals the updates, so the clients report and log nothing of their training."""
 
 
-class Group(Protocol):
-    """All that the server can ask of some clients, wherever they are. `Trainers` says what each call means."""
-
-    members: np.ndarray
-    sizes: np.ndarray
-    memory: Memory
-
-    def begin(self, round: int, clients: int) -> None: ...
-    def answer(self, name: str) -> Tensor: ...
-    def receive(self, name: str, copies: Tensor) -> None: ...
-    @property
-    def updates(self) -> Tensor: ...
-    def train(self, order: Order) -> dict[int, Report]: ...
-    def send(self, call: Call) -> dict[str, Tensor]: ...
-    def settle(self, heard: Container[int]) -> dict[int, dict[str, float]]: ...
-
-
 class Trainers:
-    """A group of clients, who borrow one working model in turn. Rows [members, n] are in the order of `members`."""
+    """Runs the algorithm for some clients, who borrow one working model in turn."""
 
     def __init__(
         self,
@@ -102,133 +76,132 @@ class Trainers:
         method: Method,
         streams: Streams,
     ) -> None:
-        """shares: each member's indices into `samples`, by its rising index among all clients."""
-        self.members, self.sizes = np.array(list(shares)), np.array([len(each) for each in shares.values()])
-        self.memory = Memory()
+        """shares: each client's indices into `samples`, by its index among all clients."""
+        self.sizes = {client: len(share) for client, share in shares.items()}
+        self.shapes = learner.payload.shapes
         self._learner, self._samples, self._shares = learner, samples, shares
         self._method, self._streams = method, streams
 
-    def begin(self, round: int, clients: int) -> None:
-        """clients: how many there are in all."""
-        self._round, self._clients, self._branch = round, clients, Memory(self.memory)
-        self._copies: dict[str, Tensor] = {}
+    def begin(self, round: int, clients: int, memory: Memory) -> None:
+        """Start a round. clients: how many there are in all. memory: the states that earlier rounds left."""
+        self._round, self._clients, self._kept = round, clients, memory
+        self.pending = Memory(memory)
+        """The states that `settle` would keep."""
         self._logs: dict[int, Log] = defaultdict(Log)
         self._trained: dict[int, Client] = {}
+        self._statistics: dict[int, Tensor] = {}
 
-    def answer(self, name: str) -> Tensor:
-        """Each member's part of a sum that the algorithm collects. It changes no state."""
-        rows, algorithm = Rows(len(self.members), "training.algorithm"), self._method.algorithm
-        for place, index in enumerate(self._shares):
-            client = self._client(index, Memory(self.memory), f"answer {name}")
-            with seeded(client.streams(client.method, index, "global"), self._learner.device):
-                values = algorithm.answer(name, client)
-            rows.put(
-                place, as_vector(values, algorithm, "answer", torch.empty(0, device=self._learner.device))
-            )
-        assert rows.values is not None
-        return rows.values
+    def answer(self, name: str, clients: np.ndarray) -> Rows | None:
+        """Each client's part of a sum that the algorithm collects. It changes no state."""
+        algorithm, like = self._method.algorithm, torch.empty(0, device=self._learner.device)
 
-    def receive(self, name: str, copies: Tensor) -> None:
-        check_range(copies, f"the broadcast {name}")
-        self._copies[name] = copies
+        def answered(index: int) -> Tensor:
+            client = self._seeded(self._client(index, Memory(self._kept), f"answer {name}"))
+            return as_vector(algorithm.answer(name, client), algorithm, "answer", like)
 
-    @property
-    def updates(self) -> Tensor:
-        """The truth, for a user's scheduler: zero for those who did not train."""
-        return self._copies[MODEL]
+        with restored(self._learner.device):
+            return stacked(clients, map(answered, clients.tolist()), "training.algorithm")
 
-    def train(self, order: Order) -> dict[int, Report]:
-        """The copies of the parameters and the statistics become their changes, in place."""
-        parameters, reports = self._copies[MODEL], {}
-        statistics = self._copies.get(STATISTICS, parameters[:, :0]) * self._learner.payload.spread(
-            order.scales
-        )
-        self._copies[STATISTICS] = statistics
+    def train(
+        self, clients: np.ndarray, copies: Mapping[str, Rows], order: TrainingOrder
+    ) -> tuple[Rows, dict[int, TrainingReport]]:
+        """Train each client from its copies of the broadcast vectors. Returns the updates, and the reports."""
+        values = torch.empty(len(clients), self._learner.payload.trainable, device=self._learner.device)
+        updates, reports = Rows(clients, values), {}
         self._learner.set_training_mode()
-        trainers = set(order.trainers.tolist())
         with restored(self._learner.device), torch.enable_grad():
-            for place, index in enumerate(self._shares):
-                if index in trainers:
-                    reports[index] = self._train(order, place, index)
-                else:
-                    parameters[place], statistics[place] = 0, 0
-        return reports
+            for index in clients.tolist():
+                received = {name: rows[index].clone() for name, rows in copies.items()}
+                reports[index] = self._train(index, received, order, updates[index])
+        return updates, reports
 
-    def send(self, call: Call) -> dict[str, Tensor]:
-        """The rows of each sum, by name."""
-        algorithm, updates, payload = self._method.algorithm, self._copies[MODEL], self._learner.payload
-        others: dict[str, Rows] = defaultdict(lambda: Rows(len(self.members), "training.algorithm"))
-        names = set()
-        for place, index in enumerate(self._shares):
-            if type(algorithm).send is Algorithm.send or index not in call.senders:
-                continue
-            client = replace(self._trained[index], senders=call.senders, method="send")
-            with seeded(client.streams(client.method, index, "global"), self._learner.device):
-                sent = by_name(algorithm.send(updates[place].clone(), client), algorithm, "send", updates)
-            names.add(frozenset(sent))
-            if (
-                len(names) > 1
-                or {MODEL, STATISTICS} & sent.keys()
-                or len(sent.get(UPDATE, ())) != payload.trainable
-            ):
-                raise TaskError(
-                    f'{type(algorithm).__name__}.send must return "{UPDATE}" with {payload.trainable} values, and '
-                    f'the same further names at all clients, other than "{MODEL}" and "{STATISTICS}"'
-                )
-            updates[place] = sent.pop(UPDATE)
-            for name, values in sent.items():
-                others[name].put(place, values)
-        rows = {UPDATE: updates} | {
-            name: each.values for name, each in others.items() if each.values is not None
+    def send(
+        self, updates: Rows, clients: np.ndarray, senders: np.ndarray, scales: Tensor
+    ) -> dict[str, Rows]:
+        """Run the algorithm's `send`, whose updates replace those given. Returns the auxiliary vectors, by name.
+
+        senders: all who send, here or elsewhere. scales: what to divide the change in each buffer of statistics by.
+        """
+        with restored(self._learner.device):
+            sent = [self._send(updates[index], index, senders) for index in clients.tolist()]
+        if any(each.keys() != sent[0].keys() for each in sent):
+            raise self._bad_send()
+        if len(scales):
+            divisors = self._learner.payload.spread(scales)
+            sent = [
+                each | {STATISTICS: self._statistics[n] / divisors}
+                for n, each in zip(clients, sent, strict=True)
+            ]
+        rows = {
+            name: stacked(clients, (each[name] for each in sent), "training.algorithm") for name in sent[0]
         }
-        if len(call.scales):
-            rows[STATISTICS] = self._copies[STATISTICS] / payload.spread(call.scales)
-        return rows
+        return {name: each for name, each in rows.items() if each is not None}
 
-    def settle(self, heard: Container[int]) -> dict[int, dict[str, float]]:
-        """The server's verdict: whose changes of state are kept. Returns what each member logged."""
-        self._branch.keep(heard)
-        logs = self.logged()
-        self.begin(self._round, self._clients)
-        return logs
+    def logs(self, client: int) -> dict[str, float]:
+        """What the algorithm has logged at this client in this round, unless a codec conceals it."""
+        return {} if self._method.conceals else self._logs[client].means()
 
-    def logged(self) -> dict[int, dict[str, float]]:
-        return {} if self._method.conceals else {index: log.means() for index, log in self._logs.items()}
-
-    @property
-    def pending(self) -> Memory:
-        """The states that `settle` would keep."""
-        return self._branch
+    def settle(self, heard: Container[int]) -> None:
+        """Keep the changed states of the clients whose signal was in the sum."""
+        self.pending.keep(heard)
+        self.pending.states = {key: each for key, each in self.pending.states.items() if key[0] not in heard}
 
     def _client(self, index: int, memory: Memory, method: str) -> Client:
-        state, shapes = memory.state(index, "algorithm"), self._learner.payload.shapes
-        size, log = len(self._shares[index]), self._logs[index]
+        state, log = memory.state(index, "algorithm"), self._logs[index]
         streams = partial(self._streams, "algorithm", self._round)
-        return Client(index, self._round, size, self._clients, shapes, state, log, streams, method)
+        return Client(
+            index, self._round, self.sizes[index], self._clients, self.shapes, state, log, streams, method
+        )
 
-    def _train(self, order: Order, place: int, index: int) -> Report:
+    def _seeded(self, client: Client) -> Client:
+        """Keys torch's global generator by the client and its method, for an algorithm that draws from it."""
+        reseed(client.streams(client.method, client.index, "global"), self._learner.device)
+        return client
+
+    def _train(
+        self, index: int, received: dict[str, Tensor], order: TrainingOrder, update: Tensor
+    ) -> TrainingReport:
+        """One client's local training. Its change to the parameters goes into `update`."""
         learner, payload, method = self._learner, self._learner.payload, self._method
-        parameters, statistics = self._copies[MODEL][place], self._copies[STATISTICS][place]
-        client = self._trained[index] = self._client(index, self._branch, "train")
-        client.learning_rate = order.learning_rate
-        client.received = {k: v[place] for k, v in self._copies.items() if k not in (MODEL, STATISTICS)}
+        for name, values in received.items():
+            check_range(values, f"the broadcast {name}")
+        parameters = received.pop(MODEL)
+        statistics = received.pop(STATISTICS, parameters[:0]) * payload.spread(order.scales)
+        client = self._trained[index] = self._client(index, self.pending, "train")
+        client.learning_rate, client.received = order.learning_rate, received
         start = torch.cat([parameters, statistics])
         start = payload.repaired(start, start.abs()) if payload.statistics else start
         payload.write(start)
         payload.set_counters(order.counters)
-        rng, kept = self._streams("training", self._round, index), self._branch.state(index, "optimizer")
+        rng, kept = self._streams("training", self._round, index), self.pending.state(index, "optimizer")
         work = Work(learner, self._samples, self._shares[index], method.settings, method.optimizer, kept, rng)
         trainer = Trainer(client, work, parameters)
         reseed(rng, learner.device)
         with payload.lent():
             method.algorithm.train(trainer)
         loss, client.steps = trainer.finish(), trainer.steps
-        update = payload.read().sub_(start)
-        check_range(update, f"client {index}'s update")
-        parameters.copy_(update[: len(parameters)])
-        statistics.copy_(update[len(parameters) :])
-        told = (None, 0.0) if method.conceals else (loss, float(parameters.norm()))
-        return Report(*told, levels(statistics, payload.statistics), payload.counters())
+        change = payload.read().sub_(start)
+        check_range(change, f"client {index}'s update")
+        update.copy_(change[: len(update)])
+        statistics = self._statistics[index] = change[len(update) :].clone()
+        told = (None, 0.0) if method.conceals else (loss, float(update.norm()))
+        return TrainingReport(*told, levels(statistics, payload.statistics), payload.counters())
+
+    def _send(self, update: Tensor, index: int, senders: np.ndarray) -> dict[str, Tensor]:
+        algorithm = self._method.algorithm
+        client = self._seeded(replace(self._trained[index], senders=senders, method="send"))
+        sent = by_name(algorithm.send(update.clone(), client), algorithm, "send", update)
+        if {MODEL, STATISTICS} & sent.keys() or len(sent.get(UPDATE, ())) != len(update):
+            raise self._bad_send()
+        update.copy_(sent.pop(UPDATE))
+        return sent
+
+    def _bad_send(self) -> TaskError:
+        return TaskError(
+            f'{type(self._method.algorithm).__name__}.send must return "{UPDATE}" with '
+            f"{self._learner.payload.trainable} values, and the same further names at all clients, other than "
+            f'"{MODEL}" and "{STATISTICS}"'
+        )
 
 
 def levels(statistics: Tensor, sizes: list[int]) -> Tensor:
@@ -239,5 +212,6 @@ def levels(statistics: Tensor, sizes: list[int]) -> Tensor:
 
 
 def check_range(values: Tensor, what: str) -> None:
+    """Raises Diverged if a value is not finite, or is beyond `LARGEST`."""
     if not (values.min() >= -LARGEST and values.max() <= LARGEST):
         raise Diverged(f"{what} is not finite, or exceeds {LARGEST:g}")

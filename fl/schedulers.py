@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl.errors import TaskError
@@ -58,6 +59,13 @@ class Round:
 class Scheduler:
     """Everyone trains and uploads. A subclass overrides either step."""
 
+    reads_updates = False
+    """Its `select` looks at the updates, which take memory for all clients. It is true by default if you write one."""
+
+    def __init_subclass__(cls) -> None:
+        if "select" in vars(cls):
+            cls.reads_updates = vars(cls).get("reads_updates", True)
+
     @cached_property
     def state(self) -> State:
         """Tensors and numbers that last from round to round. They are checkpointed, and attributes are not."""
@@ -87,6 +95,7 @@ class Largest(Scheduler):
     """Everyone trains, and so many upload: those whose updates have the largest norms."""
 
     participants: int
+    reads_updates = False
 
     def select(self, round: Round, trained: np.ndarray, updates: Tensor) -> Clients:
         return trained[np.argsort(-round.norms[trained], kind="stable")[: self.participants]]
@@ -114,12 +123,30 @@ class Schedule:
         )
         self.invited = sizes * _mask(scheduler.invite(self._round), np.ones(len(sizes), bool), "invite")
 
-    def selected(self, trained: np.ndarray, norms: np.ndarray, updates: Tensor) -> np.ndarray:
-        """trained: [clients] bool. One that was invited and could not train stays in, to count as missing."""
+    def selected(
+        self, trained: np.ndarray, norms: np.ndarray, reveal: Callable[[], Tensor | None]
+    ) -> np.ndarray:
+        """The weights of those who upload. One that was invited and could not train stays in, to count as missing.
+
+        trained: [clients] bool. reveal: gives the updates [clients, d], or None where they stay on the clients' hosts.
+        """
         if not trained.any():  # it is for the link to say why
             return self.invited
+        updates = reveal() if self._scheduler.reads_updates else None
+        updates = torch.empty(0).as_subclass(_Withheld) if updates is None else updates
         chosen = self._scheduler.select(replace(self._round, norms=norms), np.flatnonzero(trained), updates)
         return self.invited * (_mask(chosen, trained, "select") | ~trained)
+
+
+class _Withheld(Tensor):
+    """What `select` gets in place of updates that it may not read. Any use of it is an error that says why."""
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> None:
+        raise TaskError(
+            "training.scheduler: it reads the updates, which stay on the clients' hosts, or it declares "
+            "`reads_updates = False`. Use `round.norms`, or set edge.audit: true"
+        )
 
 
 def _mask(clients: Clients, allowed: np.ndarray, step: str) -> np.ndarray:

@@ -14,11 +14,13 @@ from fl.local import Client, Trainer, Work
 from fl.logs import Log, with_logged
 from fl.optimizers import refused_under
 from fl.seeding import Streams, seeded
-from fl.server import Federation, Policy, descend
+from fl.server import GlobalModel, Policy, descend
 
 
 @dataclass(frozen=True)
 class Task:
+    """What is learnt, and how: the model, the data, and the methods of clients and server."""
+
     learner: Learner
     train: Samples
     test: Samples
@@ -29,13 +31,13 @@ class Task:
     notes: Sequence[str] = ()
     """What was assumed about the model and the data."""
 
-    def federation(self, streams: Streams, groups: Sequence[Sequence[int]] | None = None) -> Federation:
-        """groups: the clients that share a working model; by default all."""
-        trainers = [
-            Trainers(self.learner.twin(), self.train, {n: self.shares[n] for n in each}, self.method, streams)
-            for each in groups or [range(len(self.shares))]
-        ]
-        return Federation(self.learner, self.test, trainers, self.policy, streams)
+    def global_model(self, sizes: np.ndarray, streams: Streams) -> GlobalModel:
+        """The server's side. sizes: [clients], how many samples each holds."""
+        return GlobalModel(self.learner, self.test, sizes, self.policy, streams)
+
+    def trainers(self, streams: Streams) -> Trainers:
+        """The side of all clients, on a working model of their own."""
+        return Trainers(self.learner.twin(), self.train, dict(enumerate(self.shares)), self.method, streams)
 
     def rehearse(self, streams: Streams) -> None:
         """Refuse what would fail in the first round: a step of each optimiser, on a copy, and the user's metrics."""

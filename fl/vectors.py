@@ -1,6 +1,7 @@
-"""Checks on the vectors that users' parts return."""
+"""The clients' vectors: a row for each client that has one, and checks on those that users' parts return."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,32 +11,49 @@ from torch import Tensor
 from fl.errors import TaskError
 
 
+@dataclass(frozen=True)
 class Rows:
-    """What the clients have for one sum: [clients, n], zero for those who have nothing."""
+    """One vector for each of some clients."""
 
-    def __init__(self, clients: int, key: str = "uplink.codecs") -> None:
-        """key: the setting that a refusal names."""
-        self._key = key
-        self.values: Tensor | None = None
-        self._first: tuple[int, str] | None = None
-        self._clients = clients
+    clients: np.ndarray
+    """Their indices, rising."""
+    values: Tensor
+    """[len(clients), n]"""
 
-    def put(self, client: int, row: Tensor | None) -> None:
-        length = "nothing" if row is None else f"{len(row)} values"
-        if self._first is None:
-            self._first = (client, length)
-            self.values = None if row is None else row.new_zeros(self._clients, len(row))
-        if length != self._first[1]:
+    def __getitem__(self, client: int) -> Tensor:
+        place = int(self.clients.searchsorted(client))
+        if place == len(self.clients) or self.clients[place] != client:
+            raise KeyError(client)
+        return self.values[place]
+
+    def among(self, everyone: np.ndarray) -> Tensor:
+        """[len(everyone), n], with zeros for those who have no row. It is `values` itself if all have one."""
+        if len(everyone) == len(self.clients):
+            return self.values
+        rows = self.values.new_zeros(len(everyone), self.values.shape[1])
+        rows[everyone.searchsorted(self.clients).tolist()] = self.values
+        return rows
+
+
+def stacked(clients: np.ndarray, vectors: Iterable[Tensor | None], key: str) -> Rows | None:
+    """The clients' vectors as rows; None if all are None. key: the setting to name if their lengths differ."""
+    values, first = None, ""
+    for place, vector in enumerate(vectors):
+        length = "nothing" if vector is None else f"{len(vector)} values"
+        if not place:
+            first, values = length, None if vector is None else vector.new_empty(len(clients), len(vector))
+        if length != first:
             raise TaskError(
-                f"{self._key}: client {client} has {length} to send, and client {self._first[0]} "
-                f"{self._first[1]}; the air can only add rows of one length"
+                f"{key}: client {clients[place]} has {length} to send, and client {clients[0]} {first}; "
+                "the air can only add rows of one length"
             )
-        if self.values is not None and row is not None:
-            self.values[client] = row
+        if values is not None and vector is not None:
+            values[place] = vector
+    return None if values is None else Rows(clients, values)
 
 
 def as_vector(values: Any, part: object, method: str, like: Tensor) -> Tensor:
-    """A copy, since a part may also keep what it returns."""
+    """What a part's method returned, as a finite real vector on `like`'s device. A copy, since the part may keep it."""
     name = f"{type(part).__name__}.{method}"
     if not isinstance(values, Tensor | np.ndarray):
         raise TaskError(f"{name} must return a tensor, not a {type(values).__name__}")
@@ -48,6 +66,7 @@ def as_vector(values: Any, part: object, method: str, like: Tensor) -> Tensor:
 
 
 def by_name(given: Any, part: object, method: str, like: Tensor) -> dict[str, Tensor]:
+    """The same for a method that returns a dict of vectors."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) and name for name in given):
         raise TaskError(
             f"{type(part).__name__}.{method} must return a dict of vectors by name, not {given!r:.60}"

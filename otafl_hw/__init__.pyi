@@ -1,5 +1,4 @@
 from . import algorithms, codecs, schedulers, schemes, theory
-from .aggregation import Link
 from .algorithms import Algorithm
 from .channels import ChannelModel, Paths, save_channel
 from .codecs import Codec
@@ -13,6 +12,7 @@ from .measure import measure_link
 from .recordings.replay import replay
 from .reports.compare import report
 from .reports.results import load_results
+from .round.link import Link
 from .runs.record import Run, load_run
 from .schedulers import Scheduler
 from .schemes import Chunk, Downlink, Outcome, Scheme, Transfer, Transmission

@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.measure import Fit, Trial, mean_and_error, probe_updates, run_trials, summarise
+from otafl_hw.round.link import Link, local_clients
+from otafl_hw.round.pool import LocalPool
 from phy.link.metrics import energy
 from phy.streams import stream
 from phy.units import from_db, ratio_db, to_db
 
 SIZE = 4001
+SECRET_SEED = 0
+"""For the codecs' secret noise, where a check needs the same noise twice."""
 BATCH, MAX_TRIALS = 8, 256
 RESOLUTION = 0.25
 """Trials go on, a batch at a time, until a gain that is off by this would fail."""
@@ -88,7 +91,7 @@ def check_link(link: Link) -> list[Finding]:
 
 def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Finding]:
     """The same rounds as on hosts of their own, where only orders and reports pass between clients and server."""
-    parts = {"secret_seed": 0, **parts}
+    parts = {"secret_seed": SECRET_SEED, **parts}
 
     def estimates(prepare: Callable[[Link], None]) -> torch.Tensor:
         with open_link(config, size=SIZE, **deepcopy(parts)) as link:
@@ -108,15 +111,27 @@ def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Fi
 
     usual = estimates(lambda link: None)
     apart = finding(
-        "K groups of one client equal one group of K", Link.separate, "a part mixes the clients' values"
+        "K groups of one client equal one group of K", _separate, "a part mixes the clients' values"
     )
     if oracle:
         return [apart]
     hint = "a scheme that reads `transfer.symbols` must declare `oracle = True`"
     return [
         apart,
-        finding("the server needs no true symbols", lambda link: setattr(link, "hidden", True), hint),
+        finding("the server needs no true symbols", _hide_symbols, hint),
     ]
+
+
+def _separate(link: Link) -> None:
+    """Make each client a group of its own, as on its own host."""
+    link.shared.clients = local_clients(
+        link.phy.size.clients, link.parts, link.settings, None, SECRET_SEED, True
+    )
+
+
+def _hide_symbols(link: Link) -> None:
+    assert isinstance(link.shared.clients, LocalPool)
+    link.shared.clients.hides_symbols = True
 
 
 def _probe(link: Link, size: int) -> torch.Tensor:
@@ -143,8 +158,10 @@ def _misses(trials: list[Trial], fits: list[Fit]) -> tuple[np.ndarray, np.ndarra
     misses, variances = [], []
     for trial, fit in zip(trials, fits, strict=True):
         reported, intended = trial.result.weights, np.array(trial.result.metrics["intended_weights"])
-        due = intended * [status in ("sent", "silenced by the scheme") for status in trial.result.status]
-        reported = np.where(np.isnan(reported), due / due.sum(), reported)
+        target_weights = intended * [
+            status in ("sent", "silenced by the scheme") for status in trial.result.status
+        ]
+        reported = np.where(np.isnan(reported), target_weights / target_weights.sum(), reported)
         unit = np.maximum(abs(reported), np.where(intended > 0, intended, 1 / len(intended)))
         misses.append((fit.weights - reported) / unit)
         variances.append(fit.variances / unit**2)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fl.clients import Trainers
 from fl.codecs.base import Codec
-from otafl_hw.aggregation import Link
 from otafl_hw.backends import air_of, modem_over, scene_of, size_of, timing_budget_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.rules import unmet_needs
@@ -18,6 +18,8 @@ from otafl_hw.config.schema import Config
 from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.parts import Parts, link_parts, link_settings
 from otafl_hw.plugins import OBJECT
+from otafl_hw.round.link import Link, local_clients
+from otafl_hw.round.server import LinkState
 from otafl_hw.storage.reading import refusal
 from otafl_hw.tasks import payload_size
 from phy.errors import InputError
@@ -50,6 +52,21 @@ def open_link(
     A codec's secret noise, as that of `private`, is fresh on each link. secret_seed makes it repeatable in
     simulation, and so must differ between links that carry the same clients' data. Radios never use it.
     """
+    return build_link(config, None, scheme, downlink, codecs, channel, record_dir, size, secret_seed)
+
+
+def build_link(
+    config: Config | str | PathLike[str],
+    trainers: Trainers | None,
+    scheme: Scheme | None = None,
+    downlink: Downlink | None = None,
+    codecs: Sequence[Codec] | None = None,
+    channel: Any = None,
+    record_dir: str | PathLike[str] | None = None,
+    size: int | None = None,
+    secret_seed: int | None = None,
+) -> Link:
+    """As `open_link`, with clients in this process who train by `trainers`, if there are any."""
     given = {"uplink.scheme": scheme, "downlink.scheme": downlink, "channel.model": channel}
     config = load_config(config, {key: OBJECT for key, part in given.items() if part is not None})
     if config.backend == "replay":
@@ -68,20 +85,19 @@ def open_link(
     parts = checked_parts(config, scheme, downlink, codecs, channel)
     settings, scene = link_settings(config), scene_of(config)
     facts = facts_of(config, scene, parts)
+    secret_seed = None if config.backend == "usrp" else secret_seed
+    shared = LinkState(local_clients(config.network.clients, parts, settings, trainers, secret_seed), parts)
     if not config.sample_level:
-        return Link(
-            _frequency_domain(config, scene, parts, size), parts, settings, facts, secret_seed=secret_seed
-        )
+        return Link(_frequency_domain(config, scene, parts, size), settings, shared, facts)
     with ExitStack() as stack:
-        air, recorder = air_of(config, scene, parts.channel), None
+        air = air_of(config, scene, parts.channel)
         stack.callback(air.close)
-        traffic = air.client_bytes if isinstance(air, Controller) else None
+        shared.traffic = air.client_bytes if isinstance(air, Controller) else None
         if record_dir is not None:
             from otafl_hw.recordings.writer import Recorder
 
-            air = recorder = Recorder(air, config, Path(record_dir), parts.scheme.linear)
-        secret_seed = None if traffic else secret_seed
-        link = Link(modem_over(air, config), parts, settings, facts, recorder, traffic, secret_seed)
+            air = shared.observer = Recorder(air, config, Path(record_dir), parts.scheme.linear)
+        link = Link(modem_over(air, config), settings, shared, facts)
         stack.pop_all()
         return link
 

@@ -14,16 +14,18 @@ from torch import Tensor
 
 from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
-from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.parts import as_input_errors
 from otafl_hw.recordings.replay import Recording, replay
+from otafl_hw.round.aggregation import Broadcast, Origin
+from otafl_hw.round.link import Link
+from otafl_hw.round.server import Aggregate, Round, Shapes, Updates
 from otafl_hw.task_data import client_sizes
 from otafl_hw.tasks import make_scheduler, payload_shapes
 from phy.errors import InputError
-from phy.link.metrics import Aggregate, energy
+from phy.link.metrics import energy
 from phy.streams import stream
 from phy.units import from_db, ratio_db, to_db
 
@@ -47,6 +49,8 @@ _AVERAGED = (
 
 @dataclass(frozen=True)
 class Trial:
+    """One round of probes, and what the link made of them."""
+
     updates: Tensor
     """[clients, d]"""
     result: Aggregate
@@ -69,8 +73,7 @@ def measure_link(
         raise InputError(f"the gains of {config.network.clients} clients cannot be fitted from {size} values")
     sizes, scheduler = client_sizes(config), make_scheduler(config)
     with open_link(config, size=size, **{"secret_seed": 0} | parts) as link:
-        link.shapes = shapes
-        figures = summarise(run_trials(link, trials, size, sizes, scheduler))
+        figures = summarise(run_trials(link, trials, shapes, sizes, scheduler))
         return figures | {"link": link.describe(), "diagnostics": link.diagnostics()}
 
 
@@ -94,28 +97,48 @@ def probe_updates(rng: np.random.Generator, clients: int, size: int) -> Tensor:
 
 
 def run_trials(
-    link: Link, count: int, size: int, sizes: np.ndarray | None = None, scheduler: Scheduler | None = None
+    link: Link,
+    count: int,
+    shapes: int | Shapes,
+    sizes: np.ndarray | None = None,
+    scheduler: Scheduler | None = None,
 ) -> Iterator[Trial]:
-    """Rounds as a run would schedule them. A probe stands for every update, so the wanted mean is always known."""
-    clients, streams = link.phy.size.clients, partial(stream, link.settings.seed)
+    """Rounds as a run would schedule them. A probe stands for every update, so the wanted mean is always known.
+
+    shapes: of an update's tensors, or its length. sizes: [clients], their samples.
+    """
+    clients, streams, device = (
+        link.phy.size.clients,
+        partial(stream, link.settings.seed),
+        link.settings.device,
+    )
+    shapes = [(shapes,)] if isinstance(shapes, int) else shapes
+    size, everyone = sum(map(math.prod, shapes)), np.ones(clients, bool)
     for index in range(1, count + 1):
-        rng = streams("probe", index)
-        updates, copy_errors = probe_updates(rng, clients, size), None
+        rng, round = streams("probe", index), link.start_round(index)
+        probes, origin, copy_errors = probe_updates(rng, clients, size), Origin(), None
         with as_input_errors():
-            shares, sound = (
-                np.ones(clients) if sizes is None else sizes,
-                partial(link.sound, index, updates[0]),
-            )
+            shares, sound = np.ones(clients) if sizes is None else sizes, partial(round.sound, probes[0])
             schedule = Schedule(scheduler or Scheduler(), index, shares, streams, sound, Log())
-            link.start_round(index, schedule.invited)
+            round.air.weights = schedule.invited.astype(float)
             if not link.downlink.exact:
-                model = probe_updates(rng, 1, size)[0]
-                errors = energy(link.broadcast(model).sub_(model)) / energy(model)
-                copy_errors = np.where(link.reached(), errors.numpy(), np.nan)
-            trained = (schedule.invited > 0) & link.reached()
-            seen = updates if trained.all() else updates * torch.from_numpy(trained)[:, None]
-            weights = schedule.selected(trained, seen.norm(dim=1).numpy(), seen)
-        yield Trial(updates, link.aggregate(updates, weights, trained=np.ones(clients, bool)), copy_errors)
+                model = round.broadcast(probe_updates(rng, 1, size)[0].to(device), is_model=True)
+                origin, copy_errors = round.origin(model), _copy_errors(round, model)
+            trained = (schedule.invited > 0) & round.air.reached
+            seen = probes if trained.all() else probes * torch.from_numpy(trained)[:, None]
+            weights = schedule.selected(trained, seen.norm(dim=1).numpy(), partial(torch.as_tensor, seen))
+            updates = Updates(round.give(probes.to(device)), shapes, everyone, origin)
+            result = round.aggregate(updates, weights.astype(float))
+        link.end_round()
+        yield Trial(probes, result.to(probes.device), copy_errors)
+
+
+def _copy_errors(round: Round, model: Broadcast) -> np.ndarray:
+    """[clients]: each copy's NMSE; NaN for a client that got none."""
+    errors, copies = np.full(len(round.air.weights), np.nan), round.clients.rows(model.copies)
+    assert copies is not None
+    errors[copies.clients] = (energy(copies.values - model.values) / energy(model.values)).numpy(force=True)
+    return errors
 
 
 @dataclass(frozen=True)
@@ -180,16 +203,16 @@ def summarise(trials: Iterable[Trial]) -> dict[str, Any]:
 
 def _score(trial: Trial) -> dict[str, Any]:
     metrics, fit = trial.result.metrics, Fit.of(trial)
-    due = np.array(metrics["intended_weights"])
-    due[due == 0] = np.nan
+    target_weights = np.array(metrics["intended_weights"])
+    target_weights[target_weights == 0] = np.nan
     return {
         key: metrics[key]
         for key in (*_ERRORS, *_AVERAGED, *_COUNTED, "tx_power_dbm", "notes")
         if key in metrics
     } | {
-        "gains": fit.weights / due,
-        "gain_variances": fit.variances / due**2,
-        "predicted_gains": trial.result.weights / due,
+        "gains": fit.weights / target_weights,
+        "gain_variances": fit.variances / target_weights**2,
+        "predicted_gains": trial.result.weights / target_weights,
         "gains_known": metrics["client_weights"] is not None,
         "copy_errors": trial.copy_errors,
     }

@@ -19,7 +19,7 @@ from phy.theory.closed_form import paper_constants
 from phy.units import from_db
 
 if TYPE_CHECKING:
-    from phy.link.air_link import AirLink
+    from otafl_hw.round.link import Link
 
 __all__ = [
     "MrcUplink",
@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 
-def mrc_uplink(link: "AirLink", parameters: int) -> MrcUplink:
+def mrc_uplink(link: "Link", parameters: int) -> MrcUplink:
     """Theorem 1's constants for an open link, with all its clients sending updates of this length."""
     phy, uplink = link.phy, link.settings.uplink
     clients, band = phy.size.clients, phy.band("uplink", -(-parameters // 2))

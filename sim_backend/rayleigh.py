@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phy.estimation import Estimator
 from phy.schemes.combining import combiner_beams
+from phy.schemes.context import NO_CHANNEL
 from phy.seams.air import client_name
 from phy.seams.phy import (
     UNUSABLE_GAIN,
@@ -126,7 +127,7 @@ class RayleighPhy:
 
     def wait_for(self, sent: Transmission) -> Verdict:
         dead = sent.burst.clients[self._gain[sent.burst.clients].mean(1) < UNUSABLE_GAIN]
-        return Verdict({client_name(client): "no usable channel" for client in dead})
+        return Verdict({client_name(client): NO_CHANNEL for client in dead})
 
     def overhead(self, burst: Burst) -> Overhead:
         """Pilots for each coherence block."""

@@ -1,9 +1,8 @@
 """The clients' half of a stack of codecs, for a group of clients."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -12,17 +11,19 @@ from fl.codecs.base import Client, Codec
 from fl.logs import Log
 from fl.seeding import Streams
 from fl.state import Memory
-from fl.vectors import Rows, as_vector
+from fl.vectors import Rows, as_vector, stacked
+
+PART = "codec"
+"""How the names of the codecs' states begin."""
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What both sides know of one aggregation."""
+    """What the clients' and the server's halves of the codecs both know of one aggregation."""
 
     round: int
     slot: int
     """How many came before it in the round. Each has states of its own."""
-    sizes: np.ndarray
     shapes: Sequence[tuple[int, ...]]
     streams: Streams
     serial: int
@@ -45,13 +46,16 @@ class Step:
         return self.stages[-1]
 
     def inner(self) -> "Step":
+        """The next codec's first stage."""
         return Step((*self.stages, 0))
 
     def next(self) -> "Step":
+        """This codec's next stage."""
         return Step((*self.stages[:-1], self.stage + 1))
 
     def part(self, terms: Terms) -> str:
-        return ".".join(map(str, ("codec", terms.slot, *self.stages[:-1])))
+        """The name under which its states are stored."""
+        return ".".join(map(str, (PART, terms.slot, *self.stages[:-1])))
 
     @staticmethod
     def is_first(part: str) -> bool:
@@ -62,73 +66,69 @@ class Step:
         return terms.streams("codec", terms.round, terms.serial, *self.stages, "of", whose)
 
 
-class Group(Protocol):
-    """All that the server can ask of some clients' codecs, wherever they are. See `Encoders`."""
-
-    members: np.ndarray
-    memory: Memory
-
-    def encode(self, terms: Terms, updates: Tensor, senders: np.ndarray, sent: Rows) -> None: ...
-    def rewind(self) -> None: ...
-    def answer(self, terms: Terms, step: Step, copies: Tensor, senders: np.ndarray, sent: Rows) -> None: ...
-    def logged(self) -> dict[int, dict[str, float]]: ...
-    def settle(self, heard: Container[int]) -> None: ...
-
-
 class Encoders:
-    def __init__(self, members: np.ndarray, codecs: Sequence[Codec], secret_seed: int | None = None) -> None:
+    """Runs the codecs' `encode` and `answer` for some clients, on copies of their states."""
+
+    def __init__(self, codecs: Sequence[Codec], memory: Memory, secret_seed: int | None = None) -> None:
         """secret_seed: with the experiment's seed, it keys each client's `secret_rng`. None: fresh entropy."""
-        self.members, self.codecs, self._secret_seed = members, codecs, secret_seed
-        self.memory = Memory()
+        self.codecs, self._kept, self._secret_seed = codecs, memory, secret_seed
         self._played: Counter[tuple[int, int]] = Counter()
         """How often each round and serial has come: a caller may go back to an earlier round."""
+        self.forget()
 
-    def encode(self, terms: Terms, updates: Tensor, senders: np.ndarray, sent: Rows) -> None:
-        """Fill in `sent` for the members among `senders`."""
-        self._encoded = self._answered = Memory(self.memory)
-        self._played[terms.round, terms.serial] += 1
+    def forget(self) -> None:
+        """Drop the logs, and the changes of state that were not settled."""
+        self._encoded = Memory(self._kept)
+        self.pending = self._encoded
+        """The states that `settle` would keep."""
         self._logs: dict[int, Log] = defaultdict(Log)
-        for client in np.intersect1d(self.members, senders).tolist():
-            sent.put(client, self._through(terms, Step(), client, updates[client].clone()))
+
+    def encode(self, terms: Terms, updates: Rows, sizes: Mapping[int, float]) -> Rows:
+        """Begin an aggregation. sizes: of each client that is to send, by its rising index."""
+        self.forget()
+        self._terms, self._sizes = terms, sizes
+        self._played[terms.round, terms.serial] += 1
+        vectors = (self._through(Step(), client, updates[client].clone()) for client in sizes)
+        encoded = stacked(np.array(list(sizes)), vectors, "uplink.codecs") if self.codecs else None
+        self.rewind()
+        return encoded or updates
 
     def rewind(self) -> None:
         """Forget all answers, for the stages to begin again."""
-        self._answered = Memory(self._encoded)
+        self.pending = Memory(self._encoded)
 
-    def answer(self, terms: Terms, step: Step, copies: Tensor, senders: np.ndarray, sent: Rows) -> None:
+    def answer(self, step: Step, replies: Rows, clients: np.ndarray) -> Rows | None:
+        """Each client's part of a later stage's sum, from its copy of the server's reply. None ends the stages."""
         codec = self.codecs[step.level]
-        for client in np.intersect1d(self.members, senders).tolist():
-            values = codec.answer(copies[client], self._client(terms, step, client))
-            if values is not None:
-                values = self._through(
-                    terms, step.inner(), client, as_vector(values, codec, "answer", copies)
-                )
-            sent.put(client, values)
 
-    def logged(self) -> dict[int, dict[str, float]]:
-        return {client: log.means() for client, log in self._logs.items()}
+        def answered(client: int) -> Tensor | None:
+            values = codec.answer(replies[client].clone(), self._client(step, client))
+            if values is None:
+                return None
+            return self._through(step.inner(), client, as_vector(values, codec, "answer", replies.values))
 
-    @property
-    def pending(self) -> Memory:
-        """The states that `settle` would keep."""
-        return self._answered
+        return stacked(clients, map(answered, clients.tolist()), "uplink.codecs")
+
+    def logs(self, client: int) -> dict[str, float]:
+        """What the codecs have logged at this client in this aggregation."""
+        return self._logs[client].means()
 
     def settle(self, heard: Container[int]) -> None:
-        """The server's verdict: whose changes are kept."""
-        self._answered.keep(heard)
+        """Keep the changed states of the clients whose signal was in the sum."""
+        self.pending.keep(heard)
         self._encoded.keep(heard)
-        del self._encoded, self._answered
+        self.forget()
 
-    def _through(self, terms: Terms, step: Step, client: int, values: Tensor) -> Tensor:
+    def _through(self, step: Step, client: int, values: Tensor) -> Tensor:
+        """Encode by this step's codec and all later ones."""
         for codec in self.codecs[step.level :]:
-            values = as_vector(
-                codec.encode(values, self._client(terms, step, client)), codec, "encode", values
-            )
+            values = as_vector(codec.encode(values, self._client(step, client)), codec, "encode", values)
             step = step.inner()
         return values
 
-    def _client(self, terms: Terms, step: Step, index: int) -> Client:
-        state, size = self._answered.state(index, step.part(terms)), terms.sizes[index].item()
+    def _client(self, step: Step, index: int) -> Client:
+        terms = self._terms
+        state, size = self.pending.state(index, step.part(terms)), self._sizes[index]
         rngs = step.rng(terms, index), step.rng(terms, "all")
         size = int(size) if size == int(size) else size
         again = self._played[terms.round, terms.serial] - 1

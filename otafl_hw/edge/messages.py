@@ -1,54 +1,43 @@
-"""What controller and client say to each other: a tag, a JSON header, then safetensors. See docs/protocol.md.
+"""The messages between a controller and an edge client: a tag, a JSON header, then safetensors.
 
-A vector that a command makes stays on the host, under a label by which later commands name it.
+They carry the round's orders (`otafl_hw.round.messages`), and the commands that only a host needs. See docs/protocol.md.
 """
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, TypeVar
 
-import numpy as np
 import safetensors.torch
-from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fl.clients import LARGEST
 from fl.data.names import Names
-from fl.logs import RESERVED
 from otafl_hw.hardware.wire import Id, Message, Token
+from otafl_hw.round.messages import (
+    MAX_NAMES,
+    Answer,
+    Collect,
+    Give,
+    Index,
+    Length,
+    Name,
+    Offer,
+    Report,
+    Rewind,
+    Train,
+)
 from otafl_hw.storage.tensors import Tensors, as_bytes
-from phy.schemes.context import RoundCosts
 from phy.seams.air import Levels
 from phy.seams.phy import Band
 
 TAG, RELEASE = b"edge", version("otafl-hw")
 MAX_HEADER_BYTES, MAX_FRAME_BYTES = 2**22, 2**30
-MAX_LENGTH, MAX_NAMES = 2**31, 100
-COUNTER, ROW, ONE = "counter/", "row/", "values"
-"""How the names of a counter and of an audited vector start, and the name of a command's only vector."""
-_FIGURES = """
-    round test_accuracy test_loss train_loss trained uplink_nmse_db senders_nmse_db predicted_nmse_db
-    update_nmse_db estimated_nmse_db missing_weight objective_h uplink_noise participants
-    intended_weights client_weights effective_clients client_status downlink_nmse_db downlink_noise
-    attempts sounding_delay_s phase_drift_deg client_network_bytes spoiled_bursts unchecked_bursts
-"""
-_TAKEN = RESERVED.union(_FIGURES.split(), RoundCosts(np.zeros(1)).metrics())
-"""A round's own metrics. By the time that its record is made, it is too late to leave out a client that logged one."""
+ROW = "row/"
+"""How the name of an audited vector starts."""
+ENERGY, SUBBANDS = "energy", "subbands"
+"""The tensors that answer `Prepare`."""
 
-
-def _free(logs: dict[str, float]) -> dict[str, float]:
-    if taken := sorted(_TAKEN.intersection(logs)):
-        raise ValueError(f"{taken[0]} is one of the round's other metrics; choose another name")
-    return logs
-
-
-Name = Annotated[str, Field(min_length=1, max_length=200)]
-Index = Annotated[int, Field(ge=0, le=10**9)]
-Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
-Level = Annotated[float, Field(ge=0, le=LARGEST**2 * MAX_LENGTH)]
-Logged = Annotated[float, Field(ge=-1e100, le=1e100)]
-Logs = Annotated[dict[Name, Logged], Field(max_length=MAX_NAMES), AfterValidator(_free)]
 Key = tuple[str | Index, ...]
 Kind = Literal["busy", "no_run", "lost", "refused", "diverged", "malformed", "absent"]
 
@@ -99,14 +88,8 @@ class Begin(Message):
     retain: Name | None
 
 
-class Give(Message):
-    """Hold the tensor `values`."""
-
-    op: Literal["give"] = "give"
-
-
 class Cutting(Message):
-    """How a payload is cut into pieces."""
+    """A `Segmentation`, without what the client knows from the experiment's settings."""
 
     key: Key
     length: Length
@@ -118,72 +101,22 @@ class Cutting(Message):
 
 
 class Expect(Message):
-    """A broadcast follows on air."""
+    """A broadcast follows on air. Hold what is received of it as `values`, on top of the vector `base`."""
 
     op: Literal["expect"] = "expect"
     cutting: Cutting
-
-
-class Keep(Message):
-    """Hold what was received of it, plus `base`."""
-
-    op: Literal["keep"] = "keep"
     base: Name | None
 
 
-class Collect(Message):
-    """The algorithm's `answer`."""
+class Reveal(Message):
+    """Under an audit: send a vector that a broadcast left, as `values`."""
 
-    op: Literal["collect"] = "collect"
-    name: Name
-
-
-class Train(Message):
-    """With the tensors `scales` and `counter/NAME`. They come back with `levels` in place of `scales`."""
-
-    op: Literal["train"] = "train"
-    learning_rate: float
-    copies: dict[Name, Name]
-    """The label of each broadcast vector."""
-
-
-class Offer(Message):
-    """The algorithm's `send`, with the tensor `scales`."""
-
-    op: Literal["offer"] = "offer"
-    senders: tuple[Index, ...]
-
-
-class Encode(Message):
-    op: Literal["encode"] = "encode"
+    op: Literal["reveal"] = "reveal"
     label: Name
-    slot: Index
-    serial: Index
-
-
-class Answer(Message):
-    """A codec's `answer` to the copy `label`."""
-
-    op: Literal["answer"] = "answer"
-    label: Name
-    stages: tuple[Index, ...] = Field(min_length=1)
-
-
-class Rewind(Message):
-    op: Literal["rewind"] = "rewind"
-
-
-class Load(Message):
-    """Make what goes on air: `label` plus `base`, through the scheme's `encode` unless it is plain."""
-
-    op: Literal["load"] = "load"
-    label: Name
-    base: Name | None
-    plain: bool
 
 
 class Prepare(Message):
-    """Cut it into pieces. The tensors `energy` [pieces] and `subbands` [pieces, subbands] come back."""
+    """Scramble a payload and cut it into pieces. The tensors `energy` [pieces] and `subbands` [pieces, subbands] come back."""
 
     op: Literal["prepare"] = "prepare"
     label: Name
@@ -196,22 +129,18 @@ class Poll(Message):
     op: Literal["poll"] = "poll"
 
 
-class Done(Message):
-    lengths: dict[Name, Length] = Field({}, max_length=MAX_NAMES)
-    """Of the vectors that it now holds as `ID/NAME`. Under an audit they come too, as the tensors `row/NAME`."""
-    logs: Logs = Field({})
+class Done(Report):
+    """A host's report. Under an audit the vectors that it names come too, as the tensors `row/NAME`."""
+
     stateful: bool = False
     """It has stored a state for this round."""
     retained: bool = False
-    loss: float | None = Field(None, ge=-(LARGEST**2), le=LARGEST**2)
-    peak: float = Field(0, ge=0, le=LARGEST**2)
-    energy: Level = 0
-    """Of the update after `Train`, and of what goes on air after `Load`."""
+    """After `Begin`: it still holds the vector `retain`."""
+    busy_s: float = Field(0, ge=0, le=1e9)
+    """After `Train`: how long that took."""
 
 
-Command = (
-    Setup | Begin | Give | Expect | Keep | Collect | Train | Offer | Encode | Answer | Rewind | Load | Prepare | Poll
-)  # fmt: skip
+Command = Setup | Begin | Expect | Reveal | Prepare | Poll | Give | Collect | Train | Offer | Answer | Rewind
 
 
 class Request(Message):

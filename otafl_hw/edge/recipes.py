@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from otafl_hw.edge.messages import Index, Level, Logs
 from otafl_hw.hardware.wire import Id, Message, Tick
+from otafl_hw.round.messages import Index, Level, Logs
 
 
 class Piece(Message):

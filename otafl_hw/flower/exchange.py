@@ -8,17 +8,26 @@ import torch
 from torch import Tensor
 
 from fl.clients import STATISTICS
-from otafl_hw.aggregation import Link
 from otafl_hw.flower.layout import Arrays, Layout, Part, level, moved, real
+from otafl_hw.parts import as_input_errors
+from otafl_hw.round.aggregation import Origin
+from otafl_hw.round.arguments import as_values, as_weights
+from otafl_hw.round.link import Link
+from otafl_hw.round.pool import Handle
+from otafl_hw.round.server import Aggregate, Round, Updates
 from phy.errors import InputError
 
 
 class Exchange:
-    """Under a codec that conceals the updates, no choice made here depends on a client's values."""
+    """Carries a Flower model down and its mean change up, in one round.
 
-    def __init__(self, link: Link, layout: Layout, model: Arrays) -> None:
-        """Broadcasts the model, in a round that has been started."""
-        self._link, self._layout, self.model = link, layout, model
+    Under a codec that conceals the updates, no choice made here depends on a client's values.
+    """
+
+    def __init__(self, link: Link, round: Round, layout: Layout, model: Arrays) -> None:
+        """Broadcasts the model."""
+        self._link, self.round, self._layout, self.model = link, round, layout, model
+        self._origin, self._sends_models = Origin(), link.settings.sends_models(link.scheme)
         if link.conceals and layout.statistics:
             raise InputError(
                 f"uplink.codecs: BatchNorm's statistics, such as {min(layout.statistics)!r}, would reveal what "
@@ -26,12 +35,12 @@ class Exchange:
             )
         levels = {name: level(model[name]) for name in layout.to_broadcast(model)}
         self._weights, self._apart = layout.divide(levels)
-        if link.conceals and link.sends_models:  # the copies go back up, in the codec's one vector
+        if link.conceals and self._sends_models:  # the copies go back up, in the codec's one vector
             self._weights, self._apart = layout.weights, Part({})
         self._variances = layout.variances(model)
         self._scaling = self._apart.scaling(levels)
         self._errors = (
-            self._broadcast(self._weights.read(model)),
+            self._broadcast(self._weights.read(model), is_model=True),
             self._broadcast(self._scaling.encode(self._apart.read(model))),
         )
 
@@ -49,10 +58,9 @@ class Exchange:
         """
         link, layout, model = self._link, self._layout, self.model
         changes = {client: self._changes(client, arrays) for client, arrays in trained.items()}
-        link.now.reached &= np.isin(np.arange(len(sizes)), list(trained))
+        self.round.air.reached &= np.isin(np.arange(len(sizes)), list(trained))
         if link.conceals:
-            link.shapes = list(layout.weights.shapes.values())
-            result = link.aggregate(_rows(layout.weights, changes, len(sizes)), sizes)
+            result = self._aggregate(layout.weights, _rows(layout.weights, changes, len(sizes)), sizes, {})
             mean = self._moved(layout.weights.split(result.estimate), model, set())
             return {**model, **mean}, result.metrics | {"update_nmse_db": None}
         change, metrics = self._sum(changes, sizes)
@@ -87,18 +95,18 @@ class Exchange:
 
     def _sum(self, changes: Mapping[int, Arrays], sizes: np.ndarray) -> tuple[Arrays, dict[str, Any]]:
         """The mean change of each array that a client changed, in its real values, and the round's figures."""
-        link, layout = self._link, self._layout
+        layout = self._layout
         levels = {
             name: max(level(each[name]) for each in changes.values() if name in each)
             for name in set().union(*changes.values())
         }
         layout.note_changed(levels)
         weights, apart = layout.divide(levels)
-        if link.sends_models:  # the updates must fit the copies that go up with them
+        if self._sends_models:  # the updates must fit the copies that go up with them
             weights = layout.part(weights.shapes.keys() & self._weights.shapes.keys())
             apart = layout.part(levels.keys() - weights.shapes.keys())
         if others := [name for name in apart.shapes if name not in layout.statistics]:
-            link.now.costs.note(
+            self.round.air.costs.note(
                 f"these arrays differ too much in size from the weights, and had scales and a sum of their own, "
                 f"which skips the codecs: {', '.join(others)}"
             )
@@ -108,22 +116,22 @@ class Exchange:
         # As strong as the updates, so that a fixed alpha gives both the same power.
         scaling = apart.scaling(levels, float(updates.norm(dim=1).max()) / updates.shape[1] ** 0.5 or 1)
         beside = {STATISTICS: scaling.encode(_rows(apart, changes, len(sizes)))} if apart.shapes else {}
-        result = link.aggregate(updates, sizes, beside=beside)
+        result = self._aggregate(vector, updates, sizes, beside)
         mean = {name: each for name, each in vector.split(result.estimate).items() if name in weights.shapes}
         if beside:
             mean |= apart.split(scaling.decode(result.beside[STATISTICS]))
         return mean, result.metrics
 
     def _vector(self, weights: Part) -> Part:
-        """The uplink's vector, which holds these weights. The codecs are told its shapes."""
+        """The uplink's vector, which holds these weights."""
         link, layout = self._link, self._layout
         vector = layout.part([*layout.updated.shapes, *weights.shapes])
-        if link.sends_models or not vector.shapes:
+        if self._sends_models or not vector.shapes:
             vector = self._weights
         if link.codecs and layout.updated.shapes and vector != layout.updated:
             link.reset_codecs()
-            link.now.costs.note("the codecs began afresh, since the clients now change other arrays")
-        layout.updated, link.shapes = vector, list(vector.shapes.values())
+            self.round.air.costs.note("the codecs began afresh, since the clients now change other arrays")
+        layout.updated = vector
         return vector
 
     def _moved(self, changes: Arrays, like: Arrays, variances: set[str]) -> dict[str, np.ndarray]:
@@ -133,11 +141,35 @@ class Exchange:
             np.copyto(found[name], self.model[name], where=(found[name] < 0) & (self.model[name] >= 0))
         return found
 
-    def _broadcast(self, values: Tensor) -> Tensor:
+    def _broadcast(self, values: Tensor, is_model: bool = False) -> Tensor:
         """[n] -> [clients, n]: each copy's error. The link's float32 takes no digits from a wider model."""
         if not len(values):
             return torch.empty(self._link.phy.size.clients, 0)
-        return self._link.broadcast(values.float()).sub_(values.float())
+        sent = self.round.broadcast(as_values(values, "model", None, self._link.settings.device), is_model)
+        self._origin = self.round.origin(sent) if is_model else self._origin
+        copies = self.round.reveal(sent.copies)
+        assert copies is not None
+        return (copies - sent.values).cpu()
+
+    def _aggregate(
+        self, part: Part, updates: Tensor, sizes: np.ndarray, beside: Mapping[str, Tensor]
+    ) -> Aggregate:
+        """The round's one aggregation, of updates [clients, values] to the arrays of `part`."""
+        round, device = self.round, self._link.settings.device
+
+        def given(rows: Tensor, name: str) -> Handle:
+            return round.give(as_values(rows, name, len(sizes), device))
+
+        held = Updates(
+            given(updates, "updates"), list(part.shapes.values()), round.air.reached.copy(), self._origin
+        )
+        try:
+            with as_input_errors():
+                others = {name: given(rows, name) for name, rows in beside.items()}
+                result = round.aggregate(held, as_weights(sizes, len(sizes)), beside=others)
+        finally:
+            self._link.end_round()
+        return result.to(torch.device("cpu"))
 
 
 def _rows(part: Part, changes: Mapping[int, Arrays], clients: int) -> Tensor:

@@ -17,7 +17,6 @@ from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import validate_message_reply_consistency
 
-from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
@@ -28,6 +27,7 @@ from otafl_hw.flower.messages import arrays_of, numbers, packed, with_arrays, wi
 from otafl_hw.flower.trial import REPLACED, Trial, weight_key
 from otafl_hw.links import open_link
 from otafl_hw.parts import make_codecs
+from otafl_hw.round.link import Link
 from otafl_hw.runs import figures, notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage.folders import plain
@@ -166,8 +166,10 @@ class OverTheAir(flower.Strategy):
         self._invited = list(by_client)
         self._account.rounds += 1
         self._keep_account()
-        link.start_round(self._account.rounds, np.isin(np.arange(link.phy.size.clients), self._invited))
-        exchange = self._exchange = Exchange(link, layout, model)
+        round = link.start_round(
+            self._account.rounds, np.isin(np.arange(link.phy.size.clients), self._invited)
+        )
+        exchange = self._exchange = Exchange(link, round, layout, model)
         for client in filter(link.reached().__getitem__, by_client):
             self._sent[client] = with_arrays(by_client[client], packed(exchange.copy(client)))
         return list(self._sent.values())
@@ -211,7 +213,7 @@ class OverTheAir(flower.Strategy):
             [metrics] = reply.content.metric_records.values()
             self._sizes[client] = float(metrics[key])  # type: ignore[arg-type]
         if not any(self._sizes[client] for client in replies):
-            record = self._link.bill() | {"missing_weight": 1.0}
+            record = self._exchange.round.bill() | {"missing_weight": 1.0}
             self._link.end_round()
             return {}, record
         sizes, usual = np.zeros(self._link.phy.size.clients), np.mean(list(self._sizes.values()))

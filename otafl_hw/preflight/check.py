@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from otafl_hw.aggregation import Link
 from otafl_hw.backends import modem_over, open_lab, timing_budget_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
@@ -32,6 +31,7 @@ from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
 from otafl_hw.rehearsal import rehearse_codecs
+from otafl_hw.round.link import Link
 from phy.errors import InputError, LinkError
 from phy.settings import Direction
 from phy.units import to_db

@@ -12,19 +12,21 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
+from fl.vectors import Rows
 from otafl_hw.backends import size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.parts import link_settings, make_part
 from otafl_hw.recordings.files import INDEX, digest, seal, segment_reader
+from otafl_hw.round.client import encoded
+from otafl_hw.round.server import Aggregate
 from otafl_hw.storage.folders import read_json
 from otafl_hw.storage.reading import validate
 from phy.errors import InputError, LinkError
-from phy.link.air_link import Payload, conclude, encoded
-from phy.link.metrics import Aggregate, Broadcast, Truth
+from phy.link.metrics import Truth, decoded_sum, errors_of
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import Group, Groups
+from phy.link.senders import Symbols, loader
 from phy.schemes import SCHEMES
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.context import Missed, RoundCosts, Spoiled
@@ -66,6 +68,8 @@ def replay(config: Config | str | PathLike[str], combiner: Scheme | None = None)
 
 
 class Recording:
+    """A folder of recorded rounds, checked against the config that is to replay it."""
+
     def __init__(self, config: Config) -> None:
         assert config.replay.dir is not None
         self._asked, given = config.replay, config.replay.dir
@@ -146,34 +150,39 @@ class _RecordedSum:
         """The clients' side is done again for its reports, and the server's side on the captures."""
         reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
-        payload, band = self._payload(scheme), self._band()
+        updates, model = self._arrays["updates"], self._arrays.get("model")
+        everyone = np.arange(len(updates))
+        trained = np.array(
+            facts.get("trained", updates.any(1).numpy() | np.isin(everyone, facts["participants"]))
+        )
+        key, band = tuple(facts.get("key", ("uplink", facts["round"]))), self._band()
+        on_air = encoded(scheme, Rows(everyone, updates + self._arrays.get("copies", 0)), everyone, clients)
         handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
-        order = Segmentation(
-            settings.seed, payload.key, clients, payload.transmitters.length, facts["scale"], *handling
+        segmentation = Segmentation(
+            settings.seed, key, clients, on_air.values.shape[1], facts["scale"], *handling
         )
-        costs, due = RoundCosts(np.zeros(len(weights))), weights[clients] / weights[clients].sum()
-        context = settings.context(reader, band, payload.key, costs, order.unit)
-        load, received = (
-            payload.transmitters.prepare(order),
-            Reassembly(order, 1, settings.faults.error_floor_db),
-        )
+        costs, target_weights = RoundCosts(np.zeros(len(weights))), weights[clients] / weights[clients].sum()
+        context = settings.context(reader, band, key, costs, segmentation.unit)
+        load = loader([Symbols(segmentation, clients, [on_air[client] for client in clients])], band)
+        received = Reassembly(segmentation, 1, settings.faults.error_floor_db)
         recorded = filter(None, facts["pieces"])
-        for index in range(len(order.pieces)):
-            piece = Piece(order, index)
-            transfer = Transfer(context, clients, due, *load(piece))
+        for index in range(len(segmentation.pieces)):
+            piece = Piece(segmentation, index)
+            transfer = Transfer(context, clients, target_weights, *load(piece))
             if not transfer.report.energy.any():
-                received.accept_silence(piece, due)
+                received.accept_silence(piece, target_weights)
             elif bursts := next(recorded, None):
                 bursts = sorted(bursts, key=lambda burst: burst["clients"])
                 outcome = reduce(add, (self._combine(scheme, transfer, burst) for burst in bursts))
                 received.accept_sum(piece, transfer, outcome)
             else:
                 raise InputError(f"{self._path} holds fewer bursts than its updates need")
-        summed, truth = conclude(scheme, payload, received, weights, settings), payload.truth
+        summed = decoded_sum(scheme, received, updates.shape[1], weights, model, None, settings.beams)
+        truth = Truth(everyone, updates, trained, model)
         status = ["sent" if sent else "not in the sum" for sent in summed.transmitted]
         spent = {"tx_power_dbm": to_db(float(costs.client_power_mw.max())), "notes": costs.notes}
         spent |= costs.measured  # the counts of damaged and unchecked bursts
-        metrics, target = truth.figures(summed) | summed.figures | spent, self._arrays["true_sum"]
+        metrics, target = errors_of(summed, truth) | summed.figures | spent, self._arrays["true_sum"]
         result = Aggregate(summed.estimate, target, summed.gains, status, summed.predicted_error, metrics, {})
         return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])
 
@@ -183,20 +192,6 @@ class _RecordedSum:
         return replace(
             TimingBudget().band(self._recording.config.ofdm, "uplink"), fast_scrambler=False
         )  # version 1
-
-    def _payload(self, scheme: Scheme) -> Payload:
-        facts, arrays, updates = self._facts, self._arrays, self._arrays["updates"]
-        everyone = np.arange(len(updates))
-        # Version 1 has neither key: its one sum had the round's, and a client that did not train a row of zeros.
-        trained = np.array(
-            facts.get("trained", updates.any(1).numpy() | np.isin(everyone, facts["participants"]))
-        )
-        key = tuple(facts.get("key", ("uplink", facts["round"])))
-        model = Broadcast(arrays["model"], arrays["copies"]) if "model" in arrays else None
-        rows = encoded(scheme, updates + arrays.get("copies", 0), trained & (np.array(facts["weights"]) > 0))
-        return Payload(
-            key, Groups([Group(everyone, rows)]), Truth(updates, trained, arrays.get("model")), False, model
-        )
 
     def _combine(self, scheme: Scheme, whole: Transfer, record: dict[str, Any]) -> Outcome:
         reader, exchange = self._recording.reader, record["exchange"]

@@ -7,17 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from fl.vectors import Rows
 from otafl_hw.config.schema import Config
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, SignalFiles, seal
 from otafl_hw.storage.folders import flatten, is_unused, read_json, write_json
 from otafl_hw.storage.tensors import as_bytes
 from phy.errors import InputError
-from phy.link.air_link import Payload
-from phy.link.metrics import Sum
-from phy.link.reassembly import Reassembly
+from phy.link.metrics import Sum, Truth
+from phy.link.segmentation import Segmentation
 from phy.seams.air import Air, Emission, Exchange, Levels, Order
 from phy.seams.phy import Transmission
 
@@ -105,30 +106,37 @@ class Recorder:
             facts = {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
             records.append(record | facts)
 
-    def summed(self, payload: Payload, received: Reassembly, summed: Sum) -> None:
-        truth, model, order = payload.truth, payload.broadcast, received.order
-        if not truth.seen:
-            return
+    def summed(
+        self, segmentation: Segmentation, summed: Sum, truth: Truth, echo: tuple[Tensor, Rows] | None
+    ) -> None:
+        """Write what a replay needs of a sum. echo: the model and its copies, where they went up with the updates."""
+        everyone = np.arange(len(summed.intended))
         true_sum = truth.mean(summed.intended * summed.transmitted)
-        pieces = [self._pieces[index] for index in range(len(order.pieces))]
+        pieces = [self._pieces[index] for index in range(len(segmentation.pieces))]
         arrays = {name: value for _, held in pieces for name, value in held.items()}
-        arrays |= {"updates": truth.rows, "true_sum": true_sum, "estimate": summed.estimate}
-        if model and model.copies is not None:
-            arrays |= {"model": model.model, "copies": model.copies}
+        arrays |= {
+            "updates": Rows(truth.clients, truth.rows).among(everyone),
+            "true_sum": true_sum,
+            "estimate": summed.estimate,
+        }
+        if echo:
+            arrays |= {"model": echo[0], "copies": echo[1].among(everyone)}
         content = as_bytes(arrays)
         bursts = {
             "format_version": FORMAT_VERSION,
             "round": self._round,
-            "key": list(order.key),
+            "key": list(segmentation.key),
             "weights": summed.intended.tolist(),
-            "participants": order.senders.tolist(),
-            "trained": truth.trained.tolist(),
-            "scale": order.unit,
-            "band": asdict(order.band),
-            "sounds": order.sounds,
+            "participants": segmentation.senders.tolist(),
+            "trained": truth.known.tolist(),
+            "scale": segmentation.unit,
+            "band": asdict(segmentation.band),
+            "sounds": segmentation.sounds,
             "pieces": [records for records, _ in pieces],
         }
-        stem = self._drafted().folder / ("uplink" if len(order.key) == 2 else f"uplink-{order.key[-1]}")
+        stem = self._drafted().folder / (
+            "uplink" if len(segmentation.key) == 2 else f"uplink-{segmentation.key[-1]}"
+        )
         stem.with_suffix(".safetensors").write_bytes(content)
         sealed = bursts | {"sha256": seal(self._index, bursts, content)}
         stem.with_suffix(".json").write_text(json.dumps(sealed), encoding="utf-8")

@@ -9,14 +9,16 @@ from typing import Any
 
 from rich.console import Console
 
+from fl import state
 from fl.errors import Diverged
 from fl.limits import Limits
-from fl.server import Federation
+from fl.server import GlobalModel
 from fl.task import Task
-from otafl_hw.aggregation import Link
 from otafl_hw.config.load import dump_config
 from otafl_hw.config.schema import Config
 from otafl_hw.parts import as_input_errors
+from otafl_hw.round.link import Link, is_of_codec
+from otafl_hw.round.loop import play
 from otafl_hw.runs import forgetting, resuming
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.progress import shown_progress
@@ -28,12 +30,14 @@ from phy.errors import InputError, LinkError
 
 @dataclass(frozen=True)
 class Rounds:
+    """A run that is set up, with its link open."""
+
     config: Config
     folder: Path
     manifest: dict[str, Any]
     task: Task
     link: Link
-    federation: Federation
+    model: GlobalModel
     on_round: Callable[[dict[str, Any]], object] | None
 
     def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
@@ -81,7 +85,9 @@ class Rounds:
             with as_input_errors():
                 self.task.learner.load_state_dict(load_base(self.folder) | checkpoint.model)
             self.link.load_state_dict(checkpoint.link)
-            self.federation.load_state_dict(checkpoint.server)
+            states, memory = state.unpack(checkpoint.server), self.link.shared.clients.memory
+            self.model.restore(states)
+            memory.restore(memory.states | states, range(len(self.model.sizes)))
             done = checkpoint.round
         timing = files.read_rounds(self.folder / files.TIMING)
         for name, records in ((files.METRICS, metrics), (files.TIMING, timing)):
@@ -89,8 +95,11 @@ class Rounds:
         return done
 
     def _save(self, done: int) -> None:
-        states = self.task.learner.state_dict(), self.link.state_dict(), self.federation.state_dict()
-        Checkpoint(done, *states).save(self.folder)
+        at_clients = self.link.shared.clients.memory.states
+        states = self.model.states() | {key: each for key, each in at_clients.items() if not is_of_codec(key)}
+        Checkpoint(done, self.task.learner.state_dict(), self.link.state_dict(), state.pack(states)).save(
+            self.folder
+        )
 
     def _set_status(self, status: str, reason: str | None = None) -> None:
         if status != "running" and (diagnostics := self.link.diagnostics()):
@@ -114,7 +123,8 @@ class Rounds:
                 if limits.reason:
                     break
                 start = time.perf_counter()
-                record = self.federation.play(number, self.link, limits)
+                record = play(self.link.start_round(number), self.model, limits)
+                self.link.end_round()
                 if "unkept" not in self.manifest and (changed := watch.changed()):
                     self.manifest["unkept"] = changed
                     self._set_status("running")

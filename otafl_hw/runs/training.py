@@ -12,23 +12,23 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
 from fl.seeding import deterministic
-from fl.server import Federation
+from fl.server import GlobalModel
 from fl.settings import MODELS
 from fl.task import Task
-from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
-from otafl_hw.edge.control.learning import RemoteTrainers
 from otafl_hw.edge.control.opening import open_edge_link, refuse_objects
-from otafl_hw.links import check_device, open_link
+from otafl_hw.links import build_link, check_device
 from otafl_hw.parts import function
 from otafl_hw.plugins import OBJECT
 from otafl_hw.rehearsal import rehearse_codecs
+from otafl_hw.round.link import Link
 from otafl_hw.runs import identity, resuming, version1
 from otafl_hw.runs.record import Run, load_run
 from otafl_hw.runs.rounds import Rounds
@@ -124,10 +124,9 @@ def train(
         if not resuming.is_over(earlier, manifest):
             stack.enter_context(thread_count(earlier.get("threads", manifest["threads"])))
             stack.enter_context(deterministic(torch.device(config.device)))
-            link, federation = _open(config, task, folder, manifest, earlier, own)
+            link, model = _open(config, task, folder, manifest, earlier, own)
             with link:
-                link.shapes = task.learner.payload.shapes
-                rounds = Rounds(config, folder, manifest, task, link, federation, on_round)
+                rounds = Rounds(config, folder, manifest, task, link, model, on_round)
                 error = rounds.complete(earlier, progress)
         result = load_run(folder)
         if at_end:
@@ -157,21 +156,22 @@ def _open(
     manifest: dict[str, Any],
     earlier: dict[str, Any],
     own: dict[str, Any],
-) -> tuple[Link, Federation]:
-    """Edge clients add what they tell of themselves to the manifest."""
-    streams, payload = partial(stream, config.seed), task.learner.payload
-    if not config.at_edge:
-        federation, recordings = (
-            task.federation(streams),
-            folder / files.RECORDINGS if config.record else None,
+) -> tuple[Link, GlobalModel]:
+    """The link with its clients, and the server's model. Edge clients add what they tell to the manifest."""
+    streams = partial(stream, config.seed)
+    if config.at_edge:
+        link, manifest["edge"] = open_edge_link(
+            config, task, folder, earlier.get("edge", {}), own.get("channel")
         )
+        sizes = [client["size"] for client in manifest["edge"]["clients"]]
+        manifest["task"] |= describe_shares(sizes)
+    else:
         parts = {role: part for role, part in own.items() if role in _OF_THE_LINK}
-        parts["secret_seed"] = _secret_seed(config, task)
-        return open_link(config, record_dir=recordings, size=payload.trainable, **parts), federation
-    link, manifest["edge"] = open_edge_link(config, task, folder, earlier.get("edge", {}), own.get("channel"))
-    clients = RemoteTrainers(link.roster, payload)
-    manifest["task"] |= describe_shares(clients.sizes.tolist())
-    return link, Federation(task.learner, task.test, [clients], task.policy, streams)
+        parts |= {"size": task.learner.payload.trainable, "secret_seed": _secret_seed(config, task)}
+        recordings = folder / files.RECORDINGS if config.record else None
+        link = build_link(config, task.trainers(streams), record_dir=recordings, **parts)
+        sizes = [len(share) for share in task.shares]
+    return link, task.global_model(np.array(sizes), streams)
 
 
 def _secret_seed(config: Config, task: Task) -> int:

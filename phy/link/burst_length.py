@@ -23,13 +23,14 @@ class CoherenceExceeded(Exception):
 
 @dataclass
 class BurstLengthControl:
-    """It lasts from round to round."""
+    """Adapts the burst length to the measured coherence time. Kept across rounds."""
 
     phy: Phy
     coherence: dict[Direction, float] = field(default_factory=lambda: {"uplink": np.inf, "downlink": np.inf})
     """The symbols for which one channel estimate serves, as the pilots have shown. inf: bursts need not shorten."""
 
     def relax(self) -> None:
+        """Try longer bursts, at the start of a round."""
         self.coherence = {
             each: self._if_short(each, GROWTH * symbols) for each, symbols in self.coherence.items()
         }
@@ -68,11 +69,8 @@ class BurstLengthControl:
         known = {direction: symbols for direction, symbols in self.coherence.items() if symbols < np.inf}
         return {f"coherence/{name}": torch.tensor(each, dtype=torch.float64) for name, each in known.items()}
 
-    def take_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the rest of it."""
-        rest = dict(state)
-        self.coherence = {each: float(rest.pop(f"coherence/{each}", np.inf)) for each in self.coherence}
-        return rest
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.coherence = {each: float(state.get(f"coherence/{each}", np.inf)) for each in self.coherence}
 
     def _if_short(self, direction: Direction, symbols: float) -> float:
         return symbols if SLACK * symbols < (self.phy.band(direction, 1).max_symbols or 0) else np.inf

@@ -1,156 +1,126 @@
-"""Getting a payload across, with pieces on air while others are received. Only a spoiled piece is sent again."""
+"""Getting a payload across, piece by piece, with later pieces on air while earlier ones are received."""
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from phy.errors import LinkError
 from phy.link.burst_length import ACCEPTING, CoherenceExceeded
 from phy.link.reassembly import Reassembly
-from phy.link.round import Key, Round
+from phy.link.retries import StaysSpoiled
+from phy.link.round import AirRound, Key
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import SERVER, Transmitters, at_server
+from phy.link.senders import SERVER, AtServer, Transmitters
 from phy.schemes.base import Scheme
 from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Transfer
-from phy.seams.phy import Transmission
+from phy.seams.phy import Phy, Transmission
 from phy.settings import Direction
 
-Result = TypeVar("Result")
-Accepted = Callable[[int, list[Transmission]], None]
+Finish = Callable[[], None]
+"""Waits for a piece's bursts, and receives them."""
+BurstFault = Spoiled | Missed | CoherenceExceeded
+OnAccepted = Callable[[int, list[Transmission]], None]
 """Hears of each piece of a sum, with the bursts that it is made of. A piece may be heard of again."""
-Launch = Callable[[int, np.ndarray], Callable[[], None]]
-"""Orders a piece's bursts, for these clients. Its result receives them."""
+
+
+class Listeners(Protocol):
+    """The clients' receivers of one broadcast."""
+
+    def launch(self, piece: Piece, transfer: Transfer) -> Finish:
+        """Order a piece's burst."""
+
+
+Receivers = TypeVar("Receivers")
+Listening = TypeVar("Listening", bound=Listeners)
+
+
+@dataclass(frozen=True)
+class Pieces(Generic[Receivers]):
+    """A payload that has been cut, on its way."""
+
+    waiting: deque[int]
+    """The pieces that have not arrived."""
+    launch: Callable[[int, np.ndarray], Finish]
+    """Orders a piece's bursts, for these clients."""
+    receivers: Receivers
 
 
 def deliver_sum(
-    now: Round,
+    air: AirRound,
     scheme: Scheme,
     key: Key,
     transmitters: Transmitters,
     weights: np.ndarray,
-    accepted: Accepted,
+    on_accepted: OnAccepted | None = None,
 ) -> Reassembly:
-    """Add up the payloads of those with a weight. If one is lost, all start again: weights must be equal throughout."""
+    """Add up the payloads of the clients that have a weight."""
 
-    def attempt() -> Reassembly | None:
-        clients = now.retries.present(np.flatnonzero(weights))
-        order, context = now.order(key, transmitters, clients, scheme)
-        load, due = transmitters.prepare(order), weights[clients] / weights[clients].sum()
-        if len(now.retries.present(clients)) < len(clients):
-            return None
-        received = Reassembly(order, 1, now.settings.faults.error_floor_db)
+    def cut(clients: np.ndarray) -> Pieces[Reassembly]:
+        segmentation, context = air.segment(key, transmitters, clients, scheme)
+        load, target_weights = transmitters.prepare(segmentation), weights[clients] / weights[clients].sum()
+        received = Reassembly(segmentation, 1, air.settings.faults.error_floor_db)
 
-        def launch(index: int, present: np.ndarray) -> Callable[[], None]:
-            piece = Piece(order, index)
-            transfer = Transfer(context, clients, due, *load(piece))
-            transfer.piece = getattr(transfer.source, "piece", None)
-            outcome = _begin(scheme, Scheme, transfer) if transfer.report.energy.any() else None
+        def launch(index: int, _: np.ndarray) -> Finish:
+            piece = Piece(segmentation, index)
+            transfer = Transfer(context, clients, target_weights, *load(piece))
+            outcome = begin(scheme, transfer) if transfer.report.energy.any() else None
 
             def finish() -> None:
                 if outcome:
                     received.accept_sum(piece, transfer, outcome())
                 else:
-                    received.accept_silence(piece, due)
-                accepted(index, transfer.history)
+                    received.accept_silence(piece, target_weights)
+                if on_accepted:
+                    on_accepted(index, transfer.history)
 
             return finish
 
-        return received if _stream(now, clients, len(order.pieces), launch, whole=True) is not None else None
+        return Pieces(deque(range(len(segmentation.pieces))), launch, received)
 
-    before = now.retries.repeats
-    with now.timed("uplink"):
-        received = _until_done(now, "uplink", attempt)
-    now.attempts += now.retries.repeats - before
+    before = air.retries.repeats
+    received = _deliver(air, "uplink", np.flatnonzero(weights), cut)
+    air.attempts += air.retries.repeats - before
     return received
 
 
-class Listeners:
-    """The clients' receivers of one broadcast."""
-
-    def __init__(self, now: Round, downlink: Downlink, order: Segmentation, clients: np.ndarray) -> None:
-        self._downlink, self._clients, self._count = downlink, clients, len(now.weights)
-        self._received = Reassembly(order, len(clients), now.settings.faults.error_floor_db)
-
-    def launch(self, index: int, piece: Piece, transfer: Transfer) -> Callable[[], None]:
-        outcomes, rows = (
-            _begin(self._downlink, Downlink, transfer),
-            self._clients.searchsorted(transfer.clients),
-        )
-        return lambda: self._received.accept_copies(piece, transfer, outcomes(), rows)
-
-    def copies(self, clients: np.ndarray, base: Tensor | None) -> tuple[Tensor, np.ndarray]:
-        """[all clients, d] and their predicted errors, both zero but for `clients`. base: what each adds."""
-        order = self._received.order
-        copies, mse = torch.zeros(self._count, order.length, device=order.device), np.zeros(self._count)
-        for client, row in zip(clients, self._clients.searchsorted(clients), strict=True):
-            copies[client], mse[client] = self._received.values(row), self._received.mse[row]
-            if base is not None:
-                copies[client] += base[client]
-        return copies, mse
-
-
-Listen = Callable[[Round, Downlink, Segmentation, np.ndarray], Any]
-"""Makes `Listeners`, or their like."""
-
-
 def deliver_copies(
-    now: Round, downlink: Downlink, values: Tensor, clients: np.ndarray, listen: Listen, base: Tensor | None
-) -> tuple[Tensor, np.ndarray]:
-    """As `Listeners.copies`. Updates who has been reached."""
-    key, sender = now.key("downlink"), at_server(values)
-    weights = np.where(now.weights > 0, now.weights, now.weights.mean()) / now.weights.sum()
+    air: AirRound,
+    downlink: Downlink,
+    values: Tensor,
+    clients: np.ndarray,
+    listen: Callable[[Segmentation, np.ndarray], Listening],
+) -> Listening:
+    """Broadcast values [n], and note who has been reached. listen: makes the receivers of some clients."""
+    key, server = air.key("downlink"), AtServer(values)
+    weights = np.where(air.weights > 0, air.weights, air.weights.mean()) / air.weights.sum()
 
-    def attempt() -> tuple[Tensor, np.ndarray]:
-        order, context = now.order(key, sender, SERVER, downlink)
-        load, listeners = sender.prepare(order), listen(now, downlink, order, clients)
+    def cut(present: np.ndarray) -> Pieces[Listening]:
+        segmentation, context = air.segment(key, server, SERVER, downlink)
+        load, listeners = server.prepare(segmentation), listen(segmentation, present)
 
-        def launch(index: int, present: np.ndarray) -> Callable[[], None]:
-            piece = Piece(order, index)
+        def launch(index: int, present: np.ndarray) -> Finish:
+            piece = Piece(segmentation, index)
             transfer = Transfer(context, present, weights[present], *load(piece))
-            return listeners.launch(index, piece, transfer) if transfer.report.energy.any() else lambda: None
+            return listeners.launch(piece, transfer) if transfer.report.energy.any() else lambda: None
 
-        with now.timed("downlink"):
-            left = _stream(now, now.retries.present(clients), len(order.pieces), launch, whole=False)
-        assert left is not None
-        now.reached = np.isin(np.arange(len(weights)), left)
-        return listeners.copies(left, base)
+        return Pieces(deque(range(len(segmentation.pieces))), launch, listeners)
 
-    return _until_done(now, "downlink", attempt)
+    listeners = _deliver(air, "downlink", clients, cut)
+    air.reached = np.isin(np.arange(len(weights)), air.retries.present(clients))
+    return listeners
 
 
-def _until_done(now: Round, direction: Direction, attempt: Callable[[], Result | None]) -> Result:
-    """Start a payload again whenever a client is lost, or the channel needs shorter bursts."""
-    absent = len(now.retries.absent)
-    while True:
-        try:
-            if (result := attempt()) is not None:
-                if len(now.retries.absent) > absent and (advice := now.pacing.advice(direction)):
-                    now.costs.note(advice)
-                return result
-            continue
-        except CoherenceExceeded:
-            pass
-        except LinkError as error:
-            spoiled = isinstance(error.__cause__, Spoiled)
-            if not (spoiled and now.pacing.halve(direction)):
-                if advice := now.pacing.advice(direction) or ACCEPTING * spoiled:
-                    raise LinkError(f"{error}\n{advice}") from None
-                raise
-        now.phy.recover()
-        now.retries.repeats += 1
-
-
-def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Callable[[], Any]:
-    """A part with a `send` of its own orders and receives in one call, so nothing goes on air meanwhile."""
-    if type(part).send is base.send:
-        finish = partial(part.finish, transfer, part.launch(transfer))
+def begin(part: Scheme | Downlink, transfer: Transfer) -> Callable[[], Any]:
+    """Have a part order a piece. The result receives it, and returns the part's outcome or outcomes."""
+    if part.streams:
+        finish = partial(part.finish, transfer, part.launch(transfer))  # type: ignore[arg-type]
     else:
         finish = partial(lambda outcome: outcome, part.send(transfer))
 
@@ -162,41 +132,76 @@ def _begin(part: Any, base: type[Scheme | Downlink], transfer: Transfer) -> Call
     return outcome
 
 
-def _stream(now: Round, clients: np.ndarray, count: int, launch: Launch, whole: bool) -> np.ndarray | None:
-    """Carry `count` pieces. Returns the clients that are left; or None at once if one is lost and they must be `whole`.
+def _deliver(
+    air: AirRound, direction: Direction, clients: np.ndarray, cut: Callable[[np.ndarray], Pieces[Receivers]]
+) -> Receivers:
+    """Carry a payload and time it. If the link fails or loses a client in a changing channel, say what would help."""
+    absent = len(air.retries.absent)
+    try:
+        with air.timed(direction):
+            receivers = _carry(air, direction, clients, cut)
+    except LinkError as error:
+        if advice := air.burst_length.advice(direction) or ACCEPTING * isinstance(error, StaysSpoiled):
+            raise LinkError(f"{error}\n{advice}") from None
+        raise
+    if len(air.retries.absent) > absent and (advice := air.burst_length.advice(direction)):
+        air.costs.note(advice)
+    return receivers
 
-    After a failure, the pieces in flight are received, and the failed one goes alone until it succeeds.
+
+def _carry(
+    air: AirRound, direction: Direction, clients: np.ndarray, cut: Callable[[np.ndarray], Pieces[Receivers]]
+) -> Receivers:
+    """The one loop of a payload. A piece that fails goes again alone, until it arrives or the policy gives up.
+
+    The payload is cut anew if the channel needs shorter bursts. So is a sum that loses a client, since all its pieces
+    must have the same weights.
     """
-    waiting = deque(range(count))
+    retries, pieces, cut_for = air.retries, None, 0
+    failures, failed = (
+        0,
+        0,
+    )  # the first waiting piece's failed attempts; how many pieces failed with its first
+    while pieces is None or pieces.waiting:
+        present = retries.present(clients)
+        if pieces is None or (direction == "uplink" and len(present) < cut_for):
+            pieces = None  # frees the old symbols before the new ones are made
+            pieces, cut_for, failures, failed = cut(present), len(present), 0, 0
+        elif not (faults := _stream(air.phy, pieces, present, alone=failed > 0)):
+            retries.repeats += max(failed - 1, 0)
+            failures, failed = 0, 0
+        else:
+            first, is_last = faults[0], failures >= retries.policy.retries
+            if isinstance(first, CoherenceExceeded) or (
+                isinstance(first, Spoiled) and is_last and air.burst_length.halve(direction)
+            ):
+                pieces = None
+            else:
+                failures, failed = retries.judge(first, failures), failed or len(faults)
+            retries.prepare_repeat(clients)
+    return pieces.receivers
 
-    def alone(index: int, present: np.ndarray) -> np.ndarray | None:
-        if whole and len(present) < len(clients):
-            return None
-        launch(index, present)()
-        return present
 
-    while waiting:
-        flying: deque[tuple[int, Callable[[], None]]] = deque()
-        failed: list[tuple[int, Exception]] = []
-        while flying or (waiting and not failed):
-            try:
-                if waiting and not failed and (not flying or now.phy.has_room()):
-                    index = waiting.popleft()
-                    flying.append((index, launch(index, clients)))
-                else:
-                    index, finish = flying.popleft()
-                    finish()
-                    del finish
-            except (Spoiled, Missed, CoherenceExceeded) as failure:
-                failed.append((index, failure.with_traceback(None)))
-        if any(isinstance(failure, CoherenceExceeded) for _, failure in failed):
-            raise CoherenceExceeded
-        if failed:
-            (index, first), *others = sorted(failed, key=lambda each: each[0])
-            left = now.retries.with_retries(clients, partial(alone, index), first)
-            if left is None:
-                return None
-            clients = left
-            waiting.extendleft(index for index, _ in reversed(others))
-            now.retries.repeats += len(others)
-    return clients
+def _stream(phy: Phy, pieces: Pieces[Any], clients: np.ndarray, alone: bool) -> list[BurstFault]:
+    """Send the waiting pieces, or the first of them `alone`, until one fails. Those on air are then still received.
+
+    Failed pieces go back to the head of the queue. Returns their faults, with the one to act on first.
+    """
+    flying: deque[tuple[int, Finish]] = deque()
+    faults: dict[int, BurstFault] = {}
+    left = 1 if alone else len(pieces.waiting)
+    while flying or (left and not faults):
+        try:
+            if left and not faults and (not flying or phy.has_room()):
+                index, left = pieces.waiting.popleft(), left - 1
+                flying.append((index, pieces.launch(index, clients)))
+            else:
+                index, finish = flying.popleft()
+                finish()
+                del finish
+        except (Spoiled, Missed, CoherenceExceeded) as fault:
+            faults[index] = fault.with_traceback(None)
+    pieces.waiting.extendleft(sorted(faults, reverse=True))
+    return [
+        faults[n] for n in sorted(faults, key=lambda n: (not isinstance(faults[n], CoherenceExceeded), n))
+    ]

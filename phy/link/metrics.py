@@ -1,6 +1,6 @@
 """The figures of a sum: what the server knows of it, and what an observer adds who holds the truth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from phy.beams import objective
+from phy.errors import InputError
 from phy.link.reassembly import Reassembly
+from phy.schemes.base import Scheme
 from phy.settings import BeamSettings
 from phy.units import EXACT_DB, ratio_db
 
@@ -23,47 +25,24 @@ def energy(values: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values, dtype=torch.float64).square()
 
 
-def is_seen(rows: Tensor) -> bool:
-    """Rows that stay on the clients' hosts are NaN here."""
-    return not rows[0, 0].isnan()
-
-
 @dataclass(frozen=True)
-class Broadcast:
-    model: Tensor
-    copies: Tensor | None
-    """[clients, d]. They and the model are kept only where they go back up."""
-    mse: np.ndarray | None = None
-    """[clients]: predicted, per complex symbol. None for exact copies."""
+class CopyErrors:
+    """The predicted errors in the clients' copies of the model from which their updates start."""
 
-
-@dataclass(frozen=True)
-class Aggregate:
-    """What `link.aggregate` returns."""
-
-    estimate: Tensor
-    """[d]: the weighted mean of the updates, as received."""
-    target: Tensor
-    """[d]: the exact weighted mean over those who sent. NaN where their updates stay on their hosts."""
-    weights: np.ndarray
-    """[clients]: each one's actual weight in the estimate. NaN for a sender whose scheme reports no gains."""
-    status: list[str]
-    """For each client `sent`, or why not."""
-    predicted_error: float | None
-    """The squared norm of the error that the receiver expects."""
-    metrics: dict[str, Any]
-    beside: dict[str, Tensor]
-    """The weighted means of what was sent beside the updates."""
+    mse: np.ndarray
+    """[clients], per complex symbol."""
+    echoed: bool
+    """The copies go back up in the sum, errors and all."""
 
 
 @dataclass(frozen=True)
 class Sum:
-    """All that the server knows of one."""
+    """One over-the-air sum: the estimate [d], each client's weight [clients], and the predicted error."""
 
     estimate: Tensor
     intended: np.ndarray
     """[clients]: the weights of all that were scheduled, summing to 1."""
-    due: np.ndarray
+    target_weights: np.ndarray
     """[clients]: the same over those that were ordered to send."""
     transmitted: np.ndarray
     """[clients] bool"""
@@ -78,22 +57,26 @@ def summarise(
     received: Reassembly,
     estimate: Tensor,
     intended: np.ndarray,
-    broadcast: Broadcast | None,
+    copies: CopyErrors | None,
     beams: BeamSettings,
 ) -> Sum:
-    """estimate: of the received values, less the model if the broadcast's copies came back up in them."""
-    senders, symbols = received.order.senders, len(estimate) / 2
-    due, gains, transmitted = np.zeros_like(intended), np.zeros_like(intended), np.zeros(len(intended), bool)
-    due[senders] = intended[senders] / intended[senders].sum()
+    """Collect what the server knows of a sum. estimate: the received values, less the model if it came up in them."""
+    senders, symbols = received.segmentation.senders, len(estimate) / 2
+    target_weights, gains, transmitted = (
+        np.zeros_like(intended),
+        np.zeros_like(intended),
+        np.zeros(len(intended), bool),
+    )
+    target_weights[senders] = intended[senders] / intended[senders].sum()
     gains[senders], transmitted[senders] = received.gains * received.transmitted, received.transmitted
     noise, known = float(received.noise[0]), bool(np.isfinite(gains).all())
     echo, objective_h = 0.0, None
-    if broadcast and broadcast.mse is not None:
-        if broadcast.copies is not None:
-            echo = float(due**2 @ broadcast.mse)
-        if known and np.isfinite(noise + broadcast.mse).all():
+    if copies:
+        if copies.echoed:
+            echo = float(target_weights**2 @ copies.mse)
+        if known and np.isfinite(noise + copies.mse).all():
             objective_h = (
-                beams.smoothness * symbols * float(objective(gains, broadcast.mse, noise, beams.drift_weight))
+                beams.smoothness * symbols * float(objective(gains, copies.mse, noise, beams.drift_weight))
             )
     predicted, checked = (symbols * (float(mse) + echo) for mse in (received.mse[0], received.checked_mse))
     signal = float(energy(estimate)) - checked
@@ -108,51 +91,94 @@ def summarise(
         "effective_clients": float(gains.sum() ** 2 / ((gains**2).sum() or 1)) if known else None,
     }
     return Sum(
-        estimate, intended, due, transmitted, gains, predicted if np.isfinite(predicted) else None, figures
+        estimate,
+        intended,
+        target_weights,
+        transmitted,
+        gains,
+        predicted if np.isfinite(predicted) else None,
+        figures,
     )
 
 
-class Truth:
-    """What the clients had to send. No receiver, check or scheduler sees it."""
+def decoded_sum(
+    scheme: Scheme | None,
+    received: Reassembly,
+    length: int,
+    weights: np.ndarray,
+    model: Tensor | None,
+    copies: CopyErrors | None,
+    beams: BeamSettings,
+) -> Sum:
+    """From the received values to the sum [length].
 
-    def __init__(self, rows: Tensor, trained: np.ndarray, model: Tensor | None = None) -> None:
-        """rows: [clients, d]. trained: [clients] bool, whose rows are known. model: what travels with them."""
-        self.rows, self.seen = rows, is_seen(rows)
-        self.trained = trained & self.seen
-        self._beside = 0.0 if model is None else float(energy(model).sqrt())
+    scheme: whose `decode` they go through, if any. weights: of all who were scheduled. model: if it came up in them.
+    """
+    values = received.values(0)
+    estimate = scheme.decode(values.clone()) if scheme else values
+    if not isinstance(estimate, Tensor) or estimate.shape != (length,):
+        raise InputError(f"the scheme's `decode` must return a tensor of {length} values")
+    if not estimate.isfinite().all():
+        raise InputError("the scheme's `decode` returned NaN or infinite values")
+    changed, estimate = not torch.equal(estimate, values), estimate.to(values)
+    summed = summarise(
+        received, estimate if model is None else estimate - model, weights / weights.sum(), copies, beams
+    )
+    if changed:  # the receiver's errors are in other units than the estimate
+        return replace(summed, predicted_error=None, figures=summed.figures | {"estimated_nmse_db": None})
+    return summed
+
+
+class Truth:
+    """What the clients really had to send, to measure a sum's error by. No receiver or check sees it."""
+
+    def __init__(
+        self, clients: np.ndarray, rows: Tensor, known: np.ndarray, model: Tensor | None = None
+    ) -> None:
+        """rows: [len(clients), d]. known: [all clients] bool, whose rows are real. model: what travels with them."""
+        self.clients, self.rows, self.known = clients, rows, known
+        self._model_norm = 0.0 if model is None else float(energy(model).sqrt())
 
     def mean(self, weights: np.ndarray) -> Tensor:
-        if not self.seen:
-            return self.rows[0]
-        return torch.from_numpy(weights / (weights.sum() or 1)).to(self.rows) @ self.rows
+        """The exact mean [d] under weights [all clients]."""
+        return torch.from_numpy(weights[self.clients] / (weights.sum() or 1)).to(self.rows) @ self.rows
 
     def knows(self, weights: np.ndarray) -> bool:
-        return bool(weights.any() and self.trained[weights > 0].all())
+        """Whether it has the rows of all clients with a weight."""
+        return bool(weights.any() and self.known[weights > 0].all())
 
     def nmse_db(self, estimate: Tensor, weights: np.ndarray) -> float | None:
-        """Against the mean with these weights. None where that is unknown."""
+        """An estimate's error against the mean with these weights. None where that is unknown."""
         if not self.knows(weights):
             return None
         mean = self.mean(weights)
         error, signal = float(energy(estimate - mean)), float(energy(mean))
-        return EXACT_DB if error <= ROUNDING * (signal**0.5 + self._beside) ** 2 else ratio_db(error, signal)
+        return (
+            EXACT_DB if error <= ROUNDING * (signal**0.5 + self._model_norm) ** 2 else ratio_db(error, signal)
+        )
 
-    def figures(self, summed: Sum) -> dict[str, float | None]:
-        """The predicted error is over the same mean as the measured one, and also counts those who are missing.
 
-        It is unknown where the scheme left clients out, since its own prediction need not cover them.
-        """
-        predicted_db = None
-        if not self.seen:  # the estimate's own energy stands in, which says nothing of those who are missing
-            signal = float(energy(summed.estimate)) - (summed.predicted_error or np.inf)
-            if summed.predicted_error and signal > 0 and summed.transmitted[summed.intended > 0].all():
-                predicted_db = ratio_db(summed.predicted_error, signal)
-        elif summed.predicted_error is not None and summed.transmitted[summed.due > 0].all():
-            wanted = self.mean(summed.intended if self.knows(summed.intended) else summed.due)
-            lost = float(energy(self.mean(summed.due) - wanted))
-            predicted_db = ratio_db(summed.predicted_error + lost, float(energy(wanted)))
-        return {
-            "uplink_nmse_db": self.nmse_db(summed.estimate, summed.intended),
-            "senders_nmse_db": self.nmse_db(summed.estimate, summed.intended * summed.transmitted),
-            "predicted_nmse_db": predicted_db,
-        }
+def errors_of(summed: Sum, truth: Truth | None) -> dict[str, float | None]:
+    """A sum's measured and predicted NMSE. truth: None where the clients' rows stay on their hosts."""
+    senders = summed.intended * summed.transmitted
+    return {
+        "uplink_nmse_db": truth.nmse_db(summed.estimate, summed.intended) if truth else None,
+        "senders_nmse_db": truth.nmse_db(summed.estimate, senders) if truth else None,
+        "predicted_nmse_db": _predicted_db(summed, truth),
+    }
+
+
+def _predicted_db(summed: Sum, truth: Truth | None) -> float | None:
+    """The predicted error over the same mean as the measured one, with the part of the clients that are missing.
+
+    It is unknown where the scheme left clients out, since its own prediction need not cover them.
+    """
+    if summed.predicted_error is None or not summed.transmitted[summed.target_weights > 0].all():
+        return None
+    if truth is None:  # the estimate's own energy stands in, which says nothing of those who are missing
+        signal = float(energy(summed.estimate)) - summed.predicted_error
+        usable = summed.predicted_error and signal > 0 and summed.transmitted[summed.intended > 0].all()
+        return ratio_db(summed.predicted_error, signal) if usable else None
+    wanted = truth.mean(summed.intended if truth.knows(summed.intended) else summed.target_weights)
+    lost = float(energy(truth.mean(summed.target_weights) - wanted))
+    return ratio_db(summed.predicted_error + lost, float(energy(wanted)))

@@ -25,16 +25,18 @@ class Reassembly:
     Errors are per complex symbol, in the payload's own units, and NaN where they are not known.
     """
 
-    def __init__(self, order: Segmentation, receivers: int, error_floor_db: float) -> None:
-        self.order, self._floor = order, from_db(error_floor_db)
-        self._received = torch.zeros(receivers, order.size, dtype=torch.complex64, device=order.device)
+    def __init__(self, segmentation: Segmentation, receivers: int, error_floor_db: float) -> None:
+        self.segmentation, self._floor = segmentation, from_db(error_floor_db)
+        self._received = torch.zeros(
+            receivers, segmentation.size, dtype=torch.complex64, device=segmentation.device
+        )
         self.mse, self.noise = np.zeros((2, receivers))
         """[receivers]: the predicted error, and its part that is receiver noise."""
-        self.checked_mse = 0.0 if order.band.checks and order.linear else np.nan
+        self.checked_mse = 0.0 if segmentation.band.checks and segmentation.linear else np.nan
         """On the uplink: the error of the check values."""
-        self.gains = np.zeros(len(order.senders))
+        self.gains = np.zeros(len(segmentation.senders))
         """On the uplink: each sender's weight in the sum."""
-        self.transmitted = np.ones(len(order.senders), bool)
+        self.transmitted = np.ones(len(segmentation.senders), bool)
         """On the uplink: who was in a burst; all, for as long as nothing has needed one."""
         self._silent = True
         self.strength: np.ndarray | None = None
@@ -44,13 +46,15 @@ class Reassembly:
         gains, transmitted = _senders_of(transfer, outcome)
         data, checks = piece.unwrap(_estimates(transfer, [outcome]))
         if piece.checks:
-            known, due = piece.check_values(transfer.report.energy), transfer.weights
-            aimed = np.where(np.isnan(gains), due, gains)
-            error, miss = (mean_square(checks[0] - transfer.tensor(each) @ known) for each in (aimed, due))
-            apart, alike = extremes(due, transfer.energy)
+            known, target_weights = piece.check_values(transfer.report.energy), transfer.weights
+            aimed = np.where(np.isnan(gains), target_weights, gains)
+            error, miss = (
+                mean_square(checks[0] - transfer.tensor(each) @ known) for each in (aimed, target_weights)
+            )
+            apart, alike = extremes(target_weights, transfer.energy)
             if why := self._excess([error], [outcome], max(apart, min(mean_square(data) - miss, alike)))[1]:
                 transfer.spoil(why)
-            self.checked_mse += piece.share * self.order.unit**2 * miss
+            self.checked_mse += piece.share * self.segmentation.unit**2 * miss
             outcome = _corrected(outcome, error, piece.checks)
         count_doubts(piece, transfer, outcome.mse)
         self._keep(piece, [0], data, [outcome])
@@ -86,8 +90,8 @@ class Reassembly:
         return outcomes
 
     def values(self, receiver: int) -> Tensor:
-        """[length]"""
-        values = self.order.gather(self._received[receiver])
+        """One receiver's whole payload, unscrambled: [length]."""
+        values = self.segmentation.gather(self._received[receiver])
         if not values.isfinite().all():
             raise LinkError(
                 "what was received is not finite: the link's error is beyond the range of float32"
@@ -97,8 +101,8 @@ class Reassembly:
     def _keep(self, piece: Piece, rows: list[int], data: Tensor, outcomes: list[Outcome]) -> None:
         self._received[rows, piece.part] = data
         predicted = np.array([(each.mse, each.noise) for each in outcomes], dtype=float).T
-        self.mse[rows] += piece.share * self.order.unit**2 * predicted[0]
-        self.noise[rows] += piece.share * self.order.unit**2 * predicted[1]
+        self.mse[rows] += piece.share * self.segmentation.unit**2 * predicted[0]
+        self.noise[rows] += piece.share * self.segmentation.unit**2 * predicted[1]
 
     def _excess(self, errors: list[float], outcomes: list[Outcome], signal: float) -> tuple[np.ndarray, str]:
         """Which receivers' errors are too large, and if any is, why."""
@@ -113,8 +117,8 @@ class Reassembly:
 
 
 def count_doubts(piece: Piece, transfer: Transfer, mse: float | None) -> None:
-    """The pieces that were taken although they are damaged, or with no way to tell. mse: as predicted."""
-    if transfer.memo.get("spoiled"):
+    """Count a piece that was taken although it is damaged, or with no way to tell. mse: as predicted."""
+    if transfer.damage:
         transfer.context.costs.count("spoiled_bursts")
     if transfer.context.band.checks and transfer.history and (not piece.checks or mse is None):
         transfer.context.costs.count("unchecked_bursts")

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from phy.errors import LinkError, with_faults
-from phy.schemes.context import Missed, RoundCosts, Spoiled
+from phy.schemes.context import Lasting, Missed, RoundCosts, Spoiled
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import Phy
 from phy.settings import Faults
@@ -15,9 +15,13 @@ from phy.settings import Faults
 Result = TypeVar("Result")
 
 
+class StaysSpoiled(LinkError):
+    """A burst was spoiled in every attempt that `faults.retries` allows."""
+
+
 @dataclass
 class RetryPolicy:
-    """A round's radios, under the fault policy."""
+    """Decides after each fault whether to try again or to give a radio up. It keeps the round's record of who is out."""
 
     phy: Phy
     policy: Faults
@@ -41,36 +45,46 @@ class RetryPolicy:
             raise _too_few("no AP is left", self.absent)
         return clients
 
-    def with_retries(
-        self, clients: np.ndarray, attempt: Callable[[np.ndarray], Result], failed: Exception | None = None
-    ) -> Result:
-        """Run `attempt` on the clients that are present, until it succeeds. failed: how a first one has ended."""
-        policy, failures, clients = self.policy, 0, self.present(clients)
+    def leave_out(self, faults: dict[str, str]) -> None:
+        """Give these radios up for the rest of the round. faults: why, by name."""
+        self.absent.update(faults)
+        for name, why in faults.items():
+            self.costs.note(f"went on without {name}: {why}")
+
+    def judge(self, fault: Spoiled | Missed, failures: int) -> int:
+        """Take in a failed attempt, which had `failures` before it, and return the new count. Raises LinkError if
+        there is to be no further attempt. Giving a radio up starts the count again."""
+        policy = self.policy
+        if isinstance(fault, Spoiled):
+            if failures >= policy.retries:
+                raise StaysSpoiled(f"{failures + 1} attempts failed: {fault}")
+            self.costs.note(f"sent again: {fault}")
+            return failures + 1
+        hopeless = all(isinstance(why, Lasting) for why in fault.faults.values())
+        if policy.on_missing == "retry" and failures < policy.retries and not hopeless:
+            for name, why in fault.faults.items():
+                self.costs.note(f"sent again for {name}: {why}")
+            return failures + 1
+        if fault.faults.keys() <= self.absent.keys():
+            raise _too_few("the link cannot go on", fault.faults)
+        self.leave_out(fault.faults)
+        return 0
+
+    def prepare_repeat(self, clients: np.ndarray) -> None:
+        """Let the radios recover for another attempt. Raises LinkError if too few of `clients` are left for one."""
+        self.present(clients)
+        self.phy.recover()
+        self.repeats += 1
+
+    def with_retries(self, clients: np.ndarray, attempt: Callable[[np.ndarray], Result]) -> Result:
+        """Run a sounding's `attempt` on the clients that are present, until it succeeds."""
+        failures = 0
         while True:
             try:
-                if failed:
-                    raise failed
-                return attempt(clients)
-            except Spoiled as spoiled:
-                failures += 1
-                if failures > policy.retries:
-                    raise LinkError(f"{failures} attempts failed: {spoiled}") from spoiled
-                self.costs.note(f"sent again: {spoiled}")
-            except Missed as missed:
-                hopeless = all(why == "no usable channel" for why in missed.faults.values())
-                waiting = policy.on_missing == "retry" and failures < policy.retries and not hopeless
-                if waiting:
-                    failures += 1
-                elif missed.faults.keys() <= self.absent.keys():
-                    raise _too_few("the link cannot go on", missed.faults) from None
-                else:
-                    failures = 0
-                    self.absent.update(missed.faults)
-                for name, why in missed.faults.items():
-                    self.costs.note(f"{'sent again for' if waiting else 'went on without'} {name}: {why}")
-            failed, clients = None, self.present(clients)
-            self.phy.recover()
-            self.repeats += 1
+                return attempt(self.present(clients))
+            except (Spoiled, Missed) as fault:
+                failures = self.judge(fault, failures)
+            self.prepare_repeat(clients)
 
 
 def _too_few(summary: str, absent: dict[str, str]) -> LinkError:

@@ -16,7 +16,7 @@ from phy.link.senders import Transmitters
 from phy.schemes.base import Scheme
 from phy.schemes.context import LinkContext, Power, RoundCosts
 from phy.schemes.downlink import Downlink
-from phy.schemes.transfer import Report, Transfer
+from phy.schemes.transfer import PieceReport, Transfer
 from phy.seams.air import client_name
 from phy.seams.phy import Band, Phy, Receiver
 from phy.settings import BeamSettings, Direction, DownlinkSettings, Faults, UplinkSettings
@@ -28,6 +28,8 @@ Key = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class LinkSettings:
+    """The sections of a config that a link reads."""
+
     seed: int
     uplink: UplinkSettings
     downlink: DownlinkSettings
@@ -37,10 +39,15 @@ class LinkSettings:
     round_interval_s: float | None = None
     """From one round's start to the next, where a simulated channel goes on in time."""
 
+    def sends_models(self, scheme: Scheme) -> bool:
+        """Whether the clients send their whole models up, and not only their changes."""
+        slides = scheme.steers and self.beams.design != "unbiased"
+        return (self.uplink.payload or ("models" if slides else "differences")) == "models"
+
     def context(
         self, phy: Receiver, band: Band, key: Key, costs: RoundCosts, unit: float = 1.0, **shared: Any
     ) -> LinkContext:
-        """key: the direction, the round, and what tells the round's payloads apart."""
+        """What a scheme gets for one payload. key: its direction and round, and what tells it from others."""
         up, down, rng = self.uplink, self.downlink, stream(self.seed, "scheme", *key)
         direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
         if direction == "uplink":
@@ -55,13 +62,15 @@ class LinkSettings:
 
 
 @dataclass
-class Round:
+class AirRound:
+    """A round as the radios see it: its keys of randomness, its joint design, who is still in, and its bill."""
+
     phy: Phy
     settings: LinkSettings
     index: int
     weights: np.ndarray
     """[clients], as given."""
-    pacing: BurstLengthControl
+    burst_length: BurstLengthControl
     counts: Counter[str] = field(default_factory=Counter)
     before: Counter[str] = field(default_factory=Counter)
     """The counts of earlier rounds with this index."""
@@ -92,7 +101,7 @@ class Round:
         return self.counts[what] - 1, self.counts[what] - 1 + self.before[what]
 
     def key(self, direction: Direction, name: str = "") -> Key:
-        """A new one for each payload."""
+        """A new key for a payload's randomness."""
         count = self.count(f"{direction} {name}")[1]
         return (direction, self.index, *((name, count) if name or count else ()))
 
@@ -104,15 +113,19 @@ class Round:
         if start_s is not None and (end_s := self.phy.now_s()) is not None:
             link.time_s = (link.time_s or 0) + end_s - start_s
 
-    def order(
+    def segment(
         self, key: Key, transmitters: Transmitters, senders: np.ndarray, part: Scheme | Downlink
     ) -> tuple[Segmentation, LinkContext]:
-        """From the senders' first reports, the payload's length and their peaks."""
+        """Decide how a payload is scaled and cut, from its length and its senders' reported peaks."""
         settings, length = self.settings, transmitters.length
         unit = unit_for(transmitters.peak(senders)) if part.linear else 1.0
-        context = self._context(key, length, unit, self.pacing if part.linear else None)
+        context = self._context(key, length, unit, self.burst_length if part.linear else None)
         handling = (part.sounds, part.linear, settings.uplink.scramble, settings.device)
         return Segmentation(settings.seed, key, senders, length, unit, context.band, *handling), context
+
+    def needs_plan(self, scheme: Scheme) -> bool:
+        """Whether the round's joint design is still to be made. Its first payload fixes it."""
+        return self.settings.beams.design == "joint" and scheme.steers and self.plan is None
 
     def plan_jointly(self, clients: np.ndarray, length: int, energy: float) -> None:
         """Sound both links, and fix the design that minimises H for payloads of this length and total energy."""
@@ -121,8 +134,8 @@ class Round:
 
         def attempt(clients: np.ndarray) -> Beams:
             weights, mean = np.full(len(clients), 1 / len(clients)), (energy or length) / size
-            uplink = Transfer(up, clients, weights, Report(size, np.full(len(clients), mean)))
-            downlink = Transfer(down, clients, weights, Report(size, np.array([mean])))
+            uplink = Transfer(up, clients, weights, PieceReport(size, np.full(len(clients), mean)))
+            downlink = Transfer(down, clients, weights, PieceReport(size, np.array([mean])))
             (h_up, up_noise_mw), (h_down, down_noise_mw) = uplink.sound(), downlink.sound()
             budgets = (uplink.budgets, float(downlink.budgets[0]))
             drift, aps = self.settings.beams.drift_weight, self.phy.size.aps
@@ -139,7 +152,7 @@ class Round:
         size, context = -(-length // 2), self._context(("uplink", self.index, "sounding"), length)
 
         def attempt(clients: np.ndarray) -> tuple[np.ndarray, float]:
-            report = Report(size, np.full(len(clients), (energy or length) / size))
+            report = PieceReport(size, np.full(len(clients), (energy or length) / size))
             heard, noise_mw = Transfer(
                 context, clients, np.full(len(clients), 1 / len(clients)), report
             ).sound()
@@ -151,6 +164,7 @@ class Round:
         return *self.retries.with_retries(np.arange(len(self.weights)), attempt), limit_mw
 
     def status(self, client: int, weight: float, transmitted: bool) -> str:
+        """`sent`, or why this client is not in a sum."""
         if why := self.retries.absent.get(client_name(client)):
             return f"absent: {why}"
         if transmitted:
@@ -162,13 +176,13 @@ class Round:
         return "silenced by the scheme" if self.reached[client] else "had no copy of the model"
 
     def _context(
-        self, key: Key, length: int, unit: float = 1.0, pacing: BurstLengthControl | None = None
+        self, key: Key, length: int, unit: float = 1.0, burst_length: BurstLengthControl | None = None
     ) -> LinkContext:
         direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
         band = self.phy.band(direction, -(-length // 2))
-        if pacing and (paced := pacing.band(direction, -(-length // 2))) != band:
+        if burst_length and (shortened := burst_length.band(direction, -(-length // 2))) != band:
             self.costs.note(f"the {direction}'s bursts were shortened, since the channel changes")
-            band = paced
+            band = shortened
         shared = {"plan": self.plan, "absent": self.retries.absent, "learnt": self._learnt}
         return self.settings.context(
             self.phy,
@@ -176,6 +190,6 @@ class Round:
             key,
             self.costs,
             unit,
-            update_coherence=pacing and pacing.update_coherence,
+            update_coherence=burst_length and burst_length.update_coherence,
             **shared,
         )

@@ -16,12 +16,13 @@ SAFE_PEAKS = (1e-6, 1e6)
 
 
 def unit_for(peak: float) -> float:
+    """What to divide a payload by, given its largest value."""
     return 1.0 if not peak or SAFE_PEAKS[0] <= peak <= SAFE_PEAKS[1] else peak
 
 
 @dataclass(frozen=True)
 class Segmentation:
-    """The order that goes to all senders of a payload."""
+    """How a payload is scaled, scrambled and cut into pieces. The server tells it to all who send or receive it."""
 
     seed: int
     key: tuple[str | int, ...]
@@ -56,12 +57,12 @@ class Segmentation:
         return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
     def spread(self, values: Tensor) -> Tensor:
-        """[..., length] -> [..., size]"""
+        """Pack and scramble values into symbols: [..., length] -> [..., size]."""
         symbols = pack(values if self.unit == 1 else values / self.unit)
         return self._scrambler.apply(symbols) if self.scrambles else symbols
 
     def gather(self, symbols: Tensor) -> Tensor:
-        """[size] -> [length]"""
+        """Undo `spread`: [size] -> [length]."""
         return self.unit * unpack(self._scrambler.undo(symbols) if self.scrambles else symbols, self.length)
 
     def shared_rng(self, purpose: str) -> np.random.Generator:
@@ -79,18 +80,21 @@ class Piece:
     burst's, whatever caused it, with no knowledge of the data.
     """
 
-    def __init__(self, order: Segmentation, index: int) -> None:
-        self.part = part = order.pieces[index]
-        self.share = (part.stop - part.start) / order.size
-        rng, self._device = order.shared_rng(f"piece {part.start}"), order.device
-        self.checks = order.band.checks * order.linear
+    def __init__(self, segmentation: Segmentation, index: int) -> None:
+        self.index = index
+        self.part = part = segmentation.pieces[index]
+        self.share = (part.stop - part.start) / segmentation.size
+        rng, self._device = segmentation.shared_rng(f"piece {part.start}"), segmentation.device
+        self.checks = segmentation.band.checks * segmentation.linear
         self.size = part.stop - part.start + self.checks
-        self._phases = np.exp(2j * np.pi * rng.random((len(order.senders), self.checks)))
+        self._phases = np.exp(2j * np.pi * rng.random((len(segmentation.senders), self.checks)))
         self._scrambler = self._places = None
-        if order.scrambles and self.checks:
-            self._scrambler = Scrambler.draw(rng, self.size, order.device, order.band.fast_scrambler)
-        elif not order.scrambles and self.size > order.band.tones:
-            self._places = by_subcarrier(self.size, order.band.tones).to(order.device)
+        if segmentation.scrambles and self.checks:
+            self._scrambler = Scrambler.draw(
+                rng, self.size, segmentation.device, segmentation.band.fast_scrambler
+            )
+        elif not segmentation.scrambles and self.size > segmentation.band.tones:
+            self._places = by_subcarrier(self.size, segmentation.band.tones).to(segmentation.device)
 
     def check_values(self, energy: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Tensor:
         """[rows, checks], as strong as each sender's data. rows: their places among the senders."""

@@ -19,6 +19,7 @@ LOST_ALIGNMENT_DB = -15
 """Misalignment over the signal, beyond what noise explains, at which a burst is refused."""
 CHANGE, MORE_POWER = 0.1, 1.25
 """A beam is designed again once a client's channel has changed by this share, or needs this much more power."""
+NOISE_LIMIT = 0.5
 OUTLIER = 10
 """A client's weight is lowered only if it needs this many times the power that the median client needs."""
 
@@ -31,12 +32,13 @@ class Aligned(Scheme):
     """
 
     sounds = steers = needs_mmse_csi = True
-    noise_limit: float | None = 0.5
+    noise_limit: float | None = NOISE_LIMIT
 
-    def __init__(self, noise_limit: float | None = noise_limit) -> None:
+    def __init__(self, noise_limit: float | None = NOISE_LIMIT) -> None:
         if noise_limit is not None and not noise_limit > 0:
             raise InputError("uplink.options.noise_limit: should be over 0, or null to keep every weight")
-        self.noise_limit = noise_limit
+        if noise_limit != NOISE_LIMIT:  # else a subclass's own default stands
+            self.noise_limit = noise_limit
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         channel, noise_mw = transfer.sound()

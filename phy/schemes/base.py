@@ -41,7 +41,20 @@ class Outcome:
         )
 
 
+def declare(part: type, attribute: str, value: bool, if_it_has: str) -> None:
+    """Set a class attribute that follows from a method that this very class defines, unless it sets it itself."""
+    if any(if_it_has in vars(each) for each in _added_by(part)) and attribute not in vars(part):
+        setattr(part, attribute, value)
+
+
+def _added_by(part: type) -> list[type]:
+    """A class, and its mixins that are no parts themselves."""
+    return [part, *(each for each in part.__mro__ if not issubclass(each, Stateful))]
+
+
 class Stateful:
+    """A part of the link with a `state`."""
+
     @cached_property
     def state(self) -> dict[Any, Any]:
         """Tensors and numbers that last from round to round. They are checkpointed, and attributes are not."""
@@ -66,10 +79,14 @@ class Scheme(Stateful):
     """It aims to give each client its weight. Conformance and `network.association` judge it so."""
     needs_mmse_csi = False
     """It takes its estimates' errors to be independent of them, which `uplink.csi: additive` is not."""
+    encodes = False
+    """Its `encode` must run at the clients. It is true by default if you write one."""
+    streams = True
+    """Later pieces may be launched before a piece is finished. It is false by default if you write `send`."""
 
-    @property
-    def encodes(self) -> bool:
-        return type(self).encode is not Scheme.encode
+    def __init_subclass__(cls) -> None:
+        declare(cls, "encodes", True, if_it_has="encode")
+        declare(cls, "streams", False, if_it_has="send")
 
     def encode(self, updates: Tensor) -> Tensor:
         """[clients, d] -> [clients, any], real. Neighbours share a complex symbol.

@@ -6,6 +6,7 @@ import torch
 from phy.beams import beam_gains
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.context import NO_CHANNEL
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import BeamTarget, Transmission
 from phy.units import from_db
@@ -82,7 +83,7 @@ class Digital(Scheme):
         missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T.clamp(min=0)
         snr = (tone_mw * chunk.channel.abs().square() / (chunk.noise_mw[:, None] + tone_mw * missed)).sum(1)
         rate = context.band.tones * np.log2(1 + snr.double().cpu().numpy() / from_db(self.gap_db)).mean(0)
-        transfer.blame(~(rate > 0), "no usable channel")
+        transfer.blame(~(rate > 0), NO_CHANNEL)
         values = torch.view_as_real(transfer.symbols)
         turns = values[0].numel() * self.bits / rate  # in OFDM symbols
         transfer.spend(float(turns.sum()), np.full(len(rate), context.power.limit_mw), turns)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from phy.schemes.base import Outcome
 from phy.schemes.client_correlation import client_correlation, extremes
-from phy.schemes.context import Spoiled
+from phy.schemes.context import NO_CHANNEL, Spoiled
 from phy.schemes.mrc_design import solve_scaled
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Combiner, Transmission
@@ -82,12 +82,12 @@ def weigh_over_band(
     transfer: Transfer,
     sent: Transmission,
     beams: Callable[[Reception], Tensor],
-    plain: np.ndarray | None = None,
+    fixed: np.ndarray | None = None,
 ) -> Outcome:
     """Form z_n = v_n^H y for each client, and add them up with weights u that hold for the whole burst.
 
     beams gives V: [blocks, antennas, clients]. With G the mean of V^H H over the burst, G^T u = q makes every
-    client's mean gain its weight; `plain` asks for u = plain / diag(G) instead.
+    client's mean gain its weight; `fixed` asks for u = fixed / diag(G) instead.
     """
     count, amplitude = len(transfer.clients), np.sqrt(transfer.energy)
     # The mean of V^H H, and the covariances of z for independent symbols and for identical ones.
@@ -119,9 +119,9 @@ def weigh_over_band(
 
     outputs = transfer.gather(sent, receiver)
     gain, wanted = sums[0].cpu().numpy().T, transfer.weights
-    transfer.blame(~(abs(gain.diagonal()) > 0), "no usable channel")
+    transfer.blame(~(abs(gain.diagonal()) > 0), NO_CHANNEL)
     covariances = sums[1:].cpu().numpy()
-    weights = _unbiased_weights(transfer, gain, covariances[0]) if plain is None else plain / gain.diagonal()
+    weights = _unbiased_weights(transfer, gain, covariances[0]) if fixed is None else fixed / gain.diagonal()
     estimate, gains = transfer.tensor(weights) @ outputs, gain @ weights
     received = (weights @ covariances @ weights.conj()).real
     errors = received - extremes(gains, transfer.energy) + extremes(gains - wanted, transfer.energy)

@@ -12,6 +12,13 @@ from phy.settings import Csi, Direction
 from phy.units import to_db
 
 
+class Lasting(str):
+    """A reason for missing a radio that no retry can mend."""
+
+
+NO_CHANNEL = Lasting("no usable channel")
+
+
 class Missed(Exception):
     """Some radios were not heard whole. The link sends again, or goes on without them."""
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from phy.beams import downlink_beam
 from phy.errors import InputError
-from phy.schemes.base import Outcome, Stateful
+from phy.schemes.base import Outcome, Stateful, declare
+from phy.schemes.context import NO_CHANNEL
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Transmission
 
@@ -23,6 +24,15 @@ class Downlink(Stateful):
     """It takes its beams from `beams.design`, and can follow a joint design."""
     exact = False
     """The clients get the values themselves, and nothing goes on air."""
+    streams = True
+    """It orders and receives in separate calls, as edge clients need. It is false by default if you write `send`."""
+    equalises = False
+    """The clients need its own receiver. It is true by default if you write `equalise` or `finish`."""
+
+    def __init_subclass__(cls) -> None:
+        declare(cls, "streams", False, if_it_has="send")
+        for method in ("finish", "equalise"):
+            declare(cls, "equalises", True, if_it_has=method)
 
     def beam(self, transfer: Transfer) -> np.ndarray | Tensor | float:
         """[antennas] or [subbands, antennas], at any scale. The APs' antennas follow one another."""
@@ -57,7 +67,7 @@ class Downlink(Stateful):
 
         outputs = transfer.gather(sent, receiver)
         mean, square, noise = moments.cpu().numpy()
-        transfer.blame(~(mean > 0), "no usable channel")
+        transfer.blame(~(mean > 0), NO_CHANNEL)
         mse = (energy * (square - mean**2).clip(0) + noise) / mean**2
         return [
             Outcome(out.div_(gain), mse=error) for out, gain, error in zip(outputs, mean, mse, strict=True)

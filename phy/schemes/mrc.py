@@ -31,7 +31,7 @@ class PaperMrc(Scheme):
         count = len(transfer.clients)
         estimator = transfer.estimator()
         if estimator is None:
-            return weigh_over_band(transfer, sent, lambda seen: seen.channel, plain=np.full(count, 1 / count))
+            return weigh_over_band(transfer, sent, lambda seen: seen.channel, fixed=np.full(count, 1 / count))
         weights = estimator.serve / (count * transfer.scale * served_gain(estimator))[:, None]
         return _combine(transfer, sent, estimator, Combiner(weights))
 

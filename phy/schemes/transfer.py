@@ -11,7 +11,7 @@ from torch import Tensor
 
 from phy.errors import InputError
 from phy.estimation import Estimator, trace
-from phy.schemes.context import LinkContext, Missed, Spoiled
+from phy.schemes.context import NO_CHANNEL, LinkContext, Missed, Spoiled
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import (
     UNUSABLE_GAIN,
@@ -31,15 +31,15 @@ MAX_SOUNDING_ENTRIES = 5 * 10**7
 
 
 @dataclass(frozen=True)
-class Report:
-    """What its senders tell of a piece."""
+class PieceReport:
+    """What the senders tell the server of a piece: its size in complex symbols, and their energies."""
 
     size: int
     energy: np.ndarray
     """mean |x|^2: [senders]"""
 
 
-class Source(Protocol):
+class PieceSource(Protocol):
     """A piece, where its senders hold it."""
 
     def subband_energy(self) -> np.ndarray:
@@ -49,7 +49,7 @@ class Source(Protocol):
         """[rows, n], for the air alone. None where the senders put it on air themselves, on their own hosts."""
 
     def reveal(self) -> Tensor:
-        """[senders, n] for the server, or NaN where it may not see them."""
+        """[senders, n], for an oracle. Raises InputError where the server may not see them."""
 
 
 @dataclass
@@ -61,8 +61,8 @@ class Transfer:
     """Those who send on the uplink, or listen on the downlink."""
     weights: np.ndarray
     """q: [clients], the intended weights."""
-    report: Report
-    source: Source | None = None
+    report: PieceReport
+    source: PieceSource | None = None
     """None for a transfer that only sounds."""
     piece: PieceId | None = None
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
@@ -74,6 +74,8 @@ class Transfer:
     """[clients]: mean power gain to an antenna, once something has shown it."""
     memo: dict[str, Any] = field(default_factory=dict)
     """For a scheme to pass something from `launch` to `finish`."""
+    damage: list[str] = field(default_factory=list)
+    """Why what arrived is spoiled, where `faults.on_spoiled` accepts it."""
 
     @property
     def size(self) -> int:
@@ -148,7 +150,7 @@ class Transfer:
             self.clients, self.pilots, self.context.band
         )
         self.strength = trace(estimator.correlation).mean(1) / estimator.correlation.shape[-1]
-        self.blame(self.strength < UNUSABLE_GAIN, "no usable channel")
+        self.blame(self.strength < UNUSABLE_GAIN, NO_CHANNEL)
         return estimator
 
     def sounding(self) -> Iterator[Chunk]:
@@ -167,7 +169,7 @@ class Transfer:
         chunks = list(self.sounding())
         channel = torch.cat([chunk.channel for chunk in chunks])
         channel = channel.mT if self._uplink else channel.conj()
-        self.blame(channel.abs().sum(2).amin(0).cpu().numpy() == 0, "no usable channel")
+        self.blame(channel.abs().sum(2).amin(0).cpu().numpy() == 0, NO_CHANNEL)
         return channel.numpy(force=True).astype(complex), float(chunks[0].noise_mw.mean())
 
     def power_mw(self, precoder: Tensor) -> np.ndarray:
@@ -229,7 +231,7 @@ class Transfer:
 
     def wait_for(self, *bursts: Transmission) -> None:
         """Raises Missed for all the radios that were not heard whole in any of these bursts."""
-        costs, faults = self.context.costs, {}
+        costs, faults = self.context.costs, dict[str, str]()
         for sent in bursts:
             verdict = self.context.phy.wait_for(sent)
             for name, value in verdict.metrics.items():
@@ -270,7 +272,7 @@ class Transfer:
         members: on the downlink, marks the clients whose copies are.
         """
         if self.context.accepts:
-            self.memo["spoiled"] = True
+            self.damage.append(why)
         elif members is None:
             raise Spoiled(why)
         else:
@@ -290,7 +292,7 @@ class Transfer:
         return min(self.context.band.tones, self.size)
 
     @property
-    def _source(self) -> Source:
+    def _source(self) -> PieceSource:
         assert self.source is not None
         return self.source
 

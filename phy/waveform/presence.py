@@ -28,7 +28,7 @@ def heard(pairs: np.ndarray, noise: np.ndarray, bins: np.ndarray, fft_size: int)
     first, second = fft.ifft(spectra, norm="forward") / np.float32(tones**0.5)
     by_delay = (first.conj() * second).sum(1)
     resolution = max(1, round(OVERSAMPLING * fft_size / tones))
-    echoes = sum(np.roll(by_delay, resolution * step, -1) for step in range(ECHO_SAMPLES))
+    echoes = np.sum([np.roll(by_delay, resolution * step, -1) for step in range(ECHO_SAMPLES)], 0)
     surprise = np.log(radios * by_delay.shape[-1] / FALSE_ALARM)
 
     def beyond_chance(agreement: np.ndarray, terms: int) -> np.ndarray:

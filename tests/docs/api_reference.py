@@ -12,8 +12,8 @@ from otafl_hw import flower
 from otafl_hw.conformance import Finding
 from otafl_hw.recordings.replay import Replayed
 from otafl_hw.reports.results import Results
+from otafl_hw.round.server import Aggregate
 from phy.beams.design import Design
-from phy.link.metrics import Aggregate
 
 INTRODUCTION = """# API reference
 

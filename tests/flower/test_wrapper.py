@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import otafl_hw as ota
-from otafl_hw.aggregation import Link
 from otafl_hw.flower import OverTheAir
 from otafl_hw.flower.layout import Layout, moved
+from otafl_hw.round.link import Link
 from tests.flower.apps import (
     IDEAL,
     NODES,

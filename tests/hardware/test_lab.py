@@ -11,13 +11,13 @@ import psutil
 import pytest
 
 from otafl_hw import InputError, LinkError, load_config, measure_link, open_link, run
-from otafl_hw.aggregation import Link
 from otafl_hw.backends import modem_over, open_ready_lab
 from otafl_hw.conformance import check_link
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.wire import Reply
 from otafl_hw.measure import run_trials, summarise
 from otafl_hw.parts import link_parts, link_settings
+from otafl_hw.round.link import Link
 from phy.units import to_db
 from tests.hardware.labs import RATE, burst, fit, flat, node_processes, send, small, until
 

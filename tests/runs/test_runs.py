@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import otafl_hw as ota
-from otafl_hw.aggregation import Link
 from otafl_hw.cli import app as cli
 from otafl_hw.config.load import dump_config
+from otafl_hw.round.link import Link
 from otafl_hw.storage import folders as files
 from otafl_hw.tasks import payload_size
 from phy.units import EXACT_DB

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import recipes as r
-from otafl_hw.edge.messages import Cutting, EdgeError, Setup
+from otafl_hw.edge.messages import ENERGY, SUBBANDS, Cutting, EdgeError, Setup
 from otafl_hw.parts import link_settings
 from otafl_hw.recordings.files import SignalFiles
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import Group, Groups
+from phy.link.senders import Symbols, subband_energy
 from phy.schemes.context import Missed, RoundCosts
 from phy.schemes.downlink import Downlink
-from phy.schemes.transfer import Report, Transfer
+from phy.schemes.transfer import PieceReport, Transfer
 from phy.seams.air import Hosted, client_name
 from phy.seams.grid import Arrival
 from phy.seams.phy import Band, Burst, Overhead, Pilots, Size, Transmission
@@ -34,6 +34,8 @@ Finish = Callable[[np.ndarray], Hosted]
 
 
 class Transceiver:
+    """An edge client's modem: it makes the samples of its own bursts, and receives its own copies."""
+
     def __init__(self, config: Config, downlink: Downlink, setup: Setup, folder: Path) -> None:
         self._config, self._downlink, self._setup, self._folder = config, downlink, setup, folder
         self._settings, self._signals = link_settings(config), Signals(config.ofdm)
@@ -61,25 +63,31 @@ class Transceiver:
             self._recorded.describe()
         self._payload = self._recorded = None
 
-    def prepare(self, number: int, cutting: Cutting, values: Tensor) -> dict[str, Tensor]:
-        """Get ready to send. Returns the pieces' energies."""
-        order = self._cut(number, cutting)
-        load = Groups([Group(np.array([self._setup.index]), values[None])]).prepare(order)
-        loaded = [load(Piece(order, index)) for index in range(len(order.pieces))]
-        self._pieces = [source.radiate(slice(None)).numpy(force=True) for _, source in loaded]
+    def segmentation(self, number: int, cutting: Cutting) -> Segmentation:
+        """Take up the payload of command `number`, in place of the last."""
+        self._payload, self._band, config = number, cutting.band, self._config
+        what = (cutting.key, np.array(cutting.senders), cutting.length, cutting.unit, cutting.band)
+        return Segmentation(
+            config.seed, *what, cutting.sounds, cutting.linear, config.uplink.scramble, config.device
+        )
+
+    def prepare(self, segmentation: Segmentation, symbols: Symbols) -> dict[str, Tensor]:
+        """Get each piece ready to send. Returns their energies, whole and by sub-band."""
+        pieces = [symbols.piece(Piece(segmentation, index)) for index in range(len(segmentation.pieces))]
+        self._pieces = [wrapped.numpy(force=True) for _, wrapped in pieces]
+        subbands = [subband_energy(wrapped[0], segmentation.band) for _, wrapped in pieces]
         return {
-            "energy": torch.tensor([report.energy[0] for report, _ in loaded], dtype=torch.float32),
-            "subbands": torch.tensor(
-                np.array([each.subband_energy()[:, 0] for _, each in loaded], np.float32)
-            ),
+            ENERGY: torch.tensor([energy[0] for energy, _ in pieces], dtype=torch.float32),
+            SUBBANDS: torch.tensor(np.array(subbands, np.float32)),
         }
 
-    def expect(self, number: int, cutting: Cutting) -> None:
-        self._reassembly = Reassembly(self._cut(number, cutting), 1, self._config.faults.error_floor_db)
+    def expect(self, number: int, cutting: Cutting) -> Reassembly:
+        """Get ready for the broadcast of command `number`. The result fills as its pieces arrive."""
+        self._reassembly = Reassembly(
+            self.segmentation(number, cutting), 1, self._config.faults.error_floor_db
+        )
         self._timing = object()
-
-    def received(self) -> Tensor:
-        return self._reassembly.values(0)
+        return self._reassembly
 
     def order(self, recipe: r.Recipe, values: np.ndarray, number: int) -> tuple[np.ndarray | None, Finish]:
         """The samples that go to the node with order `number`, and what to make of its reply."""
@@ -114,13 +122,6 @@ class Transceiver:
         if isinstance(job, r.Send | r.Read) and job.piece and job.piece.payload != self._payload:
             raise EdgeError("lost", "its client does not hold this payload")
 
-    def _cut(self, number: int, cutting: Cutting) -> Segmentation:
-        self._payload, self._band, config = number, cutting.band, self._config
-        what = (cutting.key, np.array(cutting.senders), cutting.length, cutting.unit, cutting.band)
-        return Segmentation(
-            config.seed, *what, cutting.sounds, cutting.linear, config.uplink.scramble, config.device
-        )
-
     def _grid(self, job: r.Send, precoder: np.ndarray) -> np.ndarray:
         band, symbols = self._band, self._pieces[job.piece.index] if job.piece else None
         data_symbols = 0 if symbols is None else -(-symbols.size // band.tones)
@@ -129,7 +130,7 @@ class Transceiver:
         return grid if symbols is None else frame.carrying(grid, symbols, precoder[:, None])
 
     def _read(self, job: r.Read, tick: int, capture: np.ndarray) -> tuple[r.Reading, np.ndarray]:
-        piece = Piece(self._reassembly.order, job.piece.index) if job.piece else None
+        piece = Piece(self._reassembly.segmentation, job.piece.index) if job.piece else None
         if piece is None:
             self._timing = object()
         pilots, me = Pilots(job.pilot**2, precoded=bool(piece)), np.array([self._setup.index])
@@ -149,9 +150,16 @@ class Transceiver:
         return r.Reading(noise=seen.noise.item(), error=error, **facts), seen.channel.ravel()
 
     def _equalise(self, piece: Piece, energy: float, sent: Transmission) -> dict[str, Any]:
-        order, costs = self._reassembly.order, RoundCosts(np.zeros(self._config.network.clients))
-        context = self._settings.context(self._reader, order.band, order.key, costs, order.unit)
-        transfer = Transfer(context, sent.burst.clients, np.ones(1), Report(piece.size, np.array([energy])))
+        segmentation, costs = (
+            self._reassembly.segmentation,
+            RoundCosts(np.zeros(self._config.network.clients)),
+        )
+        context = self._settings.context(
+            self._reader, segmentation.band, segmentation.key, costs, segmentation.unit
+        )
+        transfer = Transfer(
+            context, sent.burst.clients, np.ones(1), PieceReport(piece.size, np.array([energy]))
+        )
         try:
             outcomes = self._downlink.finish(transfer, sent)
             outcomes = self._reassembly.accept_copies(piece, transfer, outcomes, np.zeros(1, int))
@@ -159,7 +167,7 @@ class Transceiver:
             return {"fault": missed.faults[self._name]}
         logs = {name: float(value) for each in costs.logged for name, value in each.items()}
         mse = None if outcomes[0].mse is None else float(outcomes[0].mse)
-        return {"mse": mse, "logs": logs, "spoiled": "spoiled" in transfer.memo}
+        return {"mse": mse, "logs": logs, "spoiled": bool(transfer.damage)}
 
     def _record(self, kind: str, number: int, tick: int, samples: np.ndarray) -> np.ndarray:
         """Returns what the controller is shown of them."""

@@ -6,32 +6,31 @@ from contextlib import ExitStack
 from copy import deepcopy
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
-import torch
 
+from fl.errors import TaskError
 from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from fl.task import Task
-from otafl_hw import sources, tasks
+from otafl_hw import tasks
 from otafl_hw.backends import modem_over, open_ready_lab, scene_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.control.held import Unseen
 from otafl_hw.edge.control.hosts import Hosts
-from otafl_hw.edge.control.link import NEEDS_AUDIT, EdgeLink
+from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.edge.control.radio import EdgeCoordinator, EdgePhy
-from otafl_hw.edge.control.roster import Roster
 from otafl_hw.links import checked_parts, facts_of
 from otafl_hw.parts import Parts, link_settings
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.writer import Recorder
+from otafl_hw.round.link import Link
+from otafl_hw.round.pool import NEEDS_AUDIT
+from otafl_hw.round.server import LinkState
 from otafl_hw.storage.folders import CLIENTS, RECORDINGS
 from phy.errors import InputError, with_faults
-from phy.schemes.downlink import Downlink
 from phy.seams.air import Air, client_name
 from phy.streams import stream
 
@@ -74,7 +73,7 @@ class ClientSetup:
 
 def open_edge_link(
     config: Config, task: Task, folder: Path, earlier: Mapping[str, Any], channel: Any = None
-) -> tuple[EdgeLink, dict[str, Any]]:
+) -> tuple[Link, dict[str, Any]]:
     """The link, and the manifest's `edge`. folder: the run's. earlier: that entry, if the run has begun before."""
     parts, scene, clients = checked_parts(config, channel=channel), scene_of(config), config.network.clients
     client_setup, run = ClientSetup(config, task, parts), earlier.get("run") or secrets.token_hex(8)
@@ -86,20 +85,19 @@ def open_edge_link(
         if config.record:
             air = recorder = Recorder(lab, config, folder / RECORDINGS, parts.scheme.linear)
         phy = modem_over(air, config, EdgeCoordinator, EdgePhy)
-        link = EdgeLink(
-            phy, parts, link_settings(config), facts_of(config, scene, parts), recorder, lab.client_bytes
-        )
         hosts = Hosts(lab, clients)
         lab.before_closing(hosts.close)
         setups = client_setup.setups(run, lab)
-        link.enlist(roster := Roster(hosts, config, setups, client_setup.shared, task.learner.payload.size))
-        if faults := roster.set_up(range(clients)):
+        pool = RemotePool(hosts, config, setups, client_setup.shared, task.learner.payload.size)
+        if faults := pool.set_up(range(clients)):
             reasons = {client_name(client): why for client, why in faults.items()}
             raise InputError(with_faults(f"{len(faults)} of {clients} clients are not ready", reasons))
-        described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(roster.ready.items())]
+        described = [ready.model_dump(exclude={"shared"}) for _, ready in sorted(pool.ready.items())]
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
             if any(old[key] != new[key] for key in ("data", "items", "size") if key in old):
                 raise InputError(f"cannot resume {folder}: the data of {client_name(client)} has changed")
+        shared = LinkState(pool, parts, recorder, lab.client_bytes)
+        link = Link(phy, link_settings(config), shared, facts_of(config, scene, parts))
         stack.pop_all()
     return link, {"run": run, "clients": described}
 
@@ -109,7 +107,7 @@ def _told(config: Config, parts: Parts) -> Config:
     unused: dict[str, Any] = {}
     if not parts.scheme.encodes:
         unused |= {"uplink": config.uplink.model_copy(update={"scheme": "mmse", "options": {}})}
-    if not any(_overrides(parts.downlink, Downlink, name) for name in ("finish", "equalise")):
+    if not parts.downlink.equalises:
         unused |= {"downlink": config.downlink.model_copy(update={"scheme": "multicast", "options": {}})}
     return config.model_copy(update=unused)
 
@@ -127,14 +125,14 @@ def _virtual_file(told: Config, settings: dict[str, Any], folder: Path, client: 
 
 
 def _refuse_what_hosts_cannot_do(config: Config, parts: Parts, scheduler: Scheduler) -> None:
-    if _overrides(parts.downlink, Downlink, "send"):
+    if not parts.downlink.streams:
         raise InputError(
             "downlink.scheme: its `send` does the clients' receiving at the controller. For edge clients, put the "
             "sending in `beam` or `launch`, and the receiving in `equalise`"
         )
     if config.edge.audit:
         return
-    if parts.scheme.oracle or _mentions(parts.scheme, "symbols"):
+    if parts.scheme.oracle:
         raise InputError(NEEDS_AUDIT)
     sizes = np.ones(config.network.clients, int)
     channel = np.ones(
@@ -144,23 +142,10 @@ def _refuse_what_hosts_cannot_do(config: Config, parts: Parts, scheduler: Schedu
         trial = Schedule(
             deepcopy(scheduler), 1, sizes, partial(stream, 0), lambda: (channel, 1e-3, 1.0), Log()
         )
-        trial.selected(trial.invited > 0, sizes / 2, torch.empty(0).as_subclass(Unseen))
+        trial.selected(trial.invited > 0, sizes / 2, lambda: None)
+    except TaskError as error:
+        raise InputError(str(error)) from error
     except InputError:
         raise
     except Exception:  # the made-up round may not suit it, and a real one will tell
         return
-
-
-def _overrides(part: object, base: type, method: str) -> bool:
-    return getattr(type(part), method) is not getattr(base, method)
-
-
-def _mentions(part: object, attribute: str) -> bool:
-    """Whether a method of a user's class reads an attribute of this name."""
-
-    def names(code: CodeType) -> set[str]:
-        return {*code.co_names}.union(*(names(each) for each in code.co_consts if isinstance(each, CodeType)))
-
-    users = [kind for kind in type(part).__mro__ if kind.__module__.partition(".")[0] not in sources.OURS]
-    methods = [each for kind in users for each in vars(kind).values() if isinstance(each, FunctionType)]
-    return any(attribute in names(each.__code__) for each in methods)

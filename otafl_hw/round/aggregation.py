@@ -1,0 +1,230 @@
+"""The server's side of the uplink: the sums of one aggregation, all over the same clients, and their metrics."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from fl.codecs.clients import Step, Terms
+from fl.codecs.server import Decoding, Receive, StageMean
+from fl.state import Memory
+from fl.vectors import Rows
+from otafl_hw.parts import Parts
+from otafl_hw.round import messages as m
+from otafl_hw.round.pool import Answers, ClientPool, Handle
+from phy.errors import LinkError
+from phy.link.delivery import deliver_sum
+from phy.link.metrics import CopyErrors, Sum, Truth, decoded_sum, errors_of
+from phy.link.round import AirRound, Key
+from phy.link.segmentation import Segmentation
+from phy.link.senders import Load
+from phy.schemes.mmse import Mmse
+from phy.seams.air import client_name
+from phy.seams.phy import Transmission
+
+DROWNED_DB = 10
+"""Above this predicted NMSE, the round's notes name the weakest client."""
+NO_COPIES = "none of the clients with a weight holds a copy of the model"
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A vector that the server has sent down, and the clients' copies of it."""
+
+    values: Tensor
+    copies: Handle
+    mse: np.ndarray | None
+    """[clients]: the copies' predicted errors, per complex symbol. None for exact copies."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a sum must know of the model that its updates start from."""
+
+    errors: CopyErrors | None = None
+    """None for exact copies."""
+    echo: Broadcast | None = None
+    """The model and its copies, where whole models go up."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What the clients hold ready for one sum."""
+
+    key: Key
+    on_air: Handle
+    values: Handle
+    """The same before the model's copy was added and the scheme encoded it. Their mean is what is wanted."""
+    weights: np.ndarray
+    """[clients]: of all who were scheduled."""
+    known: np.ndarray
+    """[clients] bool: whose values are real."""
+    auxiliary: bool = False
+    """It is no update: the scheme does not encode it, and it is not recorded."""
+    origin: Origin = field(default_factory=Origin)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A sum, with its measured and predicted NMSE by their metrics' names."""
+
+    sum: Sum
+    errors: dict[str, float | None]
+
+
+class SumObserver(Protocol):
+    """Hears of the sums of updates, to record them."""
+
+    def accepted(self, index: int, bursts: list[Transmission]) -> None: ...
+
+    def summed(
+        self, segmentation: Segmentation, summed: Sum, truth: Truth, echo: tuple[Tensor, Rows] | None
+    ) -> None:
+        """echo: the model and its copies, where they went up with the updates."""
+
+    def end_round(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Uplink:
+    """Makes single sums, in one round."""
+
+    air: AirRound
+    clients: ClientPool
+    parts: Parts
+    observer: SumObserver | None
+
+    def sum(self, payload: Payload) -> Measured:
+        """The weighted mean of a payload, over those who are still in the round."""
+        air, scheme, echo = self.air, self.parts.scheme, payload.origin.echo
+        model, observer = echo.values if echo else None, None if payload.auxiliary else self.observer
+        if air.needs_plan(scheme) and (willing := np.flatnonzero(payload.weights * air.reached)).size:
+            energy = np.mean([payload.on_air.reported[client].energy for client in willing.tolist()])
+            air.plan_jointly(willing, payload.on_air.length, float(energy))
+        if not (sending := payload.weights * air.reached * air.planned).any():
+            raise LinkError(NO_COPIES)
+        if payload.auxiliary and not (scheme.linear or scheme.oracle):
+            air.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
+            scheme = Mmse()
+        transmitters = _Transmitters(self.clients, payload.on_air)
+        received = deliver_sum(
+            air, scheme, payload.key, transmitters, sending, observer.accepted if observer else None
+        )
+        summed = decoded_sum(
+            None if payload.auxiliary else scheme,
+            received,
+            payload.values.length,
+            payload.weights,
+            model,
+            payload.origin.errors,
+            air.settings.beams,
+        )
+        truth = self.truth(payload.values, payload.known, model)
+        errors = errors_of(summed, truth)
+        if received.strength is not None and (errors["predicted_nmse_db"] or 0) > DROWNED_DB:
+            weakest = client_name(received.segmentation.senders[received.strength.argmin()])
+            air.costs.note(f"the error is far above the signal; the weakest client is {weakest}")
+        if observer and truth:
+            copies = self.clients.rows(echo.copies) if echo else None
+            observer.summed(received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None)
+        return Measured(summed, errors)
+
+    def truth(self, values: Handle, known: np.ndarray, model: Tensor | None = None) -> Truth | None:
+        """The clients' true vectors, if an observer may see them."""
+        if (rows := self.clients.rows(values)) is None:
+            return None
+        return Truth(rows.clients, rows.values, known & np.isin(np.arange(len(known)), values.clients), model)
+
+
+@dataclass(frozen=True)
+class _Transmitters:
+    """The clients who hold a payload, as `phy.link.senders.Transmitters`."""
+
+    clients: ClientPool
+    payload: Handle
+
+    @property
+    def length(self) -> int:
+        return self.payload.length
+
+    def peak(self, senders: np.ndarray) -> float:
+        return max(self.payload.reported[client].peak for client in senders)
+
+    def prepare(self, segmentation: Segmentation) -> Load:
+        return self.clients.prepare(self.payload, segmentation)
+
+
+@dataclass
+class Aggregation:
+    """The sums that one mean of updates takes: one for each stage of the codecs, and one for each auxiliary vector."""
+
+    uplink: Uplink
+    terms: Terms
+    first: Payload
+    """The updates, through all codecs' `encode`."""
+    auxiliary: Mapping[str, Payload]
+    broadcast: Callable[[Tensor], Broadcast]
+    ask: Callable[[np.ndarray, m.Order], Answers]
+    stages: list[Measured] = field(default_factory=list)
+    beside: dict[str, Measured] = field(default_factory=dict)
+    _answered: set[int] = field(default_factory=set)
+
+    def run(self, memory: Memory, length: int) -> tuple[Tensor, Decoding]:
+        """The decoded mean [length], with the pass that gave it. memory: the codecs' states at the server.
+
+        A sum that holds a client who has since been lost is made again, so that all have the same senders.
+        """
+        while True:
+            if name := next((each for each in self.auxiliary if self._is_stale(self.beside.get(each))), None):
+                self.beside[name] = self.uplink.sum(self.auxiliary[name])
+            elif not self.stages or self._is_stale(self.stages[0]):
+                if self._answered:
+                    self.ask(np.array(sorted(self._answered)), m.Rewind())
+                self.stages, self._answered = [], set()
+                decoding = Decoding(self.uplink.parts.codecs, self.terms, Memory(memory), self._reply)
+                estimate = decoding.decode(partial(self._receive, self.first), length)
+            else:
+                return estimate, decoding
+
+    @property
+    def heard(self) -> np.ndarray:
+        """[clients] bool: who was in every stage's sum."""
+        return np.logical_and.reduce([stage.sum.transmitted for stage in self.stages])
+
+    def worst(self) -> dict[str, Any]:
+        """Each error's highest value over the stages. It is unknown if any stage's is."""
+        levels = [
+            each.errors | {"estimated_nmse_db": each.sum.figures["estimated_nmse_db"]} for each in self.stages
+        ]
+        columns: dict[str, list[Any]] = {name: [each[name] for each in levels] for name in levels[0]}
+        return {name: None if None in column else max(column) for name, column in columns.items()}
+
+    def _is_stale(self, measured: Measured | None) -> bool:
+        return measured is None or bool(measured.sum.target_weights[~self.uplink.air.able].any())
+
+    def _receive(self, payload: Payload) -> StageMean:
+        self.stages.append(self.uplink.sum(payload))
+        summed, scheme = self.stages[-1].sum, self.uplink.parts.scheme
+        return StageMean(
+            summed.estimate,
+            None if summed.predicted_error is None else summed.predicted_error / len(summed.estimate),
+            np.flatnonzero(summed.transmitted),
+            summed.target_weights * summed.transmitted,
+            summed.gains if np.isfinite(summed.gains).all() else None,
+            scheme.exact and not scheme.encodes,
+        )
+
+    def _reply(self, step: Step, values: Tensor) -> Receive | None:
+        """Broadcast a codec's reply, and have the clients make their answers ready."""
+        air, reply = self.uplink.air, self.broadcast(values)
+        weights = self.first.weights * air.able
+        answers = self.ask(np.flatnonzero(weights), m.Answer(reply=reply.copies.label, stages=step.stages))
+        self._answered |= answers.reports.keys()
+        if not (made := answers.vectors):
+            return None
+        return partial(
+            self._receive, Payload(air.key("uplink"), made[m.PAYLOAD], made[m.CODED], weights, weights > 0)
+        )

@@ -1,0 +1,92 @@
+"""The server's side of the downlink: whole vectors or the model's changes, and how good the copies are."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl.vectors import Rows
+from otafl_hw.parts import Parts
+from otafl_hw.round import messages as m
+from otafl_hw.round.aggregation import Broadcast
+from otafl_hw.round.pool import ClientPool
+from otafl_hw.storage.tensors import Tensors
+from phy.link.delivery import deliver_copies
+from phy.link.metrics import energy
+from phy.link.round import AirRound
+from phy.seams.air import client_name
+from phy.units import ratio_db
+
+
+@dataclass
+class ModelChanges:
+    """The last model that was broadcast, under `downlink.full_model_every`, so that the next can go as a change."""
+
+    last: Broadcast | None = None
+    held_by: np.ndarray = field(default_factory=lambda: np.zeros((), bool))
+    """[clients] bool: who has a copy of it."""
+
+    def state_dict(self, clients: ClientPool) -> Tensors:
+        """Hosts keep their copies in memory alone, so a resumed run sends them a whole model."""
+        if not (self.last and clients.in_process and (rows := clients.rows(self.last.copies))):
+            return {}
+        figures = {"mse": torch.tensor(self.last.mse), "reached": torch.tensor(self.held_by)}
+        return {"model": self.last.values, "copies": rows.among(np.arange(len(self.held_by))), **figures}
+
+    def load_state_dict(self, tensors: Tensors, clients: ClientPool, device: str) -> None:
+        self.last = None
+        if "copies" in tensors:
+            rows, self.held_by = tensors["copies"].to(device), tensors["reached"].numpy(force=True).copy()
+            copies = clients.ask(np.arange(len(rows)), m.Give(), {m.VALUES: rows}).vectors[m.VALUES]
+            self.last = Broadcast(tensors["model"].to(device), copies, tensors["mse"].numpy(force=True))
+
+
+def send_down(
+    air: AirRound, clients: ClientPool, parts: Parts, values: Tensor, changes: ModelChanges | None
+) -> Broadcast:
+    """Broadcast values [n] to those who take part, and note who was reached. changes: given if they are the model."""
+    if air.needs_plan(parts.scheme):
+        air.plan_jointly(np.flatnonzero(air.weights), len(values), float(energy(values)))
+    if parts.downlink.exact:
+        # A user's loop may yet give a weight to a client that sits out, whose whole model must then go up.
+        receivers = np.flatnonzero((air.weights > 0) | air.settings.sends_models(parts.scheme))
+        return Broadcast(values, clients.ask(receivers, m.Give(), {m.VALUES: values}).vectors[m.VALUES], None)
+    if air.settings.downlink.full_model_every == 1:
+        changes = None
+    listening = ((air.weights > 0) | (changes is not None)) & air.planned & air.reached
+    base = _base(air, changes, values, listening) if changes else None
+    listen = partial(clients.listen, parts.downlink, base.copies if base else None)
+    payload = values - base.values if base else values
+    listeners = deliver_copies(air, parts.downlink, payload, np.flatnonzero(listening), listen)
+    copies, mse = listeners.copies(np.flatnonzero(air.reached))
+    if base and base.mse is not None:  # the errors pile up
+        mse += np.where(air.reached, base.mse, 0)
+    sent = Broadcast(values, copies, mse)
+    if changes:
+        changes.last, changes.held_by = sent, air.reached.copy()
+    if rows := clients.rows(copies):
+        _measure(air, values, rows)
+    return sent
+
+
+def _base(air: AirRound, changes: ModelChanges, values: Tensor, listening: np.ndarray) -> Broadcast | None:
+    """The earlier broadcast that this model goes on top of. None if it must go whole."""
+    last, is_due = changes.last, (air.index - 1) % air.settings.downlink.full_model_every == 0
+    if last is None or is_due or last.values.shape != values.shape:
+        return None
+    if not changes.held_by[listening].all():
+        air.costs.note("the downlink sent the whole model, since a client lacks the last one")
+        return None
+    return last
+
+
+def _measure(air: AirRound, values: Tensor, copies: Rows) -> None:
+    """Report the worst copy's true error."""
+    errors = {client: float(energy(copies[client] - values)) for client in copies.clients.tolist()}
+    worst = max(errors, key=errors.__getitem__)
+    nmse_db = ratio_db(errors[worst], float(energy(values)))
+    air.costs.measure("downlink_nmse_db", nmse_db)
+    if nmse_db > 0:
+        air.costs.note(f"the copy of the model at {client_name(worst)} is more noise than model")

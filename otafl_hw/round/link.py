@@ -1,0 +1,253 @@
+"""An open link: it starts each round, keeps what lasts between them, and takes tensors from a user's own loop."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl import state
+from fl.clients import Trainers
+from fl.codecs.clients import PART, Step
+from fl.state import SERVER, Memory, States
+from otafl_hw.parts import Parts, as_input_errors
+from otafl_hw.round.aggregation import Origin
+from otafl_hw.round.arguments import as_mask, as_named, as_values, as_weights
+from otafl_hw.round.client import ClientGroup, Membership
+from otafl_hw.round.pool import LocalPool
+from otafl_hw.round.server import Aggregate, LinkState, Round, Updates
+from phy.link.burst_length import BurstLengthControl
+from phy.link.round import AirRound, LinkSettings
+from phy.seams.phy import Phy
+from phy.streams import stream
+
+_STATE = "state/"
+_FIRST_CODEC = ("codec 0", "")
+
+
+def local_clients(
+    count: int,
+    parts: Parts,
+    settings: LinkSettings,
+    trainers: Trainers | None = None,
+    secret_seed: int | None = None,
+    apart: bool = False,
+) -> LocalPool:
+    """All clients in this process, as one group. apart: a group for each, with its own parts, as on its own host."""
+    everyone, memory, streams = np.arange(count), Memory(), partial(stream, settings.seed)
+    groups = [
+        ClientGroup(
+            Membership(members, count, streams, secret_seed),
+            replace(parts, scheme=deepcopy(parts.scheme), codecs=deepcopy(parts.codecs)) if apart else parts,
+            memory,
+            trainers,
+        )
+        for members in np.split(everyone, count if apart else 1)
+    ]
+    return LocalPool(groups, settings.faults.error_floor_db)
+
+
+class Link:
+    """An open link, from `open_link`: it carries models down, and sums updates over the air."""
+
+    def __init__(
+        self, phy: Phy, settings: LinkSettings, shared: LinkState, facts: dict[str, Any] | None = None
+    ) -> None:
+        """facts: for `describe`."""
+        parts = shared.parts
+        if parts.codecs and not settings.uplink.payload:  # what a codec gives need not fit a model
+            settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
+        self.phy, self.settings, self.shared, self._facts = phy, settings, shared, facts or {}
+        self.parts, self.scheme, self.downlink, self.codecs = (
+            parts,
+            parts.scheme,
+            parts.downlink,
+            parts.codecs,
+        )
+        self.shapes: Sequence[tuple[int, ...]] | None = None
+        """Of the model's tensors, for the codecs in `aggregate`. By default an update is one vector."""
+        self._burst_length = BurstLengthControl(phy)
+        self._round: Round | None = None
+        self._index, self._is_open = 0, False
+        self._origin: Origin | None = None
+        """For the round's next `aggregate`. None until its first `broadcast` or `aggregate`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the radios. The end of a `with` block does so too."""
+        self.phy.close()
+
+    def describe(self) -> dict[str, Any]:
+        """The backend, the network's layout, and each client's link budget."""
+        return self._facts | self.phy.describe()
+
+    def diagnostics(self) -> dict[str, Any]:
+        """On a sample-level backend: spectra, channels, radios, and some values sent and received."""
+        signals = self.phy.diagnostics()
+        return signals and signals | self.shared.sample
+
+    # Rounds
+
+    def start_round(self, index: int, weights: Any = None) -> Round:
+        """Key the round's randomness. weights: [clients], in any unit; 0 for those who sit it out.
+
+        The latest round's index keeps its fading, with fresh noise. If that round has not ended, it goes on.
+        """
+        given = as_weights(weights, self.phy.size.clients)
+        same = self._round if self._round and self._round.number == index else None
+        if same and self._is_open:
+            same.air.weights = same.air.weights if weights is None else given
+            return same
+        self.end_round()
+        air = AirRound(self.phy, self.settings, index, given, self._burst_length)
+        self._burst_length.relax()
+        if same:
+            air.before = same.air.before + same.air.counts
+            self.phy.recover()
+        else:
+            self.phy.start_round(index)
+        self._round, self._index, self._is_open = Round(air, self.shared), index, True
+        return self._round
+
+    def end_round(self) -> None:
+        self._is_open, self._origin = False, None
+        if self.shared.observer:
+            self.shared.observer.end_round()
+
+    def reached(self) -> np.ndarray:
+        """[clients] bool: who holds a usable copy of the model, and is expected to train."""
+        return self._round.air.reached.copy() if self._round else np.ones(self.phy.size.clients, bool)
+
+    def broadcast(self, model: Any) -> Tensor:
+        """[d] -> [clients, d], as each client received it. Rows of clients not `reached` are zero."""
+        values, round = as_values(model, "model", None, self.settings.device).clone(), self._current_round()
+        sent = round.broadcast(values, is_model=self._origin is None)
+        self._origin = self._origin or round.origin(sent)
+        copies = values.expand(self.phy.size.clients, -1) if sent.mse is None else round.reveal(sent.copies)
+        assert copies is not None
+        is_kept = sent.mse is None or sent is self._origin.echo or sent is self.shared.changes.last
+        return copies.to(self._device_of(model), copy=is_kept)  # the caller may train in place
+
+    def aggregate(
+        self,
+        updates: Any,
+        weights: Any = None,
+        *,
+        last: bool = True,
+        beside: Mapping[str, Any] | None = None,
+        trained: np.ndarray | None = None,
+    ) -> Aggregate:
+        """The weighted mean of updates [clients, d], each a trained model less that client's copy.
+
+        last: end the round. beside: further [clients, n] by name, which skip the codecs. Each is a sum of its own,
+        over the same clients. trained: [clients] bool, whose rows are real; by default those that were `reached`.
+        """
+        count, device = self.phy.size.clients, self.settings.device
+        rows = as_values(updates, "updates", count, device)
+        others = {
+            name: as_values(each, name, count, device) for name, each in as_named(beside or {}, count).items()
+        }
+        given = None if weights is None else as_weights(weights, count)
+        known = None if trained is None else as_mask(trained, "trained", count)
+        round = self._current_round()
+        origin, self._origin = self._origin or Origin(), Origin()
+        try:
+            with as_input_errors():
+                known = round.air.reached.copy() if known is None else known
+                held = Updates(round.give(rows), self.shapes or [rows.shape[1:]], known, origin)
+                handles = {name: round.give(each) for name, each in others.items()}
+                result = round.aggregate(held, round.air.weights if given is None else given, beside=handles)
+        finally:
+            if last:
+                self.end_round()
+        return result.to(self._device_of(updates))
+
+    def _current_round(self) -> Round:
+        """The round in progress, or else the next one."""
+        return self.start_round(self._index + (not self._is_open))
+
+    def _device_of(self, given: Any) -> torch.device:
+        return given.device if isinstance(given, Tensor) else torch.device(self.settings.device)
+
+    # State
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The round's number, the burst lengths, and the states of the link's parts."""
+        with as_input_errors():
+            packed = {_STATE + name: value for name, value in state.pack(self._states()).items()}
+        clients = self.shared.clients
+        own = self._burst_length.state_dict() | self.shared.changes.state_dict(clients) | clients.state_dict()
+        return {"round": torch.tensor(self._index)} | own | packed
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        """Go on from a `state_dict`. The privacy that this link has spent stays spent."""
+        self._round, self._index, self._is_open = None, int(tensors["round"]), False
+        self._burst_length.load_state_dict(tensors)
+        self.shared.clients.load_state_dict(tensors)
+        self.shared.changes.load_state_dict(tensors, self.shared.clients, self.settings.device)
+        packed = {
+            name.removeprefix(_STATE): each for name, each in tensors.items() if name.startswith(_STATE)
+        }
+        self._restore(state.maximum(self.spent(), state.unpack(packed)))
+
+    @property
+    def conceals(self) -> bool:
+        """Whether a codec conceals the updates, for privacy."""
+        return any(codec.conceals for codec in self.codecs)
+
+    def spent(self) -> States:
+        """The privacy spent so far: the server's states of the codec that conceals, which is always the first."""
+        if not self.conceals:
+            return {}
+        first = {key: each for key, each in self.shared.codec_states.states.items() if Step.is_first(key[1])}
+        return {_FIRST_CODEC: getattr(self.codecs[0], "state", {})} | first
+
+    def add_spent(self, spent: States) -> None:
+        """Also count what another link has `spent` on the same clients."""
+        self._restore(state.maximum(self._states(), spent))
+
+    def forfeit_round(self) -> None:
+        """Tell the codecs of a round that left no record, and in which any client may have sent."""
+        for codec in self.codecs:
+            codec.expect(np.ones(self.phy.size.clients, bool))
+
+    def reset_codecs(self) -> None:
+        """Drop the codecs' states, which do not fit updates of other shapes. Spent privacy is kept."""
+        self._restore_codecs(self.spent())
+
+    def _states(self) -> States:
+        at_clients = {
+            key: each for key, each in self.shared.clients.memory.states.items() if is_of_codec(key)
+        }
+        own = {(name, ""): part.state for name, part in self._stateful().items()}
+        return self.shared.codec_states.states | at_clients | own
+
+    def _restore(self, states: States) -> None:
+        self._restore_codecs(states)
+        for name, part in self._stateful().items():
+            part.state.clear()
+            part.state.update(states.get((name, ""), {}))
+
+    def _restore_codecs(self, states: States) -> None:
+        self.shared.codec_states.restore(states, [SERVER])
+        memory = self.shared.clients.memory
+        others = {key: each for key, each in memory.states.items() if not is_of_codec(key)}
+        memory.restore(others | states, range(self.phy.size.clients))
+
+    def _stateful(self) -> dict[str, Any]:
+        """The parts that have a `state` of their own. A codec's are those of its clients and its server."""
+        return {role: part for role, part in self.parts.by_role().items() if hasattr(part, "state")}
+
+
+def is_of_codec(key: tuple[Any, str]) -> bool:
+    """Whether a client's state is a codec's, which is saved with the link. The others are saved with the server's."""
+    return key[1].startswith(PART)

@@ -1,0 +1,145 @@
+"""The server's orders to its clients, and their reports. They are the same in one process and over a network.
+
+A vector that an order makes stays with its client, under the label `NUMBER/NAME`, by which later orders name it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fl.clients import LARGEST
+from otafl_hw.hardware.wire import Message
+from otafl_hw.storage.tensors import Tensors
+
+MAX_LENGTH, MAX_NAMES = 2**31, 100
+
+VALUES = "values"
+"""The name of an order's only vector."""
+CODED, PAYLOAD = "coded", "payload"
+"""The names of an update after the codecs, and of what then goes on air."""
+AUXILIARY = "auxiliary/"
+"""How the name of a vector starts that is summed beside the updates, and skips the codecs."""
+SCALES, LEVELS, COUNTER = "scales", "levels", "counter/"
+"""Names of the small tensors that go with `Train` and its report."""
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Index = Annotated[int, Field(ge=0, le=10**9)]
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+Level = Annotated[float, Field(ge=0, le=LARGEST**2 * MAX_LENGTH)]
+Logs = Annotated[dict[Name, Annotated[float, Field(ge=-1e100, le=1e100)]], Field(max_length=MAX_NAMES)]
+
+
+def label(number: int, name: str = VALUES) -> str:
+    """Of the vector `name` that order `number` made."""
+    return f"{number}/{name}"
+
+
+class Give(Message):
+    """Hold the tensor `values`, which comes with the order: [n] for all, or [clients, n]."""
+
+    op: Literal["give"] = "give"
+
+
+class Collect(Message):
+    """Make the algorithm's `answer` to this name, ready for the air."""
+
+    op: Literal["collect"] = "collect"
+    name: Name
+
+
+class Train(Message):
+    """Train, and hold the `update`. The tensors `scales` and `counter/NAME` go with it, and come back as
+    `levels` and `counter/NAME`."""
+
+    op: Literal["train"] = "train"
+    learning_rate: float
+    copies: dict[Name, Name]
+    """The label of each broadcast vector, by its name."""
+
+
+class _ToAir(Message):
+    update: Name
+    """The label of the vector to send."""
+    base: Name | None
+    """That of the copy of the model to add to it, where whole models go up."""
+    slot: Index
+    serial: Index
+    """These two tell a round's aggregations apart, as in `fl.codecs.clients.Terms`."""
+
+
+class Offer(_ToAir):
+    """Take a trained update through the algorithm's `send`, the codecs and the scheme's `encode`. The tensor
+    `scales` goes with it. It makes `update`, `coded`, `payload`, and any `auxiliary/NAME`."""
+
+    op: Literal["offer"] = "offer"
+    senders: tuple[Index, ...]
+
+
+class Encode(_ToAir):
+    """The same for vectors that were given, and so have no algorithm."""
+
+    op: Literal["encode"] = "encode"
+    weights: tuple[float, ...]
+    """Of the clients who get this order, for the codecs' `client.size`."""
+    shapes: tuple[tuple[int, ...], ...]
+    auxiliary: dict[Name, Name]
+    """The label of each vector to send beside the update, by its name."""
+
+
+class Answer(Message):
+    """Make a codec's `answer` to the server's reply, as `coded` and `payload`; or nothing, which ends its stages."""
+
+    op: Literal["answer"] = "answer"
+    reply: Name
+    """The label of the reply's copy."""
+    stages: tuple[Index, ...] = Field(min_length=1)
+
+
+class Rewind(Message):
+    """Forget the codecs' answers, since their stages begin again."""
+
+    op: Literal["rewind"] = "rewind"
+
+
+Order = Give | Collect | Train | Offer | Encode | Answer | Rewind
+
+
+class VectorReport(Message):
+    """What a client tells of a vector that it holds. Only one that is to go on air has a peak and an energy."""
+
+    length: Length
+    peak: float = Field(0, ge=0, le=LARGEST**2)
+    energy: Level = 0
+
+
+class Report(Message):
+    """One client's answer to an order."""
+
+    vectors: dict[Name, VectorReport] = Field({}, max_length=MAX_NAMES)
+    logs: Logs = Field({})
+    """What the algorithm has logged in this round."""
+    codec_logs: Logs = Field({})
+    """What the codecs have logged in this aggregation."""
+    loss: float | None = Field(None, ge=-(LARGEST**2), le=LARGEST**2)
+    norm: Level = 0
+    """Of the update, after `Train`."""
+
+
+Reports = dict[int, tuple[Report, Tensors]]
+"""Each client's report, with the tensors that go with it."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What an order must bring back. Clients on other hosts are held to it."""
+
+    tensors: Tensors = field(default_factory=dict)
+    """Examples of the shape and type of each."""
+    lengths: Mapping[str, int | None] = field(default_factory=dict)
+    """The vectors that it must make, with their lengths where these are known."""
+    check: Callable[[Tensors], bool] = lambda tensors: True
+
+
+NOTHING = Expected()

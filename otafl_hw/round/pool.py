@@ -1,0 +1,237 @@
+"""How the server reaches its clients. It holds handles to their vectors, and never the values."""
+
+import itertools
+import weakref
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl.state import Memory
+from fl.vectors import Rows
+from otafl_hw.round import messages as m
+from otafl_hw.round.client import ClientGroup
+from otafl_hw.storage.tensors import Tensors
+from phy.errors import InputError
+from phy.link.delivery import Finish, Listeners, begin
+from phy.link.reassembly import Reassembly
+from phy.link.round import AirRound
+from phy.link.segmentation import Piece, Segmentation
+from phy.link.senders import Load, loader
+from phy.schemes.downlink import Downlink
+from phy.schemes.transfer import Transfer
+
+NEEDS_AUDIT = (
+    "uplink.scheme: it reads the true symbols, which stay on the clients' hosts. Set edge.audit: true"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """The server's name for a vector that each of some clients holds."""
+
+    label: str
+    clients: np.ndarray
+    length: int
+    reported: Mapping[int, m.VectorReport] = field(default_factory=dict)
+
+
+def label_of(handle: Handle | None) -> str | None:
+    return handle.label if handle else None
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What an order brought back, from the clients that carried it out."""
+
+    reports: m.Reports
+    vectors: dict[str, Handle]
+    """Those that it made, by name."""
+
+    @classmethod
+    def of(cls, number: int, reports: m.Reports) -> "Answers":
+        """All reports must name the same vectors, of the same lengths."""
+        first = next((report.vectors for report, _ in reports.values()), {})
+        clients, vectors = np.array(list(reports), int), {}
+        for name, vector in first.items():
+            reported = {client: report.vectors[name] for client, (report, _) in reports.items()}
+            vectors[name] = Handle(m.label(number, name), clients, vector.length, reported)
+        return cls(reports, vectors)
+
+
+class CopyListeners(Listeners, Protocol):
+    """The receivers of a broadcast, who keep what they got."""
+
+    def copies(self, clients: np.ndarray) -> tuple[Handle, np.ndarray]:
+        """The copies of those who were reached, and the predicted error of each [all clients]."""
+
+
+class ClientPool(Protocol):
+    """All the clients of a link, wherever they are."""
+
+    in_process: bool
+    """They are in this process, so their vectors and states can be saved with the link, and their logs trusted."""
+    memory: Memory
+    """Their states. Empty unless they are in this process."""
+
+    def begin(self, air: AirRound, retain: Handle | None) -> np.ndarray:
+        """Start a round, in which they keep only the vector `retain`. Returns [clients] bool: who still has it."""
+
+    def ask(
+        self,
+        clients: np.ndarray,
+        order: m.Order,
+        tensors: Tensors | None = None,
+        expected: m.Expected = m.NOTHING,
+    ) -> Answers:
+        """Have these clients carry out an order. A host that fails is left out for the rest of the round."""
+
+    def prepare(self, payload: Handle, segmentation: Segmentation) -> Load:
+        """Have the senders pack and scramble a payload."""
+
+    def listen(
+        self, downlink: Downlink, base: Handle | None, segmentation: Segmentation, clients: np.ndarray
+    ) -> CopyListeners:
+        """Have these clients receive a broadcast, and add it to their vector `base`."""
+
+    def rows(self, handle: Handle) -> Rows | None:
+        """The true vectors, for an observer. None if they stay on the clients' hosts."""
+
+    def settle(self, heard: Container[int]) -> None:
+        """Tell the clients whose signal was in the accepted sum. Only they keep their changed states."""
+
+    def state_dict(self) -> Tensors:
+        """What a checkpoint must hold beside `memory`."""
+
+    def load_state_dict(self, tensors: Tensors) -> None: ...
+
+
+class LocalPool:
+    """A `ClientPool` of groups in this process. Orders reach them by a call, and nothing is copied."""
+
+    in_process = True
+
+    def __init__(self, groups: Sequence[ClientGroup], error_floor_db: float) -> None:
+        """groups: in the order of their members, with one memory between them."""
+        self.groups, self.memory, self.error_floor_db = groups, groups[0].memory, error_floor_db
+        self.hides_symbols = False
+        """A scheme that reads the true symbols fails, as it would with edge clients."""
+        self.count = sum(len(group.members) for group in groups)
+        self._numbers = itertools.count(1)
+
+    def begin(self, air: AirRound, retain: Handle | None) -> np.ndarray:
+        for group in self.groups:
+            group.begin(air.index, label_of(retain))
+        return np.ones(self.count, bool)
+
+    def ask(
+        self,
+        clients: np.ndarray,
+        order: m.Order,
+        tensors: Tensors | None = None,
+        expected: m.Expected = m.NOTHING,
+    ) -> Answers:
+        number, reports = next(self._numbers), m.Reports()
+        for group, part in self._shares(clients):
+            reports |= group.carry_out(
+                number, _for_some(order, part), clients[part], _cut(tensors or {}, part)
+            )
+        if (
+            len({tuple((name, each.length) for name, each in r.vectors.items()) for r, _ in reports.values()})
+            > 1
+        ):
+            raise InputError("the clients have vectors of different lengths, which the air cannot add")
+        answers = Answers.of(number, reports)
+        for handle in answers.vectors.values():
+            self.release_with(handle)
+        return answers
+
+    def prepare(self, payload: Handle, segmentation: Segmentation) -> Load:
+        parts = [
+            group.symbols(payload.label, segmentation) for group, _ in self._shares(segmentation.senders)
+        ]
+        return loader(parts, segmentation.band, InputError(NEEDS_AUDIT) if self.hides_symbols else None)
+
+    def listen(
+        self, downlink: Downlink, base: Handle | None, segmentation: Segmentation, clients: np.ndarray
+    ) -> CopyListeners:
+        received = Reassembly(segmentation, len(clients), self.error_floor_db)
+        return _LocalListeners(self, m.label(next(self._numbers)), downlink, base, clients, received)
+
+    def rows(self, handle: Handle) -> Rows:
+        parts = [rows for group in self.groups if (rows := group.rows(handle.label))]
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(
+            np.concatenate([each.clients for each in parts]), torch.cat([each.values for each in parts])
+        )
+
+    def settle(self, heard: Container[int]) -> None:
+        for group in self.groups:
+            group.settle(heard)
+
+    def state_dict(self) -> Tensors:
+        return {}
+
+    def load_state_dict(self, tensors: Tensors) -> None:
+        pass
+
+    def release_with(self, handle: Handle) -> None:
+        """Free a vector's memory as soon as the server drops its handle."""
+        for group in self.groups:
+            weakref.finalize(handle, group.release, handle.label)
+
+    def _shares(self, clients: np.ndarray) -> list[tuple[ClientGroup, slice]]:
+        """The groups that have any of these clients, each with the places of its own among them."""
+        ends = [
+            clients.searchsorted([group.members[0], group.members[-1] + 1]).tolist() for group in self.groups
+        ]
+        return [(group, slice(*own)) for group, own in zip(self.groups, ends, strict=True) if own[0] < own[1]]
+
+
+@dataclass(frozen=True)
+class _LocalListeners:
+    """`CopyListeners` in this process, where one call of the downlink's receiver serves all clients."""
+
+    pool: LocalPool
+    label: str
+    downlink: Downlink
+    base: Handle | None
+    clients: np.ndarray
+    received: Reassembly
+
+    def launch(self, piece: Piece, transfer: Transfer) -> Finish:
+        outcomes, places = begin(self.downlink, transfer), self.clients.searchsorted(transfer.clients)
+
+        def finish() -> None:
+            self.received.accept_copies(piece, transfer, outcomes(), places)
+
+        return finish
+
+    def copies(self, clients: np.ndarray) -> tuple[Handle, np.ndarray]:
+        for group in self.pool.groups:
+            own = np.intersect1d(group.members, clients)
+            places = dict(zip(own.tolist(), self.clients.searchsorted(own).tolist(), strict=True))
+            group.receive(self.label, self.received, places, label_of(self.base))
+        handle, mse = (
+            Handle(self.label, clients, self.received.segmentation.length),
+            np.zeros(self.pool.count),
+        )
+        mse[clients] = self.received.mse[self.clients.searchsorted(clients)]
+        self.pool.release_with(handle)
+        return handle, mse
+
+
+def _for_some(order: m.Order, part: slice) -> m.Order:
+    """An order for a part of the clients that it was meant for."""
+    return order.model_copy(update={"weights": order.weights[part]}) if isinstance(order, m.Encode) else order
+
+
+def _cut(tensors: Tensors, part: slice) -> dict[str, Tensor]:
+    """The same for its tensors, of which only given `values` can have a row for each client."""
+    return {
+        name: each[part] if name == m.VALUES and each.ndim == 2 else each for name, each in tensors.items()
+    }

@@ -1,0 +1,344 @@
+"""The server's side of a round: broadcast, have the clients train, and aggregate what they hold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl.algorithms import UPDATE
+from fl.clients import LARGEST, MODEL, STATISTICS, TrainingOrder, TrainingReport
+from fl.codecs.clients import Terms
+from fl.logs import RESERVED, Log, bytes_of, over_clients, with_logged
+from fl.state import SERVER, Memory
+from otafl_hw.parts import Parts
+from otafl_hw.round import messages as m
+from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin, Payload, SumObserver, Uplink
+from otafl_hw.round.downlink import ModelChanges, send_down
+from otafl_hw.round.pool import Answers, ClientPool, Handle
+from otafl_hw.storage.tensors import Tensors
+from phy.errors import InputError, LinkError
+from phy.link.metrics import CopyErrors, Truth
+from phy.link.round import AirRound
+from phy.streams import stream
+from phy.waveform.framed import FramedPhy
+
+SAMPLED_VALUES = 500
+Shapes = Sequence[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """What `link.aggregate` returns."""
+
+    estimate: Tensor
+    """[d]: the weighted mean of the updates, as received."""
+    target: Tensor
+    """[d]: the exact weighted mean over those who sent. NaN where their updates stay on their hosts."""
+    weights: np.ndarray
+    """[clients]: each one's actual weight in the estimate. NaN for a sender whose scheme reports no gains."""
+    status: list[str]
+    """For each client `sent`, or why not."""
+    predicted_error: float | None
+    """The squared norm of the error that the receiver expects."""
+    metrics: dict[str, Any]
+    beside: dict[str, Tensor]
+    """The weighted means of what was sent beside the updates."""
+
+    def to(self, device: torch.device) -> "Aggregate":
+        """The same, with its tensors on this device."""
+        beside = {name: each.to(device) for name, each in self.beside.items()}
+        return replace(self, estimate=self.estimate.to(device), target=self.target.to(device), beside=beside)
+
+
+@dataclass(frozen=True)
+class Updates:
+    """The clients' updates, which stay with them, and what they reported of their training."""
+
+    handle: Handle
+    shapes: Shapes
+    """Of the tensors in an update, for the codecs."""
+    known: np.ndarray
+    """[clients] bool: whose updates are real."""
+    origin: Origin
+    reports: Mapping[int, TrainingReport] = field(default_factory=dict)
+    """Empty for updates that were given, and not trained."""
+
+
+@dataclass
+class LinkState:
+    """What a link's rounds share."""
+
+    clients: ClientPool
+    parts: Parts
+    observer: SumObserver | None = None
+    traffic: Callable[[], int] | None = None
+    """On radios, the bytes that have gone to and from the clients' hosts so far."""
+    codec_states: Memory = field(default_factory=Memory)
+    """Those at the server."""
+    changes: ModelChanges = field(default_factory=ModelChanges)
+    sample: dict[str, list[float]] = field(default_factory=dict)
+    """Some values of the latest sum, as they were sent and received, for reports."""
+
+
+class Round:
+    """One round on a link. Its sums and broadcasts share its fading, the radios that are present, and its bill."""
+
+    def __init__(self, air: AirRound, link: LinkState) -> None:
+        self.number, self.air, self.clients = air.index, air, link.clients
+        self._link, self._uplink = link, Uplink(air, link.clients, link.parts, link.observer)
+        self._traffic_before = link.traffic() if link.traffic else 0
+        self._model_mse: np.ndarray | None = None
+        self.client_logs: dict[int, dict[str, float]] = {}
+        """What the algorithm has logged at each client."""
+        self._codec_logs: dict[int, dict[str, float]] = {}
+        holders = link.clients.begin(air, link.changes.last.copies if link.changes.last else None)
+        link.changes.held_by = link.changes.held_by & holders
+
+    def sound(self, like: Tensor) -> tuple[np.ndarray, float, float | None]:
+        """The uplink [subbands, clients, antennas] from pilots that are billed, and a subcarrier's noise and power
+        limit in mW. A fixed alpha has no limit. like: [d], a payload whose length and level the pilots are to suit."""
+        return self.air.sound(len(like), float(like.square().sum()))
+
+    def broadcast(self, values: Tensor, is_model: bool = False) -> Broadcast:
+        """Send a vector [n] to the clients who take part. The model may go as its change since the last round."""
+        sent = send_down(
+            self.air, self.clients, self._link.parts, values, self._link.changes if is_model else None
+        )
+        if is_model:
+            self._model_mse = sent.mse
+        return sent
+
+    def origin(self, model: Broadcast) -> Origin:
+        """What a sum must know of a model's broadcast. The copies are kept only where whole models go up."""
+        echoed = self.air.settings.sends_models(self._link.parts.scheme)
+        return Origin(None if model.mse is None else CopyErrors(model.mse, echoed), model if echoed else None)
+
+    def train(self, copies: Mapping[str, Broadcast], order: TrainingOrder, shapes: Shapes) -> Updates:
+        """Have those who were reached train. copies: by name, with the model's parameters under "model"."""
+        if not (able := np.flatnonzero(self.air.weights * self.air.reached)).size:
+            raise LinkError(NO_COPIES)
+        labels = {name: each.copies.label for name, each in copies.items()}
+        counters = {m.COUNTER + name: each for name, each in order.counters.items()}
+        expected = m.Expected(
+            {m.LEVELS: order.scales} | counters, {UPDATE: len(copies[MODEL].values)}, _has_levels
+        )
+        train = m.Train(learning_rate=float(order.learning_rate), copies=labels)
+        answers = self._ask(able, train, {m.SCALES: order.scales} | counters, expected)
+        reports = {
+            client: TrainingReport(
+                report.loss,
+                report.norm,
+                tensors[m.LEVELS].to(order.scales),
+                {name: tensors[m.COUNTER + name] for name in order.counters},
+            )
+            for client, (report, tensors) in answers.reports.items()
+        }
+        known = np.isin(np.arange(len(self.air.weights)), list(reports))
+        return Updates(answers.vectors[UPDATE], shapes, known, self.origin(copies[MODEL]), reports)
+
+    def give(self, rows: Tensor) -> Handle:
+        """Hand the first clients a row each of [clients, n], for a loop that does the training itself."""
+        return self.clients.ask(np.arange(len(rows)), m.Give(), {m.VALUES: rows}).vectors[m.VALUES]
+
+    def reveal(self, handle: Handle) -> Tensor | None:
+        """The clients' vectors [clients, n], zero for those who have none. None if they stay on their hosts."""
+        rows = self.clients.rows(handle)
+        return rows.among(np.arange(len(self.air.weights))) if rows else None
+
+    def collect(self, name: str, weights: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """The weighted mean of what the algorithm answers at all clients, and the indices of those who are in it."""
+        everyone, expected = np.arange(len(weights)), m.Expected(lengths={m.PAYLOAD: None})
+        handle = self._ask(everyone, m.Collect(name=name), None, expected).vectors[m.PAYLOAD]
+        measured = self._uplink.sum(
+            Payload(self.air.key("uplink", name), handle, handle, weights, weights > 0, True)
+        )
+        if (level := measured.errors["senders_nmse_db"]) is not None:
+            self.air.costs.logged.append({f"{name}_nmse_db": level})
+        return measured.sum.estimate, np.flatnonzero(measured.sum.transmitted)
+
+    def aggregate(
+        self,
+        updates: Updates,
+        weights: np.ndarray,
+        scales: Tensor | None = None,
+        beside: Mapping[str, Handle] | None = None,
+    ) -> Aggregate:
+        """The weighted mean of the updates, through the codecs and over the air. weights: [clients], in any unit.
+
+        scales: for trained updates, what to divide the change in each buffer of statistics by. beside: for given
+        ones, further vectors to average over the same clients.
+        """
+        air, link = self.air, self._link
+        slot, serial = air.count("aggregation")
+        made = self._have_ready(updates, weights, slot, serial, scales, beside or {})
+        auxiliary = {
+            name.removeprefix(m.AUXILIARY): each
+            for name, each in made.items()
+            if name.startswith(m.AUXILIARY)
+        }
+        aggregation = Aggregation(
+            self._uplink,
+            Terms(air.index, slot, updates.shapes, partial(stream, air.settings.seed), serial),
+            Payload(
+                air.key("uplink"),
+                made[m.PAYLOAD],
+                made[m.CODED],
+                weights,
+                updates.known,
+                False,
+                updates.origin,
+            ),
+            {
+                name: Payload(air.key("uplink", name), each, each, weights, updates.known, True)
+                for name, each in auxiliary.items()
+            },
+            self.broadcast,
+            self._ask,
+        )
+        estimate, decoding = aggregation.run(link.codec_states, updates.handle.length)
+        self._check_interval()
+        result = self._result(
+            aggregation, estimate, decoding.log, self._uplink.truth(made[UPDATE], updates.known)
+        )
+        decoding.memory.keep([SERVER])
+        self.clients.settle(set(np.flatnonzero(aggregation.heard).tolist()))
+        return result
+
+    def bill(self) -> dict[str, Any]:
+        """The metrics that belong to the round so far, and to no single sum."""
+        mse, traffic = self._model_mse, self._link.traffic
+        noise = None if mse is None or not np.isfinite(mse).all() else mse.tolist()
+        figures = {"downlink_nmse_db": None, "downlink_noise": noise, "attempts": self.air.attempts}
+        carried = traffic() - self._traffic_before if traffic else None
+        return figures | self.air.costs.metrics() | {"client_network_bytes": carried}
+
+    def with_logs(self, record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
+        """A record with what the parts logged. A name that is taken is an error, but a host cannot stop a run by one."""
+        for log in logs:
+            if not self.clients.in_process and (taken := sorted(log.keys() & (record.keys() | RESERVED))):
+                note = f"a log under {', '.join(taken)} was dropped, since another metric has that name"
+                log = {name: value for name, value in log.items() if name not in taken}
+                record = record | {"notes": [*record["notes"], note]}
+            record = with_logged(record, log)
+        return record
+
+    def _ask(
+        self,
+        clients: np.ndarray,
+        order: m.Order,
+        tensors: Tensors | None = None,
+        expected: m.Expected = m.NOTHING,
+    ) -> Answers:
+        answers = self.clients.ask(clients, order, tensors, expected)
+        for client, (report, _) in answers.reports.items():
+            self.client_logs[client], self._codec_logs[client] = report.logs, report.codec_logs
+        return answers
+
+    def _have_ready(
+        self,
+        updates: Updates,
+        weights: np.ndarray,
+        slot: int,
+        serial: int,
+        scales: Tensor | None,
+        beside: Mapping[str, Handle],
+    ) -> dict[str, Handle]:
+        """Have the senders make their updates ready for the air. Returns the vectors that they then hold."""
+        sending, parts, length = (
+            (weights > 0) & (updates.known | self.air.reached),
+            self._link.parts,
+            updates.handle.length,
+        )
+        if not (sending & self.air.reached).any():
+            raise LinkError(NO_COPIES)
+        for codec in parts.codecs:
+            codec.expect(sending.copy())
+        echo, senders = updates.origin.echo, np.flatnonzero(sending)
+        which: dict[str, Any] = {"update": updates.handle.label, "base": echo and echo.copies.label}
+        which |= {"slot": slot, "serial": serial}
+        self._codec_logs = {}
+        if scales is None:
+            shapes, labels = (
+                tuple(map(tuple, updates.shapes)),
+                {name: each.label for name, each in beside.items()},
+            )
+            order = m.Encode.model_construct(
+                weights=tuple(weights[senders].tolist()), shapes=shapes, auxiliary=labels, **which
+            )
+            return self._ask(senders, order).vectors
+        coded = None if parts.codecs else length
+        lengths = {UPDATE: length, m.CODED: coded, m.PAYLOAD: None if parts.scheme.encodes else coded}
+        lengths |= {m.AUXILIARY + STATISTICS: None} if len(scales) else {}
+        offer = m.Offer(senders=tuple(senders.tolist()), **which)
+        return self._ask(senders, offer, {m.SCALES: scales}, m.Expected(lengths=lengths)).vectors
+
+    def _result(
+        self, aggregation: Aggregation, estimate: Tensor, decoded: Log, truth: Truth | None
+    ) -> Aggregate:
+        first, heard, worst = aggregation.stages[0].sum, aggregation.heard, aggregation.worst()
+        has_codecs, weights = bool(self._link.parts.codecs), aggregation.first.weights
+        update_db = worst["uplink_nmse_db"]
+        if has_codecs:
+            update_db = truth.nmse_db(estimate, first.intended) if truth else None
+        status = [
+            self.air.status(client, weight, heard[client]) for client, weight in enumerate(first.intended)
+        ]
+        metrics = (
+            worst
+            | {"update_nmse_db": update_db}
+            | first.figures
+            | worst
+            | {"client_status": status}
+            | self.bill()
+        )
+        for name, measured in aggregation.beside.items():
+            if f"{name}_nmse_db" in metrics:
+                raise InputError(
+                    f"a further sum cannot be named {name!r}: {name}_nmse_db is the link's own metric"
+                )
+            metrics[f"{name}_nmse_db"] = measured.errors["senders_nmse_db"]
+        metrics["side_channel_bytes"] += bytes_of(self._codec_logs)
+        on_air = Log()
+        for values in self.air.costs.logged:
+            on_air(**values)
+        target = (
+            truth.mean(first.intended * heard) if truth else estimate.new_full((), np.nan).expand_as(estimate)
+        )
+        if truth:
+            step = max(1, len(estimate) // SAMPLED_VALUES)
+            self._link.sample = {"sent": target[::step].tolist(), "received": estimate[::step].tolist()}
+        return Aggregate(
+            estimate,
+            target,
+            first.gains,
+            status,
+            None if has_codecs else first.predicted_error,
+            self.with_logs(metrics, decoded.means(), over_clients(self._codec_logs, weights), on_air.means()),
+            {name: measured.sum.estimate for name, measured in aggregation.beside.items()},
+        )
+
+    def _check_interval(self) -> None:
+        """A round must end before the next begins. Past round 1, where a retry may be the cause, it is only noted.
+
+        A link without clocks takes its airtime, and on frames the wait for its last result.
+        """
+        if not (interval_s := self.air.settings.round_interval_s):
+            return
+        costs, phy = self.air.costs.metrics(), self.air.phy
+        wait_s = phy.pace.round_trip_s if isinstance(phy, FramedPhy) else 0
+        if (took_s := costs["link_time_s"] or costs["airtime_s"] + wait_s) <= interval_s:
+            return
+        if self.number == 1:
+            raise InputError(
+                f"channel.round_interval_s: the link takes {took_s:.3g} s for a round, so the next cannot begin "
+                f"after {interval_s:g} s; raise it, with room for retries"
+            )
+        self.air.costs.note("the link took longer than channel.round_interval_s")
+
+
+def _has_levels(tensors: Tensors) -> bool:
+    return bool(((tensors[m.LEVELS] >= 0) & (tensors[m.LEVELS] <= LARGEST)).all())
