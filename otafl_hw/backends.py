@@ -1,6 +1,7 @@
-"""What carries the samples of a config: the simulated air or a lab, and the modem over it."""
+"""Builds a config's sample-level backend: the simulated air or a lab of radios, and the modem over it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,11 @@ from otafl_hw.hardware.settings import LabSettings
 from phy.errors import LinkError, with_faults
 from phy.seams.air import Air, roles_of
 from phy.seams.phy import Size
-from phy.settings import Direction, DownlinkSettings, Hosts, UplinkSettings
+from phy.settings import Direction, DownlinkSettings, HostSettings, UplinkSettings
 from phy.waveform.coordinator import Coordinator
 from phy.waveform.framed import FramedPhy
 from phy.waveform.headroom import planned_drives
+from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import check_headroom
 from phy.waveform.timing import TimingBudget
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def scene_of(config: Config) -> "Scene":
+    """The parts of a config that a simulator needs."""
     from sim_backend.scene import Scene
 
     return Scene(
@@ -40,7 +43,7 @@ def size_of(config: Config) -> Size:
 
 
 def timing_budget_of(config: Config) -> TimingBudget:
-    """What the link plans by. On radios too, the oscillators are taken to be as `impairments` says."""
+    """The latencies and phase noise by which bursts are planned. On radios too, `impairments` gives the latter."""
     hosts, lead_s = _latencies(config)
     round_trip_s = hosts.planning_s + 2 * hosts.message_s + lead_s
     if not config.sample_level:
@@ -48,34 +51,36 @@ def timing_budget_of(config: Config) -> TimingBudget:
     radios = config.impairments
     # A mixer's image is a quarter of its squared errors, whose mean square is a third of their bounds'.
     image = ((radios.iq_gain_db * math.log(10) / 20) ** 2 + math.radians(radios.iq_phase_deg) ** 2) / 12
-    pace = TimingBudget(
+    timing = TimingBudget(
         hosts.turnaround_s, round_trip_s, hosts is config.hosts, distortion=2 * image * radios.enabled
     )
     if config.clock == "shared":
-        return pace
+        return timing
     figures = radios.model_copy(update={"enabled": True}).oscillator(config.clock, config.ofdm.carrier_hz)
     phase_walk = math.radians(figures.phase_walk_deg_sqrt_s) ** 2
     return replace(
-        pace, phase_walk=phase_walk, frequency_walk=(2 * math.pi * figures.frequency_walk_hz_sqrt_s) ** 2
+        timing, phase_walk=phase_walk, frequency_walk=(2 * math.pi * figures.frequency_walk_hz_sqrt_s) ** 2
     )
 
 
-def _latencies(config: Config) -> tuple[Hosts, float]:
-    """The hosts and the lead time. In a simulator, a fixed gap stands for all of them."""
+def _latencies(config: Config) -> tuple[HostSettings, float]:
+    """The hosts' latencies and the lead time. In a simulator, `impairments.gap_s` replaces them if it is set."""
     if config.backend == "usrp" or (gap_s := config.impairments.gap_s) is None:
         return config.hosts, config.usrp.lead_time_s
     turnaround_s = min(config.hosts.turnaround_s, gap_s / 2)
     if config.sample_level:  # an order must be ahead on every radio's own clock
         offset_s = config.impairments.oscillator(config.clock, config.ofdm.carrier_hz).clock_offset_s
         gap_s = max(gap_s, turnaround_s + 2 * offset_s)
-    return Hosts.model_construct(
+    return HostSettings.model_construct(
         turnaround_s=turnaround_s, planning_s=0, message_s=0, network_bits_s=math.inf
     ), gap_s
 
 
-def modem_over(
-    air: Air, config: Config, timing: type[Coordinator] = Coordinator, phy: type[FramedPhy] = FramedPhy
-) -> FramedPhy:
+def modem_over(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None = None) -> FramedPhy:
+    """The `Phy` that sends OFDM frames over `air`. Raises `InputError` if the configured powers would clip.
+
+    hosts: one for every client, by radio name, if the clients' modems run on their own hosts.
+    """
     size = size_of(config)
     links: dict[Direction, UplinkSettings | DownlinkSettings] = {
         "uplink": config.uplink,
@@ -84,12 +89,13 @@ def modem_over(
     for name, role in roles_of(size.clients, size.aps, size.antennas).items():
         check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
     power_dbm = {direction: link.power_dbm for direction, link in links.items()}
-    pace = timing_budget_of(config)
-    coordinator = timing(air, size, config.ofdm, config.clock, power_dbm, pace)
-    return phy(coordinator, size, config.ofdm, pace, config.device)
+    timing = timing_budget_of(config)
+    coordinator = Coordinator(air, size, config.ofdm, config.clock, power_dbm, timing, hosts)
+    return FramedPhy(coordinator, size, config.ofdm, timing, config.device)
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
+    """The `Air` of the config's backend: the waveform simulator, or a lab with all its radios ready."""
     if config.backend == "sionna-waveform":
         from sim_backend.waveform.air import WaveformAir
 
@@ -100,7 +106,7 @@ def air_of(config: Config, scene: "Scene", channel: Any) -> Air:
 def open_lab(
     config: Config, scene: "Scene | None" = None, channel: Any = None, clients: Any = None
 ) -> Controller:
-    """The lab, with those of its radios ready that can be. The others are in its `faults`.
+    """Connect to the lab, and open its radios. Those that cannot be opened are in its `faults`.
 
     clients: the files of the edge clients that a virtual lab is to start.
     """

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phy.seams.grid import Arrival, PendingFrame, used_bins
+from phy.seams.grid import Arrival, FrameJob, PendingFrame, used_bins
 from phy.seams.phy import Overhead
 from phy.settings import Direction
 from phy.streams import stream
@@ -14,10 +14,12 @@ from sim_backend.seeding import channel, seeded
 
 
 class SimulatedGrid:
+    """The `GridChannel` that multiplies each resource element by the channel's response, and adds noise."""
+
     preamble_symbols = 0
 
     def __init__(self, propagation: Propagation, gap_s: float) -> None:
-        """gap_s: between frames, so that a moving client's channel ages as it would on air."""
+        """gap_s: the time between frames, so that a moving client's channel ages as it would on air."""
         self._propagation, self._gap_s, self._scene = propagation, gap_s, propagation.scene
         self._awgn = channel.AWGN(precision="single", device=self._scene.device)
         self.start_round(0)
@@ -30,7 +32,12 @@ class SimulatedGrid:
         return self._time_s
 
     def carry(
-        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+        self,
+        direction: Direction,
+        clients: np.ndarray,
+        grid: np.ndarray,
+        sounding: bool,
+        job: FrameJob | None = None,
     ) -> PendingFrame:
         scene, symbols, start_s = self._scene, grid.shape[1], self._time_s
         times_s = start_s + scene.ofdm.symbol_s * (np.arange(symbols) + 0.5)

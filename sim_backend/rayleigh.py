@@ -34,25 +34,28 @@ from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 
 SOUNDING_SYMBOLS = 2
-"""Pilots that steer a transmitter, or pass through its beam, fill at least so many symbols of a sub-band."""
+"""The fewest symbols of a sub-band that are filled by pilots for a sounding, or through a beam."""
 
 
 @dataclass(frozen=True)
 class _Trace:
+    """What `receive` needs to draw a burst's channels and noise again."""
+
     round: int
     serial: int
     blocks: Blocks
     estimator: Estimator | None
-    """None for pilots sent through a beam."""
+    """The channel estimator, or None for pilots that are sent through a beam."""
     pilot_noise: str
-    """Keys that noise. Only a sounding and its data share it, since they share their pilots."""
+    """The key of the pilots' noise. Only a sounding and its data share it, since they share their pilots."""
     symbols: Tensor | None
 
 
 class RayleighPhy:
+    """The `Phy` for Rayleigh block fading, with `KnownStatistics`. Channels are drawn only when a burst is received."""
+
     def __init__(self, scene: Scene, nominal_tones: int, unbiased: bool = True) -> None:
-        """The association and the link budget are worked out for an uplink of `nominal_tones` subcarriers,
-        and a receiver that is `unbiased` or not."""
+        """nominal_tones, unbiased: the uplink's subcarriers and receiver, for the association and the link budget."""
         self._unbiased = unbiased
         self._scene, self._nominal_tones, self._fading = scene, nominal_tones, Fading(scene)
         self.size = Size(scene.network.clients, scene.network.aps, scene.network.antennas)
@@ -130,7 +133,7 @@ class RayleighPhy:
         return Verdict({client_name(client): NO_CHANNEL for client in dead})
 
     def overhead(self, burst: Burst) -> Overhead:
-        """Pilots for each coherence block."""
+        """The airtime and energy of the pilots, which are sent in each coherence block."""
         direction, band, pilots = burst.direction, burst.band, burst.pilots
         if pilots.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
@@ -157,6 +160,7 @@ class RayleighPhy:
                 yield Chunk(received, estimate, error, noise_mw, subband, where, share)
 
     def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
+        """Draw a combiner's output [n] without the antennas' signals. None if that is off, or cannot be done."""
         burst, trace = sent.burst, sent.trace
         assert burst.precoder is not None
         if not self._scene.channel.shortcuts or len(burst.precoder) > 1:
@@ -210,7 +214,11 @@ class RayleighPhy:
     def _parts(
         self, sent: Transmission, tile: Tile, outputs: int
     ) -> Iterator[tuple[Tensor, Tensor, Tensor, tuple[str | int, ...]]]:
-        """A tile's data in parts of bounded size: sub-bands, places, symbols [blocks, elements, streams], key."""
+        """Split a tile's data into parts of bounded size.
+
+        Each has its sub-bands, its places in the payload, its symbols [blocks, elements, streams], and its noise's
+        key.
+        """
         burst, trace = sent.burst, sent.trace
         step = max(16, 2 * TILE_ENTRIES // (tile.size * (outputs + len(trace.symbols))))
         for start in range(0, trace.blocks.elements, step):
@@ -250,7 +258,7 @@ class RayleighPhy:
         return self._fading.add_noise(gain, variance, *key), gain.new_full((1, gain.shape[1], 1, 1), variance)
 
     def _pilot_length(self, direction: Direction, clients: int, pilots: Pilots, band: Band) -> int:
-        """In resource elements a coherence block."""
+        """The resource elements that pilots take in each coherence block."""
         if pilots.shared:
             return self._scene.network.pilots or clients
         inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
@@ -265,10 +273,12 @@ class RayleighPhy:
 
     @cached_property
     def _shared(self) -> association.Association:
+        """The association for the network's number of pilots, which clients may share."""
         return self._associate(self._pilots)
 
     @cached_property
     def _own(self) -> association.Association:
+        """The association if every client has a pilot of its own."""
         return self._shared if self._pilots >= self.size.clients else self._associate(self.size.clients)
 
     def _associate(self, pilots: int) -> association.Association:
@@ -277,7 +287,7 @@ class RayleighPhy:
         if network.association == "interference":
             boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
             pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
-            load = association.Load(
+            load = association.OperatingPoint(
                 self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, self._unbiased
             )
             return association.by_interference(self._gain, usable, threshold, load)

@@ -31,7 +31,8 @@ from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
 from otafl_hw.rehearsal import rehearse_codecs
-from otafl_hw.round.link import Link
+from otafl_hw.round.link import Link, local_clients
+from otafl_hw.round.server import LinkState
 from phy.errors import InputError, LinkError
 from phy.settings import Direction
 from phy.units import to_db
@@ -198,7 +199,8 @@ def _judge_phase(config: Config, stability: Stability, delay_s: float, result: P
 def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int) -> float:
     """Runs the configured schemes. Returns the time from a sounding to its data."""
     lab, config = prober.lab, prober.config
-    link = Link(phy, link_parts(config), link_settings(config))
+    parts, settings = link_parts(config), link_settings(config)
+    link = Link(phy, settings, LinkState(local_clients(phy.size.clients, parts, settings), parts))
     lab.longest_load_s, usual_s = 0.0, timing_budget_of(config).round_trip_s
     lab.plannings_s.clear()
     try:

@@ -129,7 +129,9 @@ class Uplink:
             air.costs.note(f"the error is far above the signal; the weakest client is {weakest}")
         if observer and truth:
             copies = self.clients.rows(echo.copies) if echo else None
-            observer.summed(received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None)
+            observer.summed(
+                received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None
+            )
         return Measured(summed, errors)
 
     def truth(self, values: Handle, known: np.ndarray, model: Tensor | None = None) -> Truth | None:

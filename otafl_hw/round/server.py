@@ -329,7 +329,7 @@ class Round:
         if not (interval_s := self.air.settings.round_interval_s):
             return
         costs, phy = self.air.costs.metrics(), self.air.phy
-        wait_s = phy.pace.round_trip_s if isinstance(phy, FramedPhy) else 0
+        wait_s = phy.timing.round_trip_s if isinstance(phy, FramedPhy) else 0
         if (took_s := costs["link_time_s"] or costs["airtime_s"] + wait_s) <= interval_s:
             return
         if self.number == 1:

@@ -22,15 +22,15 @@ from phy.streams import complex_normal, stream
 from sim_backend.waveform.medium import Medium
 
 CLIPPING_GAIN_DB = 36
-"""How much more than it should a receiver with the fault `clipping` hears, as without its attenuator."""
+"""The extra gain of a receiver with the fault `clipping`, as if its attenuator were missing."""
 INTERFERENCE = 0.1
-"""Root mean square, of full scale, over the last third of a capture."""
+"""The RMS level, relative to full scale, that the fault `interference` adds to the last third of a capture."""
 TURN_WAIT_S = 0.02
-"""A node that waits for a turn looks this often whether its order was dropped."""
+"""How often a node that waits for its turn checks whether its order was dropped."""
 
 
 class Turn(NamedTuple):
-    """Ticks are the air's."""
+    """Permission for a node to carry out one order: its id, and the air's ticks at which it arrived and could begin."""
 
     order: int
     arrival: int
@@ -56,10 +56,10 @@ class SharedAir:
         self._lock = Lock()
         self._turns: dict[str, Turn] = {}
         self._called = {name: Condition(self._lock) for name in self._roles}
-        self._visitors: dict[Thread, socket.socket] = {}
+        self._sockets: dict[Thread, socket.socket] = {}
         self._listener = _listen(path)
-        self._door = Thread(target=self._accept, name="virtual air", daemon=True)
-        self._door.start()
+        self._acceptor = Thread(target=self._accept, name="virtual air", daemon=True)
+        self._acceptor.start()
 
     def now(self) -> float:
         return self.tick / self._rate
@@ -69,7 +69,7 @@ class SharedAir:
 
     @contextmanager
     def turns(self, turns: Mapping[str, Turn], first_tick: int) -> Iterator[None]:
-        """These radios carry out an order each, in their own time. None begins before first_tick."""
+        """Let these radios carry out one order each inside the context. None begins before `first_tick`."""
         with self._lock:
             self._medium.forget(first_tick)
             self._turns = dict(turns)
@@ -93,29 +93,29 @@ class SharedAir:
 
     def close(self) -> None:
         self._closed = True
-        with socket.socket(socket.AF_UNIX) as knock:
-            knock.connect_ex(str(self._path))
-        self._door.join(5)
+        with socket.socket(socket.AF_UNIX) as waker:
+            waker.connect_ex(str(self._path))
+        self._acceptor.join(5)
         self._listener.close()
         self._path.unlink(missing_ok=True)
-        for thread, visitor in list(self._visitors.items()):
+        for thread, peer in list(self._sockets.items()):
             with suppress(OSError):
-                visitor.shutdown(socket.SHUT_RDWR)
+                peer.shutdown(socket.SHUT_RDWR)
             thread.join(5)
 
     def _accept(self) -> None:
         while True:
-            visitor, _ = self._listener.accept()
+            peer, _ = self._listener.accept()
             if self._closed:
-                visitor.close()
+                peer.close()
                 return
-            self._visitors = {thread: other for thread, other in self._visitors.items() if thread.is_alive()}
-            thread = Thread(target=self._serve, args=(visitor,), name="virtual air", daemon=True)
-            self._visitors[thread] = visitor
+            self._sockets = {thread: other for thread, other in self._sockets.items() if thread.is_alive()}
+            thread = Thread(target=self._serve, args=(peer,), name="virtual air", daemon=True)
+            self._sockets[thread] = peer
             thread.start()
 
-    def _serve(self, visitor: socket.socket) -> None:
-        with visitor, Connection(visitor.dup().detach()) as connection, suppress(EOFError, OSError):
+    def _serve(self, peer: socket.socket) -> None:
+        with peer, Connection(peer.dup().detach()) as connection, suppress(EOFError, OSError):
             name = ""
             while True:
                 request, samples = get(connection)
@@ -181,7 +181,7 @@ class SharedAir:
         return heard
 
     def _floor(self, name: str, gain_db: float) -> float:
-        """The receiver's own noise: root mean square, of full scale."""
+        """The RMS level of the receiver's own noise, relative to full scale."""
         port = self._medium.ports[name]
         return port.noise_mw**0.5 * 10 ** ((gain_db - port.levels.rx_full_scale_dbm) / 20)
 

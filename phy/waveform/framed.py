@@ -1,4 +1,4 @@
-"""A Phy that knows only what its frames' pilots show."""
+"""The `Phy` that sends each burst as an OFDM frame, and knows the channel only from the frames' pilots."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -8,44 +8,46 @@ import numpy as np
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import GridChannel, PendingFrame, Radios, used_bins
+from phy.seams.grid import FrameJob, GridChannel, PendingFrame, RadioControl, used_bins
 from phy.seams.phy import Band, Burst, Overhead, Size, Transmission, Verdict
 from phy.settings import Direction, Ofdm
 from phy.units import to_db
 from phy.waveform.reader import FrameReader, Trace
-from phy.waveform.receiver import Reading
+from phy.waveform.receiver import FrameReading
 from phy.waveform.timing import TimingBudget
 
 FRESH_S = 0.2
-"""Beyond the round trip, for how long the latest pilots stand for a new sounding."""
+"""For how long, beyond the round trip, the latest pilots can replace a new sounding."""
 STILL, SMOOTHING = 0.05, 0.3
-"""An estimate that is within this share of the last is averaged into it, with this weight."""
+"""A channel estimate that is within the first share of the last one is averaged into it, with the second as weight."""
 ON_BEAM = 0.1
-"""The share of a client's beamformed pilots that the downlink's sounding may fail to explain."""
+"""The share of a client's precoded pilots that the sounding may leave unexplained before it counts as stale."""
 
 
 @dataclass
-class _Known:
-    """The latest that is known of one direction's channel."""
+class _LatestCsi:
+    """One direction's latest channel estimate, with the sounding that it began with."""
 
     burst: Burst
     trace: Trace
     time_s: float
-    """When pilots last confirmed it."""
+    """When pilots last confirmed the estimate."""
 
 
 class FramedPhy(FrameReader):
+    """A `Phy` over any `GridChannel`. It adds pilots to each burst, and reuses recent ones in place of a sounding."""
+
     def __init__(
-        self, channel: GridChannel, size: Size, ofdm: Ofdm, pace: TimingBudget, device: str = "cpu"
+        self, channel: GridChannel, size: Size, ofdm: Ofdm, timing: TimingBudget, device: str = "cpu"
     ) -> None:
         super().__init__(size, ofdm, device)
-        self.channel, self.pace = channel, pace
-        self._radios = channel if isinstance(channel, Radios) else None
-        self._known: dict[Direction, _Known] = {}
-        self._uplink: tuple[Burst, Reading] | None = None
+        self.channel, self.timing = channel, timing
+        self._radios = channel if isinstance(channel, RadioControl) else None
+        self._known: dict[Direction, _LatestCsi] = {}
+        self._uplink: tuple[Burst, FrameReading] | None = None
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
-        return self.pace.band(
+        return self.timing.band(
             self._ofdm, direction, coherence, self.size.clients if direction == "uplink" else 1
         )
 
@@ -72,23 +74,25 @@ class FramedPhy(FrameReader):
         if (
             known
             and not burst.size
-            and self.channel.now_s() - known.time_s < FRESH_S + self.pace.round_trip_s
+            and self.channel.now_s() - known.time_s < FRESH_S + self.timing.round_trip_s
         ):
             trace = known.trace
             return Transmission(burst, Overhead(0, 0), lambda: trace)
-        flight = self.channel.carry(
-            burst.direction, burst.clients, self._grid(burst, symbols), not burst.size
+        job = FrameJob(burst, self._pilot_amplitude(burst))
+        pending = self.channel.carry(
+            burst.direction, burst.clients, self._grid(burst, symbols), not burst.size, job
         )
-        arrived = partial(self._arrived, burst, flight, known, known.time_s if known else 0.0)
-        return Transmission(burst, self._pilots(burst) + flight.overhead, cache(arrived))
+        arrived = partial(self._arrived, burst, pending, known, known.time_s if known else 0.0)
+        return Transmission(burst, self._pilots(burst) + pending.overhead, cache(arrived))
 
     def overhead(self, burst: Burst) -> Overhead:
-        """Of as many bursts as the data needs. Beacons are left out, since the clock sets their number."""
+        """The pilots and preambles of as many bursts as the data needs. Beacons are not counted."""
         count = max(1, -(-burst.size // (burst.band.tones * (burst.band.max_symbols or 1))))
         preamble = Overhead(1, burst.pilots.power_mw * burst.band.tones) * self.channel.preamble_symbols
         return (self._pilots(replace(burst, size=-(-burst.size // count))) + preamble) * count
 
     def describe(self) -> dict[str, Any]:
+        """The grid channel's facts, and each client's link budget as measured on the last uplink burst."""
         facts = self.channel.describe()
         if self._uplink:
             burst, reading = self._uplink
@@ -107,7 +111,7 @@ class FramedPhy(FrameReader):
         return facts
 
     def diagnostics(self) -> dict[str, Any]:
-        """Of the last uplink burst, and of the radios."""
+        """The links' gains and delays in the last uplink burst, and each radio's levels and offsets."""
         if not (self._uplink and self._radios):
             return {}
         burst, reading = self._uplink
@@ -146,13 +150,16 @@ class FramedPhy(FrameReader):
         return frame.carrying(grid, symbols.numpy(force=True), burst.precoder.numpy(force=True))
 
     def _arrived(
-        self, burst: Burst, flight: PendingFrame, known: _Known | None, planned_from_s: float
+        self, burst: Burst, pending: PendingFrame, known: _LatestCsi | None, planned_from_s: float
     ) -> Trace:
-        """known: what was known of the channel when the burst was ordered, and as of when."""
-        trace = self.interpret(burst, flight.arrival())
+        """Wait for a frame, run the receiver, and update the latest channel estimate.
+
+        known, planned_from_s: the estimate that the burst was planned from, and its time.
+        """
+        trace = self.interpret(burst, pending.arrival())
         time_s = trace.arrival.time_s
         if not burst.size:
-            self._known[burst.direction] = _Known(burst, trace, time_s)
+            self._known[burst.direction] = _LatestCsi(burst, trace, time_s)
         elif known and burst.direction == "downlink":
             known.time_s = time_s if _on_beam(burst, trace.reading, known.trace.reading) else -np.inf
         elif known:
@@ -163,8 +170,8 @@ class FramedPhy(FrameReader):
             self._uplink = burst, trace.reading
         return trace
 
-    def _refresh(self, known: _Known, trace: Trace) -> Trace:
-        """Turn each AP's frame back to its phase at the sounding, and let the pilots update what is known."""
+    def _refresh(self, known: _LatestCsi, trace: Trace) -> Trace:
+        """Rotate each AP's frame back to its phase at the sounding, and update the estimate from its pilots."""
         reading, before = trace.reading, known.trace.reading.channel
         if (record := trace.arrival.record) is not None:
             products = (reading.channel * before.conj()).sum((1, 3))
@@ -188,8 +195,8 @@ class FramedPhy(FrameReader):
         return trace
 
 
-def _on_beam(burst: Burst, seen: Reading, sounded: Reading) -> bool:
-    """Whether each client's gain is what the sounding promised, but for a phase of its own."""
+def _on_beam(burst: Burst, seen: FrameReading, sounded: FrameReading) -> bool:
+    """Whether each client's precoded pilots show the gain that the sounding predicted, up to a phase."""
     assert burst.precoder is not None
     promised = (sounded.channel[:, 0] * burst.precoder.numpy(force=True).T).sum(1)
     gains, noise = seen.channel[:, 0, 0], seen.error[:, 0, 0] * promised.shape[1]

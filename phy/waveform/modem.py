@@ -8,12 +8,13 @@ import numpy as np
 from scipy import fft
 
 from phy.errors import InputError
-from phy.seams.air import Emission, Levels, Watch, Window
+from phy.seams.air import BeaconWatch, Emission, Hosted, Levels, Window
+from phy.seams.grid import FrameJob
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
-from phy.waveform.clocks import Beacon, BeaconEstimate, Track
-from phy.waveform.detection import locate
+from phy.waveform.clocks import BeaconEstimate, LongBeacon, Track, locate
 from phy.waveform.headroom import Drive, headroom_problems
+from phy.waveform.hosted import ModemHost
 from phy.waveform.ofdm import Sync, Waveform
 
 MARGIN = 384
@@ -27,52 +28,71 @@ SPECTRUM_SEGMENTS = 32
 
 
 class Signals:
-    """What every radio knows in advance."""
+    """The waveform, preamble and beacons, which every radio knows in advance."""
 
     def __init__(self, ofdm: Ofdm) -> None:
         self.waveform = Waveform(ofdm)
-        self.beacon = Beacon(self.waveform)
+        self.beacon = LongBeacon(self.waveform)
         self.preamble = self.waveform.known_symbols("preamble", PREAMBLE_SAMPLES)
         self.preamble_samples = self.waveform.modulate(self.preamble[None], Sync(0, 0, 0))[0]
         self.short_beacon = self.waveform.known_symbols("short beacon", SHORT_BEACON_SAMPLES)
 
 
 class Modem:
-    """Grids are [antennas, symbols, tones] in sqrt(mW), and ticks are the reference clock's.
+    """Makes one radio's orders to send and capture, and detects frames in its captures.
 
-    It knows no other radio, and keeps only its last samples.
+    Grids are [antennas, symbols, tones] in sqrt(mW), and ticks are the reference clock's. A modem knows no other
+    radio, and keeps only its last samples.
     """
 
-    def __init__(self, name: str, antennas: int, levels: Levels, power_dbm: float, signals: Signals) -> None:
-        """power_dbm: its link's limit."""
+    def __init__(
+        self,
+        name: str,
+        antennas: int,
+        levels: Levels,
+        power_dbm: float,
+        signals: Signals,
+        host: ModemHost | None = None,
+    ) -> None:
+        """power_dbm: its link's limit. host: the client's host, if the samples are made and read there."""
+        self.host = host
         self._name, self._antennas, self._levels = name, antennas, levels
         self._signals, self._waveform, self._ofdm = signals, signals.waveform, signals.waveform.ofdm
         self.symbol_mw = from_db(min(power_dbm, levels.full_scale_dbm - self._ofdm.backoff_db))
-        """Of a preamble or a beacon."""
+        """The power of a preamble or a beacon."""
         self._sent: np.ndarray | None = None
         self._captured: np.ndarray | None = None
         self.reset()
 
     def reset(self) -> None:
-        """The radio's clock and phase have started again."""
+        """Forget the clock estimates, after the radio's clock and phase have started again."""
         self.track, self._lag = Track(self._ofdm), 0
         self._found: object = None
         self.beacon_lag = 0
         """How late a short beacon comes, in samples."""
 
     def follow(self, tick: int, samples: float, hz: float) -> None:
-        """From `tick` on, also undo this much of time and of frequency."""
+        """From `tick` on, correct for this much more time and frequency offset."""
         self.track = self.track.shifted(tick, samples, hz)
 
-    def send(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
-        """A frame, after its preamble."""
+    def send(
+        self, grid: np.ndarray, tick: int, follows: bool = False, job: FrameJob | None = None
+    ) -> Emission:
+        """The order to send a frame after its preamble. A host builds the frame from `job`, and not from `grid`."""
+        if recipe := self._frame_recipe(tick, job):
+            return self._placeholder(len(self._signals.preamble) + grid.shape[1], tick, follows, recipe)
         self._check_power(grid)
         preamble = self._signals.preamble * np.float32(np.sqrt(self.symbol_mw / grid[:, 0].size))
         whole = np.concatenate([np.broadcast_to(preamble, (len(grid), *preamble.shape)), grid], axis=1)
         return self._modulate(whole, tick, follows)
 
     def beacon(self, short: bool, tick: int) -> Emission:
+        """The order to send a short or a long beacon from the first antenna."""
         symbols = self._signals.short_beacon if short else self._signals.beacon.symbols
+        if self.host:
+            return self._placeholder(
+                len(symbols), tick, False, self.host.send_beacon(self.track.at(tick), short)
+            )
         grid = np.zeros((self._antennas, *symbols.shape), np.complex64)
         grid[0] = symbols * np.sqrt(self.symbol_mw / symbols.shape[1])
         return self._modulate(grid, tick)
@@ -86,28 +106,48 @@ class Modem:
         np.clip(samples.view(np.float32), -1, 1, out=padded[:, PADDING:-PADDING].view(np.float32))
         return Emission(start - PADDING, padded, follows)
 
-    def window(self, tick: int, symbols: int, margin: int) -> Window:
-        """What to capture, for a burst at `tick` that may be `margin` samples early or late."""
-        return Window(self.track.place(tick, margin)[0], (symbols + 1) * self._waveform.length + 2 * margin)
+    def _placeholder(self, symbols: int, tick: int, follows: bool, recipe: Hosted) -> Emission:
+        """An emission whose samples the host will make. The zeros in it give only their count."""
+        zeros = np.broadcast_to(np.complex64(0), (1, symbols * self._waveform.length + 2 * PADDING))
+        return Emission(self.track.place(tick)[0] - PADDING, zeros, follows, recipe)
+
+    def _frame_recipe(self, tick: int, job: FrameJob | None) -> Hosted | None:
+        if self.host is None:
+            return None
+        assert job is not None, "a modem on a host needs the frame's job"
+        return self.host.frame(self.track.at(tick), job)
+
+    def window(self, tick: int, symbols: int, margin: int, job: FrameJob | None = None) -> Window:
+        """The order to capture a frame at `tick` that may be `margin` samples early or late."""
+        return self._window(tick, symbols, margin, self._frame_recipe(tick, job))
 
     def beacon_window(self, tick: int, margin: int) -> Window:
-        return Modem.window(self, tick, len(self._signals.beacon.symbols), margin)
+        """The order to capture a long beacon at `tick` that may be `margin` samples early or late."""
+        recipe = self.host.hear_beacon(self.track.at(tick), False, margin) if self.host else None
+        return self._window(tick, len(self._signals.beacon.symbols), margin, recipe)
 
-    def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> Watch:
-        """The order to look for a short beacon. The pattern has what this modem corrects already."""
+    def _window(self, tick: int, symbols: int, margin: int, recipe: Hosted | None) -> Window:
+        count = (symbols + 1) * self._waveform.length + 2 * margin
+        return Window(self.track.place(tick, margin)[0], count, recipe)
+
+    def watch(self, tick: int, margin: int, fresh: bool, wander: tuple[float, float]) -> BeaconWatch:
+        """The order to look for a short beacon. Its pattern includes the offsets that this modem corrects."""
         start, sync = self.track.place(tick)
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
         padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
         padded[margin : margin + len(pattern)] = pattern
-        return Watch(start + self.beacon_lag - margin, padded, fresh, wander)
+        recipe = self.host.hear_beacon(self.track.at(tick), True, margin) if self.host else None
+        return BeaconWatch(start + self.beacon_lag - margin, padded, fresh, wander, recipe)
 
     def find_beacon(self, capture: np.ndarray, tick: int, margin: int) -> BeaconEstimate | None:
+        """Estimate the radio's time and frequency offset from the capture of a `beacon_window`."""
         return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])
 
     def detect(self, capture: np.ndarray, tick: int, senders: object = None) -> dict[str, Any]:
-        """What `demodulate` needs, JSON-ready. A preamble too weak to find is put where the last one was.
+        """Find a frame's preamble in a capture, and return what `demodulate` needs, JSON-ready.
 
-        senders: whatever tells them apart. Those that were found before are not searched for again.
+        A preamble too weak to find is taken to be where the last one was. senders: any value that identifies who
+        sent. While it stays the same, a preamble that was found once is not searched for again.
         """
         sync = self.track.place(tick, MARGIN)[1]
         head = capture[:, : 2 * MARGIN + len(self._signals.preamble) * self._waveform.length]
@@ -122,7 +162,7 @@ class Modem:
         }
 
     def diagnostics(self) -> dict[str, Any]:
-        """Of the last burst that it sent, and the last that it captured."""
+        """The clock's offsets, and the levels of the last burst sent and the last one captured."""
         seen = {"clock_offset_samples": self.track.ahead, "frequency_offset_hz": self.track.offset_hz}
         if self._sent is not None and (power := abs(self._sent) ** 2).any():
             seen["papr_db"] = to_db(float(power.max() / power[power > 0].mean()))
@@ -133,7 +173,7 @@ class Modem:
         return seen
 
     def _check_power(self, grid: np.ndarray) -> None:
-        """Data is held to the configured limit elsewhere. This catches a fixed alpha, and pilots."""
+        """Refuse a frame that would clip, as pilots or a fixed alpha can. The link limits other data."""
         symbol_mw = np.vecdot(grid, grid).real
         drives = (
             Drive(
@@ -145,12 +185,13 @@ class Modem:
 
 
 def check_headroom(name: str, drives: Iterable[Drive], ofdm: Ofdm, levels: Levels) -> None:
+    """Raise an `InputError` if any of these powers would clip at the radio `name`."""
     if found := headroom_problems(drives, ofdm, levels.full_scale_dbm, f"the full scale of {name}"):
         raise InputError("\n".join(found))
 
 
 def demodulate(waveform: Waveform, capture: np.ndarray, found: Mapping[str, Any], symbols: int) -> np.ndarray:
-    """The frame in sqrt(mW), less its preamble. found: from `Modem.detect`."""
+    """A capture's resource grid in sqrt(mW), without the preamble. found: from `Modem.detect`."""
     preamble, sync = -(-PREAMBLE_SAMPLES // waveform.length), Sync(**found["sync"])
     whole = waveform.demodulate(waveform.derotate(capture, sync), preamble + symbols, found["peak"], sync)
     return whole[:, preamble:] * np.float32(from_db(found["full_scale_dbm"] / 2))

@@ -1,17 +1,20 @@
-"""One imperfect radio, between its samples and its antennas."""
+"""One imperfect radio: its oscillator, converters, mixers and amplifier."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from phy.seams.air import Levels
-from phy.settings import Clock
+from phy.settings import Clock, Ofdm
 from phy.streams import stream
 from sim_backend.scene import Scene
-from sim_backend.settings import Impairments
+from sim_backend.settings import Impairments, Oscillator
 from sim_backend.waveform import kernels
-from sim_backend.waveform.oscillator import Reference
+from sim_backend.waveform.kernels import KNOT_TICKS
 
+SLOWEST_HZ = 0.01
+TONES_PER_OCTAVE = 4
 PERFECT = Impairments(
     enabled=False,
     timing_offset_samples=0,
@@ -24,18 +27,75 @@ PERFECT = Impairments(
 )
 
 
+class Reference:
+    """A radio's reference oscillator, which sets when its ticks fall and its carrier's phase.
+
+    It has no state, so any tick costs the same, in any order. The two random walks are one sum of sinusoids with
+    Gaussian amplitudes and the phase spectrum (phase_walk^2 / f^2 + frequency_walk^2 / f^4) / (2 pi^2). They level
+    off beyond 1 / SLOWEST_HZ.
+    """
+
+    def __init__(
+        self, figures: Oscillator, ofdm: Ofdm, timing_samples: float, free: bool, rng: np.random.Generator
+    ) -> None:
+        """free: whether no PPS holds the time, so that the sample clock drifts with the carrier."""
+        self._rate_hz = ofdm.sample_rate_hz
+        error, drift_deg_s, offset_s = rng.uniform(-1, 1, 3) * (
+            figures.frequency_offset_ppm * 1e-6,
+            figures.drift_deg_s,
+            figures.clock_offset_s,
+        )
+        self.stretch = float(-error / (1 + error)) if free else 0.0
+        """How much longer a tick is than a nominal sample, in samples."""
+        self._late = float(timing_samples + offset_s * self._rate_hz)
+        self._offset_hz = float(error * ofdm.carrier_hz + drift_deg_s / 360)
+        self._turns_per_knot = self._offset_hz / self._rate_hz * (1 + self.stretch) * KNOT_TICKS
+
+        count = max(1, math.ceil(TONES_PER_OCTAVE * math.log2(self._rate_hz / KNOT_TICKS / 2 / SLOWEST_HZ)))
+        hz = SLOWEST_HZ * 2 ** ((np.arange(count) + rng.random(count)) / TONES_PER_OCTAVE)
+        walk_turns = figures.phase_walk_deg_sqrt_s / 360
+        spectrum = walk_turns**2 / hz**2 + (figures.frequency_walk_hz_sqrt_s / (2 * np.pi)) ** 2 / hz**4
+        variance = spectrum / (2 * np.pi**2) * hz * math.log(2) / TONES_PER_OCTAVE
+        self._wander_hz, self._wander_turns = hz, rng.rayleigh(np.sqrt(variance))
+        self._wander_phases = rng.uniform(0, 2 * np.pi, count)
+
+    def late(self, tick: int) -> float:
+        """How late `tick` falls, in nominal samples: its true time is tick + late(tick)."""
+        return self._late + tick * self.stretch
+
+    def turns(self, tick: int, count: int) -> np.ndarray:
+        """The carrier's phase against a perfect one, at the multiples of KNOT_TICKS that span these ticks."""
+        first, skipped = divmod(tick, KNOT_TICKS)
+        knots = (skipped + count) // KNOT_TICKS + 2
+        numerator, denominator = self._turns_per_knot.as_integer_ratio()  # a float product fails at GPS times
+        turns = first * numerator % denominator / denominator + self._turns_per_knot * np.arange(knots)
+        steps = 2 * np.pi * KNOT_TICKS / self._rate_hz * self._wander_hz
+        kernels.sum_of_cosines(self._wander_turns, self._angles(first * KNOT_TICKS), steps, turns)
+        return turns
+
+    def frequency_hz(self, tick: int) -> float:
+        """The carrier's error, averaged over the 10 ms around `tick`."""
+        slopes = -2 * np.pi * self._wander_hz * self._wander_turns * np.sinc(0.01 * self._wander_hz)
+        return float(self._offset_hz + np.sin(self._angles(tick)) @ slopes)
+
+    def _angles(self, tick: int) -> np.ndarray:
+        return 2 * np.pi * tick / self._rate_hz * self._wander_hz + self._wander_phases
+
+
 @dataclass(frozen=True)
 class Port:
+    """A simulated radio's name, antennas, levels and noise."""
+
     name: str
     antennas: int
     levels: Levels
     noise_mw: float
-    """Per sample."""
+    """The noise power per sample."""
 
 
 @dataclass(frozen=True)
 class Chains:
-    """One direction's analogue paths: each array is [antennas]."""
+    """The gain, phase and IQ imbalance of a radio's transmit or receive chains. Each array is [antennas]."""
 
     gain: np.ndarray
     image: np.ndarray | None
@@ -43,19 +103,22 @@ class Chains:
 
     @classmethod
     def draw(cls, impairments: Impairments, antennas: int, rng: np.random.Generator) -> "Chains":
+        """Draw each chain's errors uniformly within the bounds of `impairments`."""
         phase, gain, iq_phase, iq_gain = rng.uniform(-1, 1, (4, antennas))
         chain = _phasor(gain * impairments.chain_gain_db, phase * impairments.chain_phase_deg)
         quadrature = _phasor(iq_gain * impairments.iq_gain_db, iq_phase * impairments.iq_phase_deg)
         return cls(chain, (1 - quadrature) / 2 if (quadrature != 1).any() else None)
 
     def mix(self, samples: np.ndarray) -> np.ndarray:
-        """I + jQ becomes I + j g exp(j phi) Q."""
+        """Apply the IQ imbalance: I + jQ becomes I + j g exp(j phi) Q."""
         return samples if self.image is None else samples + self.image[:, None] * (samples.conj() - samples)
 
 
-class Transceiver:
+class SimulatedRadio:
+    """Turns samples into a field at the antennas, and back, with a radio's impairments."""
+
     def __init__(self, port: Port, scene: Scene, impairments: Impairments, clock: Clock) -> None:
-        """The seed fixes the timing error and the chains."""
+        """Draw the timing error and the chains, which the seed fixes for all rounds."""
         self.port, self._scene, self._free = port, scene, clock == "free"
         self._impairments = impairments = impairments if impairments.enabled else PERFECT
         self._figures = impairments.oscillator(clock, scene.ofdm.carrier_hz)
@@ -74,18 +137,18 @@ class Transceiver:
         self._steps = np.float32(2 ** (impairments.converter_bits - 1) if impairments.converter_bits else 0)
 
     def power_on(self, index: int) -> None:
-        """The oscillator and the noise of round `index`."""
+        """Draw the oscillator and the noise keys of round `index`."""
         self._rng = rng = stream(self._scene.seed, "radio", self.port.name, index)
         self._keys = rng.bit_generator.random_raw(self.port.antennas + 1)
         self.reference = Reference(self._figures, self._scene.ofdm, self._timing_samples, self._free, rng)
         self.restart()
 
     def restart(self) -> None:
-        """The two synthesisers lock at new phases."""
+        """Draw new phases for the two synthesisers, as when they lock again."""
         self._tx_turns, self._rx_turns = self._rng.uniform(-1, 1, 2) * self._impairments.chain_phase_deg / 360
 
     def transmit(self, tick: int, samples: np.ndarray, gain_db: float) -> np.ndarray:
-        """Samples, which are overwritten, to a field in sqrt(mW): converter, mixer, amplifier, carrier."""
+        """Turn samples into a field in sqrt(mW): converter, mixer, amplifier, carrier. `samples` is overwritten."""
         samples = self._tx.mix(self._convert(samples))
         if self._leak is not None:
             samples += self._leak
@@ -96,7 +159,7 @@ class Transceiver:
         return kernels.mix_up(samples, gains, self._carrier(tick, samples.shape[1], self._tx_turns))
 
     def receive(self, tick: int, field: np.ndarray, gain_db: float) -> np.ndarray:
-        """A field in sqrt(mW) to samples: carrier, chain, noise, gain, mixer and converter."""
+        """Pass a field in sqrt(mW) through carrier, chain, noise, gain, mixer and converter, to samples."""
         scale = 10 ** ((gain_db - self.port.levels.rx_full_scale_dbm) / 20)
         carrier = self._carrier(tick, field.shape[2], self._rx_turns)
         noise = np.float32(self.port.noise_mw**0.5 * scale)

@@ -15,13 +15,13 @@ from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from fl.task import Task
 from otafl_hw import tasks
-from otafl_hw.backends import modem_over, open_ready_lab, scene_of
+from otafl_hw.backends import open_ready_lab, scene_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.hosts import Hosts
 from otafl_hw.edge.control.pool import RemotePool
-from otafl_hw.edge.control.radio import EdgeCoordinator, EdgePhy
+from otafl_hw.edge.control.radio import hosted_modem
 from otafl_hw.links import checked_parts, facts_of
 from otafl_hw.parts import Parts, link_settings
 from otafl_hw.plugins import OBJECT
@@ -84,7 +84,7 @@ def open_edge_link(
         recorder = None
         if config.record:
             air = recorder = Recorder(lab, config, folder / RECORDINGS, parts.scheme.linear)
-        phy = modem_over(air, config, EdgeCoordinator, EdgePhy)
+        phy = hosted_modem(air, config)
         hosts = Hosts(lab, clients)
         lab.before_closing(hosts.close)
         setups = client_setup.setups(run, lab)

@@ -106,9 +106,7 @@ class RemotePool:
     def listen(
         self, downlink: Downlink, base: Handle | None, segmentation: Segmentation, clients: np.ndarray
     ) -> CopyListeners:
-        number, _ = self._command(
-            clients, m.Expect(cutting=cutting_of(segmentation), base=label_of(base))
-        )
+        number, _ = self._command(clients, m.Expect(cutting=cutting_of(segmentation), base=label_of(base)))
         copies = partial(self._copies, label(number), segmentation.length)
         return HostedListeners(number, downlink, segmentation, len(self.kept), copies)
 

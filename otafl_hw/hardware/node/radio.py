@@ -8,25 +8,34 @@ from typing import Any
 import numpy as np
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, Driver, Tuning, Way
+from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, ClockSource, Driver, Tuning, Way
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import MAX_SAMPLES, PPS_WAIT_S, Open, Order, RadioError, Send, Watch
+from otafl_hw.hardware.wire import (
+    MAX_SAMPLES,
+    PPS_WAIT_S,
+    Open,
+    RadioError,
+    SendOrder,
+    TimedOrder,
+    WatchOrder,
+)
 from phy.seams.air import guard_ticks
 from phy.seams.following import Follower
+from phy.settings import Clock
 
-SOURCES = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
+SOURCES: dict[Clock, ClockSource] = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
 POLL_S = 0.05
 LOCK_WAIT_S = 5.0
 GPS_PERIOD_S = 2.0
-"""The GPS sensor is on a serial line, and may take a second to read."""
+"""The least time between readings of the GPS sensor, which is on a serial line and may take a second."""
 MIN_LEAD_S = 0.0005
 MAX_RESIDUAL = 0.01
-"""Of the sample rate: how far the synthesiser's nearest step may lie from the carrier."""
+"""How far the synthesiser's nearest step may lie from the carrier, as a share of the sample rate."""
 HALF_STEP_HZ = 6200.0
-"""At any rate it may lie this far, since a UBX tunes in steps of up to 12.2 kHz."""
+"""The distance from the carrier that is allowed at any sample rate, since a UBX tunes in steps of up to 12.2 kHz."""
 LO_READINGS = 3
-"""A UBX's sensor now and then denies a lock that it has."""
+"""Readings of a synthesiser's lock sensor, of which one must be true. A UBX's is sometimes wrongly false."""
 CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
 
 
@@ -39,15 +48,18 @@ class LoadedOrder:
     samples: np.ndarray | None
 
     def turned(self, follower: Follower) -> "LoadedOrder":
+        """The burst, rotated by the phase that `follower` has tracked."""
         assert self.samples is not None
         return replace(self, samples=_within_full_scale(follower.turned(self.tick, self.samples)))
 
 
 class OpenRadio:
+    """A radio that is locked to its reference and tuned. It checks, pads and carries out timed orders."""
+
     def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
         self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
         self._control = RLock()
-        """UHD's streamers may run on threads of their own, but its other calls may not."""
+        """Serialises UHD's control calls. Only its streamers may run on threads of their own."""
         self._time_is_set = False
         self._edge_before_set: int | None = None
         self._tuned: dict[Way, list[Tuning]] = {}
@@ -60,7 +72,7 @@ class OpenRadio:
                 "divides its master clock, or set master_clock_rate in its node file's `device`",
             )
         self._pad = guard_ticks(asked.sample_rate_hz) // 2
-        """Zeros at both ends of a burst, and spare samples at both ends of a capture, for the transients."""
+        """The samples added at each end of a burst or a capture, for the radio's transients."""
         self._tune("rx", Tuning(asked.carrier_hz, asked.rx_gain_db, file.rx_antenna))
         if asked.tx_gain_db is not None:
             self._tune("tx", Tuning(asked.carrier_hz, asked.tx_gain_db, file.tx_antenna))
@@ -68,28 +80,18 @@ class OpenRadio:
                 guard.check_tuning(got.carrier_hz, self._rate, got.gain_db)
 
     def _lock_to_reference(self) -> None:
-        board, clock = self._driver.board, self._asked.clock
-        sensors = board.get_mboard_sensor_names()
-        if clock == "gpsdo" and "gps_locked" not in sensors:
+        driver, clock = self._driver, self._asked.clock
+        has_gpsdo = driver.has_lock_sensor("gps")
+        if clock == "gpsdo" and not has_gpsdo:
             raise RadioError("unlocked", "it finds no GPSDO: fit one, and on a B2x0 plug in the DC supply")
         advice = "check the cable to REF IN, or set clock: free"
-        if (
-            clock == "shared"
-            and "gps_locked" in sensors
-            and self._driver.facts()["model"] in ("B200", "B210")
-        ):
+        if clock == "shared" and has_gpsdo and driver.facts()["model"] in ("B200", "B210"):
             advice = "a B2x0 cannot use REF IN while its GPSDO is fitted: remove that, or set clock: gpsdo"
         unlocked = RadioError("unlocked", f"no lock to the 10 MHz reference: {advice}")
-        try:
-            board.set_clock_source(SOURCES[clock])
-        except RuntimeError as error:  # An X3x0 waits for the lock itself.
-            if "failed to lock" in str(error):
-                raise unlocked from error
-            raise
-        if clock != "free":
-            board.set_time_source(SOURCES[clock])
+        if not driver.select_reference(SOURCES[clock]):
+            raise unlocked
         # On its own oscillator, a B2x0 reports no lock.
-        self._has_reference = clock != "free" and "ref_locked" in sensors
+        self._has_reference = clock != "free" and driver.has_lock_sensor("ref")
         if clock == "gpsdo" and not self._gps_locked():
             raise RadioError("unlocked", "no GPS lock: give the antenna a view of the sky, and 15 minutes")
         if not self._poll(self._reference_locked, LOCK_WAIT_S):
@@ -97,15 +99,16 @@ class OpenRadio:
 
     def _gps_locked(self) -> bool:
         self._gps_read_at = self._clock.now()
-        return self._driver.board.get_mboard_sensor("gps_locked").to_bool()
+        return self._driver.is_locked("gps")
 
     def check_gps(self) -> None:
-        due = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
-        if due and not self._gps_locked():
+        """Raise if a GPSDO has lost its lock. The sensor is read at most once in GPS_PERIOD_S."""
+        stale = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
+        if stale and not self._gps_locked():
             raise RadioError("unlocked", "it lost its GPS lock: check the antenna and its view of the sky")
 
     def _reference_locked(self) -> bool:
-        return not self._has_reference or self._driver.board.get_mboard_sensor("ref_locked").to_bool()
+        return not self._has_reference or self._driver.is_locked("ref")
 
     def _lo_locked(self, way: Way) -> bool:
         return all(
@@ -121,7 +124,7 @@ class OpenRadio:
         return condition()
 
     def _tune(self, way: Way, asked: Tuning) -> None:
-        """A UBX that misses its lock may find it at a second try."""
+        """Tune all channels, and wait for their lock. It tries twice, since a UBX may lock only the second time."""
         for _ in range(2):
             self._tuned[way] = [
                 self._driver.tune(way, channel, asked) for channel in range(self._asked.antennas)
@@ -148,6 +151,7 @@ class OpenRadio:
                 )
 
     def check_locks(self, way: Way = "rx") -> None:
+        """Raise if the reference, or this direction's synthesiser, has lost its lock."""
         with self._control:
             if not self._reference_locked():
                 raise RadioError("unlocked", "it lost its lock to the 10 MHz reference: check the cable")
@@ -155,6 +159,7 @@ class OpenRadio:
                 raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
 
     def facts(self) -> dict[str, Any]:
+        """The device's facts for the manifest, with each setting as asked for and as given."""
         asked = self._asked
         facts = self._driver.facts() | {
             "driver": asked.driver,
@@ -172,11 +177,13 @@ class OpenRadio:
         return facts
 
     def now(self) -> int:
+        """The device's time, in ticks."""
         with self._control:
-            return self._driver.board.get_time_now().to_ticks(self._rate)
+            return self._driver.now()
 
     def last_pps(self) -> int:
-        return self._driver.board.get_time_last_pps().to_ticks(self._rate)
+        """The device's time at the latest PPS edge, in ticks."""
+        return self._driver.last_pps()
 
     def await_pps(self) -> None:
         before = self.last_pps()
@@ -186,17 +193,16 @@ class OpenRadio:
             )
 
     def set_time(self, tick: int, at_pps: bool) -> None:
+        """Set the device's time, at once or at the next PPS edge. It can be set only once after opening."""
         if self._time_is_set:
             raise RadioError("out_of_order", "time is set once: open the radio again first")
         self._time_is_set = True
-        board = self._driver.board
-        (board.set_time_next_pps if at_pps else board.set_time_now)(
-            self._driver.time_spec.from_ticks(tick, self._rate)
-        )
+        self._driver.set_time(tick, at_pps)
         self._edge_before_set = self.last_pps() if at_pps else None
 
-    def prepare(self, load: Order, samples: np.ndarray) -> LoadedOrder:
-        antennas, sends = self._asked.antennas, isinstance(load, Send)
+    def prepare(self, load: TimedOrder, samples: np.ndarray) -> LoadedOrder:
+        """Check an order and pad it. A burst is also shifted from the synthesiser's frequency to the carrier."""
+        antennas, sends = self._asked.antennas, isinstance(load, SendOrder)
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
         if self._edge_before_set is not None:
@@ -207,7 +213,7 @@ class OpenRadio:
             raise RadioError("limit", "it was opened only to listen: give it a tx_gain_db")
         if antennas * load.count > MAX_SAMPLES:
             raise RadioError("oversized", f"over {MAX_SAMPLES} samples at once: lower ofdm.burst_symbols")
-        if samples.size != (expected := load.count * (antennas if sends else isinstance(load, Watch))):
+        if samples.size != (expected := load.count * (antennas if sends else isinstance(load, WatchOrder))):
             raise RadioError("malformed", f"{samples.size} samples came where {expected} belong")
         tick, count = load.tick - self._pad, load.count + 2 * self._pad
         if not sends:
@@ -221,7 +227,7 @@ class OpenRadio:
         return LoadedOrder(tick, count, _within_full_scale(burst))
 
     def lead_s(self, order: LoadedOrder, waited_s: float = 0.0) -> float:
-        """The time until it starts. waited_s: since it arrived."""
+        """The time until an order starts. Raises if it is late or too far ahead. waited_s: since it arrived."""
         lead_s = (order.tick - self.now()) / self._rate
         if lead_s < MIN_LEAD_S:
             raise RadioError(
@@ -236,7 +242,7 @@ class OpenRadio:
         return lead_s
 
     def _residual(self, way: Way, tick: int, count: int) -> np.ndarray:
-        """[antennas, count]: the rotation from the synthesiser's frequency to the carrier.
+        """The phasors [antennas, count] that shift a signal from the synthesiser's frequency to the carrier.
 
         The device's own mixer starts again at each burst, which would make the phase depend on the start
         time. This one runs on device time.
@@ -245,7 +251,7 @@ class OpenRadio:
         return rotation(cycles, tick, count)
 
     def send(self, order: LoadedOrder, **labels: Any) -> Callable[[], None]:
-        """Returns the call that waits until the radio has confirmed it."""
+        """Log a burst and hand it to the driver. Returns a function that waits for the radio's confirmation."""
         assert order.samples is not None
         self._guard.check_samples(order.samples)
         lead_s, duration_s = self.lead_s(order), order.count / self._rate
@@ -262,6 +268,7 @@ class OpenRadio:
         return self._driver.send(order.tick, order.samples, lead_s + duration_s + GRACE_S)
 
     def receive(self, order: LoadedOrder) -> np.ndarray:
+        """Capture an order's samples [antennas, count], without the padding. Raises if they are late or clip."""
         wait_s = self.lead_s(order) + order.count / self._rate + GRACE_S
         first, samples = self._driver.receive(order.tick, order.count, wait_s)
         if abs(first - order.tick) > self._pad // 2:
@@ -274,13 +281,13 @@ class OpenRadio:
 
 
 def _within_full_scale(burst: np.ndarray) -> np.ndarray:
-    """A turn can carry a corner of full scale past it."""
+    """Clip I and Q in place, since a rotation can take a sample that was within full scale past it."""
     np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
     return burst
 
 
 def rotation(cycles: np.ndarray, tick: int, count: int) -> np.ndarray:
-    """exp(j 2 pi c t) for t = tick, tick + 1, ...; cycles: [n], a sample. Returns [n, count] complex64."""
+    """The phasors exp(j 2 pi c t) for t = tick, tick + 1, ...: [n, count]. cycles: c, [n], in cycles a sample."""
     turns = (cycles * tick % 1)[:, None] + cycles[:, None] * np.arange(count)
     angles = (2 * np.pi * (turns - np.rint(turns))).astype(np.float32)
     return (np.cos(angles) + 1j * np.sin(angles)).astype(np.complex64, copy=False)

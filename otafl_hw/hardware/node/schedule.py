@@ -1,6 +1,6 @@
-"""The orders that a node has taken. One thread sends and one captures, so each way keeps its own time.
+"""A node's queue of timed orders. One thread sends and one captures, so that neither delays the other.
 
-A third awaits the radio's word on each burst, which GNU Radio passes on too late for the next one.
+A third waits for each burst's confirmation, which GNU Radio passes on too late for the next burst.
 """
 
 import copy
@@ -18,25 +18,30 @@ from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import CLOSING_FAULTS, fault_of
 from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
 from otafl_hw.hardware.wire import Fault, RadioError, Reply
-from phy.seams.air import Watch
+from phy.seams.air import BeaconWatch
 from phy.seams.following import Follower
 
 HANDOVER_S = 0.1
-"""An order goes to the radio no sooner than this before its start, since it cannot be called back."""
+"""An order goes to the radio no sooner than this before its start, since it cannot be cancelled there."""
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedOrder:
+    """An order in the queue, with the future that will hold its encoded reply."""
+
     id: int
     order: LoadedOrder
     arrived_s: float
     reply: Future[list[bytes]] = field(default_factory=Future)
 
     def finish(self, samples: np.ndarray | None = None, **fields: Any) -> None:
+        """Complete the order with a reply that has these samples and header fields."""
         self.reply.set_result(wire.encode(Reply(id=self.id, **fields), samples))
 
 
-class Schedule:
+class OrderQueue:
+    """Carries out one radio's orders at their times, and reports each one's result or fault."""
+
     def __init__(self, radio: OpenRadio, clock: NodeClock, session: str) -> None:
         self._radio, self._clock, self._session = radio, clock, session
         self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("tx", "rx", "confirm")}
@@ -44,28 +49,31 @@ class Schedule:
         self._free_from: int | None = None
         self._follower = Follower()
         self._followed: Future[Follower] = Future()
-        """The follower as the latest watch will leave it."""
+        """The beacon follower's state as it will be after the latest queued watch."""
         self._followed.set_result(Follower())
         self.broken: Fault | None = None
-        """Why the radio must be closed. No order is carried out after it."""
+        """The fault for which the radio must be closed. No order is carried out after it."""
 
-    def add(self, number: int, command: wire.Order, samples: np.ndarray) -> Future[list[bytes]]:
-        """Returns the reply to come."""
-        job = Job(number, self._radio.prepare(command, samples), self._clock.now())
+    def add(self, number: int, command: wire.TimedOrder, samples: np.ndarray) -> Future[list[bytes]]:
+        """Check and queue the order with id `number`. Returns a future for its encoded reply."""
+        job = QueuedOrder(number, self._radio.prepare(command, samples), self._clock.now())
         if self._free_from is not None and job.order.tick < self._free_from:
             raise RadioError("late", "it was still busy with the order before")
         self._free_from = job.order.tick + job.order.count
-        if isinstance(command, wire.Send):
+        if isinstance(command, wire.SendOrder):
             self._lanes["tx"].submit(self._send, job, self._followed if command.follows else None)
-        elif isinstance(command, wire.Watch):
-            watch, self._followed = Watch(command.tick, samples, command.fresh, command.wander), Future()
+        elif isinstance(command, wire.WatchOrder):
+            watch, self._followed = (
+                BeaconWatch(command.tick, samples, command.fresh, command.wander),
+                Future(),
+            )
             self._lanes["rx"].submit(self._watch, job, watch, self._followed)
         else:
             self._lanes["rx"].submit(self._capture, job)
         return job.reply
 
     def drop(self) -> None:
-        """Returns once the radio is idle: what it already had has ended, and the rest will never start."""
+        """Cancel the orders that have not gone to the radio, and wait until the others have ended."""
         self._dropped.set()
         for lane in self._lanes.values():
             lane.submit(int).result()
@@ -78,7 +86,7 @@ class Schedule:
             lane.shutdown()
 
     @contextmanager
-    def _reporting(self, job: Job) -> Iterator[None]:
+    def _reporting(self, job: QueuedOrder) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -94,14 +102,14 @@ class Schedule:
         if self._dropped.is_set():
             raise RadioError("dropped", "its order was dropped before it began")
 
-    def _await_handover(self, job: Job, way: str) -> None:
+    def _await_handover(self, job: QueuedOrder, way: str) -> None:
         arrived_s = self._clock.take_up(job.id, way, job.arrived_s, self._dropped)
         self._check_wanted()
         lead_s = self._radio.lead_s(job.order, self._clock.now() - arrived_s)
         self._clock.hold(self._dropped, lead_s - HANDOVER_S)
         self._check_wanted()
 
-    def _send(self, job: Job, followed: Future[Follower] | None) -> None:
+    def _send(self, job: QueuedOrder, followed: Future[Follower] | None) -> None:
         with self._reporting(job):
             self._await_handover(job, "tx")
             self._radio.check_locks("tx")
@@ -110,20 +118,20 @@ class Schedule:
             confirm = self._radio.send(order, session=self._session, id=job.id)
             self._lanes["confirm"].submit(self._confirm, job, confirm)
 
-    def _confirm(self, job: Job, confirm: Callable[[], None]) -> None:
+    def _confirm(self, job: QueuedOrder, confirm: Callable[[], None]) -> None:
         with self._reporting(job):
             confirm()
             self._radio.check_locks("tx")
             job.finish()
 
-    def _capture(self, job: Job) -> None:
+    def _capture(self, job: QueuedOrder) -> None:
         with self._reporting(job):
             self._await_handover(job, "rx")
             samples = self._radio.receive(job.order)
             self._radio.check_locks("rx")
             job.finish(samples)
 
-    def _watch(self, job: Job, watch: Watch, followed: Future[Follower]) -> None:
+    def _watch(self, job: QueuedOrder, watch: BeaconWatch, followed: Future[Follower]) -> None:
         with self._reporting(job):
             try:
                 if watch.fresh:
