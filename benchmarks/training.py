@@ -14,12 +14,14 @@ from torch import nn
 
 from fl import models
 from fl.algorithms import FedAvg
-from fl.clients import MODEL, Method, Order, Trainers
+from fl.clients import MODEL, Method, Trainers, TrainingOrder
 from fl.data import datasets
 from fl.learner import Learner
 from fl.optimizers import Recipe
 from fl.seeding import CPU
 from fl.settings import Training
+from fl.state import Memory
+from fl.vectors import Rows
 from phy.streams import stream
 
 CASES = [("cnn-mnist", 50, 12), ("cnn-small", 100, 5), ("cnn-small", 20, 5)]
@@ -61,9 +63,11 @@ def compare(name, batch_size, steps, repeats, precision):
     client, start = Trainers(learner, train, {0: share}, method, partial(stream, 0)), learner.payload.read()
 
     def ours():
-        client.begin(1, 1)
-        client.receive(MODEL, start[None].clone())
-        client.train(Order(client.members, settings.learning_rate, {}, torch.empty(0)))
+        client.begin(1, 1, Memory())
+        copies = Rows(np.arange(1), start[None])
+        client.train(
+            copies.clients, {MODEL: copies}, TrainingOrder(settings.learning_rate, {}, torch.empty(0))
+        )
 
     calls = [lambda: usual_update(usual, images, train.targets, settings, rng), ours]
     best = [float("inf")] * len(calls)

@@ -66,6 +66,8 @@ class Updates:
     origin: Origin
     reports: Mapping[int, TrainingReport] = field(default_factory=dict)
     """Empty for updates that were given, and not trained."""
+    statistics: int = 0
+    """How many values of BatchNorm's statistics, and their like, go with each trained update."""
 
 
 @dataclass
@@ -138,7 +140,10 @@ class Round:
             for client, (report, tensors) in answers.reports.items()
         }
         known = np.isin(np.arange(len(self.air.weights)), list(reports))
-        return Updates(answers.vectors[UPDATE], shapes, known, self.origin(copies[MODEL]), reports)
+        statistics = len(copies[STATISTICS].values) if STATISTICS in copies else 0
+        return Updates(
+            answers.vectors[UPDATE], shapes, known, self.origin(copies[MODEL]), reports, statistics
+        )
 
     def give(self, rows: Tensor) -> Handle:
         """Hand the first clients a row each of [clients, n], for a loop that does the training itself."""
@@ -272,7 +277,7 @@ class Round:
             return self._ask(senders, order).vectors
         coded = None if parts.codecs else length
         lengths = {UPDATE: length, m.CODED: coded, m.PAYLOAD: None if parts.scheme.encodes else coded}
-        lengths |= {m.AUXILIARY + STATISTICS: None} if len(scales) else {}
+        lengths |= {m.AUXILIARY + STATISTICS: updates.statistics} if updates.statistics else {}
         offer = m.Offer(senders=tuple(senders.tolist()), **which)
         return self._ask(senders, offer, {m.SCALES: scales}, m.Expected(lengths=lengths)).vectors
 

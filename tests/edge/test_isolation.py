@@ -1,6 +1,5 @@
 """What one client's state, report or failure may not do to the run, and what stays on its host."""
 
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,15 +9,14 @@ import torch
 import otafl_hw as ota
 from otafl_hw.config.load import load_config
 from otafl_hw.edge import messages as m
-from otafl_hw.edge import recipes as r
 from otafl_hw.edge.client.admission import admit
 from otafl_hw.edge.client.participant import Participant
 from otafl_hw.edge.client.service import Service
 from otafl_hw.edge.client.settings import ClientFile, read_client_file
-from otafl_hw.edge.control.replies import Due
-from otafl_hw.edge.control.roster import Roster
+from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.parts import link_settings
-from phy.link.round import Round
+from otafl_hw.round.messages import VALUES, Expected, Give, Offer, Train, VectorReport
+from phy.link.round import AirRound
 from phy.seams.phy import Size
 from tests.edge import parts
 from tests.edge.benches import PARTS, SMALL
@@ -40,8 +38,8 @@ class EveryOther(ota.Codec):
 
 def trained(ask, round, kept):
     ask(1, m.Begin(round=round, kept=kept, retain=None), {})
-    ask(2, m.Give(), {m.ONE: torch.zeros(603)})
-    return ask(3, m.Train(learning_rate=0.1, copies={"model": "2/values"}), NO_SCALES)
+    ask(2, Give(), {VALUES: torch.zeros(603)})
+    return ask(3, Train(learning_rate=0.1, copies={"model": "2/values"}), NO_SCALES)
 
 
 def test_a_state_that_a_codec_has_emptied_does_not_come_back(tmp_path):
@@ -50,10 +48,9 @@ def test_a_state_that_a_codec_has_emptied_does_not_come_back(tmp_path):
     ask, kept, sent = Participant(admit(file, setup), setup, tmp_path).carry_out, 0, []
     for round in (1, 2, 3, 4):
         trained(ask, round, kept)
-        offered, _ = ask(4, m.Offer(senders=(1,)), NO_SCALES)
-        encoded, rows = ask(5, m.Encode(label="4/update", slot=0, serial=0), {})
-        kept = round * (offered.stateful or encoded.stateful)
-        sent.append(bool(rows["row/values"].any()))
+        offered, rows = ask(4, Offer(update="3/update", base=None, slot=0, serial=0, senders=(1,)), NO_SCALES)
+        kept = round * offered.stateful
+        sent.append(bool(rows["row/payload"].any()))
     assert sent == [False, True, False, True]
 
 
@@ -103,14 +100,19 @@ def asked(*replies):
         return 0, {n: (m.Reply(id=0, **each), {}) for n, each in enumerate(told)}
 
     config = load_config("virtual-lab", SMALL)
-    roster = Roster(SimpleNamespace(ask=ask), config, [None] * 2, lambda _: {}, 4)
-    roster.begin(Round(SimpleNamespace(size=Size(2, 1, 1)), link_settings(config), 1, np.ones(2), None), None)
-    return roster.ask(range(2), m.Give(), Due(lengths={"update": 4}))
+    pool = RemotePool(SimpleNamespace(ask=ask), config, [None] * 2, lambda _: {}, 4)
+    pool.begin(
+        AirRound(SimpleNamespace(size=Size(2, 1, 1)), link_settings(config), 1, np.ones(2), None), None
+    )
+    return pool.ask(np.arange(2), Give(), None, Expected(lengths={"update": 4}))
 
 
 def test_of_two_clients_the_one_with_a_spare_vector_is_left_out():
-    odd, good = ({"done": m.Done(lengths={"update": 4} | spare)} for spare in ({"spare": 1}, {}))
-    assert list(asked(odd, good).done) == [1] and list(asked(good, odd).done) == [0]
+    odd, good = (
+        {"done": m.Done(vectors=dict.fromkeys(names, VectorReport(length=4)))}
+        for names in (["update", "spare"], ["update"])
+    )
+    assert list(asked(odd, good).reports) == [1] and list(asked(good, odd).reports) == [0]
 
 
 def test_one_client_that_diverges_while_the_other_is_away_leaves_the_run_resumable():
@@ -118,15 +120,17 @@ def test_one_client_that_diverges_while_the_other_is_away_leaves_the_run_resumab
         asked(*({"fault": m.Fault(kind=kind, message=kind)} for kind in ("diverged", "absent")))
 
 
+class Boasting(ota.Codec):
+    def encode(self, update, client):
+        client.log(test_accuracy=2, uplink_symbols=0, wall_s=0, own=client.index)
+        return update
+
+
 def test_a_client_cannot_log_over_a_metric_of_the_round(tmp_path):
-    settings = SMALL | {"backend": "sionna-waveform", "training.rounds": 1}
-    record = ota.run(load_config("virtual-lab", settings), tmp_path / "run", report=False).metrics[0]
-    for logs in [*({name: 1} for name in (*record, "wall_s")), {"own": 1e308}]:
-        header = {"release": m.RELEASE, "id": 0, "done": {"logs": logs}}
-        with pytest.raises(m.EdgeError, match=r"done\.logs"):
-            m.decode(m.Reply, [m.TAG, json.dumps(header).encode(), b""])
-        with pytest.raises(ValueError, match="logs"):
-            r.Reading(noise=1, error=(), logs=logs)
+    settings = SMALL | {"training.rounds": 1, "uplink.codecs": [HERE + "Boasting"]}
+    [record] = ota.run(load_config("virtual-lab", settings), tmp_path / "run", report=False).metrics
+    assert record["test_accuracy"] <= 1 < record["uplink_symbols"] and record["logged"] == ["own"]
+    assert len(record["notes"]) == 2 and all("was dropped" in note for note in record["notes"])
 
 
 class Drowned(parts.TwoStages):

@@ -15,11 +15,11 @@ from otafl_hw.config.load import load_config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge import recipes as r
 from otafl_hw.edge.control.hosts import _read
-from otafl_hw.edge.control.replies import Due
-from otafl_hw.edge.control.roster import Roster
+from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.hardware import wire
 from otafl_hw.parts import link_settings
-from phy.link.round import Round
+from otafl_hw.round import messages as orders
+from phy.link.round import AirRound
 from phy.seams.air import Hosted
 from phy.seams.phy import Size
 
@@ -34,23 +34,27 @@ cuttings = st.builds(
 )
 commands = st.one_of(
     st.builds(m.Begin, round=indices, kept=indices, retain=st.none() | names),
-    st.builds(m.Expect, cutting=cuttings),
+    st.builds(m.Expect, cutting=cuttings, base=st.none() | names),
     st.builds(m.Prepare, label=names, cutting=cuttings),
-    st.builds(m.Keep, base=st.none() | names),
-    st.builds(m.Collect, name=names),
-    st.builds(m.Train, learning_rate=levels, copies=st.dictionaries(names, names, max_size=3)),
-    st.builds(m.Offer, senders=several),
-    st.builds(m.Encode, label=names, slot=indices, serial=indices),
-    st.builds(m.Answer, label=names, stages=several),
-    st.builds(m.Load, label=names, base=st.none() | names),
-    st.sampled_from([m.Give(), m.Rewind(), m.Poll()]),
+    st.builds(m.Reveal, label=names),
+    st.builds(orders.Collect, name=names),
+    st.builds(orders.Train, learning_rate=levels, copies=st.dictionaries(names, names, max_size=3)),
+    st.builds(
+        orders.Offer, update=names, base=st.none() | names, slot=indices, serial=indices, senders=several
+    ),
+    st.builds(orders.Answer, reply=names, stages=several),
+    st.sampled_from([orders.Give(), orders.Rewind(), m.Poll()]),
 )
 dones = st.builds(
     m.Done,
-    lengths=st.dictionaries(names, st.integers(1, 99), max_size=3),
+    vectors=st.dictionaries(
+        names,
+        st.builds(orders.VectorReport, length=st.integers(1, 99), peak=levels, energy=levels),
+        max_size=3,
+    ),
     logs=st.dictionaries(names, levels, max_size=3),
     loss=st.none() | levels,
-    energy=levels,
+    norm=levels,
 )
 headers = st.builds(m.Request, id=ids, session=names, command=commands) | st.builds(
     m.Reply, id=ids, done=dones
@@ -129,7 +133,11 @@ def test_another_version_is_named_by_both_sides():
     assert "put `otafl client` in front" in _read([b"{}", b""], 1)[0].fault.message
 
 
-GOOD = {"release": m.RELEASE, "id": 0, "done": {"lengths": {"update": 4}, "loss": 1.0, "energy": 1.0}}
+GOOD = {
+    "release": m.RELEASE,
+    "id": 0,
+    "done": {"vectors": {"update": {"length": 4}}, "loss": 1.0, "norm": 1.0},
+}
 LEVELS = {"levels": torch.ones(2)}
 
 
@@ -147,21 +155,22 @@ def answered(odd, sent=LEVELS, audit=False, others=GOOD):
         }
 
     config = load_config("virtual-lab", {"edge.enabled": True, "edge.audit": audit})
-    roster = Roster(SimpleNamespace(ask=ask), config, [None] * 3, lambda _: {}, 4)
-    now = Round(SimpleNamespace(size=Size(3, 1, 1)), link_settings(config), 1, np.ones(3), None)
-    roster.begin(now, None)
-    return roster.ask(range(3), m.Give(), Due(LEVELS)), now
+    pool = RemotePool(SimpleNamespace(ask=ask), config, [None] * 3, lambda _: {}, 4)
+    now = AirRound(SimpleNamespace(size=Size(3, 1, 1)), link_settings(config), 1, np.ones(3), None)
+    pool.begin(now, None)
+    return pool.ask(np.arange(3), orders.Give(), None, orders.Expected(LEVELS)), now
 
 
 @pytest.mark.parametrize(
     ("done", "sent", "audit"),
     [
         ({"loss": float("nan")}, LEVELS, False),
-        ({"energy": 1e99}, LEVELS, False),
+        ({"norm": 1e99}, LEVELS, False),
+        ({"logs": {"own": 1e308}}, LEVELS, False),
         ({"logs": {str(n): 1 for n in range(101)}}, LEVELS, False),
-        ({"lengths": {"update": 5}}, LEVELS, False),
-        ({"lengths": {"update": 2**31}}, LEVELS, False),
-        ({"lengths": {}}, LEVELS, False),
+        ({"vectors": {"update": {"length": 5}}}, LEVELS, False),
+        ({"vectors": {"update": {"length": 2**31}}}, LEVELS, False),
+        ({"vectors": {}}, LEVELS, False),
         ({}, {}, False),
         ({}, {"levels": torch.ones(3)}, False),
         ({}, {"levels": torch.ones(2).double()}, False),
@@ -173,16 +182,16 @@ def answered(odd, sent=LEVELS, audit=False, others=GOOD):
 )
 def test_a_bad_report_leaves_its_client_out(done, sent, audit):
     answers, now = answered(GOOD | {"done": GOOD["done"] | done}, sent, audit)
-    assert list(answers.done) == [0, 2] and list(now.retries.absent) == ["ue1"]
+    assert list(answers.reports) == [0, 2] and list(now.retries.absent) == ["ue1"]
     assert now.reached.tolist() == [True, False, True]
-    assert answers.made["update"].shape == (3, 4)
+    assert answers.vectors["update"].length == 4
 
 
 @given(st.sampled_from([*m.Done.model_fields, "other"]), anything, st.booleans())
 def test_no_report_harms_the_other_clients(field, value, inside):
     answers, now = answered(GOOD | {"done": GOOD["done"] | {field: value} if inside else value})
-    assert {0, 2} <= answers.done.keys() and answers.made["update"].shape == (3, 4)
-    assert (1 in answers.done) != ("ue1" in now.retries.absent)
+    assert {0, 2} <= answers.reports.keys() and answers.vectors["update"].length == 4
+    assert (1 in answers.reports) != ("ue1" in now.retries.absent)
 
 
 def test_a_run_whose_clients_all_diverge_has_diverged():

@@ -17,6 +17,7 @@ import otafl_hw as ota
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.round.messages import Rewind
 from phy.seams.air import Levels
 from tests.edge import parts
 from tests.edge.benches import PARTS, SMALL, Bench, check_residuals
@@ -212,7 +213,7 @@ def test_a_client_obeys_only_the_controller_that_holds_its_node(bench):
     setup = m.Setup(run="0" * 16, index=0, settings={}, sizes=None, classes=(), levels=Levels(0, 0))
     with zmq.Context() as context, context.socket(zmq.DEALER) as other:
         other.connect(bench.nodes.addresses["ue0"])
-        for number, (command, words) in enumerate([(setup, "holds no lease"), (m.Rewind(), "another run")]):
+        for number, (command, words) in enumerate([(setup, "holds no lease"), (Rewind(), "another run")]):
             other.send_multipart(m.encode(m.Request(id=number, session="made up", command=command)))
             assert words in m.decode(m.Reply, other.recv_multipart())[0].fault.message
 

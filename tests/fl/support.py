@@ -1,59 +1,85 @@
-"""A federation without a config, and a link that is only arithmetic."""
+"""Training without a config, over a link that is only arithmetic."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+import otafl_hw as ota
+from fl import state
 from fl.algorithms import FedAvg
 from fl.clients import Method
+from fl.limits import Limits
 from fl.optimizers import Recipe, learning_rates
 from fl.schedulers import Scheduler
 from fl.server import Policy
 from fl.settings import Training
 from fl.task import Task
+from otafl_hw.parts import Parts, link_settings
+from otafl_hw.round.client import ClientGroup, Membership
+from otafl_hw.round.dry import dry_link
+from otafl_hw.round.loop import play
+from otafl_hw.round.pool import LocalPool
+from phy.schemes.context import NO_CHANNEL
 from phy.streams import stream
 
 
-class MeanLink:
+class MeanLink(ota.schemes.Ideal):
     """The weighted mean. offset: added to the further sums. error: of each sum, as an amplitude over the rows'."""
 
     def __init__(self, clients=4, offset=0.0, reach=True, lost=(), error=0.0):
-        self.clients, self.offset, self.lost, self.error = clients, offset, lost, error
-        self.reach = np.broadcast_to(reach, clients)
+        self.offset, self.lost, self.error, self.reach = offset, lost, error, np.broadcast_to(reach, clients)
+        self.rng = stream(0, "noise")
 
-    def start_round(self, index, weights=None):
-        self.invited, self.rng = weights, stream(0, "noise", index)
+    def send(self, transfer):
+        transfer.blame(np.isin(transfer.clients, self.lost), NO_CHANNEL)
+        mean = super().send(transfer).estimate
+        noise = torch.view_as_complex(torch.tensor(self.rng.normal(size=(len(mean), 2))).float())
+        level = torch.view_as_real(transfer.symbols).square().mean().sqrt()
+        return ota.Outcome(mean + self.error * level * noise, transfer.weights)
 
-    def sound(self, index, like):
-        raise NotImplementedError
+    def join(self, round):
+        """Leaves out those whom it does not reach, and keeps what the round aggregates."""
+        round.air.reached &= self.reach
+        aggregate = round.aggregate
 
-    def broadcast(self, model):
-        return model.repeat(self.clients, 1)
+        def watched(updates, weights, scales):
+            self.invited, self.weights, self.updates = (
+                round.air.weights,
+                weights,
+                round.reveal(updates.handle),
+            )
+            result = aggregate(updates, weights, scales)
+            for mean in result.beside.values():
+                mean += self.offset
+            return result
 
-    def reached(self):
-        return self.reach
+        round.aggregate = watched
+        return round
 
-    def collect(self, name, rows, weights):
-        weights = weights * ~np.isin(np.arange(self.clients), self.lost)
-        mean = torch.tensor(weights / weights.sum()).float() @ rows
-        noise = torch.tensor(self.rng.normal(size=len(mean))).float()
-        return mean + self.error * rows[weights > 0].square().mean().sqrt() * noise, np.flatnonzero(weights)
 
-    def aggregate(self, updates, weights, beside):
-        self.updates, self.weights = updates, weights
-        estimate, heard = self.collect("update", updates, weights)
-        return SimpleNamespace(
-            estimate=estimate,
-            beside={
-                name: self.collect(name, rows, weights)[0] + self.offset for name, rows in beside.items()
-            },
-            status=["sent" if client in heard else "absent" for client in range(self.clients)],
-            weights=weights / weights.sum(),
-            predicted_error=None,
-            metrics={},
-        )
+class Federation:
+    """A server and its clients, which outlast the links that they are given."""
+
+    def __init__(self, task, groups=None):
+        streams, count, self.memory = partial(stream, 0), len(task.shares), state.Memory()
+        self.learner, self.config = task.learner, ota.load_config("demo", {"network.clients": count})
+        self.model = task.global_model(np.array([len(share) for share in task.shares]), streams)
+        parts = Parts(MeanLink(), None, [], None)
+        self.groups = [
+            ClientGroup(
+                Membership(np.array(each), count, streams), parts, self.memory, task.trainers(streams)
+            )
+            for each in groups or [range(count)]
+        ]
+        self.pool = LocalPool(self.groups, link_settings(self.config).faults.error_floor_db)
+
+    def play(self, number, scheme):
+        link = dry_link(self.config, Parts(scheme, None, [], None), self.pool)
+        return play(scheme.join(link.start_round(number)), self.model, Limits({}))
+
+    def state_dict(self):
+        return state.pack(self.model.states() | self.memory.states)
 
 
 def task_of(learner, samples, shares, scheduler=None, algorithm=None, **settings):
@@ -64,4 +90,4 @@ def task_of(learner, samples, shares, scheduler=None, algorithm=None, **settings
 
 
 def federation_of(*arguments, groups=None, **settings):
-    return task_of(*arguments, **settings).federation(partial(stream, 0), groups)
+    return Federation(task_of(*arguments, **settings), groups)

@@ -17,6 +17,7 @@ import otafl_hw as ota
 from otafl_hw.flower import OverTheAir
 from otafl_hw.flower.layout import Layout, moved
 from otafl_hw.round.link import Link
+from otafl_hw.round.server import Round
 from tests.flower.apps import (
     IDEAL,
     NODES,
@@ -151,11 +152,11 @@ def test_a_node_that_is_lost_counts_as_missing_weight(fault):
 
 
 def test_a_client_that_the_downlink_missed_does_not_train(monkeypatch):
-    def missing_one(link, model, broadcast=Link.broadcast):
-        link.now.reached[1] = False
-        return broadcast(link, model)
+    def missing_one(round, *arguments, broadcast=Round.broadcast):
+        round.air.reached[1] = False
+        return broadcast(round, *arguments)
 
-    monkeypatch.setattr(Link, "broadcast", missing_one)
+    monkeypatch.setattr(Round, "broadcast", missing_one)
     grid = LocalGrid(client_app(marking))
     mean, metrics = marked(air(NOISY_COPIES), grid, start=1)
     np.testing.assert_allclose(mean, 1 + np.array([10, 0, 40, 90]) / 140, atol=1e-6)

@@ -17,7 +17,8 @@ from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.wire import Reply
 from otafl_hw.measure import run_trials, summarise
 from otafl_hw.parts import link_parts, link_settings
-from otafl_hw.round.link import Link
+from otafl_hw.round.link import Link, local_clients
+from otafl_hw.round.server import LinkState
 from phy.units import to_db
 from tests.hardware.labs import RATE, burst, fit, flat, node_processes, send, small, until
 
@@ -144,7 +145,9 @@ def bench():
 
 def link_over(lab, scheme, config=BENCH):
     config = load_config(config, {"uplink.scheme": scheme})
-    return Link(modem_over(lab, config), link_parts(config), link_settings(config))
+    parts, settings = link_parts(config), link_settings(config)
+    clients = local_clients(config.network.clients, parts, settings)
+    return Link(modem_over(lab, config), settings, LinkState(clients, parts))
 
 
 @pytest.mark.parametrize("scheme", ["mrc", "mmse", "aligned"])

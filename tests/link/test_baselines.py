@@ -227,7 +227,7 @@ def test_error_target_invites_the_largest_set_that_meets_it(tmp_path, target_db,
     with ota.open_link(fixed_channel(tmp_path, reach, 20, {"uplink.scheme": "aligned"})) as link:
         for index in range(1, 21):
             sent, logged = gaussian(4, 4000, seed=index).sign(), {}
-            sounded = link.sound(index, sent[0])
+            sounded = link.start_round(index).sound(sent[0])
             now = ota.schedulers.Round(
                 index, np.ones(4), np.random.default_rng(0), np.zeros(4), logged.update, lambda s=sounded: s
             )

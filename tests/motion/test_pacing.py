@@ -95,7 +95,7 @@ def test_clients_that_a_moving_downlink_loses_come_with_the_keys():
     with ota.open_link(bench(10, {"downlink.scheme": "multicast"})) as link:
         link.broadcast(updates(4000)[0])
         assert not link.reached().all()
-        assert "downlink's channel changes" in (advice := link.bill()["notes"][-1])
+        assert "downlink's channel changes" in (advice := link.start_round(1).bill()["notes"][-1])
     assert "faults.on_spoiled" in advice and "uplink" not in advice
 
 

@@ -1,6 +1,7 @@
 """Bursts ordered ahead, beacons followed at each radio, and the hosts' time."""
 
 import itertools
+from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import otafl_hw as ota
-from phy.link.delivery import _stream
+from phy.link.delivery import Pieces, _carry
 from phy.link.retries import RetryPolicy
 from phy.schemes.context import RoundCosts, Spoiled
 from phy.seams.air import BeaconWatch, Emission, Window
@@ -229,5 +230,5 @@ def test_every_piece_arrives_once_whichever_of_those_in_flight_fail(count, depth
 
         return finish
 
-    _stream(now, np.arange(1), count, launch, whole=True)
+    _carry(now, "uplink", np.arange(1), lambda clients: Pieces(deque(range(count)), launch, None))
     assert sorted(arrived) == list(range(count))
