@@ -37,7 +37,9 @@ class ClientCheck:
     def __init__(self, config: Config) -> None:
         """Refuses what a run would refuse before it opens the lab."""
         refuse_objects(config)
-        self._config = config.model_copy(update={"record": False})  # a recording would stay on the hosts
+        # Each client is judged alone, by one deadline. A recording would stay on the hosts.
+        faults = config.faults.model_copy(update={"min_clients": 1, "on_missing": "proceed"})
+        self._config = config.model_copy(update={"record": False, "faults": faults})
         self._task, self._parts = build_task(self._config), checked_parts(self._config)
         self._setup = ClientSetup(self._config, self._task, self._parts)
 
@@ -72,8 +74,7 @@ class ClientCheck:
     def _train(self, pool: RemotePool, clients: list[int]) -> dict[int, str]:
         """Play round 1 by cable, as far as the training. Returns who failed, and why."""
         pool.members, count = np.array(clients, int), self._config.network.clients
-        policy = self._config.faults.model_copy(update={"min_clients": 1, "on_missing": "proceed"})
-        config = self._config.model_copy(update={"faults": policy})
+        config = self._config
         link = dry_link(config, replace(self._parts, scheme=DrySum(sees_symbols=False)), pool)
         sizes = np.array([pool.ready[client].size if client in clients else 0 for client in range(count)])
         model = self._task.global_model(sizes, partial(stream, config.seed))

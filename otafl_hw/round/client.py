@@ -77,7 +77,7 @@ class ClientGroup:
             case m.Encode():
                 auxiliary = {name: self._held[label] for name, label in order.auxiliary.items()}
                 sizes = dict(zip(clients.tolist(), order.weights, strict=True))
-                made = self._encode(order, sizes, order.shapes, auxiliary)
+                made = self._encode(order, sizes, list(order.shapes), auxiliary)
             case m.Answer():
                 coded = self._encoders.answer(Step(order.stages), self._held[order.reply], clients)
                 made = {m.CODED: coded, m.PAYLOAD: coded and encoded(self._scheme, coded, self.members)}

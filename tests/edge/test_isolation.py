@@ -120,17 +120,19 @@ def test_one_client_that_diverges_while_the_other_is_away_leaves_the_run_resumab
         asked(*({"fault": m.Fault(kind=kind, message=kind)} for kind in ("diverged", "absent")))
 
 
-class Boasting(ota.Codec):
-    def encode(self, update, client):
+class Boasting(ota.Algorithm):
+    def send(self, update, client):
         client.log(test_accuracy=2, uplink_symbols=0, wall_s=0, own=client.index)
-        return update
+        return super().send(update, client)
 
 
 def test_a_client_cannot_log_over_a_metric_of_the_round(tmp_path):
-    settings = SMALL | {"training.rounds": 1, "uplink.codecs": [HERE + "Boasting"]}
+    settings = SMALL | {"training.rounds": 1, "training.algorithm": HERE + "Boasting"}
     [record] = ota.run(load_config("virtual-lab", settings), tmp_path / "run", report=False).metrics
     assert record["test_accuracy"] <= 1 < record["uplink_symbols"] and record["logged"] == ["own"]
-    assert len(record["notes"]) == 2 and all("was dropped" in note for note in record["notes"])
+    assert record["notes"] == [
+        "a log under test_accuracy, uplink_symbols, wall_s was dropped, since another metric has that name"
+    ]
 
 
 class Drowned(parts.TwoStages):

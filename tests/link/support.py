@@ -2,6 +2,7 @@ import numpy as np
 
 import otafl_hw as ota
 from otafl_hw.measure import probe_updates
+from phy.schemes.context import NO_CHANNEL
 from phy.streams import stream
 
 SMALL = {"network.clients": 6, "network.aps": 8, "network.antennas": 2, "network.side_m": 300}
@@ -58,5 +59,5 @@ class Flaky(ota.schemes.Ideal):
         attempt = self.state["attempts"] = self.state.get("attempts", -1) + 1
         if attempt in self.spoiled:
             raise ota.schemes.Spoiled("on purpose")
-        transfer.blame(transfer.clients == self.lost.get(attempt), "no usable channel")
+        transfer.blame(transfer.clients == self.lost.get(attempt), NO_CHANNEL)
         return super().send(transfer)
