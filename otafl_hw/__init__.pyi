@@ -11,9 +11,8 @@ from .experiment import run
 from .links import open_link
 from .measure import measure_link
 from .recordings.replay import replay
-from .reports.compare import report
-from .reports.results import load_results
-from .runs.record import Run, load_run
+from .reports.compare import load_results, report
+from .reports.single import Run, load_run
 from .schedulers import Scheduler
 from .schemes import Chunk, Downlink, Outcome, Scheme, Transfer, Transmission
 from .studies.sweeping import sweep

@@ -9,7 +9,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.measure import measure_link
-from otafl_hw.runs.record import Run
+from otafl_hw.runs.record import RunRecord
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.runs.training import train
 from otafl_hw.storage import folders as files
@@ -17,6 +17,8 @@ from phy.errors import InputError
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from otafl_hw.reports.single import Run
 
 
 def run(
@@ -40,7 +42,7 @@ def run(
     resume: bool = False,
     progress: bool = False,
     report: bool = True,
-) -> Run:
+) -> "Run":
     """Train, and return the record. A run that diverges is returned too, with that status.
 
     out: a new or empty folder; by default a new one under ./runs. With `resume`, a run there is continued.
@@ -52,7 +54,7 @@ def run(
     given |= {"downlink": downlink, "codecs": codecs, "collate": collate, "partition": partition}
     given |= {"algorithm": algorithm, "loss": loss, "metrics": metrics, "lr_schedule": lr_schedule}
     with sigterm_as_interrupt():
-        return train(
+        record = train(
             load_config(config),
             None if out is None else Path(out).expanduser(),
             {role: part for role, part in given.items() if part is not None},
@@ -62,8 +64,12 @@ def run(
             at_end=_write_report if report else None,
         )
 
+    from otafl_hw.reports.single import Run  # matplotlib loads only once the run has ended
 
-def _write_report(result: Run) -> None:
+    return Run(**vars(record))
+
+
+def _write_report(result: RunRecord) -> None:
     from otafl_hw.reports.single import write_run_report
 
     write_run_report(result)

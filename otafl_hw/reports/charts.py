@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fl.settings import COSTS
-from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import PROGRESS, Chart
 from otafl_hw.reports.single import MAX_OTHER_CURVES
 from otafl_hw.reports.statistics import Key, finished, grouped, pooled, shortfall
@@ -27,7 +27,7 @@ MAX_LINES = len(COLOURS) * len(DASHES)
 MAX_PANELS = 24
 
 
-def usual_charts(results: Results) -> Iterator[Chart]:
+def usual_charts(results: ResultSet) -> Iterator[Chart]:
     entries = results.entries
     quality = (
         "test_accuracy" if any(e.summary.get("test_accuracy") is not None for e in entries) else "test_loss"
@@ -53,7 +53,7 @@ def chart_title(chart: Chart) -> str:
     return chart.title or (f"{x}: distribution over seeds" if chart.y == "cdf" else f"{y} against {against}")
 
 
-def _joined(chart: Chart, results: Results) -> tuple[str, ...]:
+def _joined(chart: Chart, results: ResultSet) -> tuple[str, ...]:
     """The axes along which a line runs."""
     if chart.y == "cdf" or chart.x in PROGRESS:
         return ()
@@ -62,19 +62,19 @@ def _joined(chart: Chart, results: Results) -> tuple[str, ...]:
     return (chart.along,) if chart.along else POWER_AXES
 
 
-def too_crowded(chart: Chart, results: Results) -> bool:
+def too_crowded(chart: Chart, results: ResultSet) -> bool:
     lines = grouped(results.entries, (chart.panels, *_joined(chart, results)))
     return len(lines) > MAX_LINES or len(_panels(chart, results)) > MAX_PANELS
 
 
-def _panels(chart: Chart, results: Results) -> dict[Any, list[Entry]]:
+def _panels(chart: Chart, results: ResultSet) -> dict[Any, list[Entry]]:
     panels = defaultdict(list)
     for entry in results.entries:
         panels[entry.labels.get(chart.panels or "")].append(entry)
     return panels
 
 
-def draw(chart: Chart, results: Results) -> Figure | None:
+def draw(chart: Chart, results: ResultSet) -> Figure | None:
     """None if no run has the chart's quantities."""
     panels, ignored = _panels(chart, results), (chart.panels, *_joined(chart, results))
     series = grouped(results.entries, ignored)

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from otafl_hw.reports import charts, differences, tables
 from otafl_hw.reports.budgets import AccuracyAt
 from otafl_hw.reports.page import notebook_html, rendered, write_page
-from otafl_hw.reports.results import Results, load_results
+from otafl_hw.reports.results import ResultSet, read_results
 from otafl_hw.reports.single import write_run_report
-from otafl_hw.runs.record import load_run
+from otafl_hw.runs.record import read_run
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
@@ -32,13 +32,27 @@ PAIRING = (
 )
 
 
+class Results(ResultSet):
+    """Runs and studies as data frames, from `sweep` or `load_results`. A notebook displays their report."""
+
+    def _repr_html_(self) -> str:
+        paired, (figures, _, undrawn) = differences.paired(self), _figures(self)
+        worded, cautions = _worded(self, tables.summary(self), paired), _cautions(self) + undrawn
+        return notebook_html(self.title, _introduction(self, paired), worded, figures, cautions)
+
+
+def load_results(*folders: str | Path) -> Results:
+    """Read runs and studies, finished or not. With several, the label `source` tells them apart."""
+    return Results(**vars(read_results(*folders)))
+
+
 def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path:
     """Write a report and return its page. Without `out`, a single run or study keeps it in its own folder."""
-    results = load_results(*folders)
+    results = read_results(*folders)
     if out is None and len(results.folders) == 1:
         folder = results.folders[0]
         is_study = (folder / files.STUDY).exists()
-        return write_comparison(results, folder) if is_study else write_run_report(load_run(folder))
+        return write_comparison(results, folder) if is_study else write_run_report(read_run(folder))
     folder = files.new_folder("comparison") if out is None else Path(out).expanduser()
     if not files.is_unused(folder) and not (folder / files.COMPARISON).exists():
         raise InputError(f"{folder} is not empty and holds no comparison; choose another folder")
@@ -47,7 +61,7 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
         return write_comparison(results, folder)
 
 
-def write_comparison(results: Results, folder: Path) -> Path:
+def write_comparison(results: ResultSet, folder: Path) -> Path:
     summary, paired = tables.summary(results), differences.paired(results)
     worded, (figures, names, undrawn) = _worded(results, summary, paired), _figures(results)
     beside: dict[str, str | bytes] = {}
@@ -79,17 +93,11 @@ def write_comparison(results: Results, folder: Path) -> Path:
     )
 
 
-def results_in_notebook(results: Results) -> str:
-    paired, (figures, _, undrawn) = differences.paired(results), _figures(results)
-    worded, cautions = _worded(results, tables.summary(results), paired), _cautions(results) + undrawn
-    return notebook_html(results.title, _introduction(results, paired), worded, figures, cautions)
-
-
-def _introduction(results: Results, paired: Table) -> list[str]:
+def _introduction(results: ResultSet, paired: Table) -> list[str]:
     return list(filter(None, [results.description, METHOD, PAIRING * bool(paired)]))
 
 
-def _worded(results: Results, summary: Table, paired: Table) -> dict[str, Table]:
+def _worded(results: ResultSet, summary: Table, paired: Table) -> dict[str, Table]:
     worded = {"Summary": tables.in_words(summary, results.readings)}
     if paired:
         reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
@@ -97,7 +105,7 @@ def _worded(results: Results, summary: Table, paired: Table) -> dict[str, Table]
     return worded
 
 
-def _figures(results: Results) -> tuple[dict[str, Figure], dict[str, str], list[str]]:
+def _figures(results: ResultSet) -> tuple[dict[str, Figure], dict[str, str], list[str]]:
     """The figures and their files' names, by title; and why the others are not drawn."""
     figures: dict[str, Figure] = {}
     names, undrawn = {}, []
@@ -124,7 +132,7 @@ def _earlier_files(folder: Path) -> set[str]:
     return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv|tex))">', page))
 
 
-def _cautions(results: Results) -> list[str]:
+def _cautions(results: ResultSet) -> list[str]:
     cautions = dict.fromkeys(results.cautions)
     for entry in results.entries:
         source = f"{entry.labels['source']}: " if "source" in entry.labels else ""

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.statistics import Key, counted, grouped, interval
 from otafl_hw.runs.figures import is_exact
 
 METRICS = ("test_accuracy", "test_loss", "uplink_nmse_db", "power_dbm")
 
 
-def paired(results: Results) -> list[dict[str, Any]]:
+def paired(results: ResultSet) -> list[dict[str, Any]]:
     """A row a case: the mean of its figure less the reference's, with the 95% half-width as `_ci95`.
 
     A case's reference has the same labels, except on the reference's axes. A pair is two finished runs under

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from otafl_hw.runs import identity
-from otafl_hw.runs.record import Run
+from otafl_hw.runs.record import RunRecord
 from phy.seams.air import client_name
 
 _DATA = ("training ", "test ", "targets ")
@@ -14,7 +14,7 @@ _DATA = ("training ", "test ", "targets ")
 _AT_CLIENT = "training data of "
 
 
-def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
+def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
     """For each run, the keys in which the runs differ. Files of equal content go by the first one's path."""
     paths: dict[tuple[str, str], Any] = {}
     configs = []
@@ -31,7 +31,7 @@ def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
     return [{key: config.get(key, "null") for key in differing} for config in configs]
 
 
-def fingerprint_of(run: Run) -> identity.Fingerprint:
+def fingerprint_of(run: RunRecord) -> identity.Fingerprint:
     """Version 1 kept only a digest of the targets in use, which follows the seed if they were a subset."""
     if "fingerprint" in run.manifest:
         return run.manifest["fingerprint"] | of_clients(run)
@@ -40,7 +40,7 @@ def fingerprint_of(run: Run) -> identity.Fingerprint:
     return {"targets and shapes": known} if known else {}
 
 
-def of_clients(run: Run) -> identity.Fingerprint:
+def of_clients(run: RunRecord) -> identity.Fingerprint:
     """The training data of an edge run, which only its clients have seen."""
     clients = run.manifest.get("edge", {}).get("clients", ())
     return {_AT_CLIENT + client_name(n): client["data"] for n, client in enumerate(clients)}
@@ -82,7 +82,7 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
     return found
 
 
-def by_folder(labels: list[dict[str, Any]], runs: list[Run]) -> list[dict[str, Any]]:
+def by_folder(labels: list[dict[str, Any]], runs: list[RunRecord]) -> list[dict[str, Any]]:
     """`labels`, with `run` added for repeats under one seed, which must narrow no interval."""
     keys = [(*own.items(), run.manifest["config"]["seed"]) for own, run in zip(labels, runs, strict=True)]
     repeats = Counter(keys)

@@ -14,7 +14,7 @@ from otafl_hw.reports.budgets import Reading, readings
 from otafl_hw.reports.settings import SUMMED, Chart, Tables
 from otafl_hw.runs import notices, version1
 from otafl_hw.runs.figures import numbers
-from otafl_hw.runs.record import Run, load_run
+from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.storage import folders as files
 from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
@@ -42,8 +42,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Results:
-    """Runs and studies as data frames, from `sweep` or `load_results`."""
+class ResultSet:
+    """The runs of some folders, labelled for comparison. `Results` adds the display in a notebook."""
 
     folders: list[Path]
     entries: list[Entry] = field(repr=False)
@@ -85,11 +85,6 @@ class Results:
         """An axis keeps its name, should a part log the same."""
         return list({name: None for entry in self.entries for name in entry.logged if name not in self.axes})
 
-    def _repr_html_(self) -> str:
-        from otafl_hw.reports.compare import results_in_notebook
-
-        return results_in_notebook(self)
-
     def _key(self, entry: Entry) -> dict[str, Any]:
         return dict.fromkeys(self.axes) | entry.labels | {"seed": entry.seed, "status": entry.status}
 
@@ -101,7 +96,7 @@ def setting_of(config: Mapping[str, Any]) -> str:
     return "a recording" if config["backend"] == "replay" else "simulation"
 
 
-def load_results(*folders: str | Path) -> Results:
+def read_results(*folders: str | Path) -> ResultSet:
     """Read runs and studies, finished or not. With several, the label `source` tells them apart."""
     paths = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
     paths = [path for path in paths if not any((path / page).exists() for page in _OTHER_OUTPUTS)]
@@ -119,10 +114,10 @@ def load_results(*folders: str | Path) -> Results:
         tables = validate(Tables, study.get("tables", {}), path / files.STUDY)
         searched = study.get("searched", [])
         entries = [_with_readings(entry, readings(tables)) for entry in entries]
-        return Results(
+        return ResultSet(
             paths, entries, study["name"], study["description"], cautions, charts, tables, searched
         )
-    runs = [load_run(path) for path in paths if path not in studies]
+    runs = [read_run(path) for path in paths if path not in studies]
     names = Counter([*(path.name for path in studies), *{run.manifest["config"]["name"] for run in runs}])
     entries, cautions = _loose_entries(runs)
     for path, study in studies.items():
@@ -130,7 +125,7 @@ def load_results(*folders: str | Path) -> Results:
         own, notes = _study_entries(path, study)
         entries += [replace(entry, labels={"source": source} | entry.labels) for entry in own]
         cautions += [f"{source}: {caution}" for caution in notes]
-    return Results(paths, entries, "Comparison", cautions=cautions)
+    return ResultSet(paths, entries, "Comparison", cautions=cautions)
 
 
 def _with_readings(entry: Entry, wanted: dict[str, Reading]) -> Entry:
@@ -151,7 +146,7 @@ def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
         folder = path / "runs" / planned["id"]
         entry = Entry(planned["labels"], planned["seed"], folder, planned["on"], "pending")
         if (folder / files.MANIFEST).exists():
-            entry = _run_entry(load_run(folder), entry.labels, in_study=True)
+            entry = _run_entry(read_run(folder), entry.labels, in_study=True)
         elif (folder / files.MEASUREMENT).exists():
             entry = _link_entry(entry)
         if planned["id"] in failures:
@@ -160,7 +155,7 @@ def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
         yield replace(entry, fingerprint=planned_print | entry.fingerprint)
 
 
-def _loose_entries(runs: list[Run]) -> tuple[list[Entry], list[str]]:
+def _loose_entries(runs: list[RunRecord]) -> tuple[list[Entry], list[str]]:
     """Runs of one name are labelled by the keys and the content in which they differ, and repeats by folder."""
     by_name = defaultdict(list)
     for run in runs:
@@ -175,7 +170,7 @@ def _loose_entries(runs: list[Run]) -> tuple[list[Entry], list[str]]:
     return entries, cautions
 
 
-def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entry:
+def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -> Entry:
     """A total is unknown from the first round that lacks its cost."""
     rounds = []
     totals: dict[str, Any] = dict.fromkeys(SUMMED, 0)

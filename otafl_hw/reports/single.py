@@ -13,7 +13,7 @@ from otafl_hw.reports.page import Rows, notebook_html, write_page
 from otafl_hw.reports.style import COLOURS, new_axes, scale, summary_row
 from otafl_hw.runs import notices
 from otafl_hw.runs.figures import NMSE_NAMES, is_exact, numbers, repeats_another
-from otafl_hw.runs.record import Run
+from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.storage.folders import DIAGNOSTICS, flatten, read_json
 
 CURVES = {
@@ -29,7 +29,20 @@ MAX_OTHER_CURVES = 16
 """Of the numbers that parts log."""
 
 
-def write_run_report(run: Run) -> Path:
+class Run(RunRecord):
+    """A run's folder, manifest and metrics, from `run` or `load_run`. A notebook displays it as its report."""
+
+    def _repr_html_(self) -> str:
+        name = self.manifest["config"]["name"]
+        return notebook_html(name, _introduction(self), _summary(self), _figures(self), _cautions(self))
+
+
+def load_run(folder: str | Path) -> Run:
+    """Read a run's folder. The run may be unfinished, or still going."""
+    return Run(**vars(read_run(folder)))
+
+
+def write_run_report(run: RunRecord) -> Path:
     config, link = run.manifest["config"], run.manifest.get("link", {})
     return write_page(
         run.report,
@@ -48,12 +61,7 @@ def write_run_report(run: Run) -> Path:
     )
 
 
-def run_in_notebook(run: Run) -> str:
-    name = run.manifest["config"]["name"]
-    return notebook_html(name, _introduction(run), _summary(run), _figures(run), _cautions(run))
-
-
-def _summary(run: Run) -> dict[str, Rows]:
+def _summary(run: RunRecord) -> dict[str, Rows]:
     summary = numbers(run.summary())
     logged: dict[str, Any] = {key: summary[key] for key in run.logged}
     if notices.of_privacy(run.manifest, run.metrics):
@@ -61,7 +69,7 @@ def _summary(run: Run) -> dict[str, Rows]:
     return {"Summary": [summary_row(summary)], "Logged, as last given": [logged] if logged else []}
 
 
-def _figures(run: Run) -> dict[str, Figure]:
+def _figures(run: RunRecord) -> dict[str, Figure]:
     rounds, link = [numbers(record) for record in run.metrics], run.manifest.get("link", {})
     curves = CURVES | {key: (key, {key: ""}) for key in run.logged[:MAX_OTHER_CURVES]}
     figures = {title: _curves(rounds, *what) for title, what in curves.items()}
@@ -77,13 +85,13 @@ def _figures(run: Run) -> dict[str, Figure]:
     return {title: figure for title, figure in figures.items() if figure}
 
 
-def _cautions(run: Run) -> list[str]:
+def _cautions(run: RunRecord) -> list[str]:
     cautions = [] if run.status == "finished" else [run.outcome()]
     cautions += notices.of_link(run.manifest.get("link", {}))
     return cautions + notices.of_run(run.manifest, run.metrics) + _coverage(run)
 
 
-def _coverage(run: Run) -> list[str]:
+def _coverage(run: RunRecord) -> list[str]:
     """Where a figure covers fewer clients than were scheduled."""
     rounds, found = len(run.metrics), []
     if missing := [weight for weight in run.column("missing_weight") if weight]:
@@ -110,7 +118,7 @@ def _coverage(run: Run) -> list[str]:
     return found
 
 
-def _introduction(run: Run) -> list[str]:
+def _introduction(run: RunRecord) -> list[str]:
     config, task = run.manifest["config"], run.manifest["task"]
     scheme, dealt = config["uplink"]["scheme"], f"dealt {config['data']['partition']} to"
     if any(client["own_data"] for client in run.manifest.get("edge", {}).get("clients", ())):
@@ -154,7 +162,7 @@ def _curves(rounds: list[dict[str, Any]], y: str, labels: dict[str, str]) -> Fig
     return figure
 
 
-def _time(run: Run) -> Figure | None:
+def _time(run: RunRecord) -> Figure | None:
     """For each link, on the radios' clocks."""
     timed = [record for record in run.metrics if record.get("link_time_s")]
     if not timed:
@@ -173,7 +181,7 @@ def _time(run: Run) -> Figure | None:
     return figure
 
 
-def _weights(run: Run) -> Figure | None:
+def _weights(run: RunRecord) -> Figure | None:
     actual, intended = (np.array(run.column(key), float) for key in ("client_weights", "intended_weights"))
     if not actual.size or len(actual) < len(intended):
         return None
@@ -195,7 +203,7 @@ def _radios(link: Mapping[str, Any]) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-def _events(run: Run) -> list[dict[str, Any]]:
+def _events(run: RunRecord) -> list[dict[str, Any]]:
     rounds = defaultdict(list)
     for record in run.metrics:
         for note in record.get("notes", []):

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from otafl_hw.reports.budgets import Reading
-from otafl_hw.reports.results import Results
+from otafl_hw.reports.results import ResultSet
 from otafl_hw.reports.statistics import counted, finished, grouped, pooled, shortfall
 from otafl_hw.reports.style import TITLES, scale
 from otafl_hw.runs.figures import is_exact, repeats_another
@@ -44,7 +44,7 @@ _LATEX = str.maketrans(
 )
 
 
-def summary(results: Results) -> list[dict[str, Any]]:
+def summary(results: ResultSet) -> list[dict[str, Any]]:
     """A row a case: the mean of each metric over the finished runs, and its 95% half-width as `_ci95`.
 
     A metric that one of these runs lacks is None; so is the uplink's NMSE where it is unknown.

@@ -20,8 +20,8 @@ _TOTALS_IF_KNOWN = (*(cost for cost in COSTS if cost not in _TOTALS), "link_time
 
 
 @dataclass(frozen=True)
-class Run:
-    """A run's record, from `run` or `load_run`."""
+class RunRecord:
+    """A run's manifest and metrics, as its folder holds them. `ota.Run` adds the display in a notebook."""
 
     folder: Path
     manifest: dict[str, Any] = field(repr=False)
@@ -80,11 +80,6 @@ class Run:
         values = self.column(key)
         return sum(values) if values and len(values) == len(self.metrics) else None
 
-    def _repr_html_(self) -> str:
-        from otafl_hw.reports.single import run_in_notebook
-
-        return run_in_notebook(self)
-
     def outcome(self) -> str:
         row = self.summary()
         text = f"{self.status.capitalize()} after {row['rounds']} rounds"
@@ -103,7 +98,7 @@ class Run:
         return ", ".join(words)
 
 
-def load_run(folder: str | Path) -> Run:
+def read_run(folder: str | Path) -> RunRecord:
     """Read a run's folder. The run may be unfinished, or still going."""
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
@@ -112,4 +107,4 @@ def load_run(folder: str | Path) -> Run:
         metrics = version1.upgraded(read_rounds(folder / METRICS), manifest, folder)
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / METRICS} or its manifest is damaged: {error!r}") from error
-    return Run(folder, manifest, metrics, wall_s)
+    return RunRecord(folder, manifest, metrics, wall_s)

@@ -20,7 +20,7 @@ from otafl_hw.parts import as_input_errors
 from otafl_hw.runs import forgetting, resuming
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.progress import shown_progress
-from otafl_hw.runs.record import load_run
+from otafl_hw.runs.record import read_run
 from otafl_hw.runs.tensorboard import written_events
 from otafl_hw.storage import folders as files
 from phy.errors import InputError, LinkError
@@ -38,7 +38,7 @@ class Rounds:
 
     def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
-        metrics = load_run(self.folder).metrics if earlier else []
+        metrics = read_run(self.folder).metrics if earlier else []
         done = self._restore(metrics)
         limits = Limits(self.config.training.until, metrics[:done])
         self.manifest.update(resuming.continued(earlier, self.manifest, done))

@@ -30,7 +30,7 @@ from otafl_hw.parts import function
 from otafl_hw.plugins import OBJECT
 from otafl_hw.rehearsal import rehearse_codecs
 from otafl_hw.runs import identity, resuming, version1
-from otafl_hw.runs.record import Run, load_run
+from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.runs.rounds import Rounds
 from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage import folders as files
@@ -68,8 +68,8 @@ def train(
     resume: bool = False,
     progress: bool = False,
     on_round: Callable[[dict[str, Any]], object] | None = None,
-    at_end: Callable[[Run], None] | None = None,
-) -> Run:
+    at_end: Callable[[RunRecord], None] | None = None,
+) -> RunRecord:
     """As `ota.run`. parts: the objects, by the names in PART_KEYS. at_end: called even if the link failed."""
     kinds = {PART_KEYS[role]: _kind(role, part) for role, part in parts.items()}
     config, began = _marked(config, parts), files.FORMAT_VERSION
@@ -129,7 +129,7 @@ def train(
                 link.shapes = task.learner.payload.shapes
                 rounds = Rounds(config, folder, manifest, task, link, federation, on_round)
                 error = rounds.complete(earlier, progress)
-        result = load_run(folder)
+        result = read_run(folder)
         if at_end:
             at_end(result)
     if error:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import Chart, Tables
 from otafl_hw.reports.statistics import grouped
 from otafl_hw.studies.plan import FACTOR, Case, Plan, describe_labels
@@ -30,7 +30,7 @@ def trials_of(plan: Plan) -> Plan:
     return Plan(f"{plan.name}-search", study, cases, plan.study.search.seeds, plan.cautions)
 
 
-def chosen(plan: Plan, trials: Results) -> tuple[Plan, list[dict[str, Any]]]:
+def chosen(plan: Plan, trials: ResultSet) -> tuple[Plan, list[dict[str, Any]]]:
     """The plan with each case's best candidate, and a table of the choices."""
     assert plan.study.search
     for entry in trials.entries:

@@ -19,8 +19,8 @@ from otafl_hw.hardware import keys
 from otafl_hw.links import open_link
 from otafl_hw.parts import link_parts, make_part
 from otafl_hw.rehearsal import rehearse_codecs
-from otafl_hw.reports.compare import write_comparison
-from otafl_hw.reports.results import Results, load_results, setting_of
+from otafl_hw.reports.compare import Results, load_results, write_comparison
+from otafl_hw.reports.results import setting_of
 from otafl_hw.reports.settings import Tables
 from otafl_hw.runs import identity, notices, version1
 from otafl_hw.runs.stopping import sigterm_as_interrupt

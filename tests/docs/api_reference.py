@@ -11,7 +11,7 @@ import otafl_hw as ota
 from otafl_hw import flower
 from otafl_hw.conformance import Finding
 from otafl_hw.recordings.replay import Replayed
-from otafl_hw.reports.results import Results
+from otafl_hw.reports.compare import Results
 from phy.beams.design import Design
 from phy.link.metrics import Aggregate
 

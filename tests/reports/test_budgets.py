@@ -7,7 +7,7 @@ from scipy import stats
 
 from otafl_hw.reports import charts, differences, tables
 from otafl_hw.reports.budgets import AccuracyAt, CostToReach, readings
-from otafl_hw.reports.results import Entry, Results, _with_readings
+from otafl_hw.reports.results import Entry, ResultSet, _with_readings
 from otafl_hw.reports.settings import Chart, Tables
 
 
@@ -26,7 +26,7 @@ def entry(seed, accuracies, status="finished", **labels):
 
 def results(entries, **asked):
     wanted = Tables(**asked)
-    return Results([], [_with_readings(each, readings(wanted)) for each in entries], "", tables=wanted)
+    return ResultSet([], [_with_readings(each, readings(wanted)) for each in entries], "", tables=wanted)
 
 
 @pytest.mark.parametrize(("budget", "accuracy"), [(9, None), (10, 0.7), (29, 0.7), (30, 0.5), (99, 0.9)])

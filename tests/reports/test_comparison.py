@@ -9,7 +9,7 @@ from torch import nn
 
 import otafl_hw as ota
 from otafl_hw.reports import charts, tables
-from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import Chart
 from otafl_hw.runs import notices
 from tests.runs.parts import tiny
@@ -69,7 +69,7 @@ def test_a_diverged_run_is_left_out_and_the_legend_says_so():
         return Entry({"case": "a"}, seed, Path(), "simulation", status, rounds=rounds)
 
     entries = [entry(0, "finished", [0.2, 0.6]), entry(1, "finished", [0.4, 0.8]), entry(2, "diverged", [0])]
-    figure = charts.draw(Chart(), Results([], entries, ""))
+    figure = charts.draw(Chart(), ResultSet([], entries, ""))
     assert np.allclose(figure.axes[0].lines[0].get_xydata(), [[1, 30], [2, 70]])
     assert figure.legends[0].texts[0].get_text() == "a (1 of 3 diverged)"
 

@@ -13,7 +13,7 @@ import torch
 import otafl_hw as ota
 from otafl_hw.reports import charts, tables
 from otafl_hw.reports.link import print_figures
-from otafl_hw.reports.results import Entry, Results
+from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import Chart
 from phy.units import EXACT_DB
 from tests.runs.parts import blobs, network, tiny
@@ -93,7 +93,7 @@ def test_no_mean_over_seeds_skips_an_unknown_or_an_exact_one():
             figures = {"missing_weight": 0} | figures
             rounds = [figures | {"round": 1}]
             entries.append(Entry({"case": case}, seed, Path(), "", "finished", None, figures, rounds))
-    results = Results([], entries, "")
+    results = ResultSet([], entries, "")
     rows = tables.in_words(tables.summary(results))
     assert [row["Uplink NMSE (dB)"] for row in rows] == ["unknown", "exact", "-23.01"]
     assert rows[0]["Senders' NMSE (dB)"].startswith("-30.00") and "Update NMSE (dB)" not in rows[0]
