@@ -34,6 +34,15 @@ COSTS = (
 )
 """The metrics of a round that a budget can limit."""
 TARGET = "test_accuracy"
+LOGGED = "logged"
+"""In a round's record, the names that parts added, if there are any."""
+RESERVED = {
+    *(LOGGED, "status", "rounds", "seed", "on", "reason", "folder", "runs", "left_out", "source", "cdf"),
+    *("wall_s", "power_dbm", "gain_deviation", "over_budget", "pairs", "seeds", "accuracy_is"),
+    *(f"total_{cost}" for cost in (*COSTS, "link_time_s", "wall_s")),
+    *("statistics_nmse_db", "payload_nmse_db"),
+}
+"""Columns of summaries and studies, which not every round's record has."""
 
 
 def _known(name: str, names: tuple[str, ...]) -> str:

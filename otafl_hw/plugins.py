@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -12,6 +13,11 @@ from phy.errors import InputError
 
 OBJECT = "python:object"
 """In a config, stands for a part that was handed over in Python."""
+
+
+def is_plugin(text: str) -> bool:
+    """Whether the text has the form `module:name`, and is not the mark of a Python object."""
+    return text != OBJECT and bool(re.fullmatch(r"[\w.]+:[^\W\d][\w.]*", text))
 
 
 def find(key: str, name: str) -> Any:

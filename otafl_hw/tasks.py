@@ -36,8 +36,6 @@ from phy.streams import stream
 
 MAX_CLASSES = 100_000
 """Of a built-in model."""
-EVAL_MODE_LAYERS = "eval_mode_layers"
-"""A run whose task lacks this key began with all layers in training mode, and resumes so."""
 Sizes = tuple[tuple[int, ...], int]
 
 
@@ -152,7 +150,7 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
         "test_samples": len(task.test),
         "parameters": sum(each.numel() for each in model.parameters()),
         "payload_size": task.learner.payload.size,
-        EVAL_MODE_LAYERS: task.learner.eval_mode_layers,
+        "eval_mode_layers": task.learner.eval_mode_layers,
         "targets_and_shapes_sha256": digest.hexdigest(),
     } | ({"classes": list(task.train.classes)} if task.train.classes else {})
 

@@ -16,7 +16,6 @@ from otafl_hw.config import load
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.runs import notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
-from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage.reading import suggestion
 from otafl_hw.studies.shipped import shipped_studies
 from phy.errors import InputError, LinkError
@@ -64,7 +63,6 @@ def check(
 ) -> None:
     """Validate a config and the files that it names. On radios, run the pre-flight test."""
     config = load.load_config(source, load.parse_settings(settings))
-    check_tensorboard(config)
     _name_unused(unused_settings(config, trains=config.backend != "replay"))
     if config.backend == "usrp":
         from otafl_hw.preflight import check_lab
@@ -75,9 +73,10 @@ def check(
     if out or twin:
         raise InputError(f"--out and --twin measure a lab, and need `backend: usrp`, not {config.backend}")
 
-    from otafl_hw.validation import open_everything
+    from otafl_hw.validation import check_config
 
-    for note in open_everything(config):
+    purpose = "check recording" if config.backend == "replay" else "check simulation"
+    for note in check_config(config, purpose).notes:
         typer.echo(f"Note: {note}", err=True)
     typer.echo(json.dumps({"ok": True}) if as_json else f"{source} is valid")
 

@@ -7,7 +7,6 @@ import typer
 
 from otafl_hw.cli.options import Settings
 from otafl_hw.config.load import load_config, parse_settings
-from otafl_hw.runs.tensorboard import check_tensorboard
 from phy.errors import InputError
 
 
@@ -31,7 +30,6 @@ def run(
         config = load_config(stored_config(out), overrides)
     else:
         config = load_config(source or "demo", overrides)
-    check_tensorboard(config)
 
     from otafl_hw import experiment
 

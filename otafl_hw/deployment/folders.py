@@ -62,9 +62,9 @@ def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) 
 def _allowed(config: Config) -> tuple[list[str], list[str]]:
     """The parts and the paths that a client's file must list."""
     from otafl_hw.edge import agreement
-    from otafl_hw.edge.control.opening import refuse_objects
+    from otafl_hw.validation import check_config
 
-    refuse_objects(config)
+    check_config(config, "deploy")
     parts, paths = agreement.parts_in(config, own_data=False), agreement.paths_in(agreement.told(config))
     return sorted(set(parts.values())), sorted(set(paths.values()))
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fl.clients import LARGEST
 from fl.data.names import Names
-from fl.logs import RESERVED
+from fl.settings import RESERVED
 from otafl_hw.hardware.wire import Id, Message, Token
 from otafl_hw.storage.tensors import Tensors, as_bytes
 from phy.schemes.context import RoundCosts

@@ -31,7 +31,7 @@ from otafl_hw.preflight.sounding import sound
 from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
-from otafl_hw.rehearsal import rehearse_codecs
+from otafl_hw.validation import check_config
 from phy.errors import InputError, LinkError
 from phy.settings import Direction
 from phy.units import to_db
@@ -57,7 +57,7 @@ def check_lab(
     config = load_config(config)
     if config.backend != "usrp":
         raise InputError(f"backend: only `usrp` has a pre-flight test, not `{config.backend}`")
-    rehearse_codecs(config)
+    check_config(config, "check lab")
     folder = Path(out or f"runs/{Path(config.name).name}-check")
     twin_path = Path(twin) if twin else None
     _make_room(folder, twin_path)

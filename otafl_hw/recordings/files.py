@@ -21,13 +21,17 @@ from typing import Any
 import numpy as np
 import sigmf
 
-from otafl_hw.storage.folders import read_json
+from otafl_hw import identity
+from otafl_hw.plugins import OBJECT
+from otafl_hw.storage.folders import flatten, read_json
 from phy.errors import InputError
 from phy.seams.air import Levels
 from phy.settings import Ofdm
 
 FORMAT_VERSION = 2
 INDEX = "recording.json"
+MAY_DIFFER = ("network.file", "faults")
+"""The settings that may differ between a recording and a link that adds to it. Replay reads neither."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,18 @@ def digest(samples: np.ndarray) -> int:
 
 def seal(index: dict[str, Any], bursts: dict[str, Any], arrays: bytes) -> str:
     return hashlib.sha256(json.dumps([index, bursts], sort_keys=True).encode() + arrays).hexdigest()
+
+
+def may_continue(index: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    """Whether a link with this index may add rounds to the recording with the `earlier` one.
+
+    Not compared: keys that the recording's release did not have, and parts that are now given as objects.
+    """
+    if any(earlier.get(key) != index[key] for key in ("virtual", "linear")):
+        return False
+    old, new = flatten(earlier.get("config", {})), flatten(index["config"])
+    unknown = [key for key, value in new.items() if key not in old or value == OBJECT]
+    return not identity.compare(old, new, ignoring=[*MAY_DIFFER, *unknown]).essential
 
 
 def append_segment(stem: Path, exchange: int, tick: int, samples: np.ndarray) -> Segment:

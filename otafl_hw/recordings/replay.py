@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
+from otafl_hw import old_formats
 from otafl_hw.backends import size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
@@ -36,7 +37,6 @@ from phy.units import to_db
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
 from phy.waveform.reader import FrameReader
-from phy.waveform.timing import TimingBudget
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,7 @@ class _RecordedSum:
                 "recordings"
             )
         self._arrays = safetensors.torch.load(content)
+        self._facts = old_formats.upgraded_sum(self._facts, recording.config.ofdm, self._arrays["updates"])
         self._captured: Callable[[str], Callable[[int], np.ndarray]] = cache(
             lambda name: segment_reader(path.with_name(f"{name}-captured"))
         )
@@ -146,8 +147,8 @@ class _RecordedSum:
         """The clients' side is done again for its reports, and the server's side on the captures."""
         reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
-        payload, band = self._payload(scheme), self._band()
-        handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
+        payload, band = self._payload(scheme), Band(**facts["band"])
+        handling = (band, facts["sounds"], scheme.linear, settings.uplink.scramble)
         order = Segmentation(
             settings.seed, payload.key, clients, payload.transmitters.length, facts["scale"], *handling
         )
@@ -177,21 +178,10 @@ class _RecordedSum:
         result = Aggregate(summed.estimate, target, summed.gains, status, summed.predicted_error, metrics, {})
         return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])
 
-    def _band(self) -> Band:
-        if "band" in self._facts:
-            return Band(**self._facts["band"])
-        return replace(
-            TimingBudget().band(self._recording.config.ofdm, "uplink"), fast_scrambler=False
-        )  # version 1
-
     def _payload(self, scheme: Scheme) -> Payload:
         facts, arrays, updates = self._facts, self._arrays, self._arrays["updates"]
         everyone = np.arange(len(updates))
-        # Version 1 has neither key: its one sum had the round's, and a client that did not train a row of zeros.
-        trained = np.array(
-            facts.get("trained", updates.any(1).numpy() | np.isin(everyone, facts["participants"]))
-        )
-        key = tuple(facts.get("key", ("uplink", facts["round"])))
+        trained, key = np.array(facts["trained"]), tuple(facts["key"])
         model = Broadcast(arrays["model"], arrays["copies"]) if "model" in arrays else None
         rows = encoded(scheme, updates + arrays.get("copies", 0), trained & (np.array(facts["weights"]) > 0))
         return Payload(

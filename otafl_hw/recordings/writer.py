@@ -10,9 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from otafl_hw.config.schema import Config
-from otafl_hw.plugins import OBJECT
-from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, SignalFiles, seal
-from otafl_hw.storage.folders import flatten, is_unused, read_json, write_json
+from otafl_hw.recordings.files import FORMAT_VERSION, INDEX, SignalFiles, may_continue, seal
+from otafl_hw.storage.folders import is_unused, read_json, write_json
 from otafl_hw.storage.tensors import as_bytes
 from phy.errors import InputError
 from phy.link.air_link import Payload
@@ -22,8 +21,6 @@ from phy.seams.air import Air, Emission, Exchange, Levels, Order
 from phy.seams.phy import Transmission
 
 RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults"}
-MAY_DIFFER = ("network.file", "faults.")
-"""Between a recording and a link that adds to it. Replay reads neither."""
 
 
 class Recorder:
@@ -43,7 +40,7 @@ class Recorder:
         }
         if not is_unused(folder):
             earlier = read_json(folder / INDEX) if (folder / INDEX).is_file() else {}
-            if not _continues(self._index, earlier):
+            if not may_continue(self._index, earlier):
                 raise InputError(f"{folder} is not empty, and is not a recording of this config")
             self._index = earlier  # its rounds are sealed with it
 
@@ -153,13 +150,3 @@ class Recorder:
             draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
             self._draft = SignalFiles(draft, self._ofdm, self._round, self.levels)
         return self._draft
-
-
-def _continues(index: dict[str, Any], earlier: dict[str, Any]) -> bool:
-    """Keys that the earlier version did not have are no difference."""
-    ours, theirs = (flatten(each) for each in (index, earlier))
-    return "linear" in theirs and all(
-        ours.get(key) in (value, OBJECT)
-        or key.removeprefix("config.").startswith(("format_version", *MAY_DIFFER))
-        for key, value in theirs.items()
-    )

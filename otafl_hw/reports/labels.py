@@ -5,7 +5,7 @@ import json
 from collections import Counter, defaultdict
 from typing import Any
 
-from otafl_hw.runs import identity
+from otafl_hw import identity, old_formats
 from otafl_hw.runs.record import RunRecord
 from phy.seams.air import client_name
 
@@ -19,7 +19,7 @@ def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
     paths: dict[tuple[str, str], Any] = {}
     configs = []
     for run in namesakes:
-        config, task = identity.whole(run.manifest["config"]), run.manifest.get("task", {})
+        config, task = identity.all_settings(run.manifest["config"]), run.manifest.get("task", {})
         for name, content in run.manifest.get("fingerprint", {}).items():
             if name.startswith(identity.CONTENT) and (key := name.removeprefix(identity.CONTENT)) in config:
                 config[key] = paths.setdefault((key, content), config[key])
@@ -32,12 +32,8 @@ def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
 
 
 def fingerprint_of(run: RunRecord) -> identity.Fingerprint:
-    """Version 1 kept only a digest of the targets in use, which follows the seed if they were a subset."""
-    if "fingerprint" in run.manifest:
-        return run.manifest["fingerprint"] | of_clients(run)
-    config, task = run.manifest["config"], run.manifest.get("task", {})
-    known = not config["data"]["train_samples"] and task.get("targets_and_shapes_sha256")
-    return {"targets and shapes": known} if known else {}
+    """The digests of all that a run used, with its edge clients' data."""
+    return old_formats.run_fingerprint(run.manifest) | of_clients(run)
 
 
 def of_clients(run: RunRecord) -> identity.Fingerprint:
@@ -73,7 +69,7 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
     for name in {name: None for each in fingerprints for name in each}:
         values = {each.get(name) for each in fingerprints}
         # A study's run that has not begun has met no client.
-        if name.startswith(_AT_CLIENT) or name in identity.ITEMS:
+        if name.startswith(_AT_CLIENT) or name in old_formats.OPTIONAL_DIGESTS:
             values.discard(None)
         drawn_by_seed = name == identity.WEIGHTS and len(values) == len(fingerprints)
         written_by_a_run = name.startswith(identity.CONTENT) and None in values

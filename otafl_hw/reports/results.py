@@ -9,10 +9,11 @@ from typing import Any
 
 import pandas as pd
 
+from otafl_hw import old_formats
 from otafl_hw.reports import labels as labelling
 from otafl_hw.reports.budgets import Reading, readings
 from otafl_hw.reports.settings import SUMMED, Chart, Tables
-from otafl_hw.runs import notices, version1
+from otafl_hw.runs import notices
 from otafl_hw.runs.figures import numbers
 from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.storage import folders as files
@@ -182,7 +183,7 @@ def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -
     manifest, config = run.manifest, run.manifest["config"]
     cautions = notices.of_link(manifest.get("link", {}))
     cautions += notices.of_run(manifest | {"unused": {}} if in_study else manifest, run.metrics)
-    cautions += [notices.VERSION_1] * ("fingerprint" not in manifest)
+    cautions += old_formats.comparison_cautions(manifest)
     entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
     summary, used = numbers(run.summary()), manifest.get("fingerprint", {}) | labelling.of_clients(run)
     return replace(
@@ -194,11 +195,9 @@ def _link_entry(entry: Entry) -> Entry:
     result = files.read_json(entry.folder / files.MEASUREMENT, "client_gains")
     config = read_yaml(entry.folder / files.CONFIG)
     cautions = notices.of_link(result.get("link", {})) + notices.of_checks(config, [result])
-    if result.pop("format_version", 1) == 1:
-        result = version1.upgraded_measurement(result, config)
-        cautions += [notices.VERSION_1, notices.EQUAL_WEIGHTS]
+    result, of_format = old_formats.upgraded_measurement(result, config)
     summary = numbers(result)
     deviations = [abs(gain - 1) for gain in result["client_gains"] if gain is not None]
     summary["power_dbm"] = summary.pop("tx_power_dbm", None)
     summary["gain_deviation"] = max(deviations, default=None)
-    return replace(entry, status="finished", summary=summary, cautions=cautions)
+    return replace(entry, status="finished", summary=summary, cautions=cautions + of_format)

@@ -4,18 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from otafl_hw import old_formats
 from otafl_hw.storage.folders import flatten
 from phy.seams.air import client_name
 
-VERSION_1 = (
-    "Made under format version 1, whose results kept no fingerprint: that their code and inputs were the same "
-    "could not be checked in full."
-)
-EQUAL_WEIGHTS = "Under format version 1, a link was measured with all clients, at equal weights."
-WITH_STATISTICS = (
-    "In rounds from format version 1, one NMSE covered the parameters and BatchNorm's statistics together. It "
-    "is shown as the NMSE with statistics. The parameters' own error is unknown, and may be far larger."
-)
 AUDITED = "Audited: their updates also came by cable, for the exact errors."
 UNAUDITED = "Not audited: the exact errors are unknown, and the NMSE is an estimate from the check values."
 TRUE_UPDATES = (
@@ -102,4 +94,4 @@ def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[s
     found += of_edited(manifest.get("edited", []))
     found += of_checks(manifest["config"], metrics) + of_privacy(manifest, metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
-    return found + [WITH_STATISTICS] * any("payload_nmse_db" in record for record in metrics)
+    return found + old_formats.round_cautions(metrics)

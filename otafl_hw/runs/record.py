@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fl.settings import COSTS
-from otafl_hw.runs import figures, version1
+from otafl_hw import old_formats
+from otafl_hw.runs import figures
 from otafl_hw.storage.folders import METRICS, REPORT, TIMING, read_manifest, read_rounds
 from phy.errors import InputError
 from phy.units import to_db
@@ -104,7 +105,7 @@ def read_run(folder: str | Path) -> RunRecord:
     manifest = read_manifest(folder)
     wall_s = [record.get("wall_s", 0.0) for record in read_rounds(folder / TIMING)]
     try:
-        metrics = version1.upgraded(read_rounds(folder / METRICS), manifest, folder)
+        metrics = old_formats.upgraded_rounds(read_rounds(folder / METRICS), manifest, folder)
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / METRICS} or its manifest is damaged: {error!r}") from error
     return RunRecord(folder, manifest, metrics, wall_s)

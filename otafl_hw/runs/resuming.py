@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from otafl_hw.runs import forgetting, identity, version1
+from otafl_hw import identity, old_formats
+from otafl_hw.runs import forgetting
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
 Manifest = dict[str, Any]
-UNVERIFIED = (
-    "begun under format version 1, which kept no fingerprint: code, inputs and files were not compared"
-)
+_ROUNDS = "training.rounds"
 
 
 def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
@@ -32,19 +31,13 @@ def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
     if not resume:
         raise InputError(f"{folder} is not empty; choose another folder, or continue its run with --resume")
     earlier = files.read_manifest(folder)
-    found = [
-        text
-        for key, text in _changed_settings(earlier, manifest).items()
-        if not identity.is_operational(key) and key != "training.rounds"
-    ]
+    found = _compared(earlier, manifest).essential
     if _rounds(manifest) < _rounds(earlier):
-        found.append(f"training.rounds was {_rounds(earlier)}, and may only grow")
+        found.append(f"{_ROUNDS} was {_rounds(earlier)}, and may only grow")
     if "task" in manifest:
         old = files.flatten(earlier.get("task", {}), "task.")
         new = files.flatten(manifest["task"], "task.")
         found += identity.changes(old, {key: new.get(key, old[key]) for key in old}).values()
-        if "fingerprint" in earlier:
-            found += identity.differences(earlier["fingerprint"], manifest["fingerprint"])
     if found:
         raise InputError("\n  ".join([f"cannot resume {folder} as a different experiment:", *found]))
     if "unkept" in earlier and not is_over(earlier, manifest):
@@ -63,19 +56,20 @@ def continued(earlier: Manifest, manifest: Manifest, done: int) -> Manifest:
     """`manifest`, with what the first start fixed, and with what has changed after `done` rounds."""
     if not earlier:
         return manifest
-    changes = list(_changed_settings(earlier, manifest).values())
+    changes = _compared(earlier, manifest).operational
+    changes += identity.changes({_ROUNDS: _rounds(earlier)}, {_ROUNDS: _rounds(manifest)}).values()
     changes += identity.changes(earlier.get("versions", {}), manifest["versions"]).values()
     kept = {key: earlier[key] for key in ("started", "threads", "fingerprint") if key in earlier}
-    if "fingerprint" not in earlier:
-        changes.append(UNVERIFIED)
+    changes += old_formats.resume_notes(earlier)
     noted = [{"after_round": done, "change": text} for text in changes]
     return manifest | kept | {"changes": earlier.get("changes", []) + noted}
 
 
-def _changed_settings(earlier: Manifest, manifest: Manifest) -> dict[str, str]:
-    fingerprint = earlier.get("fingerprint", {})
-    old = version1.pinned_stored(earlier["config"]) if earlier["format_version"] == 1 else earlier["config"]
-    return identity.changes(*(identity.settings(each, fingerprint) for each in (old, manifest["config"])))
+def _compared(earlier: Manifest, manifest: Manifest) -> identity.Differences:
+    """The differences between two starts of a run, apart from the number of rounds, which may grow."""
+    old = old_formats.stored_settings(earlier["config"], earlier["format_version"])
+    fingerprints = earlier.get("fingerprint"), manifest.get("fingerprint")
+    return identity.compare(old, manifest["config"], *fingerprints, ignoring=[_ROUNDS])
 
 
 def _rounds(manifest: Manifest) -> int:

@@ -2,21 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from otafl_hw.config.schema import Config
 from otafl_hw.runs import figures
 from otafl_hw.storage.folders import TENSORBOARD
-from phy.errors import InputError
 
 _SUFFIX = ".otafl"
-
-
-def check_tensorboard(config: Config) -> None:
-    if config.tensorboard and find_spec("tensorboard") is None:
-        raise InputError("tensorboard: it needs the extra of that name: pip install 'otafl-hw[tensorboard]'")
 
 
 @contextmanager

@@ -19,23 +19,22 @@ from fl.seeding import deterministic
 from fl.server import Federation
 from fl.settings import MODELS
 from fl.task import Task
+from otafl_hw import identity, old_formats
 from otafl_hw.aggregation import Link
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.config.unused import unused_settings
 from otafl_hw.edge.control.learning import RemoteTrainers
-from otafl_hw.edge.control.opening import open_edge_link, refuse_objects
-from otafl_hw.links import check_device, open_link
+from otafl_hw.edge.control.opening import open_edge_link
+from otafl_hw.links import open_link
 from otafl_hw.parts import function
 from otafl_hw.plugins import OBJECT
-from otafl_hw.rehearsal import rehearse_codecs
-from otafl_hw.runs import identity, resuming, version1
+from otafl_hw.runs import resuming
 from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.runs.rounds import Rounds
-from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage import folders as files
-from otafl_hw.task_data import load_data
-from otafl_hw.tasks import EVAL_MODE_LAYERS, build_task, describe_shares, describe_task, loaded_weights
+from otafl_hw.tasks import describe_shares, describe_task
+from otafl_hw.validation import check_config
 from phy.errors import InputError
 from phy.streams import stream
 
@@ -70,51 +69,28 @@ def train(
     on_round: Callable[[dict[str, Any]], object] | None = None,
     at_end: Callable[[RunRecord], None] | None = None,
 ) -> RunRecord:
-    """As `ota.run`. parts: the objects, by the names in PART_KEYS. at_end: called even if the link failed."""
-    kinds = {PART_KEYS[role]: _kind(role, part) for role, part in parts.items()}
-    config, began = _marked(config, parts), files.FORMAT_VERSION
-    unused = unused_settings(config)
-    if config.at_edge:
-        refuse_objects(config)
-    if resume and folder and (folder / files.MANIFEST).is_file():
-        began = version1.began_with(files.read_manifest(folder))
-    if began == 1:
-        config, unused = (
-            version1.pinned(config),
-            {k: why for k, why in unused.items() if k not in version1.PINNED},
-        )
-    manifest: dict[str, Any] = {
-        "format_version": files.FORMAT_VERSION,
-        version1.BEGAN: began,
-        "status": "running",
-        "reason": None,
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
-        "threads": torch.get_num_threads(),
-        "config": config.model_dump(mode="json"),
-        "objects": kinds,
-        "unused": unused,
-        "changes": [],
-    }
+    """Train in `folder`, or in a new one, and return the record. `ota.run` describes the arguments.
+
+    parts: the objects, by the names in PART_KEYS. at_end: called with the record, even if the link failed.
+    """
     if resume and folder is None:
         raise InputError("resume needs `out`, the folder of the run to continue")
+    config, manifest = _new_manifest(config, parts, folder if resume else None)
+    # Settings are compared now, for a quick refusal, and everything again once the folder is locked.
     earlier = resuming.earlier_run(folder, manifest, resume) if folder else {}
-    keeps_settings = not earlier or EVAL_MODE_LAYERS in earlier.get("task", {})
-    check_device(config)
-    check_tensorboard(config)
     on_round = function("training.on_round", on_round or config.training.on_round)
-    data, used = load_data(config, parts.get("data"), parts.get("collate"))
     own = {role: _copied(role, part) if role in _COPIED else part for role, part in parts.items()}
-    loaded = loaded_weights(config)
-    task = build_task(config, **own | {"data": data}, keeps_settings=keeps_settings)
-    manifest["task"], manifest["notes"] = describe_task(config, task), list(task.notes)
-    if not keeps_settings:
-        del manifest["task"][EVAL_MODE_LAYERS]
-    named = identity.references(config)
-    manifest["fingerprint"] = used | identity.of_references(named) | identity.of_objects(parts) | loaded
-    manifest["edited"] = identity.edited_modules(named)
-    if not (folder and (folder / files.CHECKPOINT).exists()):
-        rehearse_codecs(config, task.learner.payload.shapes, own.get("codecs"))
+    purpose = "resume" if folder and (folder / files.CHECKPOINT).exists() else "run"
+    keeps_settings = old_formats.keeps_layer_settings(earlier)
+    checked = check_config(config, purpose, objects=parts, copies=own, keeps_settings=keeps_settings)
+    assert checked.task
+    task = checked.task
+    manifest |= {
+        "task": old_formats.task_to_continue(describe_task(config, task), earlier),
+        "notes": list(task.notes),
+        "fingerprint": checked.fingerprint,
+        "edited": identity.edited_modules(identity.references(config)),
+    }
 
     with ExitStack() as stack:
         folder = stack.enter_context(files.claimed(folder, config.name))
@@ -135,6 +111,30 @@ def train(
     if error:
         raise error
     return result
+
+
+def _new_manifest(
+    config: Config, parts: Mapping[str, Any], resumed: Path | None
+) -> tuple[Config, dict[str, Any]]:
+    """The config as it will run, and a manifest that still lacks the task. resumed: the folder to continue, if any."""
+    class_names = {PART_KEYS[role]: _class_names(role, part) for role, part in parts.items()}
+    began = old_formats.first_version(resumed / files.MANIFEST) if resumed else files.FORMAT_VERSION
+    config, pinned = _with_objects_marked(config, parts), old_formats.pinned_keys(began)
+    unused = {key: reason for key, reason in unused_settings(config).items() if key not in pinned}
+    config = old_formats.config_to_continue(config, began)
+    return config, {
+        "format_version": files.FORMAT_VERSION,
+        old_formats.BEGAN: began,
+        "status": "running",
+        "reason": None,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
+        "threads": torch.get_num_threads(),
+        "config": config.model_dump(mode="json"),
+        "objects": class_names,
+        "unused": unused,
+        "changes": [],
+    }
 
 
 @contextmanager
@@ -193,7 +193,7 @@ def thread_count(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _kind(role: str, part: Any) -> str:
+def _class_names(role: str, part: Any) -> str:
     if role == "codecs" and not isinstance(part, list | tuple):
         raise InputError(f"codecs: should be a list of ota.Codec objects, not {part!r:.80}")
     if role == "metrics" and not (isinstance(part, Mapping) and all(isinstance(name, str) for name in part)):
@@ -209,7 +209,7 @@ def _copied(role: str, part: Any) -> Any:
         raise InputError(f"{role}: a run works on a copy of it, and it cannot be copied: {error}") from error
 
 
-def _marked(config: Config, parts: Mapping[str, Any]) -> Config:
+def _with_objects_marked(config: Config, parts: Mapping[str, Any]) -> Config:
     """Name no built-in part where an object replaced it, or config.yaml would describe another run."""
     marks: dict[str, Any] = {PART_KEYS[role]: OBJECT for role in parts}
     if "codecs" in parts:

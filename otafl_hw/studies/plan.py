@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fl.settings import RESERVED
 from otafl_hw.config.conditions import unmet_condition
 from otafl_hw.config.keys import by_key
 from otafl_hw.config.load import anchor_paths, load_case, presets
 from otafl_hw.config.rules import unread_folder
 from otafl_hw.config.schema import Config
+from otafl_hw.identity import leaves
 from otafl_hw.reports.settings import PROGRESS, Tables
-from otafl_hw.runs.identity import leaves
 from otafl_hw.storage.folders import flatten
 from otafl_hw.storage.reading import refusal, suggestion, validate
 from otafl_hw.studies.settings import LINK_METRICS, ROUND_METRICS, RUN_METRICS, Overrides, Search, Study
@@ -25,8 +26,8 @@ from phy.errors import InputError
 
 MAX_CASES = 10_000
 MAX_RUNS = 100_000
-RESERVED = {"seed", "source", "status", "reason", "folder", "on", "rounds", "cdf", "runs", "left_out"}
-RESERVED |= {*PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS, "pairs", "seeds", "accuracy_is"}
+COLUMNS = {*RESERVED, *PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS}
+"""The built-in columns of a study's results. No axis may take one of these names."""
 FACTOR = "search factor"
 """The axis that a search adds."""
 
@@ -268,7 +269,7 @@ def _axis_problems(
         yield "seeds: a seed is given twice"
     owners = dict.fromkeys(extra, "--set")
     for axis, points in axes.items():
-        if axis in (*RESERVED, FACTOR):
+        if axis in (*COLUMNS, FACTOR):
             yield f"vary.{axis}: this name is taken by a column of the results"
         if len({label for label, _ in points}) < len(points):
             yield f"vary.{axis}: a value is given twice"
@@ -291,7 +292,7 @@ def _figure_problems(study: Study, cases: list[Case]) -> Iterator[str]:
     trains = study.measure == "training"
     own = {name for case in cases for name in case.config.training.metrics if trains}
     if trains and any(_may_log(case.config) for case in cases):  # only a run can tell under which names
-        own |= {name for chart in study.figures for name in (chart.x, chart.y)} - RESERVED
+        own |= {name for chart in study.figures for name in (chart.x, chart.y)} - COLUMNS
     metrics = (*(RUN_METRICS if trains else LINK_METRICS), *own)
     for index, chart in enumerate(study.figures):
         heights = (*ROUND_METRICS, *own) if chart.x in PROGRESS else metrics

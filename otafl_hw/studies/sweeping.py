@@ -12,28 +12,20 @@ from distributed import Client
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from fl.data.datasets import SOURCES
-from otafl_hw.config.schema import Config
+from otafl_hw import identity, old_formats
 from otafl_hw.config.unused import unused_settings
-from otafl_hw.hardware import keys
-from otafl_hw.links import open_link
-from otafl_hw.parts import link_parts, make_part
-from otafl_hw.rehearsal import rehearse_codecs
 from otafl_hw.reports.compare import Results, load_results, write_comparison
 from otafl_hw.reports.results import setting_of
 from otafl_hw.reports.settings import Tables
-from otafl_hw.runs import identity, notices, version1
+from otafl_hw.runs import notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
-from otafl_hw.runs.tensorboard import check_tensorboard
 from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
-from otafl_hw.task_data import client_sizes, load_data
-from otafl_hw.tasks import build_task, loaded_weights, make_scheduler, payload_size
+from otafl_hw.validation import check_config
 from phy.errors import InputError
-from phy.schemes.base import Scheme
 
 
 def sweep(
@@ -73,21 +65,21 @@ def _sweep(
     progress: bool,
     searched: list[dict[str, Any]],
 ) -> Results:
-    unused, began = _unused(plan), files.FORMAT_VERSION
-    if (folder / files.STUDY).exists():
-        began = version1.began_with(files.read_json(folder / files.STUDY, "format_version"))
-    if began == 1:
-        plan = replace(
-            plan, cases=[replace(case, config=version1.pinned(case.config)) for case in plan.cases]
-        )
+    unused, began = _unused(plan), old_formats.first_version(folder / files.STUDY)
+    cases = [replace(case, config=old_formats.config_to_continue(case.config, began)) for case in plan.cases]
+    plan = replace(plan, cases=cases)
     console = Console(stderr=True, quiet=not progress, highlight=False)
     with sigterm_as_interrupt(), ExitStack() as stack:
-        experiments = list(_tried_cases(plan))
+        experiments = list(_checked_cases(plan))
         client = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
         stack.enter_context(files.sole_writer(folder))
         changes = adopt(folder, experiments, plan.seeds)
         jobs, record = _jobs(plan, experiments)
-        record |= {"cautions": [*plan.cautions, *unused, *changes], "changes": changes, version1.BEGAN: began}
+        record |= {
+            "cautions": [*plan.cautions, *unused, *changes],
+            "changes": changes,
+            old_formats.BEGAN: began,
+        }
         files.write_json(folder / files.STUDY, record | {"searched": searched})
         for text in unused + changes:
             console.out(text)
@@ -140,60 +132,18 @@ def _carry_out(jobs: list[Job], runs: Path, workers: int, client: Client | None)
             yield job, perform(job, runs / job.id).error
 
 
-def _tried_cases(plan: Plan) -> Iterator[Experiment]:
-    """Load each case's data, model and scheme, so that no mistake waits until its turn."""
-    trains, of_references = plan.study.measure == "training", cache(identity.of_references)
-    tasks: dict[str, identity.Fingerprint] = {}
+def _checked_cases(plan: Plan) -> Iterator[Experiment]:
+    """Check every case before the first run, so that no mistake waits until its turn."""
+    trials = None if plan.study.measure == "training" else plan.study.trials
+    of_references, known_tasks = cache(identity.of_references), dict[str, Any]()
     for case in plan.cases:
         config = case.config.model_copy(update={"seed": plan.seeds[0]})
-        task = repr((config.data, config.model, config.training, config.network.clients, config.device))
         try:
-            if trains:
-                check_tensorboard(config)
-            if task not in tasks:
-                tasks[task] = _try_task(config, trains)
-            if trains:
-                rehearse_codecs(config)
-            if edited := identity.edited_modules(identity.references(config)):
-                raise InputError(
-                    f"module {edited[0]}: changed after Python imported it, so the workers would run other "
-                    "code than this process checks: restart Python, or call importlib.reload"
-                )
-            if config.backend in ("sionna", "sionna-waveform"):
-                with open_link(config.model_copy(update={"record": False})):
-                    pass
-            else:
-                _try_without_radios(config)
+            checked = check_config(config, f"sweep {plan.study.measure}", known_tasks=known_tasks)
         except InputError as error:
             where = f" (with {describe_labels(case.labels)})" if case.labels else ""
             raise InputError(f"{plan.name}: {error}{where}") from error
-        used = tasks[task] | of_references(identity.references(config))
-        yield Experiment(case, used, None if trains else plan.study.trials)
-
-
-def _try_task(config: Config, trains: bool) -> identity.Fingerprint:
-    """Returns its fingerprint. A link measurement reads a built-in data set only to deal it unequally."""
-    if trains:
-        data, used = load_data(config)
-        build_task(config, data=data)
-        return used | loaded_weights(config)
-    payload_size(config), client_sizes(config), make_scheduler(config)
-    deals = config.data.partition != "iid" and config.backend != "replay"
-    return load_data(config)[1] if deals or config.data.name not in SOURCES else {}
-
-
-def _try_without_radios(config: Config) -> None:
-    if config.backend == "replay":
-        if config.replay.combiner:
-            make_part(Scheme, "replay.combiner", config.replay.combiner, config.replay.options)
-        return
-    link_parts(config)
-    if not config.usrp.virtual:
-        if config.usrp.key:
-            keys.key_pair(config.usrp.key)
-        for radio in config.radios.values():
-            if radio.key:
-                keys.public_key(radio.key)
+        yield Experiment(case, checked.fingerprint | of_references(identity.references(config)), trials)
 
 
 def _unused(plan: Plan) -> list[str]:

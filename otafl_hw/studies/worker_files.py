@@ -11,8 +11,9 @@ from pathlib import Path
 from distributed import Worker, WorkerPlugin, get_worker
 
 from fl.data import datasets
+from otafl_hw import identity
 from otafl_hw.config.schema import Config
-from otafl_hw.runs import identity
+from otafl_hw.plugins import is_plugin
 from otafl_hw.sources import OURS
 from otafl_hw.studies.jobs import Job, JobResult, perform_apart
 from phy.errors import InputError
@@ -59,9 +60,7 @@ class WorkerFiles(WorkerPlugin):
         for config in configs:
             for path in filter(Path.is_file, named_files(config)):
                 paths |= {f"{_slot(path)}/{name}": part for name, part in _with_parts(path).items()}
-            has_modules = has_modules or any(
-                identity.is_plugin(text) for _, text in identity.references(config)
-            )
+            has_modules = has_modules or any(is_plugin(text) for _, text in identity.references(config))
             if trains and config.data.reads_folder:
                 data_sets.add((config.data.name, config.data.dir))
         for data_set in data_sets:

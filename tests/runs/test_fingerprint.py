@@ -15,8 +15,7 @@ import torch
 from torch import nn
 
 import otafl_hw as ota
-from otafl_hw import fingerprint, task_data
-from otafl_hw.runs import identity
+from otafl_hw import fingerprint, identity, task_data
 from tests.runs import project
 from tests.runs.parts import blobs, network, tiny
 

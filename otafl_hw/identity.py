@@ -1,16 +1,22 @@
-"""What makes two runs the same experiment: their settings, and a fingerprint of all else that they used."""
+"""Is this the same experiment? `compare` answers for resumed runs, continued studies and recordings.
+
+An experiment is its settings and a fingerprint: digests of the data, files, modules and objects that it used.
+Light to import.
+"""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from otafl_hw import plugins
+from otafl_hw.config.keys import defaults
 from otafl_hw.config.schema import Config
+from otafl_hw.old_formats import OPTIONAL_DIGESTS
 from otafl_hw.sources import Sources
 from otafl_hw.storage.folders import flatten
 from phy.errors import InputError
@@ -28,12 +34,39 @@ PER_RUN = ("seed", "name", "data.dir", "tensorboard")
 """Runs that differ only in these are pooled as one case."""
 WEIGHTS = "initial weights"
 CONTENT = "content of "
-ITEMS = ("training items", "test items")
-"""Digests of all a data set's items. Some stored runs lack them, so they count only where both sides have them."""
+
+
+@dataclass(frozen=True)
+class Differences:
+    """How a config differs from an earlier one, each difference in words."""
+
+    essential: list[str]
+    """The differences that make it another experiment."""
+    operational: list[str]
+    """The differences in OPERATIONAL keys, which are allowed."""
+
+
+def compare(
+    old_config: Mapping[str, Any],
+    new_config: Mapping[str, Any],
+    old_fingerprint: Fingerprint | None = None,
+    new_fingerprint: Fingerprint | None = None,
+    ignoring: Collection[str] = (),
+) -> Differences:
+    """Compare two dumped configs, and their fingerprints if both are given. ignoring: keys, or whole sections.
+
+    A file whose content is in the old fingerprint counts by that content, and so may have moved.
+    """
+    changed = changes(*(settings(each, old_fingerprint or {}, ignoring) for each in (old_config, new_config)))
+    operational = [changed.pop(key) for key in list(changed) if _is_operational(key)]
+    essential = list(changed.values())
+    if old_fingerprint is not None and new_fingerprint is not None:
+        essential += differences(old_fingerprint, new_fingerprint)
+    return Differences(essential, operational)
 
 
 @cache
-def is_operational(key: str) -> bool:
+def _is_operational(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in OPERATIONAL)
 
 
@@ -48,27 +81,29 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-@cache
-def _defaults() -> dict[str, Any]:
-    return flatten(Config().model_dump(mode="json"))
-
-
-def whole(config: Mapping[str, Any]) -> dict[str, Any]:
+def all_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """A dumped config's settings. A key that did not exist when the config was stored has its default."""
-    return {key: value for key, value in leaves(_defaults() | flatten(config)) if value is not None}
+    return {key: value for key, value in leaves(defaults() | flatten(config)) if value is not None}
 
 
-def settings(config: Mapping[str, Any], fingerprint: Mapping[str, str]) -> dict[str, Any]:
-    """The settings, less the paths for which the fingerprint has the content."""
-    return {key: value for key, value in whole(config).items() if CONTENT + key not in fingerprint}
+def settings(
+    config: Mapping[str, Any], fingerprint: Mapping[str, str], ignoring: Collection[str] = ()
+) -> dict[str, Any]:
+    """The settings that are compared: without paths whose content is in the fingerprint, and without `ignoring`."""
+    sections = tuple(f"{key}." for key in ignoring)
+    return {
+        key: value
+        for key, value in all_settings(config).items()
+        if CONTENT + key not in fingerprint and not f"{key}.".startswith(sections)
+    }
 
 
 def outline(config: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
     """Equal for two configs that may be one experiment, whatever their seeds and their files' places."""
     return frozenset(
         (key, repr(value) if isinstance(value, list) else value)
-        for key, value in whole(config).items()
-        if not (key == "seed" or is_operational(key) or (isinstance(value, str) and _may_be_a_path(key)))
+        for key, value in all_settings(config).items()
+        if not (key == "seed" or _is_operational(key) or (isinstance(value, str) and _may_be_a_path(key)))
     )
 
 
@@ -77,16 +112,12 @@ def references(config: Config) -> tuple[tuple[str, str], ...]:
     return tuple(
         (key, value)
         for key, value in leaves(config.model_dump(mode="json"))
-        if isinstance(value, str) and (_may_be_a_path(key) or (key != "name" and is_plugin(value)))
+        if isinstance(value, str) and (_may_be_a_path(key) or (key != "name" and plugins.is_plugin(value)))
     )
 
 
 def _may_be_a_path(key: str) -> bool:
     return "options." in key or key in ("network.file", "channel.file")
-
-
-def is_plugin(text: str) -> bool:
-    return text != plugins.OBJECT and bool(re.fullmatch(r"[\w.]+:[^\W\d][\w.]*", text))
 
 
 def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
@@ -114,7 +145,7 @@ def _plugins(named: tuple[tuple[str, str], ...]) -> list[tuple[str, str, Any]]:
     """The key, the module and the object of each `module:name` that belongs to the experiment."""
     found = []
     for key, text in named:
-        if is_plugin(text) and not is_operational(key):
+        if plugins.is_plugin(text) and not _is_operational(key):
             with suppress(InputError):  # an option may only look like a part's name
                 found.append((key, text.partition(":")[0], plugins.find(key, text)))
     return found
@@ -154,11 +185,6 @@ def _content(key: str, text: str) -> Fingerprint:
     return {}
 
 
-def without_outputs(new: Fingerprint, old: Fingerprint) -> Fingerprint:
-    """A named file that was not there at the first start is one that a part writes, such as its log."""
-    return {name: value for name, value in new.items() if name in old or not name.startswith(CONTENT)}
-
-
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Each setting that differs, in words."""
     return {
@@ -169,11 +195,14 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
 
 
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
-    """Each thing that was used and differs, in words."""
-    new = without_outputs(new, old)
+    """Each entry in which two fingerprints differ, in words.
+
+    A named file that was not there at the first start is left out: a part has written it, as it would its log.
+    """
+    new = {name: value for name, value in new.items() if name in old or not name.startswith(CONTENT)}
     return [
         f"{name}: {'new' if name not in old else 'changed' if name in new else 'gone'}"
         + ("; build the model under the same torch.manual_seed" if name == WEIGHTS else "")
         for name in old | new
-        if old.get(name) != new.get(name) and (name in old or name not in ITEMS)
+        if old.get(name) != new.get(name) and (name in old or name not in OPTIONAL_DIGESTS)
     ]
