@@ -17,7 +17,7 @@ from fl.algorithms import FedAvg
 from fl.clients import MODEL, Method, Order, Trainers
 from fl.data import datasets
 from fl.learner import Learner
-from fl.optimizers import Recipe
+from fl.optimizers import OptimizerSpec
 from fl.seeding import CPU
 from fl.settings import Training
 from phy.streams import stream
@@ -57,7 +57,7 @@ def compare(name, batch_size, steps, repeats, precision):
     images, usual = train.inputs(torch.from_numpy(share)), usual_model(name)
     learner = Learner(models.build(name, (1, 28, 28), 10), train, CPU)
     settings = Training(local_steps=steps, batch_size=batch_size, learning_rate=0.01, precision=precision)
-    method = Method(settings, FedAvg(), Recipe.named("sgd", {}))
+    method = Method(settings, FedAvg(), OptimizerSpec.named("sgd", {}))
     client, start = Trainers(learner, train, {0: share}, method, partial(stream, 0)), learner.payload.read()
 
     def ours():

@@ -46,16 +46,16 @@ def _of_modes(learner: Learner) -> Iterator[str]:
 
 
 def _of_outputs(objective: Objective, outputs: Any, targets: Any) -> Iterator[str]:
-    reading, parts = objective.readings[False], parts_of(outputs)
-    if reading.loss not in (None, "loss") and not objective.users_loss:
-        yield f"The model's output {reading.loss!r} is a single number, and is taken for its loss."
-    if reading.scores not in (None, "logits") and len(parts.keys() - {reading.loss}) > 1:
-        yield f"Of the model's outputs, {reading.scores!r} is taken for its scores. To choose, return `logits`."
-    if not (layout := reading.layout):
+    output_format, parts = objective.output_formats[False], parts_of(outputs)
+    if output_format.loss not in (None, "loss") and not objective.users_loss:
+        yield f"The model's output {output_format.loss!r} is a single number, and is taken for its loss."
+    if output_format.scores not in (None, "logits") and len(parts.keys() - {output_format.loss}) > 1:
+        yield f"Of the model's outputs, {output_format.scores!r} is taken for its scores. To choose, return `logits`."
+    if not (layout := output_format.layout):
         if are_classes(targets):
-            yield f"There is no accuracy, since the model's outputs are not read as logits: {reading.problem}."
+            yield f"There is no accuracy, since the model's outputs are not read as logits: {output_format.problem}."
         return
-    scores = parts[reading.scores]
+    scores = parts[output_format.scores]
     if layout.kind == "classes" and scores.ndim > 2 and scores.shape[1] == scores.shape[-1]:
         yield f"The classes are taken to lie on axis {layout.axis} of the logits, which a cropped input leaves whole."
     if layout.kind == "values" or layout.threshold or scores.min() < 0 or scores.max() > 1:
@@ -82,7 +82,7 @@ def _of_targets(objective: Objective, targets: Any) -> Iterator[str]:
 
 
 def _of_classes(objective: Objective, train: Samples, test: Samples) -> Iterator[str]:
-    layout = objective.readings[False].layout
+    layout = objective.output_formats[False].layout
     if train.targets is None or test.targets is None or train.targets.ndim != 1:
         return
     if not train.classes and (not layout or layout.kind == "values"):

@@ -16,7 +16,7 @@ from fl.errors import Diverged, TaskError
 from fl.learner import Learner
 from fl.local import Client, Trainer, Work
 from fl.logs import Log
-from fl.optimizers import Recipe
+from fl.optimizers import OptimizerSpec
 from fl.seeding import Streams, reseed, restored, seeded
 from fl.settings import Training
 from fl.state import Memory
@@ -69,7 +69,7 @@ class Method:
 
     settings: Training
     algorithm: Algorithm
-    optimizer: Recipe
+    optimizer: OptimizerSpec
     conceals: bool = False
     """A codec conceals the updates, so the clients report and log nothing of their training."""
 

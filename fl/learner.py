@@ -16,7 +16,7 @@ from fl.errors import TaskError, cause
 from fl.logs import Log
 from fl.losses import CrossEntropies, parts_of
 from fl.objective import Loss, LossError, Objective
-from fl.payload import Payload
+from fl.payload import ModelVector
 from fl.seeding import seeded
 from fl.trials import Trials
 
@@ -90,7 +90,9 @@ class Learner:
             )
         variants = (example.batch(each) for each in (batch.indices[:1].repeat(4), batch.indices.flip(0)))
         with self.blaming(example, batch):
-            self.payload = Payload(self.model, Trials(self._answer, device, batch, *variants), keeps_settings)
+            self.payload = ModelVector(
+                self.model, Trials(self._answer, device, batch, *variants), keeps_settings
+            )
 
     def set_training_mode(self, model: nn.Module | None = None) -> None:
         """Of the working model, or of a copy of it."""
@@ -171,20 +173,22 @@ class Learner:
     ) -> Evaluation:
         """The working model's mean loss, its accuracy if it classifies, and the user's metrics."""
         objective = self.objective
-        model, reading = copy_of(self.model, evaluating=True), objective.readings[False]
-        layout = reading.layout if reading.layout and reading.layout.kind != "values" else None
+        model, output_format = copy_of(self.model, evaluating=True), objective.output_formats[False]
+        layout = (
+            output_format.layout if output_format.layout and output_format.layout.kind != "values" else None
+        )
         loss, weights, correct, counted, kept = 0.0, 0.0, 0, 0, []
         with seeded(rng, self.device):
             for batch in samples.batches(EVALUATION_BATCH):
                 batch, calls = batch.to(self.device), CrossEntropies()
                 # A batch weighs as much as its mean divided by, so that the result is the whole set's mean.
-                weight: float = batch.targets.numel() if reading.layout else len(batch.indices)
+                weight: float = batch.targets.numel() if output_format.layout else len(batch.indices)
                 with self.blaming(samples, batch):
-                    with nullcontext() if objective.users_loss or reading.loss is None else calls:
+                    with nullcontext() if objective.users_loss or output_format.loss is None else calls:
                         outputs = objective.outputs(model, batch)
                     with calls if objective.users_loss else nullcontext():
                         mean = objective.loss(outputs, batch.targets, False).item()
-                    scores = parts_of(outputs).get(reading.scores, outputs)
+                    scores = parts_of(outputs).get(output_format.scores, outputs)
                     if layout:
                         hits, weight = layout.hits(scores, objective.padded(batch.targets))
                         correct, counted = correct + hits, counted + int(weight)
@@ -233,7 +237,7 @@ class Learner:
         with suppress(Exception):
             batch = samples.batch(torch.tensor([index, index])).to(self.device)
             outputs = self.objective.outputs(copy_of(self.model, evaluating=True), batch)
-            if False in self.objective.readings:
+            if False in self.objective.output_formats:
                 return bool(self.objective.loss(outputs, batch.targets, False).isnan())
             return False
         return True

@@ -16,7 +16,7 @@ def within(total: float, budget: float) -> bool:
     return total <= budget * (1 + 1e-9)
 
 
-class Limits:
+class StoppingRule:
     """It follows from the rounds' records alone, so a resumed run stops where an unbroken one does."""
 
     def __init__(self, until: Mapping[str, Any], records: Iterable[Mapping[str, Any]] = ()) -> None:

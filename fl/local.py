@@ -14,7 +14,7 @@ from fl.data.samples import Batch, Samples
 from fl.errors import TaskError
 from fl.learner import Learner
 from fl.logs import Log
-from fl.optimizers import Recipe
+from fl.optimizers import OptimizerSpec
 from fl.seeding import Streams
 from fl.settings import Training
 from fl.state import State
@@ -66,7 +66,7 @@ class Work:
     share: np.ndarray
     """Its indices into `samples`."""
     settings: Training
-    recipe: Recipe
+    recipe: OptimizerSpec
     optimizer_state: State
     rng: np.random.Generator
     """For its batches."""
@@ -117,7 +117,7 @@ class Trainer(Client):
                     self._payload.set_gradient(adjust(self._payload.gradient()))
             return value
 
-        if self._work.recipe.is_plain:  # torch's SGD gives the same, and takes seconds to load
+        if self._work.recipe.is_plain_sgd:  # torch's SGD gives the same, and takes seconds to load
             closure()
             with torch.no_grad():
                 for parameter in parameters:
@@ -149,7 +149,7 @@ class Trainer(Client):
             if all(each.grad is None for each in parameters):
                 raise TaskError("its loss depends on none of its trainable parameters")
         if work.recipe.kind is not torch.optim.SparseAdam and (
-            work.settings.clip_norm or not work.recipe.is_plain
+            work.settings.clip_norm or not work.recipe.is_plain_sgd
         ):
             for parameter in parameters:
                 if parameter.grad is not None and parameter.grad.is_sparse:

@@ -23,7 +23,7 @@ _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select
 
 
 @dataclass(frozen=True)
-class Layout:
+class ScoreFormat:
     """What a tensor of scores means."""
 
     kind: Literal["values", "classes", "one logit"]
@@ -77,11 +77,11 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Reading:
+class OutputFormat:
     """Which parts of a model's outputs are its scores and its own loss, by their keys in `parts_of`."""
 
     scores: Hashable | None
-    layout: Layout | None
+    layout: ScoreFormat | None
     loss: Hashable | None = None
     problem: str = ""
     """Why there is no layout."""
@@ -145,31 +145,35 @@ def parts_of(outputs: Any) -> dict[Hashable, Tensor]:
     return {key: value for key, value in found.items() if isinstance(value, Tensor)}
 
 
-def find_reading(
-    outputs: Any, targets: Any, told: bool, needed: bool, cropped: Callable[[], list[Any]]
-) -> Reading:
-    """told: the model was given the targets. needed: there is no user's loss. cropped: outputs for less input."""
+def find_output_format(
+    outputs: Any,
+    targets: Any,
+    given_targets: bool,
+    needs_default_loss: bool,
+    cropped: Callable[[], list[Any]],
+) -> OutputFormat:
+    """given_targets: the model was given the targets. needs_default_loss: there is no user's loss. cropped: outputs for less input."""
     parts = parts_of(outputs)
     scalars = [key for key, each in parts.items() if not each.ndim]
     own = "loss" if "loss" in parts else scalars[0] if len(scalars) == 1 and "logits" not in parts else None
-    if isinstance(outputs, Tensor) and targets is not None and not told:
+    if isinstance(outputs, Tensor) and targets is not None and not given_targets:
         own = None
     keys = ["logits"] if "logits" in parts else [key for key in parts if key != own]
     try:
         key, layout = _scores({key: parts[key] for key in keys}, targets, type(outputs).__name__, cropped)
     except TaskError as problem:
-        if needed and own is None:
+        if needs_default_loss and own is None:
             raise
-        return Reading(keys[0] if keys else None, None, own, str(problem))
-    if own is None or not told:
-        if own is not None and needed:
+        return OutputFormat(keys[0] if keys else None, None, own, str(problem))
+    if own is None or not given_targets:
+        if own is not None and needs_default_loss:
             raise TaskError(
                 "it returns a loss without having seen the targets, so whether that is the whole loss is "
                 f"ambiguous. Let `forward` take `labels`, {OWN_LOSS}"
             )
-        return Reading(key, layout)
+        return OutputFormat(key, layout)
     if layout.kind != "classes" or targets.ndim == 1:
-        return Reading(key, layout, own)
+        return OutputFormat(key, layout, own)
     # Only the model's loss tells which position predicts which target.
     errors = {
         each: float((each.loss(parts[key], targets) / parts[own].float().mean() - 1).abs().nan_to_num(1))
@@ -177,13 +181,13 @@ def find_reading(
     }
     best = min(errors, key=errors.__getitem__)
     if errors[best] < torch.finfo(parts[key].dtype).eps ** 0.5:
-        return Reading(key, best, own)
-    return Reading(key, None, own, "its own loss does not show which position predicts which target")
+        return OutputFormat(key, best, own)
+    return OutputFormat(key, None, own, "its own loss does not show which position predicts which target")
 
 
 def _scores(
     parts: dict[Hashable, Tensor], targets: Any, kind: str, cropped: Callable[[], list[Any]]
-) -> tuple[Hashable, Layout]:
+) -> tuple[Hashable, ScoreFormat]:
     if not isinstance(targets, Tensor):
         raise TaskError(f"the samples have no single target: name it `labels`, return a `loss`, {OWN_LOSS}")
     if not parts:
@@ -211,7 +215,7 @@ def _scores(
     return fitting.popitem()
 
 
-def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]) -> Layout:
+def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]) -> ScoreFormat:
     got, wanted = list(scores.shape), list(targets.shape)
     shapes = f"it gives {scores.dtype} {got} for {targets.dtype} targets {wanted}"
     if are_classes(scores) or (scores.is_complex() and are_classes(targets)):
@@ -223,14 +227,14 @@ def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]
             )
         if not _reshapes(real(scores).shape, real(targets).shape):
             raise TaskError(f"{shapes}. Put the outputs' axes in the targets' order")
-        return Layout("values", len(got))
+        return ScoreFormat("values", len(got))
     if got == wanted and got[1:2] not in ([], [1]):
         raise TaskError(
             f"{shapes}. Integer and bool targets are class numbers. Pass one-hot rows as targets.argmax(1), "
             f"values to regress as floats, {OWN_LOSS}"
         )
     if wanted in (got, got[:1] + got[2:], got[:-1]) and scores.numel() == targets.numel():
-        return Layout("one logit", len(got))
+        return ScoreFormat("one logit", len(got))
     axes = [axis for axis in {1, len(got) - 1} if axis > 0 and got[:axis] + got[axis + 1 :] == wanted]
     if not axes:
         raise TaskError(
@@ -247,7 +251,7 @@ def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]
         raise TaskError(
             f"the class axis of its logits {got} is ambiguous. Give it one spare class, {OWN_LOSS}"
         )
-    return Layout("classes", len(got), 1 if axes == [1] else -1)
+    return ScoreFormat("classes", len(got), 1 if axes == [1] else -1)
 
 
 def _reshapes(first: Sequence[int], second: Sequence[int]) -> bool:

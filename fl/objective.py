@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fl.buffers import copy_of
 from fl.data.samples import PADDING, Batch, are_classes, mapped, tensors_in
 from fl.errors import TaskError
-from fl.losses import OWN_LOSS, CrossEntropies, Reading, ends_in_sigmoid, find_reading, parts_of
+from fl.losses import OWN_LOSS, CrossEntropies, OutputFormat, ends_in_sigmoid, find_output_format, parts_of
 
 Loss = Callable[[Any, Any], Tensor]
 """(the model's outputs, the targets) -> one number."""
@@ -27,7 +27,7 @@ class Objective:
         self.users_loss, self.device = loss, device
         self.autocast: torch.dtype | None = None
         """The type of a frozen half-precision base that does not convert its own inputs."""
-        self.readings: dict[bool, Reading] = {}
+        self.output_formats: dict[bool, OutputFormat] = {}
         """In training, and in evaluation."""
         self.ignored = PADDING
         """The `ignore_index` of the user's loss, or of the model's own."""
@@ -63,42 +63,48 @@ class Objective:
                 )
                 raise LossError(TaskError(f"it must return a tensor of one real number, not {got}"))
             return loss.float().reshape(())
-        reading, parts = self.readings[training], parts_of(outputs)
-        if reading.loss is not None:
-            return parts[reading.loss].float().mean()
-        assert reading.layout
-        return reading.layout.loss(parts[reading.scores], targets)
+        output_format, parts = self.output_formats[training], parts_of(outputs)
+        if output_format.loss is not None:
+            return parts[output_format.loss].float().mean()
+        assert output_format.layout
+        return output_format.layout.loss(parts[output_format.scores], targets)
 
     def learn(self, model: nn.Module, batch: Batch, training: bool) -> None:
         """Find how the model's outputs are to be read, or hold them to what was found before."""
-        told, needed, calls = bool(self._targets_name(batch)), not self.users_loss, CrossEntropies()
-        with calls if told and needed else nullcontext():
+        given_targets, needs_default_loss, calls = (
+            bool(self._targets_name(batch)),
+            not self.users_loss,
+            CrossEntropies(),
+        )
+        with calls if given_targets and needs_default_loss else nullcontext():
             outputs = self.outputs(model, batch.to(self.device, copy=True))
         with calls:
             loss = self.loss(outputs, batch.targets, training) if self.users_loss else None
         self.ignored = calls.ignored
         targets = self.padded(batch.targets)
-        if training not in self.readings:
-            found = find_reading(outputs, targets, told, needed, lambda: self._cropped(model, batch))
+        if training not in self.output_formats:
+            found = find_output_format(
+                outputs, targets, given_targets, needs_default_loss, lambda: self._cropped(model, batch)
+            )
             if (
                 found.layout
                 and found.layout.kind == "one logit"
                 and self._is_probability(model, batch, found)
             ):
-                if needed and found.loss is None:
+                if needs_default_loss and found.loss is None:
                     raise TaskError(
                         f"it ends in a sigmoid, and the default loss takes a logit. Remove it, {OWN_LOSS}"
                     )
                 found = replace(found, layout=replace(found.layout, threshold=0.5))
-            self.readings[training] = found
-        reading = self.readings[training]
+            self.output_formats[training] = found
+        output_format = self.output_formats[training]
         try:
-            if reading.layout:
-                reading.layout.check_classes(parts_of(outputs)[reading.scores], targets)
+            if output_format.layout:
+                output_format.layout.check_classes(parts_of(outputs)[output_format.scores], targets)
         except TaskError as problem:
             if self.is_default(training):
                 raise
-            self.readings[training] = replace(reading, layout=None, problem=str(problem))
+            self.output_formats[training] = replace(output_format, layout=None, problem=str(problem))
         if (self.loss(outputs, batch.targets, training) if loss is None else loss).isnan():
             finite = all(each.to_dense().isfinite().all() for each in tensors_in(batch.inputs))
             raise TaskError(
@@ -107,7 +113,7 @@ class Objective:
 
     def is_default(self, training: bool) -> bool:
         """Whether the loss is neither the user's nor the model's own."""
-        return not self.users_loss and self.readings[training].loss is None
+        return not self.users_loss and self.output_formats[training].loss is None
 
     def padded(self, targets: Any) -> Any:
         """The targets, with PADDING for those that the loss ignores."""
@@ -121,11 +127,11 @@ class Objective:
             return []
         return [name for name, each in inputs.items() if name not in self._named and _is_text(each)]
 
-    def _is_probability(self, model: nn.Module, batch: Batch, reading: Reading) -> bool:
+    def _is_probability(self, model: nn.Module, batch: Batch, output_format: OutputFormat) -> bool:
         """Whether the scores come straight out of a sigmoid."""
         with suppress(Exception), torch.enable_grad():  # in evaluation, a model need not be differentiable
             outputs = self.outputs(copy_of(model), batch.to(self.device, copy=True))
-            return ends_in_sigmoid(parts_of(outputs)[reading.scores])
+            return ends_in_sigmoid(parts_of(outputs)[output_format.scores])
         return False
 
     def _cropped(self, model: nn.Module, batch: Batch) -> list[Any]:

@@ -37,18 +37,18 @@ def _find(module: Any, base: type, name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerSpec:
     """How to make an optimiser."""
 
     kind: Callable[..., Optimizer]
     options: Mapping[str, Any]
 
     @classmethod
-    def named(cls, name: str, options: Mapping[str, Any]) -> "Recipe":
+    def named(cls, name: str, options: Mapping[str, Any]) -> "OptimizerSpec":
         return cls(_find(torch.optim, Optimizer, name), options)
 
     @property
-    def is_plain(self) -> bool:
+    def is_plain_sgd(self) -> bool:
         return self.kind is torch.optim.SGD and not self.options
 
     def make(self, parameters: Sequence[Tensor], state: State, **more: Any) -> Optimizer:

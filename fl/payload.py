@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from fl.buffers import Attributes, alike, base_of, buffers_of, same
 from fl.errors import TaskError
 from fl.losses import real
-from fl.trials import Trials, refuse_hidden_memory, settle
+from fl.trials import Trials, find_changing_buffers, refuse_hidden_memory
 
 
-class Payload:
+class ModelVector:
     """A model's trainable parameters, each once, then the buffers that training changes.
 
     A complex number is two values. Constant buffers stay at home. So do the `counters`: the integer and
@@ -26,7 +26,7 @@ class Payload:
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
             raise TaskError("model: it has no trainable parameter")
-        changing, self._caches = settle(model, trials, keeps_settings)
+        changing, self._caches = find_changing_buffers(model, trials, keeps_settings)
         refuse_hidden_memory(model, trials, changing)
         buffers = buffers_of(model)
         self._statistics = [name for name in changing if real(buffers[name]).is_floating_point()]
@@ -48,7 +48,7 @@ class Payload:
         is_variance = torch.tensor(variances).repeat_interleave(torch.tensor(self._sizes))
         self._variances = is_variance.nonzero()[:, 0].to(trials.device)
 
-    def of(self, model: nn.Module) -> "Payload":
+    def of(self, model: nn.Module) -> "ModelVector":
         """The same for a copy of the model."""
         other = copy.copy(self)
         other._model, other.parameters = model, [each for each in model.parameters() if each.requires_grad]

@@ -16,10 +16,10 @@ from fl.clients import MODEL, STATISTICS, Call, Group, Order, Report, check_rang
 from fl.data.samples import Samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Evaluation, Learner, Metrics
-from fl.limits import OVER_BUDGET, Limits
+from fl.limits import OVER_BUDGET, StoppingRule
 from fl.link import Aggregate, Link
 from fl.logs import Log, bytes_of, over_clients, with_logged
-from fl.optimizers import Recipe
+from fl.optimizers import OptimizerSpec
 from fl.schedulers import Schedule, Scheduler
 from fl.seeding import Streams, seeded
 from fl.settings import Training
@@ -36,7 +36,7 @@ class Policy:
     scheduler: Scheduler
     learning_rates: Sequence[float]
     """The clients', for each round."""
-    optimizer: Recipe | None
+    optimizer: OptimizerSpec | None
     metrics: Metrics
 
 
@@ -51,9 +51,9 @@ class Federation:
         self._streams, self._memory = streams, state.Memory()
         self.sizes = np.concatenate([group.sizes for group in groups])
 
-    def play(self, number: int, link: Link, limits: Limits | None = None) -> dict[str, Any]:
+    def play(self, number: int, link: Link, limits: StoppingRule | None = None) -> dict[str, Any]:
         """Play round `number`, counted from 1, and return its metrics. It is charged to `limits`."""
-        limits = limits or Limits({})
+        limits = limits or StoppingRule({})
         payload, policy, log = self.learner.payload, self._policy, Log()
         model = payload.read()
         parameters = model[: payload.trainable]
@@ -209,7 +209,7 @@ class Federation:
         return evaluation
 
 
-def descend(learner: Learner, recipe: Recipe, kept: state.State, gradient: Tensor) -> None:
+def descend(learner: Learner, recipe: OptimizerSpec, kept: state.State, gradient: Tensor) -> None:
     """One step of the server's optimiser."""
     payload = learner.payload
     optimizer = recipe.make(payload.parameters, kept)

@@ -31,7 +31,9 @@ class Trials:
 
 
 @torch.no_grad()
-def settle(model: nn.Module, trial: Trials, keeps_settings: bool) -> tuple[list[str], list[str]]:
+def find_changing_buffers(
+    model: nn.Module, trial: Trials, keeps_settings: bool
+) -> tuple[list[str], list[str]]:
     """Find the buffers that training changes, and give each the shape and type that it will keep.
 
     Returns their names, and those of the caches: buffers that a pass builds whatever the data and weights.

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.config.unused import unused_settings
 from otafl_hw.measure import measure_link
 from otafl_hw.runs.record import RunRecord
 from otafl_hw.runs.stopping import sigterm_as_interrupt

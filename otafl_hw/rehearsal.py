@@ -16,7 +16,7 @@ from fl import state
 from fl.codecs.clients import Encoders, Terms
 from fl.codecs.server import Coding
 from fl.seeding import seeded
-from otafl_hw.config.declared import Declared
+from otafl_hw.config.rules import Declared
 from otafl_hw.config.schema import Config
 from otafl_hw.parts import as_input_errors, make_codecs, users_code
 from otafl_hw.tasks import payload_shapes

@@ -26,7 +26,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     text: bytes
     """What runs in this process, or would if it were imported now."""
     edited: bool
@@ -79,10 +79,10 @@ class Sources:
     """Finds the modules behind a part. Each is read once, so use a new one to see later edits."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Source] = {}
+        self._found: dict[str, ModuleSource] = {}
         self._paths: dict[str, Path | None] = {}
 
-    def reached_from(self, name: str) -> dict[str, Source]:
+    def reached_from(self, name: str) -> dict[str, ModuleSource]:
         """A module, and the user's modules that its `import` statements reach, those inside functions too.
 
         A module is the user's unless it is installed. Of an installed package, only its own modules are followed.
@@ -145,17 +145,17 @@ def _keep(name: str, spec: ModuleSpec, text: bytes, reloaded: bool) -> None:
     _imports[name] = _Import(spec, text, order, changed_at)
 
 
-def _source(name: str, path: Path) -> Source:
+def _source(name: str, path: Path) -> ModuleSource:
     on_disk = read(path)
     if not (spec := _loaded_spec(name)):
-        return Source(on_disk, edited=False)
+        return ModuleSource(on_disk, edited=False)
     if name not in _imports or _imports[name].spec is not spec:  # installed, or loaded past the hook
         _keep(name, spec, on_disk, reloaded=False)
     text = _imports[name].text
     if text != on_disk and _is_patched(sys.modules[name], text):
         text = on_disk
     _refuse_half_a_reload(name, _imported(text, spec.parent or ""))
-    return Source(text, edited=text != on_disk)
+    return ModuleSource(text, edited=text != on_disk)
 
 
 def _refuse_half_a_reload(name: str, imported: Sequence[str]) -> None:

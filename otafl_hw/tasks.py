@@ -21,7 +21,7 @@ from fl.data.samples import Samples, are_classes, tensors_in
 from fl.leaks import refuse_leaks
 from fl.learner import Learner
 from fl.losses import real
-from fl.optimizers import Recipe, learning_rates, refused_under
+from fl.optimizers import OptimizerSpec, learning_rates, refused_under
 from fl.schedulers import Scheduler
 from fl.seeding import CPU, seeded
 from fl.server import Policy
@@ -98,12 +98,12 @@ def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
     return method, Policy(settings, method.algorithm, scheduler, rates, at_server, metrics)
 
 
-def _recipe(config: Config, key: str) -> Recipe:
+def _recipe(config: Config, key: str) -> OptimizerSpec:
     name, options = getattr(config.training, key), getattr(config.training, f"{key}_options")
     if ":" in name:
-        return Recipe(plugins.find(f"training.{key}", name), options)
+        return OptimizerSpec(plugins.find(f"training.{key}", name), options)
     with refused_under(key):
-        return Recipe.named(name, options)
+        return OptimizerSpec.named(name, options)
 
 
 def loaded_weights(config: Config) -> dict[str, str]:

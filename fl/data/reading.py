@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fl.data.names import NameCheck, Names, names_in
-from fl.data.rows import Chain, Table, are_several, as_batch, as_rows, collated, holds_sets
+from fl.data.rows import Concatenation, Table, are_several, as_batch, as_rows, collated, holds_sets
 from fl.data.samples import PADDING, Batch, Samples, are_classes, content_of, tensors_in
 from fl.errors import TaskError, cause
 
@@ -98,7 +98,7 @@ class _Reader:
                 found = list(names_in(part, collate is not None))
             for number, names in enumerate(found):
                 check.add(owner if len(found) == 1 else f"part {number} of {owner}", names)
-        self._rows = Chain(parts) if several else parts[0]
+        self._rows = Concatenation(parts) if several else parts[0]
         self._tables = not collate and all(isinstance(each, Table) and each.in_memory for each in parts)
         self.labels: list[str] = []
         self._last_label = "", 0
@@ -121,7 +121,7 @@ class _Reader:
                 start += len(part) if self._tables else 1
 
     def name(self, index: int) -> str:
-        client, place = self._rows.locate(index) if isinstance(self._rows, Chain) else (None, index)
+        client, place = self._rows.locate(index) if isinstance(self._rows, Concatenation) else (None, index)
         return f"sample {place} of {self._set(client)}"
 
     def samples(self, classes: Sequence[str]) -> Samples:
@@ -142,7 +142,7 @@ class _Reader:
         targets = finished(self.labels or (torch.cat(self._held) if self._held else None))
         notable = [self._last_label[1]] if self.labels else []
         notable += [self._extremes[key][1] for key in ("highest", "lowest", "nan") if key in self._extremes]
-        starts = self._rows.starts if isinstance(self._rows, Chain) else None
+        starts = self._rows.starts if isinstance(self._rows, Concatenation) else None
         shares = np.split(np.arange(starts[-1]), starts[1:-1]) if starts else None
         return Samples(
             read,

@@ -40,7 +40,7 @@ class Table:
         return mapped(lambda each: each[places].tolist() if _is_text(each) else each[indices], self.columns)
 
 
-class Chain:
+class Concatenation:
     """Data sets, one after another."""
 
     def __init__(self, parts: Sequence[Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from otafl_hw.cli.options import Settings, Source
+from otafl_hw.cli.experiments import Settings, Source
 from otafl_hw.config.load import parse_settings
 
 

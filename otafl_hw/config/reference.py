@@ -6,11 +6,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, conditions_of
+from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, Condition, conditions_of
 from otafl_hw.config.load import MAX_EXTENDS
 from otafl_hw.config.rules import MAX_CORRELATION_ENTRIES, MAX_FRAMED_INPUTS
 from otafl_hw.config.schema import Config
-from otafl_hw.config.use import Condition
 from otafl_hw.storage.reading import MAX_BYTES, MAX_DEPTH, MAX_VALUES, section_in
 
 INTRODUCTION = f"""# Config reference

@@ -1,10 +1,11 @@
 """Combinations of keys that cannot work."""
 
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from fl.settings import CODECS
-from otafl_hw.config.declared import Declared
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware import settings as hardware
 from otafl_hw.storage.reading import suggestion
@@ -15,6 +16,24 @@ from sim_backend import limits
 
 MAX_CORRELATION_ENTRIES = 10**8
 MAX_FRAMED_INPUTS = 512
+
+
+@dataclass(frozen=True)
+class Declared:
+    """Gives a built-in class's attributes, such as `sounds`. Those of a user's part are None: not known yet.
+
+    The class, and torch with it, is imported only when an attribute is read.
+    """
+
+    name: str
+    registry: Mapping[str, str]
+
+    @property
+    def built_in(self) -> bool:
+        return self.name in self.registry
+
+    def __getattr__(self, attribute: str) -> bool | None:
+        return getattr(pkgutil.resolve_name(self.registry[self.name]), attribute) if self.built_in else None
 
 
 def problems(config: Config) -> list[str]:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fl.clients import STATISTICS
 from otafl_hw.aggregation import Link
-from otafl_hw.flower.layout import Arrays, Layout, Part, level, moved, real
+from otafl_hw.flower.layout import ArrayLayout, Arrays, Part, level, moved, real
 from phy.errors import InputError
 
 
 class Exchange:
     """Under a codec that conceals the updates, no choice made here depends on a client's values."""
 
-    def __init__(self, link: Link, layout: Layout, model: Arrays) -> None:
+    def __init__(self, link: Link, layout: ArrayLayout, model: Arrays) -> None:
         """Broadcasts the model, in a round that has been started."""
         self._link, self._layout, self.model = link, layout, model
         if link.conceals and layout.statistics:

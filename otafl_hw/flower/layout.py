@@ -50,7 +50,7 @@ class Part:
         return Scaling.equalising([levels[name] for name in self.shapes], self.sizes, target)
 
 
-class Layout:
+class ArrayLayout:
     """Sorts the arrays into the weights, which share one scale, those that need their own, and those off the air.
 
     It is kept from round to round, and learns which arrays the clients change.

@@ -18,19 +18,19 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import validate_message_reply_consistency
 
 from otafl_hw.aggregation import Link
+from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.config.unused import unused_settings
 from otafl_hw.flower.account import Account
 from otafl_hw.flower.exchange import Exchange
-from otafl_hw.flower.layout import Layout
+from otafl_hw.flower.layout import ArrayLayout
 from otafl_hw.flower.messages import arrays_of, numbers, packed, with_arrays, with_weight_alone
-from otafl_hw.flower.trial import REPLACED, Trial, weight_key
+from otafl_hw.flower.trial import REPLACED, StrategyCheck, weight_key
 from otafl_hw.links import open_link
 from otafl_hw.parts import make_codecs
 from otafl_hw.runs import figures, notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
-from otafl_hw.storage.folders import plain
+from otafl_hw.storage.folders import json_ready
 from phy.errors import InputError
 
 _WITHHELD = "a codec conceals the updates, so the clients' metrics are withheld, and no client evaluates"
@@ -70,7 +70,7 @@ class OverTheAir(flower.Strategy):
         """All the link's figures, a record a round."""
         self._configure, self._aggregate = strategy.configure_train, strategy.aggregate_train
         self._configure_evaluate = strategy.configure_evaluate
-        self._trial, self._options = Trial(strategy, self._aggregate), link_options
+        self._trial, self._options = StrategyCheck(strategy, self._aggregate), link_options
         self._conceals = any(
             each.conceals for each in make_codecs(self.experiment, link_options.get("codecs"))
         )
@@ -80,7 +80,7 @@ class OverTheAir(flower.Strategy):
         self._account = Account.read(self._file) if self._file else Account()
         self._link: Link | None = None
         self._close: Callable[[], object] = lambda: None
-        self._layout: Layout | None = None
+        self._layout: ArrayLayout | None = None
         self._exchange: Exchange | None = None
         self._state: dict[str, Any] = {}
         self._sizes: dict[int, float] = {}
@@ -156,7 +156,7 @@ class OverTheAir(flower.Strategy):
                 "the same for all: the downlink is a broadcast"
             )
         model = arrays_of(messages[0])
-        layout = self._layout = self._layout or Layout(model)
+        layout = self._layout = self._layout or ArrayLayout(model)
         layout.check(model, "the global model")
         if self._conceals and not self._link:
             self._account.inherit(model)
@@ -181,7 +181,7 @@ class OverTheAir(flower.Strategy):
         by_client = dict(sorted((self.places[each.metadata.src_node_id], each) for each in replies))
         answered = {client: each for client, each in by_client.items() if each.has_content()}
         heard, record = self._sum(server_round, answered)
-        self.link_metrics.append(record := plain({"round": server_round} | record))
+        self.link_metrics.append(record := json_ready({"round": server_round} | record))
         for note in record["notes"]:
             log(WARNING, "Over the air: %s", note)
         for client, reply in by_client.items():
@@ -257,7 +257,7 @@ class OverTheAir(flower.Strategy):
                 f"had {needed} nodes, and each needs a place of its own"
             )
 
-    def _open(self, layout: Layout) -> Link:
+    def _open(self, layout: ArrayLayout) -> Link:
         config = self.experiment
         link = open_link(config, size=sum(layout.weights.sizes), **self._options)
         self._close = weakref.finalize(self, link.close)  # at the latest, when the program ends

@@ -62,7 +62,7 @@ def refusal(strategy: flower.Strategy, evidence: str = "") -> InputError:
     )
 
 
-class Trial:
+class StrategyCheck:
     """Tries a strategy in the first round, and again if a later round can show what the earlier ones could not."""
 
     def __init__(self, strategy: flower.Strategy, aggregate: Callable[..., Any]) -> None:

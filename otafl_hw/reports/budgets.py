@@ -73,11 +73,13 @@ class CostToReach:
         )
 
 
-Reading = AccuracyAt | CostToReach
+BudgetMetric = AccuracyAt | CostToReach
 
 
-def readings(tables: Tables) -> dict[str, Reading]:
+def budget_metrics(tables: Tables) -> dict[str, BudgetMetric]:
     """By the names of their columns."""
-    found: list[Reading] = [AccuracyAt(cost, x) for cost, each in tables.accuracy_at.items() for x in each]
+    found: list[BudgetMetric] = [
+        AccuracyAt(cost, x) for cost, each in tables.accuracy_at.items() for x in each
+    ]
     found += [CostToReach(cost, x) for cost, each in tables.cost_to_reach.items() for x in each]
     return {each.name: each for each in found}

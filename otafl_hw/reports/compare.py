@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from otafl_hw.reports import charts, differences, tables
+from otafl_hw.reports import charts, tables
 from otafl_hw.reports.budgets import AccuracyAt
 from otafl_hw.reports.page import notebook_html, rendered, write_page
 from otafl_hw.reports.results import ResultSet, read_results
@@ -36,7 +36,7 @@ class Results(ResultSet):
     """Runs and studies as data frames, from `sweep` or `load_results`. A notebook displays their report."""
 
     def _repr_html_(self) -> str:
-        paired, (figures, _, undrawn) = differences.paired(self), _figures(self)
+        paired, (figures, _, undrawn) = tables.paired(self), _figures(self)
         worded, cautions = _worded(self, tables.summary(self), paired), _cautions(self) + undrawn
         return notebook_html(self.title, _introduction(self, paired), worded, figures, cautions)
 
@@ -62,7 +62,7 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
 
 
 def write_comparison(results: ResultSet, folder: Path) -> Path:
-    summary, paired = tables.summary(results), differences.paired(results)
+    summary, paired = tables.summary(results), tables.paired(results)
     worded, (figures, names, undrawn) = _worded(results, summary, paired), _figures(results)
     beside: dict[str, str | bytes] = {}
     for name, rows, table in zip(
@@ -98,10 +98,10 @@ def _introduction(results: ResultSet, paired: Table) -> list[str]:
 
 
 def _worded(results: ResultSet, summary: Table, paired: Table) -> dict[str, Table]:
-    worded = {"Summary": tables.in_words(summary, results.readings)}
+    worded = {"Summary": tables.in_words(summary, results.budget_metrics)}
     if paired:
         reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
-        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results.readings)
+        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results.budget_metrics)
     return worded
 
 
@@ -141,7 +141,7 @@ def _cautions(results: ResultSet) -> list[str]:
         cautions[
             f"{unfinished} of {len(results.entries)} runs did not finish, and are left out of the means."
         ] = None
-    for each in results.readings.values():
+    for each in results.budget_metrics.values():
         if isinstance(each, AccuracyAt):
             count = sum(e.status == "finished" and each.is_left_over(e.rounds) for e in results.entries)
             text = f"{each.title}: {count} runs ended with some of that budget left, and give their last accuracy."

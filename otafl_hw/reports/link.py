@@ -6,8 +6,7 @@ from typing import Any
 import typer
 
 from otafl_hw.config.schema import Config
-from otafl_hw.reports import signals
-from otafl_hw.reports.network import network_map
+from otafl_hw.reports.link_figures import network_map, signal_figures
 from otafl_hw.reports.page import cell, write_page
 from otafl_hw.reports.style import summary_row
 from otafl_hw.runs import notices
@@ -71,7 +70,7 @@ def _clients(figures: dict[str, Any]) -> list[dict[str, Any]]:
 
 def write_link_page(path: Path, config: Config, figures: dict[str, Any]) -> Path:
     link = figures["link"]
-    drawn = {"Network": network_map(link), **signals.figures(figures["diagnostics"])}
+    drawn = {"Network": network_map(link), **signal_figures(figures["diagnostics"])}
     return write_page(
         path,
         f"The link of {config.name}",

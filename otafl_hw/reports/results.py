@@ -11,7 +11,7 @@ import pandas as pd
 
 from otafl_hw import old_formats
 from otafl_hw.reports import labels as labelling
-from otafl_hw.reports.budgets import Reading, readings
+from otafl_hw.reports.budgets import BudgetMetric, budget_metrics
 from otafl_hw.reports.settings import SUMMED, Chart, Tables
 from otafl_hw.runs import notices
 from otafl_hw.runs.figures import numbers
@@ -57,8 +57,8 @@ class ResultSet:
     """What a study's search tried and chose, a row a case."""
 
     @cached_property
-    def readings(self) -> dict[str, Reading]:
-        return readings(self.tables)
+    def budget_metrics(self) -> dict[str, BudgetMetric]:
+        return budget_metrics(self.tables)
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -114,7 +114,7 @@ def read_results(*folders: str | Path) -> ResultSet:
         charts = [validate(Chart, chart, path / files.STUDY) for chart in study["figures"]]
         tables = validate(Tables, study.get("tables", {}), path / files.STUDY)
         searched = study.get("searched", [])
-        entries = [_with_readings(entry, readings(tables)) for entry in entries]
+        entries = [_with_budget_metrics(entry, budget_metrics(tables)) for entry in entries]
         return ResultSet(
             paths, entries, study["name"], study["description"], cautions, charts, tables, searched
         )
@@ -129,7 +129,7 @@ def read_results(*folders: str | Path) -> ResultSet:
     return ResultSet(paths, entries, "Comparison", cautions=cautions)
 
 
-def _with_readings(entry: Entry, wanted: dict[str, Reading]) -> Entry:
+def _with_budget_metrics(entry: Entry, wanted: dict[str, BudgetMetric]) -> Entry:
     found = {name: each.of(entry.rounds, entry.status == "finished") for name, each in wanted.items()}
     return replace(entry, summary=entry.summary | found)
 

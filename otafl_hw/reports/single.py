@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from otafl_hw.reports.network import network_map
+from otafl_hw.reports.link_figures import network_map, signal_figures
 from otafl_hw.reports.page import Rows, notebook_html, write_page
 from otafl_hw.reports.style import COLOURS, new_axes, scale, summary_row
 from otafl_hw.runs import notices
@@ -79,9 +79,7 @@ def _figures(run: RunRecord) -> dict[str, Figure]:
         "Network": network_map(link),
     }
     if (run.folder / DIAGNOSTICS).exists():
-        from otafl_hw.reports import signals
-
-        figures |= signals.figures(read_json(run.folder / DIAGNOSTICS))
+        figures |= signal_figures(read_json(run.folder / DIAGNOSTICS))
     return {title: figure for title, figure in figures.items() if figure}
 
 

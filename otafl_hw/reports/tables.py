@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from otafl_hw.reports.budgets import Reading
-from otafl_hw.reports.results import ResultSet
-from otafl_hw.reports.statistics import counted, finished, grouped, pooled, shortfall
+from otafl_hw.reports.budgets import BudgetMetric
+from otafl_hw.reports.results import Entry, ResultSet
+from otafl_hw.reports.statistics import Key, counted, finished, grouped, interval, pooled, shortfall
 from otafl_hw.reports.style import TITLES, scale
 from otafl_hw.runs.figures import is_exact, repeats_another
 
@@ -36,6 +36,7 @@ DECIMALS = {
 """The table's metrics. None: as many decimals as show three digits of the mean."""
 _ALWAYS = ("uplink_nmse_db", "effective_clients")
 """Where a finished run has None for these, the table says `unknown`."""
+PAIRED_METRICS = ("test_accuracy", "test_loss", "uplink_nmse_db", "power_dbm")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -62,7 +63,7 @@ def summary(results: ResultSet) -> list[dict[str, Any]]:
             expected = metric in _ALWAYS and any(metric in each.summary for each in done)
             if expected or any(value is not None for value in values):
                 row[metric], row[f"{metric}_ci95"] = pooled(metric, values) or (None, None)
-        for name in results.readings:
+        for name in results.budget_metrics:
             values = [each.summary.get(name) for each in counted(entries, with_diverged=True)]
             row[name], row[f"{name}_ci95"] = pooled(name, values) or (None, None)
             row[f"{name}_lacking"] = f"{values.count(None)} of {len(values)}" * (None in values)
@@ -70,24 +71,68 @@ def summary(results: ResultSet) -> list[dict[str, Any]]:
     return rows
 
 
+def paired(results: ResultSet) -> list[dict[str, Any]]:
+    """A row a case: the mean of its figure less the reference's, with the 95% half-width as `_ci95`.
+
+    A case's reference has the same labels, except on the reference's axes. A pair is two finished runs under
+    one seed. As in the summary, a difference is None unless every pair has it.
+    """
+    chosen, cases = results.tables.reference, grouped(results.entries)
+    rows = []
+    for key, entries in cases.items() if chosen else ():
+        other: Key = tuple((axis, chosen.get(axis, label)) for axis, label in key)
+        if other == key or other not in cases:
+            continue
+        pairs = _pairs(entries, cases[other], with_diverged=False)
+        row: dict[str, Any] = dict(key) | {"pairs": len(pairs), "seeds": len(entries)}
+        for metric in (*PAIRED_METRICS, *results.budget_metrics):
+            own = _pairs(entries, cases[other], with_diverged=metric in results.budget_metrics)
+            values = [(case.summary.get(metric), reference.summary.get(metric)) for case, reference in own]
+            known = [
+                case - reference
+                for case, reference in values
+                if case is not None and reference is not None and not is_exact(metric, min(case, reference))
+            ]
+            if known or metric in results.budget_metrics:
+                whole = known and len(known) == len(own)
+                row[metric], row[f"{metric}_ci95"] = interval(known) if whole else (None, None)
+        rows.append(row | {"accuracy_is": _verdict(row)} if "test_accuracy" in row else row)
+    return rows
+
+
+def _pairs(case: list[Entry], reference: list[Entry], with_diverged: bool) -> list[tuple[Entry, Entry]]:
+    by_seed = {entry.seed: entry for entry in counted(reference, with_diverged)}
+    return [(entry, by_seed[entry.seed]) for entry in counted(case, with_diverged) if entry.seed in by_seed]
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    mean, half = row["test_accuracy"], row["test_accuracy_ci95"]
+    if mean is None or math.isnan(half) or abs(mean) <= half:
+        return "undecided"
+    verdict = "higher" if mean > 0 else "lower"
+    return verdict if row["pairs"] == row["seeds"] else f"{verdict} where both finished"
+
+
 def in_words(
-    rows: list[dict[str, Any]], readings: Mapping[str, Reading] | None = None
+    rows: list[dict[str, Any]], budget_metrics: Mapping[str, BudgetMetric] | None = None
 ) -> list[dict[str, str]]:
     """`summary`'s rows with titles, and with each metric as `mean ± half-width`."""
-    readings = readings or {}
+    budget_metrics = budget_metrics or {}
     found = {key: None for row in rows for key in row if f"{key}_ci95" in row}
     columns = {key: None for row in rows for key in row}
     labels = [key for key in columns if key.removesuffix("_ci95").removesuffix("_lacking") not in found]
     labels = [key for key in labels if key != "left_out" or any(row[key] for row in rows)]
-    metrics = [key for key in dict.fromkeys(["test_accuracy", *readings, *DECIMALS, *found]) if key in found]
+    metrics = [
+        key for key in dict.fromkeys(["test_accuracy", *budget_metrics, *DECIMALS, *found]) if key in found
+    ]
     titles = {"on": "On", "runs": "Runs", "left_out": "Left out"}
     titles |= {"pairs": "Pairs", "seeds": "Seeds", "accuracy_is": "Accuracy is"}
     return [
         {titles.get(key, key): str(row.get(key, "")) for key in labels}
         | {
-            readings[key].title if key in readings else TITLES.get(key, key): (
-                f"{readings[key].lacking} in {count} runs"
-                if key in readings and (count := row.get(f"{key}_lacking"))
+            budget_metrics[key].title if key in budget_metrics else TITLES.get(key, key): (
+                f"{budget_metrics[key].lacking} in {count} runs"
+                if key in budget_metrics and (count := row.get(f"{key}_lacking"))
                 else _with_interval(row, key)
             )
             for key in metrics

@@ -1,7 +1,8 @@
 """What the terminal shows while a run trains."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group
@@ -9,7 +10,12 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from otafl_hw.config.schema import Config
 from otafl_hw.runs import figures, notices
+from otafl_hw.storage.folders import TENSORBOARD
+
+_SUFFIX = ".otafl"
+"""Marks the TensorBoard event files that a run wrote itself."""
 
 
 @contextmanager
@@ -42,3 +48,31 @@ def shown_progress(
     finally:
         if not (console.is_terminal or console.is_jupyter):  # only there does rich end the last line
             console.line()
+
+
+@contextmanager
+def written_events(
+    config: Config, folder: Path, earlier: Sequence[Mapping[str, Any]]
+) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function that takes each round's record.
+
+    The `earlier` rounds are written anew, since a kill may have come between a checkpoint and its events.
+    """
+    if not config.tensorboard:
+        yield lambda record: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    def write(record: Mapping[str, Any]) -> None:
+        for name, value in figures.numbers(record).items():
+            if value is not None and name != "round":
+                writer.add_scalar(name, value, record["round"])
+        writer.flush()
+
+    for path in (folder / TENSORBOARD).glob(f"*{_SUFFIX}"):
+        path.write_bytes(b"")  # a TensorBoard that is watching would stall if the file went
+    # With purge_step, it forgets what it has read.
+    with SummaryWriter(str(folder.absolute() / TENSORBOARD), purge_step=1, filename_suffix=_SUFFIX) as writer:
+        for record in earlier:
+            write(record)
+        yield write

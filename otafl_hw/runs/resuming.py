@@ -1,10 +1,11 @@
 """Whether a folder's run may be continued, and what the new start adds to its manifest."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from otafl_hw import identity, old_formats
-from otafl_hw.runs import forgetting
+from otafl_hw import fingerprint, identity, old_formats
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
@@ -41,7 +42,7 @@ def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
     if found:
         raise InputError("\n  ".join([f"cannot resume {folder} as a different experiment:", *found]))
     if "unkept" in earlier and not is_over(earlier, manifest):
-        raise InputError(f"cannot resume {folder}: {forgetting.explain(earlier['unkept'])}")
+        raise InputError(f"cannot resume {folder}: {explain_unsaved(earlier['unkept'])}")
     return earlier
 
 
@@ -74,3 +75,32 @@ def _compared(earlier: Manifest, manifest: Manifest) -> identity.Differences:
 
 def _rounds(manifest: Manifest) -> int:
     return manifest["config"]["training"]["rounds"]
+
+
+class UnsavedStateCheck:
+    """Notices which attributes of the parts change as the rounds go by."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self._parts = parts
+        self._before = self._digests()
+
+    def changed(self) -> list[str]:
+        now = self._digests()
+        return [name for name in self._before | now if self._before.get(name) != now.get(name)]
+
+    def _digests(self) -> dict[str, str]:
+        found = {}
+        for role, part in self._parts.items():
+            kind = type(part)
+            found[f"{role}: the class {kind.__name__}"] = fingerprint.digest(kind)
+            for name, digest in fingerprint.attributes(part).items():
+                if not isinstance(getattr(kind, name, None), cached_property):
+                    found[f"{role}: {kind.__name__}.{name}"] = digest
+        return found
+
+
+def explain_unsaved(changed: list[str]) -> str:
+    return (
+        f"{'; '.join(changed)} changed during the run, and is in no checkpoint. "
+        "To resume, a part must keep its memory in `state`"
+    )

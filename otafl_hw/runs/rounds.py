@@ -10,18 +10,17 @@ from typing import Any
 from rich.console import Console
 
 from fl.errors import Diverged
-from fl.limits import Limits
+from fl.limits import StoppingRule
 from fl.server import Federation
 from fl.task import Task
 from otafl_hw.aggregation import Link
 from otafl_hw.config.load import dump_config
 from otafl_hw.config.schema import Config
 from otafl_hw.parts import as_input_errors
-from otafl_hw.runs import forgetting, resuming
+from otafl_hw.runs import resuming
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
-from otafl_hw.runs.progress import shown_progress
+from otafl_hw.runs.progress import shown_progress, written_events
 from otafl_hw.runs.record import read_run
-from otafl_hw.runs.tensorboard import written_events
 from otafl_hw.storage import folders as files
 from phy.errors import InputError, LinkError
 
@@ -40,7 +39,7 @@ class Rounds:
         """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
         metrics = read_run(self.folder).metrics if earlier else []
         done = self._restore(metrics)
-        limits = Limits(self.config.training.until, metrics[:done])
+        limits = StoppingRule(self.config.training.until, metrics[:done])
         self.manifest.update(resuming.continued(earlier, self.manifest, done))
         cut_short = earlier.get("status", "finished") != "finished"
         if cut_short and self.link.conceals and self.config.backend == "usrp":  # its noise is not drawn again
@@ -98,14 +97,14 @@ class Rounds:
         facts = {"status": status, "reason": reason, "link": self.link.describe()}
         files.write_json(self.folder / files.MANIFEST, self.manifest | facts)
 
-    def _play(self, earlier: list[dict[str, Any]], limits: Limits, progress: bool) -> None:
+    def _play(self, earlier: list[dict[str, Any]], limits: StoppingRule, progress: bool) -> None:
         settings, done = self.config.training, len(earlier)
         parts: dict[str, Any] = {
             "scheduler": self.task.policy.scheduler,
             "algorithm": self.task.policy.algorithm,
         }
         parts |= {"loss": loss} if (loss := self.task.learner.objective.users_loss) else {}
-        watch = forgetting.Watch(parts | self.link.parts.by_role())
+        watch = resuming.UnsavedStateCheck(parts | self.link.parts.by_role())
         with (
             written_events(self.config, self.folder, earlier) as write_events,
             shown_progress(self.manifest, done, progress) as advance,
@@ -119,12 +118,12 @@ class Rounds:
                     self.manifest["unkept"] = changed
                     self._set_status("running")
                     if progress:
-                        print(forgetting.explain(changed), file=sys.stderr)
+                        print(resuming.explain_unsaved(changed), file=sys.stderr)
                 timing = {"round": number, "wall_s": time.perf_counter() - start}
                 files.append(self.folder / files.METRICS, record)
                 files.append(self.folder / files.TIMING, timing)
                 self._save(number)
-                write_events(files.plain(record))
+                write_events(files.json_ready(record))
                 advance(record)
                 if self.on_round:
-                    self.on_round(files.plain(record))
+                    self.on_round(files.json_ready(record))

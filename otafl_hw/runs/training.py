@@ -21,9 +21,9 @@ from fl.settings import MODELS
 from fl.task import Task
 from otafl_hw import identity, old_formats
 from otafl_hw.aggregation import Link
+from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.config.unused import unused_settings
 from otafl_hw.edge.control.learning import RemoteTrainers
 from otafl_hw.edge.control.opening import open_edge_link
 from otafl_hw.links import open_link

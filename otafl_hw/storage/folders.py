@@ -40,17 +40,17 @@ PARTIAL = ".partial"
 FALSE_START = "false-start-"
 """With a number, the folder in a run's that holds an earlier start which played no round."""
 _OF_A_START = (CONFIG, BASE, RECORDINGS, CLIENTS, TENSORBOARD, DIAGNOSTICS, REPORT, METRICS, TIMING, MANIFEST)
-_RECORDS: dict[str, type[records.Stored]] = {MANIFEST: records.Manifest, STUDY: records.Study}
+_RECORDS: dict[str, type[records.Stored]] = {MANIFEST: records.Manifest, STUDY: records.StudyRecord}
 
 
-def plain(value: Any) -> Any:
+def json_ready(value: Any) -> Any:
     """`value` in JSON's types. JSON has no NaN or infinity, so they become None."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_ready(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -73,7 +73,7 @@ def replace(path: Path, content: str | bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    replace(path, json.dumps(plain(value), indent=1) + "\n")
+    replace(path, json.dumps(json_ready(value), indent=1) + "\n")
 
 
 def read_json(path: Path, *required: str) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def stored_config(folder: Path) -> Path:
 
 def append(path: Path, record: dict[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(plain(record)) + "\n")
+        file.write(json.dumps(json_ready(record)) + "\n")
         file.flush()
         os.fsync(file.fileno())
 

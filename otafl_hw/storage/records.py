@@ -130,7 +130,7 @@ class _PlannedRun(Stored):
     on: str
 
 
-class Study(_Named):
+class StudyRecord(_Named):
     format_version: int
     began_with_version: int = 1
     description: str

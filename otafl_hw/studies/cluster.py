@@ -22,7 +22,7 @@ from distributed.comm import get_address_host_port
 from otafl_hw.config.load import dump_config
 from otafl_hw.runs.stopping import CAN_BLOCK_SIGNALS, uninterrupted
 from otafl_hw.storage import folders as files
-from otafl_hw.studies.jobs import Job, JobResult, perform
+from otafl_hw.studies.jobs import JobResult, StudyJob, perform
 from otafl_hw.studies.worker_files import WorkerFiles, perform_on_copies
 from phy.errors import InputError
 
@@ -33,11 +33,11 @@ LOCAL_SETTINGS = {
     "distributed.worker.http.routes": [],
 }
 SCHEDULER_GONE = "the Dask scheduler has gone; the same command continues the study"
-Finished = Generator[tuple[Job, str | None], None, None]
+Finished = Generator[tuple[StudyJob, str | None], None, None]
 """Each job as it ends, with its error if it failed."""
 
 
-def local_workers(asked: int | None, jobs: list[Job]) -> int:
+def local_workers(asked: int | None, jobs: list[StudyJob]) -> int:
     """As many as were asked for, but no more than the cores can take.
 
     By default one works on a GPU, since each would take its own share of the card's memory.
@@ -47,7 +47,7 @@ def local_workers(asked: int | None, jobs: list[Job]) -> int:
     return min(asked or usual, most)
 
 
-def run_locally(jobs: list[Job], runs: Path, workers: int) -> Finished:
+def run_locally(jobs: list[StudyJob], runs: Path, workers: int) -> Finished:
     """The workers write to `runs` themselves, so that a stopped run resumes at its last round."""
     stack = ExitStack()
     if CAN_BLOCK_SIGNALS:
@@ -89,7 +89,7 @@ def connect(address: str) -> Client:
         raise InputError(f"--scheduler: no Dask scheduler at {address}: {error}") from error
 
 
-def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
+def run_remotely(jobs: list[StudyJob], runs: Path, client: Client) -> Finished:
     name = f"otafl-{uuid.uuid4().hex}"
     client.register_plugin(WorkerFiles(name, (job.config for job in jobs), jobs[0].trials is None))
     try:
@@ -102,7 +102,7 @@ def run_remotely(jobs: list[Job], runs: Path, client: Client) -> Finished:
             client.unregister_worker_plugin(name)
 
 
-def _perform_in(runs: Path, job: Job) -> JobResult:
+def _perform_in(runs: Path, job: StudyJob) -> JobResult:
     """Ctrl-C stays blocked on a worker: it is for the study, which then closes its workers in order."""
     if CAN_BLOCK_SIGNALS:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -110,14 +110,14 @@ def _perform_in(runs: Path, job: Job) -> JobResult:
 
 
 def _results(
-    client: Client, jobs: list[Job], task: Callable[[Job], JobResult]
-) -> Iterator[tuple[Job, JobResult]]:
+    client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult]
+) -> Iterator[tuple[StudyJob, JobResult]]:
     """Dask gives a dead worker's run to another, up to three times.
 
     It blames all the runs that the worker held, so there are never more under way than there are workers.
     """
     waiting = deque(jobs)
-    running: dict[Future, Job] = {}
+    running: dict[Future, StudyJob] = {}
     ended: SimpleQueue[Future] = SimpleQueue()
     while waiting or running:
         if client.status != "running":
@@ -145,7 +145,7 @@ def _results(
         yield job, result
 
 
-def _store(job: Job, contents: dict[str, bytes], folder: Path) -> None:
+def _store(job: StudyJob, contents: dict[str, bytes], folder: Path) -> None:
     """The folder appears whole, and its config names this machine's files, not the worker's."""
     staged = folder.with_name(f".{folder.name}{files.PARTIAL}")
     shutil.rmtree(staged, ignore_errors=True)

@@ -20,7 +20,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Job:
+class StudyJob:
     id: str
     config: Config
     trials: int | None
@@ -50,7 +50,7 @@ def mark_stopped(folder: Path, reason: str | None) -> None:
                 files.write_json(folder / files.MANIFEST, manifest | facts)
 
 
-def perform(job: Job, folder: Path) -> JobResult:
+def perform(job: StudyJob, folder: Path) -> JobResult:
     """Carry out the job in `folder`, from where an earlier attempt stopped."""
     try:
         with _ONE_AT_A_TIME, thread_count(job.threads):
@@ -67,7 +67,7 @@ def perform(job: Job, folder: Path) -> JobResult:
     return JobResult(None, {})
 
 
-def perform_apart(job: Job) -> JobResult:
+def perform_apart(job: StudyJob) -> JobResult:
     with tempfile.TemporaryDirectory(prefix="otafl-") as scratch:
         error = perform(job, Path(scratch)).error
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]

@@ -20,8 +20,16 @@ from otafl_hw.identity import leaves
 from otafl_hw.reports.settings import PROGRESS, Tables
 from otafl_hw.storage.folders import flatten
 from otafl_hw.storage.reading import refusal, suggestion, validate
-from otafl_hw.studies.settings import LINK_METRICS, ROUND_METRICS, RUN_METRICS, Overrides, Search, Study
-from otafl_hw.studies.shipped import read_study, shipped_studies
+from otafl_hw.studies.settings import (
+    LINK_METRICS,
+    ROUND_METRICS,
+    RUN_METRICS,
+    Overrides,
+    SearchSettings,
+    Study,
+    read_study,
+    shipped_studies,
+)
 from phy.errors import InputError
 
 MAX_CASES = 10_000
@@ -139,7 +147,7 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
     return Plan(name, study, cases, seeds, cautions)
 
 
-def _case(labels: Labels, settings: Overrides, search: Search | None) -> Case:
+def _case(labels: Labels, settings: Overrides, search: SearchSettings | None) -> Case:
     base, own_key = settings.pop("base"), settings.pop("search", None)
     config = load_case(base, settings, alone=False)
     if not search:

@@ -1,11 +1,16 @@
 """The study file. Light to import."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from fl.settings import COSTS
+from otafl_hw.config.load import PRESETS
 from otafl_hw.reports.settings import Chart, Tables
+from otafl_hw.storage.folders import flatten
+from otafl_hw.storage.reading import read_yaml, suggestion
+from phy.errors import InputError
 from phy.settings import Section
 
 _ERRORS = (
@@ -29,7 +34,7 @@ Seeds = (
 )
 
 
-class Search(Section):
+class SearchSettings(Section):
     key: str = Field("training.learning_rate", description="A case may name another, as its own `search`.")
     factors: list[Annotated[float, Field(gt=0)]] = Field(
         min_length=2, max_length=100, description="Each case's own value is tried times each of these."
@@ -46,7 +51,7 @@ class Quick(Tables):
     vary: dict[str, Values | Cases] = Field({}, description="Replaces the axes of the same names.")
     seeds: Seeds | None = Field(None, description="Replaces `seeds`.")
     trials: int | None = Field(None, ge=1, le=10**6, description="Replaces `trials`.")
-    search: Search | None = Field(None, description="Replaces `search`.")
+    search: SearchSettings | None = Field(None, description="Replaces `search`.")
     note: str | None = Field(None, description="A caution at the top of the report.")
 
 
@@ -65,5 +70,39 @@ class Study(Tables):
     trials: int = Field(10, ge=1, le=10**6, description="Of each link measurement.")
     threads: int = Field(1, ge=1, le=1024, description="Of each run.")
     figures: list[Chart] = Field([], max_length=100, description="Default: all the usual ones that apply.")
-    search: Search | None = Field(None, description="Choose a setting for each case, such as its step size.")
+    search: SearchSettings | None = Field(
+        None, description="Choose a setting for each case, such as its step size."
+    )
     quick: Quick | None = Field(None, description="A smaller form of the study.")
+
+
+def shipped_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((PRESETS / "studies").glob("*.yaml"))}
+
+
+def read_study(path: Path, as_typed: bool = False) -> dict[str, Any]:
+    own = read_yaml(path, as_typed)
+    if (parent := own.get("extends")) in (None, "null"):
+        return own
+    if str(parent) not in shipped_studies():
+        raise InputError(
+            f"{path}: extends: no such shipped study; {suggestion(str(parent), shipped_studies())}"
+        )
+    return _merged(read_yaml(shipped_studies()[parent], as_typed), own)
+
+
+def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """`set` gains keys, `vary` gains axes, and an axis gains labelled cases. All else is replaced."""
+    merged = old | new
+    for key in old.keys() & new.keys():
+        if isinstance(old[key], dict) and isinstance(new[key], dict):
+            if key == "set":
+                merged[key] = flatten(old[key]) | flatten(new[key])
+            elif key == "quick":
+                merged[key] = _merged(old[key], new[key])
+            elif key == "vary":
+                merged[key] = old[key] | new[key]
+                for axis, cases in new[key].items():
+                    if isinstance(cases, dict) and isinstance(old[key].get(axis), dict):
+                        merged[key][axis] = old[key][axis] | cases
+    return merged

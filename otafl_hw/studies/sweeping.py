@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from otafl_hw import identity, old_formats
-from otafl_hw.config.unused import unused_settings
+from otafl_hw.config.conditions import unused_settings
 from otafl_hw.reports.compare import Results, load_results, write_comparison
 from otafl_hw.reports.results import setting_of
 from otafl_hw.reports.settings import Tables
@@ -22,7 +22,7 @@ from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
-from otafl_hw.studies.jobs import Job, is_done, mark_stopped, perform
+from otafl_hw.studies.jobs import StudyJob, is_done, mark_stopped, perform
 from otafl_hw.studies.plan import Plan, describe_labels, load_plan
 from otafl_hw.validation import check_config
 from phy.errors import InputError
@@ -94,7 +94,9 @@ def _sweep(
     return results
 
 
-def _complete(jobs: list[Job], folder: Path, workers: int, client: Client | None, console: Console) -> None:
+def _complete(
+    jobs: list[StudyJob], folder: Path, workers: int, client: Client | None, console: Console
+) -> None:
     pending = [job for job in jobs if not is_done(folder / "runs" / job.id)]
     failures: dict[str, str] = {}
     files.write_json(folder / files.FAILURES, failures)
@@ -120,7 +122,7 @@ def _complete(jobs: list[Job], folder: Path, workers: int, client: Client | None
             mark_stopped(folder / "runs" / job.id, failures.get(job.id))
 
 
-def _carry_out(jobs: list[Job], runs: Path, workers: int, client: Client | None) -> cluster.Finished:
+def _carry_out(jobs: list[StudyJob], runs: Path, workers: int, client: Client | None) -> cluster.Finished:
     """Runs on radios come last, one at a time and in this process, with the machine to themselves."""
     if simulated := [job for job in jobs if job.config.backend != "usrp"]:
         if client:
@@ -157,13 +159,13 @@ def _unused(plan: Plan) -> list[str]:
     return lines
 
 
-def _jobs(plan: Plan, experiments: list[Experiment]) -> tuple[list[Job], dict[str, Any]]:
+def _jobs(plan: Plan, experiments: list[Experiment]) -> tuple[list[StudyJob], dict[str, Any]]:
     """The distinct jobs, seed by seed so that a stopped study is balanced, and the study's record."""
     jobs, entries = {}, []
     for seed in plan.seeds:
         for each in experiments:
             id, config = f"{each.id}-seed{seed}", each.case.config.model_copy(update={"seed": seed})
-            jobs[id] = Job(id, config, each.trials, plan.study.threads)
+            jobs[id] = StudyJob(id, config, each.trials, plan.study.threads)
             on = setting_of(config.model_dump(include={"backend", "usrp"}))
             entries.append({"id": id, "labels": each.case.labels, "seed": seed, "on": on})
     return list(jobs.values()), {

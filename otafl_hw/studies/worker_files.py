@@ -15,7 +15,7 @@ from otafl_hw import identity
 from otafl_hw.config.schema import Config
 from otafl_hw.plugins import is_plugin
 from otafl_hw.sources import OURS
-from otafl_hw.studies.jobs import Job, JobResult, perform_apart
+from otafl_hw.studies.jobs import JobResult, StudyJob, perform_apart
 from phy.errors import InputError
 from sim_backend.channels.scenery import parts_of
 
@@ -88,7 +88,7 @@ class WorkerFiles(WorkerPlugin):
         shutil.rmtree(root, ignore_errors=True)
 
 
-def perform_on_copies(job: Job, plugin: str) -> JobResult:
+def perform_on_copies(job: StudyJob, plugin: str) -> JobResult:
     """On a worker: carry out the job on the worker's copies of its files, which `plugin` brought."""
     root, config = Path(get_worker().local_directory, plugin), job.config
     moved = {

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import dump_config, load_config, presets
 from otafl_hw.config.schema import Config
-from otafl_hw.config.unused import unused_settings
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1" / "config.yaml"
 

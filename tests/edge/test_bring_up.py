@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import otafl_hw as ota
+from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import presets
-from otafl_hw.config.unused import unused_settings
 from otafl_hw.deployment.folders import deploy
 from otafl_hw.edge.client.settings import ClientFile, read_client_file
 from otafl_hw.hardware.keys import key_pair, public_key

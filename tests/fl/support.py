@@ -8,7 +8,7 @@ import torch
 
 from fl.algorithms import FedAvg
 from fl.clients import Method
-from fl.optimizers import Recipe, learning_rates
+from fl.optimizers import OptimizerSpec, learning_rates
 from fl.schedulers import Scheduler
 from fl.server import Policy
 from fl.settings import Training
@@ -58,7 +58,7 @@ class MeanLink:
 
 def task_of(learner, samples, shares, scheduler=None, algorithm=None, **settings):
     settings, algorithm = Training(**{"rounds": 400} | settings), algorithm or FedAvg()
-    method = Method(settings, algorithm, Recipe.named(settings.optimizer, settings.optimizer_options))
+    method = Method(settings, algorithm, OptimizerSpec.named(settings.optimizer, settings.optimizer_options))
     policy = Policy(settings, algorithm, scheduler or Scheduler(), learning_rates(settings), None, {})
     return Task(learner, samples, samples, shares, method, policy)
 

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 import otafl_hw as ota
 from otafl_hw.aggregation import Link
 from otafl_hw.flower import OverTheAir
-from otafl_hw.flower.layout import Layout, moved
+from otafl_hw.flower.layout import ArrayLayout, moved
 from tests.flower.apps import (
     IDEAL,
     NODES,
@@ -197,7 +197,7 @@ def test_packing_gives_the_arrays_back(values):
         f"a{index}": each * (1 + 2j if each.dtype.kind == "c" else 1) for index, each in enumerate(values)
     }
     model = {name: np.asarray(each) for name, each in model.items()}
-    part = Layout(model).weights
+    part = ArrayLayout(model).weights
     for name, each in part.split(part.read(model)).items():
         again = moved(np.zeros_like(model[name]), each, model[name].dtype)
         np.testing.assert_array_equal(again, model[name], strict=True)

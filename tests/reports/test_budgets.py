@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from otafl_hw.reports import charts, differences, tables
-from otafl_hw.reports.budgets import AccuracyAt, CostToReach, readings
-from otafl_hw.reports.results import Entry, ResultSet, _with_readings
+from otafl_hw.reports import charts, tables
+from otafl_hw.reports.budgets import AccuracyAt, CostToReach, budget_metrics
+from otafl_hw.reports.results import Entry, ResultSet, _with_budget_metrics
 from otafl_hw.reports.settings import Chart, Tables
 
 
@@ -26,7 +26,9 @@ def entry(seed, accuracies, status="finished", **labels):
 
 def results(entries, **asked):
     wanted = Tables(**asked)
-    return ResultSet([], [_with_readings(each, readings(wanted)) for each in entries], "", tables=wanted)
+    return ResultSet(
+        [], [_with_budget_metrics(each, budget_metrics(wanted)) for each in entries], "", tables=wanted
+    )
 
 
 @pytest.mark.parametrize(("budget", "accuracy"), [(9, None), (10, 0.7), (29, 0.7), (30, 0.5), (99, 0.9)])
@@ -50,7 +52,7 @@ def test_no_seed_is_dropped_from_a_target_or_a_budget():
     found = results(entries, cost_to_reach={"airtime_s": [0.5, 0.9]}, accuracy_at={"airtime_s": [10, 30]})
     [row] = tables.summary(found)
     assert row["airtime_s_to_reach_0.5"] == 10 and row["airtime_s_to_reach_0.9"] is None
-    [words] = tables.in_words([row], found.readings)
+    [words] = tables.in_words([row], found.budget_metrics)
     assert words["Airtime (s) to reach 90%"] == "not reached in 2 of 3 runs"
     assert words["Accuracy at 10 airtime_s (%)"].startswith("53.33")
     assert words["Accuracy at 30 airtime_s (%)"] == "unknown in 1 of 3 runs"
@@ -62,7 +64,7 @@ def test_differences_are_paired_by_seed_within_the_other_axes():
     entries += [entry(seed, [x], data="a", link="theirs") for seed, x in enumerate(theirs)][::-1]
     entries += [entry(seed, [x], data="b", link="ours") for seed, x in enumerate(theirs)]
     entries += [entry(seed, [x], data="b", link="theirs") for seed, x in enumerate(theirs[::-1])]
-    a, b = differences.paired(results(entries, reference={"link": "ours"}))
+    a, b = tables.paired(results(entries, reference={"link": "ours"}))
     low, high = stats.ttest_rel(theirs, ours).confidence_interval()
     assert a["test_accuracy"] == pytest.approx((low + high) / 2)
     assert a["test_accuracy_ci95"] == pytest.approx((high - low) / 2)
@@ -73,7 +75,7 @@ def test_a_seed_without_its_pair_is_counted():
     entries = [entry(seed, [0.5], link="ours") for seed in range(4)]
     entries += [entry(seed, [0.6 + seed / 100], link="theirs") for seed in range(4)]
     entries[-1] = replace(entries[-1], status="diverged")
-    [row] = differences.paired(results(entries, reference={"link": "ours"}))
+    [row] = tables.paired(results(entries, reference={"link": "ours"}))
     assert (row["pairs"], row["seeds"], row["accuracy_is"]) == (3, 4, "higher where both finished")
 
 

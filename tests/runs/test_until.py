@@ -3,7 +3,7 @@ import torch
 
 import otafl_hw as ota
 from fl.errors import TaskError
-from fl.limits import Limits
+from fl.limits import StoppingRule
 from otafl_hw.runs.rounds import Rounds
 from tests.runs.parts import tiny
 
@@ -75,14 +75,14 @@ def test_a_resumed_run_remembers_what_it_spent(three, tmp_path, after, monkeypat
 
 def test_rounding_in_a_sum_costs_no_round():
     record = {"airtime_s": 0.1, "test_accuracy": None}
-    assert not Limits({"airtime_s": 0.3}, [record] * 2).reason
-    limits = Limits({"airtime_s": 0.3}, [record] * 3)
+    assert not StoppingRule({"airtime_s": 0.3}, [record] * 2).reason
+    limits = StoppingRule({"airtime_s": 0.3}, [record] * 3)
     assert limits.reason and not limits.passed
 
 
 def test_a_target_needs_an_accuracy():
     with pytest.raises(TaskError, match="no accuracy"):
-        Limits({"test_accuracy": 0.5}).judge(None, evaluated=True)
+        StoppingRule({"test_accuracy": 0.5}).judge(None, evaluated=True)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from otafl_hw.storage.reading import write_yaml
 from otafl_hw.studies import cluster, sweeping
 from otafl_hw.studies.jobs import perform
 from otafl_hw.studies.plan import load_plan
-from otafl_hw.studies.shipped import shipped_studies
+from otafl_hw.studies.settings import shipped_studies
 from tests.fl.test_data import write_digits
 from tests.runs.parts import TINY
 

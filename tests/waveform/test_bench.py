@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import otafl_hw as ota
-from otafl_hw.reports import signals
+from otafl_hw.reports.link_figures import signal_figures
 from tests.link.support import bench, updates
 
 SIZE = 13_610
@@ -128,7 +128,7 @@ def test_the_beacon_finds_each_radios_clock():
         assert radio["timing_offset_samples"] == pytest.approx(
             truth.timing_samples - reference.timing_samples, abs=2
         )
-    assert len(signals.figures(diagnostics)) == 8
+    assert len(signal_figures(diagnostics)) == 8
 
 
 def test_a_round_does_not_depend_on_those_before_it():

@@ -9,7 +9,7 @@ from torch import Tensor
 from fl.algorithms import UPDATE
 from fl.clients import LARGEST, STATISTICS, Call, Order, Report
 from fl.codecs.clients import Step, Terms
-from fl.payload import Payload
+from fl.payload import ModelVector
 from fl.state import Memory
 from fl.vectors import Rows
 from otafl_hw.edge import messages as m
@@ -25,7 +25,7 @@ ONE_VECTOR = Due(lengths={m.ONE: None})
 class RemoteTrainers:
     """A `fl.clients.Group` of all clients."""
 
-    def __init__(self, roster: Roster, payload: Payload) -> None:
+    def __init__(self, roster: Roster, payload: ModelVector) -> None:
         self.members, self.memory = roster.members, Memory()
         self.sizes = np.array([roster.ready[client].size for client in roster.members.tolist()])
         self._roster, self._payload = roster, payload
