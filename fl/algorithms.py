@@ -1,4 +1,4 @@
-"""What is broadcast, how a client trains, what it sends, and how the server applies it."""
+"""Learning algorithms: what is broadcast, how a client trains, what it sends, and how the server applies it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,9 +23,9 @@ class Server:
 
     round: int
     parameters: Tensor
-    """[d]: the global model's trainable values. Read only."""
+    """The global model's trainable values, [d]. Read only."""
     sizes: np.ndarray
-    """[clients]: how many samples each holds."""
+    """Each client's number of samples, [clients]."""
     shapes: Sequence[tuple[int, ...]]
     state: State
     shared_rng: np.random.Generator
@@ -33,14 +33,14 @@ class Server:
     senders: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The indices of the clients that are in the latest sum."""
     gains: np.ndarray | None = None
-    """In `apply`, [clients]: their actual weights in the update's sum, if the receiver knows them."""
+    """In `apply`: each client's actual weight in the update's sum, [clients], if the receiver knows them."""
     noise_variance: float | None = None
     """In `apply`: the link's predicted error in each entry of the mean update, if it predicts one."""
     collector: Callable[[str], tuple[Tensor, np.ndarray]] | None = field(default=None, repr=False)
 
     @property
     def weights(self) -> np.ndarray:
-        """[clients]: the senders' intended weights, and 0 for all others."""
+        """Each sender's intended weight, and 0 for all other clients, [clients]."""
         sizes = self.sizes * np.isin(np.arange(len(self.sizes)), self.senders)
         return sizes / (sizes.sum() or 1)
 
@@ -53,14 +53,17 @@ class Server:
 
 
 class Algorithm:
-    """Federated averaging. A subclass overrides any step. Vectors are real, and have one length at all clients."""
+    """The base of all algorithms, which is federated averaging. A subclass may override any step.
+
+    Vectors are real, and have one length at all clients.
+    """
 
     def broadcast(self, server: Server) -> Mapping[str, Tensor]:
         """Vectors to broadcast beside the model. Each client finds its copies in `client.received`."""
         return {}
 
     def answer(self, name: str, client: Client) -> Tensor:
-        """This client's part of `server.collect(name)`."""
+        """Return this client's vector for the sum that `server.collect(name)` asks for."""
         raise TaskError(f"training.algorithm: {type(self).__name__} collects {name!r}, and has no `answer`")
 
     def train(self, client: Trainer) -> None:
@@ -69,11 +72,14 @@ class Algorithm:
             client.step(batch)
 
     def send(self, update: Tensor, client: Client) -> Mapping[str, Tensor]:
-        """For each client that is to send. "update" [d] goes through the codecs; any other vector is a further sum."""
+        """The vectors that a sending client uploads, by name.
+
+        "update" [d] goes through the codecs. Any other vector is a further sum.
+        """
         return {UPDATE: update}
 
     def apply(self, means: Mapping[str, Tensor], server: Server) -> Tensor:
-        """From the weighted means of what was sent, to the model's change [d], before any server's optimiser."""
+        """Turn the weighted means of what was sent into the model's change [d], before any server optimiser."""
         return means[UPDATE]
 
 
@@ -83,7 +89,7 @@ class FedAvg(Algorithm):
 
 @dataclass(frozen=True)
 class FedProx(Algorithm):
-    """Each client adds mu / 2 |w - w0|^2 to its loss, where w0 is its copy of the global model."""
+    """FedProx: each client adds mu / 2 |w - w0|^2 to its loss, where w0 is its copy of the global model."""
 
     mu: Annotated[float, Field(ge=0)] = 0.01
 
@@ -96,11 +102,12 @@ class FedProx(Algorithm):
 
 @dataclass(frozen=True)
 class Scaffold(Algorithm):
-    """A step follows g - c_i + c. The variate c_i is the client's mean gradient in its last round, and c their mean.
+    """SCAFFOLD: a client's step follows g - c_i + c, which corrects its gradient g for its drift from the others.
 
-    Under plain SGD, that c_i is option II's c_i - c - update / (steps lr). Adding up noisy changes would make c a
-    random walk. So the server collects the variates whole: after each round in which all clients were to send,
-    and otherwise every `refresh_every` rounds, with only their changes sent in between.
+    The control variate c_i is the client's mean gradient in its last round, and c is their mean. Under plain SGD,
+    that c_i is option II's c_i - c - update / (steps lr). Adding up noisy changes would make c a random walk. So the
+    server collects the variates whole: after each round in which all clients were to send, and otherwise every
+    `refresh_every` rounds, with only their changes sent in between.
     """
 
     refresh_every: Annotated[int, Field(ge=1)] = 10

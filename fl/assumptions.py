@@ -1,4 +1,4 @@
-"""What a run takes a user's outputs and targets to mean, in words, wherever they could mean something else."""
+"""Notes that tell a user how their model's outputs and targets were interpreted, where another reading is possible."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,12 +14,12 @@ from fl.losses import parts_of
 from fl.objective import Objective
 
 SAMPLES = 32
-"""Of the test set, on which the outputs are looked at."""
+"""The number of test samples on which the model's outputs are inspected."""
 
 
 @torch.no_grad()
 def assumptions(learner: Learner, train: Samples, test: Samples) -> list[str]:
-    """The notes for a run's report. Refuses a classifier whose training and test sets share no class."""
+    """The notes on interpretation, for a run's report. Refuses a classifier whose two sets share no class."""
     objective = learner.objective
     batch = test.batch(torch.arange(min(len(test), SAMPLES))).to(learner.device)
     with learner.blaming(test, batch):

@@ -1,6 +1,6 @@
-"""What a model holds beside its trainable parameters, and copies of it that share what never changes.
+"""A model's buffers and frozen parameters, and copies of a model that share the frozen ones.
 
-A frozen parameter that a forward pass changes counts as a buffer here. The others are the base.
+The base is the frozen parameters that nothing changes. One that a forward pass changes counts as a buffer here.
 """
 
 import copy
@@ -26,7 +26,7 @@ class _Detaching(TorchFunctionMode):
 
 
 def copy_of(model: nn.Module, evaluating: bool = False, shared: Iterable[Tensor] | None = None) -> nn.Module:
-    """A deep copy, even of a model that holds results of its last pass, as `weight_norm` does.
+    """A deep copy of a model, even of one that holds results of its last pass, as `weight_norm` does.
 
     evaluating: put it in evaluation mode; otherwise each layer keeps its own.
     shared: the frozen parameters whose values are not copied; by default the base.
@@ -65,6 +65,7 @@ def _uncopied(model: nn.Module) -> str:
 
 
 def frozen_of(model: nn.Module) -> list[Tensor]:
+    """The model's parameters that do not train."""
     return [each for each in model.parameters() if not each.requires_grad and type(each) is nn.Parameter]
 
 
@@ -74,7 +75,7 @@ def base_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def find_base(model: nn.Module, use: Callable[[nn.Module], None]) -> None:
-    """Make the base of those frozen parameters that `use` leaves alone on a whole copy."""
+    """Mark the model's base: the frozen parameters that stay unchanged when `use` runs on a full copy."""
     if not (frozen := {id(each) for each in frozen_of(model)}):
         return
     probe = copy_of(model, shared=())
@@ -89,6 +90,7 @@ def find_base(model: nn.Module, use: Callable[[nn.Module], None]) -> None:
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """The model's buffers by name, with the frozen parameters that are not in the base."""
     frozen = {
         name: each
         for name, each in model.named_parameters()
@@ -98,10 +100,12 @@ def buffers_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def alike(first: Tensor | None, second: Tensor) -> bool:
+    """Whether two tensors have the same shape and type."""
     return first is not None and (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def same(first: Tensor | None, second: Tensor) -> bool:
+    """Whether two tensors have the same shape, type and values. NaN equals NaN here."""
     if first is None or not alike(first, second):
         return False
     first, second = first.to_dense(), second.to_dense()
@@ -109,7 +113,7 @@ def same(first: Tensor | None, second: Tensor) -> bool:
 
 
 class Attributes:
-    """Which object each attribute and buffer of a model's layers is now. `restore` goes back to that."""
+    """A snapshot of which object each attribute and buffer of a model's layers refers to. `restore` returns to it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = [(each, dict(vars(each)), dict(each._buffers.items())) for each in model.modules()]

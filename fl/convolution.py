@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 LARGEST_MAP = 16
-"""The transforms are dense matrices, so they stop paying on larger maps."""
+"""The largest side of a map that is transformed. The transforms are dense matrices, which are slow beyond it."""
 
 
 class FourierConv2d(nn.Conv2d):
@@ -35,7 +35,7 @@ class FourierConv2d(nn.Conv2d):
 
 
 def _spectrum(rows: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-    """values: [height, width, ...] -> [rows, columns, the rest]."""
+    """Transform values [height, width, ...] along both axes, to [rows, columns, the rest]."""
     half = rows @ values.reshape(rows.shape[1], -1)
     return _along_width(columns, half.view(len(rows), columns.shape[1], -1))
 

@@ -1,4 +1,4 @@
-"""What would carry a client's data round a codec that conceals its update."""
+"""Refuses set-ups in which a client's data would bypass a codec that conceals its update, such as `private`."""
 
 from fl.algorithms import Algorithm
 from fl.clients import Method
@@ -8,6 +8,7 @@ from fl.schedulers import Scheduler
 
 
 def refuse_leaks(method: Method, learner: Learner, scheduler: Scheduler | None = None) -> None:
+    """Raise TaskError if the model's buffers, the algorithm or the scheduler would reveal what a codec conceals."""
     if not method.conceals:
         return
     found, algorithm = [], type(method.algorithm)

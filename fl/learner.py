@@ -1,4 +1,4 @@
-"""A working model, checked against the data, and its evaluation."""
+"""The working model that clients train and the server evaluates, and its checks against the data."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -21,15 +21,17 @@ from fl.seeding import seeded
 from fl.trials import Trials
 
 EVALUATION_BATCH = 100
-"""Small enough for a CNN's activations to stay in the CPU's cache."""
+"""The batch size of evaluation, small enough for a CNN's activations to stay in the CPU's cache."""
 UNSAVED = "unsaved:"
-"""In a learner's state, marks a buffer that the module's own `state_dict` leaves out."""
+"""The prefix, in a learner's state, of a buffer that the module's own `state_dict` leaves out."""
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
-"""By name: (the whole test set's scores, its targets) -> one number."""
+"""A user's metrics by name. Each maps the whole test set's scores and targets to one number."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's results on the test set. The accuracy is None unless the model classifies."""
+
     loss: float
     accuracy: float | None
     metrics: dict[str, float]
@@ -41,9 +43,10 @@ def module_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Learner:
-    """Takes `model` over: it is moved to `device`, and its weights change with every call.
+    """A working model with its loss, checked against the data.
 
-    Checks and evaluation run on a copy, so that nothing they see stays in the model.
+    It takes `model` over: that is moved to `device`, and its weights change with every call. Checks and evaluation
+    run on a copy, so that nothing they see stays in the model.
     """
 
     def __init__(
@@ -54,9 +57,10 @@ class Learner:
         loss: Loss | None = None,
         keeps_settings: bool = True,
     ) -> None:
-        """example: training samples.
+        """Try the model on `example`, some training samples, and find which of its values go on the air.
 
-        keeps_settings: False resumes a stored run that overrode layers' evaluation mode, or a momentum of 0.
+        keeps_settings: False overrides layers in evaluation mode and a BatchNorm momentum of 0, as some stored runs
+        did.
         """
         dtypes = {each.dtype for each in model.parameters() if each.requires_grad}
         if dtypes := dtypes - {torch.float32, torch.complex64}:
@@ -69,7 +73,7 @@ class Learner:
         self.model, self.device = model.to(device), device
         self.objective = Objective(model, loss, device)
         self.eval_mode_layers = [name for name, layer in model.named_modules() if not layer.training]
-        """Those that stay in evaluation mode while the rest trains."""
+        """The names of the layers that stay in evaluation mode while the rest trains."""
         self.came_in_eval_mode = not model.training
         if self.came_in_eval_mode or not keeps_settings:
             self.eval_mode_layers = []
@@ -95,7 +99,7 @@ class Learner:
             )
 
     def set_training_mode(self, model: nn.Module | None = None) -> None:
-        """Of the working model, or of a copy of it."""
+        """Put the working model, or a copy of it, in training mode, except for its `eval_mode_layers`."""
         model = self.model if model is None else model
         model.train()
         layers = dict(model.named_modules()) if self.eval_mode_layers else {}
@@ -103,7 +107,7 @@ class Learner:
             layers[name].training = False
 
     def twin(self) -> "Learner":
-        """Another working model. The two share only the frozen base."""
+        """A second learner with its own copy of the model. The two share only the frozen parameters."""
         other = copy.copy(self)
         other.model = copy_of(self.model)
         other.payload = self.payload.of(other.model)
@@ -122,7 +126,7 @@ class Learner:
 
     @contextmanager
     def blaming(self, samples: Samples, batch: Batch) -> Iterator[None]:
-        """Around a user's model and loss. If they fail, say on which sample."""
+        """Turn an exception from a user's model or loss into a TaskError that names the sample on which it fails."""
         try:
             yield
         except Exception as error:  # a user's code may raise anything
@@ -150,13 +154,13 @@ class Learner:
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The module's state less the base, and its changing buffers with `persistent=False`."""
+        """The model's state for a checkpoint: without the frozen base, but with changing non-persistent buffers."""
         state, held, base = self.model.state_dict(), buffers_of(self.model), self.base()
         unsaved = {UNSAVED + name: held[name] for name in self.payload.carried if name not in state}
         return {name: each for name, each in state.items() if name not in base} | unsaved
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """A module's own state will do. What it leaves out stays as it is."""
+        """Load a learner's state, or a module's own. Frozen or unsaved tensors that it lacks stay as they are."""
         held, base = buffers_of(self.model), self.base()
         for key, value in state.items():
             if (name := key.removeprefix(UNSAVED)) in self.payload.carried:
@@ -209,7 +213,7 @@ class Learner:
 
     @torch.no_grad()
     def _probe(self, model: nn.Module, batch: Batch) -> None:
-        """A pass in each mode, which also finds whether a half-precision base needs its inputs converted."""
+        """Run one forward pass in each mode, and find whether half-precision frozen layers need autocast."""
         halves = {each.dtype for each in model.parameters()} & {torch.float16, torch.bfloat16}
         for self.objective.autocast in (None, *halves):
             with suppress(Exception):  # the trials that follow will say what is wrong
@@ -269,7 +273,7 @@ def _measured(metrics: Metrics, batches: list[tuple[Any, Any]]) -> dict[str, flo
 
 
 def _joined(parts: Any, padding: int) -> Any:
-    """Batches as one, on the CPU, padded to the longest."""
+    """Concatenate batches on the CPU, padding each axis to the longest."""
     if isinstance(parts[0], Mapping):
         return {name: _joined([each[name] for each in parts], padding) for name in parts[0]}
     if isinstance(parts[0], tuple | list):

@@ -8,16 +8,19 @@ from fl.errors import TaskError
 from fl.settings import TARGET
 
 OVER_BUDGET = "over_budget"
-"""True in the record of a round that passed a budget, and whose update was therefore dropped."""
+"""The key that is true in the record of a round that passed a budget, and whose update was therefore dropped."""
 
 
 def within(total: float, budget: float) -> bool:
-    """A sum's rounding must not cost a round."""
+    """Whether a total is within a budget, with a tolerance so that rounding in the sum does not cost a round."""
     return total <= budget * (1 + 1e-9)
 
 
 class StoppingRule:
-    """It follows from the rounds' records alone, so a resumed run stops where an unbroken one does."""
+    """Tracks a run's costs and accuracy against `training.until`.
+
+    It depends on the rounds' records alone, so a resumed run stops where an unbroken one does.
+    """
 
     def __init__(self, until: Mapping[str, Any], records: Iterable[Mapping[str, Any]] = ()) -> None:
         self._budgets = {cost: budget for cost, budget in until.items() if cost != TARGET}
@@ -29,11 +32,13 @@ class StoppingRule:
             self.judge(record["test_accuracy"])
 
     def charge(self, costs: Mapping[str, Any]) -> None:
+        """Add one round's costs to the totals."""
         for cost in self._budgets:
             self._spent[cost] += costs[cost]
             self._cheapest[cost] = min(self._cheapest[cost], costs[cost])
 
     def judge(self, accuracy: float | None, evaluated: bool = False) -> None:
+        """Compare a round's accuracy with the target. evaluated: the round was evaluated, so it must have one."""
         if self._target is None:
             return
         if evaluated and accuracy is None:
@@ -42,11 +47,12 @@ class StoppingRule:
 
     @property
     def passed(self) -> bool:
+        """Whether the total of any cost is over its budget."""
         return not all(within(self._spent[cost], budget) for cost, budget in self._budgets.items())
 
     @property
     def reason(self) -> str | None:
-        """Why no further round is played, if none is: not even the cheapest so far would fit."""
+        """Why the run must stop, or None. It also stops when not even its cheapest round so far would fit a budget."""
         for cost, budget in self._budgets.items():
             if not within(self._spent[cost], budget):
                 return f"the last round passed the budget of {budget:g} {cost}, and its update was dropped"

@@ -27,49 +27,49 @@ class Client:
     index: int
     round: int
     size: int
-    """Its number of samples."""
+    """The client's number of samples."""
     clients: int
-    """How many there are in all."""
+    """The number of clients in the experiment."""
     shapes: Sequence[tuple[int, ...]]
-    """Of the model's trainable tensors, in the update's order."""
+    """The shapes of the model's trainable tensors, in the update's order."""
     state: State
-    """Its own. Changes are kept only if its signal was in the accepted sum."""
+    """The client's memory from round to round. Changes are kept only if its signal was in the accepted sum."""
     log: Log
     streams: Streams = field(repr=False)
-    """Keyed for this round."""
+    """The source of this round's random generators, by purpose."""
     method: str = field(default="train", repr=False)
     received: dict[str, Tensor] = field(default_factory=dict)
-    """Its copy of what the algorithm broadcast."""
+    """The client's copy of each vector that the algorithm broadcast."""
     learning_rate: float = 0.0
     steps: int = 0
-    """Taken so far in this round."""
+    """The number of optimiser steps taken so far in this round."""
     senders: np.ndarray | None = None
-    """In `send`: the indices of all who are to send."""
+    """In `send`: the indices of all clients that are to send."""
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        """Its own."""
+        """A random generator for this client and round alone."""
         return self.streams(self.method, self.index)
 
     @cached_property
     def shared_rng(self) -> np.random.Generator:
-        """The same at all clients and the server."""
+        """A random generator that draws the same at all clients and the server."""
         return self.streams("shared")
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a client trains with in one round."""
+    """The model, samples, settings and optimiser with which a client trains in one round."""
 
     learner: Learner
     samples: Samples
     share: np.ndarray
-    """Its indices into `samples`."""
+    """The indices of the client's samples in `samples`."""
     settings: Training
     recipe: OptimizerSpec
     optimizer_state: State
     rng: np.random.Generator
-    """For its batches."""
+    """The generator that draws the client's batches."""
 
 
 class Trainer(Client):
@@ -82,7 +82,7 @@ class Trainer(Client):
         self._payload, self._total, self._losses = work.learner.payload, start.new_zeros(()), 0
 
     def parameters(self) -> Tensor:
-        """[d]: the model's trainable values now. Gradients pass through it."""
+        """The model's present trainable values, [d]. Gradients pass through them."""
         return self._payload.flat(self._payload.parameters)
 
     def batches(self) -> Iterator[Batch]:
@@ -91,7 +91,7 @@ class Trainer(Client):
             yield self._work.samples.batch(torch.from_numpy(indices)).to(self._work.learner.device)
 
     def loss(self, batch: Batch) -> Tensor:
-        """The task's loss. The mean of these is the `train_loss` that the client reports."""
+        """The task's loss on a batch. The mean over these calls is the `train_loss` that the client reports."""
         learner, half = self._work.learner, self._work.settings.precision == "bfloat16"
         with learner.blaming(self._work.samples, batch):
             outputs = learner.objective.outputs(self.model, batch, torch.bfloat16 if half else None)
@@ -129,13 +129,13 @@ class Trainer(Client):
 
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        """The configured one, at this round's learning rate."""
+        """The configured optimiser, at this round's learning rate."""
         return self._work.recipe.make(
             self._payload.parameters, self._work.optimizer_state, lr=self.learning_rate
         )
 
     def finish(self) -> float | None:
-        """Put away what the optimiser remembers, and return the mean loss."""
+        """End the client's training: save the optimiser's state if it is kept, and return the mean loss."""
         if self._work.settings.keep_optimizer_state and "optimizer" in vars(self):
             optimizers.remember(self.optimizer, self._payload.parameters, self._work.optimizer_state)
         self._payload.set_gradient(None)

@@ -13,7 +13,7 @@ from fl.settings import LOGGED, RESERVED
 
 
 class Log:
-    """`log(name=number)` makes a metric of the round. A name that is logged several times gets the mean."""
+    """Collects a round's metrics from `log(name=number)` calls. A name that is logged several times gets the mean."""
 
     def __init__(self) -> None:
         self._values: dict[str, list[Any]] = defaultdict(list)
@@ -26,13 +26,14 @@ class Log:
             self._values[name].append(number)
 
     def means(self) -> dict[str, float]:
+        """The mean of the values logged under each name."""
         return {
             name: each[0] if len(each) == 1 else sum(each) / len(each) for name, each in self._values.items()
         }
 
 
 def over_clients(logs: Mapping[int, Mapping[str, float]], sizes: np.ndarray) -> dict[str, float]:
-    """Each name's mean over the clients that logged it, weighted by their sizes."""
+    """Average each logged metric over the clients that logged it, weighted by their numbers of samples."""
     found = {}
     for name in {name: None for log in logs.values() for name in log}:
         clients = [client for client, log in logs.items() if name in log]
@@ -41,10 +42,12 @@ def over_clients(logs: Mapping[int, Mapping[str, float]], sizes: np.ndarray) -> 
 
 
 def bytes_of(logs: Mapping[int, Mapping[str, float]]) -> int:
+    """The side channel's bytes for the clients' logs, at four a value."""
     return 4 * sum(map(len, logs.values()))
 
 
 def with_logged(record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
+    """A round's record with the logged metrics added. Refuses a name that the record or a report already uses."""
     for log in filter(None, logs):
         if taken := sorted(log.keys() & (record.keys() | RESERVED)):
             raise TaskError(f"log: {taken[0]} is one of the round's other metrics; choose another name")

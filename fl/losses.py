@@ -1,4 +1,7 @@
-"""How a model's outputs are held against the targets. Shapes that fit only by chance are refused."""
+"""Works out how a model's outputs match the targets, and gives the default loss and the accuracy.
+
+Shapes that fit only by chance are refused.
+"""
 
 import inspect
 import math
@@ -19,24 +22,24 @@ from fl.errors import TaskError
 
 OWN_LOSS = "or pass a `loss` of your own"
 _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "ToCopy")
-"""How autograd's names begin for the operations that change no value."""
+"""The prefixes of autograd's names for the operations that change no value."""
 
 
 @dataclass(frozen=True)
 class ScoreFormat:
-    """What a tensor of scores means."""
+    """How to read a model's scores: as values to regress, as logits of classes, or as one logit for two classes."""
 
     kind: Literal["values", "classes", "one logit"]
     rank: int
     axis: int = 1
-    """Of the classes."""
+    """The axis of the scores that holds the classes."""
     shifted: bool = False
-    """Each position predicts the next one's target, as in a language model that shifts its own labels."""
+    """Whether each position predicts the next one's target, as in a language model that shifts its own labels."""
     threshold: float = 0.0
-    """Above it, a single score means class 1."""
+    """The value above which a single score means class 1."""
 
     def aligned(self, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Real scores, with any classes on axis 1, and the targets that they predict."""
+        """Reshape scores and their targets to match. The scores become real, with any classes on axis 1."""
         if len(targets) == 1 and scores.ndim == self.rank - 1:  # the model squeezed a batch of one
             scores = scores[None]
         if self.kind != "classes":
@@ -48,7 +51,7 @@ class ScoreFormat:
         return (scores[..., :-1], targets[..., 1:]) if self.shifted else (scores, targets)
 
     def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
-        """Mean squared error, or cross-entropy over the targets that are no padding."""
+        """The default loss: mean squared error, or cross-entropy over the targets that are not padding."""
         scores, targets = self.aligned(scores, targets)
         if self.kind == "values":
             return functional.mse_loss(scores, targets)
@@ -60,12 +63,13 @@ class ScoreFormat:
         return scores.sum() * 0 if math.isnan(loss.item()) and (targets == PADDING).all() else loss
 
     def hits(self, scores: Tensor, targets: Tensor) -> tuple[int, int]:
-        """How many targets are predicted, and how many count."""
+        """The number of targets that are predicted correctly, and the number that are not padding."""
         scores, targets = self.aligned(scores, targets)
         predicted = scores.argmax(1) if self.kind == "classes" else (scores > self.threshold).long()
         return int((predicted == targets).sum()), int((targets != PADDING).sum())
 
     def check_classes(self, scores: Tensor, targets: Tensor) -> None:
+        """Refuse a target that is not among the classes which the scores tell apart."""
         if self.kind == "values":
             return
         count = scores.shape[self.axis] if self.kind == "classes" else 2
@@ -84,7 +88,7 @@ class OutputFormat:
     layout: ScoreFormat | None
     loss: Hashable | None = None
     problem: str = ""
-    """Why there is no layout."""
+    """Why the scores could not be matched to the targets, if `layout` is None."""
 
 
 class CrossEntropies(TorchFunctionMode):
@@ -106,13 +110,13 @@ class CrossEntropies(TorchFunctionMode):
 
     @property
     def ignored(self) -> int:
-        """The `ignore_index` that the calls agree on."""
+        """The `ignore_index` that all recorded calls agree on, or else PADDING."""
         found = {call["ignore_index"] for call in self._calls}
         return found.pop() if len(found) == 1 else PADDING
 
     @property
     def denominator(self) -> float | None:
-        """What the loss's mean divided by, if it was one call: its counted targets, or their classes' weights."""
+        """The divisor of the loss's mean: the counted targets, or their weights. None unless it was one call."""
         if len(self._calls) != 1 or (call := self._calls[0])["reduction"] != "mean":
             return None
         counted = call["target"][call["target"] != call["ignore_index"]]
@@ -128,11 +132,12 @@ def ends_in_sigmoid(scores: Tensor) -> bool:
 
 
 def real(values: Tensor) -> Tensor:
-    """A complex number as its real and its imaginary part."""
+    """A tensor as real values: a complex one gains a last axis for its real and imaginary parts."""
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def parts_of(outputs: Any) -> dict[Hashable, Tensor]:
+    """The tensors in a model's outputs, by key, field name or position."""
     found: Mapping[Any, Any]
     if isinstance(outputs, Tensor):
         return {0: outputs}
@@ -152,7 +157,11 @@ def find_output_format(
     needs_default_loss: bool,
     cropped: Callable[[], list[Any]],
 ) -> OutputFormat:
-    """given_targets: the model was given the targets. needs_default_loss: there is no user's loss. cropped: outputs for less input."""
+    """Find which of a model's outputs are its scores and its own loss, and how the scores match the targets.
+
+    given_targets: the model was given the targets. needs_default_loss: there is no user's loss. cropped: returns the
+    outputs for smaller inputs, which show which axes follow the input's size.
+    """
     parts = parts_of(outputs)
     scalars = [key for key, each in parts.items() if not each.ndim]
     own = "loss" if "loss" in parts else scalars[0] if len(scalars) == 1 and "logits" not in parts else None
@@ -255,6 +264,6 @@ def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]
 
 
 def _reshapes(first: Sequence[int], second: Sequence[int]) -> bool:
-    """A reshape keeps each value's meaning only if it joins neighbouring axes, or splits them."""
+    """Whether a reshape between two shapes keeps each value's meaning: it may only join or split neighbouring axes."""
     one, other = ({1, *accumulate(shape, mul)} for shape in (first, second))
     return max(one) == max(other) and (one <= other or other <= one)

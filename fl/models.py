@@ -14,7 +14,7 @@ from fl.errors import TaskError
 
 
 def build(name: str, shape: tuple[int, ...], outputs: int, norm: str = "group") -> nn.Module:
-    """shape: of one input; (channels, height, width) for a CNN."""
+    """Build a built-in model by name. shape: that of one input, which is (channels, height, width) for a CNN."""
     if name == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
     if len(shape) != 3 or min(shape[1:]) < 8:
@@ -26,7 +26,7 @@ def build(name: str, shape: tuple[int, ...], outputs: int, norm: str = "group") 
 
 
 def _same(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
-    """The transforms pay once each output value takes some hundreds of products."""
+    """A convolution with `same` padding. It is a Fourier one once each output takes some hundreds of products."""
     if inputs * kernel**2 >= 512:
         return FourierConv2d(inputs, outputs, kernel)
     return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
@@ -92,7 +92,7 @@ class _Residual(nn.Module):
 
 
 def _resnet18(channels: int, side: int, outputs: int, norm: str) -> nn.Module:
-    """Images of up to 64 pixels a side keep their size in the first layer, as is usual for CIFAR-10."""
+    """ResNet-18. Images of up to 64 pixels a side keep their size in the first layer, as is usual for CIFAR-10."""
     stem = [_normalised(channels, 64, *((3, 1) if side <= 64 else (7, 2)), norm), nn.ReLU()]
     stem += [nn.MaxPool2d(3, 2, 1)] * (side > 64)
     blocks = [_Residual(*pair, norm) for pair in pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))]

@@ -15,20 +15,22 @@ from fl.errors import TaskError
 from fl.losses import OWN_LOSS, CrossEntropies, OutputFormat, ends_in_sigmoid, find_output_format, parts_of
 
 Loss = Callable[[Any, Any], Tensor]
-"""(the model's outputs, the targets) -> one number."""
+"""A user's loss, from the model's outputs and the targets to one number."""
 
 
 class LossError(Exception):
-    """A user's loss has failed, and not the model. Its argument is the loss's own error."""
+    """Marks a failure in a user's loss, as opposed to the model. Its argument is the loss's own exception."""
 
 
 class Objective:
+    """Passes batches to a model in the form that its `forward` takes, and computes the loss from its outputs."""
+
     def __init__(self, model: nn.Module, loss: Loss | None, device: torch.device) -> None:
         self.users_loss, self.device = loss, device
         self.autocast: torch.dtype | None = None
-        """The type of a frozen half-precision base that does not convert its own inputs."""
+        """The type to autocast to, for frozen half-precision layers that do not convert their own inputs."""
         self.output_formats: dict[bool, OutputFormat] = {}
-        """In training, and in evaluation."""
+        """How the model's outputs are read: under True in training, and under False in evaluation."""
         self.ignored = PADDING
         """The `ignore_index` of the user's loss, or of the model's own."""
         found: list[inspect.Parameter] = []
@@ -41,6 +43,7 @@ class Objective:
         self._takes_any = len(self._named) < len(found)
 
     def outputs(self, model: nn.Module, batch: Batch, autocast: torch.dtype | None = None) -> Any:
+        """Run the model on a batch. It is given the targets too if its `forward` takes them."""
         arguments, keywords = self._arguments(batch.inputs)
         if name := self._targets_name(batch):
             keywords[name] = batch.targets
@@ -50,6 +53,7 @@ class Objective:
             return model(*arguments, **keywords)
 
     def loss(self, outputs: Any, targets: Any, training: bool) -> Tensor:
+        """The loss of a batch: the user's, or else the model's own, or else the default for these targets."""
         if self.users_loss:
             try:
                 loss = self.users_loss(outputs, targets)
@@ -70,7 +74,7 @@ class Objective:
         return output_format.layout.loss(parts[output_format.scores], targets)
 
     def learn(self, model: nn.Module, batch: Batch, training: bool) -> None:
-        """Find how the model's outputs are to be read, or hold them to what was found before."""
+        """Find how the model's outputs are to be read, or check them against the format that was found before."""
         given_targets, needs_default_loss, calls = (
             bool(self._targets_name(batch)),
             not self.users_loss,
@@ -135,7 +139,7 @@ class Objective:
         return False
 
     def _cropped(self, model: nn.Module, batch: Batch) -> list[Any]:
-        """The outputs for inputs that are halved along each axis in turn."""
+        """The model's outputs for inputs that are halved along each axis in turn."""
         found = []
         for axis in range(1, max((each.ndim for each in tensors_in(batch.inputs)), default=0)):
 

@@ -16,6 +16,7 @@ from fl.state import State
 
 @contextmanager
 def refused_under(key: str) -> Iterator[None]:
+    """Turn an exception from an optimiser or a schedule into a TaskError that names the key `training.<key>`."""
     try:
         yield
     except Exception as error:
@@ -25,7 +26,7 @@ def refused_under(key: str) -> Iterator[None]:
 
 
 def _find(module: Any, base: type, name: str) -> Any:
-    """In any letter case. A schedule may leave out its `LR`."""
+    """Find a subclass of `base` in a torch module by name, in any letter case. A schedule may leave out its `LR`."""
     known = {
         key.lower().removesuffix("lr"): each
         for key, each in vars(module).items()
@@ -38,21 +39,23 @@ def _find(module: Any, base: type, name: str) -> Any:
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """How to make an optimiser."""
+    """An optimiser's class and its options, from which one is made for each round."""
 
     kind: Callable[..., Optimizer]
     options: Mapping[str, Any]
 
     @classmethod
     def named(cls, name: str, options: Mapping[str, Any]) -> "OptimizerSpec":
+        """The spec of one of `torch.optim`'s optimisers, by its name in any letter case."""
         return cls(_find(torch.optim, Optimizer, name), options)
 
     @property
     def is_plain_sgd(self) -> bool:
+        """Whether this is SGD with no options, which needs no optimiser object."""
         return self.kind is torch.optim.SGD and not self.options
 
     def make(self, parameters: Sequence[Tensor], state: State, **more: Any) -> Optimizer:
-        """state: as `remember` left it, or empty."""
+        """Make the optimiser for these parameters. state: as `remember` saved it, or empty. more: further options."""
         options = {key: tuple(each) if isinstance(each, list) else each for key, each in self.options.items()}
         optimizer = self.kind(parameters, **options, **more)
         for key, value in state.items():
@@ -62,12 +65,13 @@ class OptimizerSpec:
 
 
 def remember(optimizer: Optimizer, parameters: Sequence[Tensor], state: State) -> None:
+    """Save an optimiser's state, such as its momentum, in `state`, under `PARAMETER_INDEX.NAME`."""
     for place, parameter in enumerate(parameters):
         state |= {f"{place}.{name}": value for name, value in optimizer.state.get(parameter, {}).items()}
 
 
 def learning_rates(settings: Training, factor: Callable[[int], float] | None = None) -> list[float]:
-    """The clients' rate in each round. factor: a user's schedule, from the round's number."""
+    """The clients' learning rate in each round. factor: a user's schedule, from the round's number to a factor."""
     rate, rounds = settings.learning_rate, range(1, settings.rounds + 1)
     if factor:
         rates = [rate * float(factor(number)) for number in rounds]

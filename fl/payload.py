@@ -14,14 +14,14 @@ from fl.trials import Trials, find_changing_buffers, refuse_hidden_memory
 
 
 class ModelVector:
-    """A model's trainable parameters, each once, then the buffers that training changes.
+    """A model as one flat vector: its trainable parameters, each once, then the buffers that training changes.
 
-    A complex number is two values. Constant buffers stay at home. So do the `counters`: the integer and
-    bool buffers. Buffers are held by name, since a module may replace them.
+    Those buffers are called statistics. A complex number is two values. Constant buffers are not sent, and neither
+    are the `counters`: the integer and bool buffers. Buffers are held by name, since a module may replace them.
     """
 
     def __init__(self, model: nn.Module, trials: Trials, keeps_settings: bool = True) -> None:
-        """model: as it trains, with its lazy layers run. trials: on training samples, to see which buffers change."""
+        """Find which buffers training changes, by trial passes. model: in training mode, with its lazy layers built."""
         self._model, self._base = model, base_of(model)
         self.parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not self.parameters:
@@ -36,20 +36,20 @@ class ModelVector:
             if not (each.is_floating_point() or each.is_complex() or name in self._caches)
         ]
         self.carried = self._statistics + self._counters
-        """The buffers that go on from round to round."""
+        """The names of the buffers that are kept from round to round."""
         self._sizes = [each.numel() for each in self._tensors()]
         self.shapes = [tuple(real(each).shape) for each in self.parameters]
         self.trainable = sum(self._sizes[: len(self.parameters)])
-        """How many of the values are parameters. They come first."""
+        """The number of values that are trainable parameters. They come first in the vector."""
         self.statistics = self._sizes[len(self.parameters) :]
-        """The size of each buffer that follows them."""
+        """The size of each buffer that follows the parameters in the vector."""
         self.size = sum(self._sizes)
         variances = [False] * len(self.parameters) + [n.endswith("running_var") for n in self._statistics]
         is_variance = torch.tensor(variances).repeat_interleave(torch.tensor(self._sizes))
         self._variances = is_variance.nonzero()[:, 0].to(trials.device)
 
     def of(self, model: nn.Module) -> "ModelVector":
-        """The same for a copy of the model."""
+        """The same layout, bound to a copy of the model."""
         other = copy.copy(self)
         other._model, other.parameters = model, [each for each in model.parameters() if each.requires_grad]
         other._base = base_of(model)
@@ -64,6 +64,7 @@ class ModelVector:
 
     @torch.no_grad()
     def read(self) -> Tensor:
+        """Copy the model's values to a new float32 vector, [size]."""
         vector = self.parameters[0].new_empty(self.size, dtype=torch.float32)
         for part, tensor in zip(vector.split(self._sizes), self._tensors(), strict=True):
             part.view(tensor.shape).copy_(tensor)
@@ -71,20 +72,23 @@ class ModelVector:
 
     @torch.no_grad()
     def write(self, vector: Tensor) -> None:
+        """Copy a vector [size] into the model."""
         for part, tensor in zip(vector.split(self._sizes), self._tensors(), strict=True):
             tensor.copy_(part.reshape(tensor.shape))
 
     @staticmethod
     def flat(tensors: Sequence[Tensor]) -> Tensor:
+        """Concatenate tensors as one real vector. Gradients pass through it."""
         return torch.cat([real(each).reshape(-1) for each in tensors])
 
     def gradient(self) -> Tensor:
-        """[trainable], with zeros where there is none."""
+        """The parameters' gradients as one vector [trainable], with zeros for a parameter that has none."""
         return self.flat(
             [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
         )
 
     def set_gradient(self, vector: Tensor | None) -> None:
+        """Set the parameters' gradients from a vector [trainable], or clear them with None."""
         for parameter in self.parameters:
             parameter.grad = None if vector is None else torch.empty_like(parameter)
         if vector is not None:
@@ -95,12 +99,13 @@ class ModelVector:
                 real(parameter.grad).copy_(part.view(real(parameter).shape))
 
     def spread(self, scales: Tensor) -> Tensor:
-        """[buffers] -> one for each value of the statistics."""
+        """Repeat one scale for each buffer, [buffers], to one for each value of the statistics."""
         return scales.repeat_interleave(
             torch.tensor(self.statistics, dtype=torch.int64, device=scales.device)
         )
 
     def counters(self) -> dict[str, Tensor]:
+        """Copies of the model's integer and bool buffers, by name."""
         return dict(zip(self._counters, map(torch.clone, self._buffers(self._counters)), strict=True))
 
     def set_counters(self, counters: dict[str, Tensor]) -> None:
@@ -109,7 +114,9 @@ class ModelVector:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Around a client's work. Of what it changes, only the payload and the counters can be kept."""
+        """Lend the model to one client. Afterwards, any change outside the vector and the counters is undone or
+        refused.
+        """
         attributes, buffers = Attributes(self._model), buffers_of(self._model)
         before = {name: each.clone() for name, each in buffers.items()}
         versions = {name: (each, each._version) for name, each in self._base.items()}
@@ -140,6 +147,6 @@ class ModelVector:
                 )
 
     def repaired(self, received: Tensor, previous: Tensor) -> Tensor:
-        """`received`, with the value in `previous` wherever noise has made a variance negative."""
+        """The received vector, with the value from `previous` wherever noise has made a running variance negative."""
         negative = self._variances[received[self._variances] < 0]
         return received.index_put((negative,), previous[negative]) if len(negative) else received

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 MAX_POWER = 10
-"""The most that a vector's mean power may be, over that of its median tensor."""
+"""The highest allowed ratio of a vector's mean power to that of its median tensor."""
 MIN_LEVEL = 0.1
-"""The least that a tensor's level may be, over that of the median tensor."""
+"""The lowest allowed ratio of a tensor's RMS level to that of the median tensor."""
 
 
 def outliers(levels: Sequence[float], sizes: Sequence[int]) -> np.ndarray:
-    """[tensors] bool: those that would drown the others in one vector, or be drowned by them.
+    """Mark the tensors that would drown the others in one vector, or be drowned by them. Returns [tensors] bool.
 
-    levels: each tensor's root mean square. sizes: its number of values. The median tensor is the middle one when
-    all values are sorted by their tensors' levels. A tensor of zeros counts for nothing, and is no outlier.
+    levels: each tensor's root mean square. sizes: its number of values. The median tensor is the middle one when all
+    values are sorted by their tensors' levels. A tensor of zeros counts for nothing, and is no outlier.
     """
     level, size = np.array(levels, float), np.array(sizes)
     found, rising = np.zeros(len(level), bool), np.argsort(level)[np.sum(level == 0) :]
@@ -38,18 +38,18 @@ class Scaling:
     """A linear transform that gives each tensor of a vector its own scale. All who add to a sum use the same one."""
 
     divisors: Tensor
-    """[values]"""
+    """The divisor of each value of the vector, [values]."""
 
     @classmethod
     def equalising(cls, levels: Sequence[float], sizes: Sequence[int], target: float = 1) -> "Scaling":
-        """It brings tensors of these root mean squares and sizes to the level `target`."""
+        """The scaling that brings tensors of these RMS levels and sizes to the level `target`."""
         divisors = np.array([level / target or 1 for level in levels], float)
         return cls(torch.from_numpy(divisors.repeat(sizes)))
 
     def encode(self, values: Tensor) -> Tensor:
-        """[..., values], at the sender."""
+        """Scale values [..., values] at the sender."""
         return values / self.divisors
 
     def decode(self, values: Tensor) -> Tensor:
-        """[..., values], at the receiver."""
+        """Undo the scaling of values [..., values] at the receiver."""
         return values * self.divisors

@@ -12,6 +12,8 @@ CPU = torch.device("cpu")
 
 
 class Streams(Protocol):
+    """A source of random generators, each determined by the run's seed and a key."""
+
     def __call__(self, *key: str | int) -> np.random.Generator:
         """The generator for one purpose, such as ("batches", round, client)."""
 
@@ -42,6 +44,7 @@ def restored(device: torch.device) -> Iterator[None]:
 
 
 def reseed(rng: np.random.Generator, device: torch.device) -> None:
+    """Seed the global generators of torch, numpy and Python from `rng`."""
     seed = int(rng.integers(2**63))
     random.seed(seed)
     np.random.seed(seed % 2**32)

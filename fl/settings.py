@@ -27,7 +27,7 @@ SCHEDULERS = {
     "error-target": "otafl_hw.selection:ErrorTarget",
 }
 COUNTING_SCHEDULERS = ("random", "largest", "best-channel")
-"""They take `training.participants`, and no options."""
+"""The schedulers that take `training.participants`, and no options."""
 COSTS = (
     *("uplink_symbols", "downlink_symbols", "airtime_s", "uplink_airtime_s", "downlink_airtime_s"),
     *("energy_mj", "uplink_energy_mj", "downlink_energy_mj"),
@@ -35,14 +35,14 @@ COSTS = (
 """The metrics of a round that a budget can limit."""
 TARGET = "test_accuracy"
 LOGGED = "logged"
-"""In a round's record, the names that parts added, if there are any."""
+"""The key, in a round's record, of the list of metrics that parts added. It is absent if there are none."""
 RESERVED = {
     *(LOGGED, "status", "rounds", "seed", "on", "reason", "folder", "runs", "left_out", "source", "cdf"),
     *("wall_s", "power_dbm", "gain_deviation", "over_budget", "pairs", "seeds", "accuracy_is"),
     *(f"total_{cost}" for cost in (*COSTS, "link_time_s", "wall_s")),
     *("statistics_nmse_db", "payload_nmse_db"),
 }
-"""Columns of summaries and studies, which not every round's record has."""
+"""The columns of summaries and studies that a round's record may lack. No logged metric or axis may take one."""
 
 
 def _known(name: str, names: tuple[str, ...]) -> str:
@@ -52,10 +52,14 @@ def _known(name: str, names: tuple[str, ...]) -> str:
 
 
 class Section(BaseModel):
+    """The base of the config's learning sections: frozen, with no unknown key, NaN or infinity."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Data(Section):
+    """The config's `data` section: the data set, and how it is dealt to the clients."""
+
     name: str = Field(
         "mnist-5k",
         description="`mnist-5k` (5,000 MNIST digits that are installed with the package), `mnist`, "
@@ -92,6 +96,7 @@ class Data(Section):
 
     @property
     def reads_folder(self) -> bool:
+        """Whether this is a built-in data set that is read from files, in `dir` or in the download cache."""
         return self.name in DATA_SETS and self.name != "mnist-5k"
 
     @field_validator("name")
@@ -116,6 +121,8 @@ class Data(Section):
 
 
 class Model(Section):
+    """The config's `model` section: a built-in model or a user's."""
+
     name: str = Field(
         "cnn-small",
         description="`cnn-small` (13,610 parameters on MNIST), `cnn-mnist` (454,922), `cnn-cifar` "
@@ -137,6 +144,8 @@ class Model(Section):
 
 
 class Training(Section):
+    """The config's `training` section: rounds, local steps, optimisers, the algorithm and the scheduler."""
+
     rounds: int = Field(30, ge=1, le=10**6, description="Global rounds.")
     until: dict[str, float | None] = Field(
         {},
@@ -207,7 +216,7 @@ class Training(Section):
     @field_validator("until")
     @classmethod
     def _limits_are_known(cls, until: dict[str, float | None]) -> dict[str, float | None]:
-        """Null lifts a limit that was inherited."""
+        """Validate `until`, and drop its null entries, which lift an inherited limit."""
         for name, limit in until.items():
             if name not in (*COSTS, TARGET):
                 raise ValueError(f"{name!r} is none of {', '.join(COSTS)} or {TARGET}")

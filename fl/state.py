@@ -13,19 +13,20 @@ from fl.errors import TaskError
 SERVER = "server"
 """The owner of the states that are no client's."""
 State = dict[Any, Any]
-"""Tensors, arrays and numbers, by name or by number."""
+"""What one part remembers for one owner: tensors, arrays and numbers, by name or by number."""
 States = dict[tuple[Hashable, str], State]
-"""By owner and part."""
+"""Several states, each under (owner, part). An owner is a client's index or SERVER."""
 
 
 class Memory:
-    """States by owner and part. A branch works on copies, until `keep` hands them to its parent."""
+    """A store of states by owner and part. One with a parent is a branch: it works on copies until `keep` is called."""
 
     def __init__(self, parent: "Memory | None" = None) -> None:
         self.states: States = {}
         self._parent = parent
 
     def state(self, owner: Hashable, part: str) -> State:
+        """The state of one owner and part. In a branch, the first call copies it from the parent."""
         if (owner, part) not in self.states:
             memory = self._parent
             while memory and (owner, part) not in memory.states:
@@ -35,19 +36,21 @@ class Memory:
         return self.states[owner, part]
 
     def whole(self) -> States:
-        """All states as they would be if this branch were kept."""
+        """All states of the parent, with this branch's changes applied."""
         return (self._parent.whole() if self._parent else {}) | self.states
 
     def keep(self, owners: Container[Hashable]) -> None:
+        """Commit this branch's states of these owners to its parent."""
         assert self._parent is not None
         self._parent.states |= {key: state for key, state in self.states.items() if key[0] in owners}
 
     def restore(self, states: Mapping[tuple[Hashable, str], State], owners: Container[Hashable]) -> None:
+        """Replace all states with those of these owners in `states`, as from a checkpoint."""
         self.states = {key: state for key, state in states.items() if key[0] in owners}
 
 
 def pack(states: Mapping[tuple[Hashable, str], State]) -> dict[str, Tensor]:
-    """Each value as a tensor, whose name says whose it is, where it stood and what type it had."""
+    """Convert states to tensors for a checkpoint. Each name holds the value's order, owner, part, key and type."""
     tensors = {}
     for (owner, part), state in states.items():
         if not isinstance(state, dict):
@@ -61,6 +64,7 @@ def pack(states: Mapping[tuple[Hashable, str], State]) -> dict[str, Tensor]:
 
 
 def unpack(tensors: Mapping[str, Tensor]) -> States:
+    """Rebuild the states from the tensors of `pack`."""
     states: States = {}
     for label in sorted(tensors, key=lambda label: json.loads(label)[0]):
         _, owner, part, name, kind = json.loads(label)
@@ -69,7 +73,7 @@ def unpack(tensors: Mapping[str, Tensor]) -> States:
 
 
 def maximum(first: States, second: States) -> States:
-    """All values of both. Where both have one, its larger entries."""
+    """Merge two sets of states. Where both have a value, the entrywise maximum is taken."""
     merged = {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
     for key in first.keys() & second.keys():
         for name in first[key].keys() & second[key].keys():

@@ -16,13 +16,13 @@ from fl.seeding import seeded
 
 @dataclass(frozen=True)
 class Trials:
-    """Forward passes that draw the same random numbers every time."""
+    """Runs trial forward passes on three fixed batches, with the same random numbers every time."""
 
     forward: Callable[[nn.Module, Batch], Tensor]
     device: torch.device
     usual: Batch
     uniform: Batch
-    """Its first sample, repeated."""
+    """A batch that repeats the first sample of `usual`."""
     reversed: Batch
 
     def __call__(self, model: nn.Module, batch: Batch | None = None) -> Tensor:
@@ -78,7 +78,7 @@ def _layer(name: str) -> str:
 
 
 def _start(name: str, before: Tensor | None, after: Tensor) -> Tensor:
-    """The buffer's own first value. Where that is missing or infinite, as an observer's, the trial's."""
+    """A buffer's starting value: its own, or the trial's where its own is missing or infinite, as an observer's is."""
     start = after.clone()
     if before is not None and (before.shape == after.shape or before.numel() == 1):
         own = before if before.shape == after.shape else before.reshape(())
@@ -93,7 +93,10 @@ def _start(name: str, before: Tensor | None, after: Tensor) -> Tensor:
 
 @torch.no_grad()
 def refuse_hidden_memory(model: nn.Module, trial: Trials, changing: list[str]) -> None:
-    """With its parameters and buffers put back, a model must answer as it did before a training pass."""
+    """Refuse a model that keeps state outside its parameters and buffers.
+
+    With those put back after a training pass, the model must give the same outputs as before it.
+    """
     used = copy_of(model)
     trial(used)
     numbers = [(vars(each), dict(vars(each))) for each in used.modules()]

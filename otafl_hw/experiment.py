@@ -76,7 +76,10 @@ def _write_report(result: RunRecord) -> None:
 
 
 def measure_into(config: Config, trials: int, out: Path | None, page: bool) -> dict[str, Any]:
-    """Measure, and keep the figures and the page in `out`. With `page`, a new folder stands in for it."""
+    """Measure the link for `otafl link`, and save the figures and the page in `out`.
+
+    page: write the page even without `out`, in a new folder.
+    """
     if out and not files.is_unused(out):
         raise InputError(f"{out} is not empty; choose another with --out")
     if config.record and config.backend != "replay":

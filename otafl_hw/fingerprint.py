@@ -1,4 +1,4 @@
-"""Digests by content, of files, of users' modules and of Python objects. None depends on where a file lies."""
+"""Content digests of files, of users' modules and of Python objects. None depends on where a file lies."""
 
 import dis
 import hashlib
@@ -22,12 +22,13 @@ from phy.errors import InputError
 from sim_backend.channels.scenery import scene_digest
 
 MAX_FOLDER_BYTES = 2**30
-"""Of a larger folder, only the files' names and sizes are read."""
+"""A folder larger than this is digested by its files' names and sizes alone."""
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 _ORDINARY = (type(None), bool, int, float, complex, str, bytes)
 
 
 def of_bytes(pieces: Iterable[Any]) -> str:
+    """The SHA-256 of a sequence of byte buffers, as 32 hex digits."""
     hashed = hashlib.sha256()
     for piece in pieces:
         hashed.update(piece)
@@ -41,7 +42,7 @@ def raw(values: Tensor) -> np.ndarray:
 
 
 def of_path(path: Path) -> str:
-    """A file, or a folder with all in it but hidden files, Python's caches and otafl's results.
+    """The digest of a file, or of a folder without its hidden files, Python's caches and otafl's results.
 
     A ray tracer's scene counts with the meshes that it names.
     """
@@ -68,7 +69,7 @@ def modules(name: str, sources: Sources | None = None) -> dict[str, str]:
 
 
 def _is_users(module: str | None) -> bool:
-    """Code with no file, as in a notebook, is the user's too."""
+    """Whether a module is the user's, and not ours or an installed one. Code with no file, as in a notebook, is."""
     top = (module or "").partition(".")[0]
     if top in OURS or top in sys.builtin_module_names:
         return False
@@ -78,35 +79,37 @@ def _is_users(module: str | None) -> bool:
 
 
 def digest(value: Any) -> str:
-    """Equal for equal content, in any process. Classes and functions count by their code."""
+    """The digest of any Python value, equal for equal content in any process. Classes and functions count by code."""
     return _Digester()(value)
 
 
 def fields(part: Any) -> dict[str, Any]:
-    """An object's attributes, slots included, but for `state`."""
+    """An object's attributes by name, slots included, except `state`."""
     held: Any = object.__getstate__(part)
     own, slots = held if isinstance(held, tuple) else (held, None)
     return {name: value for name, value in ((own or {}) | (slots or {})).items() if name != "state"}
 
 
 def attributes(part: Any) -> dict[str, str]:
-    """A digest for each of an object's attributes but `state`."""
+    """The digest of each attribute of an object, except `state`."""
     return {name: _Digester(part)(value) for name, value in fields(part).items()}
 
 
 def code_and_weights(model: nn.Module) -> tuple[str, str]:
-    """The layers with their code, settings and shapes; and apart from these, the values in their tensors."""
+    """Two digests of a model: one of its layers' code, settings and shapes, and one of its tensors' values."""
     digester = _Digester()
     digester.tensors = []
     return digester(model), digest(digester.tensors)
 
 
 class _Digester:
+    """Digests a value by walking through all that it holds. Shared and cyclic references are visited once."""
+
     def __init__(self, owner: Any = None) -> None:
         self.tensors: list[Tensor] | None = None
-        """If a list, tensors are put here and count by their shapes alone."""
+        """If this is a list, tensors are collected in it, and count in the digest only by their shapes."""
         self._known: dict[int, tuple[Any, str]] = {id(owner): (owner, "owner")}
-        """Holds the values too, so that no id is used twice."""
+        """The digest of each visited value, by its id. The value is held too, so that its id is not used again."""
         self._sources = Sources()
 
     def __call__(self, value: Any) -> str:
@@ -170,7 +173,7 @@ class _Digester:
 
 
 def _instance(value: Any) -> list[Any]:
-    """What pickle would keep. Of what it cannot keep, such as a lock or an open file, only the class counts."""
+    """The contents of an object, as pickle would see them. A lock, an open file or the like counts by its class."""
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:  # a class may refuse in any way that it likes
@@ -191,7 +194,7 @@ def _class(kind: type) -> list[Any]:
 
 
 def _function(function: Any, sources: Sources) -> list[Any]:
-    """Its code and defaults, and what it takes from around it: globals, closed-over variables and imports."""
+    """The contents of a function: its code and defaults, and the globals, closure and imports that it uses."""
     if not isinstance(function, FunctionType) or not _is_users(function.__module__):
         return [getattr(function, "__qualname__", None)]
     steps: list[dis.Instruction] = []
@@ -216,7 +219,10 @@ def _function(function: Any, sources: Sources) -> list[Any]:
 
 
 def _as_read(value: Any, words: set[str]) -> Any:
-    """Of a script's settings, only the entries that the function names. Lists and sets are taken for its logs."""
+    """The part of a global that a function reads: of a dict or object, only the entries that it names.
+
+    Lists and sets are left out, since scripts use them as logs.
+    """
     if isinstance(value, list | set | deque):
         return None
     if hasattr(value, "__dict__") and not callable(value):

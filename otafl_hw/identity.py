@@ -22,18 +22,19 @@ from otafl_hw.storage.folders import flatten
 from phy.errors import InputError
 
 Fingerprint = dict[str, str]
-"""A digest for each thing that was used, under the name by which a refusal calls it."""
+"""A digest of each input of an experiment, under the name by which messages call that input."""
 
 OPERATIONAL = (
     *("name", "training.on_round", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
     *("usrp.lead_time_s", "usrp.*timeout_s", "usrp.rejoin_s", "usrp.virtual_air", "usrp.virtual_environment"),
     *("edge.deadline_s", "tensorboard"),
 )
-"""How an experiment is reached, watched and named. These may change while it is under way."""
+"""The keys that only say how an experiment is reached, watched and named. They may change while it is under way."""
 PER_RUN = ("seed", "name", "data.dir", "tensorboard")
-"""Runs that differ only in these are pooled as one case."""
+"""The keys in which the runs of one case may differ. Such runs are pooled in reports."""
 WEIGHTS = "initial weights"
 CONTENT = "content of "
+"""The prefix of a fingerprint's entry for a file that a setting names. The setting's key follows it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _is_operational(key: str) -> bool:
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Settings under dotted keys. A list that may name files or parts is taken apart: `uplink.codecs.0.name`."""
+    """Yield settings under dotted keys. A list that may name files or parts is split too: `uplink.codecs.0.name`."""
     if isinstance(value, list) and any(isinstance(each, str | Mapping) for each in value):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
@@ -82,7 +83,7 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def all_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A dumped config's settings. A key that did not exist when the config was stored has its default."""
+    """Every setting of a dumped config, by dotted key. A key that is newer than the stored config has its default."""
     return {key: value for key, value in leaves(defaults() | flatten(config)) if value is not None}
 
 
@@ -99,7 +100,7 @@ def settings(
 
 
 def outline(config: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
-    """Equal for two configs that may be one experiment, whatever their seeds and their files' places."""
+    """A hashable summary of a config without its seed, paths and operational keys, to find candidates for `compare`."""
     return frozenset(
         (key, repr(value) if isinstance(value, list) else value)
         for key, value in all_settings(config).items()
@@ -108,7 +109,7 @@ def outline(config: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
 
 
 def references(config: Config) -> tuple[tuple[str, str], ...]:
-    """The settings that may name a file, a folder or a module."""
+    """The key and the text of each setting that may name a file, a folder or a module."""
     return tuple(
         (key, value)
         for key, value in leaves(config.model_dump(mode="json"))
@@ -121,6 +122,7 @@ def _may_be_a_path(key: str) -> bool:
 
 
 def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
+    """The fingerprint of the files, folders and modules that settings name. named: from `references`."""
     from otafl_hw import fingerprint
 
     found: Fingerprint = {}
@@ -135,7 +137,7 @@ def of_references(named: tuple[tuple[str, str], ...]) -> Fingerprint:
 
 
 def edited_modules(named: tuple[tuple[str, str], ...]) -> list[str]:
-    """Those behind the named parts whose files were edited after this process imported them."""
+    """The modules behind the named parts whose files were edited after this process imported them."""
     sources = Sources()
     reached = (each for _, module, _ in _plugins(named) for each in sources.reached_from(module).items())
     return sorted({name for name, source in reached if source.edited})
@@ -152,7 +154,10 @@ def _plugins(named: tuple[tuple[str, str], ...]) -> list[tuple[str, str, Any]]:
 
 
 def of_objects(parts: Mapping[str, Any]) -> Fingerprint:
-    """parts: by the names of `ota.run`'s arguments. The data has its own fingerprint, from its batches."""
+    """The fingerprint of the parts that were given as Python objects, by the names of `ota.run`'s arguments.
+
+    The data is left out, since `load_data` takes its fingerprint from its batches.
+    """
     from otafl_hw import fingerprint
 
     found = {}
@@ -175,7 +180,7 @@ def of_objects(parts: Mapping[str, Any]) -> Fingerprint:
 
 
 def _content(key: str, text: str) -> Fingerprint:
-    """Empty unless the text names a file, or a folder that is not the whole project."""
+    """The fingerprint of the file or folder that the text names. Empty for other text, and for the whole project."""
     from otafl_hw import fingerprint
 
     with suppress(OSError, ValueError, RuntimeError):  # text that is no path
@@ -186,7 +191,7 @@ def _content(key: str, text: str) -> Fingerprint:
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    """Each setting that differs, in words."""
+    """A sentence for each key whose value differs between two flat mappings."""
     return {
         key: f"{key} was {old.get(key)!r:.80}, and is now {new.get(key)!r:.80}"
         for key in {**old, **new}

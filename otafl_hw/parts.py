@@ -1,4 +1,4 @@
-"""The parts that a config names, or that the caller hands over."""
+"""Builds the parts of an experiment, such as schemes and codecs, from names in a config or from objects."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,6 +37,7 @@ _BUILT_IN: dict[type, Mapping[str, str]] = {
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
+    """Re-raise the learning code's TaskError as the public InputError."""
     try:
         yield
     except TaskError as error:
@@ -45,6 +46,8 @@ def as_input_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Parts:
+    """The replaceable parts of a link: uplink scheme, downlink scheme, codecs and channel model."""
+
     scheme: Scheme
     downlink: Downlink
     codecs: Sequence[Codec]
@@ -52,6 +55,7 @@ class Parts:
     """A user's channel model, or None."""
 
     def by_role(self) -> dict[str, Any]:
+        """Each part under the name by which messages call it, such as `codec 0`."""
         codecs = {f"codec {place}": codec for place, codec in enumerate(self.codecs)}
         channel = {} if self.channel is None else {"channel": self.channel}
         return {"scheme": self.scheme, "downlink": self.downlink} | codecs | channel
@@ -60,6 +64,7 @@ class Parts:
 def link_parts(
     config: Config, scheme: Any = None, downlink: Any = None, codecs: Any = None, channel: Any = None
 ) -> Parts:
+    """Build the link's parts that the config names. An object that is given takes the place of the named one."""
     up, down = config.uplink, config.downlink
     if channel is None and ":" in config.channel.model:
         factory = plugins.find("channel.model", config.channel.model)
@@ -73,6 +78,7 @@ def link_parts(
 
 
 def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
+    """Build the config's codecs, or check the given ones. A concealing codec must come first."""
     if not isinstance(codecs, list | tuple | None):
         raise InputError(f"codecs: should be a list of ota.Codec objects, not {codecs!r:.80}")
     named = (
@@ -89,6 +95,7 @@ def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
 
 
 def link_settings(config: Config) -> LinkSettings:
+    """The parts of a config that the link reads."""
     interval_s = config.channel.round_interval_s if config.simulated else None
     return LinkSettings(
         config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device, interval_s
@@ -98,7 +105,10 @@ def link_settings(config: Config) -> LinkSettings:
 def make_part(
     kind: type[Part], key: str, given: Any, options: Mapping[str, Any], options_key: str = ""
 ) -> Part:
-    """given: an object, or the name that stands under `key` in the config, with `options` beside it."""
+    """Build a part of the class `kind`, and validate a built-in one's options.
+
+    given: an object, a built-in name or `module:name`. key, options_key: the config keys that errors name.
+    """
     built_in, options_key = _BUILT_IN[kind], options_key or f"{key.rpartition('.')[0]}.options"
     if isinstance(given, str):
         factory = plugins.find(key, built_in.get(given, given))
@@ -113,7 +123,10 @@ def make_part(
 
 
 def function(key: str, given: Any, options: Mapping[str, Any] | None = None) -> Any:
-    """given: an object, a `module:name` or None. A class is made with the options, and a function is given them."""
+    """Resolve a setting to a callable, or None. given: an object, a `module:name` or None.
+
+    A class is instantiated with the options, and a function has them bound.
+    """
     found = plugins.find(key, given) if isinstance(given, str) else given
     if inspect.isclass(found):
         with users_code(key):
@@ -127,7 +140,7 @@ def function(key: str, given: Any, options: Mapping[str, Any] | None = None) -> 
 
 @contextmanager
 def users_code(key: str) -> Iterator[None]:
-    """Around a user's code, which may raise anything."""
+    """Turn any exception from a user's code into an InputError that names the config key."""
     try:
         yield
     except (InputError, TaskError):
@@ -137,6 +150,7 @@ def users_code(key: str) -> Iterator[None]:
 
 
 def made(key: str, name: str, options: dict[str, Any]) -> Any:
+    """Import the function or class `module:name`, and return the result of calling it with the options."""
     factory = plugins.find(key, name)
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(f"{key}: {name} must be a function or a class, not a {type(factory).__name__}")

@@ -1,4 +1,4 @@
-"""Users' own parts, named `module:name` in a config."""
+"""Imports users' own parts, which a config names as `module:name`."""
 
 import inspect
 import pkgutil
@@ -12,7 +12,7 @@ from typing import Any
 from phy.errors import InputError
 
 OBJECT = "python:object"
-"""In a config, stands for a part that was handed over in Python."""
+"""The name that a config gives to a part that was handed over as a Python object."""
 
 
 def is_plugin(text: str) -> bool:
@@ -37,7 +37,7 @@ def find(key: str, name: str) -> Any:
 
 
 def build(key: str, factory: Callable[..., Any], options: Mapping[str, Any], *arguments: Any) -> Any:
-    """`factory(*arguments, **options)`; options that it does not take are an error under `key`."""
+    """Call `factory(*arguments, **options)`. An option that it does not take is an InputError under `key`."""
     try:
         inspect.signature(factory).bind(*arguments, **options)
     except TypeError as error:

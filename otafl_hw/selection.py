@@ -1,4 +1,4 @@
-"""The scheduler that needs a beam design, which the learning code does not know."""
+"""The `error-target` scheduler. It designs beams, so it cannot live in `fl`, which knows no radio."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -12,13 +12,14 @@ from phy.errors import InputError
 from phy.units import to_db
 
 AT_LIMIT = 0.95
-"""A client with this share of the highest power is among those who bound the beam's error."""
+"""A client that needs this share of the highest power counts among those that limit the beam's error."""
 
 
 @dataclass(frozen=True)
 class ErrorTarget(Scheduler):
-    """Drops the worst client and designs the beam again, until the error of `aligned` would be under `target_db`.
+    """Invites as many clients as an error target allows.
 
+    It drops the worst client and designs the beam again, until the error of `aligned` would be under `target_db`.
     That error is the receiver's noise over the mean's energy, for independent updates of equal energy. If no set
     meets the target, the one that came nearest is invited.
     """

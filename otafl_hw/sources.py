@@ -27,10 +27,12 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 @dataclass(frozen=True)
 class ModuleSource:
+    """The source text of one module."""
+
     text: bytes
-    """What runs in this process, or would if it were imported now."""
+    """The text that runs in this process, or would run if the module were imported now."""
     edited: bool
-    """The file now holds another text."""
+    """Whether the file has been changed since that text was loaded."""
 
     @cached_property
     def digest(self) -> str:
@@ -39,10 +41,12 @@ class ModuleSource:
 
 @dataclass(frozen=True)
 class _Import:
+    """What the import hook saw when a module was imported."""
+
     spec: ModuleSpec
     text: bytes
     order: int
-    """Its place among the process's imports."""
+    """The number of this import among the process's imports."""
     changed_at: int
     """The `order` of the module's last reload that brought another text, or 0."""
 
@@ -52,7 +56,9 @@ _order = itertools.count(1)
 
 
 class _Hook:
-    """An entry of `sys.meta_path`. It leaves the finding to the later entries, and keeps what they find."""
+    """An import hook that saves the text of users' modules. The finding is left to the later entries of
+    `sys.meta_path`.
+    """
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -76,14 +82,14 @@ def watch_imports() -> None:
 
 
 class Sources:
-    """Finds the modules behind a part. Each is read once, so use a new one to see later edits."""
+    """Finds the source of the modules behind a part. It reads each file once, so make a new one to see later edits."""
 
     def __init__(self) -> None:
         self._found: dict[str, ModuleSource] = {}
         self._paths: dict[str, Path | None] = {}
 
     def reached_from(self, name: str) -> dict[str, ModuleSource]:
-        """A module, and the user's modules that its `import` statements reach, those inside functions too.
+        """The source of a module, and of the user's modules that its imports reach, those inside functions too.
 
         A module is the user's unless it is installed. Of an installed package, only its own modules are followed.
         """
@@ -105,7 +111,7 @@ class Sources:
 
 
 def locate(name: str) -> Path | None:
-    """Where `import name` would find it, with nothing imported."""
+    """The file that `import name` would load, found without importing anything."""
     top, *rest = name.split(".")
     try:
         spec = importlib.util.find_spec(top)
@@ -118,15 +124,17 @@ def locate(name: str) -> Path | None:
 
 
 def is_installed(path: Path) -> bool:
+    """Whether a file belongs to the standard library or to an installed package."""
     return path.is_relative_to(_STANDARD_LIBRARY) or bool({"site-packages", "dist-packages"} & {*path.parts})
 
 
 def read(path: Path) -> bytes:
+    """A source file's bytes, with Unix line endings on every system."""
     return path.read_bytes().replace(b"\r\n", b"\n")
 
 
 def _loaded_spec(name: str) -> ModuleSpec | None:
-    """A lazy module is left unloaded."""
+    """The spec of an imported module, or None. Looking it up does not load a lazy module."""
     spec = inspect.getattr_static(sys.modules.get(name), "__spec__", None)
     return spec if isinstance(spec, ModuleSpec) else None
 
@@ -159,7 +167,7 @@ def _source(name: str, path: Path) -> ModuleSource:
 
 
 def _refuse_half_a_reload(name: str, imported: Sequence[str]) -> None:
-    """What a module took by `from home import value` stays the old one when `home` is reloaded."""
+    """Refuse a module that still holds a value, by `from home import value`, from before `home` was reloaded."""
     for each in imported:
         home = each.rpartition(".")[0]
         takes_a_value = each not in sys.modules and home in sys.modules and home in _imports
@@ -182,7 +190,7 @@ def _is_patched(module: ModuleType, text: bytes) -> bool:
 
 
 def _functions(module: ModuleType) -> Iterator[FunctionType]:
-    """Those that the module defines, and its classes' methods, without their decorators."""
+    """The functions and methods that a module defines, without their decorators."""
     members = list(vars(module).values())
     members += [each for kind in members if isinstance(kind, type) for each in vars(kind).values()]
     for member in members:
@@ -194,7 +202,7 @@ def _functions(module: ModuleType) -> Iterator[FunctionType]:
 
 @lru_cache(maxsize=4096)
 def _imported(text: bytes, package: str) -> tuple[str, ...]:
-    """The dotted names in its `import` statements. Those of `from home import value` end in the value's."""
+    """The dotted names that a source text imports. `from home import value` gives `home.value`."""
     names: list[str] = []
     with suppress(SyntaxError, ValueError):  # a compiled module, or one that could never be imported
         for node in ast.walk(ast.parse(text)):

@@ -5,6 +5,7 @@ import os
 
 
 def tune_process() -> None:
+    """Make idle maths threads sleep, and garbage collection rarer. Call it before numpy and torch are imported."""
     # Idle maths threads spin by default. On a busy machine that multiplies the processor time of a small model.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

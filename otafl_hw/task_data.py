@@ -1,4 +1,4 @@
-"""The data that a config names, or that the caller hands over: reading it, dealing it, and its fingerprint."""
+"""Reads an experiment's data, deals it to the clients, and takes its fingerprint."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,14 +23,14 @@ from phy.errors import InputError
 from phy.streams import stream
 
 MAX_ITEMS = 2048
-"""Of a data set that loads its items one by one, the digest of the inputs reads so many. Stored runs depend on it."""
+"""How many items of a lazily loaded data set go into the digest of its inputs. Stored runs depend on this number."""
 BATCH = 64
 
 
 def load_data(
     config: Config, data: Any = None, collate: Any = None
 ) -> tuple[tuple[Samples, Samples], dict[str, str]]:
-    """(train, test) for `build_task`, and their fingerprint, which is the same under every seed."""
+    """Read (train, test) for `build_task`, and return them with their fingerprint, which no seed changes."""
     with as_input_errors():
         sources, sets = read_sets(config, data, collate)
         found = {} if config.at_edge else _digests("training", sources[0], sets[0])
@@ -38,7 +38,7 @@ def load_data(
 
 
 def own_samples(config: Config, classes: Sequence[str], names: Names) -> tuple[Samples, dict[str, str]]:
-    """The training set that a client's file names, and its fingerprint. classes, names: the controller's."""
+    """Read an edge client's own training set, and return it with its fingerprint. classes, names: the controller's."""
     data = config.data
     with as_input_errors(), seeded(stream(0, "data")):
         if data.name in datasets.SOURCES:
@@ -50,7 +50,7 @@ def own_samples(config: Config, classes: Sequence[str], names: Names) -> tuple[S
 
 
 def read_sets(config: Config, data: Any, collate: Any = None) -> tuple[Any, tuple[Samples, Samples]]:
-    """(train, test) as they were given, and as samples."""
+    """Read the config's data, or take `data`. Returns (train, test) twice: as they were given, and as `Samples`."""
     if data is None and config.data.name in datasets.SOURCES:
         data = datasets.load(
             config.data.name, config.data.dir, config.data.augment, training=not config.at_edge
@@ -75,7 +75,10 @@ def read_sets(config: Config, data: Any, collate: Any = None) -> tuple[Any, tupl
 
 
 def dealt(config: Config, train: Samples, given: Any = None) -> tuple[Samples, list[np.ndarray]]:
-    """given: index lists, or a function that returns them."""
+    """Deal the training set. Returns the samples in use, and each client's indices into them.
+
+    given: a user's partition, as index lists or as a function that returns them.
+    """
     data, clients, rng = config.data, config.network.clients, stream(config.seed, "partition")
     if train.shares and data.partition != "iid":
         raise InputError("data.partition: the data comes as one set a client, and cannot be dealt again")
@@ -99,7 +102,7 @@ def dealt(config: Config, train: Samples, given: Any = None) -> tuple[Samples, l
 
 
 def tested(config: Config, test: Samples) -> Samples:
-    """The same test samples under every seed."""
+    """The test samples in use. A subset is the same one under every seed."""
     return test.subset(config.data.test_samples, stream(0, "subset", "test"))
 
 
@@ -114,7 +117,11 @@ def client_sizes(config: Config) -> np.ndarray:
 
 
 def _digests(role: str, source: Any, samples: Samples) -> dict[str, str]:
-    """The `inputs` are tensors, of at most MAX_ITEMS lazy items. Where that leaves anything out, `items` has all."""
+    """The fingerprint of one data set: digests of its `targets` and its `inputs`.
+
+    `inputs` covers only tensors, and at most MAX_ITEMS lazy items. Where that leaves anything out, `items` covers
+    all.
+    """
     in_memory = isinstance(source, Samples | tuple | list | Mapping) or type(source) is TensorDataset
     count = len(samples) if in_memory or hasattr(source, "iloc") else min(len(samples), MAX_ITEMS)
     spread = torch.arange(count) * len(samples) // count
@@ -132,7 +139,7 @@ def _digests(role: str, source: Any, samples: Samples) -> dict[str, str]:
 
 
 def _inputs_digest(samples: Samples, indices: Tensor, seed: int = 0) -> str:
-    """It covers the targets too, where they are not held."""
+    """The digest of these samples' input tensors, and of their targets if those are not kept in memory."""
 
     def tensors() -> Iterator[Tensor]:
         for batch in map(samples.batch, indices.split(BATCH)):
@@ -143,7 +150,7 @@ def _inputs_digest(samples: Samples, indices: Tensor, seed: int = 0) -> str:
 
 
 def _items_digest(samples: Samples) -> str:
-    """All items again. What they drew when first read depends on what the data's function had drawn before."""
+    """The digest of all items of an augmenting data set, read again under a fixed seed so that it repeats."""
     with seeded(stream(0, "fingerprint")):
         return fingerprint.of_bytes(piece for batch in samples.batches(BATCH) for piece in content_of(batch))
 
@@ -154,7 +161,7 @@ def _has_text(samples: Samples) -> bool:
 
 
 def _arrays_in(source: Any) -> list[Any]:
-    """What a data set holds in memory, through wrappers such as torch's `Subset` and `ConcatDataset`."""
+    """The arrays that a data set holds in memory, also inside wrappers such as torch's `Subset` and `ConcatDataset`."""
     found = []
     for name, held in getattr(source, "__dict__", {}).items():
         for each in held if isinstance(held, list | tuple) else [held]:

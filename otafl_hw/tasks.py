@@ -1,4 +1,4 @@
-"""The model and the ways of learning that a config names, or that the caller hands over."""
+"""Builds the learning task from a config or from given objects: model, loss, optimisers, algorithm, scheduler."""
 
 import hashlib
 import math
@@ -35,12 +35,16 @@ from phy.errors import InputError
 from phy.streams import stream
 
 MAX_CLASSES = 100_000
-"""Of a built-in model."""
+"""The most outputs that a built-in model may have."""
 Sizes = tuple[tuple[int, ...], int]
 
 
 def build_task(config: Config, data: Any = None, keeps_settings: bool = True, **parts: Any) -> Task:
-    """keeps_settings: as for `Learner`. parts: objects, by the names of `ota.run`'s arguments."""
+    """Build the task, check the model against the data, and deal the data to the clients.
+
+    data: (train, test), in place of the config's. keeps_settings: as for `Learner`. parts: objects, by the names of
+    `ota.run`'s arguments.
+    """
     streams, device = partial(stream, config.seed), torch.device(config.device)
     with as_input_errors():
         method, policy = _ways(config, parts)
@@ -65,12 +69,13 @@ def _deals_by_function(config: Config, given: Any) -> bool:
 
 
 def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learner:
-    """On a client's host. sizes: the controller's, since this client's samples may lack a class."""
+    """Build the model on an edge client's host. sizes: the controller's, since this client's data may lack a class."""
     model = None if sizes is None else models.build(config.model.name, *sizes, config.model.norm)
     return _learner(config, {"model": model}, train, train, torch.device(config.device))
 
 
 def method_of(config: Config, algorithm: Any = None, codecs: Any = None) -> Method:
+    """How the clients train: their settings, algorithm and optimiser."""
     settings = config.training
     given = settings.algorithm if algorithm is None else algorithm
     algorithm = make_part(
@@ -81,6 +86,7 @@ def method_of(config: Config, algorithm: Any = None, codecs: Any = None) -> Meth
 
 
 def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
+    """How the clients train, and how the server schedules them and applies their updates."""
     settings, method, factor = (
         config.training,
         method_of(config, parts.get("algorithm"), parts.get("codecs")),
@@ -107,7 +113,7 @@ def _recipe(config: Config, key: str) -> OptimizerSpec:
 
 
 def loaded_weights(config: Config) -> dict[str, str]:
-    """The fingerprint of what a named model loads, such as pretrained weights: all that two seeds agree on."""
+    """The fingerprint of the weights that a `module:name` model loads, found as the tensors equal under two seeds."""
     if config.model.name in (*MODELS, plugins.OBJECT):
         return {}
     draws = []
@@ -125,7 +131,7 @@ def payload_size(config: Config) -> int:
 
 
 def payload_shapes(config: Config) -> list[tuple[int, ...]]:
-    """Of the configured model's trainable tensors. A built-in data set is not read for this."""
+    """The shapes of the configured model's trainable tensors. A built-in data set is not read for this."""
     with as_input_errors():
         if source := datasets.SOURCES.get(config.data.name):
             images = torch.rand(CLASSES, *source.shape, generator=torch.Generator().manual_seed(0))
@@ -136,7 +142,7 @@ def payload_shapes(config: Config) -> list[tuple[int, ...]]:
 
 
 def describe_task(config: Config, task: Task) -> dict[str, Any]:
-    """For the manifest. A run resumes only on a task with the same description."""
+    """The task's sizes and digest, for the manifest. A run resumes only on a task with the same description."""
     source, model = datasets.SOURCES.get(config.data.name), task.learner.model
     digest = hashlib.sha256(str([(k, v.shape) for k, v in model.state_dict().items()]).encode())
     for samples in (task.train, task.test) if task.shares else [task.test]:
@@ -156,11 +162,12 @@ def describe_task(config: Config, task: Task) -> dict[str, Any]:
 
 
 def describe_shares(sizes: list[int]) -> dict[str, Any]:
+    """The manifest's entries for the clients' numbers of samples."""
     return {"train_samples": sum(sizes), "client_samples": sizes}
 
 
 def built_in_sizes(config: Config, train: Samples, test: Samples) -> Sizes | None:
-    """For a built-in model: the shape of an input, and the number of outputs."""
+    """The input shape and the number of outputs that a built-in model needs for this data. None for a user's model."""
     if config.model.name not in MODELS:
         return None
     first, second = (each.batch(torch.tensor(each.notable[:1])) for each in (train, test))
@@ -213,6 +220,7 @@ def _learner(
 
 
 def make_scheduler(config: Config, scheduler: Any = None) -> Scheduler:
+    """Build the scheduler that the config names, or check the given one."""
     settings = config.training
     if scheduler is None and settings.scheduler in SCHEDULERS:
         counts = settings.scheduler in COUNTING_SCHEDULERS

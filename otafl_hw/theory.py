@@ -1,4 +1,4 @@
-"""The beam designs and the bounds, as functions."""
+"""`ota.theory`: the publications' beam designs and convergence bounds, as functions."""
 
 from typing import TYPE_CHECKING
 
@@ -34,7 +34,7 @@ __all__ = [
 
 
 def mrc_uplink(link: "AirLink", parameters: int) -> MrcUplink:
-    """Theorem 1's constants for an open link, with all its clients sending updates of this length."""
+    """The constants of the cell-free paper's Theorem 1 for an open link, whose clients all send `parameters` values."""
     phy, uplink = link.phy, link.settings.uplink
     clients, band = phy.size.clients, phy.band("uplink", -(-parameters // 2))
     if not isinstance(phy, KnownStatistics) or uplink.alpha is None or uplink.pilot_power_dbm is None:

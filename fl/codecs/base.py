@@ -17,22 +17,24 @@ class Client:
     index: int
     round: int
     stage: int
-    """0 in `encode`, and from 1 in `answer`."""
+    """The number of the sum within the round: 0 in `encode`, and from 1 in `answer`."""
     size: float
-    """Its number of samples; on a link alone, its weight as given."""
+    """The client's number of samples. On a link without training, its weight as given."""
     state: State
-    """Its own, for this codec. Changes are kept only if its signal was in the accepted sum."""
+    """The client's memory for this codec. Changes are kept only if its signal was in the accepted sum."""
     rng: np.random.Generator
-    """Its own."""
+    """A random generator for this client alone."""
     shared_rng: np.random.Generator
-    """The same at all clients and, for this stage's mean, at the server."""
+    """A random generator that draws the same at all clients, and at the server for this stage's mean."""
     shapes: Sequence[tuple[int, ...]]
-    """Of the model's trainable tensors, in the update's order."""
+    """The shapes of the model's trainable tensors, in the update's order."""
     log: Log
     """`log(name=number)` adds a metric to the round."""
     secret_rng: np.random.Generator
-    """For noise that must never repeat. It is from the operating system's entropy, but in a simulated run, or on a
-    simulated link that was given a `secret_seed`, it follows from the seed."""
+    """A generator for noise that must never repeat, seeded by the operating system.
+
+    In a simulated run, or on a simulated link that was given a `secret_seed`, it follows from the seed instead.
+    """
 
 
 @dataclass
@@ -47,39 +49,44 @@ class Server:
     senders: np.ndarray
     """The indices of the clients that are in the sum."""
     weights: np.ndarray
-    """[clients]: their intended weights, and 0 for all others."""
+    """Each sender's intended weight, and 0 for all other clients, [clients]."""
     gains: np.ndarray | None
-    """[clients]: their actual weights, if the receiver knows them."""
+    """Each client's actual weight in the sum, [clients], if the receiver knows them."""
     noise_variance: float | None
     """The link's predicted error in each entry of the mean, in the units of what this codec encoded. None if it
     predicts none, or if a later codec changed the mean and did not set this to the new figure."""
     log: Log
     exact: bool
-    """The mean is exactly `gains` times what this codec encoded: no radio and no later codec came between."""
+    """Whether the mean is exactly `gains` times what this codec encoded, with no radio or later codec between."""
 
 
 class Codec:
-    """Override `encode` and `decode`. For more than one sum a round, also `reply` and `answer`."""
+    """The base of all codecs, which transform updates before the air and after it.
+
+    Override `encode` and `decode`. For more than one sum a round, also override `reply` and `answer`.
+    """
 
     conceals = False
-    """What it encodes is all that may leave a client. Reports are withheld, and what would go round it is refused.
-    Its states at the server count what was spent, so loading a saved state lowers none of their values."""
+    """True if only the encoded vector may leave a client: reports are withheld, and other ways out are refused.
+
+    The codec's states at the server count the privacy spent, so loading a saved state lowers none of their values.
+    """
 
     def expect(self, senders: np.ndarray) -> None:
-        """At the server, before these clients encode, whether or not a sum then arrives. senders: [clients] bool."""
+        """Called at the server before clients encode, whether or not a sum then arrives. senders: [clients] bool."""
 
     def encode(self, update: Tensor, client: Client) -> Tensor:
-        """[d] -> [n], with the same n at all clients. Once a round, on a copy, for each client that is to send."""
+        """Encode an update [d] as [n], with one n at all clients. Called once a round for each sender, on a copy."""
         return update
 
     def reply(self, mean: Tensor, server: Server) -> Tensor | None:
-        """After each sum: [m] to broadcast, for the clients to `answer`; or None, to `decode` this mean."""
+        """Called after each sum. Return [m] to broadcast for the clients to `answer`, or None to `decode`."""
         return None
 
     def answer(self, reply: Tensor, client: Client) -> Tensor | None:
-        """From this client's copy of the reply to its part of the next sum; or None at all clients, to end."""
+        """This client's part of the next sum, from its copy of the reply. None at all clients ends the sums."""
         return None
 
     def decode(self, mean: Tensor, server: Server) -> Tensor:
-        """The last sum's weighted mean [n] -> [d]."""
+        """Decode the last sum's weighted mean [n] to the estimate of the mean update [d]."""
         return mean

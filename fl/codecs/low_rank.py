@@ -1,4 +1,4 @@
-"""Each weight matrix as two thin factors, by one step of power iteration a round."""
+"""The `low-rank` codec: each weight matrix as two thin factors, by one step of power iteration a round."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ Shapes = Sequence[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class LowRank(Codec):
-    """M is a client's update of a matrix, plus its residual. The estimate is P Q^T, from three sums:
+    """Low-rank compression of each weight matrix, with error feedback.
+
+    M is a client's update of a matrix, plus its residual. The estimate is P Q^T, from three sums:
 
     0. The tensors that go whole. The server replies with the last round's Q, so that no client holds a stale one.
     1. M Q. The server replies with P, the orthonormalised mean.
@@ -77,16 +79,16 @@ class LowRank(Codec):
         return estimate
 
     def _shrinks(self, shape: tuple[int, ...]) -> bool:
-        """A tensor is a matrix of its first axis by all others."""
+        """Whether factoring makes a tensor smaller. It is read as a matrix of its first axis by all the others."""
         return len(shape) > 1 and self.rank * (shape[0] + math.prod(shape[1:])) < math.prod(shape)
 
     def _sides(self, shapes: Shapes) -> tuple[list[int], list[int]]:
-        """The rows and the columns of each matrix that is factored."""
+        """The numbers of rows, and of columns, of the matrices that are factored."""
         shapes = list(filter(self._shrinks, shapes))
         return [shape[0] for shape in shapes], [math.prod(shape[1:]) for shape in shapes]
 
     def _split(self, values: Tensor, shapes: Shapes) -> tuple[list[Tensor], list[Tensor]]:
-        """Views of [d]: the matrices that are factored, and the tensors that go whole."""
+        """Split a vector [d] into views: the matrices that are factored, and the tensors that are sent whole."""
         parts = list(zip(values.split(list(map(math.prod, shapes))), shapes, strict=True))
         matrices = [part.view(shape[0], -1) for part, shape in parts if self._shrinks(shape)]
         return matrices, [part for part, shape in parts if not self._shrinks(shape)]

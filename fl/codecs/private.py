@@ -17,14 +17,16 @@ from fl.codecs.base import Client, Codec, Server
 from fl.state import State
 
 TOLERANCE = 1e-9
-"""Of the search for epsilon, relative to its upper end."""
+"""The tolerance of the search for epsilon, relative to its upper end."""
 CREDIT_STEP = 2.0**-32
 """Credits are rounded down to multiples of this, so that their sum is exact in any order."""
 
 
 @dataclass(frozen=True)
 class Private(Codec):
-    """A client clips its update to the norm `clip`, and adds noise of deviation `noise_multiplier * clip`.
+    """Differential privacy: a client clips its update to the norm `clip`, and adds Gaussian noise.
+
+    The noise has the deviation `noise_multiplier * clip`.
 
     Neighbours differ in all of one client's samples, but not in their number. That moves its clipped update by up to
     2 clip, so each noisy vector adds (2 / noise_multiplier)^2 to its mu^2. In an exact sum with gains g, client k's
@@ -40,12 +42,12 @@ class Private(Codec):
 
     @cached_property
     def state(self) -> State:
-        """At the server. Unlike `server.state`, it is kept when a sum fails."""
+        """The server's count of noisy vectors sent. Unlike `server.state`, it is kept when a sum fails."""
         return {}
 
     @cached_property
     def _label(self) -> str:
-        """Each object counts under a label of its own, so that counts loaded from another add to its own."""
+        """A unique label for this object's counts, so that counts loaded from another object add to its own."""
         return f"{secrets.token_hex(8)} {self.noise_multiplier}"
 
     def expect(self, senders: np.ndarray) -> None:
@@ -84,9 +86,10 @@ class Private(Codec):
 
 
 def epsilon(mu: float, delta: float) -> float:
-    """The least with Phi(-eps / mu + mu / 2) - exp(eps) Phi(-eps / mu - mu / 2) <= delta, rounded up.
+    """The privacy loss epsilon of Gaussian mechanisms, at this delta and rounded up.
 
-    mu: the root of the sum, over Gaussian mechanisms, of (sensitivity / deviation)^2.
+    It is the least with Phi(-eps / mu + mu / 2) - exp(eps) Phi(-eps / mu - mu / 2) <= delta.
+    mu: the root of the sum, over the mechanisms, of (sensitivity / deviation)^2.
     """
 
     def excess(eps: float) -> float:

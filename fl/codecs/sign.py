@@ -1,4 +1,4 @@
-"""One bit an entry, and a majority vote."""
+"""The `sign` codec: one bit for each entry, and a majority vote."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -14,7 +14,7 @@ TIE = 1e-6
 
 @dataclass(frozen=True)
 class Sign(Codec):
-    """Clients send their updates' signs. Each entry moves by `step` towards the majority, and stays on a tie."""
+    """Majority vote on signs: each entry moves by `step` towards the clients' majority, and stays on a tie."""
 
     step: Annotated[float, Field(gt=0, le=1e6)] = 0.005
 

@@ -1,4 +1,4 @@
-"""Sparse updates, sent as a few random measurements and recovered by message passing."""
+"""The `sparse-projection` codec: sparse updates, sent as random measurements and recovered by message passing."""
 
 import math
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from fl.codecs.base import Client, Codec, Server
 from fl.errors import TaskError
 
 ITERATIONS, SETTLED = 100, 1e-4
-"""Recovery ends after so many steps, or once a step changes the estimate by this share."""
+"""The most steps of sparse recovery, and the relative change of the estimate at which it ends early."""
 LEVELS, HIGHEST = 100, 5
-"""So many thresholds are tried, up to so many deviations."""
+"""The number of soft thresholds that are tried, and the highest of them in noise deviations."""
 
 
 class Projection:
-    """A = S H D: random signs, the Hartley transform, and a random subset of its rows. They are orthonormal."""
+    """A random projection with orthonormal rows, A = S H D: random signs, the Hartley transform, a subset of rows."""
 
     def __init__(self, rng: np.random.Generator, length: int, rows: int, device: torch.device) -> None:
         self.size = next_fast_len(length, real=True)
@@ -29,19 +29,20 @@ class Projection:
         self._rows = torch.from_numpy(rng.permutation(self.size)[:rows]).to(device)
 
     def apply(self, values: Tensor) -> Tensor:
-        """[at most size] -> [rows]"""
+        """Compute A x, from values [at most size] to [rows]."""
         return _hartley(pad(values, (0, self.size - len(values))) * self._signs)[self._rows]
 
     def transposed(self, measured: Tensor) -> Tensor:
-        """[rows] -> [size]"""
+        """Compute A^T y, from measurements [rows] to [size]."""
         return _hartley(measured.new_zeros(self.size).index_put((self._rows,), measured)) * self._signs
 
 
 @dataclass(frozen=True)
 class SparseProjection(Codec):
-    """A client adds its residual, keeps the largest share `keep` of the entries, and stores the rest.
+    """Top-k sparsification with error feedback, followed by a random projection.
 
-    It sends `ratio` measurements an entry, by a projection that all share and that is new in each round.
+    A client adds its residual, keeps the largest share `keep` of the entries, and stores the rest. It sends `ratio`
+    measurements an entry, by a projection that all share and that is new in each round.
     """
 
     keep: Annotated[float, Field(gt=0, le=1)] = 0.05
@@ -87,7 +88,10 @@ def recover(measured: Tensor, projection: Projection, noise_variance: float) -> 
 
 
 def _threshold(noisy: Tensor, deviation: float) -> float:
-    """The one of least error, by Stein's unbiased estimate: sum min(r, t)^2 + 2 count(r > t), in deviations."""
+    """The soft threshold t of least error, by Stein's unbiased estimate: sum min(r, t)^2 + 2 count(r > t).
+
+    Both t and the magnitudes r are in noise deviations there.
+    """
     if not deviation:
         return 0.0
     # On the CPU, since CUDA has no deterministic histc or cumsum.
@@ -99,7 +103,7 @@ def _threshold(noisy: Tensor, deviation: float) -> float:
 
 
 def _hartley(values: Tensor) -> Tensor:
-    """Real, orthonormal, and its own inverse."""
+    """The discrete Hartley transform, which is real, orthonormal, and its own inverse."""
     spectrum = torch.fft.fft(values, norm="ortho")
     return spectrum.real - spectrum.imag
 

@@ -1,4 +1,4 @@
-"""The publishers' files: IDX for the MNIST family, and CIFAR-10's binary and Python batches."""
+"""Readers of the publishers' files: IDX for the MNIST family, and CIFAR-10's binary and Python batches."""
 
 import gzip
 import hashlib
@@ -48,7 +48,10 @@ def _check_labels(labels: np.ndarray) -> None:
 
 
 def read_idx(path: Path, item_shape: tuple[int, ...], published: tuple[int, str]) -> np.ndarray:
-    """uint8 [items, *item_shape]. A file with the published item count must have the published SHA-256."""
+    """Read an IDX file, gzipped or not, as uint8 [items, *item_shape].
+
+    published: the item count and the start of the SHA-256. A file with that count must have that checksum.
+    """
     with _reading(path):
         with path.open("rb") as file:
             # Browsers unpack a download and keep its name, so the name does not tell.
@@ -91,11 +94,13 @@ def _cifar_batch(content: bytes, binary: bool) -> Labelled:
 
 
 def read_cifar(path: Path) -> Labelled:
+    """Read one CIFAR-10 batch, binary or pickled, as images [items, 3, 32, 32] and labels."""
     with _reading(path), path.open("rb") as file:
         return _cifar_batch(_content(file), binary=path.suffix == ".bin")
 
 
 def read_cifar_archive(path: Path) -> list[Labelled]:
+    """Read all batches of a CIFAR-10 archive, in the order of CIFAR_BATCHES."""
     batches = {}
     with _reading(path), gzip.open(path) as unpacked, tarfile.open(fileobj=unpacked, mode="r|") as archive:
         for member in archive:

@@ -1,4 +1,4 @@
-"""What data sets call their columns and classes. A batch holds only numbers, so the names are compared first."""
+"""Checks that data sets agree on the names of their columns and classes, which batches of numbers no longer show."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,12 +14,12 @@ TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 @dataclass(frozen=True)
 class Names:
-    """The names that some data sets agree on."""
+    """The column names and class names of one or more data sets."""
 
     columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of each data frame, by its place in a sample."""
+    """The column names of each data frame, by the frame's place in a sample."""
     class_to_idx: dict[str, int] = field(default_factory=dict)
-    """Of data sets that number their own classes, as torchvision's `ImageFolder` does."""
+    """The number of each class, for data sets that number their own, as torchvision's `ImageFolder` does."""
 
 
 class NameCheck:
@@ -29,7 +29,7 @@ class NameCheck:
         self._columns: dict[str, tuple[tuple[str, ...], str]] = {}
         self._numbers: dict[str, tuple[int, str]] = {}
         self._classes: dict[int, tuple[str, str]] = {}
-        """Each of the three holds what was seen first, and in which set."""
+        """Like the two above, it holds the first name or number seen, with the set in which it was seen."""
 
     @property
     def names(self) -> Names:
@@ -39,7 +39,7 @@ class NameCheck:
         )
 
     def add(self, owner: str, names: Names) -> None:
-        """owner: the set, as a message calls it."""
+        """Check one more data set's names against the earlier ones. owner: what messages call the set."""
         for place, columns in names.columns.items():
             known, other = self._columns.setdefault(place, (columns, owner))
             if difference := _column_difference(columns, known):
@@ -65,17 +65,22 @@ class NameCheck:
 
 
 def is_frame(given: Any) -> bool:
+    """Whether this is a pandas data frame, without importing pandas."""
     return hasattr(given, "iloc") and hasattr(given, "columns")
 
 
 def target_key(names: Any) -> str:
+    """Which of TARGET_KEYS is among these column names, or "" if none is. Refuses two."""
     if len(found := [key for key in TARGET_KEYS if key in names]) > 1:
         raise TaskError(f"it has both `{found[0]}` and `{found[1]}`, so its target is ambiguous; rename one")
     return found[0] if found else ""
 
 
 def names_in(source: Any, collated: bool) -> Iterator[Names]:
-    """Those of a user's data set, or of each set that it wraps. A collate function gets the columns by name."""
+    """Yield the names in a user's data set, or in each set that it wraps.
+
+    collated: a collate function will get the columns by name, so that their order does not matter.
+    """
     if class_to_idx := _class_to_idx(source):
         yield Names(class_to_idx=class_to_idx)
     elif not collated and (columns := _columns_of(source)):
@@ -112,7 +117,7 @@ def _frames_in(given: Any, place: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _are_unnamed(columns: tuple[str, ...]) -> bool:
-    """A frame that was given no names counts its columns from 0."""
+    """Whether a frame's columns have only the default names 0, 1, 2 and so on."""
     return columns == tuple(map(str, range(len(columns))))
 
 

@@ -10,11 +10,11 @@ from fl.errors import TaskError
 from fl.settings import Data
 
 FEWEST = 2
-"""Samples that every client gets. BatchNorm cannot train on one."""
+"""The fewest samples that a client may get. BatchNorm cannot train on one."""
 
 
 def partition(train: Samples, clients: int, settings: Data, rng: np.random.Generator) -> list[np.ndarray]:
-    """Each client's indices into `train`."""
+    """Deal the training set by a built-in partition. Returns each client's indices into `train`."""
     if len(train) < FEWEST * clients:
         raise TaskError(f"data: {len(train)} training samples are too few to give {clients} clients two each")
     order = rng.permutation(len(train))
@@ -42,7 +42,7 @@ def partition(train: Samples, clients: int, settings: Data, rng: np.random.Gener
 
 
 def as_shares(given: Any, samples: int) -> list[np.ndarray]:
-    """A user's index lists. A dict holds them under the clients' numbers."""
+    """Validate a user's partition, which is a list of index lists or a dict of them by client number."""
     try:
         lists = [given[client] for client in range(len(given))]
         shares = [np.array(sorted(each) if isinstance(each, set) else each) for each in lists]
@@ -61,7 +61,7 @@ def as_shares(given: Any, samples: int) -> list[np.ndarray]:
 
 
 def _one_class(classes: list[np.ndarray], clients: int) -> list[np.ndarray]:
-    """Client n holds class n modulo the number of classes."""
+    """The `one-class` partition: client n holds class n modulo the number of classes."""
     count = len(classes)
     if clients < count:
         raise TaskError(
@@ -83,7 +83,7 @@ def _shards(by_label: np.ndarray, clients: int, each: int, rng: np.random.Genera
 def _dirichlet(
     classes: list[np.ndarray], clients: int, concentration: float, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """Each class is split in Dirichlet proportions. The largest clients then top up the empty ones."""
+    """The `dirichlet` partition: each class is split in random proportions, and large clients top up the empty ones."""
     shares: list[list[int]] = [[] for _ in range(clients)]
     for members in classes:
         cuts = np.cumsum(rng.dirichlet(np.full(clients, concentration)))[:-1] * len(members)

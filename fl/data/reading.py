@@ -1,4 +1,4 @@
-"""A user's data as samples. Each is read once, to find the classes and what no batch could hold."""
+"""Converts a user's data to `Samples`. Every sample is read once, to find the classes and any malformed sample."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,11 +17,11 @@ from fl.errors import TaskError, cause
 
 Collate = Callable[[list[Any]], Any]
 MAX_HELD_BYTES = 2**24
-"""Of the targets of a data set that loads its samples one by one. Beyond it, none are kept."""
+"""The most bytes of targets that are kept in memory for a lazily loaded data set. Beyond it, none are kept."""
 
 
 def as_sets(train: Any, test: Any, collate: Collate | None = None) -> tuple[Samples, Samples]:
-    """Text labels are numbered in sorted order, over both sets."""
+    """Convert a user's training and test sets to `Samples`. Text labels are numbered in sorted order, over both."""
     several, check = are_several(train, test), NameCheck()
     try:
         training = _Reader(train, "training", collate, check, several)
@@ -42,7 +42,10 @@ def as_samples(
     classes: Sequence[str] | None = None,
     names: Names | None = None,
 ) -> Samples:
-    """classes, names: those of a test set on another host. By default, this set's own text labels are sorted."""
+    """Convert one data set to `Samples`. role: `training` or `test`, for messages.
+
+    classes, names: those of a test set on another host. By default, this set's own text labels are sorted.
+    """
     check = NameCheck()
     check.add("the test set", names or Names())
     reader = _Reader(source, role, collate, check)
@@ -55,7 +58,7 @@ def as_samples(
 
 
 def refuse_misplaced_sets(train: Any, test: Any, fewest: int) -> None:
-    """Refuse data sets that would be read as samples. fewest: samples that a training set must have."""
+    """Refuse a list of data sets that would be mistaken for a list of samples. fewest: the least training samples."""
     if are_several(train, test):
         return
     dealt = isinstance(train, list | tuple | Mapping) and len(train) < fewest and holds_sets(train)
@@ -86,6 +89,8 @@ def _named(what: Callable[[], str]) -> Iterator[None]:
 
 
 class _Reader:
+    """Scans a user's data set, or a list of clients' sets, once, and then gives it as `Samples`."""
+
     def __init__(
         self, source: Any, role: str, collate: Collate | None, check: NameCheck, several: bool = False
     ) -> None:
@@ -102,7 +107,7 @@ class _Reader:
         self._tables = not collate and all(isinstance(each, Table) and each.in_memory for each in parts)
         self.labels: list[str] = []
         self._last_label = "", 0
-        """In sorted order, with the first sample that has it."""
+        """The text label that sorts last, with the index of the first sample that has it."""
         self._held: list[Tensor] | None = []
         self._held_bytes, self._dtype = 0, torch.int64
         self._form: Any = None
@@ -176,7 +181,7 @@ class _Reader:
             return as_batch(self._joined(rows))
 
     def _note(self, start: int, batch: Batch) -> None:
-        """batch: the samples from `start` on."""
+        """Check a batch against the earlier ones, and record its targets. start: the index of its first sample."""
         targets, inputs = batch.targets, tensors_in(batch.inputs)
         text = isinstance(targets, list | tuple) and isinstance(targets[0], str)
         if start and text != bool(self.labels):

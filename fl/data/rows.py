@@ -1,4 +1,4 @@
-"""The forms in which users hold data, each as rows that can be put together in batches."""
+"""Adapts the forms in which users hold data to rows, one for each sample, and stacks rows into batches."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from fl.errors import TaskError
 
 
 class Table:
-    """Columns of one length, in a tuple or a dict."""
+    """A data set that is held as columns of one length, in a tuple or a dict."""
 
     def __init__(self, columns: Any) -> None:
         self.columns = columns
@@ -36,12 +36,13 @@ class Table:
         return mapped(lambda column: column[index], self.columns)
 
     def take(self, indices: Tensor | slice) -> Any:
+        """Take these rows from all columns at once. The table must be `in_memory`."""
         places = indices.numpy() if isinstance(indices, Tensor) else indices
         return mapped(lambda each: each[places].tolist() if _is_text(each) else each[indices], self.columns)
 
 
 class Concatenation:
-    """Data sets, one after another."""
+    """Several data sets, indexed as one."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts, self.starts = parts, [0, *accumulate(map(len, parts))]
@@ -54,12 +55,13 @@ class Concatenation:
         return self.parts[part][place]
 
     def locate(self, index: int) -> tuple[int, int]:
+        """The number of the data set that holds a sample, and the sample's index within it."""
         part = bisect_right(self.starts, index) - 1
         return part, index - self.starts[part]
 
 
 def as_rows(given: Any, collated: bool) -> Any:
-    """Something with a length, whose items are samples. collated: the user's function will make the batches."""
+    """Adapt a user's data set to a sequence of samples. collated: the user's function will make the batches."""
     if isinstance(given, DataLoader):
         raise TaskError("it is a DataLoader: pass its `dataset`, and its `collate_fn` as `collate`")
     if isinstance(given, IterableDataset) or not (
@@ -85,12 +87,12 @@ def as_rows(given: Any, collated: bool) -> Any:
 
 
 def are_several(train: Any, test: Any) -> bool:
-    """Whether `train` is a list of data sets: its values then lie one level deeper than the test set's."""
+    """Whether `train` is a list of clients' data sets, whose values lie one level deeper than the test set's."""
     return isinstance(train, list | tuple) and _depth(train) == _depth(test) + 1
 
 
 def holds_sets(given: Any) -> bool:
-    """Whether each item of a list, a tuple or a dict could be a data set. So could a sample that is a sequence."""
+    """Whether every item of a list, tuple or dict could be a data set. A sample that is a sequence could be too."""
     if not isinstance(given, list | tuple | Mapping) or not given:
         return False
     return all(map(_is_data_set, reversed(list(given.values()) if isinstance(given, Mapping) else given)))
@@ -132,7 +134,7 @@ def _holds_columns(given: Any) -> bool:
 
 
 def _column(given: Any) -> Any:
-    """A tensor or an array of text, if it can be one. What lies on disk, such as a memory map, stays there."""
+    """Convert a column to a tensor or an array of text, if possible. One on disk, such as a memory map, stays there."""
     if isinstance(given, Mapping):
         return {name: _column(each) for name, each in given.items()}
     if isinstance(given, tuple) and not isinstance(given[0], Number | str):
@@ -155,7 +157,7 @@ def _column(given: Any) -> Any:
 
 
 def _is_text(column: Any) -> bool:
-    """By its ends: the scan of the samples sees the rest."""
+    """Whether a column holds text, judged by its first and last items. The scan of the samples checks the rest."""
     objects = isinstance(column, np.ndarray) and column.dtype.hasobject and len(column)
     return bool(objects and isinstance(column[0], str) and isinstance(column[-1], str))
 
@@ -170,7 +172,7 @@ def _numbers(frame: Any) -> np.ndarray:
 
 
 def stacked(values: Sequence[Any]) -> Any:
-    """One batch from samples of one form. A list of numbers is an array, and text stays a list."""
+    """Stack samples of one form into a batch. A list of numbers becomes a tensor, and text stays a list."""
     first = values[0]
     if isinstance(first, str):
         return list(values)
@@ -201,7 +203,7 @@ def collated(rows: Sequence[Any]) -> Any:
 
 
 def as_batch(whole: Any) -> Batch:
-    """From a batch's (input, ..., target), or its dict."""
+    """Make a `Batch` from a collated tuple (input, ..., target), or from a collated dict."""
     inputs: Any
     if isinstance(whole, Mapping):
         key = target_key(whole)

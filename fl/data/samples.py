@@ -1,4 +1,4 @@
-"""Samples, read a batch at a time."""
+"""`Samples`, the one form of a data set that training reads, and its batches."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,12 +12,12 @@ from torch.nn import functional
 from fl.data.names import Names
 
 PADDING = -100
-"""A class target that counts for nothing."""
+"""The class target that the loss and the accuracy ignore."""
 CROP_MARGIN = 4
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function` of each leaf of nested dicts, tuples and lists."""
+    """Apply `function` to each leaf of nested dicts, tuples and lists, and keep the nesting."""
     if isinstance(tree, Mapping):
         return {name: mapped(function, each) for name, each in tree.items()}
     if type(tree) in (tuple, list):
@@ -26,6 +26,7 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves_of(tree: Any) -> list[Any]:
+    """The leaves of nested dicts, tuples and lists, in order."""
     found: list[Any] = []
     mapped(found.append, tree)
     return found
@@ -36,21 +37,22 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def are_classes(targets: Any) -> bool:
+    """Whether targets are class numbers, which means an integer or bool tensor."""
     return isinstance(targets, Tensor) and not (targets.is_floating_point() or targets.is_complex())
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Some of a client's samples."""
+    """A batch of samples: the model's inputs, and their targets."""
 
     inputs: Any
     """A float32, complex64 or integer tensor [batch, ...], or a tuple or a dict of them."""
     targets: Any
-    """int64 classes, or float32 or complex64 values. Several in a tuple or a dict, or None, with a loss to suit."""
+    """The int64 classes, or float32 or complex64 values. With a suitable loss: a tuple or a dict of them, or None."""
     key: str = ""
-    """The targets' name, in rows that are dicts."""
+    """The name of the targets' entry, if the samples are dicts."""
     indices: Tensor = field(default_factory=Tensor)
-    """Of its samples."""
+    """The indices of the batch's samples in their data set."""
 
     def to(self, device: torch.device, copy: bool = False) -> "Batch":
         """The same batch on another device."""
@@ -74,29 +76,31 @@ def content_of(batch: Batch) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Samples:
+    """A data set that is read a batch at a time, with the facts that were found in its first scan."""
+
     read: Callable[[Tensor], Batch]
     size: int
     targets: Tensor | None
-    """All of them; None unless they have one shape, and are in memory anyway or small."""
+    """The targets of all samples. None unless they have one shape, and are small or in memory anyway."""
     name: Callable[[int], str] = "sample {}".format
     notable: tuple[int, ...] = (0,)
-    """Those that a trial must see: first the highest target, then the lowest, and any first input with a NaN."""
+    """The samples that a trial pass must see: the highest target, the lowest, and any first input with a NaN."""
     classes: tuple[str, ...] = ()
-    """Where labels are text, that of each class number."""
+    """The text label of each class number, if the labels are text."""
     shares: list[np.ndarray] | None = None
-    """Each client's indices, where the user dealt them."""
+    """Each client's indices, if the user dealt the samples."""
     names: Names = field(default_factory=Names)
     joined: bool = False
     """Whether a batch has several rows of targets for one sample, such as one for each node of a graph."""
     digest: str = ""
-    """Of the content of all a user's samples, as they were first read."""
+    """The digest of all of a user's samples, as they were first read."""
 
     def __len__(self) -> int:
         return self.size
 
     @property
     def sample_targets(self) -> Tensor | None:
-        """`targets`, if its rows are the samples."""
+        """The targets with one row for each sample, or None if they are not held in that form."""
         return None if self.joined else self.targets
 
     def batch(self, indices: Tensor) -> Batch:
@@ -104,12 +108,14 @@ class Samples:
         return Batch(found.inputs, found.targets, found.key, indices)
 
     def batches(self, size: int) -> Iterator[Batch]:
+        """All samples in order, in batches of this size."""
         return map(self.batch, torch.arange(self.size).split(size))
 
     def inputs(self, indices: Tensor) -> Any:
         return self.read(indices).inputs
 
     def subset(self, count: int | None, rng: np.random.Generator) -> "Samples":
+        """A random subset of `count` samples, in their original order. All if `count` is None or covers them."""
         if count is None or count >= len(self):
             return self
         kept = torch.from_numpy(np.sort(rng.choice(len(self), count, replace=False)))
@@ -133,7 +139,7 @@ def from_images(
     deviation: float,
     augment: Callable[[Tensor], Tensor] | None = None,
 ) -> Samples:
-    """images: uint8 [samples, channels, height, width]. They stay bytes until a batch is drawn."""
+    """Make `Samples` of uint8 images [samples, channels, height, width]. They are normalised as each batch is drawn."""
     pixels, targets = torch.tensor(images), torch.tensor(labels, dtype=torch.int64)
 
     def read(indices: Tensor) -> Batch:

@@ -1,4 +1,4 @@
-"""The `otafl` command. Heavy imports wait until the arguments are known to be good."""
+"""The `otafl` command: its subcommands, and the exit status for each kind of error."""
 
 import sys
 from importlib import metadata
@@ -38,6 +38,7 @@ for _command in (run, link, sweep, report, presets, check, conform, deploy, node
 
 
 def main() -> None:
+    """Run the command line. Bad input exits with status 2, and a failed link or file with 1."""
     try:
         with sigterm_as_interrupt():
             app()

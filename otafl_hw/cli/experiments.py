@@ -1,4 +1,4 @@
-"""`otafl run` and `otafl report`. Heavy imports wait until the config is known to be good."""
+"""The commands that check, run and report experiments. Heavy imports wait until the config is known to be good."""
 
 import json
 from collections import Counter

@@ -1,4 +1,7 @@
-"""What each key needs in order to have an effect. A key that no condition names always has one."""
+"""Which settings have no effect in a config, and why.
+
+CONDITIONS lists what each key needs in order to have an effect. A key that no condition names always has one.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from sim_backend.settings import Impairments
 
 
 class Use:
-    """One key of a config that is put to use, with the facts that several conditions ask for."""
+    """One key of a config, with the facts about that config which the conditions ask for."""
 
     def __init__(self, config: Config, key: str, trains: bool) -> None:
         self.config, self.key, self.trains = config, key, trains
@@ -27,16 +30,17 @@ class Use:
 
     @property
     def sends_up(self) -> bool:
-        """The updates, or the pilots that a scheduler may ask for."""
+        """Whether clients transmit anything: their updates, or the pilots that a scheduler may ask for."""
         return not self.uplink.exact or self.config.training.scheduler not in ("all", "random", "largest")
 
     @property
     def sends_down(self) -> bool:
+        """Whether the model is broadcast over the air, and not handed over exactly."""
         return not self.downlink.exact
 
     @property
     def aps_send(self) -> bool:
-        """The model, or the beacon that free clocks follow."""
+        """Whether the APs transmit anything: the model, or the beacon that free clocks follow."""
         return (self.config.sample_level and self.config.clock == "free") or self.sends_down
 
     @property
@@ -46,7 +50,7 @@ class Use:
 
     @property
     def has_levels(self) -> bool:
-        """Whether the simulated radios were given a level in dBm, or a limit, that the signal is held against."""
+        """Whether the simulated radios have an absolute level or limit set, such as a full scale in dBm."""
         keys = (
             "amplifier_saturation_dbfs",
             "converter_bits",
@@ -60,16 +64,18 @@ class Use:
 
     @property
     def has_time(self) -> bool:
-        """Whether it matters to a simulator when a burst goes."""
+        """Whether the simulated channel or radios depend on the time at which a burst is sent."""
         moves = self.channel.speed_m_s or self.channel.model == "file" or self.users_channel
         return self.config.backend == "sionna-waveform" or (self.config.backend == "sionna" and bool(moves))
 
     @property
     def power_sets_noise(self) -> bool:
+        """Whether the noise is derived from the transmit power, as under `channel.snr_db`."""
         return self.config.simulated and self.channel.snr_db is not None
 
     @property
     def gains_follow_noise(self) -> bool:
+        """Whether the channel's gains come from a file that gives them relative to the noise."""
         section = self.channel if self.channel.model == "file" else self.network
         return bool(section.file) and section.level_db == "noise"
 
@@ -81,23 +87,27 @@ class Use:
 
 @dataclass(frozen=True)
 class Condition:
+    """A requirement that a config must meet for some of its keys to have an effect."""
+
     keys: str
-    """Patterns, with spaces between them. One that begins with `-` is an exception."""
+    """Wildcard patterns of the keys, separated by spaces. A pattern that begins with `-` excludes its keys."""
     needs: str
-    """Completes "it needs ...", and names the key that would give it an effect."""
+    """The requirement in words. It completes "this key needs ..."."""
     holds: Callable[[Use], object]
     otherwise: str = ""
-    """What the key still does without it, if anything."""
+    """What the key still does when the requirement is not met, if anything."""
     expected: bool = False
-    """The manual asks for such a file, so the user is not told."""
+    """True if the manual itself recommends such a file, so that the unused key is not reported."""
 
     def covers(self, key: str) -> bool:
+        """Whether this condition applies to the dotted key."""
         patterns = self.keys.split()
         matching = [pattern for pattern in patterns if fnmatchcase(key, pattern.removeprefix("-"))]
         return bool(matching) and not any(pattern.startswith("-") for pattern in matching)
 
     @property
     def text(self) -> str:
+        """The requirement in words, followed by what the key does without it."""
         return f"{self.needs}, or else {self.otherwise}" if self.otherwise else self.needs
 
 
@@ -111,7 +121,7 @@ _ARRAY = "variable axes level_db"
 _GAINS = f"{_GEOMETRY} network.client_gain_db network.file {_of('network', _ARRAY)}"
 _ASSOCIATION = _of("network", "pilots association threshold_db")
 _EXPECTED = "-*_walk_* -*.iq_*"
-"""On real radios, these tell the link what to expect."""
+"""Excludes the impairments that also count on real radios, where they tell the link what to expect."""
 _STATISTICAL = "`backend: sionna` with `channel.model: rayleigh` and `channel.round_interval_s: null`"
 _FRAMES = (
     "a `backend` other than `sionna`, a `channel.model` other than `rayleigh`, or `channel.round_interval_s`"
@@ -420,16 +430,17 @@ CONDITIONS = (
 )
 
 _SCENE = ("network", "channel", "ofdm", "uplink", "downlink")
-"""A user's channel model is handed these sections whole."""
+"""The sections that a user's channel model is given whole. Any key in them may then have an effect."""
 
 
 @cache
 def conditions_of(key: str) -> tuple[Condition, ...]:
+    """The conditions that apply to a dotted key, from the general to the particular."""
     return tuple(condition for condition in CONDITIONS if condition.covers(key))
 
 
 def unmet_condition(config: Config, key: str, trains: bool = True) -> Condition | None:
-    """Why the key has no effect in this config, if it has none. trains: False for a link measurement."""
+    """The first condition that leaves the key without effect, or None. trains: False for a link measurement."""
     use = Use(config, key, trains)
     if use.users_channel and config.backend != "replay" and key.partition(".")[0] in _SCENE:
         return None
@@ -437,10 +448,10 @@ def unmet_condition(config: Config, key: str, trains: bool = True) -> Condition 
 
 
 def unused_settings(config: Config, trains: bool = True) -> dict[str, str]:
-    """Each such dotted key, with a reason such as "needs `data.partition: dirichlet`".
+    """The keys that the user set and that have no effect, each with a reason such as "needs `replay.combiner`".
 
-    Keys that share a cause have equal reasons. trains: False for a link measurement.
-    What a preset sets is left out, and so are the defaults that a stored config spells out.
+    Keys that share a cause have equal reasons. What a preset sets is left out, and so are the defaults that a stored
+    config spells out. trains: False for a link measurement.
     """
     chosen, unused = chosen_keys(config), {}
     for key, value in by_key(config.model_dump(exclude_unset=True)).items():

@@ -10,11 +10,11 @@ from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import section_in
 
 STORED_KEYS = 110
-"""Fewer than any version has stored. It is no share of today's keys, whose number grows."""
+"""A config with more keys than this was written by a run. Every format version has stored more."""
 
 
 def by_key(data: Mapping[str, Any], model: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
-    """The value of each key of the reference that `data` gives. Options and lists stay whole."""
+    """Flatten nested config data to the dotted keys of docs/config.md. Options and lists stay whole."""
     found: dict[str, Any] = {}
     for name, value in data.items():
         annotation = model.model_fields[name].annotation if name in model.model_fields else None
@@ -31,16 +31,17 @@ def by_key(data: Mapping[str, Any], model: type[BaseModel] = Config, prefix: str
 
 @cache
 def defaults() -> dict[str, Any]:
+    """The default of every dotted config key."""
     return by_key(Config().model_dump(mode="json"))
 
 
 def is_stored(data: Mapping[str, Any]) -> bool:
-    """Whether it spells out most keys, as the config in a run's folder does, whichever version wrote it."""
+    """Whether config data spells out most keys, as the config in a run's folder does in every format version."""
     return len(by_key(data).keys() & defaults().keys()) > STORED_KEYS
 
 
 def chosen_in(data: Mapping[str, Any]) -> frozenset[str]:
-    """All the keys that it gives; or, of a stored config, those that are not at their defaults."""
+    """The dotted keys that config data sets. For a stored config, only those that differ from their defaults."""
     stored = is_stored(data)
     return frozenset(key for key, value in by_key(data).items() if not stored or value != defaults().get(key))
 

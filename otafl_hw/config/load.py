@@ -46,21 +46,24 @@ _OPTIONS_OF = dict.fromkeys(("scheme", "name", "model"), "options") | {
 
 
 def presets() -> dict[str, Path]:
+    """The file of each shipped preset, by name."""
     return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
 
 
 @dataclass(frozen=True)
 class _Layers:
-    """Files and overrides, merged so far."""
+    """The presets, files and overrides of a config, as merged so far."""
 
     data: dict[str, Any] = field(default_factory=dict)
     chosen: frozenset[str] = frozenset()
+    """The dotted keys that the user set, as opposed to a preset."""
     names_folder: bool = False
-    """`data.dir` was just typed. One that was stored with a run, or accepted before, is not refused."""
+    """Whether the user typed `data.dir` in these layers. Only then is an unread folder refused."""
     preset: str | None = None
-    """The one that the files build on."""
+    """The name of the preset that the files extend."""
 
     def under(self, layer: dict[str, Any], folder: Path, shipped: bool = False) -> "_Layers":
+        """These layers with another on top. folder: where its paths count from. shipped: it is a preset."""
         chosen = frozenset() if shipped else chosen_in(layer)
         names_folder = self.names_folder or ("data.dir" in chosen and not is_stored(layer))
         layer = anchor_paths(Config, layer, folder)
@@ -71,12 +74,12 @@ class _Layers:
 def load_config(
     source: str | PathLike[str] | Config = "demo", overrides: Mapping[str, Any] | None = None
 ) -> Config:
-    """A preset or a file, with overrides such as `{"training.rounds": 10}`. Raises InputError."""
+    """Load and validate a preset or a file, with overrides such as `{"training.rounds": 10}`. Raises InputError."""
     return load_case(source, overrides or {}, alone=True)
 
 
 def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any], alone: bool) -> Config:
-    """`load_config`. Unless the config stands alone, its `data.dir` may be there for another case."""
+    """As `load_config`. alone: False for a study's case, whose unread `data.dir` may be meant for another case."""
     layers, label = _layered(source, overrides)
     config = validate(Config, layers.data, label)
     config._chosen = layers.chosen
@@ -90,7 +93,7 @@ def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]
 
 
 def own_keys(source: str, overrides: Mapping[str, Any], with_presets: bool = False) -> dict[str, Any]:
-    """The files and overrides as the content of one file, which extends their preset. It is not validated.
+    """Merge a config's files and overrides into the content of one file that extends their preset. Not validated.
 
     with_presets: spell out the preset's keys too.
     """
@@ -102,7 +105,7 @@ def own_keys(source: str, overrides: Mapping[str, Any], with_presets: bool = Fal
 
 
 def _layered(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]) -> tuple[_Layers, str]:
-    """With the source's name in messages."""
+    """The merged layers of a config, and the name by which messages call it."""
     if isinstance(source, Config):
         layers = _Layers(source.model_dump(mode="json", exclude_unset=True), chosen_keys(source))
         label = source.name
@@ -123,7 +126,7 @@ def _nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
-    """`["a.b=1"]` as `{"a.b": 1}`. Values are YAML."""
+    """Turn `--set` arguments into overrides: `["a.b=1"]` gives `{"a.b": 1}`. Values are YAML."""
     overrides = {}
     for setting in settings or ():
         key, equals, value = setting.partition("=")
@@ -134,6 +137,7 @@ def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
 
 
 def dump_config(config: Config) -> str:
+    """The config as YAML text, with every key spelled out."""
     return write_yaml(config.model_dump(mode="json"))
 
 
@@ -166,7 +170,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> _Layers:
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
-    """Overlay, less what the layer outdates."""
+    """Put a layer over a config's data, and drop the inherited keys that the layer makes obsolete."""
     for name, section in layer.items():
         if isinstance(base.get(name), dict) and isinstance(section, dict):
             base = base | {name: _still_valid(base[name], section)}
@@ -176,7 +180,7 @@ def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _still_valid(old: dict[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """A section, less another part's options, and less a key that would override a new one."""
+    """The inherited section without the options of a replaced part, and without keys that would override new ones."""
     outdated = {_REPLACED_BY.get(key) for key in new}
     for part, options in _OPTIONS_OF.items():
         before = old.get(part, "sgd" if part == "optimizer" else None)
@@ -198,7 +202,7 @@ def _overlay(base: dict[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _overlay_codecs(codecs: list[Any], changes: Mapping[str, Any]) -> list[Any]:
-    """changes: by place in the list, as `uplink.codecs.0.options.rank` gives them."""
+    """Change single codecs of a list. changes: by index, as `uplink.codecs.0.options.rank` gives them."""
     places = {
         str(place): {"name": item} if isinstance(item, str) else item for place, item in enumerate(codecs)
     }
@@ -214,7 +218,7 @@ def _overlay_codecs(codecs: list[Any], changes: Mapping[str, Any]) -> list[Any]:
 
 
 def _counted(data: dict[str, Any], given: Any) -> dict[str, Any]:
-    """With the counts of the radios that the latest layer places. given: that layer's `network`."""
+    """Set the counts of clients and APs from the positions or the file in `given`, the latest layer's `network`."""
     if not isinstance(given, dict):
         return data
     network = data["network"]
@@ -230,7 +234,7 @@ def _counted(data: dict[str, Any], given: Any) -> dict[str, Any]:
 
 
 def anchor_paths(model: type[BaseModel], data: Any, folder: Path) -> Any:
-    """`data` with each of the model's path fields taken relative to `folder`."""
+    """Make each path in `data` absolute, counting from `folder`. model: the schema, which says which keys are paths."""
     if not isinstance(data, Mapping):
         return data
     anchored = dict(data)

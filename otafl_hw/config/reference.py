@@ -1,4 +1,4 @@
-"""Prints docs/config.md: python -m otafl_hw.config.reference > docs/config.md"""
+"""Generates the config reference: python -m otafl_hw.config.reference > docs/config.md"""
 
 import json
 from collections.abc import Iterator
@@ -50,11 +50,12 @@ Your own part counts as using all that it can read. A channel model reads `netwo
 
 
 def reference() -> str:
+    """The text of docs/config.md."""
     return "\n".join([INTRODUCTION, *_tables("", Config, (NOT_REPLAYED, SIMULATED, ON_AIR))])
 
 
 def _tables(prefix: str, model: type[BaseModel], stated: tuple[Condition, ...]) -> Iterator[str]:
-    """A section's table, then those of the sections in it. stated: the conditions that need no repeating."""
+    """The Markdown table of a config section, then those of its subsections. stated: conditions already given."""
     sections = {name: section_in(field.annotation) for name, field in model.model_fields.items()}
     rows = {
         name: [each for each in conditions_of(prefix + name) if each not in stated]

@@ -1,4 +1,4 @@
-"""Combinations of keys that cannot work."""
+"""Checks for combinations of config keys that cannot work. `load_config` runs them on every config."""
 
 import pkgutil
 from collections.abc import Iterator, Mapping
@@ -20,9 +20,10 @@ MAX_FRAMED_INPUTS = 512
 
 @dataclass(frozen=True)
 class Declared:
-    """Gives a built-in class's attributes, such as `sounds`. Those of a user's part are None: not known yet.
+    """A scheme's class attributes, such as `sounds`, looked up by the scheme's name in a config.
 
-    The class, and torch with it, is imported only when an attribute is read.
+    The class, and torch with it, is imported only when an attribute is read. For a user's scheme every attribute is
+    None, which means not known yet.
     """
 
     name: str
@@ -37,7 +38,7 @@ class Declared:
 
 
 def problems(config: Config) -> list[str]:
-    """The schemes are asked last, and only if all else is right, since that may import torch."""
+    """A message for each impossible combination of keys. Schemes are asked last, since that may import torch."""
     if config.backend == "replay":
         return list(_replay(config))
     found = [*_network(config), *_schemes(config), *_waveform(config)]
@@ -53,10 +54,10 @@ def problems(config: Config) -> list[str]:
 
 
 def unmet_needs(config: Config, uplink: Any, downlink: Any) -> list[str]:
-    """A line for each need of the two schemes that the config does not meet.
+    """A message for each need of the uplink and downlink schemes that the config does not meet.
 
-    uplink, downlink: the objects, or anything with their attributes. An attribute that is None is not known,
-    and refuses nothing. Each is read only once the config has made it matter.
+    uplink, downlink: the scheme objects, or their `Declared`. An attribute that is None is not known, and refuses
+    nothing. Each is read only once the config has made it matter.
     """
     found, channel, joint = [], config.channel, config.beams.design == "joint"
     beamless = joint and downlink.exact is not False and uplink.oracle is not False
@@ -84,6 +85,7 @@ def unmet_needs(config: Config, uplink: Any, downlink: Any) -> list[str]:
 
 
 def unread_folder(config: Config) -> list[str]:
+    """A message if `data.dir` is set although the data set would not read it."""
     data = config.data
     if data.dir is None or data.reads_folder or config.backend == "replay":
         return []

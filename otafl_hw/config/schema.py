@@ -1,4 +1,4 @@
-"""The experiment file. Each section is defined by the package that uses it."""
+"""The schema of an experiment file. Each section is defined by the package that uses it."""
 
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,8 @@ from sim_backend.settings import Channel, Impairments, Network
 
 
 class Replay(Section):
+    """The `replay` section: which recording to receive again, and with which combiner."""
+
     dir: Path | None = Field(None, description="A run's folder, or its `recordings`.")
     combiner: str | None = Field(
         None,
@@ -59,10 +61,12 @@ class Config(Section):
 
     @property
     def sample_level(self) -> bool:
+        """Whether the backend carries time-domain samples, and not only resource elements."""
         return self.backend != "sionna"
 
     @property
     def simulated(self) -> bool:
+        """Whether the channel is simulated, as it is for everything but real radios."""
         return self.backend != "usrp" or self.usrp.virtual
 
     @property

@@ -21,7 +21,7 @@ _BY_MODEL: dict[bytes, "Account"] = {}
 
 @dataclass
 class Account:
-    """A training's rounds so far, each node's place among the clients, and the privacy that each place has spent."""
+    """A Flower training's rounds so far, each node's client index, and the privacy that each client has spent."""
 
     rounds: int = 0
     places: dict[int, int] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Account:
 
     @classmethod
     def read(cls, path: Path) -> "Account":
-        """An empty one if there is no such file yet."""
+        """Read an account's file. Returns an empty account if there is no such file yet."""
         if not path.exists():
             return cls()
         try:
@@ -47,18 +47,18 @@ class Account:
             raise InputError(f"account: cannot write {path}: {error.strerror}") from error
 
     def claim(self, model: Arrays) -> None:
-        """Note that this training made the model."""
+        """Record that this training made the model, so that a later one that starts from it can `inherit`."""
         _BY_MODEL[_digest(model)] = self
 
     def inherit(self, model: Arrays) -> None:
-        """Take on the account of the training that made this model, if it ran in this process."""
+        """Take over the privacy spent by the training that made this model, if that ran in this process."""
         earlier = _BY_MODEL.get(_digest(model), self)
         self.rounds, self.places = max(self.rounds, earlier.rounds), self.places or dict(earlier.places)
         self.spent = state.maximum(self.spent, earlier.spent)
 
 
 def _digest(model: Arrays) -> bytes:
-    """Of the values in float32, so that a model is still known after a trip through torch or a file."""
+    """The digest of a model's values in float32, so that a trip through torch or a file does not change it."""
     digest = hashlib.sha256()
     for values in model.values():
         with np.errstate(over="ignore"):

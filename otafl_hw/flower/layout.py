@@ -17,24 +17,24 @@ Levels = Mapping[str, float]
 """A root mean square for each array, by name."""
 MEANS, VARIANCES = ("running_mean", "moving_mean"), ("running_var", "moving_variance")
 COUNTER = "num_batches_tracked"
-"""An integer, until Flower's strategies have averaged it."""
+"""The name of BatchNorm's batch counter. It is an integer until a Flower strategy has averaged it."""
 ROUNDING_STEPS = 16
-"""A strategy's mean of equal arrays moves them by rounding. Up to so many steps of their type, that is no change."""
+"""An array that moves by at most this many rounding steps is unchanged, as after a mean of equal arrays."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some arrays as one vector. A complex number is two values."""
+    """A subset of a model's arrays, laid out as one vector. A complex number is two values."""
 
     shapes: dict[str, tuple[int, ...]]
-    """Of each array's real values."""
+    """The shape of each array's real values, by name."""
 
     @property
     def sizes(self) -> list[int]:
         return [int(np.prod(shape)) for shape in self.shapes.values()]
 
     def read(self, arrays: Arrays) -> Tensor:
-        """In float64, with zeros for an array that is absent."""
+        """Flatten these arrays to one float64 vector, with zeros for any that is absent."""
         values = [
             real(arrays[name]).ravel() if name in arrays else np.zeros(size)
             for name, size in zip(self.shapes, self.sizes, strict=True)
@@ -42,16 +42,17 @@ class Part:
         return torch.from_numpy(np.concatenate([[], *values], dtype=np.float64))
 
     def split(self, vector: Tensor) -> dict[str, np.ndarray]:
-        """The real values of each array."""
+        """Cut a vector back into the real values of each array."""
         pieces = zip(self.shapes.items(), vector.split(self.sizes), strict=True)
         return {name: values.numpy().reshape(shape) for (name, shape), values in pieces}
 
     def scaling(self, levels: Levels, target: float = 1) -> Scaling:
+        """The scaling that brings each array from its RMS level to `target`."""
         return Scaling.equalising([levels[name] for name in self.shapes], self.sizes, target)
 
 
 class ArrayLayout:
-    """Sorts the arrays into the weights, which share one scale, those that need their own, and those off the air.
+    """Sorts a model's arrays into weights that share a scale, arrays that need their own, and those off the air.
 
     It is kept from round to round, and learns which arrays the clients change.
     """
@@ -73,17 +74,20 @@ class ArrayLayout:
         if not self.weights.shapes:
             raise InputError("the model has no floating-point array for the air to add")
         self._constants = {name: model[name] for name in self.floating}
-        """The arrays that neither a client nor the server has changed, as they last were."""
+        """The last values of the arrays that neither a client nor the server has changed."""
         self._replied = False
         self.updated = Part({})
         """The weights that have been in the uplink's vector. It only grows, since the codecs' states follow it."""
 
     def part(self, names: Iterable[str]) -> Part:
-        """In the model's order."""
+        """The `Part` that holds the named arrays, in the model's order."""
         chosen = set(names)
         return Part({name: shape for name, shape in self.floating.items() if name in chosen})
 
     def check(self, arrays: Arrays, whose: str) -> None:
+        """Refuse arrays that are not finite, or whose names or shapes are not the first round's. whose: for the
+        message.
+        """
         shapes = {name: each.shape for name, each in arrays.items()}
         for name in self._shapes | shapes:
             if shapes.get(name) != self._shapes.get(name):
@@ -95,7 +99,7 @@ class ArrayLayout:
                 raise InputError(f"{whose}: the array {name!r} has NaN or infinite values")
 
     def to_broadcast(self, model: Arrays) -> set[str]:
-        """All arrays that the air can carry, less those that the rounds so far have shown to be constant."""
+        """The names of the arrays to broadcast: all that the air can carry, except those known to be constant."""
         self._constants = {
             name: model[name] for name, last in self._constants.items() if _is_close(model[name], last)
         }
@@ -103,12 +107,12 @@ class ArrayLayout:
         return self.floating.keys() - (self._constants.keys() if known else set())
 
     def note_changed(self, names: Container[str]) -> None:
-        """The arrays that the clients changed in a round."""
+        """Record which arrays the clients changed in a round."""
         self._constants = {name: each for name, each in self._constants.items() if name not in names}
         self._replied = True
 
     def divide(self, levels: Levels) -> tuple[Part, Part]:
-        """These arrays as the weights, and those that need their own scales."""
+        """Split arrays by their RMS levels into the weights that can share a scale, and those that need their own."""
         weights = self.part(levels.keys() - self.statistics)
         marks = outliers([levels[name] for name in weights.shapes], weights.sizes)
         shared = {name for name, outlier in zip(weights.shapes, marks, strict=True) if not outlier}
@@ -124,6 +128,7 @@ class ArrayLayout:
 
 
 def real(array: np.ndarray) -> np.ndarray:
+    """An array as real values: a complex one gains a last axis for its real and imaginary parts."""
     return np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array
 
 
@@ -134,12 +139,12 @@ def moved(array: np.ndarray, change: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def level(array: np.ndarray) -> float:
-    """The root mean square of its real values."""
+    """The root mean square of an array's real values."""
     return float(np.sqrt(np.square(real(array), dtype=np.float64).mean()))
 
 
 def _in_range(array: np.ndarray) -> bool:
-    """A mask of minus infinity is not, nor one of float32's lowest number."""
+    """Whether an array's values are small enough to send. A mask of minus infinity, or of float32's lowest, is not."""
     return float(abs(array).max()) <= LARGEST
 
 
@@ -153,9 +158,10 @@ def _is_close(array: np.ndarray, last: np.ndarray) -> bool:
 
 
 def _roles(model: Arrays) -> dict[str, str]:
-    """The last part of each array's name. In a record that was made from a list, the names are numbers.
+    """The role of each array, such as `running_mean`, which is the last part of its name.
 
-    There a torch BatchNorm is four vectors of one length (weight, bias, mean and variance) and then a counter.
+    In a record that was made from a list, the names are numbers. There a torch BatchNorm is recognised as four
+    vectors of one length (weight, bias, mean and variance) and then a counter.
     """
     roles = {name: re.split("[./]", name)[-1] for name in model}
     for place in range(len(model) - 4):

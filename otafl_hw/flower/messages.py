@@ -9,20 +9,23 @@ from otafl_hw.flower.layout import Arrays
 
 
 def numbers(record: Mapping[str, Array]) -> Arrays:
+    """Convert a record of Flower's arrays to numpy arrays."""
     return {name: array.numpy() for name, array in record.items()}
 
 
 def arrays_of(message: Message) -> Arrays:
+    """The model in a message, as numpy arrays by name."""
     [record] = message.content.array_records.values()
     return numbers(record)
 
 
 def packed(arrays: Arrays) -> dict[str, Array]:
+    """Convert numpy arrays to Flower's arrays."""
     return {name: Array(each) for name, each in arrays.items()}
 
 
 def with_arrays(message: Message, arrays: Mapping[str, Array]) -> Message:
-    """A copy with these arrays in place of their namesakes. Flower's messages share their content."""
+    """A copy of a message, with these arrays in place of those of the same names. The original is left as it is."""
     [(key, record)] = message.content.array_records.items()
     return _with_content(
         message, RecordDict(dict(message.content) | {key: ArrayRecord({**record, **arrays})})

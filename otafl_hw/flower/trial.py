@@ -26,36 +26,38 @@ USE_THE_MEAN = (
     flower.DifferentialPrivacyClientSideAdaptiveClipping,
     flower.DifferentialPrivacyClientSideFixedClipping,
 )
-"""These need no trial, unless they are subclassed."""
+"""The strategies that are known to need only the mean. They get no trial, unless they are subclassed."""
 REFUSED_AT_ONCE = (
     *(flower.Bulyan, flower.FedMedian, flower.FedTrimmedAvg, flower.MultiKrum, flower.QFedAvg),
     flower.DifferentialPrivacyServerSideAdaptiveClipping,
     flower.DifferentialPrivacyServerSideFixedClipping,
 )
-"""The trial would refuse these too, but only after a round of training."""
+"""The strategies that are known to need single updates. The trial would refuse them only after a round."""
 REPLACED = ("configure_train", "aggregate_train", "configure_evaluate")
-"""The methods of a strategy that the wrapper's own stand in for while `start` runs. A copy has the originals."""
+"""The methods of a strategy that the wrapper replaces while `start` runs. A trial's copy gets the originals."""
 SPREAD = 100
-"""How far the trial's replies lie apart, over an array's level or 1. It is wide, to set off any clipping."""
+"""How far the trial's replies lie apart, relative to an array's RMS or to 1. It is wide, to trigger any clipping."""
 TOLERANCE = 0.01
-"""Of a difference between the results, relative to the strategy's step. One such as Adam's magnifies rounding."""
+"""The difference allowed between the two results, relative to the strategy's step. Adam's step magnifies rounding."""
 CHANCE = 30
-"""A difference must also be this many times that between two runs on the same replies."""
+"""To count, a difference must also be this many times that between two runs on the same replies."""
 
 
 def nested(strategy: flower.Strategy) -> Iterator[flower.Strategy]:
-    """A strategy, and those that it wraps."""
+    """Yield a strategy, and then each strategy that it wraps."""
     yield strategy
     if isinstance(inner := getattr(strategy, "strategy", None), flower.Strategy):
         yield from nested(inner)
 
 
 def weight_key(strategy: flower.Strategy) -> str:
+    """The name of the metric by which a strategy weights the replies."""
     *_, innermost = nested(strategy)
     return getattr(innermost, "weighted_by_key", "num-examples")
 
 
 def refusal(strategy: flower.Strategy, evidence: str = "") -> InputError:
+    """The error for a strategy that needs single clients' updates."""
     return InputError(
         f"{type(strategy).__name__} needs single clients' updates{evidence}, but the air gives only their mean, "
         f"weighted by `{weight_key(strategy)}`. Use a strategy that starts from that mean, and clip at the clients"
@@ -63,17 +65,23 @@ def refusal(strategy: flower.Strategy, evidence: str = "") -> InputError:
 
 
 class StrategyCheck:
-    """Tries a strategy in the first round, and again if a later round can show what the earlier ones could not."""
+    """Refuses a strategy that needs more than the mean.
+
+    It tries the strategy in the first round, and again if a later round can show what the earlier ones could not.
+    """
 
     def __init__(self, strategy: flower.Strategy, aggregate: Callable[..., Any]) -> None:
-        """aggregate: its `aggregate_train`."""
+        """Refuses the known cases at once. aggregate: the strategy's own `aggregate_train`."""
         if refused := [each for each in nested(strategy) if isinstance(each, REFUSED_AT_ONCE)]:
             raise refusal(refused[0])
         self._strategy, self._aggregate = strategy, aggregate
         self._passed: set[tuple[bool, bool]] = set()
 
     def check(self, server_round: int, replies: Sequence[Message], model: Arrays, sizes: np.ndarray) -> None:
-        """replies: those in the sum. model: the global model's arrays that go on the air. sizes: [replies]."""
+        """Try the strategy on made-up models, and raise InputError if its result depends on more than their mean.
+
+        replies: those in the sum. model: the global model's arrays that go on the air. sizes: [replies].
+        """
         # The median of two is their mean, and among equal sizes any weighting by size is the same.
         kind = (len(sizes) > 2, len(set(sizes)) > 1)
         known = all(type(each) in USE_THE_MEAN for each in nested(self._strategy))
@@ -95,7 +103,7 @@ class StrategyCheck:
         self._passed.add(kind)
 
     def _result(self, server_round: int, replies: Sequence[Message], models: Sequence[Arrays]) -> Results:
-        """What a copy of the strategy makes of the replies, with these models in them."""
+        """The arrays and metrics that a copy of the strategy returns for the replies, with these models in them."""
         pairs = zip(replies, map(packed, models), strict=True)
         given = [copy.deepcopy(with_arrays(*pair)) for pair in pairs]
         with seeded(stream(0, "trial")):
@@ -103,7 +111,9 @@ class StrategyCheck:
         return _labelled(numbers(arrays or {}), metrics or {})
 
     def _copy(self) -> Callable[..., Any]:
-        """The `aggregate_train` of a copy. That shares any attribute that cannot be copied, such as an open file."""
+        """The `aggregate_train` of a copy of the strategy. An attribute that cannot be copied, such as a file, is
+        shared.
+        """
         copies = {id(each): copy.copy(each) for each in nested(self._strategy)}
         for attributes in map(vars, copies.values()):
             for name in REPLACED:

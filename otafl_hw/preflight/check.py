@@ -41,9 +41,9 @@ SIZE = 8000
 MAX_NOTES = 10
 PREDICTED = ("mrc", "mmse", "aligned")
 LEAD_MARGIN = 2
-"""Over the longest that an exchange took to build and send off."""
+"""The factor of safety on the longest time that an exchange took to build and send off."""
 HOSTS_MARGIN = 1.5
-"""A real host is now and then slower than in a few tries."""
+"""The factor of safety on a host's measured times, since it is now and then slower than in a few tries."""
 
 
 def check_lab(
@@ -53,7 +53,10 @@ def check_lab(
     twin: str | PathLike[str] | None = None,
     rounds: int = 20,
 ) -> Preflight:
-    """Writes `check.html` in `out`, by default runs/NAME-check, and the twin if there is a path for it."""
+    """Test a lab's radios, hosts and link, and write `check.html` in `out`, by default runs/NAME-check.
+
+    twin: where to save a simulator's config that reproduces the lab. rounds: how many to sound and to try.
+    """
     config = load_config(config)
     if config.backend != "usrp":
         raise InputError(f"backend: only `usrp` has a pre-flight test, not `{config.backend}`")
@@ -178,7 +181,10 @@ def _flow(figures: dict[str, float]) -> str:
 
 
 def _judge_phase(config: Config, stability: Stability, delay_s: float, result: Preflight) -> None:
-    """delay_s: from a sounding to its data. Without a shared clock, the phase need only hold from a beacon."""
+    """Report each client whose phase drifts too fast for the scheme.
+
+    delay_s: the time from a sounding to its data. Without a shared clock, the phase need only hold from a beacon.
+    """
     since, advice = "sounding", "lower usrp.lead_time_s, check the 10 MHz cables"
     if config.clock != "shared":
         since, advice = "beacon", "lower hosts.turnaround_s or ofdm.burst_symbols, share a clock"
@@ -196,7 +202,7 @@ def _judge_phase(config: Config, stability: Stability, delay_s: float, result: P
 
 
 def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int) -> float:
-    """Runs the configured schemes. Returns the time from a sounding to its data."""
+    """Measure the configured schemes on the radios. Returns the time from a sounding to its data, in seconds."""
     lab, config = prober.lab, prober.config
     link = Link(phy, link_parts(config), link_settings(config))
     lab.longest_load_s, usual_s = 0.0, timing_budget_of(config).round_trip_s
@@ -226,7 +232,7 @@ def _errors(config: Config, figures: dict[str, float]) -> dict[str, float]:
 
 
 def _predict(config: Config, twin: Config, result: Preflight, rounds: int) -> None:
-    """The configured schemes as they are set, and the others with their defaults."""
+    """Predict each scheme's NMSE on the twin: the configured ones as they are set, others with their defaults."""
     variants = [twin] + [
         load_config(twin, {"uplink.scheme": scheme, "downlink.scheme": "ideal", "beams.design": "unbiased"})
         for scheme in PREDICTED

@@ -1,4 +1,4 @@
-"""From a survey to causes, and to better gains."""
+"""Diagnoses a lab's faults from its survey, and proposes gains for its radios."""
 
 from collections import defaultdict
 from statistics import median
@@ -14,14 +14,14 @@ from phy.waveform.clocks import SEARCH_PPM
 LOCKED_WITHIN_HZ = {"shared": 2.0, "gpsdo": 5.0}
 DEAD_DB = 20
 BLIND_STEP_DB = -20
-"""For a receiver that clips with all senders silent."""
+"""The proposed change of gain for a receiver that clips even with all senders silent."""
 TARGET_SNR_DB = 30
 TARGET_DBFS = -15
-"""For the mean power of all senders adding in phase: room for OFDM's peaks, and far above the last bit."""
+"""The target level of all senders adding in phase. It leaves room for OFDM's peaks, far above the last bit."""
 
 
 def frequency_offsets(found: Survey) -> dict[str, float]:
-    """Each radio's, in Hz from the median radio's. A link shows its sender's less its listener's."""
+    """Each radio's frequency offset from the median radio, in Hz. A link shows its sender's less its listener's."""
     offsets = {name: 0.0 for link in found.tones for name in link}
     for _ in range(3):
         for direction in ("uplink", "downlink"):
@@ -37,6 +37,7 @@ def frequency_offsets(found: Survey) -> dict[str, float]:
 
 
 def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
+    """The problems of each radio, in words: faults, a wrong carrier, and dead antennas or cables."""
     problems = defaultdict(list, {name: [fault.message] for name, fault in found.faults.items()})
     tolerance_hz = LOCKED_WITHIN_HZ.get(config.clock, SEARCH_PPM * 1e-6 * config.ofdm.carrier_hz)
     for name, offset_hz in frequency_offsets(found).items():
@@ -71,7 +72,7 @@ def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
 
 
 def link_snr_db(config: Config, found: Survey) -> dict[tuple[str, str], float]:
-    """On a used subcarrier, from one antenna to one antenna, at the sender's configured power."""
+    """The SNR of each (sender, listener) on a used subcarrier, between single antennas, at the configured power."""
     crowding = config.ofdm.fft_size / int(config.ofdm.tones)
     return {
         link: to_db(float((level / found.noise[link[1]]).mean()) * crowding)
@@ -80,7 +81,7 @@ def link_snr_db(config: Config, found: Survey) -> dict[tuple[str, str], float]:
 
 
 def _shortfalls_db(config: Config, found: Survey) -> dict[str, float]:
-    """By sender: a client aims at the target SNR at its best AP, and an AP at its weakest client."""
+    """How far each sender is under the target SNR: a client at its best AP, and an AP at its weakest client."""
     snrs_db = defaultdict(list)
     for link, snr in link_snr_db(config, found).items():
         if link in found.tones:
@@ -110,7 +111,7 @@ def bounded_gains(config: Config, found: Survey, facts: dict[str, Any]) -> list[
 
 
 def propose_gains(config: Config, found: Survey, facts: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """The transmitters, and then the receivers for what those will send."""
+    """Propose each radio's gains: TX gains for the target SNR, and then RX gains for the levels that will arrive."""
     proposed: dict[str, dict[str, float]] = defaultdict(dict)
 
     def move(name: str, way: str, change_db: float) -> float:

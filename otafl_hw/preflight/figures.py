@@ -15,6 +15,7 @@ LEGEND: Row = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 
 
 def snr_figure(links: list[Row]) -> Figure:
+    """Draw each client's uplink SNR at each AP."""
     figure, axes = new_axes("Client", "Uplink SNR (dB)")
     for ap in dict.fromkeys(link["ap"] for link in links):
         own = [link for link in links if link["ap"] == ap]
@@ -24,6 +25,7 @@ def snr_figure(links: list[Row]) -> Figure:
 
 
 def response_figure(sounding: Sounding, ofdm: Ofdm) -> Figure:
+    """Draw the frequency response from each client to its best AP."""
     figure, axes = new_axes("Offset from the carrier (kHz)", "Gain to the best AP (dB)")
     for client, links in enumerate((abs(sounding.response[0, : len(COLOURS)]) ** 2).mean(2)):
         ap, tones_khz = int(links.sum(1).argmax()), used_bins(ofdm) * ofdm.subcarrier_spacing_hz / 1e3
@@ -33,6 +35,7 @@ def response_figure(sounding: Sounding, ofdm: Ofdm) -> Figure:
 
 
 def phase_figure(stability: Stability) -> Figure:
+    """Draw how each client's phase wanders over time."""
     figure, axes = new_axes("Time (s)", "Phase, less its steady turn (degrees)")
     for name, phases in list(stability.phases_rad.items())[: len(COLOURS)]:
         axes.plot(stability.period_s * np.arange(len(phases)), np.degrees(phases), label=name)

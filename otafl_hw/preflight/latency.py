@@ -1,4 +1,4 @@
-"""A lab's own figures for `hosts`, on the lab's clock."""
+"""Measures a lab's values for the config's `hosts` section: turnaround time, message delay and network rate."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -14,19 +14,21 @@ TURNAROUNDS_S = (5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 0.01, 0.015, 
 TRIES = 10
 BEACON, BURST_S = 512, 0.01
 SHORT, LONG = 16, 2**16
-"""Samples of the two captures whose way back is timed."""
+"""The lengths, in samples, of the two captures whose return to the controller is timed."""
 
 
 @dataclass(frozen=True)
 class Turnaround:
+    """The time that a node needs between hearing a beacon and sending, as measured."""
+
     seconds: float
-    """The shortest that every radio kept each time."""
+    """The shortest turnaround that every radio met in every try."""
     too_slow: set[str]
-    """The radios that did not keep the configured one."""
+    """The radios that did not meet the configured turnaround."""
 
 
 def measure_turnaround(prober: Prober) -> Turnaround:
-    """It is tried, since no clock on the host shows how long samples take to reach the radio."""
+    """Find the shortest turnaround by trial, since no host clock shows how long samples take to reach a radio."""
     planned_s = prober.config.hosts.turnaround_s
     steps_s = sorted({*TURNAROUNDS_S, planned_s})
     faults = _try(prober, planned_s)
@@ -40,7 +42,7 @@ def measure_turnaround(prober: Prober) -> Turnaround:
 
 
 def _try(prober: Prober, gap_s: float) -> dict[str, str]:
-    """All radios watch twice, and send silence twice, that far apart. Returns the first faults."""
+    """Try one turnaround: all radios listen twice and send silence twice, `gap_s` apart. Returns the first faults."""
     lab, gap, count = prober.lab, round(gap_s * prober.rate), round(BURST_S * prober.rate)
     names = prober.aps + prober.clients
     silence = {
@@ -66,7 +68,10 @@ def _try(prober: Prober, gap_s: float) -> dict[str, str]:
 
 
 def measure_network(prober: Prober) -> dict[str, float]:
-    """From a capture's end to its arrival: the slowest radio's time for a short one, and the extra for a long one."""
+    """Measure the message delay and the bit rate, by timing captures from their end to their arrival.
+
+    The delay is the slowest radio's time for a short capture. The rate follows from the extra time for a long one.
+    """
     short_s = {name: _way_back_s(prober, name, SHORT) for name in prober.aps + prober.clients}
     ap, long = prober.aps[0], min(LONG, round(0.1 * prober.rate))
     bits = (long - SHORT) * prober.roles[ap].antennas * SAMPLE_BITS

@@ -18,28 +18,31 @@ VIRTUAL = "These are virtual USRPs on a simulated air. Nothing here was measured
 
 @dataclass
 class Preflight:
+    """The result of a lab's pre-flight test: its problems, its measurements and its predictions."""
+
     virtual: bool
     radios: dict[str, Row]
-    """Each has `problems`, and whatever could be measured."""
+    """For each radio, its `problems` and whatever could be measured."""
     problems: list[str] = field(default_factory=list)
-    """Those of no one radio."""
+    """The problems that belong to no single radio."""
     notes: list[str] = field(default_factory=list)
     links: list[Row] = field(default_factory=list)
     oscillator: dict[str, float] = field(default_factory=dict)
     hosts: dict[str, float] = field(default_factory=dict)
-    """As measured, with no margin."""
+    """The values of the config's `hosts` section as measured, with no margin."""
     shortest_lead_time_s: float | None = None
     predicted_nmse_db: dict[str, float] = field(default_factory=dict)
-    """By scheme, from the twin. `multicast` is the downlink."""
+    """Each scheme's NMSE on the lab's simulated twin. `multicast` is the downlink's."""
     measured_nmse_db: dict[str, float] = field(default_factory=dict)
-    """Of the configured schemes, on the radios."""
+    """The NMSE of the configured schemes, as measured on the radios."""
     clients: dict[str, Row] = field(default_factory=dict)
-    """Edge clients, by their radios' names. Each has `problems`."""
+    """For each edge client, by its radio's name, its `problems` and its facts."""
     page: str | None = None
     twin: str | None = None
 
     @property
     def ok(self) -> bool:
+        """Whether the lab is ready: no radio, client or link has a problem."""
         return not self._complaints()
 
     def as_json(self) -> Row:
@@ -103,6 +106,7 @@ class Preflight:
         return "The lab is ready." if self.ok else "The lab is not ready:"
 
     def print(self) -> None:
+        """Print the tables, the notes and the verdict to the terminal."""
         console = Console(highlight=False, markup=False, emoji=False)
         for title, rows in self._tables().items():
             if rows:
@@ -118,6 +122,7 @@ class Preflight:
             console.print(line, soft_wrap=True)
 
     def write(self, path: Path, title: str, figures: dict[str, Figure]) -> None:
+        """Write the result as an HTML page, and keep its path in `page`."""
         keys = ("address", "serial", "driver", "uhd", "gnuradio", "otafl_hw", "reference_locked", "time")
         facts = [
             {"Radio": name} | {key: radio.get(key) for key in keys} for name, radio in self.radios.items()

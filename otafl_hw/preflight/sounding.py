@@ -14,21 +14,24 @@ from phy.waveform.framed import FramedPhy
 from sim_backend.channels.paths import Paths
 
 STEP = 0.5
-"""Of the paths' delays, in samples."""
+"""The spacing of the fitted paths' delays, in samples."""
 
 
 @dataclass(frozen=True)
 class Sounding:
+    """The measured channels of one direction over several rounds, and the paths that were fitted to them."""
+
     response: np.ndarray
-    """[rounds, clients, aps, antennas, tones]"""
+    """The frequency response, [rounds, clients, aps, antennas, tones]."""
     noise_mw: dict[str, float]
-    """Per subcarrier, by receiver."""
+    """Each receiver's noise power on one subcarrier."""
     draws: list[Paths]
     delay_samples: np.ndarray
-    """[clients, aps]: of the strongest path."""
+    """The delay of each link's strongest path, [clients, aps]."""
 
 
 def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> Sounding:
+    """Measure the channels of one direction from pilots, once in each round, and fit paths to them."""
     config, size, uplink = prober.config, phy.size, direction == "uplink"
     senders, listeners = (prober.clients, prober.aps) if uplink else (prober.aps, prober.clients)
     power_mw = from_db(min(map(prober.power_dbm, senders))) / int(config.ofdm.tones)
@@ -79,10 +82,10 @@ def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> 
 
 
 def _fit(links: np.ndarray, noise: float, ofdm: Ofdm, arrival: float) -> tuple[np.ndarray, np.ndarray]:
-    """One receiver's [senders, looks, tones] -> path gains [senders, looks, paths], and delays [senders].
+    """Fit paths to one receiver's [senders, looks, tones]. Returns gains [senders, looks, paths], delays [senders].
 
-    The paths lie in the one cyclic prefix that holds the most energy. Reweighted least squares finds each
-    link's few paths: spreading energy over the whole prefix would add interference that the lab has not.
+    The paths lie in the one cyclic prefix that holds the most energy. Reweighted least squares finds each link's few
+    paths: spreading energy over the whole prefix would add interference that the lab has not.
     """
     bins = used_bins(ofdm)
 

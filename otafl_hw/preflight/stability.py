@@ -1,4 +1,4 @@
-"""How long the phase holds, from tones that are repeated at equal intervals."""
+"""Measures how long the radios' phase stays stable, from tones that are repeated at equal intervals."""
 
 import math
 from collections import deque
@@ -13,49 +13,58 @@ from phy.errors import LinkError
 
 BURSTS = 48
 PERIOD_S = {"shared": 0.07, "gpsdo": 0.07, "free": 0.025}
-"""Short enough that no turn passes unseen, and long enough that the wander stands out of the noise."""
+"""The interval of the tones, by `clock`: too short for a whole turn, yet long enough to show the wander."""
 AHEAD_S = 0.25
 LAGS = np.array([1, 2, 4])
 HOLD_DEG = 20
-"""Root mean square, over both radios of a link. Fitting the combiner again makes up for part of it."""
+"""The RMS phase error, over both radios of a link, up to which the phase counts as stable.
+
+Fitting the combiner again makes up for part of it.
+"""
 LONGEST_S = 60.0
 
 
 @dataclass(frozen=True)
 class Walk:
-    """Of one link, and so of two oscillators."""
+    """The random walks of phase and frequency on one link, which are those of its two oscillators together."""
 
     phase_rad2_s: float
     frequency_hz2_s: float
     drift_rad_s: float
-    """What no sounding takes out: the steady turn under a shared clock, and else 0."""
+    """The steady rotation under a shared clock, which no sounding removes. It is 0 under other clocks."""
 
     def error_rad2(self, delay_s: np.ndarray) -> np.ndarray:
-        """Of a phase that is extrapolated from two soundings."""
+        """The error variance of a phase that is extrapolated over this delay from two soundings."""
         return _terms(delay_s) @ [self.phase_rad2_s, self.frequency_hz2_s] + (self.drift_rad_s * delay_s) ** 2
 
     @property
     def holds_s(self) -> float:
+        """The longest delay over which the phase error stays within HOLD_DEG."""
         delays_s = np.geomspace(1e-4, LONGEST_S, 500)
         return float(delays_s[self.error_rad2(delays_s) <= np.radians(HOLD_DEG) ** 2].max(initial=0))
 
 
 @dataclass(frozen=True)
 class Stability:
+    """The measured phase of each client over time, and the walks fitted to each client and to all together."""
+
     period_s: float
     phases_rad: dict[str, np.ndarray]
-    """By client, at its best AP, less the steady turn."""
+    """Each client's phase at its best AP, with the steady rotation removed."""
     walks: dict[str, Walk]
     pooled: Walk
 
 
 def _terms(delay_s: np.ndarray) -> np.ndarray:
-    """The variance of p(t + 2 d) - 2 p(t + d) + p(t), for unit walks of phase and of frequency."""
+    """The variance of the phase's second difference at these delays, for unit walks of phase and of frequency."""
     return np.stack([2 * delay_s, 2 / 3 * (2 * np.pi) ** 2 * delay_s**3], axis=-1)
 
 
 def measure_stability(prober: Prober, found: Survey) -> Stability:
-    """All clients send at once, each on its own frequency, with its phase tied to device time."""
+    """Track each client's phase, and fit its walks.
+
+    All clients send tones at once, each on its own frequency, with its phase tied to device time.
+    """
     lab, rate, clients = prober.lab, prober.rate, prober.clients
     cycles = 0.02 + 0.3 * (np.arange(len(clients)) + 0.5) / len(clients)
     best = {

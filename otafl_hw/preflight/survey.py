@@ -1,4 +1,4 @@
-"""Who hears whom, how loudly and at what frequency. It works where the modem cannot."""
+"""Surveys which radio hears which, how loudly and at what frequency. It needs no synchronisation by the modem."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,35 +16,42 @@ from phy.waveform.ofdm import Sync, Waveform
 
 LISTEN_S, MIN_SAMPLES = 8e-3, 2048
 TONE = 0.13
-"""In cycles a sample: clear of the receiver's own leak at the carrier."""
+"""The test tone's frequency in cycles a sample, clear of the receiver's own leak at the carrier."""
 BACK_OFF_DB = (0, 20, 40)
-"""Steps down, until a receiver that clips can say how loud the signal is."""
+"""The steps by which a sender lowers its power, until a receiver that clipped can measure it."""
 PEAK_FACTOR = 40
 
 
 @dataclass(frozen=True)
 class Tone:
+    """What a listener measured of one sender's test tone."""
+
     offset_hz: float
     error_hz: float
     snr: float
-    """A sample's, at the best antenna."""
+    """The SNR of one sample, at the best antenna."""
     jitter_rad2: float
     """The variance of the two radios' white phase noise."""
 
 
 @dataclass
 class Survey:
+    """The noise of each radio, the level and tone of each link, and the faults that were met."""
+
     roles: Mapping[str, Role]
     noise: dict[str, np.ndarray] = field(default_factory=dict)
-    """By radio, [antennas]: power over full scale."""
+    """Each radio's noise power relative to full scale, [antennas]."""
     signal: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
-    """By (sender, listener), [sender's antennas, listener's]: the same, at the sender's configured power."""
+    """The received power of each (sender, listener) relative to full scale, [sender's antennas, listener's].
+
+    It is given for the sender's configured power.
+    """
     tones: dict[tuple[str, str], Tone] = field(default_factory=dict)
     faults: dict[str, Fault] = field(default_factory=dict)
 
 
 class Prober:
-    """Sends test signals at the configured power, and listens well inside them."""
+    """Makes a lab's test signals at the configured power, and the capture windows that lie well inside them."""
 
     def __init__(self, lab: Controller, config: Config) -> None:
         self.lab, self.config = lab, config
@@ -57,24 +64,28 @@ class Prober:
         self.aps = [name for name in ready if not self.roles[name].is_client]
 
     def transmits(self, name: str) -> bool:
+        """Whether the radio has a TX gain, and so may send."""
         return self.lab.settings.radios[name].tx_gain_db is not None
 
     def power_dbm(self, name: str) -> float:
+        """The radio's configured power, limited by its full scale less the back-off."""
         config = self.config
         link = config.uplink if self.roles[name].is_client else config.downlink
         return min(link.power_dbm, self.lab.levels[name].full_scale_dbm - config.ofdm.backoff_db)
 
     def emission(self, name: str, tick: int, shape: np.ndarray, antenna: int = 0) -> Emission:
-        """shape: [length], of unit power."""
+        """The order to send `shape`, [length] samples of unit power, from one antenna at the configured power."""
         samples = np.zeros((self.roles[name].antennas, self.length), np.complex64)
         samples[antenna] = shape * from_db((self.power_dbm(name) - self.lab.levels[name].full_scale_dbm) / 2)
         return Emission(tick, samples.view(np.float32).clip(-1, 1).view(np.complex64))
 
     def windows(self, names: list[str], tick: int) -> dict[str, Window]:
+        """The orders for these radios to capture the middle of a test signal that starts at `tick`."""
         return dict.fromkeys(names, Window(tick + self.margin, self.count))
 
 
 def survey(prober: Prober) -> Survey:
+    """Measure each radio's noise, and then each link, with one sender at a time."""
     found, lab = Survey(prober.roles), prober.lab
     quiet, found.faults = lab.fire({}, prober.windows(prober.aps + prober.clients, lab.next_tick({})))
     found.noise = {name: np.maximum(capture.var(1), 1e-12) for name, capture in quiet.items()}
@@ -108,7 +119,7 @@ def survey(prober: Prober) -> Survey:
 def _hear(
     prober: Prober, found: Survey, sender: str, antenna: int, shape: np.ndarray, listeners: list[str]
 ) -> dict[str, tuple[np.ndarray, float]]:
-    """Each listener's capture, and by how much the sender's power was lowered for it."""
+    """Send a test signal. Returns each listener's capture, with the factor by which the power was lowered for it."""
     heard: dict[str, tuple[np.ndarray, float]] = {}
     for back_off_db in BACK_OFF_DB:
         if not listeners:

@@ -1,4 +1,4 @@
-"""A simulator's config that reproduces a measured lab."""
+"""The twin of a lab: a simulator's config that reproduces its measured channels, noise and oscillators."""
 
 import math
 from pathlib import Path
@@ -18,7 +18,7 @@ from sim_backend.channels import files
 
 
 def oscillator_figures(config: Config, found: Survey, walk: Walk) -> dict[str, float]:
-    """Keys of `impairments`. A link has two oscillators, and each is given half of its variance."""
+    """The measured oscillators as keys of `impairments`. Each of a link's two gets half of the link's variance."""
     tones = found.tones.values()
     jitter_rad2 = np.average([tone.jitter_rad2 for tone in tones], weights=[tone.snr**2 for tone in tones])
     offset_hz = max(map(abs, frequency_offsets(found).values())) * (config.clock != "shared")
@@ -33,11 +33,12 @@ def oscillator_figures(config: Config, found: Survey, walk: Walk) -> dict[str, f
 
 
 def channels_file(twin: Path) -> Path:
+    """The path of the channel file that lies beside a twin's config."""
     return twin.with_name(f"{twin.stem}-channels.npz")
 
 
 def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: Preflight) -> None:
-    """soundings: the uplink's, and the downlink's if the APs can send."""
+    """Write the twin's config and channel file. soundings: the uplink's, and the downlink's if the APs can send."""
     lab, config = prober.lab, prober.config
     # Round r of a run takes draw r, and the first sounding was of round 1.
     files.save_channel(channels_file(path), *([*each.draws[-1:], *each.draws[:-1]] for each in soundings))

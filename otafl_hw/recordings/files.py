@@ -36,6 +36,8 @@ MAY_DIFFER = ("network.file", "faults")
 
 @dataclass(frozen=True)
 class Segment:
+    """One radio's samples of one exchange in a SigMF file: their start tick, their shape and their checksum."""
+
     exchange: int
     tick: int
     antennas: int
@@ -44,10 +46,12 @@ class Segment:
 
 
 def digest(samples: np.ndarray) -> int:
+    """The CRC-32 of samples, as they are stored."""
     return zlib.crc32(np.ascontiguousarray(samples, "<c8").data)
 
 
 def seal(index: dict[str, Any], bursts: dict[str, Any], arrays: bytes) -> str:
+    """The SHA-256 that ties a sum's JSON facts and arrays to the recording's index."""
     return hashlib.sha256(json.dumps([index, bursts], sort_keys=True).encode() + arrays).hexdigest()
 
 
@@ -64,13 +68,14 @@ def may_continue(index: dict[str, Any], earlier: dict[str, Any]) -> bool:
 
 
 def append_segment(stem: Path, exchange: int, tick: int, samples: np.ndarray) -> Segment:
-    """samples: [antennas, samples]"""
+    """Append samples [antennas, samples] to a SigMF data file, and describe the new segment."""
     with stem.with_suffix(".sigmf-data").open("ab") as file:
         file.write(np.ascontiguousarray(samples.T, "<c8").data)
     return Segment(exchange, tick, len(samples), samples.shape[1], digest(samples))
 
 
 def describe_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Mapping[str, object]) -> None:
+    """Write the SigMF metadata of a data file, with a capture for each segment."""
     data = stem.with_suffix(".sigmf-data")
     described = {
         "core:datatype": "cf32_le",
@@ -96,26 +101,30 @@ def describe_segments(stem: Path, segments: list[Segment], ofdm: Ofdm, facts: Ma
 
 
 class SignalFiles:
-    """What some radios sent and captured in one round."""
+    """Writes the SigMF files of what some radios sent and captured in one round."""
 
     def __init__(self, folder: Path, ofdm: Ofdm, round: int, levels: Mapping[str, Levels]) -> None:
         self.folder, self._ofdm, self._round, self._levels = folder, ofdm, round, levels
         self.segments: dict[tuple[str, str], dict[int, Segment]] = defaultdict(dict)
 
     def keep(self, name: str, kind: str, exchange: int, tick: int, samples: np.ndarray) -> None:
-        """kind: `sent` or `captured`."""
+        """Append one radio's samples of an exchange. kind: `sent` or `captured`."""
         self.segments[name, kind][exchange] = append_segment(
             self.folder / f"{name}-{kind}", exchange, tick, samples
         )
 
     def describe(self) -> None:
+        """Write the metadata of all the files, once the round has ended."""
         for (name, kind), segments in self.segments.items():
             facts = {"radio": name, "round": self._round, **asdict(self._levels[name])}
             describe_segments(self.folder / f"{name}-{kind}", list(segments.values()), self._ofdm, facts)
 
 
 def segment_reader(stem: Path) -> Callable[[int], np.ndarray]:
-    """From an exchange to its [antennas, samples], empty if there is none. The file is checked against its hash."""
+    """Open a SigMF file and verify its hash. Returns a function from an exchange to its [antennas, samples].
+
+    The array is empty for an exchange that the file does not have.
+    """
     described = read_json(stem.with_suffix(".sigmf-meta"))
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):

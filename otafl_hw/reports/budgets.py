@@ -13,7 +13,7 @@ Rounds = Sequence[Mapping[str, Any]]
 
 
 def _evaluations(rounds: Rounds, cost: str) -> Iterator[tuple[float, float]]:
-    """Each accuracy, with what its model had cost. A round over budget left the model before it in place."""
+    """Yield (total cost, accuracy) for each evaluation. A round over budget keeps the earlier model and cost."""
     before = 0.0
     for record in rounds:
         if (total := record.get(total_of(cost))) is None:
@@ -25,12 +25,15 @@ def _evaluations(rounds: Rounds, cost: str) -> Iterator[tuple[float, float]]:
 
 @dataclass(frozen=True)
 class AccuracyAt:
+    """A table column: the test accuracy that a run has reached within a budget of one cost."""
+
     cost: str
     budget: float
     lacking = "unknown"
 
     @property
     def name(self) -> str:
+        """The column's name in data frames and CSV files."""
         return f"test_accuracy_at_{self.budget:.12g}_{self.cost}"
 
     @property
@@ -38,7 +41,7 @@ class AccuracyAt:
         return f"Accuracy at {self.budget:,.12g} {self.cost} (%)"
 
     def of(self, rounds: Rounds, finished: bool) -> float | None:
-        """The last one within the budget, and not the best. A run that diverged within the budget has none."""
+        """The run's last accuracy within the budget, not its best. None if it diverged before spending the budget."""
         total = rounds[-1].get(total_of(self.cost)) if rounds else None
         if total is None or (not finished and total < self.budget):
             return None
@@ -46,7 +49,7 @@ class AccuracyAt:
         return fitting[-1] if fitting else None
 
     def is_left_over(self, rounds: Rounds) -> bool:
-        """Whether the run ended although its dearest round would have fitted once more."""
+        """Whether the run ended with enough budget left for its most costly round."""
         totals = [0, *(record.get(total_of(self.cost)) or 0 for record in rounds)]
         dearest = max((after - before for before, after in pairwise(totals)), default=0)
         return dearest > 0 and within(totals[-1] + dearest, self.budget)
@@ -54,12 +57,15 @@ class AccuracyAt:
 
 @dataclass(frozen=True)
 class CostToReach:
+    """A table column: how much of one cost a run spent before it reached a test accuracy."""
+
     cost: str
     accuracy: float
     lacking = "not reached"
 
     @property
     def name(self) -> str:
+        """The column's name in data frames and CSV files."""
         return f"{self.cost}_to_reach_{self.accuracy:.12g}"
 
     @property
@@ -67,7 +73,7 @@ class CostToReach:
         return f"{TITLES[self.cost]} to reach {100 * self.accuracy:.10g}%"
 
     def of(self, rounds: Rounds, finished: bool) -> float | None:
-        """At the first evaluation that reaches it."""
+        """The total cost at the first evaluation that reaches the accuracy, or None if none does."""
         return next(
             (spent for spent, value in _evaluations(rounds, self.cost) if value >= self.accuracy), None
         )
@@ -77,7 +83,7 @@ BudgetMetric = AccuracyAt | CostToReach
 
 
 def budget_metrics(tables: Tables) -> dict[str, BudgetMetric]:
-    """By the names of their columns."""
+    """The budget and target columns that a study's tables ask for, by column name."""
     found: list[BudgetMetric] = [
         AccuracyAt(cost, x) for cost, each in tables.accuracy_at.items() for x in each
     ]

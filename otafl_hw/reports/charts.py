@@ -23,11 +23,12 @@ USUAL_PROGRESS = ("round", "total_uplink_symbols", "total_airtime_s", "total_ene
 DASHES = ("-", "--", "-.", ":")
 MARKERS = "os^Dv"
 MAX_LINES = len(COLOURS) * len(DASHES)
-"""More than these could not be told apart."""
+"""The most lines in one panel: more could not be told apart by colour and dashes."""
 MAX_PANELS = 24
 
 
 def usual_charts(results: ResultSet) -> Iterator[Chart]:
+    """The charts of a comparison or study that names none. Those that would repeat another are left out."""
     entries = results.entries
     quality = (
         "test_accuracy" if any(e.summary.get("test_accuracy") is not None for e in entries) else "test_loss"
@@ -54,7 +55,7 @@ def chart_title(chart: Chart) -> str:
 
 
 def _joined(chart: Chart, results: ResultSet) -> tuple[str, ...]:
-    """The axes along which a line runs."""
+    """The study's axes whose values one line of the chart joins."""
     if chart.y == "cdf" or chart.x in PROGRESS:
         return ()
     if chart.x in results.axes:
@@ -63,6 +64,7 @@ def _joined(chart: Chart, results: ResultSet) -> tuple[str, ...]:
 
 
 def too_crowded(chart: Chart, results: ResultSet) -> bool:
+    """Whether the chart would have more lines or panels than can be read."""
     lines = grouped(results.entries, (chart.panels, *_joined(chart, results)))
     return len(lines) > MAX_LINES or len(_panels(chart, results)) > MAX_PANELS
 
@@ -75,7 +77,7 @@ def _panels(chart: Chart, results: ResultSet) -> dict[Any, list[Entry]]:
 
 
 def draw(chart: Chart, results: ResultSet) -> Figure | None:
-    """None if no run has the chart's quantities."""
+    """Draw one chart of the results. Returns None if no run has its quantities."""
     panels, ignored = _panels(chart, results), (chart.panels, *_joined(chart, results))
     series = grouped(results.entries, ignored)
     styles, names = _styles(list(series)), _names(list(series))
@@ -115,7 +117,7 @@ def draw(chart: Chart, results: ResultSet) -> Figure | None:
 
 
 def _remarks(chart: Chart, entries: list[Entry]) -> str:
-    """What a line does not show: runs that did not finish, and errors that are exact, unknown or partial."""
+    """A legend's remarks on what its line hides: unfinished runs, and errors that are exact, unknown or partial."""
     found, done = [shortfall(entries)], finished(entries)
     records = [r for entry in done for r in (entry.rounds if chart.x in PROGRESS else [entry.summary])]
     if chart.x in PROGRESS and any(len({len(e.rounds) for e in each}) > 1 for each in grouped(done).values()):
@@ -132,7 +134,7 @@ def _remarks(chart: Chart, entries: list[Entry]) -> str:
 
 
 def _point(metric: str, values: list[float | None]) -> tuple[float, float]:
-    """The mean and its half-width, as drawn. NaN leaves a gap, where the mean is unknown or exact."""
+    """A point's mean over seeds and its interval's half-width. NaN, for an unknown or exact mean, leaves a gap."""
     found = pooled(metric, values)
     if found is None or is_exact(metric, found[0]):
         return np.nan, np.nan
@@ -165,7 +167,7 @@ def _names(keys: list[Key]) -> dict[Key, str]:
 
 
 def _styles(keys: list[Key]) -> dict[Key, dict[str, str]]:
-    """With two axes, the one with more values picks the colour and the other the dashes."""
+    """The colour, dashes and marker of each line. With two axes, the one with more values picks the colour."""
     axes = sorted(_varying(keys).items(), key=lambda item: -len(item[1]))
     crossed = len(axes) == 2 and len(axes[0][1]) <= len(COLOURS) and len(axes[1][1]) <= len(DASHES)
     styles = {}
@@ -183,7 +185,7 @@ def _bounded(quantity: str, values: np.ndarray) -> np.ndarray:
 
 
 def _curve(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
-    """Over the finished runs; if there is none, over the rounds that all the others reached."""
+    """Draw a mean curve and its band over the finished runs, or else over the rounds that all runs reached."""
     entries = finished(entries) or [entry for entry in entries if entry.rounds]
     points = [
         (
@@ -223,7 +225,7 @@ def _points(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any
 
 
 def _distribution(axes: Axes, chart: Chart, entries: list[Entry], style: dict[str, Any]) -> Any:
-    """Exact runs lie off the axis to the left, so the line starts at their share."""
+    """Draw a metric's distribution over seeds. Exact runs lie off the axis, so the line starts at their share."""
     values: list[Any] = [each.summary.get(chart.x) for each in finished(entries)]
     if None in values or not (drawn := sorted(x for x in values if not is_exact(chart.x, x))):
         return None

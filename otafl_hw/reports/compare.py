@@ -1,4 +1,4 @@
-"""One page for any runs and studies, with its figures as PDF and its tables as CSV and LaTeX."""
+"""The report that compares runs and studies: one page, with its figures as PDF and its tables as CSV and LaTeX."""
 
 import re
 from collections.abc import Sequence
@@ -62,6 +62,7 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
 
 
 def write_comparison(results: ResultSet, folder: Path) -> Path:
+    """Write the page with its PDF, CSV and LaTeX files into `folder`, and return the page's path."""
     summary, paired = tables.summary(results), tables.paired(results)
     worded, (figures, names, undrawn) = _worded(results, summary, paired), _figures(results)
     beside: dict[str, str | bytes] = {}
@@ -106,7 +107,7 @@ def _worded(results: ResultSet, summary: Table, paired: Table) -> dict[str, Tabl
 
 
 def _figures(results: ResultSet) -> tuple[dict[str, Figure], dict[str, str], list[str]]:
-    """The figures and their files' names, by title; and why the others are not drawn."""
+    """Draw the charts. Returns the figures and their file names by title, and a reason for each that is left out."""
     figures: dict[str, Figure] = {}
     names, undrawn = {}, []
     for chart in results.charts or charts.usual_charts(results):
@@ -127,7 +128,7 @@ def _figures(results: ResultSet) -> tuple[dict[str, Figure], dict[str, str], lis
 
 
 def _earlier_files(folder: Path) -> set[str]:
-    """Those that the folder's present page lists. Any others are the user's."""
+    """The files that the folder's present page links to, which may be replaced. Any others are the user's."""
     page = (folder / files.REPORT).read_text("utf-8", "replace") if (folder / files.REPORT).exists() else ""
     return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv|tex))">', page))
 

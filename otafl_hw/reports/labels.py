@@ -1,4 +1,4 @@
-"""Which runs are seeds of one experiment, and how the others are told apart."""
+"""Labels runs for a comparison: seeds of one experiment get equal labels, and other runs different ones."""
 
 import hashlib
 import json
@@ -10,12 +10,12 @@ from otafl_hw.runs.record import RunRecord
 from phy.seams.air import client_name
 
 _DATA = ("training ", "test ", "targets ")
-"""How the names of the data's digests begin."""
+"""The prefixes of a fingerprint's entries that describe data, as opposed to code."""
 _AT_CLIENT = "training data of "
 
 
 def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
-    """For each run, the keys in which the runs differ. Files of equal content go by the first one's path."""
+    """Label runs of one name by the settings in which they differ. Equal files go by the first one's path."""
     paths: dict[tuple[str, str], Any] = {}
     configs = []
     for run in namesakes:
@@ -37,7 +37,7 @@ def fingerprint_of(run: RunRecord) -> identity.Fingerprint:
 
 
 def of_clients(run: RunRecord) -> identity.Fingerprint:
-    """The training data of an edge run, which only its clients have seen."""
+    """The digests of an edge run's training data, as its clients reported them."""
     clients = run.manifest.get("edge", {}).get("clients", ())
     return {_AT_CLIENT + client_name(n): client["data"] for n, client in enumerate(clients)}
 
@@ -45,7 +45,7 @@ def of_clients(run: RunRecord) -> identity.Fingerprint:
 def by_content(
     labels: list[dict[str, Any]], fingerprints: list[identity.Fingerprint]
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """`labels`, with `data` or `code` added where runs of equal labels used different ones; and why."""
+    """Add `data used` or `code used` to equal labels whose runs' fingerprints differ. Also returns a caution on why."""
     groups = defaultdict(list)
     for index, own in enumerate(labels):
         groups[tuple(own.items())].append(index)
@@ -79,7 +79,7 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
 
 
 def by_folder(labels: list[dict[str, Any]], runs: list[RunRecord]) -> list[dict[str, Any]]:
-    """`labels`, with `run` added for repeats under one seed, which must narrow no interval."""
+    """Add the folder as the label `run` where runs repeat a seed, so that they are not pooled as independent seeds."""
     keys = [(*own.items(), run.manifest["config"]["seed"]) for own, run in zip(labels, runs, strict=True)]
     repeats = Counter(keys)
     names = Counter((key, run.folder.name) for key, run in zip(keys, runs, strict=True))

@@ -1,4 +1,4 @@
-"""`otafl link`: the figures as text, and as a page."""
+"""The output of `otafl link`: its figures as text, and as a page."""
 
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ _LABELS = {
 
 
 def print_figures(figures: dict[str, Any]) -> None:
+    """Print a link measurement's summary, each client's gain, and any notes."""
     for row in _summary(figures):
         typer.echo(f"{row['Figure']:<49}{cell(row['Value'])}")
     typer.echo("Each client's measured weight over its intended one:")
@@ -69,6 +70,7 @@ def _clients(figures: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def write_link_page(path: Path, config: Config, figures: dict[str, Any]) -> Path:
+    """Write the HTML page of a link measurement, and return its path."""
     link = figures["link"]
     drawn = {"Network": network_map(link), **signal_figures(figures["diagnostics"])}
     return write_page(

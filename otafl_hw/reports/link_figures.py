@@ -1,4 +1,4 @@
-"""Figures of a sample-level link's last uplink burst."""
+"""Figures of a link: the map of its radios, and the signals of its last uplink burst."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +20,7 @@ _PER_RADIO = {
 
 
 def network_map(link: Mapping[str, Any]) -> Figure | None:
+    """Draw the clients, the APs, who serves whom, and any buildings. None if the radios have no positions."""
     if link.get("client_positions_m") is None or link.get("ap_positions_m") is None:
         return None
     clients, aps = np.array(link["client_positions_m"])[:, :2], np.array(link["ap_positions_m"])[:, :2]
@@ -50,6 +51,7 @@ def network_map(link: Mapping[str, Any]) -> Figure | None:
 
 
 def signal_figures(diagnostics: dict[str, Any]) -> dict[str, Figure]:
+    """Draw a sample-level link's spectrum, channels and per-radio figures, by title, from its diagnostics."""
     if not diagnostics:
         return {}
     channels = {f"{link['client']} to {link['ap']}": link["gain_db"] for link in diagnostics["links"]}

@@ -1,4 +1,4 @@
-"""One HTML file that needs no other: no script, no font, no request."""
+"""Writes a report as one self-contained HTML file, with no script, font or request."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ from otafl_hw.storage.folders import replace
 
 Rows = Sequence[Mapping[str, Any]]
 WIDE_INCHES = 6.5
-"""A wider figure gets a row of its own."""
+"""A figure wider than this gets a row of the page to itself."""
 
 
 def write_page(
@@ -31,9 +31,10 @@ def write_page(
     details: Mapping[str, Rows] | None = None,
     files: Sequence[str] = (),
 ) -> Path:
-    """All text is escaped. A table is a list of rows, each a dict by column title; empty ones are left out.
+    """Write an HTML page, with all text escaped, and return its path.
 
-    cautions: highlighted, under the title. details: tables after the figures. files: names beside the page.
+    A table is a list of rows, each a dict by column title; empty tables are left out. cautions: highlighted, under
+    the title. details: tables after the figures. files: names of files beside the page, to link to.
     """
     more = {"details": _tables(details or {}), "files": files}
     page = _html("page", title, paragraphs, tables or {}, figures or {}, cautions=cautions, **more)
@@ -49,7 +50,7 @@ def notebook_html(
     figures: Mapping[str, Figure],
     cautions: Sequence[str],
 ) -> str:
-    """The same as a cell's output, with no style that would reach the rest of the notebook."""
+    """A report as HTML for a notebook cell, with no style that would reach the rest of the notebook."""
     return _html("notebook", title, paragraphs, tables, figures, cautions=cautions)
 
 
@@ -74,6 +75,7 @@ def _html(
 
 
 def rendered(figure: Figure, format: str) -> bytes:
+    """The bytes of a figure's file, in a format such as `svg` or `pdf`."""
     buffer = io.BytesIO()
     # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
     with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
@@ -83,6 +85,7 @@ def rendered(figure: Figure, format: str) -> bytes:
 
 
 def cell(value: Any) -> str:
+    """Format a value for a table cell. None and NaN become a dash."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "\N{EN DASH}"
     if isinstance(value, bool):

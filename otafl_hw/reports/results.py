@@ -21,7 +21,7 @@ from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
 
 _OTHER_OUTPUTS = (files.COMPARISON, "check.html", "link.html")
-"""What other commands leave under ./runs, so that `otafl report runs/*` works."""
+"""Files that mark a folder as another command's output. It is skipped, so that `otafl report runs/*` works."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Entry:
     cautions: list[str] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
     logged: list[str] = field(default_factory=list)
-    """The names of the metrics that its parts added."""
+    """The names of the metrics that the run's parts added."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,11 @@ class ResultSet:
     charts: list[Chart] = field(default_factory=list)
     tables: Tables = field(default_factory=Tables)
     searched: list[dict[str, Any]] = field(default_factory=list)
-    """What a study's search tried and chose, a row a case."""
+    """The values that a study's search tried and chose, one row for each case."""
 
     @cached_property
     def budget_metrics(self) -> dict[str, BudgetMetric]:
+        """The budget and target columns of the tables, by name."""
         return budget_metrics(self.tables)
 
     @cached_property
@@ -79,11 +80,12 @@ class ResultSet:
 
     @cached_property
     def axes(self) -> list[str]:
+        """The names of all labels by which the entries differ."""
         return list({axis: None for entry in self.entries for axis in entry.labels})
 
     @cached_property
     def logged(self) -> list[str]:
-        """An axis keeps its name, should a part log the same."""
+        """The names of the metrics that parts added, except any that is also the name of an axis."""
         return list({name: None for entry in self.entries for name in entry.logged if name not in self.axes})
 
     def _key(self, entry: Entry) -> dict[str, Any]:
@@ -91,7 +93,7 @@ class ResultSet:
 
 
 def setting_of(config: Mapping[str, Any]) -> str:
-    """In words, whether a config's figures are simulated or measured."""
+    """What a config runs on, in words: simulation, a recording, virtual radios or radios."""
     if config["backend"] == "usrp":
         return "virtual radios" if config["usrp"]["virtual"] else "radios"
     return "a recording" if config["backend"] == "replay" else "simulation"
@@ -135,7 +137,7 @@ def _with_budget_metrics(entry: Entry, wanted: dict[str, BudgetMetric]) -> Entry
 
 
 def _study_entries(path: Path, study: dict[str, Any]) -> tuple[list[Entry], list[str]]:
-    """A file may have changed while the study ran, so the runs' own fingerprints are compared too."""
+    """A study's entries and cautions. The runs' own fingerprints are compared, since a file may have changed midway."""
     entries = list(_planned_entries(path, study))
     labels, why = labelling.by_content([e.labels for e in entries], [e.fingerprint for e in entries])
     return [replace(e, labels=own) for e, own in zip(entries, labels, strict=True)], study["cautions"] + why
@@ -157,7 +159,7 @@ def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
 
 
 def _loose_entries(runs: list[RunRecord]) -> tuple[list[Entry], list[str]]:
-    """Runs of one name are labelled by the keys and the content in which they differ, and repeats by folder."""
+    """The entries and cautions of runs outside any study. Runs of one name are labelled by how they differ."""
     by_name = defaultdict(list)
     for run in runs:
         by_name[run.manifest["config"]["name"]].append(run)
@@ -172,7 +174,7 @@ def _loose_entries(runs: list[RunRecord]) -> tuple[list[Entry], list[str]]:
 
 
 def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -> Entry:
-    """A total is unknown from the first round that lacks its cost."""
+    """The entry of one run, with running totals of its costs. A total ends at the first round that lacks its cost."""
     rounds = []
     totals: dict[str, Any] = dict.fromkeys(SUMMED, 0)
     for index, metrics in enumerate(run.metrics):

@@ -1,4 +1,4 @@
-"""Figures and tables, as a study file asks for them. Light to import."""
+"""The sections of a study file that ask for figures and tables. Light to import."""
 
 from typing import Annotated, Any, Self
 
@@ -10,14 +10,17 @@ from phy.settings import Section
 SUMMED = (*COSTS, "link_time_s", "wall_s")
 """The metrics of a round that also have a running total."""
 PROGRESS = ("round", *(f"total_{cost}" for cost in SUMMED))
-"""What a curve can be drawn against."""
+"""The quantities that a training curve can have on its x axis."""
 
 
 def total_of(cost: str) -> str:
+    """The name of the column that holds a cost's running total."""
     return "round" if cost == "rounds" else f"total_{cost}"
 
 
 class Chart(Section):
+    """One entry of a study's `figures`: which quantity to draw against which."""
+
     x: str = Field("round", description=f"{', '.join(PROGRESS)}; an axis of `vary`; or a run's metric.")
     y: str = Field("test_accuracy", description="A metric, or `cdf` for the distribution of x over seeds.")
     panels: str | None = Field(None, description="An axis of `vary`: one panel for each of its values.")
@@ -37,6 +40,8 @@ class Chart(Section):
 
 
 class Tables(Section):
+    """The settings of a study's tables: the reference case, the budgets and the target accuracies."""
+
     reference: dict[str, Any] = Field({}, description="A label for one axis or more: the case to subtract.")
     accuracy_at: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=20)]] = Field(
         {}, description="Budgets, by cost."

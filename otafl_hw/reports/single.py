@@ -1,4 +1,4 @@
-"""The report of one run."""
+"""The report of one run, as a page and in a notebook."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ CURVES = {
     "Beam design": ("objective_h", {"objective_h": ""}),
 }
 MAX_OTHER_CURVES = 16
-"""Of the numbers that parts log."""
+"""The most curves that are drawn of the metrics that parts log."""
 
 
 class Run(RunRecord):
@@ -43,6 +43,7 @@ def load_run(folder: str | Path) -> Run:
 
 
 def write_run_report(run: RunRecord) -> Path:
+    """Write report.html in the run's folder, and return its path."""
     config, link = run.manifest["config"], run.manifest.get("link", {})
     return write_page(
         run.report,
@@ -90,7 +91,7 @@ def _cautions(run: RunRecord) -> list[str]:
 
 
 def _coverage(run: RunRecord) -> list[str]:
-    """Where a figure covers fewer clients than were scheduled."""
+    """The cautions about metrics that cover fewer clients than were scheduled, or fewer rounds than were played."""
     rounds, found = len(run.metrics), []
     if missing := [weight for weight in run.column("missing_weight") if weight]:
         found.append(
@@ -161,7 +162,7 @@ def _curves(rounds: list[dict[str, Any]], y: str, labels: dict[str, str]) -> Fig
 
 
 def _time(run: RunRecord) -> Figure | None:
-    """For each link, on the radios' clocks."""
+    """Draw how a round's time on each link divides into data, pilots and waiting, by the radios' clocks."""
     timed = [record for record in run.metrics if record.get("link_time_s")]
     if not timed:
         return None
@@ -193,7 +194,7 @@ def _weights(run: RunRecord) -> Figure | None:
 
 
 def _radios(link: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A row for each fact, and a column for each radio."""
+    """The table of the radios, with a row for each fact and a column for each radio."""
     rows: dict[str, dict[str, Any]] = {}
     for name, facts in link.get("radios", {}).items():
         for key, value in flatten(facts).items():

@@ -1,4 +1,4 @@
-"""Pooling over seeds."""
+"""Means and confidence intervals over the seeds of a case."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -20,7 +20,7 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def pooled(metric: str, values: Sequence[float | None]) -> tuple[float, float] | None:
-    """As `interval`, but None unless every seed has the figure.
+    """A metric's mean over seeds and its 95% half-width, or None unless every seed has a value.
 
     An exact NMSE has no level in dB, so where there is one the mean is linear, and has no interval.
     """
@@ -33,6 +33,7 @@ def pooled(metric: str, values: Sequence[float | None]) -> tuple[float, float] |
 
 
 def grouped(entries: Iterable[Entry], ignoring: Collection[str | None] = ()) -> dict[Key, list[Entry]]:
+    """Group entries by their labels, leaving out the axes in `ignoring`."""
     groups = defaultdict(list)
     for entry in entries:
         groups[tuple(item for item in entry.labels.items() if item[0] not in ignoring)].append(entry)
@@ -44,10 +45,11 @@ def finished(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def counted(entries: Iterable[Entry], with_diverged: bool) -> list[Entry]:
+    """The entries that go into a mean: the finished ones, and optionally those that diverged."""
     return [e for e in entries if e.status == "finished" or (with_diverged and e.status == "diverged")]
 
 
 def shortfall(entries: Sequence[Entry]) -> str:
-    """Such as `2 of 5 diverged`; empty if all finished."""
+    """How many runs did not finish, in words such as `2 of 5 diverged`. Empty if all finished."""
     counts = Counter(entry.status for entry in entries if entry.status != "finished")
     return ", ".join(f"{count} of {len(entries)} {status}" for status, count in counts.items())

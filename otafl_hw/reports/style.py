@@ -10,7 +10,7 @@ from otafl_hw.reports.settings import SUMMED
 from otafl_hw.runs.figures import is_exact, repeats_another
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-"""Okabe and Ito's, which colour-blind readers can tell apart."""
+"""Okabe and Ito's palette, whose colours colour-blind readers can tell apart."""
 
 TITLES = {
     "round": "Round",
@@ -53,17 +53,19 @@ TITLES |= {f"total_{cost}": TITLES[cost] for cost in SUMMED}
 
 
 def scale(quantity: str) -> float:
+    """The factor by which a quantity is shown: 100 for a share, which is given in percent, and otherwise 1."""
     is_share = quantity in ("test_accuracy", "missing_weight") or quantity.startswith("test_accuracy_at_")
     return 100 if is_share else 1
 
 
 def literal(text: object) -> str:
-    """Users' text for matplotlib, which reads `$` as maths and hides labels that begin with `_`."""
+    """Escape users' text for matplotlib, which reads `$` as maths and hides labels that begin with `_`."""
     escaped = "".join(each if each.isprintable() else " " for each in str(text)).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
 def label_axes(axes: Axes, x: str, y: str) -> None:
+    """Give axes their titles and the reports' common style. x, y: keys of TITLES, or titles."""
     axes.set_xlabel(literal(TITLES.get(x, x)))
     axes.set_ylabel(literal(TITLES.get(y, y)))
     axes.set_prop_cycle(color=COLOURS)
@@ -74,7 +76,7 @@ def label_axes(axes: Axes, x: str, y: str) -> None:
 
 
 def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
-    """x, y: keys of TITLES, or titles."""
+    """A new figure with one pair of styled axes. x, y: keys of TITLES, or titles."""
     figure = Figure(figsize=(4.4, 3.1))
     axes = figure.subplots()
     label_axes(axes, x, y)
@@ -82,7 +84,7 @@ def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
 
 
 def summary_row(figures: Mapping[str, Any], titles: Mapping[str, str] = TITLES) -> dict[str, Any]:
-    """The figures under their titles, less those that say nothing."""
+    """One table row of metrics under their titles. Those that are absent, or repeat another, are left out."""
     row = {}
     for key in filter(figures.__contains__, titles):
         if (value := figures[key]) is None:

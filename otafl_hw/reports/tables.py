@@ -1,4 +1,4 @@
-"""The summary over seeds, for the page, for spreadsheets and for LaTeX."""
+"""A comparison's tables, the summary over seeds and the paired differences, for the page, CSV and LaTeX."""
 
 import math
 from collections.abc import Mapping
@@ -33,9 +33,9 @@ DECIMALS = {
     "downlink_symbols": 0,
     "wall_s": 1,
 }
-"""The table's metrics. None: as many decimals as show three digits of the mean."""
+"""The summary's metrics, each with its number of decimals. None shows three digits of the mean."""
 _ALWAYS = ("uplink_nmse_db", "effective_clients")
-"""Where a finished run has None for these, the table says `unknown`."""
+"""The metrics that the table shows as `unknown` when a finished run has no value for them."""
 PAIRED_METRICS = ("test_accuracy", "test_loss", "uplink_nmse_db", "power_dbm")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -46,10 +46,10 @@ _LATEX = str.maketrans(
 
 
 def summary(results: ResultSet) -> list[dict[str, Any]]:
-    """A row a case: the mean of each metric over the finished runs, and its 95% half-width as `_ci95`.
+    """The summary table: for each case, each metric's mean over the finished runs, and its 95% half-width as `_ci95`.
 
-    A metric that one of these runs lacks is None; so is the uplink's NMSE where it is unknown.
-    Budgets and targets also count the runs that diverged, and `_lacking` says how many have no figure.
+    A metric that one of these runs lacks is None; so is the uplink's NMSE where it is unknown. Budgets and targets
+    also count the runs that diverged, and `_lacking` says how many have no figure.
     """
     summaries = [entry.summary for entry in finished(results.entries)]
     rows, metrics = [], [metric for metric in DECIMALS if not repeats_another(metric, summaries)]
@@ -72,10 +72,10 @@ def summary(results: ResultSet) -> list[dict[str, Any]]:
 
 
 def paired(results: ResultSet) -> list[dict[str, Any]]:
-    """A row a case: the mean of its figure less the reference's, with the 95% half-width as `_ci95`.
+    """The table of paired differences: each case's mean difference from its reference, with the half-width as `_ci95`.
 
-    A case's reference has the same labels, except on the reference's axes. A pair is two finished runs under
-    one seed. As in the summary, a difference is None unless every pair has it.
+    A case's reference has the same labels, except on the reference's axes. A pair is two finished runs under one
+    seed. As in the summary, a difference is None unless every pair has it.
     """
     chosen, cases = results.tables.reference, grouped(results.entries)
     rows = []
@@ -116,7 +116,7 @@ def _verdict(row: dict[str, Any]) -> str:
 def in_words(
     rows: list[dict[str, Any]], budget_metrics: Mapping[str, BudgetMetric] | None = None
 ) -> list[dict[str, str]]:
-    """`summary`'s rows with titles, and with each metric as `mean ± half-width`."""
+    """Format the rows of `summary` or `paired` for reading: titled columns, and each metric as `mean ± half-width`."""
     budget_metrics = budget_metrics or {}
     found = {key: None for row in rows for key in row if f"{key}_ci95" in row}
     columns = {key: None for row in rows for key in row}
@@ -155,7 +155,7 @@ def _with_interval(row: dict[str, Any], metric: str) -> str:
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    """A table as CSV. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
 
     def guarded(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
@@ -168,6 +168,8 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 
 def as_latex(rows: list[dict[str, str]]) -> str:
+    """The rows of `in_words` as a LaTeX table for booktabs, with all text escaped."""
+
     def line(cells: Any) -> str:
         escaped = (cell.translate(_LATEX).replace("\N{NO-BREAK SPACE}", "~") for cell in cells)
         return " & ".join(f"$-${cell[1:]}" if cell.startswith("-") else cell for cell in escaped) + r" \\"

@@ -1,4 +1,4 @@
-"""The model, the link and the parts' states after a round, as safetensors: loading it runs no code."""
+"""A run's checkpoint, and the file of its model's frozen parameters. Both are safetensors, so loading runs no code."""
 
 import os
 import shutil
@@ -16,6 +16,8 @@ from phy.errors import InputError
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a run needs to resume after a round: the states of the model, the link and the server."""
+
     round: int
     model: dict[str, Tensor]
     link: dict[str, Tensor]
@@ -40,7 +42,7 @@ class Checkpoint:
 
 
 def save_base(folder: Path, base: dict[str, Tensor]) -> None:
-    """Straight to the file, since a base may fill much of the memory."""
+    """Write the model's frozen parameters once, straight to the file, since they may fill much of the memory."""
     if not base or (folder / BASE).exists():
         return
     tensors, seen, partial = {}, set(), folder / f".{BASE}{PARTIAL}"
@@ -57,4 +59,5 @@ def save_base(folder: Path, base: dict[str, Tensor]) -> None:
 
 
 def load_base(folder: Path) -> dict[str, Tensor]:
+    """The model's frozen parameters, mapped from their file. Empty if the model has none."""
     return read_tensors(folder / BASE, mapped=True) if (folder / BASE).exists() else {}

@@ -21,17 +21,18 @@ _SAME_DB = 0.005
 
 
 def is_exact(key: str, value: Any) -> bool:
+    """Whether a metric is an NMSE so low that it is only float32's rounding."""
     return key in NMSE_NAMES and value is not None and value <= ROUNDING_DB
 
 
 def mean_nmse_db(levels: Sequence[float | None]) -> float | None:
-    """The linear mean. An exact figure counts as no error, and a single unknown one makes the mean unknown."""
+    """Average NMSEs in linear units, and return dB. An exact one counts as zero, and any None makes the mean None."""
     known = [from_db(level) if level > ROUNDING_DB else 0 for level in levels if level is not None]
     return to_db(sum(known) / len(known)) if known and len(known) == len(levels) else None
 
 
 def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A record's single numbers. An exact link's NMSE is EXACT_DB, and a silent one has no power."""
+    """The scalar metrics of a record. An exact link's NMSE becomes EXACT_DB, and a silent link's power None."""
     found = {key: value for key, value in record.items() if isinstance(value, int | float | None)}
     for key, value in found.items():
         if is_exact(key, value):
@@ -42,7 +43,7 @@ def numbers(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def repeats_another(key: str, records: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether a figure adds nothing to `uplink_nmse_db` in any of the records, and need not be shown."""
+    """Whether a metric adds nothing to `uplink_nmse_db` in any of the records, and so need not be shown."""
     if key == "missing_weight":
         return not any(record.get(key) for record in records)
     if key not in ("senders_nmse_db", "update_nmse_db"):
@@ -55,7 +56,7 @@ def repeats_another(key: str, records: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def in_words(record: Mapping[str, Any]) -> list[str]:
-    """The uplink's error in a round or a run, such as ["uplink NMSE -3.1 dB", "25% of the weight missing"]."""
+    """Describe the uplink's error in a round or a run: ["uplink NMSE -3.1 dB", "25% of the weight missing"]."""
     keys = ["uplink_nmse_db", "update_nmse_db", "statistics_nmse_db", "payload_nmse_db"]
     words = []
     if record.get("uplink_nmse_db") is None:

@@ -17,7 +17,7 @@ TRUE_UPDATES = (
 
 
 def of_unused(unused: Mapping[str, str]) -> list[str]:
-    """unused: as from `unused_settings`. A line for each reason."""
+    """The notices of unused settings, one line for each reason. unused: from `unused_settings`."""
     keys = defaultdict(list)
     for key, reason in unused.items():
         keys[reason].append(key)
@@ -25,6 +25,7 @@ def of_unused(unused: Mapping[str, str]) -> list[str]:
 
 
 def of_edited(modules: Sequence[str]) -> list[str]:
+    """The notice that some modules were edited after they were imported, if any were."""
     text = (
         f"Edited after Python imported it: {', '.join(modules)}. This run uses the code as it was imported. "
         "For the new code, restart Python, or call importlib.reload."
@@ -46,6 +47,7 @@ def of_versions(ours: Mapping[str, str], clients: Mapping[str, Mapping[str, str]
 
 
 def of_edge(manifest: Mapping[str, Any]) -> list[str]:
+    """The notices of an edge run: whose data it used, whether it was audited, and any differing versions."""
     if "edge" not in manifest:
         return []
     clients = {client_name(n): each for n, each in enumerate(manifest["edge"]["clients"])}
@@ -60,7 +62,7 @@ def of_edge(manifest: Mapping[str, Any]) -> list[str]:
 
 
 def of_link(link: Mapping[str, Any]) -> list[str]:
-    """What a reader must know before taking the figures for measurements. link: `describe()`'s facts."""
+    """The cautions about a link, such as that its radios were virtual or uncalibrated. link: from `describe()`."""
     cautions = []
     if link.get("virtual"):
         cautions.append("The radios were virtual: these figures are simulated, not measured.")
@@ -71,7 +73,7 @@ def of_link(link: Mapping[str, Any]) -> list[str]:
 
 
 def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Which schemes' sums were taken without passing the check by known values."""
+    """The cautions about bursts that were accepted although damaged, or that could not be checked for damage."""
     links = f"`{config['uplink']['scheme']}`"
     if (downlink := config["downlink"]["scheme"]) != "ideal":
         links += f" with `{downlink}`"
@@ -84,12 +86,13 @@ def of_checks(config: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -
 
 
 def of_privacy(manifest: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[str]:
-    """What a logged epsilon does not cover. Only edge clients that are not audited keep their updates."""
+    """The caution that a logged epsilon does not cover the report, unless the run had unaudited edge clients."""
     seen = "edge" not in manifest or manifest["config"]["edge"]["audit"]
     return [TRUE_UPDATES] if seen and any("epsilon" in record for record in metrics) else []
 
 
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
+    """All the notices of a run, apart from those of its link."""
     found = of_edge(manifest) + manifest.get("notes", []) + of_unused(manifest.get("unused", {}))
     found += of_edited(manifest.get("edited", []))
     found += of_checks(manifest["config"], metrics) + of_privacy(manifest, metrics)

@@ -1,4 +1,4 @@
-"""What the terminal shows while a run trains."""
+"""Watching a run as it trains: a progress bar in the terminal, and events for TensorBoard."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,10 @@ _SUFFIX = ".otafl"
 def shown_progress(
     manifest: Mapping[str, Any], done: int, shown: bool
 ) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function that takes each round's record. The errors have a line of their own, under the bar."""
+    """Show a run's notices and progress bar, and yield the function to call with each round's record.
+
+    done: the rounds that were played before. shown: False shows nothing.
+    """
     if not shown:
         yield lambda record: None
         return
@@ -54,7 +57,7 @@ def shown_progress(
 def written_events(
     config: Config, folder: Path, earlier: Sequence[Mapping[str, Any]]
 ) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function that takes each round's record.
+    """Open a TensorBoard log if the config asks for one, and yield the function to call with each round's record.
 
     The `earlier` rounds are written anew, since a kill may have come between a checkpoint and its events.
     """

@@ -27,18 +27,18 @@ class RunRecord:
     folder: Path
     manifest: dict[str, Any] = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
-    """A record a round. In simulation, equal configs give equal records."""
+    """One record for each round. In simulation, equal configs give equal records."""
     wall_s: list[float] = field(repr=False)
-    """How long each round took, evaluation included."""
+    """The wall time of each round in seconds, evaluation included."""
 
     @property
     def status(self) -> str:
-        """`finished`, `diverged`, `failed`, `interrupted` or `running`."""
+        """The run's state: `finished`, `diverged`, `failed`, `interrupted` or `running`."""
         return self.manifest["status"]
 
     @property
     def report(self) -> Path:
-        """The path of its page."""
+        """The path of the run's HTML report."""
         return self.folder / REPORT
 
     def state_dict(self) -> dict[str, "Tensor"]:
@@ -82,6 +82,7 @@ class RunRecord:
         return sum(values) if values and len(values) == len(self.metrics) else None
 
     def outcome(self) -> str:
+        """One sentence on how the run ended, with its last accuracy and its mean link error."""
         row = self.summary()
         text = f"{self.status.capitalize()} after {row['rounds']} rounds"
         if reason := self.manifest.get("reason"):

@@ -1,4 +1,4 @@
-"""Whether a folder's run may be continued, and what the new start adds to its manifest."""
+"""Whether the run in a folder may be resumed, and what the new start adds to its manifest."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,9 +14,10 @@ _ROUNDS = "training.rounds"
 
 
 def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
-    """The manifest of the run that `manifest` continues; empty if a run begins in the folder.
+    """The stored manifest of the run that `manifest` resumes, or {} if a new run may begin in the folder.
 
-    Before the task is built, `manifest` lacks that and the fingerprint, and only the settings are compared.
+    Raises InputError if the folder holds another experiment. Before the task is built, `manifest` has no task and no
+    fingerprint, and only the settings are compared.
     """
     if files.is_unused(folder):
         return {}
@@ -47,14 +48,14 @@ def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
 
 
 def is_over(earlier: Manifest, manifest: Manifest) -> bool:
-    """A finished run has a reason if `training.until` stopped it. More rounds would not let it go on."""
+    """Whether the stored run has no round left: it diverged, played all its rounds, or met `training.until`."""
     if earlier.get("status") == "finished":
         return _rounds(earlier) == _rounds(manifest) or bool(earlier.get("reason"))
     return earlier.get("status") == "diverged"
 
 
 def continued(earlier: Manifest, manifest: Manifest, done: int) -> Manifest:
-    """`manifest`, with what the first start fixed, and with what has changed after `done` rounds."""
+    """The manifest of a resumed run: it keeps what the first start fixed, and notes what changed after round `done`."""
     if not earlier:
         return manifest
     changes = _compared(earlier, manifest).operational
@@ -78,13 +79,14 @@ def _rounds(manifest: Manifest) -> int:
 
 
 class UnsavedStateCheck:
-    """Notices which attributes of the parts change as the rounds go by."""
+    """Detects parts that keep their memory outside `state`, where no checkpoint would save it."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._parts = parts
         self._before = self._digests()
 
     def changed(self) -> list[str]:
+        """The attributes of the parts that have changed since this check was made."""
         now = self._digests()
         return [name for name in self._before | now if self._before.get(name) != now.get(name)]
 
@@ -100,6 +102,7 @@ class UnsavedStateCheck:
 
 
 def explain_unsaved(changed: list[str]) -> str:
+    """The message for attributes that `UnsavedStateCheck` found changed."""
     return (
         f"{'; '.join(changed)} changed during the run, and is in no checkpoint. "
         "To resume, a part must keep its memory in `state`"

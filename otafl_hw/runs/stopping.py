@@ -1,4 +1,4 @@
-"""Stopping in good order. Light to import."""
+"""Signal handling, so that Ctrl-C and SIGTERM stop a run cleanly. Light to import."""
 
 import signal
 import threading
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 CAN_BLOCK_SIGNALS = hasattr(signal, "pthread_sigmask")
-"""Not on Windows."""
+"""Whether this system can block signals. Windows cannot."""
 
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    """SIGTERM, as Slurm sends it, raises KeyboardInterrupt. A handler of the caller's own stays in place."""
+    """Make SIGTERM, which Slurm sends, raise KeyboardInterrupt. A handler of the caller's own is left in place."""
 
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends two, and the clean-up must finish
@@ -30,7 +30,7 @@ def sigterm_as_interrupt() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait until the end. Threads and processes that start meanwhile have both blocked."""
+    """Defer Ctrl-C and SIGTERM until the block ends. Threads and processes started inside it have both blocked."""
     stops = (signal.SIGINT, signal.SIGTERM)
     arrived: list[int] = []
     with ExitStack() as stack:

@@ -139,7 +139,7 @@ def _new_manifest(
 
 @contextmanager
 def _fresh_start(folder: Path, config: Config) -> Iterator[None]:
-    """Makes room for a new run. If its first round shows bad input, a simulation leaves nothing behind."""
+    """Set a false start aside before a new run. If round 1 then shows bad input, a simulation leaves no files."""
     if not files.is_unused(folder):
         files.set_aside(folder)
     try:
@@ -175,7 +175,10 @@ def _open(
 
 
 def _secret_seed(config: Config, task: Task) -> int:
-    """A user's model may come from an earlier run, whose privacy noise this run must not draw again."""
+    """The seed of the privacy noise, taken from a user's initial model.
+
+    That model may come from an earlier run, whose noise this run must not draw again.
+    """
     if config.model.name in MODELS or not task.method.conceals:
         return 0
     return zlib.crc32(task.learner.payload.read().cpu().numpy().data)
@@ -183,7 +186,7 @@ def _secret_seed(config: Config, task: Task) -> int:
 
 @contextmanager
 def thread_count(threads: int) -> Iterator[None]:
-    """Sums are split by thread, so their last bits depend on the count."""
+    """Set the number of threads of torch and BLAS for the block. The last bits of a sum depend on it."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -194,6 +197,7 @@ def thread_count(threads: int) -> Iterator[None]:
 
 
 def _class_names(role: str, part: Any) -> str:
+    """The class of a part that was given as an object, for the manifest. Refuses codecs or metrics of a wrong form."""
     if role == "codecs" and not isinstance(part, list | tuple):
         raise InputError(f"codecs: should be a list of ota.Codec objects, not {part!r:.80}")
     if role == "metrics" and not (isinstance(part, Mapping) and all(isinstance(name, str) for name in part)):
@@ -202,7 +206,7 @@ def _class_names(role: str, part: Any) -> str:
 
 
 def _copied(role: str, part: Any) -> Any:
-    """The run's own, so that nothing passes from one run to the next."""
+    """A deep copy of a part, so that no state passes from one run to the next."""
     try:
         return deepcopy(part)
     except (TypeError, RuntimeError) as error:
@@ -210,7 +214,7 @@ def _copied(role: str, part: Any) -> Any:
 
 
 def _with_objects_marked(config: Config, parts: Mapping[str, Any]) -> Config:
-    """Name no built-in part where an object replaced it, or config.yaml would describe another run."""
+    """The config with `python:object` for each part given as an object, so that config.yaml names no wrong part."""
     marks: dict[str, Any] = {PART_KEYS[role]: OBJECT for role in parts}
     if "codecs" in parts:
         marks["uplink.codecs"] = [{"name": OBJECT} for _ in parts["codecs"]]

@@ -1,4 +1,4 @@
-"""A run's files, written so that a kill at any moment leaves a state to resume from. Light to import."""
+"""The files of a run's or a study's folder, written so that it can resume after a kill. Light to import."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ METRICS = "metrics.jsonl"
 TIMING = "timing.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 BASE = "base.safetensors"
-"""The model's frozen parameters, which are written once."""
+"""The file of the model's frozen parameters, which is written once."""
 RECORDINGS = "recordings"
 CLIENTS = "clients"
 TENSORBOARD = "tensorboard"
@@ -38,13 +38,13 @@ COMPARISON = "comparison.json"
 LOCK = ".lock"
 PARTIAL = ".partial"
 FALSE_START = "false-start-"
-"""With a number, the folder in a run's that holds an earlier start which played no round."""
+"""A false start is a run that stopped before its first round ended. Its files move to a subfolder of this prefix."""
 _OF_A_START = (CONFIG, BASE, RECORDINGS, CLIENTS, TENSORBOARD, DIAGNOSTICS, REPORT, METRICS, TIMING, MANIFEST)
 _RECORDS: dict[str, type[records.Stored]] = {MANIFEST: records.Manifest, STUDY: records.StudyRecord}
 
 
 def json_ready(value: Any) -> Any:
-    """`value` in JSON's types. JSON has no NaN or infinity, so they become None."""
+    """Convert arrays and tuples in `value` to JSON's types. JSON has no NaN or infinity, so they become None."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -55,7 +55,7 @@ def json_ready(value: Any) -> Any:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Flatten nested mappings to one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -63,7 +63,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def replace(path: Path, content: str | bytes) -> None:
-    """Afterwards, or after a crash, `path` holds all of its old content or all of the new."""
+    """Write a file atomically: even after a crash, it holds all of its old content or all of the new."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     with partial.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
@@ -77,6 +77,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path, *required: str) -> dict[str, Any]:
+    """Read one of our JSON files, and check its format version and entries. required: keys that it must have."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -91,18 +92,21 @@ def read_json(path: Path, *required: str) -> dict[str, Any]:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """A run's manifest, validated. Raises InputError if the folder holds no run."""
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} holds no run: it has no {MANIFEST}")
     return read_json(folder / MANIFEST)
 
 
 def stored_config(folder: Path) -> Path:
+    """The path of the config in a run's folder. Raises InputError if it is missing."""
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder} has no {CONFIG} to resume from; name the run's CONFIG as well")
     return folder / CONFIG
 
 
 def append(path: Path, record: dict[str, Any]) -> None:
+    """Append a record to a JSON Lines file, and flush it to disk."""
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(json_ready(record)) + "\n")
         file.flush()
@@ -110,7 +114,7 @@ def append(path: Path, record: dict[str, Any]) -> None:
 
 
 def read_rounds(path: Path) -> list[dict[str, Any]]:
-    """A record a round. A last line that a kill cut short is left out."""
+    """Read a JSON Lines file that has one record for each round. A last line that a kill cut short is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     records = []
     for number, line in enumerate((line for line in lines if line.strip()), 1):
@@ -124,7 +128,7 @@ def read_rounds(path: Path) -> list[dict[str, Any]]:
 
 
 def keep_rounds(path: Path, records: list[dict[str, Any]], count: int) -> None:
-    """Write `records` again, less those that came after the checkpoint of round `count`."""
+    """Rewrite a file of rounds with only the first `count` records, which the checkpoint covers."""
     if len(records) < count:
         raise InputError(f"{path} is damaged: it has {len(records)} rounds, and the checkpoint {count}")
     if path.exists():
@@ -132,6 +136,7 @@ def keep_rounds(path: Path, records: list[dict[str, Any]], count: int) -> None:
 
 
 def is_unused(folder: Path) -> bool:
+    """Whether a folder is absent or empty, apart from its lock, partial files and earlier false starts."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
@@ -142,7 +147,7 @@ def is_unused(folder: Path) -> bool:
 
 
 def is_false_start(folder: Path) -> bool:
-    """Whether it holds a run that stopped before it had played a round, and so has no result."""
+    """Whether the folder holds a run that stopped before its first round ended, and so has no result."""
     try:
         has_result = read_manifest(folder)["status"] == "finished" or read_rounds(folder / METRICS)
     except InputError:
@@ -151,7 +156,7 @@ def is_false_start(folder: Path) -> bool:
 
 
 def set_aside(folder: Path) -> Path:
-    """Move a false start's files to a new folder inside its own. The manifest goes last, in case of a kill."""
+    """Move a false start's files into a new subfolder, and return it. The manifest goes last, in case of a kill."""
     places = (folder / f"{FALSE_START}{number}" for number in itertools.count(1))
     (aside := next(place for place in places if not place.exists())).mkdir()
     for path in (folder / name for name in _OF_A_START):
@@ -161,11 +166,12 @@ def set_aside(folder: Path) -> Path:
 
 
 def file_name(text: str) -> str:
+    """A safe file name of up to 60 characters, made from any text."""
     return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:60].strip("-") or "run"
 
 
 def new_folder(name: str) -> Path:
-    """Create a folder under ./runs that no one else has."""
+    """Create a new folder under ./runs, named after `name` and the time."""
     stem = f"{file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
     folders = (RUNS / (stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
     while True:
@@ -198,7 +204,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def claimed(folder: Path | None, name: str) -> Iterator[Path]:
-    """Be the sole writer of `folder`, or of a new one. Folders made for this go again if they stay unused."""
+    """Lock `folder` for writing, or a new one named after `name`. Folders created here are removed if left unused."""
     wanted = folder or RUNS
     made = [path for path in (wanted, *wanted.parents) if not path.exists()]
     if folder is None:

@@ -33,7 +33,10 @@ _EXPONENT = re.compile(r"[-+]?\.[0-9]+[eE][0-9]+")
 
 
 class _Resolver(VersionedResolver):
-    """YAML 1.2, less what would change a stored config: dates, `0x1F` and `08` are text, and `no` is false."""
+    """Types plain scalars as YAML 1.2 does, with exceptions that keep stored configs unchanged.
+
+    Dates, `0x1F` and `08` are text, and `no` is false.
+    """
 
     processing_version = (1, 2)
 
@@ -57,7 +60,7 @@ def _yaml() -> YAML:
 
 
 def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
-    """as_typed: give every value as the text that it was typed as."""
+    """Read a YAML file of `key: value` lines. as_typed: return every value as the text that was typed."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -73,7 +76,7 @@ def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
 
 
 def parse_yaml(content: bytes | str, source: str, in_options: bool = False, as_typed: bool = False) -> Any:
-    """in_options: the content is the value of an option, and not a whole file."""
+    """Parse YAML within the size limits. source: its name in errors. in_options: it is the value of a part's option."""
     try:
         _check_size(_yaml().parse(content))
         yaml = _yaml()
@@ -101,7 +104,7 @@ def write_yaml(data: Any) -> str:
 
 
 def _with_text(node: Any, in_options: bool, as_typed: bool) -> Any:
-    """The tree with its keys as typed. So is `no`, except in options, where no type would make it false."""
+    """Mark a YAML tree's keys as text. So are words such as `no`, except in options, which have no schema."""
     if isinstance(node, nodes.SequenceNode):
         value = [_with_text(item, in_options, as_typed) for item in node.value]
     elif isinstance(node, nodes.MappingNode):
@@ -118,7 +121,7 @@ def _with_text(node: Any, in_options: bool, as_typed: bool) -> Any:
 
 
 def _check_keys(mapping: Any) -> None:
-    """Beside a `<<`, the library lets a key come twice."""
+    """Refuse a repeated key, which the YAML library would accept in a mapping that has a `<<`."""
     seen = set()
     for name, _ in mapping.value:
         if not isinstance(name, nodes.ScalarNode):
@@ -129,7 +132,7 @@ def _check_keys(mapping: Any) -> None:
 
 
 def _check_size(parsed: Iterable[Any]) -> None:
-    """Count values and levels with aliases expanded, before anything is built."""
+    """Refuse YAML that is too large or too deep once its aliases are expanded, before anything is built."""
     values = 0
     opened: list[list[Any]] = []  # [anchor, values before it, levels inside it]
     anchors: dict[str | None, tuple[int, int]] = {}
@@ -155,7 +158,10 @@ def _check_size(parsed: Iterable[Any]) -> None:
 
 
 def validate(model: type[Record], data: Any, source: str | Path) -> Record:
-    """`1e3` and `"5"` may stand for whole numbers, but `true` is no number."""
+    """Validate data as a pydantic model, and raise InputError with the source and the keys at fault.
+
+    `1e3` and `"5"` may stand for whole numbers, but `true` is no number.
+    """
     try:
         record = model.model_validate(data)
     except ValidationError as error:
@@ -177,19 +183,21 @@ def _invalid(model: type[BaseModel], details: Iterable[Any], source: str | Path)
 
 
 def refusal(source: str | Path, problems: Sequence[str]) -> InputError:
+    """One InputError that lists all the problems of a file or config."""
     if len(problems) == 1:
         return InputError(f"{source}: {problems[0]}")
     return InputError("\n  ".join([f"{source} has {len(problems)} problems", *problems[:_SHOWN_ERRORS]]))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A hint for a misspelt word: the nearest choice, or else all the choices."""
     names = list(choices)
     nearest = difflib.get_close_matches(word.strip().lower(), names, n=1, cutoff=0.5)
     return f"did you mean `{nearest[0]}`?" if nearest else "choose from " + ", ".join(names)
 
 
 def section_in(annotation: Any) -> type[BaseModel] | None:
-    """The record type inside an annotation such as `dict[str, Radio]` or `Radio | None`."""
+    """The pydantic model inside an annotation such as `dict[str, Radio]` or `Radio | None`, if there is one."""
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(section_in, get_args(annotation))), None)

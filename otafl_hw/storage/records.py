@@ -12,6 +12,8 @@ Table = dict[str, Any]
 
 
 class Stored(BaseModel):
+    """The base of the schemas of stored files. No value is converted to another type."""
+
     model_config = ConfigDict(strict=True)
 
 
@@ -98,6 +100,8 @@ class _Edge(Stored):
 
 
 class Manifest(Stored):
+    """The schema of a run's manifest.json."""
+
     format_version: int
     began_with_version: int = 1
     status: Literal["running", "finished", "diverged", "failed", "interrupted"]
@@ -117,7 +121,7 @@ class Manifest(Stored):
 
     @model_validator(mode="after")
     def _has_its_fingerprint(self) -> Self:
-        """Or it would pass for version 1, and resume with nothing compared."""
+        """Refuse a manifest that has lost its fingerprint, since it would resume with nothing compared."""
         if self.format_version > 1 and "fingerprint" not in self.model_fields_set:
             raise ValueError("fingerprint: it is missing")
         return self
@@ -131,6 +135,8 @@ class _PlannedRun(Stored):
 
 
 class StudyRecord(_Named):
+    """The schema of a study's study.json."""
+
     format_version: int
     began_with_version: int = 1
     description: str

@@ -1,7 +1,7 @@
-"""Tensors as safetensors bytes, from any device, and files of them that show damage.
+"""Reading and writing tensors as safetensors, from any device and with a checksum.
 
-The format has no checksum of its own, so a file's metadata holds a CRC-32 of all names, types, shapes and values.
-Files from before the checksum have no metadata, and are taken as they are.
+The format has no checksum of its own, so a file's metadata holds a CRC-32 of all names, types, shapes and values. A
+file with no metadata is taken as it is.
 """
 
 import zlib
@@ -21,16 +21,21 @@ Tensors = dict[str, Tensor]
 
 
 def as_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    """Serialise tensors as safetensors, with no checksum."""
     return safetensors.torch.save(_copies(tensors))
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file atomically, with its checksum."""
     copies = _copies(tensors)
     replace(path, safetensors.torch.save(copies, checksum(copies)))
 
 
 def read_tensors(path: Path, mapped: bool = False) -> Tensors:
-    """mapped: leave the values in the file until they are used. Such a file must never be replaced."""
+    """Read a safetensors file, and verify its checksum.
+
+    mapped: map the values from the file, without a copy. Such a file must never be replaced.
+    """
     try:
         with safe_open(path, "pt") as file:
             stored, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.offset_keys()}
@@ -42,7 +47,7 @@ def read_tensors(path: Path, mapped: bool = False) -> Tensors:
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """The metadata of a file with these tensors."""
+    """The safetensors metadata that holds the CRC-32 of these tensors."""
     crc = 0
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
@@ -51,7 +56,7 @@ def checksum(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> Tensors:
-    """Safetensors refuses tied weights and channels-last strides."""
+    """Contiguous CPU copies of the tensors, since safetensors refuses tied weights and channels-last strides."""
     return {
         name: each.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
         for name, each in tensors.items()

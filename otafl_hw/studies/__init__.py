@@ -1,1 +1,1 @@
-"""Many runs from one file, on Dask."""
+"""Studies: many runs from one file, carried out on Dask."""

@@ -1,4 +1,4 @@
-"""Where a study's runs go: worker processes on this machine, or the workers of a running Dask scheduler."""
+"""Carries out a study's runs, on worker processes of this machine or on a running Dask scheduler."""
 
 import logging
 import os
@@ -34,13 +34,13 @@ LOCAL_SETTINGS = {
 }
 SCHEDULER_GONE = "the Dask scheduler has gone; the same command continues the study"
 Finished = Generator[tuple[StudyJob, str | None], None, None]
-"""Each job as it ends, with its error if it failed."""
+"""Yields each job as it ends, with its error message if it failed."""
 
 
 def local_workers(asked: int | None, jobs: list[StudyJob]) -> int:
-    """As many as were asked for, but no more than the cores can take.
+    """The number of worker processes: as many as asked for, but no more than the cores can take.
 
-    By default one works on a GPU, since each would take its own share of the card's memory.
+    By default a GPU gets one, since each worker would take its own share of the card's memory.
     """
     most = max(1, CPU_COUNT // jobs[0].threads)
     usual = most if all(job.config.device == "cpu" for job in jobs) else 1
@@ -48,7 +48,7 @@ def local_workers(asked: int | None, jobs: list[StudyJob]) -> int:
 
 
 def run_locally(jobs: list[StudyJob], runs: Path, workers: int) -> Finished:
-    """The workers write to `runs` themselves, so that a stopped run resumes at its last round."""
+    """Run the jobs on local workers. These write to `runs` themselves, so a stopped run resumes at its last round."""
     stack = ExitStack()
     if CAN_BLOCK_SIGNALS:
         resource_tracker.ensure_running()  # or its start, before the first worker's, would unblock them
@@ -82,6 +82,7 @@ def _start_cluster(stack: ExitStack, workers: int) -> Client:
 
 
 def connect(address: str) -> Client:
+    """Connect to a running Dask scheduler. Raises InputError if there is none at the address."""
     try:
         get_address_host_port(address)  # a Client with a malformed address fails, and then cannot close
         return Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
@@ -90,6 +91,7 @@ def connect(address: str) -> Client:
 
 
 def run_remotely(jobs: list[StudyJob], runs: Path, client: Client) -> Finished:
+    """Run the jobs on a scheduler's workers. They get copies of the study's files, and send each run's folder back."""
     name = f"otafl-{uuid.uuid4().hex}"
     client.register_plugin(WorkerFiles(name, (job.config for job in jobs), jobs[0].trials is None))
     try:
@@ -103,7 +105,7 @@ def run_remotely(jobs: list[StudyJob], runs: Path, client: Client) -> Finished:
 
 
 def _perform_in(runs: Path, job: StudyJob) -> JobResult:
-    """Ctrl-C stays blocked on a worker: it is for the study, which then closes its workers in order."""
+    """Run a job on a local worker. Ctrl-C stays blocked here, since the study closes its workers in order."""
     if CAN_BLOCK_SIGNALS:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     return perform(job, runs / job.id)
@@ -112,9 +114,10 @@ def _perform_in(runs: Path, job: StudyJob) -> JobResult:
 def _results(
     client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult]
 ) -> Iterator[tuple[StudyJob, JobResult]]:
-    """Dask gives a dead worker's run to another, up to three times.
+    """Submit the jobs, and yield each with its result as it ends.
 
-    It blames all the runs that the worker held, so there are never more under way than there are workers.
+    Dask gives a dead worker's run to another, up to three times. It blames all the runs that the worker held, so
+    there are never more under way than there are workers.
     """
     waiting = deque(jobs)
     running: dict[Future, StudyJob] = {}
@@ -146,7 +149,7 @@ def _results(
 
 
 def _store(job: StudyJob, contents: dict[str, bytes], folder: Path) -> None:
-    """The folder appears whole, and its config names this machine's files, not the worker's."""
+    """Write a remote run's folder atomically, with a config that names this machine's files and not the worker's."""
     staged = folder.with_name(f".{folder.name}{files.PARTIAL}")
     shutil.rmtree(staged, ignore_errors=True)
     for name, content in contents.items():

@@ -1,4 +1,4 @@
-"""Which of a folder's runs belong to the study as it is now."""
+"""Continuing a study in its folder: matches the stored runs to the cases of the study as it is now."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from phy.errors import InputError
 
 @dataclass
 class Experiment:
-    """A case with all that it uses. Its runs are in the folders `<id>-seed<seed>`."""
+    """A study's case, with the fingerprint of its inputs. Its runs are in the folders `<id>-seed<seed>`."""
 
     case: Case
     fingerprint: identity.Fingerprint
@@ -29,27 +29,31 @@ class Experiment:
         self.id = _short([settings, self.fingerprint, self.trials])
 
     def dumped(self) -> dict[str, Any]:
+        """The case's config in JSON's types."""
         return self.case.config.model_dump(mode="json")
 
 
 @dataclass(frozen=True)
 class _StoredCase:
+    """A case that has runs in the study's folder."""
+
     id: str
     labels: dict[str, Any]
     config: dict[str, Any]
     settings: dict[str, Any]
     """The config as dotted keys, with the defaults that it ran with."""
     ended: list[int]
-    """Seeds."""
+    """The seeds whose runs have ended."""
     fingerprint: identity.Fingerprint | None
     """None if the study's record has none."""
     trials: int | None
 
 
 def adopt(folder: Path, experiments: list[Experiment], seeds: list[int]) -> list[str]:
-    """Give each experiment the id that it has in `folder`. Returns the operational changes, old and new.
+    """Give each experiment the id of its stored runs in `folder`. Returns all operational changes so far, in words.
 
-    Ids are only names: what is compared is each case's stored config and fingerprint.
+    Ids are only names: what is compared is each case's stored config and fingerprint. Raises InputError if the folder
+    holds results that belong to no case.
     """
     if not (folder / files.STUDY).exists():
         return []

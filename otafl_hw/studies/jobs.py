@@ -16,33 +16,38 @@ from otafl_hw.storage import folders as files
 from phy.errors import InputError, LinkError
 
 _ONE_AT_A_TIME = threading.Lock()
-"""Thread counts and dropout's generator belong to the process, so its runs must not overlap."""
+"""Keeps a process's runs from overlapping, since they share its thread counts and dropout's generator."""
 
 
 @dataclass(frozen=True)
 class StudyJob:
+    """One run or link measurement of a study: a case under one seed."""
+
     id: str
     config: Config
     trials: int | None
-    """None for training."""
+    """The number of trials of a link measurement, or None for a training run."""
     threads: int
 
 
 @dataclass(frozen=True)
 class JobResult:
+    """What a worker returns for a job: its error message if it failed, and any files."""
+
     error: str | None
     files: dict[str, bytes]
-    """The run's folder, from a worker that does not share the study's disk."""
+    """The contents of the run's folder by path, from a worker that does not share the study's disk."""
 
 
 def is_done(folder: Path) -> bool:
+    """Whether a job's folder holds a result: a finished or diverged run, or a link measurement."""
     if (folder / files.MANIFEST).exists():
         return files.read_manifest(folder)["status"] in ("finished", "diverged")
     return (folder / files.MEASUREMENT).exists()
 
 
 def mark_stopped(folder: Path, reason: str | None) -> None:
-    """For a run whose worker was ended before it could say so: `failed` if there is a reason."""
+    """Update the status of a run whose worker was killed: `failed` if there is a reason, or else `interrupted`."""
     if (folder / files.MANIFEST).exists():
         with suppress(InputError), files.sole_writer(folder):
             if (manifest := files.read_manifest(folder))["status"] == "running":
@@ -68,6 +73,7 @@ def perform(job: StudyJob, folder: Path) -> JobResult:
 
 
 def perform_apart(job: StudyJob) -> JobResult:
+    """Carry out the job in a temporary folder, and return that folder's files in the result."""
     with tempfile.TemporaryDirectory(prefix="otafl-") as scratch:
         error = perform(job, Path(scratch)).error
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]

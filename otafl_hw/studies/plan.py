@@ -1,4 +1,4 @@
-"""From a study file to its runs, each with a validated config. Light to import."""
+"""Expands a study file into its cases, each with a validated config. Light to import."""
 
 import itertools
 import json
@@ -37,17 +37,19 @@ MAX_RUNS = 100_000
 COLUMNS = {*RESERVED, *PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS}
 """The built-in columns of a study's results. No axis may take one of these names."""
 FACTOR = "search factor"
-"""The axis that a search adds."""
+"""The name of the axis that a search adds."""
 
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})(\.0|\.[0-9]*[1-9])?([eE][-+]?[0-9]{1,2})?")
 
 Labels = dict[str, Any]
 Points = list[tuple[Any, Overrides]]
-"""An axis: each label, with the keys that it sets."""
+"""The values of one axis: each one's label, with the config keys that it sets."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One value that a search tries for a case, with the config that has it."""
+
     value: float
     config: Config
 
@@ -61,11 +63,13 @@ class Case:
     searched: str | None = None
     """The key whose value the study's search chooses."""
     candidates: dict[float, Candidate] = field(default_factory=dict)
-    """By factor."""
+    """The values that the search tries, by their factors."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A validated study: its settings, its cases and seeds, and the cautions for its report."""
+
     name: str
     study: Study
     cases: list[Case]
@@ -74,10 +78,12 @@ class Plan:
 
 
 def describe_labels(labels: Labels) -> str:
+    """A case's labels as text, such as `scheme=mrc, clients=4`."""
     return ", ".join(f"{axis}={value}" for axis, value in labels.items())
 
 
 def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, Any] | None = None) -> Plan:
+    """Read a shipped study or a study file, and validate every case. Raises InputError with all the problems."""
     path = shipped_studies().get(source) if isinstance(source, str) else None
     path = path or Path(source).expanduser()
     if not path.exists() and not path.suffix:
@@ -167,7 +173,7 @@ def _case(labels: Labels, settings: Overrides, search: SearchSettings | None) ->
 
 
 def _setting(dumped: dict[str, Any], path: list[str], value: float) -> Overrides:
-    """The override that sets a value. One inside a list, as in `uplink.codecs.0.options.step`, replaces the list."""
+    """The override that sets one value. A value in a list, as in `uplink.codecs.0.options.step`, replaces the list."""
     holder: Any = deepcopy(dumped)
     found: Overrides = {}
     for depth, name in enumerate(path, 1):
@@ -181,7 +187,7 @@ def _setting(dumped: dict[str, Any], path: list[str], value: float) -> Overrides
 
 
 def _as_labels(reference: Labels, axes: dict[str, Points]) -> Labels:
-    """A label such as `true` or `007` is text, whatever it is read as here."""
+    """Match the `reference` to the axes' labels. A label such as `true` or `007` is text, however YAML read it here."""
     found = dict(reference)
     for axis in reference.keys() & axes.keys():
         for label, layer in axes[axis]:
@@ -202,7 +208,7 @@ def _table_problems(study: Study, axes: dict[str, Points]) -> Iterator[str]:
 
 
 def _points(axis: str, values: Any, typed: Any, folder: Path) -> Points:
-    """typed: the same values, as the text that they were typed as."""
+    """The labelled values of one axis. typed: the same values, as the text that was typed."""
     if isinstance(values, dict):
         layers = [_anchored(settings or {}, folder) for settings in values.values()]
         return list(zip(_numbers_if_all_are(list(values)), layers, strict=True))
@@ -219,7 +225,10 @@ def _label(value: Any, text: Any) -> Any:
 
 
 def _numbers_if_all_are(labels: list[str]) -> list[Any]:
-    """Numbers are drawn to scale. But `007` and `1.10` would not come back as typed, so they are names."""
+    """Turn an axis's labels into numbers, so that they are drawn to scale, if all of them are numbers.
+
+    `007` and `1.10` would not come back as typed, so they count as names.
+    """
     if all(_NUMBER.fullmatch(label) for label in labels):
         numbers = [json.loads(label.removeprefix("+")) for label in labels]
         if len(set(numbers)) == len(labels):
@@ -228,7 +237,7 @@ def _numbers_if_all_are(labels: list[str]) -> list[Any]:
 
 
 def _idle_axes(axes: dict[str, Points], cases: list[Case], trains: bool) -> Iterator[str]:
-    """An axis has an effect if, with the others held, it changes a key that has one."""
+    """A message for each axis with no effect: with the other axes held, it changes no key that has an effect."""
     settings = [by_key(case.config.model_dump(exclude={"name"})) for case in cases]
     for axis, points in axes.items():
         firsts: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -255,7 +264,7 @@ def _unread_folder(cases: list[Case]) -> list[str]:
 
 
 def _anchored(settings: Overrides, folder: Path) -> Overrides:
-    """As dotted keys, with paths taken from the study's folder."""
+    """A study's settings as dotted keys, with paths counted from the study's folder."""
     anchored: Overrides = {}
     for key, value in flatten(settings).items():
         if key == "base":

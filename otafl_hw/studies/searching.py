@@ -1,4 +1,4 @@
-"""`search`: each case's step size is chosen from equally many, on seeds that are not reported."""
+"""A study's `search`: tunes one setting of each case, such as its step size, on seeds that are not reported."""
 
 import math
 from dataclasses import replace
@@ -14,7 +14,7 @@ FOLDER = "search"
 
 
 def trials_of(plan: Plan) -> Plan:
-    """An ordinary study of all candidates."""
+    """The plan of the search itself: an ordinary study with a case for every candidate value."""
     assert plan.study.search
     cases = [
         Case(case.labels | {FACTOR: factor}, each.config)
@@ -31,7 +31,7 @@ def trials_of(plan: Plan) -> Plan:
 
 
 def chosen(plan: Plan, trials: ResultSet) -> tuple[Plan, list[dict[str, Any]]]:
-    """The plan with each case's best candidate, and a table of the choices."""
+    """The plan with each case's best candidate, and a table of the choices. trials: the results of the search."""
     assert plan.study.search
     for entry in trials.entries:
         if entry.status not in ("finished", "diverged"):
@@ -60,7 +60,7 @@ def chosen(plan: Plan, trials: ResultSet) -> tuple[Plan, list[dict[str, Any]]]:
 
 
 def _score(entries: list[Entry]) -> float:
-    """The mean accuracy, or minus the loss where there is none. One run that diverges rules a candidate out."""
+    """A candidate's score: its total accuracy over the seeds, or else minus its loss. A diverged run rules it out."""
     if any(entry.status != "finished" for entry in entries):
         return -math.inf
     figures = [entry.summary for entry in entries]

@@ -1,4 +1,4 @@
-"""The study file. Light to import."""
+"""The schema of a study file, and the reading of shipped studies and of files that extend them. Light to import."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,6 +35,8 @@ Seeds = (
 
 
 class SearchSettings(Section):
+    """A study's `search` section: which key to tune, by which factors, and on which seeds."""
+
     key: str = Field("training.learning_rate", description="A case may name another, as its own `search`.")
     factors: list[Annotated[float, Field(gt=0)]] = Field(
         min_length=2, max_length=100, description="Each case's own value is tried times each of these."
@@ -45,7 +47,7 @@ class SearchSettings(Section):
 
 
 class Quick(Tables):
-    """What `--quick` changes. What it says of the tables, or of the search, replaces the study's."""
+    """A study's `quick` section: what `--quick` changes. Its tables and its search replace the study's."""
 
     set: Overrides = Field({}, description="Applied after the study's `set`.")
     vary: dict[str, Values | Cases] = Field({}, description="Replaces the axes of the same names.")
@@ -56,6 +58,8 @@ class Quick(Tables):
 
 
 class Study(Tables):
+    """A study file: a base config, the axes to vary, the seeds, and what to report."""
+
     extends: str | None = Field(None, description="A shipped study, to which this file adds.")
     description: str = Field("", description="The report's first paragraph.")
     base: str = Field("demo", description="A preset, or a config file.")
@@ -77,10 +81,12 @@ class Study(Tables):
 
 
 def shipped_studies() -> dict[str, Path]:
+    """The file of each shipped study, by name."""
     return {path.stem: path for path in sorted((PRESETS / "studies").glob("*.yaml"))}
 
 
 def read_study(path: Path, as_typed: bool = False) -> dict[str, Any]:
+    """Read a study file, merged with the shipped study that it extends. as_typed: as for `read_yaml`."""
     own = read_yaml(path, as_typed)
     if (parent := own.get("extends")) in (None, "null"):
         return own
@@ -92,7 +98,7 @@ def read_study(path: Path, as_typed: bool = False) -> dict[str, Any]:
 
 
 def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """`set` gains keys, `vary` gains axes, and an axis gains labelled cases. All else is replaced."""
+    """Merge a study into its parent: `set` gains keys, `vary` axes, and an axis cases. The rest is replaced."""
     merged = old | new
     for key in old.keys() & new.keys():
         if isinstance(old[key], dict) and isinstance(new[key], dict):

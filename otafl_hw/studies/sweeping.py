@@ -123,7 +123,7 @@ def _complete(
 
 
 def _carry_out(jobs: list[StudyJob], runs: Path, workers: int, client: Client | None) -> cluster.Finished:
-    """Runs on radios come last, one at a time and in this process, with the machine to themselves."""
+    """Run the jobs, and yield each as it ends. Those on radios come last, one at a time and in this process."""
     if simulated := [job for job in jobs if job.config.backend != "usrp"]:
         if client:
             yield from cluster.run_remotely(simulated, runs, client)
@@ -160,7 +160,7 @@ def _unused(plan: Plan) -> list[str]:
 
 
 def _jobs(plan: Plan, experiments: list[Experiment]) -> tuple[list[StudyJob], dict[str, Any]]:
-    """The distinct jobs, seed by seed so that a stopped study is balanced, and the study's record."""
+    """The distinct jobs, and the record for study.json. Jobs go seed by seed, so that a stopped study is balanced."""
     jobs, entries = {}, []
     for seed in plan.seeds:
         for each in experiments:

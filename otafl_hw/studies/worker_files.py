@@ -23,11 +23,12 @@ FILE_SECTIONS = ("network", "channel")
 
 
 def named_files(config: Config) -> list[Path]:
+    """The network and channel files that a config names."""
     return [path for section in FILE_SECTIONS if (path := getattr(config, section).file)]
 
 
 def _with_parts(path: Path) -> dict[str, Path]:
-    """A file, and the meshes that it names if it is a ray tracer's scene, by their paths from its folder."""
+    """A file, with its meshes if it is a ray tracer's scene, each by its path from the file's folder."""
     parts = parts_of(path) if path.suffix.lower() == ".xml" else {}
     if outside := [name for name in parts if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise InputError(
@@ -51,7 +52,7 @@ def _slot(*names: object) -> str:
 
 
 class WorkerFiles(WorkerPlugin):
-    """Puts the study's modules, data sets and channel files on each worker, late comers included."""
+    """A Dask plugin that copies the study's modules, data sets and channel files to each worker, late ones included."""
 
     def __init__(self, name: str, configs: Iterable[Config], trains: bool) -> None:
         self.name = name
@@ -89,7 +90,7 @@ class WorkerFiles(WorkerPlugin):
 
 
 def perform_on_copies(job: StudyJob, plugin: str) -> JobResult:
-    """On a worker: carry out the job on the worker's copies of its files, which `plugin` brought."""
+    """Carry out a job on a remote worker, with its paths changed to the copies that `WorkerFiles` put there."""
     root, config = Path(get_worker().local_directory, plugin), job.config
     moved = {
         name: section.model_copy(update={"file": root / _slot(section.file) / section.file.name})
