@@ -184,7 +184,7 @@ STEPS: dict[str, Sequence[Step]] = {
     "resume": (*_TRAINING, _build_task, _fingerprint_parts),
     "check simulation": (*_TRAINING, _build_task_without_download, _try_codecs, _try_round),
     "check lab": (*_TRAINING, _try_codecs),
-    "check recording": (_check_machine, _replay_recording),
+    "check recording": (_replay_recording,),
     "sweep training": (
         *_TRAINING,
         _once_for_each_task(_build_task),
