@@ -273,7 +273,7 @@ def test_cases_that_differ_only_in_their_data_files_are_different_runs(tmp_path)
         False,
         None,
     )
-    assert len({each.id for each in sweeping._tried_cases(plan)}) == 2
+    assert len({each.id for each in sweeping._checked_cases(plan)}) == 2
 
 
 def test_a_case_on_radios_is_validated_before_anything_starts():
