@@ -1,5 +1,4 @@
 from . import algorithms, codecs, schedulers, schemes, theory
-from .aggregation import Link
 from .algorithms import Algorithm
 from .channels import ChannelModel, Paths, save_channel
 from .codecs import Codec
@@ -13,6 +12,7 @@ from .measure import measure_link
 from .recordings.replay import replay
 from .reports.compare import load_results, report
 from .reports.single import Run, load_run
+from .round.link import Link
 from .schedulers import Scheduler
 from .schemes import Chunk, Downlink, Outcome, Scheme, Transfer, Transmission
 from .studies.sweeping import sweep

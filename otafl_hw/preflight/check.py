@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from otafl_hw.aggregation import Link
 from otafl_hw.backends import modem_over, open_lab, timing_budget_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
@@ -31,6 +30,8 @@ from otafl_hw.preflight.sounding import sound
 from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
 from otafl_hw.preflight.twin import channels_file, oscillator_figures, write_twin
+from otafl_hw.round.link import Link, local_clients
+from otafl_hw.round.server import LinkState
 from otafl_hw.validation import check_config
 from phy.errors import InputError, LinkError
 from phy.settings import Direction
@@ -204,7 +205,8 @@ def _judge_phase(config: Config, stability: Stability, delay_s: float, result: P
 def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int) -> float:
     """Measure the configured schemes on the radios. Returns the time from a sounding to its data, in seconds."""
     lab, config = prober.lab, prober.config
-    link = Link(phy, link_parts(config), link_settings(config))
+    parts, settings = link_parts(config), link_settings(config)
+    link = Link(phy, settings, LinkState(local_clients(phy.size.clients, parts, settings), parts))
     lab.longest_load_s, usual_s = 0.0, timing_budget_of(config).round_trip_s
     lab.plannings_s.clear()
     try:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from phy.seams.phy import Overhead
+from phy.seams.phy import Burst, Overhead
 from phy.settings import Direction, Ofdm
 
 
@@ -17,19 +17,52 @@ def used_bins(ofdm: Ofdm) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class FrameJob:
+    """What a client needs to build or read a frame on its own host, where it is given no resource grid."""
+
+    burst: Burst
+    pilot_amplitude: float
+    """The factor on the frame's unit-power pilots."""
+
+
+@dataclass(frozen=True)
+class HostReading:
+    """A client's report on a downlink frame that it received on its own host."""
+
+    channel: np.ndarray
+    """The channel estimate, [streams x tones], flat."""
+    error: tuple[float, ...]
+    """The variance of that estimate's error, for each stream."""
+    noise: float
+    """The noise power per subcarrier, in mW."""
+    fault: str | None
+    """Why the client could not receive the frame, if it could not."""
+    coherence: float | None
+    """The symbols for which one estimate serves, if the channel changes."""
+    mse: float | None
+    """The error per complex symbol that the client's equaliser predicts."""
+    spoiled: bool
+    """Whether the check values failed, and `faults.on_spoiled` accepted that."""
+    logs: dict[str, float]
+    """What the downlink scheme logged at the client."""
+
+
+@dataclass(frozen=True)
 class Arrival:
+    """A frame as the listeners received it."""
+
     grid: np.ndarray
-    """[outputs, symbols, tones]; zero for a radio that gave nothing."""
+    """The received resource elements, [outputs, symbols, tones]. Zero for a radio that gave nothing."""
     time_s: float
     """When the frame began."""
     faults: dict[str, str] = field(default_factory=dict)
     channel: np.ndarray | None = None
-    """The truth, [symbols or 1, tones, outputs, inputs], from a simulator of resource grids."""
+    """The true channel, [symbols or 1, tones, outputs, inputs], from a simulator of resource grids."""
     record: dict[str, Any] | None = None
-    """JSON-ready: all that is needed to demodulate a recording of it again."""
+    """All that is needed to demodulate a recording of the frame again, JSON-ready."""
     notes: list[str] = field(default_factory=list)
-    reports: dict[str, Any] = field(default_factory=dict)
-    """In place of the grid, from listeners that read the frame on their own hosts."""
+    reports: dict[str, HostReading | None] | None = None
+    """In place of the grid, where the listeners read the frame on their own hosts. A malformed report is None."""
 
 
 @dataclass(frozen=True)
@@ -37,39 +70,55 @@ class PendingFrame:
     """A frame that has been ordered."""
 
     overhead: Overhead
-    """What the grid channel adds: preamble and beacons."""
+    """The airtime and energy that the grid channel adds: preamble and beacons."""
     arrival: Callable[[], Arrival]
-    """Waits for it."""
+    """Waits for the frame, and returns it."""
 
 
 class GridChannel(Protocol):
+    """Carries frames of resource elements from the clients to the APs, or back."""
+
     @property
     def preamble_symbols(self) -> int:
-        """The symbols that it adds to each frame."""
+        """The number of symbols that the channel puts before each frame."""
 
     def start_round(self, index: int) -> None: ...
 
-    def now_s(self) -> float: ...
+    def now_s(self) -> float:
+        """The channel's time, on the same clock as `Arrival.time_s`."""
 
     def carry(
-        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+        self,
+        direction: Direction,
+        clients: np.ndarray,
+        grid: np.ndarray,
+        sounding: bool,
+        job: FrameJob | None = None,
     ) -> PendingFrame:
-        """grid: [inputs, symbols, tones]. From a sounding on, the senders of its direction keep their phases."""
+        """Order one frame, [inputs, symbols, tones]. It may return before the frame is on air.
 
-    def describe(self) -> dict[str, Any]: ...
+        From a sounding on, the senders of its direction keep their phases. `job` is needed only for clients whose
+        modems run on their own hosts.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """JSON-ready facts for the manifest."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
-class Radios(Protocol):
-    """A grid channel whose radios have oscillators and queues of their own."""
+class RadioControl(Protocol):
+    """The further methods of a `GridChannel` whose radios have oscillators and queues of their own."""
 
-    def has_room(self) -> bool: ...
+    def has_room(self) -> bool:
+        """Whether another frame should be ordered before the oldest is waited for."""
 
     def has_slipped(self, direction: Direction) -> bool:
-        """Whether its senders have been timed anew since its last sounding, and so have other phases."""
+        """Whether a direction's senders were synchronised again since its last sounding, changing their phases."""
 
-    def recover(self) -> None: ...
+    def recover(self) -> None:
+        """Drop the queued frames, and bring back the radios that can be."""
 
-    def diagnostics(self) -> dict[str, Any]: ...
+    def diagnostics(self) -> dict[str, Any]:
+        """JSON-ready measurements of each radio's latest signals."""

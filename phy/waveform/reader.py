@@ -1,8 +1,8 @@
-"""The receiving half of a framed link: from a frame that has arrived to chunks, and to who was heard."""
+"""The receiving half of `FramedPhy`, which replays and edge clients also use: from a frame to faults and chunks."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import Arrival
+from phy.seams.grid import Arrival, HostReading
 from phy.seams.phy import Burst, Chunk, Overhead, Size, Transmission, Verdict
 from phy.settings import Ofdm
 from phy.units import to_db
 from phy.waveform.frame import Frame
-from phy.waveform.receiver import Reading, read_frame
+from phy.waveform.receiver import FrameReading, read_frame
 from phy.waveform.smoothing import Smoother
 
 CHUNK_ENTRIES = 1 << 20
@@ -24,31 +24,41 @@ INTERFERENCE_FACTOR = 10
 OWN_LEAK = 1e-3
 """Up to this share of a frame's power, a noise floor may be the senders' own leak into the blanks, which fades."""
 STREAMS_A_STEP = 8
-"""A mean over a burst takes every data symbol, and one in s from s times this many streams on. The symbols differ
-only by their tracked phases, and each costs the square of the streams."""
+"""Thins the symbols in a mean over a burst: with s times this many streams, one symbol in s counts.
+
+The symbols differ only by their tracked phases, and each costs the square of the streams.
+"""
 MERGED_RAD2 = 3e-5
 """Symbols share a block if that leaves no more than this variance in their tracked phases: -45 dB."""
 
 _shared_frame = lru_cache(maxsize=8)(Frame)
-"""A payload's bursts are alike, and a frame works out its tables once."""
+"""A cache of frames. A payload's bursts share a layout, whose tables are then computed once."""
 
 
 @dataclass(frozen=True)
 class Trace:
+    """All that the receiver has of one frame: its layout, what arrived, the estimates, and the faults."""
+
     frame: Frame
     arrival: Arrival
-    reading: Reading
+    reading: FrameReading
     verdict: Verdict
+    readings: dict[int, HostReading] = field(default_factory=dict)
+    """The reports by client, where the clients read a downlink frame on their own hosts."""
 
 
 class FrameReader:
+    """A `Receiver` for OFDM frames. It remembers each radio's usual noise floor, to detect interference."""
+
     def __init__(self, size: Size, ofdm: Ofdm, device: str = "cpu") -> None:
         self.size, self._ofdm, self._device = size, ofdm, device
         self._smoother = Smoother(ofdm)
         self._floors: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=15))
 
     def interpret(self, burst: Burst, arrival: Arrival) -> Trace:
-        """Run the receiver on a frame that has arrived."""
+        """Run the receiver on a frame that has arrived, or collect the reports of the hosts that ran it."""
+        if arrival.reports is not None:
+            return self._from_reports(burst, arrival, arrival.reports)
         frame, uplink = self.frame(burst), burst.direction == "uplink"
         names = self._receivers(burst)
         reading = read_frame(
@@ -80,7 +90,10 @@ class FrameReader:
         return sent.trace().verdict
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
-        """A transmission's trace is a function that waits for the frame, and gives its `Trace`."""
+        """Wait for the frame, and yield its data and channel estimates in chunks of bounded size.
+
+        `sent.trace` must be a function that waits for the frame and returns its `Trace`.
+        """
         burst, frame, reading = sent.burst, sent.trace().frame, sent.trace().reading
         radios, antennas, streams, tones = reading.channel.shape
         perfect = burst.pilots.csi == "perfect"
@@ -120,13 +133,36 @@ class FrameReader:
             where, share = places[rows].flatten(0, 1).clamp(max=burst.size), shares[rows].flatten()
             yield Chunk(received, moved.flatten(0, 1), error, noise, subband.repeat(len(moved)), where, share)
 
+    def _from_reports(self, burst: Burst, arrival: Arrival, reports: dict[str, HostReading | None]) -> Trace:
+        """The trace of a downlink frame that the clients read on their hosts. It has channels, and no data."""
+        frame, count = self.frame(burst), len(burst.clients)
+        channel = np.zeros((count, 1, frame.streams, frame.tones), complex)
+        error, noise = np.zeros((count, 1, frame.streams)), np.full((count, 1), 1e-20)
+        faults, readings = {}, {}
+        for place, client in enumerate(burst.clients.tolist()):
+            if (name := client_name(client)) in arrival.faults:
+                continue
+            report = reports.get(name)
+            if not report or len(report.error) != frame.streams or report.channel.size != channel[place].size:
+                faults[name] = "its client's report is malformed"
+                continue
+            channel[place, 0] = report.channel.reshape(frame.streams, frame.tones)
+            error[place, 0], noise[place], readings[client] = report.error, report.noise, report
+            if report.fault:
+                faults[name] = report.fault
+        coherence = min((report.coherence or np.inf for report in readings.values()), default=np.inf)
+        unseen = np.zeros(0)
+        reading = FrameReading(unseen, channel, error, noise, unseen, unseen, unseen, coherence)
+        return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence), readings)
+
     def _verdict(self, faults: dict[str, str], arrival: Arrival, coherence: float) -> Verdict:
-        """faults: those that the frame shows. Without any AP, the clients are not to blame for them."""
+        """Join the receiver's `faults` with the radios'. If every AP failed, the clients are not blamed."""
         if all(ap_name(ap) in arrival.faults for ap in range(self.size.aps)):
             faults = {}
         return Verdict(faults | arrival.faults, {}, arrival.notes, coherence)
 
     def _pilots(self, burst: Burst) -> Overhead:
+        """The airtime and energy of a burst's pilots and blank symbols."""
         frame, power_mw = self.frame(burst), burst.pilots.power_mw
         if frame.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
@@ -134,6 +170,7 @@ class FrameReader:
         return Overhead(frame.symbols - frame.data_symbols, energy)
 
     def frame(self, burst: Burst) -> Frame:
+        """The layout of a burst's frame."""
         tones, precoded = burst.band.tones, burst.pilots.precoded
         inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
         return _shared_frame(
@@ -150,7 +187,7 @@ class FrameReader:
         return list(map(ap_name, range(self.size.aps)) if uplink else map(client_name, burst.clients))
 
     def _truth(self, sent: Transmission, rows: np.ndarray) -> Tensor:
-        """[rows, tones, outputs, streams]"""
+        """The simulator's true channel at these rows of the frame: [rows, tones, outputs, streams]."""
         truth, precoder = sent.trace().arrival.channel, sent.burst.precoder
         channel = self._tensor(truth[np.minimum(rows, len(truth) - 1)])
         return (
@@ -163,10 +200,11 @@ class FrameReader:
         return torch.from_numpy(np.ascontiguousarray(values, np.complex64)).to(self._device)
 
 
-def _merged(reading: Reading) -> tuple[np.ndarray, np.ndarray, int]:
-    """The data with each radio's common phase undone, and one turn for each run of symbols, and that run's length.
+def _merged(reading: FrameReading) -> tuple[np.ndarray, np.ndarray, int]:
+    """Group the data symbols into runs whose tracked phases hardly differ, so that each run needs one beam.
 
-    A receiver then works out its beams once a run. The data is padded to whole runs.
+    Returns the data, with each radio's common phase undone and padded to whole runs; each run's phasors; and the
+    length of a run.
     """
     common = _unit(reading.turn.sum(2))
     own, length = reading.turn * common.conj()[..., None], 1

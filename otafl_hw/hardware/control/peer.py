@@ -1,10 +1,11 @@
-"""The controller's end of one node's connection, and requests to many nodes at once."""
+"""The controller's connections to its nodes: requests that are repeated until answered, and lease renewal."""
 
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,13 @@ from phy.seams.air import MAX_QUEUED, Hosted
 REPEAT_S = 0.25
 """An unanswered request is sent again after this long, then ever less often. Nodes act on it only once."""
 CURVE_BYTES = 33
+RENEW_PERIOD_S = 0.25
 
 
 @dataclass(frozen=True)
-class Answer:
+class NodeAnswer:
+    """A node's decoded reply, with its samples or an edge client's report."""
+
     reply: Reply
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
     report: Hosted | None = None
@@ -34,6 +38,8 @@ class Answer:
 
 
 class Peer:
+    """The controller's connection to one node, and what it knows of that node's radio."""
+
     def __init__(
         self, name: str, address: str, context: zmq.Context, node_key: Path | None, own_key: Path | None
     ) -> None:
@@ -42,24 +48,25 @@ class Peer:
         self.socket = self.connect()
         self.last_id = 0
         self.traffic = 0
-        """Bytes, both ways. Repeats and renewals, whose number follows the host's load, are left out."""
+        """The bytes sent and received. Repeats and renewals, whose number follows the host's load, are left out."""
         self.session = ""
         self.facts: dict[str, Any] = {}
         self.offset = 0
-        """Its device time less the lab's."""
+        """The radio's device time less the lab's time, in ticks."""
         self.gained = 0
-        """The ticks that a free-running clock has since gained on the lab's, or a few less."""
+        """The ticks that a free-running clock has gained on the lab's since it was set, or a few less."""
         self.rate_hz = 0.0
-        """The sample rate that it gave, which a B2x0 rounds by up to 1.4e-8."""
+        """The sample rate that the radio gave, which a B2x0 rounds by up to 1.4e-8."""
         self.fault: Fault | None = Fault(kind="silent", message="it has not been opened")
-        """Why it must be opened and synchronised before it can be used."""
-        self.calls: dict[int, Call] = {}
-        """By id, oldest first: those that await their answer."""
+        """Why the radio must be opened and synchronised before it can be used. None if it is ready."""
+        self.calls: dict[int, NodeCall] = {}
+        """The requests that await their answer, by id, oldest first."""
         self.missed = False
-        """It left a request unanswered, and gets no order until it has answered another."""
+        """Whether the node left a request unanswered. It then gets no order until it has answered another."""
         self.heard_at = self.dropped_at = self.tried_at = time.monotonic()
 
     def connect(self, monitored: bool = False, largest: int = wire.MAX_FRAME_BYTES) -> zmq.Socket:
+        """Open a new socket to the node, encrypted if keys were given. largest: the largest frame to accept."""
         socket = self._context.socket(zmq.DEALER)
         socket.linger, socket.immediate, socket.ipv6 = 0, True, "[" in self.address
         socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 2 * MAX_QUEUED, 64, largest
@@ -77,7 +84,7 @@ class Peer:
         return socket
 
     def read(self) -> None:
-        """Give the calls the answers that have come."""
+        """Read the replies that have come, without blocking, and hand each to its request."""
         with suppress(zmq.Again):
             while True:
                 frames = self.socket.recv_multipart(zmq.NOBLOCK)
@@ -87,11 +94,11 @@ class Peer:
                     try:
                         if len(frames) > 2:
                             reply, report = wire.decode_hosted(frames)
-                            call.answer = Answer(reply, report.values, report)
+                            call.answer = NodeAnswer(reply, report.values, report)
                         else:
-                            call.answer = Answer(*wire.decode(Reply, frames))
+                            call.answer = NodeAnswer(*wire.decode(Reply, frames))
                     except RadioError as error:
-                        call.answer = Answer(Reply(id=call.id, fault=error.fault))
+                        call.answer = NodeAnswer(Reply(id=call.id, fault=error.fault))
 
     def count(self, frames: list[bytes]) -> int:
         """Adds a message to `traffic`, with ZeroMQ's framing and CURVE's."""
@@ -100,16 +107,18 @@ class Peer:
         return total
 
     def drop(self, fault: Fault) -> None:
+        """Take the radio out of use until it is opened again."""
         if self.fault is None:
             self.dropped_at = time.monotonic()
         self.fault = fault
 
     def silence(self) -> Fault:
+        """The fault of a node that does not answer."""
         return Fault(kind="silent", message=f"no answer at {self.address}: is `otafl node` running there?")
 
 
-class Call:
-    """A request on its way."""
+class NodeCall:
+    """One request to a node. It is sent when made, and `gather` repeats it until it is answered."""
 
     def __init__(self, peer: Peer, command: Command, samples: np.ndarray | Hosted | None = None) -> None:
         peer.last_id += 1
@@ -122,7 +131,7 @@ class Call:
         )
         peer.count(self._frames)
         self._pause_s = REPEAT_S
-        self.answer: Answer | None = None
+        self.answer: NodeAnswer | None = None
         peer.calls[self.id] = self
         self.send()
 
@@ -130,23 +139,27 @@ class Call:
         try:
             self.peer.socket.send_multipart(self._frames, zmq.NOBLOCK, copy=False)
         except zmq.Again:
-            self._sent, self.due = False, time.monotonic() + 0.01
+            self._sent, self.resend_at = False, time.monotonic() + 0.01
         else:
-            self._sent, self.due, self._pause_s = True, time.monotonic() + self._pause_s, 2 * self._pause_s
+            self._sent, self.resend_at, self._pause_s = (
+                True,
+                time.monotonic() + self._pause_s,
+                2 * self._pause_s,
+            )
 
     def expect_in(self, seconds: float) -> None:
-        """An order is answered only once it is over, and is not repeated before."""
+        """Put off repeating an order that ends in `seconds`, since it is answered only then."""
         if self._sent:
-            self.due = time.monotonic() + seconds + REPEAT_S
+            self.resend_at = time.monotonic() + seconds + REPEAT_S
 
 
-def gather(calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
-    """An answer for each, in their order. Silence is a fault."""
+def gather(calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
+    """Wait for the answers to requests, one request a node. A node that does not answer in time gets a fault."""
     calls = list(calls)
     deadline = time.monotonic() + timeout_s
     waiting = {call.peer.socket: call for call in calls if not call.answer}
     while waiting:
-        wake = min(deadline, *(call.due for call in waiting.values()))
+        wake = min(deadline, *(call.resend_at for call in waiting.values()))
         for socket in zmq.select(list(waiting), [], [], max(wake - time.monotonic(), 0) + 0.001)[0]:
             waiting[socket].peer.read()
             if waiting[socket].answer:
@@ -154,16 +167,21 @@ def gather(calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
         if time.monotonic() >= deadline:
             break
         for call in waiting.values():
-            if call.due <= time.monotonic():
+            if call.resend_at <= time.monotonic():
                 call.send()
     for call in calls:
         call.peer.missed = not call.answer
         call.peer.calls.pop(call.id, None)
-    return {call.peer: call.answer or Answer(Reply(id=call.id, fault=call.peer.silence())) for call in calls}
+    return {
+        call.peer: call.answer or NodeAnswer(Reply(id=call.id, fault=call.peer.silence())) for call in calls
+    }
 
 
 def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:
-    """Connect once more, and watch the handshake: to a request, a refused key looks like no node."""
+    """Find the silent nodes whose key handshake fails, by connecting once more and watching it.
+
+    To a request, a refused key looks the same as no node.
+    """
     sockets = {peer: peer.connect(monitored=True) for peer in peers}
     if sockets:
         time.sleep(0.5)
@@ -182,3 +200,34 @@ def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:
             continue
         found[peer] = Fault(kind="silent", message=words)
     return found
+
+
+class LeaseKeeper:
+    """A thread that renews the nodes' leases while the controller trains, and notes which nodes answer.
+
+    It has sockets of its own. A node without a lease answers with a fault, which also shows that it is alive.
+    """
+
+    def __init__(self, peers: Iterable[Peer]) -> None:
+        self._peers = {peer.connect(): peer for peer in peers}
+        self._stop = Event()
+        self._thread = Thread(target=self._run, name="leases", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            for socket, peer in self._peers.items():
+                request = wire.Request(id=0, session=peer.session, command=wire.Renew())
+                with suppress(zmq.Again):
+                    socket.send_multipart(wire.encode(request), zmq.NOBLOCK)
+            renew_at = time.monotonic() + RENEW_PERIOD_S
+            while (left_s := renew_at - time.monotonic()) > 0 and not self._stop.is_set():
+                for socket in zmq.select(list(self._peers), [], [], min(left_s, 0.05))[0]:
+                    socket.recv_multipart()
+                    self._peers[socket].heard_at = time.monotonic()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+        for socket in self._peers:
+            socket.close()
