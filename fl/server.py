@@ -15,7 +15,7 @@ from fl.data.samples import Samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Evaluation, Learner, Metrics
 from fl.logs import Log
-from fl.optimizers import Recipe
+from fl.optimizers import OptimizerSpec
 from fl.schedulers import Schedule, Scheduler, Sound
 from fl.seeding import Streams, seeded
 from fl.settings import Training
@@ -32,7 +32,7 @@ class Policy:
     scheduler: Scheduler
     learning_rates: Sequence[float]
     """The clients', for each round."""
-    optimizer: Recipe | None
+    optimizer: OptimizerSpec | None
     metrics: Metrics
 
 
@@ -132,7 +132,7 @@ class GlobalModel:
         self._memory.restore(states, [SERVER])
 
 
-def descend(learner: Learner, recipe: Recipe, kept: state.State, gradient: Tensor) -> None:
+def descend(learner: Learner, recipe: OptimizerSpec, kept: state.State, gradient: Tensor) -> None:
     """One step of the server's optimiser."""
     payload = learner.payload
     optimizer = recipe.make(payload.parameters, kept)

@@ -1,4 +1,4 @@
-"""Prints docs/config.md: python -m otafl_hw.config.reference > docs/config.md"""
+"""Generates the config reference: python -m otafl_hw.config.reference > docs/config.md"""
 
 import json
 from collections.abc import Iterator
@@ -6,11 +6,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, conditions_of
+from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, Condition, conditions_of
 from otafl_hw.config.load import MAX_EXTENDS
 from otafl_hw.config.rules import MAX_CORRELATION_ENTRIES, MAX_FRAMED_INPUTS
 from otafl_hw.config.schema import Config
-from otafl_hw.config.use import Condition
 from otafl_hw.storage.reading import MAX_BYTES, MAX_DEPTH, MAX_VALUES, section_in
 
 INTRODUCTION = f"""# Config reference
@@ -51,11 +50,12 @@ Your own part counts as using all that it can read. A channel model reads `netwo
 
 
 def reference() -> str:
+    """The text of docs/config.md."""
     return "\n".join([INTRODUCTION, *_tables("", Config, (NOT_REPLAYED, SIMULATED, ON_AIR))])
 
 
 def _tables(prefix: str, model: type[BaseModel], stated: tuple[Condition, ...]) -> Iterator[str]:
-    """A section's table, then those of the sections in it. stated: the conditions that need no repeating."""
+    """The Markdown table of a config section, then those of its subsections. stated: conditions already given."""
     sections = {name: section_in(field.annotation) for name, field in model.model_fields.items()}
     rows = {
         name: [each for each in conditions_of(prefix + name) if each not in stated]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl.clients import STATISTICS
-from otafl_hw.flower.layout import Arrays, Layout, Part, level, moved, real
+from otafl_hw.flower.layout import ArrayLayout, Arrays, Part, level, moved, real
 from otafl_hw.parts import as_input_errors
 from otafl_hw.round.aggregation import Origin
 from otafl_hw.round.arguments import as_values, as_weights
@@ -24,7 +24,7 @@ class Exchange:
     Under a codec that conceals the updates, no choice made here depends on a client's values.
     """
 
-    def __init__(self, link: Link, round: Round, layout: Layout, model: Arrays) -> None:
+    def __init__(self, link: Link, round: Round, layout: ArrayLayout, model: Arrays) -> None:
         """Broadcasts the model."""
         self._link, self.round, self._layout, self.model = link, round, layout, model
         self._origin, self._sends_models = Origin(), link.settings.sends_models(link.scheme)

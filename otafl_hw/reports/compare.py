@@ -1,4 +1,4 @@
-"""One page for any runs and studies, with its figures as PDF and its tables as CSV and LaTeX."""
+"""The report that compares runs and studies: one page, with its figures as PDF and its tables as CSV and LaTeX."""
 
 import re
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from otafl_hw.reports import charts, differences, tables
+from otafl_hw.reports import charts, tables
 from otafl_hw.reports.budgets import AccuracyAt
 from otafl_hw.reports.page import notebook_html, rendered, write_page
-from otafl_hw.reports.results import Results, load_results
+from otafl_hw.reports.results import ResultSet, read_results
 from otafl_hw.reports.single import write_run_report
-from otafl_hw.runs.record import load_run
+from otafl_hw.runs.record import read_run
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
@@ -32,13 +32,27 @@ PAIRING = (
 )
 
 
+class Results(ResultSet):
+    """Runs and studies as data frames, from `sweep` or `load_results`. A notebook displays their report."""
+
+    def _repr_html_(self) -> str:
+        paired, (figures, _, undrawn) = tables.paired(self), _figures(self)
+        worded, cautions = _worded(self, tables.summary(self), paired), _cautions(self) + undrawn
+        return notebook_html(self.title, _introduction(self, paired), worded, figures, cautions)
+
+
+def load_results(*folders: str | Path) -> Results:
+    """Read runs and studies, finished or not. With several, the label `source` tells them apart."""
+    return Results(**vars(read_results(*folders)))
+
+
 def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path:
     """Write a report and return its page. Without `out`, a single run or study keeps it in its own folder."""
-    results = load_results(*folders)
+    results = read_results(*folders)
     if out is None and len(results.folders) == 1:
         folder = results.folders[0]
         is_study = (folder / files.STUDY).exists()
-        return write_comparison(results, folder) if is_study else write_run_report(load_run(folder))
+        return write_comparison(results, folder) if is_study else write_run_report(read_run(folder))
     folder = files.new_folder("comparison") if out is None else Path(out).expanduser()
     if not files.is_unused(folder) and not (folder / files.COMPARISON).exists():
         raise InputError(f"{folder} is not empty and holds no comparison; choose another folder")
@@ -47,8 +61,9 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
         return write_comparison(results, folder)
 
 
-def write_comparison(results: Results, folder: Path) -> Path:
-    summary, paired = tables.summary(results), differences.paired(results)
+def write_comparison(results: ResultSet, folder: Path) -> Path:
+    """Write the page with its PDF, CSV and LaTeX files into `folder`, and return the page's path."""
+    summary, paired = tables.summary(results), tables.paired(results)
     worded, (figures, names, undrawn) = _worded(results, summary, paired), _figures(results)
     beside: dict[str, str | bytes] = {}
     for name, rows, table in zip(
@@ -79,26 +94,20 @@ def write_comparison(results: Results, folder: Path) -> Path:
     )
 
 
-def results_in_notebook(results: Results) -> str:
-    paired, (figures, _, undrawn) = differences.paired(results), _figures(results)
-    worded, cautions = _worded(results, tables.summary(results), paired), _cautions(results) + undrawn
-    return notebook_html(results.title, _introduction(results, paired), worded, figures, cautions)
-
-
-def _introduction(results: Results, paired: Table) -> list[str]:
+def _introduction(results: ResultSet, paired: Table) -> list[str]:
     return list(filter(None, [results.description, METHOD, PAIRING * bool(paired)]))
 
 
-def _worded(results: Results, summary: Table, paired: Table) -> dict[str, Table]:
-    worded = {"Summary": tables.in_words(summary, results.readings)}
+def _worded(results: ResultSet, summary: Table, paired: Table) -> dict[str, Table]:
+    worded = {"Summary": tables.in_words(summary, results.budget_metrics)}
     if paired:
         reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
-        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results.readings)
+        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results.budget_metrics)
     return worded
 
 
-def _figures(results: Results) -> tuple[dict[str, Figure], dict[str, str], list[str]]:
-    """The figures and their files' names, by title; and why the others are not drawn."""
+def _figures(results: ResultSet) -> tuple[dict[str, Figure], dict[str, str], list[str]]:
+    """Draw the charts. Returns the figures and their file names by title, and a reason for each that is left out."""
     figures: dict[str, Figure] = {}
     names, undrawn = {}, []
     for chart in results.charts or charts.usual_charts(results):
@@ -119,12 +128,12 @@ def _figures(results: Results) -> tuple[dict[str, Figure], dict[str, str], list[
 
 
 def _earlier_files(folder: Path) -> set[str]:
-    """Those that the folder's present page lists. Any others are the user's."""
+    """The files that the folder's present page links to, which may be replaced. Any others are the user's."""
     page = (folder / files.REPORT).read_text("utf-8", "replace") if (folder / files.REPORT).exists() else ""
     return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv|tex))">', page))
 
 
-def _cautions(results: Results) -> list[str]:
+def _cautions(results: ResultSet) -> list[str]:
     cautions = dict.fromkeys(results.cautions)
     for entry in results.entries:
         source = f"{entry.labels['source']}: " if "source" in entry.labels else ""
@@ -133,7 +142,7 @@ def _cautions(results: Results) -> list[str]:
         cautions[
             f"{unfinished} of {len(results.entries)} runs did not finish, and are left out of the means."
         ] = None
-    for each in results.readings.values():
+    for each in results.budget_metrics.values():
         if isinstance(each, AccuracyAt):
             count = sum(e.status == "finished" and each.is_left_over(e.rounds) for e in results.entries)
             text = f"{each.title}: {count} runs ended with some of that budget left, and give their last accuracy."

@@ -12,7 +12,8 @@ from torch import Tensor
 from fl.algorithms import UPDATE
 from fl.clients import LARGEST, MODEL, STATISTICS, TrainingOrder, TrainingReport
 from fl.codecs.clients import Terms
-from fl.logs import RESERVED, Log, bytes_of, over_clients, with_logged
+from fl.logs import Log, bytes_of, over_clients, with_logged
+from fl.settings import RESERVED
 from fl.state import SERVER, Memory
 from otafl_hw.parts import Parts
 from otafl_hw.round import messages as m

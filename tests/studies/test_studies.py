@@ -15,7 +15,7 @@ from otafl_hw.storage.reading import write_yaml
 from otafl_hw.studies import cluster, sweeping
 from otafl_hw.studies.jobs import perform
 from otafl_hw.studies.plan import load_plan
-from otafl_hw.studies.shipped import shipped_studies
+from otafl_hw.studies.settings import shipped_studies
 from tests.fl.test_data import write_digits
 from tests.runs.parts import TINY
 
@@ -273,7 +273,7 @@ def test_cases_that_differ_only_in_their_data_files_are_different_runs(tmp_path)
         False,
         None,
     )
-    assert len({each.id for each in sweeping._tried_cases(plan)}) == 2
+    assert len({each.id for each in sweeping._checked_cases(plan)}) == 2
 
 
 def test_a_case_on_radios_is_validated_before_anything_starts():
