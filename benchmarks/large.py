@@ -4,6 +4,7 @@ Each case runs in a process of its own.
 """
 
 import argparse
+import itertools
 import resource
 import tempfile
 import time
@@ -20,12 +21,13 @@ def peak_gb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def a_sum(preset, settings, parameters):
+def a_sum(preset, settings, parameters, warm=True):
     """The seconds of the fastest sum, and the gigabytes beyond the updates."""
     config, times = ota.load_config(preset, settings), []
     updates = torch.randn(config.network.clients, parameters, generator=torch.Generator().manual_seed(0))
     with ota.open_link(config) as link:
-        link.aggregate(updates[:, :2000])
+        if warm:
+            link.aggregate(updates[:, :2000])
         before = peak_gb()
         for _ in range(3 if parameters < 10**5 else 1):
             began = time.perf_counter()
@@ -43,10 +45,31 @@ def a_run():
     return peak_gb()
 
 
-def memory(apart):
-    print(
-        f"aggregate, {CLIENTS} x {PARAMETERS:,}: {apart(a_sum, 'demo', {}, PARAMETERS)[1]:.2f} GB beyond the updates"
+def a_cohort(clients):
+    """The seconds of the fastest round in which 20 of these clients train, and the run's gigabytes."""
+    generator = torch.Generator().manual_seed(0)
+    images, labels = torch.randn(60_000, 1, 28, 28, generator=generator), torch.arange(60_000) % 10
+    training = {"rounds": 4, "batch_size": 6, "participants": 20, "scheduler": "random", "evaluate_every": 4}
+    config = ota.load_config(
+        "demo", {"network.clients": clients, "model.name": "cnn-mnist", "training": training}
     )
+    with tempfile.TemporaryDirectory() as folder:
+        ends = []
+        data = (images, labels), (images[:100], labels[:100])
+        ota.run(config, folder, data=data, on_round=lambda record: ends.append(time.perf_counter()))
+    return min(later - earlier for earlier, later in itertools.pairwise(ends)), peak_gb()
+
+
+def cohort(apart):
+    (few_s, _), (many_s, many_gb) = (apart(a_cohort, clients) for clients in (20, 10_000))
+    print(
+        f"20 of 10,000 clients of cnn-mnist: {many_s / few_s:.2f} times a round of 20 ({few_s:.2f} s), in {many_gb:.2f} GB"
+    )
+
+
+def memory(apart):
+    beyond_gb = apart(a_sum, "demo", {}, PARAMETERS, False)[1]
+    print(f"aggregate, {CLIENTS} x {PARAMETERS:,}, from a cold start: {beyond_gb:.2f} GB beyond the updates")
     print(f"a run of that size: {apart(a_run):.2f} GB in all")
 
 
@@ -68,7 +91,7 @@ def clients(apart):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (memory, antennas, clients)}
+    cases = {case.__name__: case for case in (memory, cohort, antennas, clients)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:

@@ -74,7 +74,7 @@ class Learner:
         self.objective = Objective(model, loss, device)
         self.eval_mode_layers = [name for name, layer in model.named_modules() if not layer.training]
         """The names of the layers that stay in evaluation mode while the rest trains."""
-        self.came_in_eval_mode = not model.training
+        self.came_in_eval_mode = not any(layer.training for layer in model.modules())
         if self.came_in_eval_mode or not keeps_settings:
             self.eval_mode_layers = []
         self.set_training_mode()

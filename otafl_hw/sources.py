@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
@@ -53,6 +53,17 @@ class _Import:
 
 _imports: dict[str, _Import] = {}
 _order = itertools.count(1)
+_half_loaded: set[str] = set()
+"""The modules whose last reload raised an error, and which so hold both old and new code."""
+
+
+class _Reloader(SourceFileLoader):
+    """Loads a module again, and notes whether that ran to its end."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        _half_loaded.add(self.name)
+        super().exec_module(module)
+        _half_loaded.remove(self.name)
 
 
 class _Hook:
@@ -68,6 +79,9 @@ class _Hook:
                 return None
             if spec := finder.find_spec(name, path, target):
                 _keep_if_users(name, spec, reloaded=target is not None)
+                _half_loaded.discard(name)
+                if target and name in _imports and type(spec.loader) is SourceFileLoader:
+                    spec.loader = _Reloader(name, spec.loader.path)
                 return spec
         return None
 
@@ -159,6 +173,10 @@ def _source(name: str, path: Path) -> ModuleSource:
         return ModuleSource(on_disk, edited=False)
     if name not in _imports or _imports[name].spec is not spec:  # installed, or loaded past the hook
         _keep(name, spec, on_disk, reloaded=False)
+    if name in _half_loaded:
+        raise InputError(
+            f"reloading {name} failed, so its old and new code would both run: reload it, or restart Python"
+        )
     text = _imports[name].text
     if text != on_disk and _is_patched(sys.modules[name], text):
         text = on_disk

@@ -1,6 +1,6 @@
 """The messages between a controller and an edge client: a tag, a JSON header, then safetensors.
 
-They carry the round's orders (`otafl_hw.round.messages`), and the commands that only a host needs. See docs/protocol.md.
+They carry the round's orders, and the commands that only a host needs. See docs/protocol.md.
 """
 
 from collections.abc import Mapping, Sequence
@@ -116,7 +116,10 @@ class Reveal(Message):
 
 
 class Prepare(Message):
-    """Scramble a payload and cut it into pieces. The tensors `energy` [pieces] and `subbands` [pieces, subbands] come back."""
+    """Scramble a payload and cut it into pieces.
+
+    The tensors `energy` [pieces] and `subbands` [pieces, subbands] come back.
+    """
 
     op: Literal["prepare"] = "prepare"
     label: Name

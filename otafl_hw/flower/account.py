@@ -5,13 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-from safetensors import SafetensorError
 
 from fl import state
 from otafl_hw.flower.layout import Arrays, real
-from otafl_hw.storage.folders import replace
-from otafl_hw.storage.tensors import as_bytes
+from otafl_hw.storage.tensors import read_tensors, write_tensors
 from phy.errors import InputError
 
 _TRAINING, _PLACES = ("flower", "training"), ("flower", "places")
@@ -33,16 +30,16 @@ class Account:
         if not path.exists():
             return cls()
         try:
-            states = state.unpack(safetensors.torch.load(path.read_bytes()))
+            states = state.unpack(read_tensors(path))
             rounds, places = states.pop(_TRAINING)["rounds"], states.pop(_PLACES, {})
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (InputError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"account: {path} is damaged, or is no privacy account: {error}") from error
         return cls(rounds, places, states)
 
     def write(self, path: Path) -> None:
         own: state.States = {_TRAINING: {"rounds": self.rounds}, _PLACES: self.places}
         try:
-            replace(path, as_bytes(state.pack(self.spent | own)))
+            write_tensors(path, state.pack(self.spent | own))
         except OSError as error:
             raise InputError(f"account: cannot write {path}: {error.strerror}") from error
 
@@ -52,7 +49,10 @@ class Account:
 
     def inherit(self, model: Arrays) -> None:
         """Take over the privacy spent by the training that made this model, if that ran in this process."""
-        earlier = _BY_MODEL.get(_digest(model), self)
+        self.add(_BY_MODEL.get(_digest(model), self))
+
+    def add(self, earlier: "Account") -> None:
+        """Also count what another account holds."""
         self.rounds, self.places = max(self.rounds, earlier.rounds), self.places or dict(earlier.places)
         self.spent = state.maximum(self.spent, earlier.spent)
 

@@ -160,6 +160,8 @@ class OverTheAir(flower.Strategy):
         layout.check(model, "the global model")
         if self._conceals and not self._link:
             self._account.inherit(model)
+            if self._file:  # another training may have added to it since
+                self._account.add(Account.read(self._file))
         self._place(grid, nodes)
         by_client = {self.places[node]: message for node, message in zip(nodes, messages, strict=True)}
         link = self._link = self._link or self._open(layout)

@@ -223,7 +223,7 @@ class Round:
         return figures | self.air.costs.metrics() | {"client_network_bytes": carried}
 
     def with_logs(self, record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
-        """A record with what the parts logged. A name that is taken is an error, but a host cannot stop a run by one."""
+        """A record with what the parts logged. A name that is taken is an error, unless a host may have sent it."""
         for log in logs:
             if not self.clients.in_process and (taken := sorted(log.keys() & (record.keys() | RESERVED))):
                 note = f"a log under {', '.join(taken)} was dropped, since another metric has that name"
@@ -293,7 +293,7 @@ class Round:
         status = [
             self.air.status(client, weight, heard[client]) for client, weight in enumerate(first.intended)
         ]
-        metrics = (
+        metrics: dict[str, Any] = (
             worst
             | {"update_nmse_db": update_db}
             | first.figures

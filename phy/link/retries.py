@@ -21,7 +21,7 @@ class StaysSpoiled(LinkError):
 
 @dataclass
 class RetryPolicy:
-    """Decides after each fault whether to try again or to give a radio up. It keeps the round's record of who is out."""
+    """Decides after each fault whether to try again or to give a radio up, and records who is out of the round."""
 
     phy: Phy
     policy: Faults

@@ -7,7 +7,7 @@ from phy.beams import beam_gains, uplink_beam
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.client_correlation import client_correlation, extremes
-from phy.schemes.combining import Reception
+from phy.schemes.combining import Reception, unseen_share
 from phy.schemes.context import Spoiled
 from phy.schemes.mmse import mmse_beams
 from phy.schemes.transfer import Transfer
@@ -62,14 +62,13 @@ class Aligned(Scheme):
         v = w + (H E H^H + Z)^-1 H E conj(rho - w^H H), which is w itself if nothing has changed.
         """
         aim, energy = sent.burst.aimed(), transfer.energy
-        fresh = transfer.estimator() is None  # else the sounding's estimates serve the data too
         mean_gain = np.zeros(len(transfer.clients))
         totals = {name: np.zeros(2) for name in ("signal", "bias", "misalignment", "disturbance", "noise")}
 
         def receiver(chunk: Chunk) -> Tensor:
             seen = Reception(transfer, sent, chunk)
             beam, gains = aim.beam[chunk.subband, :, None], aim.gains[chunk.subband, None]
-            unseen = gains * _shrinkage(chunk) if fresh else 0
+            unseen = gains * unseen_share(transfer, chunk)
             beam = beam + mmse_beams(seen) @ (seen.energy * (gains - unseen - beam.mH @ seen.channel)).mH
             arrived = beam.mH @ seen.channel + unseen
             share, actual, aimed = (
@@ -121,16 +120,6 @@ class Aligned(Scheme):
             return False
         energy = max(np.median(transfer.energy[sending]), transfer.weights**2 @ transfer.energy)
         return noise > self.noise_limit * energy
-
-
-def _shrinkage(chunk: Chunk) -> Tensor:
-    """[clients]: the share of a channel that its MMSE estimate leaves out, on the antennas that hear it.
-
-    The precoders come from other pilots, so that share arrives as it was aimed, although these pilots do not show it.
-    """
-    known = chunk.channel.abs().double().square().mean(0)
-    missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
-    return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
 
 
 def _affordable_weights(transfer: Transfer, channel: np.ndarray) -> np.ndarray:

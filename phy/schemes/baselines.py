@@ -2,13 +2,15 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from phy.beams import beam_gains
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Scheme
+from phy.schemes.combining import unseen_share
 from phy.schemes.context import NO_CHANNEL
 from phy.schemes.transfer import Transfer
-from phy.seams.phy import BeamTarget, Transmission
+from phy.seams.phy import BeamTarget, Chunk, Transmission
 from phy.units import from_db
 
 
@@ -53,11 +55,17 @@ class TruncatedInversion(Scheme):
         return [transfer.transmit(scale * precoder, aim)]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
-        aim = sent.burst.aimed()
-        estimate = transfer.gather(
-            sent, lambda chunk: (aim.beam[chunk.subband, :, None].conj() * chunk.received).sum(1)
-        )
-        return Outcome(estimate, aim.gains.real.mean(0).double().cpu().numpy())
+        """The receiver keeps to its beam. It reports the gains that the burst's own pilots show through it."""
+        aim, gains = sent.burst.aimed(), np.zeros(len(transfer.clients))
+
+        def receiver(chunk: Chunk) -> Tensor:
+            beam = aim.beam[chunk.subband, :, None].conj()
+            arrived = (beam * chunk.channel * sent.burst.precoder_at(chunk.subband)).sum(1)
+            arrived += aim.gains[chunk.subband] * unseen_share(transfer, chunk)
+            gains[:] += chunk.share.numpy(force=True) @ arrived.real.numpy(force=True)
+            return (beam * chunk.received).sum(1)
+
+        return Outcome(transfer.gather(sent, receiver), gains)
 
 
 class Digital(Scheme):

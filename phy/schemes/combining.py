@@ -61,6 +61,19 @@ def apply_combiner(transfer: Transfer, sent: Transmission, combiner: Combiner) -
     )
 
 
+def unseen_share(transfer: Transfer, chunk: Chunk) -> Tensor | float:
+    """[clients]: the share of a precoded client's gain that arrives as it was aimed, but that these pilots do not show.
+
+    An MMSE estimate shrinks a weak channel, and the precoders came from other pilots. Where the channel's statistics
+    are known, the sounding's estimates serve the data too, and show all of it.
+    """
+    if transfer.estimator() is not None:
+        return 0.0
+    known = chunk.channel.abs().double().square().mean(0)
+    missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
+    return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
+
+
 def is_crowded(transfer: Transfer) -> bool:
     """Whether more clients send together than the antennas can tell apart."""
     return len(transfer.clients) > transfer.antennas

@@ -85,3 +85,13 @@ def test_a_file_keeps_each_nodes_account_whatever_the_model(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ota.InputError, match=r"privacy\.safetensors is damaged"):
         private(account=path)
+
+
+def test_trainings_that_were_set_up_together_add_to_one_file(tmp_path):
+    path = tmp_path / "privacy.safetensors"
+    first, second = private(account=path), private(account=path)
+    played(first, rounds=4)
+    assert played(second)[1] == 5 and played(private(account=path))[1] == 6
+    path.write_bytes(path.read_bytes()[:-16] + b"\1" * 16)
+    with pytest.raises(ota.InputError, match="checksum"):
+        private(account=path)

@@ -227,3 +227,11 @@ def test_so_does_the_downlinks():
         errors = 2 * (link.broadcast(model) - model).square().mean(1).numpy()
         predicted = link.aggregate(updates(4, 100)).metrics["downlink_noise"]
     assert abs(10 * np.log10(errors / predicted)).max() < 1.5
+
+
+def test_truncated_inversion_reports_the_gains_that_motion_leaves():
+    figures = ota.measure_link(
+        bench(GRID, {"uplink.scheme": "truncated-inversion", "channel.speed_m_s": 1.5}), 5
+    )
+    assert max(figures["client_gains"]) < 0.5
+    assert_gains_as_reported(figures, each=0.02, mean=0.02)

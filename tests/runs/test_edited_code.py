@@ -106,3 +106,15 @@ def test_a_library_that_is_not_installed_is_read_once_for_all_layers(monkeypatch
     monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(path.name) or read_bytes(path))
     ota.run(tiny(training__rounds=1), "run", model=model, data=blobs(), report=False)
     assert 0 < reads.count("layers.py") < 5
+
+
+def test_a_reload_that_failed_is_refused_until_one_succeeds():
+    train("first")
+    Path("mine.py").write_text("open('table.txt').close()\n" + CODEC.replace("* 1", "* 3"))
+    with pytest.raises(OSError, match=r"table\.txt"):
+        importlib.reload(sys.modules["mine"])
+    with pytest.raises(ota.InputError, match="reloading mine failed"):
+        train("second")
+    Path("table.txt").touch()
+    importlib.reload(sys.modules["mine"])
+    assert train("second").metrics[0]["factor"] == 6

@@ -329,3 +329,9 @@ def test_one_edited_text_stops_a_resume():
     train((rows, rows), model=model, out="a", rounds=2, resume=True)
     with pytest.raises(ota.InputError, match="training items: changed"):
         train(([("wasp", rows[0][1]), *rows[1:]], rows), model=model, out="a", rounds=3, resume=True)
+
+
+def test_a_head_in_training_mode_leaves_the_rest_of_an_evaluating_model_alone():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)).eval()
+    model[1].train()
+    assert not train(model=model).state_dict()["0.running_mean"].any()

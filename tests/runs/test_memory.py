@@ -15,6 +15,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import otafl_hw as ota
 from otafl_hw.config.load import dump_config
 from otafl_hw.tasks import build_task
+from phy.schemes.context import NO_CHANNEL
 from tests.runs.parts import tiny
 
 
@@ -51,9 +52,7 @@ def troubled(ideal=False):
             attempt = self.state["attempts"] = self.state.get("attempts", 0) + 1
             if attempt % 3 == 0:
                 raise ota.schemes.Spoiled("on purpose")
-            transfer.blame(
-                (transfer.clients == transfer.clients[0]) & (attempt % 7 == 4), "no usable channel"
-            )
+            transfer.blame((transfer.clients == transfer.clients[0]) & (attempt % 7 == 4), NO_CHANNEL)
             return outcome
 
     return Troubled()

@@ -1,4 +1,4 @@
-"""The server's view of payloads that edge clients send and receive themselves: it names each piece, and hears reports."""
+"""Payloads that edge clients send and receive themselves. The server names each piece, and hears their reports."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
