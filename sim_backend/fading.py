@@ -1,6 +1,6 @@
 """Correlated Rayleigh block fading, pilots and noise, on Sionna's flat-fading blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -111,10 +111,19 @@ class Fading:
         """The values as complex64, on the scene's device."""
         return torch.tensor(values, dtype=torch.complex64, device=self._scene.device)
 
-    def draw(self, tile: Tile, *key: str | int) -> Tensor:
-        """Draw a tile's channels h ~ CN(0, R): [blocks, all antennas, all clients]."""
-        with seeded(stream(self._scene.seed, "fading", *key, tile.index), self._scene.device):
-            return self._roots(self._generate(tile.size)[tile.part])
+    def draws(
+        self, tiles: Iterable[Tile], clients: np.ndarray, *key: str | int
+    ) -> Iterator[tuple[Tile, Tensor]]:
+        """Draw each tile's channels h ~ CN(0, R) for these clients: [blocks, all antennas, clients].
+
+        The uncorrelated draw is made for all clients, so that a client's channel does not depend on who else sends.
+        """
+        everyone = len(clients) == len(self._roots)
+        correlate = PerLink(self._roots if everyone else self._roots[clients])
+        for tile in tiles:
+            with seeded(stream(self._scene.seed, "fading", *key, tile.index), self._scene.device):
+                white = self._generate(tile.size)[tile.part]
+            yield tile, correlate(white if everyone else white[..., clients])
 
     def add_noise(self, values: Tensor, variance: float, *key: str | int) -> Tensor:
         """Add complex Gaussian noise. The same key gives the same noise."""
@@ -129,5 +138,5 @@ class Fading:
         return torch.stack([self._apply(*block).T for block in zip(symbols, gains, strict=True)])
 
     @cached_property
-    def _roots(self) -> PerLink:
-        return PerLink(self.tensor(square_root(self._scene.layout.correlation)))
+    def _roots(self) -> Tensor:
+        return self.tensor(square_root(self._scene.layout.correlation))

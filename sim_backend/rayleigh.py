@@ -232,9 +232,9 @@ class RayleighPhy:
         burst, trace, fading, settings = sent.burst, sent.trace, self._fading, self._scene.channel
         estimator, uplink = trace.estimator, burst.direction == "uplink"
         observe = None if estimator is None else _Observer(estimator, fading)
-        for tile in trace.blocks.tiles(fading.coefficients):
-            side = "uplink" if settings.reciprocal else burst.direction
-            channel = fading.draw(tile, side, 0 if settings.static else trace.round)[..., burst.clients]
+        side = "uplink" if settings.reciprocal else burst.direction
+        tiles, drawn_in = trace.blocks.tiles(fading.coefficients), 0 if settings.static else trace.round
+        for tile, channel in fading.draws(tiles, burst.clients, side, drawn_in):
             key = (trace.pilot_noise, burst.direction, trace.round, tile.index)
             if observe is None:
                 subband = trace.blocks.where(tile, range(0), self._scene.device)[0]
