@@ -14,7 +14,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from phy.seams.air import Emission, Window
-from phy.settings import DownlinkSettings, HostSettings, Ofdm, UplinkSettings
+from phy.settings import DownlinkSettings, Hosts, Ofdm, UplinkSettings
 from phy.streams import complex_normal, stream
 from sim_backend.scene import Scene
 from sim_backend.seeding import channel
@@ -78,10 +78,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    airs = {"perfect radios": WaveformAir(BENCH, Impairments(enabled=False), "shared", HostSettings(), 0.05)}
+    airs = {"perfect radios": WaveformAir(BENCH, Impairments(enabled=False), "shared", Hosts(), 0.05)}
     airs |= {
-        f"{clock} clock": WaveformAir(BENCH, Impairments(), clock, HostSettings(), 0.05)
-        for clock in OSCILLATORS
+        f"{clock} clock": WaveformAir(BENCH, Impairments(), clock, Hosts(), 0.05) for clock in OSCILLATORS
     }
     jobs = {"whole frame": baseline(FRAME)} | {f"pieces of {n}": baseline(n) for n in (500, 1000, 3000)}
     chunkings = list(jobs)

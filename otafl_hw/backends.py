@@ -11,7 +11,7 @@ from otafl_hw.hardware.settings import LabSettings
 from phy.errors import LinkError, with_faults
 from phy.seams.air import Air, roles_of
 from phy.seams.phy import Size
-from phy.settings import Direction, DownlinkSettings, HostSettings, UplinkSettings
+from phy.settings import Direction, DownlinkSettings, Hosts, UplinkSettings
 from phy.waveform.coordinator import Coordinator
 from phy.waveform.framed import FramedPhy
 from phy.waveform.headroom import planned_drives
@@ -63,7 +63,7 @@ def timing_budget_of(config: Config) -> TimingBudget:
     )
 
 
-def _latencies(config: Config) -> tuple[HostSettings, float]:
+def _latencies(config: Config) -> tuple[Hosts, float]:
     """The hosts' latencies and the lead time. In a simulator, `impairments.gap_s` replaces them if it is set."""
     if config.backend == "usrp" or (gap_s := config.impairments.gap_s) is None:
         return config.hosts, config.usrp.lead_time_s
@@ -71,7 +71,7 @@ def _latencies(config: Config) -> tuple[HostSettings, float]:
     if config.sample_level:  # an order must be ahead on every radio's own clock
         offset_s = config.impairments.oscillator(config.clock, config.ofdm.carrier_hz).clock_offset_s
         gap_s = max(gap_s, turnaround_s + 2 * offset_s)
-    return HostSettings.model_construct(
+    return Hosts.model_construct(
         turnaround_s=turnaround_s, planning_s=0, message_s=0, network_bits_s=math.inf
     ), gap_s
 

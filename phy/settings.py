@@ -130,7 +130,7 @@ class BeamSettings(Section):
     smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")
 
 
-class HostSettings(Section):
+class Hosts(Section):
     """The section `hosts`: the latencies of the computers and the network, by which bursts are scheduled."""
 
     turnaround_s: float = Field(

@@ -12,7 +12,7 @@ from phy.settings import (
     Clock,
     DownlinkSettings,
     Faults,
-    HostSettings,
+    Hosts,
     Ofdm,
     Section,
     UplinkSettings,
@@ -55,7 +55,7 @@ class Config(Section):
     downlink: DownlinkSettings = DownlinkSettings()
     beams: BeamSettings = BeamSettings()
     faults: Faults = Faults()
-    hosts: HostSettings = HostSettings()
+    hosts: Hosts = Hosts()
     impairments: Impairments = Impairments()
     usrp: Usrp = Usrp()
     radios: dict[str, Radio] = Field({}, description="By name: ue0, ue1, ... and ap0, ap1, ...")

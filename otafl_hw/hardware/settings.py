@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Protocol, Self
 from pydantic import AfterValidator, Field
 
 from phy.seams.air import Role, roles_of
-from phy.settings import Clock, Decibels, DownlinkSettings, Faults, HostSettings, Ofdm, Section
+from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Hosts, Ofdm, Section
 from sim_backend.settings import Network
 
 MAX_RADIOS = 256
@@ -115,7 +115,7 @@ class Sections(Protocol):
     @property
     def faults(self) -> Faults: ...
     @property
-    def hosts(self) -> HostSettings: ...
+    def hosts(self) -> Hosts: ...
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class LabSettings:
     sample_rate_hz: float
     awaits_clients: bool
     """Whether a lost client is waited for, as a lost AP always is."""
-    hosts: HostSettings
+    hosts: Hosts
 
     @classmethod
     def of(cls, sections: Sections) -> Self:

@@ -11,6 +11,7 @@ from phy.beams import objective
 from phy.errors import InputError
 from phy.link.reassembly import Reassembly
 from phy.schemes.base import Scheme
+from phy.schemes.client_correlation import sum_of_squares
 from phy.settings import BeamSettings
 from phy.units import EXACT_DB, ratio_db
 
@@ -20,9 +21,9 @@ ROUNDING = 1e-12
 
 def energy(values: Tensor) -> Tensor:
     """The sum of squares of each row, in float64."""
-    if values.ndim > 1:  # a row at a time, since each is converted
+    if values.ndim > 1:
         return torch.stack([energy(row) for row in values])
-    return torch.linalg.vector_norm(values, dtype=torch.float64).square()
+    return torch.tensor(sum_of_squares(values), dtype=torch.float64, device=values.device)
 
 
 @dataclass(frozen=True)

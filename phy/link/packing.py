@@ -46,7 +46,7 @@ class Scrambler:
         for start in sorted({0, size - span}):
             angles = torch.from_numpy(2 * np.pi * rng.random(span)).to(device, torch.float32)
             phases.append((slice(start, start + span), torch.complex(angles.cos(), angles.sin())))
-        return cls(phases, torch.from_numpy(rng.permutation(size)).to(device))
+        return cls(phases, torch.from_numpy(rng.permutation(size)).to(device, torch.int32))
 
     def apply(self, symbols: Tensor) -> Tensor:
         symbols = symbols.clone()

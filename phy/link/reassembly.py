@@ -27,8 +27,9 @@ class Reassembly:
 
     def __init__(self, segmentation: Segmentation, receivers: int, error_floor_db: float) -> None:
         self.segmentation, self._floor = segmentation, from_db(error_floor_db)
-        self._received = torch.zeros(
-            receivers, segmentation.size, dtype=torch.complex64, device=segmentation.device
+        # numpy's zeros take no memory until a piece is written to them.
+        self._received = torch.from_numpy(np.zeros((receivers, segmentation.size), np.complex64)).to(
+            segmentation.device
         )
         self.mse, self.noise = np.zeros((2, receivers))
         """[receivers]: the predicted error, and its part that is receiver noise."""
@@ -99,7 +100,10 @@ class Reassembly:
         return values
 
     def _keep(self, piece: Piece, rows: list[int], data: Tensor, outcomes: list[Outcome]) -> None:
-        self._received[rows, piece.part] = data
+        if data.shape == self._received.shape:  # the whole payload, which then needs no second copy
+            self._received = data
+        else:
+            self._received[rows, piece.part] = data
         predicted = np.array([(each.mse, each.noise) for each in outcomes], dtype=float).T
         self.mse[rows] += piece.share * self.segmentation.unit**2 * predicted[0]
         self.noise[rows] += piece.share * self.segmentation.unit**2 * predicted[1]
@@ -139,7 +143,8 @@ def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:
             raise InputError(f"the scheme returned an estimate of shape {shape} for {transfer.size} symbols")
         if any(each is not None and (np.ndim(each) or each < 0) for each in (outcome.mse, outcome.noise)):
             raise InputError("an outcome's `mse` and `noise` should each be one number, 0 or more")
-    return torch.stack([transfer.tensor(outcome.estimate) for outcome in outcomes])
+    estimates = [transfer.tensor(outcome.estimate) for outcome in outcomes]
+    return estimates[0][None] if len(estimates) == 1 else torch.stack(estimates)
 
 
 def _senders_of(transfer: Transfer, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:

@@ -27,5 +27,11 @@ def client_correlation(received: Tensor, expected: np.ndarray, clients: int) -> 
 
 
 def mean_square(symbols: Tensor) -> float:
-    parts = torch.view_as_real(symbols.resolve_conj())
-    return float(torch.linalg.vector_norm(parts, dtype=torch.float64)) ** 2 / symbols.numel()
+    """mean |x|^2 of complex symbols."""
+    return sum_of_squares(torch.view_as_real(symbols.resolve_conj())) / symbols.numel()
+
+
+def sum_of_squares(values: Tensor) -> float:
+    """In float64, a part at a time, since each is converted."""
+    parts = values.reshape(-1).split(1 << 18)
+    return sum(float(torch.linalg.vector_norm(part, dtype=torch.float64)) ** 2 for part in parts)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from phy.seams.air import BeaconWatch, Emission, Order
-from phy.settings import HostSettings
+from phy.settings import Hosts
 
 SAMPLE_BITS = 64
 
@@ -15,7 +15,7 @@ class Cable:
     A controller plans by it. A simulated lab also charges by it, so no result depends on the host's load.
     """
 
-    def __init__(self, hosts: HostSettings, lead_time_s: float, sample_rate_hz: float) -> None:
+    def __init__(self, hosts: Hosts, lead_time_s: float, sample_rate_hz: float) -> None:
         self._hosts, self._lead_s, self._rate = hosts, lead_time_s, sample_rate_hz
         self._out = self._back = -math.inf
 

@@ -8,7 +8,7 @@ from typing import Any
 from phy.seams.air import BeaconWatch, Emission, ExchangeResult, Levels, Order, guard_ticks
 from phy.seams.cable import Cable
 from phy.seams.following import Follower
-from phy.settings import Clock, HostSettings
+from phy.settings import Clock, Hosts
 from sim_backend.channels.paths import ChannelModel
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
@@ -25,7 +25,7 @@ class WaveformAir:
         scene: Scene,
         impairments: Impairments,
         clock: Clock,
-        hosts: HostSettings,
+        hosts: Hosts,
         lead_time_s: float,
         model: ChannelModel | None = None,
     ) -> None:

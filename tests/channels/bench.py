@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from phy.settings import DownlinkSettings, HostSettings, Ofdm, UplinkSettings
+from phy.settings import DownlinkSettings, Hosts, Ofdm, UplinkSettings
 from sim_backend.channels.paths import Paths
 from sim_backend.scene import Scene
 from sim_backend.settings import Channel, Impairments, Network
@@ -36,7 +36,7 @@ def scene(seed=0, network=BENCH, ofdm=None, **channel):
 
 
 def air_of(world, impairments, clock, model=None, lead_time_s=0.05, **hosts):
-    return WaveformAir(world, impairments, clock, HostSettings(**hosts), lead_time_s, model)
+    return WaveformAir(world, impairments, clock, Hosts(**hosts), lead_time_s, model)
 
 
 def only(**impairments):
