@@ -11,6 +11,7 @@ from otafl_hw.virtual_lab.models import MODELS
 from phy.errors import InputError
 
 KEYS = {"key": "keys/host.key_secret", "allow": ["keys/controller.key"]}
+HOST_KEY = "keys/host.key"
 ENVIRONMENTS = {"node": ".venv-node", "client": ".venv"}
 """In the checkout, as docs/lab.md installs them."""
 
@@ -27,10 +28,12 @@ def node_file(config: Config, name: str, place: Place) -> str:
             "# addr=192.168.40.2,master_clock_rate=200e6 for an X310.\n"
             'device: ""\n'
         )
-    door: dict[str, Any] = {"listen": place.inner} if place.inner else {"listen": place.listen} | KEYS
+    access: dict[str, Any] = {"listen": place.listen} | KEYS
+    if place.inner:  # only its client, which has the host's key, may connect
+        access |= {"listen": place.inner, "allow": [HOST_KEY]}
     centre, half = config.ofdm.carrier_hz / 1e6, config.ofdm.sample_rate_hz / 2e6
     return (
-        f"# The node of {name}. Run it with: otafl node {name}-node.yaml\n{write_yaml(door)}{radio}"
+        f"# The node of {name}. Run it with: otafl node {name}-node.yaml\n{write_yaml(access)}{radio}"
         "limits:\n"
         "  # TYPE WHERE YOU MAY TRANSMIT, as [[lowest, highest]] in Hz. Until then the node sends nothing.\n"
         f"  # The experiment occupies {centre - half:.9g} to {centre + half:.9g} MHz.\n"
@@ -42,7 +45,7 @@ def node_file(config: Config, name: str, place: Place) -> str:
 def client_file(name: str, place: Place, parts: list[str], paths: list[str]) -> str:
     return (
         f"# The client of {name}. Run it beside its node, with: otafl client {name}-client.yaml\n"
-        + write_yaml({"listen": place.listen, **KEYS, "node": place.inner})
+        + write_yaml({"listen": place.listen, **KEYS, "node": place.inner, "node_key": HOST_KEY})
         + "# It takes its share of the experiment's data. For data of its own, name a function that returns it:\n"
         "# data: {name: my_data:load, options: {}}\n"
         "# Or say where a built-in set's files are on this host, as data: {dir: /srv/mnist}\n"

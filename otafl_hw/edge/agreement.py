@@ -33,6 +33,11 @@ _OWN_CODE = fingerprint.of_bytes(
 )
 """Two checkouts may bear one version number. It is read as the process starts, since a client may outlive an update."""
 _RESTART = "; after an edit or an update, restart `otafl client` and the controller's Python"
+_FIXED = "fixed at "
+_LOAD_FROZEN = (
+    ". Frozen values are never sent, and another processor or torch rounds random or computed ones differently. "
+    "Save them to a file once, copy it to each host, and load it where the model is built"
+)
 
 
 def told(config: Config) -> dict[str, Any]:
@@ -53,13 +58,27 @@ def parts_in(config: Config, own_data: bool) -> dict[str, str]:
 
 
 def paths_in(value: Any, key: str = "") -> dict[str, str]:
-    """Among dumped settings, the texts that a part might open: each by its key."""
-    if isinstance(value, dict | list):
-        inner = value.items() if isinstance(value, dict) else enumerate(value)
-        return {at: text for name, each in inner for at, text in paths_in(each, f"{key}.{name}").items()}
-    if "options." not in key or not isinstance(value, str):
-        return {}
-    return {key[1:]: value} if any(mark in value for mark in "/\\~") or os.path.exists(value) else {}  # noqa: PTH110 (it never raises)
+    """Find the texts in parts' options that may be paths, as values or as a mapping's keys.
+
+    value: settings as JSON. Returns each text by the place where it stands, such as `model.options.weights`.
+    """
+    in_options = "options." in key
+    if not isinstance(value, dict | list):
+        return {key[1:]: value} if in_options and _may_be_a_path(value) else {}
+    found = {}
+    for place, (name, inner) in enumerate(value.items() if isinstance(value, dict) else enumerate(value)):
+        # An option's own name, such as `data`, is no path merely because a file has that name.
+        is_free_text = in_options or (key.endswith("options") and not str(name).isidentifier())
+        if is_free_text and _may_be_a_path(name):
+            found[f"key {place + 1} of {key[1:]}"] = str(name)
+        found |= paths_in(inner, f"{key}.{name}")
+    return found
+
+
+def _may_be_a_path(text: Any) -> bool:
+    if not isinstance(text, str):
+        return False
+    return any(mark in text for mark in "/\\~") or os.path.exists(text)  # noqa: PTH110 (it never raises)
 
 
 def shared(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
@@ -76,7 +95,7 @@ def shared(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
     base, buffers = learner.base(), buffers_of(learner.model)
     for name, tensor in learner.model.state_dict().items():
         fixed = name in base or (name in buffers and name not in payload.carried)
-        kind = f"fixed at {fingerprint.digest(tensor)[:12]}" if fixed else "changing"
+        kind = _FIXED + fingerprint.digest(tensor)[:12] if fixed else "changing"
         found[f"the model's `{name}`"] = f"{tensor.dtype} {list(tensor.shape)}, {kind}"
     return found | {"the model's order of tensors": fingerprint.digest([payload.shapes, payload.carried])}
 
@@ -87,13 +106,17 @@ def of_data(test: Samples) -> dict[str, str]:
 
 
 def difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
-    """The first between what a client has `shared`, and what the controller has."""
+    """Describe the first difference between a client's fingerprints and the controller's, with what to do."""
     for name in ours | theirs:
         of_the_model = name.startswith("the model's `")
         if name in ours and theirs.get(name) != ours[name]:
-            both = f": {theirs.get(name, 'none'):.100} there, and {ours[name]} here" if of_the_model else ""
-            advice = _RESTART if name.startswith(("module ", "otafl-hw")) else ""
-            return f"{name} differs from the controller's{both}{advice}"
+            words, there = f"{name} differs from the controller's", theirs.get(name, "none")
+            if not of_the_model:
+                return words + (_RESTART if name.startswith(("module ", "otafl-hw")) else "")
+            only_in_value = there.partition(_FIXED)[:2] == ours[name].partition(_FIXED)[:2]
+            return (
+                f"{words}: {there:.100} there, and {ours[name]} here{_LOAD_FROZEN if only_in_value else ''}"
+            )
         if of_the_model and name not in ours:
             return f"{name:.200} is not in the controller's model"
     return None

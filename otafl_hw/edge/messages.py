@@ -76,6 +76,10 @@ class Setup(Message):
     classes: tuple[str, ...]
     names: Names = Names()
     levels: Levels
+    history: tuple[Token, ...] = ()
+    """A random id for each start of the run, with this one last. Empty for a trial, which stores nothing."""
+    rejoins: bool = False
+    """This client has been set up for the run before, so its folder should know the run."""
 
 
 class Ready(Message):

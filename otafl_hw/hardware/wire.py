@@ -31,7 +31,7 @@ FaultKind = Literal[
     "malformed", "oversized", "version", "busy", "no_lease", "stale", "out_of_order", "queue_full", "dropped",
     "no_driver", "device", "coerced", "no_pps", "unlocked",
     "limit", "bad_samples", "late", "too_far", "underflow", "overflow", "no_ack", "clipping",
-    "silent", "time", "mismatch",
+    "silent", "time", "mismatch", "no_run",
 ]  # fmt: skip
 
 

@@ -136,7 +136,9 @@ def is_unused(folder: Path) -> bool:
         raise InputError(f"{folder} is a file, not a folder")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
     return all(
-        name == LOCK or name.startswith(FALSE_START) or (name.startswith(".") and name.endswith(PARTIAL))
+        name in (LOCK, CLIENTS)
+        or name.startswith(FALSE_START)
+        or (name.startswith(".") and name.endswith(PARTIAL))
         for name in names
     )
 

@@ -3,7 +3,7 @@
 They hold for every format version. An entry with a default may be absent, and entries that are not named pass.
 """
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -94,6 +94,7 @@ class _EdgeClient(Stored):
 
 class _Edge(Stored):
     run: str = Field(pattern="^[0-9a-f]{16}$")
+    history: list[Annotated[str, Field(max_length=64)]] = []
     clients: list[_EdgeClient]
 
 

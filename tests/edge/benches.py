@@ -3,7 +3,8 @@ from otafl_hw.config.load import load_config
 from tests.hardware.rig import Rig
 
 PARTS = "tests.edge.parts:"
-ALLOWED = [PARTS + name for name in ("toy", "normed", "Feedback", "TwoStages", "Troubled", "Peeking")]
+ALLOWED = [PARTS + name for name in ("toy", "cells", "normed", "frozen", "Feedback", "TwoStages")]
+ALLOWED += [PARTS + name for name in ("Troubled", "Quoting", "Peeking")]
 SMALL = {
     **{"network.clients": 2, "network.aps": 1, "data.name": PARTS + "toy", "model.name": "linear"},
     **{"training.rounds": 3, "training.local_steps": 2, "edge.enabled": True, "usrp.timeout_s": 30},
@@ -15,7 +16,7 @@ class Bench(Rig):
 
     def __init__(self, folder, **file):
         self.folder, self._runs = folder, 0
-        file = {"parts": ALLOWED, "paths": [str(folder)], "audit": True} | file
+        file = {"parts": ALLOWED, "paths": [str(folder), str(folder / "frozen.pt")], "audit": True} | file
         files = {name: file | {"folder": str(folder / name)} for name in ("ue0", "ue1")}
         super().__init__(load_config("virtual-lab", SMALL), files, lease_s=600)
 

@@ -36,6 +36,22 @@ def wide():
     return torch.nn.Sequential(torch.nn.Linear(200, hidden), torch.nn.Linear(hidden, 3))
 
 
+def frozen(file=None):
+    """Its first layer is random and frozen. A host rounds it differently, as another processor does."""
+    model = torch.nn.Sequential(torch.nn.Linear(200, 8).requires_grad_(False), torch.nn.Linear(8, 3))
+    if file:
+        model[0].load_state_dict(torch.load(file))
+    elif os.environ.get("OTAFL_TEST_HOST"):
+        model[0].weight.nextafter_(torch.ones(()))
+    return model
+
+
+def cells(cell="1", files=()):
+    """The toy sets, after reading one cell of a table, and some files."""
+    float(cell), [Path(each).read_bytes() for each in files]
+    return toy()
+
+
 def normed():
     return torch.nn.Sequential(torch.nn.Linear(200, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 3))
 
@@ -96,6 +112,15 @@ class Troubled(ota.Algorithm):
             next(client.model.parameters()).data.fill_(torch.nan)
         else:
             raise SystemExit("a part gave up")
+
+
+class Quoting(ota.Algorithm):
+    """In round 2, client 1 fails with an error that quotes its data."""
+
+    def send(self, update, client):
+        if (client.round, client.index) == (2, 1):
+            raise ValueError("cannot read " + "Jane Doe")
+        return super().send(update, client)
 
 
 class Peeking(ota.schemes.Mmse):

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 import otafl_hw as ota
 from otafl_hw.config.load import presets
@@ -57,6 +59,7 @@ def test_each_host_gets_its_files_and_only_its_own_secret(tmp_path):
             door = read_client_file(path.with_name(f"{name}-client.yaml"))
             assert (door.node, door.parts, door.audit) == (node.listen, ["mine:Net"], False)
             assert door.paths == ["/srv/a: #b.pt"]
+            assert list(map(public_key, node.allow)) == [key_pair(door.key)[0]]
         assert door.listen == radio.address.replace("Pi.example", "0.0.0.0")
         assert key_pair(door.key)[0] == public_key(radio.key)
         assert list(map(public_key, door.allow)) == [key_pair(config.usrp.key)[0]]
@@ -130,7 +133,18 @@ def test_the_example_client_file_is_valid_and_gives_no_update_away():
     assert not file.audit and file.node == ClientFile().node
 
 
-def test_a_lab_runs_from_its_folders_once_the_band_is_typed():
+def admits_a_stranger(address):
+    """Whether a node talks to a process without keys. The handshake tells, so nothing is timed."""
+    with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+        stranger.linger = 0
+        with stranger.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED) as monitor:
+            stranger.connect(address)
+            event = recv_monitor_message(monitor)["event"]
+            stranger.disable_monitor()
+    return event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+
+
+def test_a_lab_runs_from_its_folders_once_the_band_is_typed_and_only_a_client_reaches_its_node():
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short enough for a socket's path
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
@@ -166,5 +180,6 @@ def test_a_lab_runs_from_its_folders_once_the_band_is_typed():
         typed(folder / "ue0-node.yaml", "[[902e6, 928e6]]")
         start("ue0-node")
         run = ota.run(config, root / "run", report=False)
+        assert not admits_a_stranger(f"ipc://{root}/inner")
     assert run.metrics[0]["client_status"] == ["sent"] and run.metrics[0]["estimated_nmse_db"] < -15
     assert "Not audited" in " ".join(notices.of_run(run.manifest, run.metrics))

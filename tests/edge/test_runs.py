@@ -17,7 +17,9 @@ import otafl_hw as ota
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.virtual_lab.lab import VirtualLab
 from phy.seams.air import Levels
+from phy.seams.cable import Cable
 from tests.edge import parts
 from tests.edge.benches import PARTS, SMALL, Bench, check_residuals
 
@@ -61,27 +63,32 @@ def test_over_exact_links_the_hosts_learn_what_the_controller_would(bench, setti
     assert edge.manifest["task"]["client_samples"] == central.manifest["task"]["client_samples"]
 
 
+TURNS = {"uplink.scheme": "mmse", "uplink.options": {"group_size": 1}}
+
+
 @pytest.mark.parametrize(
     "settings",
     [
-        {"clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed", "training.rounds": 12},
-        {
-            "uplink.scheme": "mmse",
-            "uplink.options": {"group_size": 1},
-            "downlink.full_model_every": 3,
-            "uplink.scramble": False,
-        },
-        {"beams.design": "joint"},
+        {"uplink.scheme": "mmse", "clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed"},
+        TURNS | {"downlink.full_model_every": 3, "uplink.scramble": False},
     ],
-    ids=["free", "turns-and-differences", "joint"],
+    ids=["free", "turns-and-differences"],
 )
-def test_the_air_carries_the_updates_as_well_as_in_a_central_run(bench, settings):
-    edge, central = bench.run(settings | AUDIT), bench.run(settings | {"edge.enabled": False})
-    for name in ("uplink_nmse_db", "downlink_nmse_db", "predicted_nmse_db"):
-        assert np.mean(column(edge, name)) == pytest.approx(np.mean(column(central, name)), abs=1.5), name
-    for name in ("client_weights", "client_power_mw", "downlink_noise"):
-        assert np.array(column(edge, name)) == pytest.approx(np.array(column(central, name)), rel=0.3), name
-    assert distance_db(edge, central) < -15
+def test_with_the_same_noise_an_edge_run_without_an_audit_equals_the_central_one(
+    bench, monkeypatch, settings
+):
+    # The virtual radios' noise follows their clocks, so what the two runs send by cable must take no time.
+    ticks = Cable._ticks
+    monkeypatch.setattr(VirtualLab, "spend_round_trip", lambda lab, size: None)
+    monkeypatch.setattr(Cable, "_ticks", lambda cable, samples, seconds=0.0: ticks(cable, 0, seconds))
+    edge, central = bench.run(settings), bench.run(settings | {"edge.enabled": False})
+    assert column(edge, "uplink_nmse_db") == [None] * 3 and min(column(central, "uplink_nmse_db")) > -40
+    assert (
+        distance_db(edge, central) < -60
+    )  # other noise gives -30 to -45; rounding moves some of the ADCs' steps
+    for name in ("train_loss", "estimated_nmse_db", "client_weights", "client_power_mw", "downlink_noise"):
+        assert np.array(column(edge, name)) == pytest.approx(np.array(column(central, name)), rel=0.01), name
+    assert column(edge, "link_time_s") == pytest.approx(column(central, "link_time_s"))
 
 
 def test_the_hosts_follow_shorter_bursts_and_report_damaged_copies(tmp_path):

@@ -1,20 +1,19 @@
-"""From a controller's settings to this host's data and model, as far as the client file allows."""
+"""A client's set-up: it checks the controller's settings against its own file, and builds its data and model."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from fl.clients import Method
 from fl.data.samples import Samples
-from fl.errors import TaskError
 from fl.leaks import refuse_leaks
 from fl.learner import Learner
 from otafl_hw import fingerprint, task_data, tasks
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
+from otafl_hw.edge.client.faults import Refusal, refusal_for
 from otafl_hw.edge.client.settings import ClientFile
 from otafl_hw.edge.messages import Ready, Setup
 from otafl_hw.links import check_device
@@ -22,37 +21,47 @@ from otafl_hw.parts import Parts, link_parts
 from otafl_hw.storage.reading import validate
 from phy.errors import InputError
 
-log = logging.getLogger("otafl.client")
-UNTRAINABLE = "training failed on its own data: the client's log says why"
-"""An error's own words may quote a file's name, a label or a row."""
-
 
 @dataclass(frozen=True)
 class Admitted:
+    """All that a client needs to take part in a run, and its answer to `Setup`."""
+
     config: Config
     parts: Parts
     learner: Learner
     method: Method
     samples: Samples
     share: np.ndarray
+    """This client's indices into `samples`."""
     ready: Ready
+    concealed_data: str | None
+    """The digest of its data, if a codec conceals the updates. `ready` then holds none."""
+    reveals_errors: bool
+    """The controller may read any error's text: the run is audited, and the data is the experiment's."""
 
 
 def admit(file: ClientFile, setup: Setup) -> Admitted:
-    config, own = _permitted(file, setup), file.data.name is not None
-    if own:
-        with _kept_here(Exception, "its own data cannot be loaded: the client's log says why"):
+    """Load the data and build the model that `setup` asks for. Raises `Refusal` if that is forbidden or fails."""
+    try:
+        config = _permitted(file, setup)
+    except InputError as error:  # none of this host's data or parts has been opened yet
+        raise Refusal(str(error)) from error
+    own, reveal = file.data.name is not None, config.edge.audit and not (file.data.name or file.data.options)
+    with _failing_as(f"its {'own ' * own}data cannot be loaded", reveal):
+        if own:
             samples, digests = task_data.own_samples(config, setup.classes, setup.names)
-        share, shared = np.arange(len(samples)), {}
-    else:
-        (train, test), digests = task_data.load_data(config)
-        samples, shares = task_data.dealt(config, train)
-        share, shared = shares[setup.index], agreement.of_data(task_data.tested(config, test))
-    with _kept_here(TaskError, UNTRAINABLE) if own else nullcontext():
+            share, shared = np.arange(len(samples)), {}
+        else:
+            (train, test), digests = task_data.load_data(config)
+            samples, shares = task_data.dealt(config, train)
+            share, shared = shares[setup.index], agreement.of_data(task_data.tested(config, test))
+    with _failing_as("the model cannot be built, or fails on its data", reveal):
         learner = tasks.client_learner(config, samples, setup.sizes)
-    parts = link_parts(config)
-    method = tasks.method_of(config, codecs=parts.codecs)
-    refuse_leaks(method, learner)
+    with _failing_as("its algorithm, codecs or schemes cannot be built", reveal):
+        parts = link_parts(config)
+        method = tasks.method_of(config, codecs=parts.codecs)
+        refuse_leaks(method, learner)
+    concealed_data = fingerprint.digest([digests, len(share)]) if method.conceals else None
     items = "".join(digests.pop(f"{role} items", "") for role in ("training", "test"))
     ready = Ready(
         size=len(share),
@@ -62,20 +71,24 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
         shared=shared | agreement.shared(config, learner, own),
         versions=agreement.versions(),
     )
-    return Admitted(config, parts, learner, method, samples, share, ready)
+    return Admitted(config, parts, learner, method, samples, share, ready, concealed_data, reveal)
 
 
 def _permitted(file: ClientFile, setup: Setup) -> Config:
-    """Only the keys that a client is told are read, and nothing is imported or opened before they pass."""
+    """The config that this client runs: the controller's settings, with the client file's data and device.
+
+    Settings that are not meant for clients are dropped. Nothing is imported or opened until the file allows it.
+    """
     told = validate(Config, setup.settings, "the controller's settings")
     settings = agreement.told(told)
     data, own = settings["data"], file.data
     if own.name:
         data |= {"name": own.name, "options": {}, "partition": "iid", "partition_options": {}}
     data["options"] = {name: value for name, value in data["options"].items() if name not in own.options}
+    parts = agreement.parts_in(told, bool(own.name))
     found = [
         f"{key} is {name}: list it under `parts` in the client's file"
-        for key, name in agreement.parts_in(told, bool(own.name)).items()
+        for key, name in parts.items()
         if name not in file.parts
     ] + [
         f"{key} is {text!r}, which may be a path: list it under `paths` in the client's file"
@@ -95,9 +108,8 @@ def _permitted(file: ClientFile, setup: Setup) -> Config:
 
 
 @contextmanager
-def _kept_here(kind: type[Exception], instead: str) -> Iterator[None]:
+def _failing_as(step: str, reveal: bool) -> Iterator[None]:
     try:
         yield
-    except kind as error:
-        log.error("%s", error, exc_info=not isinstance(error, InputError | TaskError))
-        raise InputError(instead) from error
+    except Exception as error:  # a user's part may raise anything
+        raise refusal_for(error, step, reveal) from error

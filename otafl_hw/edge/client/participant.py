@@ -36,7 +36,7 @@ class Participant:
         shares = {setup.index: admitted.share}
         self._trainers = Trainers(admitted.learner, admitted.samples, shares, admitted.method, self._streams)
         self._encoders = Encoders(self._me, admitted.parts.codecs)
-        self._snapshots = Snapshots(folder / setup.run)
+        self._snapshots = Snapshots(folder / setup.run, setup)
         self.transceiver = Transceiver(admitted.config, admitted.parts.downlink, setup, folder / setup.run)
         self._held: Tensors = {}
         self._terms: Terms | None = None

@@ -1,4 +1,7 @@
-"""A controller's way to the node. The samples of a hosted order are made and read here, and go no further."""
+"""Passes a controller's requests on to the client's node, and the node's replies back.
+
+A hosted order carries a recipe in place of samples. Its samples are made or read here, and never cross the cable.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,7 +9,8 @@ from contextlib import suppress
 import numpy as np
 import zmq
 
-from otafl_hw.edge.client.service import Service, fault_of
+from otafl_hw.edge.client.faults import fault_of
+from otafl_hw.edge.client.service import NO_RUN, Service
 from otafl_hw.edge.client.signals import Finish
 from otafl_hw.edge.messages import EdgeError
 from otafl_hw.edge.recipes import Recipe
@@ -15,55 +19,82 @@ from phy.seams.air import MAX_QUEUED
 
 
 class Relay:
-    """One for each of the controller's sockets."""
+    """Joins one of a controller's connections to one connection to the node."""
 
     def __init__(self, socket: zmq.Socket, service: Service, reply: Callable[[list[bytes]], None]) -> None:
+        """socket: to the node. reply: sends frames to the controller."""
         self.socket, self._service, self._reply = socket, service, reply
         self._hosted: dict[int, Finish | list[bytes] | None] = {}
-        """By id: how to finish an order, or its reply once that is made."""
+        """By the id of a hosted order: the function that finishes it, or its reply once that is made."""
+        self._claim: tuple[int, str] | None = None
+        """The id of a claim that awaits its reply, and the controller's name in it."""
 
     def to_node(self, frames: list[bytes]) -> None:
+        """Pass a request on, with the samples filled in if it is a hosted order."""
         if len(frames) == 3:
             try:
                 frames = self._filled(frames)
             except Exception as error:
-                return self._reply(wire.refusal(frames, _spoiled(error)))
-        elif self._hosted and (number := wire.id_of(frames)):  # ids that start again are another run's
-            self._hosted = {earlier: each for earlier, each in self._hosted.items() if earlier < number}
+                return self._reply(_refusal(frames, error))
+        else:
+            self._follow_lease(frames)
+            if self._hosted and (number := wire.id_of(frames)):  # ids that start again are another run's
+                self._hosted = {earlier: each for earlier, each in self._hosted.items() if earlier < number}
         with suppress(zmq.Again):  # the controller repeats it
             if frames:
                 self.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
 
     def from_node(self) -> None:
+        """Pass the node's next reply on, with a report in place of a hosted order's capture."""
         frames = self.socket.recv_multipart()
-        if callable(finish := self._hosted.get(number := wire.id_of(frames))):
+        number = wire.id_of(frames)
+        if self._claim and self._claim[0] == number:
+            with suppress(wire.RadioError):  # the controller will report it
+                if session := wire.decode(wire.Reply, frames)[0].session:
+                    self._service.note_claim(self._claim[1], session)
+                    self._claim = None
+        if callable(finish := self._hosted.get(number)):
             try:
                 reply, capture = wire.decode(wire.Reply, frames)
                 frames = frames if reply.fault else wire.encode_hosted(reply, finish(capture))
             except Exception as error:
-                frames = wire.refusal(frames, _spoiled(error))
+                frames = _refusal(frames, error)
             self._hosted[number] = frames
         elif finish:
             return
         self._reply(frames)
 
+    def _follow_lease(self, frames: list[bytes]) -> None:
+        """Note a claim, and end the run on its controller's release."""
+        with suppress(wire.RadioError):  # the node will refuse it
+            request = wire.decode(wire.Request, frames)[0]
+            if isinstance(request.command, wire.Claim):
+                self._claim = request.id, request.command.controller
+            elif isinstance(request.command, wire.Release) and self._service.run_under(request.session):
+                self._service.close()
+
     def _filled(self, frames: list[bytes]) -> list[bytes]:
-        """The plain order for the node; none for a repeat that has been answered."""
+        """The ordinary order that a hosted one stands for. No frames for a repeat, which needs no new order."""
         request, values = wire.decode(wire.Request, frames[:2])
         if not isinstance(order := request.command, wire.Order):
             raise EdgeError("malformed", "only an order has a recipe")
+        if (run := self._service.run_under(request.session)) is None:
+            raise EdgeError("no_run", NO_RUN)
         if isinstance(known := self._hosted.get(request.id), list):
             self._reply(known)
         if known:
             return []
-        if self._service.participant is None:
-            raise EdgeError("no_run", "its client was restarted")
         recipe = Recipe.model_validate_json(frames[2])
-        samples, finish = self._service.participant.transceiver.order(recipe, np.array(values), request.id)
+        samples, finish = run.participant.transceiver.order(recipe, np.array(values), request.id)
         kept = [(number, each) for number, each in self._hosted.items() if number >= order.oldest]
         self._hosted = dict(kept[-2 * MAX_QUEUED :]) | {request.id: finish}
         return wire.encode(request, samples)
 
 
-def _spoiled(error: Exception) -> wire.Fault:
-    return wire.Fault(kind="dropped", message=fault_of(error).message)
+def _refusal(frames: list[bytes], error: Exception) -> list[bytes]:
+    """The reply to a hosted order that the client could not carry out."""
+    if isinstance(error, wire.RadioError):
+        return wire.refusal(frames, error.fault)
+    fault = fault_of(error, "its modem failed")
+    kind: wire.FaultKind = "no_run" if fault.kind == "no_run" else "dropped"
+    return wire.refusal(frames, wire.Fault(kind=kind, message=fault.message))

@@ -1,4 +1,4 @@
-"""The client's socket. It stands in front of the node's, so that one address serves both."""
+"""The main loop of `otafl client`. One socket takes both its own commands and the requests for its node."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -7,6 +7,7 @@ from typing import TextIO
 import zmq
 
 from otafl_hw.edge import messages
+from otafl_hw.edge.client.faults import log
 from otafl_hw.edge.client.relay import Relay
 from otafl_hw.edge.client.service import Service
 from otafl_hw.edge.client.settings import ClientFile
@@ -16,13 +17,17 @@ MAX_RELAYS = 16
 
 
 def serve(file: ClientFile, output: TextIO | None = None) -> None:
-    """Runs until Ctrl-C or SIGTERM."""
+    """Run a client until Ctrl-C or SIGTERM. output: where it announces that it listens; stdout by default."""
     become_a_service()
     with ExitStack() as stack:
         router, outbox = listen(file, stack, messages.MAX_FRAME_BYTES), Outbox(stack)
         service = Service(file, router.context)
         stack.callback(service.close)
         relays: dict[bytes, Relay] = {}  # the one that was used last comes last
+        if file.key and not file.node_key and file.node.startswith("tcp://"):
+            log.warning(
+                "any user of this host can claim the node at %s: give it keys, and set `node_key`", file.node
+            )
         print(f"listening on {file.listen}, for the node at {file.node}", file=output, flush=True)
         while True:
             sockets = [router, outbox.bell, *(relay.socket for relay in relays.values())]

@@ -1,4 +1,4 @@
-"""The client file, which the host's operator writes. No message changes what it says."""
+"""The client file, which the host's operator writes. No controller can change these settings."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,8 @@ from phy.settings import Section
 
 
 class OwnData(Section):
+    """The client file's `data`: where this host's training data differs from the experiment's."""
+
     name: str | None = Field(
         None,
         description="This host's own training set: `module:name` of a function that returns it, or a built-in "
@@ -22,7 +24,12 @@ class OwnData(Section):
 
 
 class ClientFile(Door):
+    """The settings of `otafl client`: its addresses, its data, and what an experiment may ask of it."""
+
     node: Address = Field("tcp://127.0.0.1:5601", description="Where this host's node listens, on loopback.")
+    node_key: Path | None = Field(
+        None, description="Its node's public key file, if that node admits only this client's `key`."
+    )
     data: OwnData = Field(OwnData(), description="What it trains on.")
     parts: list[str] = Field([], description="The `module:name` parts that an experiment may have it import.")
     paths: list[str] = Field([], description="The paths that an experiment may give as a part's options.")
@@ -32,7 +39,7 @@ class ClientFile(Door):
 
     @field_validator("node")
     @classmethod
-    def _beside_it(cls, address: str) -> str:
+    def _node_is_on_this_host(cls, address: str) -> str:
         if not is_local(address):
             raise ValueError("the update's samples go to the node, so it must be on this host: use 127.0.0.1")
         return address
@@ -43,10 +50,17 @@ class ClientFile(Door):
             raise ValueError(f"`listen` and `node` are both {self.node}: each needs a port of its own")
         return self
 
+    @model_validator(mode="after")
+    def _has_a_key_for_its_node(self) -> Self:
+        if self.node_key and not self.key:
+            raise ValueError("`node_key` needs `key`, by which the node knows this client")
+        return self
+
 
 def read_client_file(path: Path) -> ClientFile:
-    """Its paths are taken from the file's own folder."""
+    """Read and check a client file. Relative paths in it count from the file's folder."""
     file = validate(ClientFile, read_yaml(path), str(path)).keys_beside(path)
     data = file.data.model_copy(update={"dir": file.data.dir and beside(path, file.data.dir)})
     folder = beside(path, file.folder) if file.folder else path.with_suffix(".runs")
-    return file.model_copy(update={"data": data, "folder": folder})
+    node_key = file.node_key and beside(path, file.node_key)
+    return file.model_copy(update={"data": data, "folder": folder, "node_key": node_key})

@@ -91,7 +91,9 @@ def open_edge_link(
         )
         hosts = Hosts(lab, clients)
         lab.before_closing(hosts.close)
-        setups = client_setup.setups(run, lab)
+        history = (*earlier.get("history", ()), secrets.token_hex(8))
+        start = {"history": history, "rejoins": "history" in earlier}
+        setups = [each.model_copy(update=start) for each in client_setup.setups(run, lab)]
         link.enlist(roster := Roster(hosts, config, setups, client_setup.shared, task.learner.payload.size))
         if faults := roster.set_up(range(clients)):
             reasons = {client_name(client): why for client, why in faults.items()}
@@ -101,7 +103,7 @@ def open_edge_link(
             if any(old[key] != new[key] for key in ("data", "items", "size") if key in old):
                 raise InputError(f"cannot resume {folder}: the data of {client_name(client)} has changed")
         stack.pop_all()
-    return link, {"run": run, "clients": described}
+    return link, {"run": run, "history": list(history), "clients": described}
 
 
 def _told(config: Config, parts: Parts) -> Config:

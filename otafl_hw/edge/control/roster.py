@@ -59,7 +59,9 @@ class Roster:
         """Returns who failed, and why."""
         deadline_s = max(self._config.edge.deadline_s, self._config.usrp.setup_timeout_s)
         faults = {}
-        _, replies = self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)
+        setups = {n: self._setups[n] for n in clients}
+        setups |= {n: setups[n].model_copy(update={"rejoins": True}) for n in clients if n in self.ready}
+        _, replies = self._hosts.ask(setups, {}, deadline_s)
         for client, (reply, _) in replies.items():
             if not (ready := reply.ready) or reply.fault:
                 faults[client] = reply.fault.message if reply.fault else MALFORMED

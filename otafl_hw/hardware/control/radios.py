@@ -24,7 +24,7 @@ NOMINAL = Levels(full_scale_dbm=22, rx_full_scale_dbm=10)
 """Of a radio that is not calibrated; the receiver's at a gain of 0 dB."""
 PASSING_FAULTS = {
     "silent", "late", "too_far", "underflow", "overflow", "clipping",
-    "limit", "bad_samples", "oversized", "malformed", "stale", "queue_full", "dropped",
+    "limit", "bad_samples", "oversized", "malformed", "stale", "queue_full", "dropped", "no_run",
 }  # fmt: skip
 """These spoil one exchange. After any other, the radio is opened and synchronised again."""
 MAX_PAUSE_S = 60.0
