@@ -14,6 +14,7 @@ from tests.edge import parts
 from tests.edge.benches import PARTS, SMALL, Bench, check_residuals
 
 FEEDBACK = {"uplink.codecs": [{"name": PARTS + "Feedback"}]}
+PRIVATE = {"uplink.codecs": ["private"]}
 QUOTING = {"training.algorithm": PARTS + "Quoting", "training.rounds": 2}
 STORED = Path(__file__).parents[1] / "stored" / "version-2"
 
@@ -161,27 +162,37 @@ def test_a_controller_that_claims_a_restarted_node_again_keeps_its_client(bench)
     assert not [note for note in run.metrics[1]["notes"] if "whole model" in note]
 
 
-def test_a_host_with_data_of_its_own_keeps_bad_cells_to_itself_and_notices_other_data(tmp_path):
+@pytest.fixture
+def own_data(bench):
+    """Restarts client 1 with this `data` in its file, until the test ends."""
+    yield lambda **data: bench.restart("ue1-client", data=data)
+    bench.restart("ue1-client", data={})
+
+
+def test_a_bad_cell_of_a_hosts_own_table_stays_there_even_under_an_audit(bench, own_data):
+    own_data(options={"cell": "Jane Doe"})
+    for audit in (False, True):
+        with pytest.raises(ota.InputError, match="its data cannot be loaded") as refusal:
+            bench.run({"data.name": PARTS + "cells", "edge.audit": audit})
+        assert "Jane" not in str(refusal.value)
+
+
+def test_under_a_concealing_codec_a_client_notices_other_data_itself(bench, own_data, tmp_path):
     def save(shift):
         inputs, targets = parts.points(30, 0)
         torch.save({"inputs": inputs + shift, "targets": targets}, tmp_path / "own.pt")
 
-    with Bench(tmp_path, data={"options": {"cell": "Jane Doe"}}) as bench:
-        with pytest.raises(ota.InputError, match="its data cannot be loaded") as refusal:
-            bench.run({"data.name": PARTS + "cells", "edge.audit": True})
-        assert "Jane" not in str(refusal.value)
+    def resume(count):
+        return bench.run(PRIVATE | rounds(count), run.folder, resume=True)
 
-        save(0)
-        own = {"name": PARTS + "from_file", "options": {"file": str(tmp_path / "own.pt")}}
-        for name in ("ue0-client", "ue1-client"):
-            bench.restart(name, data=own)
-        private = {"uplink.codecs": ["private"]}
-        run = bench.run(private | rounds(1))
-        save(1)
-        with pytest.raises(ota.InputError, match="its data has changed"):
-            bench.run(private | rounds(2), run.folder, resume=True)
-        save(0)
-        assert len(bench.run(private | rounds(2), run.folder, resume=True).metrics) == 2
-        shutil.rmtree(states(bench, "ue1", run))
-        with pytest.raises(ota.InputError, match=r"1 of 2(?s:.*)cannot tell whether its data has changed"):
-            bench.run(private | rounds(3), run.folder, resume=True)
+    own_data(name=PARTS + "from_file", options={"file": str(tmp_path / "own.pt")})
+    save(0)
+    run = bench.run(PRIVATE | rounds(1))
+    save(1)
+    with pytest.raises(ota.InputError, match=r"ue1 +its data has changed"):
+        resume(2)
+    save(0)
+    assert resume(2).column("participants") == [[0, 1]] * 2
+    shutil.rmtree(states(bench, "ue1", run))
+    with pytest.raises(ota.InputError, match=r"ue1 .*cannot tell whether its data has changed"):
+        resume(3)

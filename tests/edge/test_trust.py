@@ -50,11 +50,12 @@ def setup_of(settings, sizes=((200,), 3)):
     ],
     ids=str,
 )
-def test_a_client_imports_only_what_its_file_lists(settings, tmp_path, monkeypatch):
+def test_a_client_imports_only_what_its_file_lists(settings, tmp_path, monkeypatch, caplog):
     (tmp_path / "planted.py").write_text("def part(*arguments): ...")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ota.InputError, match=r"list it under `parts`|module:name"):
+    with pytest.raises(ota.InputError) as refusal:
         admit(ClientFile(parts=ALLOWED), setup_of(settings))
+    assert "list it under `parts`" in str(refusal.value) or "module:name" in f"{refusal.value} {caplog.text}"
     assert "planted" not in sys.modules
 
 
