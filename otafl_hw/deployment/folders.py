@@ -1,4 +1,4 @@
-"""The folders of a lab. They appear all at once, or not at all."""
+"""Writes a lab's folders, one for each host and one for the controller: all of them, or none."""
 
 import os
 import re
@@ -21,7 +21,10 @@ CONTROLLER, EXPERIMENT = "controller", "lab.yaml"
 
 
 def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) -> dict[str, list[str]]:
-    """Returns the processes of each host's folder, such as `ue0-node`. checkout: otafl-hw's place on the hosts."""
+    """Write the folders for the experiment `source` into the new folder `out`, with new keys.
+
+    checkout: where otafl-hw is on the hosts. Returns each host folder's processes, such as `ue0-node`.
+    """
     checkout = texts.unit_path(checkout)
     keys = {"usrp.key": "keys/controller.key_secret"}
     radios = own_keys(source, overrides, with_presets=True).get("radios")
@@ -38,15 +41,15 @@ def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) 
             "`otafl presets lab-b210`; to rehearse with nodes started by hand, set usrp.virtual_air"
         )
     roles = LabSettings.of(config).roles
-    fronted = {name for name, role in roles.items() if role.is_client and config.at_edge}
-    placed = places({name: str(config.radios[name].address) for name in roles}, fronted, source)
+    with_client = {name for name, role in roles.items() if role.is_client and config.at_edge}
+    placed = places({name: str(config.radios[name].address) for name in roles}, with_client, source)
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and no folder or key is overwritten: choose a new one with --out")
     experiment = own_keys(source, overrides)
     experiment.setdefault("usrp", {})["key"] = keys["usrp.key"]
     for name in placed:
         experiment.setdefault("radios", {}).setdefault(name, {})["key"] = f"keys/{name}.key"
-    allowed = _allowed(config) if fronted else ([], [])
+    allowed = _allowed(config) if with_client else ([], [])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".otafl-", dir=out.parent) as scratch:
@@ -65,7 +68,10 @@ def _allowed(config: Config) -> tuple[list[str], list[str]]:
     from otafl_hw.edge.control.opening import refuse_objects
 
     refuse_objects(config)
-    parts, paths = agreement.parts_in(config, own_data=False), agreement.paths_in(agreement.told(config))
+    parts, paths = (
+        agreement.parts_in(config, own_data=False),
+        agreement.paths_in(agreement.client_settings(config)),
+    )
     return sorted(set(parts.values())), sorted(set(paths.values()))
 
 

@@ -15,35 +15,42 @@ MAX_HOST_LENGTH = 200
 
 @dataclass(frozen=True)
 class Place:
+    """One radio's host, and the addresses that its processes listen on."""
+
     host: str
     listen: str
-    """Where the controller arrives."""
+    """The address to which the controller connects."""
     inner: str | None
     """Where the node listens, if a client stands in front of it."""
 
 
-def places(addresses: Mapping[str, str], fronted: set[str], source: str) -> dict[str, Place]:
-    """addresses: by radio. fronted: the radios that have a client.
+def places(addresses: Mapping[str, str], with_client: set[str], source: str) -> dict[str, Place]:
+    """Work out each radio's host and ports from `addresses`, and refuse addresses that clash.
 
-    An inner port is used nowhere else in the lab, since one machine may go by several addresses.
+    with_client: the radios that have an edge client. source: the experiment's name, for errors.
+    A node behind a client gets a port that is used nowhere else in the lab, since one machine may have several
+    addresses.
     """
-    doors = {name: _door(address) for name, address in addresses.items()}
+    endpoints = {name: _endpoint(address) for name, address in addresses.items()}
     owners: dict[tuple[str, str], str] = {}
     found = []
-    for name, door in doors.items():
-        if door[0] in ("*", "0.0.0.0", "::") or len(door[0]) > MAX_HOST_LENGTH:
+    for name, endpoint in endpoints.items():
+        if endpoint[0] in ("*", "0.0.0.0", "::") or len(endpoint[0]) > MAX_HOST_LENGTH:
             found.append(f"radios.{name}.address: give the address at which the controller reaches its host")
-        elif (owner := owners.setdefault(door, name)) != name:
+        elif (owner := owners.setdefault(endpoint, name)) != name:
             found.append(f"radios.{name}.address: {owner} has the same host and port")
     if found:
         raise refusal(source, found)
-    taken = {listen.rpartition(":")[2] for _, listen in doors.values()}
+    taken = {listen.rpartition(":")[2] for _, listen in endpoints.values()}
     free = (f"tcp://127.0.0.1:{port}" for port in itertools.count(FIRST_INNER_PORT) if str(port) not in taken)
-    return {name: Place(*door, next(free) if name in fronted else None) for name, door in doors.items()}
+    return {
+        name: Place(*endpoint, next(free) if name in with_client else None)
+        for name, endpoint in endpoints.items()
+    }
 
 
-def _door(address: str) -> tuple[str, str]:
-    """The host, and what to listen on there. ZeroMQ can listen only on a numeric address."""
+def _endpoint(address: str) -> tuple[str, str]:
+    """An address's host, and the address to bind there. ZeroMQ can bind only a numeric one."""
     if address.startswith("ipc://"):
         return LOCAL, address
     host, _, port = address.removeprefix("tcp://").lower().rpartition(":")

@@ -13,10 +13,11 @@ from phy.errors import InputError
 KEYS = {"key": "keys/host.key_secret", "allow": ["keys/controller.key"]}
 HOST_KEY = "keys/host.key"
 ENVIRONMENTS = {"node": ".venv-node", "client": ".venv"}
-"""In the checkout, as docs/lab.md installs them."""
+"""The Python environment of each kind of process, within the checkout, as docs/lab.md installs them."""
 
 
 def node_file(config: Config, name: str, place: Place) -> str:
+    """The text of a radio's node file. It allows no band, so the node sends nothing until that is typed."""
     usrp, gain_db = config.usrp, config.radios[name].tx_gain_db
     if usrp.virtual:
         radio = write_yaml({"virtual": {"air": str(usrp.virtual_air), "name": name}})
@@ -43,6 +44,7 @@ def node_file(config: Config, name: str, place: Place) -> str:
 
 
 def client_file(name: str, place: Place, parts: list[str], paths: list[str]) -> str:
+    """The text of an edge client's file, which allows these parts and paths, and no audit."""
     return (
         f"# The client of {name}. Run it beside its node, with: otafl client {name}-client.yaml\n"
         + write_yaml({"listen": place.listen, **KEYS, "node": place.inner, "node_key": HOST_KEY})
@@ -67,7 +69,7 @@ def unit_path(checkout: str) -> str:
 
 
 def unit(checkout: str, folder: str, name: str, kind: str) -> str:
-    """For the operator's own systemd, which needs no root. checkout: from `unit_path`. kind: node or client."""
+    """The text of a systemd user unit, which needs no root. checkout: from `unit_path`. kind: node or client."""
     return f"""[Unit]
 Description=otafl {kind} of {name}
 

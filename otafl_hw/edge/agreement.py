@@ -1,4 +1,4 @@
-"""What a client is told of an experiment, and what must be the same on its host and at the controller."""
+"""The settings that an edge client gets, and the fingerprints that show it has the controller's code and model."""
 
 import os
 import platform
@@ -16,12 +16,12 @@ from otafl_hw import fingerprint, sources
 from otafl_hw.config.schema import Config
 from phy.streams import stream
 
-_TOLD: dict[str, Any] = dict.fromkeys(("seed", "data", "model", "training", "ofdm", "record"), True) | {
+_SENT: dict[str, Any] = dict.fromkeys(("seed", "data", "model", "training", "ofdm", "record"), True) | {
     **dict.fromkeys(("uplink", "downlink", "beams", "faults"), True),
     "network": {"clients", "aps", "antennas"},
     "edge": {"audit"},
 }
-_UNTOLD = {
+_NOT_SENT = {
     "data": {"dir"},
     "training": {
         *("lr_schedule", "lr_schedule_options", "server_optimizer", "server_optimizer_options", "metrics"),
@@ -31,7 +31,7 @@ _UNTOLD = {
 _OWN_CODE = fingerprint.of_bytes(
     sources.read(path) for name in ("fl", "phy") for path in sorted(Path(str(files(name))).rglob("*.py"))
 )
-"""Two checkouts may bear one version number. It is read as the process starts, since a client may outlive an update."""
+"""A digest of `fl` and `phy`, since two checkouts may bear one version number. Taken at import: the files may change."""
 _RESTART = "; after an edit or an update, restart `otafl client` and the controller's Python"
 _FIXED = "fixed at "
 _LOAD_FROZEN = (
@@ -40,9 +40,9 @@ _LOAD_FROZEN = (
 )
 
 
-def told(config: Config) -> dict[str, Any]:
-    """The settings that go to a client."""
-    return config.model_dump(mode="json", include=_TOLD, exclude=_UNTOLD)
+def client_settings(config: Config) -> dict[str, Any]:
+    """The part of `config` that is sent to the clients, as JSON."""
+    return config.model_dump(mode="json", include=_SENT, exclude=_NOT_SENT)
 
 
 def parts_in(config: Config, own_data: bool) -> dict[str, str]:
@@ -81,8 +81,11 @@ def _may_be_a_path(text: Any) -> bool:
     return any(mark in text for mark in "/\\~") or os.path.exists(text)  # noqa: PTH110 (it never raises)
 
 
-def shared(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
-    """By the name that a refusal gives it."""
+def fingerprints(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
+    """What must be equal at a client and at the controller: code, random numbers and the model's tensors.
+
+    Each is keyed by the words that a refusal uses for it. own_data: the client imports none of the data's parts.
+    """
     rng, payload = stream(0, "agreement"), learner.payload
     found = {
         "otafl-hw's own code": _OWN_CODE,
@@ -100,8 +103,11 @@ def shared(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
     return found | {"the model's order of tensors": fingerprint.digest([payload.shapes, payload.carried])}
 
 
-def of_data(test: Samples) -> dict[str, str]:
-    """For a client that takes a share of the experiment's data. The controller may have only the test set."""
+def data_fingerprint(test: Samples) -> dict[str, str]:
+    """A further fingerprint, for a client that takes a share of the experiment's data.
+
+    It covers only the test set's targets, since the controller may have no training set.
+    """
     return {"the data set": fingerprint.digest([test.targets, test.classes])}
 
 
@@ -123,7 +129,7 @@ def difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
 
 
 def versions() -> dict[str, str]:
-    """They may differ from host to host, and are named in the run's record."""
+    """The versions of Python and its main libraries. They may differ between hosts, and the manifest lists them."""
     return {"python": platform.python_version()} | {
         name: version(name) for name in ("torch", "numpy", "scipy")
     }

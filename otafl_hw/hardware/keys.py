@@ -14,7 +14,10 @@ MAX_KEY_FILE_BYTES = 65536
 
 
 def make_keys(names: list[str], folder: Path) -> list[tuple[Path, Path]]:
-    """Returns each name's (public, secret) file. No key is overwritten, and only its owner can read one."""
+    """Make a key pair for each name, and return the (public, secret) files.
+
+    No key is overwritten, and only its owner can read a secret one.
+    """
     names = list(dict.fromkeys(names))
     for name in names:
         if not re.fullmatch(r"\w[\w.-]{0,63}", name):
@@ -36,11 +39,12 @@ def make_keys(names: list[str], folder: Path) -> list[tuple[Path, Path]]:
 
 
 def public_key(path: Path) -> bytes:
+    """Read the public key from a public or a secret key file."""
     return _load(path)[0]
 
 
 def key_pair(path: Path) -> tuple[bytes, bytes]:
-    """(public, secret)."""
+    """Read (public, secret) from a secret key file, and check that they belong together."""
     public, secret = _load(path)
     if secret is None:
         raise InputError(f"{path} holds only a public key: name the .key_secret file here")

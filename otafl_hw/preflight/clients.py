@@ -20,7 +20,7 @@ from fl.task import Task
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.edge.control.opening import ClientSetup, refuse_objects
 from otafl_hw.edge.control.replies import MALFORMED
 from otafl_hw.edge.control.roster import Roster
@@ -55,7 +55,7 @@ class ClientCheck:
         config = self._config
         setups = self._setup.setups(secrets.token_hex(8), lab)
         asked = [n for n in range(len(setups)) if client_name(n) not in lab.faults]
-        with closing(Hosts(lab, len(setups))) as hosts:
+        with closing(ClientHosts(lab, len(setups))) as hosts:
             roster = Roster(hosts, config, setups, self._setup.shared, self._size)
             faults = roster.set_up(asked)
             seconds = self._train(hosts, sorted(roster.ready), faults)
@@ -74,7 +74,7 @@ class ClientCheck:
         theirs = {client_name(client): ready.versions for client, ready in sorted(roster.ready.items())}
         result.notes += notices.of_versions(agreement.versions(), theirs)
 
-    def _train(self, hosts: Hosts, clients: list[int], faults: dict[int, str]) -> dict[int, float]:
+    def _train(self, hosts: ClientHosts, clients: list[int], faults: dict[int, str]) -> dict[int, float]:
         """Each one's seconds. They train at once, as in a run, since some may share a host."""
         order, deadline_s = self._order, self._config.edge.deadline_s
 

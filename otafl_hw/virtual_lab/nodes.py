@@ -14,14 +14,14 @@ from otafl_hw.virtual_lab.models import MODELS
 from phy.errors import InputError, LinkError
 
 WATCHDOG = "trap '' HUP; read _; kill -s KILL 0"
-"""Kills its process group when its input closes, as it does however this process ends. A node cannot do
-this for itself while it is frozen."""
+"""A shell script that kills the lab's process group once its input closes, which happens however the controller
+ends. A frozen node could not end itself."""
 CLIENT = "-client"
 Files = Mapping[str, dict[str, Any]]
 
 
 class Nodes:
-    """Each has its node file, socket, emission log and error output in `folder`."""
+    """Starts and stops a virtual lab's nodes and edge clients. Their files, sockets and logs are in `folder`."""
 
     def __init__(self, settings: LabSettings, folder: Path, clients: Files) -> None:
         """clients: the files of the edge clients, by their radios' names. Each is started as `NAME-client`."""
@@ -45,14 +45,15 @@ class Nodes:
             file: dict[str, Any] = {"listen": address, "limits": limits, "virtual": virtual}
             (folder / f"{name}.yaml").write_text(write_yaml(file), encoding="utf-8")
         for name, client in clients.items():
-            door = {"listen": f"ipc://{folder / name}{CLIENT}", "node": self.addresses[name]}
-            (folder / f"{name}{CLIENT}.yaml").write_text(write_yaml(client | door), encoding="utf-8")
-            self.addresses[name] = door["listen"]
+            sockets = {"listen": f"ipc://{folder / name}{CLIENT}", "node": self.addresses[name]}
+            (folder / f"{name}{CLIENT}.yaml").write_text(write_yaml(client | sockets), encoding="utf-8")
+            self.addresses[name] = sockets["listen"]
         self.names = [*settings.roles, *(name + CLIENT for name in clients)]
         # In a group of their own, the nodes miss Ctrl-C, and the controller stops them in order.
         self._watchdog = subprocess.Popen(["/bin/sh", "-c", WATCHDOG], stdin=subprocess.PIPE, process_group=0)
 
     def start(self, name: str) -> None:
+        """Start the process of a node, such as `ue0`, or of a client, such as `ue0-client`, and do not wait for it."""
         environment = self._usrp.virtual_environment
         python = environment / "bin" / "python" if environment else sys.executable
         module, folder = "otafl_hw.virtual_lab", self.folder
@@ -77,6 +78,7 @@ class Nodes:
                 ) from error
 
     def await_listening(self, name: str) -> None:
+        """Wait until a started process listens, or raise with the last line of its error output."""
         output = self.processes[name].stdout
         assert output is not None
         if not (select.select([output], [], [], self._usrp.setup_timeout_s)[0] and output.readline()):
@@ -84,7 +86,7 @@ class Nodes:
             raise LinkError(f"the virtual node {name} did not start: {lines[-1] if lines else 'no output'}")
 
     def stop(self, name: str) -> None:
-        """A virtual radio has nothing to put in order, and a frozen process obeys only this signal."""
+        """Kill a process. A virtual radio needs no clean-up, and a frozen process obeys only SIGKILL."""
         with self.processes.pop(name) as process:
             process.kill()
 

@@ -16,7 +16,7 @@ import zmq
 import otafl_hw as ota
 from otafl_hw.config.load import dump_config, load_config
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.virtual_lab.lab import VirtualLab
 from phy.seams.air import Levels
 from phy.seams.cable import Cable
@@ -165,7 +165,7 @@ def test_a_client_that_fails_is_left_out_of_that_round(bench, trouble, words):
 
 @pytest.mark.parametrize("least", [1, 2])
 def test_a_slow_client_misses_its_deadline_and_keeps_its_lease(bench, monkeypatch, least):
-    stalled, given_up, renewed = bench.folder / "stalled", Hosts._given_up, []
+    stalled, given_up, renewed = bench.folder / "stalled", ClientHosts._given_up, []
 
     def only_for_the_stalled(self, client, end, deadline_s):
         """The others may take as long as the test's host needs. It waits for a renewal to pass the client."""
@@ -178,7 +178,7 @@ def test_a_slow_client_misses_its_deadline_and_keeps_its_lease(bench, monkeypatc
             stalled.unlink()
             renewed.clear()
 
-    monkeypatch.setattr(Hosts, "_given_up", only_for_the_stalled)
+    monkeypatch.setattr(ClientHosts, "_given_up", only_for_the_stalled)
     options = {"trouble": "stall", "folder": str(bench.folder)}
     settings = {"training.algorithm": PARTS + "Troubled", "training.algorithm_options": options}
     settings |= {"edge.deadline_s": 0.01, "faults.on_missing": "proceed", "faults.min_clients": least}
@@ -197,7 +197,7 @@ def test_a_slow_client_misses_its_deadline_and_keeps_its_lease(bench, monkeypatc
 
 
 def test_a_codecs_state_survives_a_clients_death_before_and_after_its_signal_counts(bench, monkeypatch):
-    ask, loads = Hosts.ask, []
+    ask, loads = ClientHosts.ask, []
 
     def dying_once_loaded(self, commands, *rest):
         answers = ask(self, commands, *rest)
@@ -207,7 +207,7 @@ def test_a_codecs_state_survives_a_clients_death_before_and_after_its_signal_cou
             bench.restart("ue1-client")
         return answers
 
-    monkeypatch.setattr(Hosts, "ask", dying_once_loaded)
+    monkeypatch.setattr(ClientHosts, "ask", dying_once_loaded)
     parts.AT_SERVER[3] = lambda: bench.restart("ue0-client")
     run = bench.run(FEEDBACK | {"training.rounds": 4, "downlink.full_model_every": 9})
     assert column(run, "participants") == [[0, 1], [0], [0, 1], [0, 1]]

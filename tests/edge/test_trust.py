@@ -118,7 +118,7 @@ def test_another_model_or_other_code_is_named(tmp_path, monkeypatch):
         ClientFile(parts=[*ALLOWED, *settings.values()]),
     )
     task = tasks.build_task(config)
-    ours = agreement.shared(config, task.learner, False) | agreement.of_data(task.test)
+    ours = agreement.fingerprints(config, task.learner, False) | agreement.data_fingerprint(task.test)
 
     def difference():
         return agreement.difference(admit(file, setup_of(settings, None)).ready.shared, ours)

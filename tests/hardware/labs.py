@@ -13,7 +13,7 @@ from otafl_hw.backends import scene_of
 from otafl_hw.config.load import load_config
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.service import Service
+from otafl_hw.hardware.node.service import NodeService
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.virtual_lab.air import SharedAir, Turn
@@ -114,7 +114,7 @@ class Bench:
         limits = {"bands_hz": [[902e6, 928e6]], "max_tx_gain_db": 50.2, "lease_s": 600} | limits
         self.file = NodeFile(virtual={"air": folder / "air", "name": name}, device=device, limits=limits)
         self.stream = io.StringIO()
-        self.service = Service(self.file, Guard(self.file.limits, self.stream), libraries_for(self.file))
+        self.service = NodeService(self.file, Guard(self.file.limits, self.stream), libraries_for(self.file))
         self.ids, self.session = itertools.count(1), ""
         self.name, self.replies = name, SimpleQueue()
 

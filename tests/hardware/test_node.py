@@ -13,7 +13,7 @@ from otafl_hw.hardware import wire
 from otafl_hw.hardware.node import service
 from otafl_hw.hardware.node.driver import import_library
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.settings import Limits
+from otafl_hw.hardware.node.settings import NodeLimits
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
 from tests.hardware.labs import RATE, burst, bursts_in
 
@@ -103,7 +103,7 @@ def test_burst_length_and_duty_cycle_hold_across_leases_and_time_settings(make_b
 
 
 def test_the_duty_cycle_counts_a_burst_until_it_leaves_the_window():
-    guard = Guard(Limits(max_burst_s=1, max_duty_cycle=0.2, duty_window_s=10), io.StringIO())
+    guard = Guard(NodeLimits(max_burst_s=1, max_duty_cycle=0.2, duty_window_s=10), io.StringIO())
     guard.book(0, 1)
     guard.book(8, 0.5)
     guard.check_airtime(9, 0.5)

@@ -54,7 +54,7 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
         else:
             (train, test), digests = task_data.load_data(config)
             samples, shares = task_data.dealt(config, train)
-            share, shared = shares[setup.index], agreement.of_data(task_data.tested(config, test))
+            share, shared = shares[setup.index], agreement.data_fingerprint(task_data.tested(config, test))
     with _failing_as("the model cannot be built, or fails on its data", reveal):
         learner = tasks.client_learner(config, samples, setup.sizes)
     with _failing_as("its algorithm, codecs or schemes cannot be built", reveal):
@@ -68,7 +68,7 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
         own_data=own,
         data=fingerprint.digest({} if method.conceals else digests),
         items="" if method.conceals else items,
-        shared=shared | agreement.shared(config, learner, own),
+        shared=shared | agreement.fingerprints(config, learner, own),
         versions=agreement.versions(),
     )
     return Admitted(config, parts, learner, method, samples, share, ready, concealed_data, reveal)
@@ -79,13 +79,13 @@ def _permitted(file: ClientFile, setup: Setup) -> Config:
 
     Settings that are not meant for clients are dropped. Nothing is imported or opened until the file allows it.
     """
-    told = validate(Config, setup.settings, "the controller's settings")
-    settings = agreement.told(told)
+    received = validate(Config, setup.settings, "the controller's settings")
+    settings = agreement.client_settings(received)
     data, own = settings["data"], file.data
     if own.name:
         data |= {"name": own.name, "options": {}, "partition": "iid", "partition_options": {}}
     data["options"] = {name: value for name, value in data["options"].items() if name not in own.options}
-    parts = agreement.parts_in(told, bool(own.name))
+    parts = agreement.parts_in(received, bool(own.name))
     found = [
         f"{key} is {name}: list it under `parts` in the client's file"
         for key, name in parts.items()
@@ -95,10 +95,10 @@ def _permitted(file: ClientFile, setup: Setup) -> Config:
         for key, text in agreement.paths_in(settings).items()
         if text not in file.paths
     ]
-    if told.edge.audit and not file.audit:
+    if received.edge.audit and not file.audit:
         found.append("edge.audit asks for its updates, and the client's file does not say `audit: true`")
-    if setup.index >= told.network.clients:
-        found.append(f"there is no client {setup.index} among {told.network.clients}")
+    if setup.index >= received.network.clients:
+        found.append(f"there is no client {setup.index} among {received.network.clients}")
     if found:
         raise InputError("; ".join(found))
     data |= {"options": data["options"] | own.options, "dir": own.dir}

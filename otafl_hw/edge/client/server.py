@@ -30,7 +30,7 @@ def serve(file: ClientFile, output: TextIO | None = None) -> None:
             )
         print(f"listening on {file.listen}, for the node at {file.node}", file=output, flush=True)
         while True:
-            sockets = [router, outbox.bell, *(relay.socket for relay in relays.values())]
+            sockets = [router, outbox.wakeup, *(relay.socket for relay in relays.values())]
             ready = zmq.select(sockets, [], [])[0]
             for relay in relays.values():
                 if relay.socket in ready:

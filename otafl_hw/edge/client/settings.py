@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from otafl_hw.hardware.node.settings import Door, beside
+from otafl_hw.hardware.node.settings import Access, beside
 from otafl_hw.hardware.settings import Address, is_local
 from otafl_hw.storage.reading import read_yaml, validate
 from phy.settings import Section
@@ -23,7 +23,7 @@ class OwnData(Section):
     dir: Path | None = Field(None, description="Where a built-in set's files are on this host.")
 
 
-class ClientFile(Door):
+class ClientFile(Access):
     """The settings of `otafl client`: its addresses, its data, and what an experiment may ask of it."""
 
     node: Address = Field("tcp://127.0.0.1:5601", description="Where this host's node listens, on loopback.")

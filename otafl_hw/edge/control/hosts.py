@@ -1,4 +1,4 @@
-"""Commands to many clients at once, with a deadline."""
+"""The controller's connections to the edge clients: it sends commands to many at once, with a deadline."""
 
 import itertools
 import time
@@ -17,7 +17,9 @@ Replies = dict[int, tuple[m.Reply, Tensors]]
 POLL_S = 0.5
 
 
-class Hosts:
+class ClientHosts:
+    """A command socket for each client, beside the one that `lab` has for its radio. Call `close` at the end."""
+
     def __init__(self, lab: Controller, clients: int) -> None:
         self._lab, self._ids = lab, itertools.count(1)
         self._peers = [lab.peers[client_name(client)] for client in range(clients)]
@@ -30,7 +32,11 @@ class Hosts:
     def ask(
         self, commands: Mapping[int, m.Command], tensors: Tensors, deadline_s: float
     ) -> tuple[int, Replies]:
-        """Returns the commands' id, and a reply from each client in their order. Silence is a fault."""
+        """Send each client its command, and wait for all the replies. All commands carry the same `tensors`.
+
+        Returns the commands' id, and the replies in the order of `commands`. A client that is silent or misses the
+        deadline gets the fault `absent`. A command is sent once, and then polled for, so none is carried out twice.
+        """
         number, end = next(self._ids), time.monotonic() + deadline_s
         payload, unsent = m.pack(tensors), {}
         for client, command in commands.items():
@@ -39,10 +45,10 @@ class Hosts:
         replies: Replies = {}
         received, polled = 0, time.monotonic()
         while waiting := {self._sockets[client]: client for client in commands if client not in replies}:
-            if due := time.monotonic() > polled + POLL_S:
+            if time_to_poll := time.monotonic() > polled + POLL_S:
                 polled = time.monotonic()
             for socket, client in waiting.items():
-                if client in unsent or due:
+                if client in unsent or time_to_poll:
                     with suppress(zmq.Again):
                         frames = unsent.get(client) or m.encode(self._request(client, number, m.Poll()))
                         socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
@@ -65,7 +71,7 @@ class Hosts:
         return m.Request(id=number, session=self._peers[client].session, command=command)
 
     def _given_up(self, client: int, end: float, deadline_s: float) -> str | None:
-        """The renewals of its node's lease pass through the client, and show that both live."""
+        """Why to stop waiting for a client, or None. Lease renewals pass through it, and show that it is alive."""
         peer = self._peers[client]
         if time.monotonic() - peer.heard_at > self._lab.settings.usrp.timeout_s:
             return f"no answer at {peer.address}: are `otafl client` and its node running there?"
@@ -73,7 +79,7 @@ class Hosts:
 
 
 def _read(frames: list[bytes], number: int) -> tuple[m.Reply, Tensors] | None:
-    """None for a late reply to an earlier command."""
+    """Decode a reply to command `number`. A malformed one becomes a fault; one to an earlier command gives None."""
     try:
         if len(frames) == 2:
             raise m.EdgeError("refused", "a node answers at its address: put `otafl client` in front of it")

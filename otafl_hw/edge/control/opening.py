@@ -21,7 +21,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.held import Unseen
-from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.edge.control.link import NEEDS_AUDIT, EdgeLink
 from otafl_hw.edge.control.radio import EdgeCoordinator, EdgePhy
 from otafl_hw.edge.control.roster import Roster
@@ -51,7 +51,7 @@ class ClientSetup:
     def __init__(self, config: Config, task: Task, parts: Parts) -> None:
         _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
         self._task, self._told, self._clients = task, _told(config, parts), range(config.network.clients)
-        self._settings = agreement.told(self._told)
+        self._settings = agreement.client_settings(self._told)
         self.shared = cache(self._shared)
 
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
@@ -68,8 +68,8 @@ class ClientSetup:
         return [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in self._clients]
 
     def _shared(self, own_data: bool) -> dict[str, str]:
-        data = {} if own_data else agreement.of_data(self._task.test)
-        return agreement.shared(self._told, self._task.learner, own_data) | data
+        data = {} if own_data else agreement.data_fingerprint(self._task.test)
+        return agreement.fingerprints(self._told, self._task.learner, own_data) | data
 
 
 def open_edge_link(
@@ -89,7 +89,7 @@ def open_edge_link(
         link = EdgeLink(
             phy, parts, link_settings(config), facts_of(config, scene, parts), recorder, lab.client_bytes
         )
-        hosts = Hosts(lab, clients)
+        hosts = ClientHosts(lab, clients)
         lab.before_closing(hosts.close)
         history = (*earlier.get("history", ()), secrets.token_hex(8))
         start = {"history": history, "rejoins": "history" in earlier}

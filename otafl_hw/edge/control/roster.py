@@ -11,7 +11,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.agreement import difference
 from otafl_hw.edge.control.held import Held
-from otafl_hw.edge.control.hosts import Hosts, Replies
+from otafl_hw.edge.control.hosts import ClientHosts, Replies
 from otafl_hw.edge.control.replies import MALFORMED, Due, outvoted
 from otafl_hw.storage.tensors import Tensors
 from phy.link.round import Round
@@ -39,7 +39,7 @@ class Answers:
 class Roster:
     def __init__(
         self,
-        hosts: Hosts,
+        hosts: ClientHosts,
         config: Config,
         setups: list[m.Setup],
         shared: Callable[[bool], dict[str, str]],

@@ -15,7 +15,7 @@ from otafl_hw.hardware.clock import HostClock, LabClock
 from otafl_hw.hardware.control.leases import LeaseKeeper
 from otafl_hw.hardware.control.peer import Answer, Call, Peer, explain_silence, gather
 from otafl_hw.hardware.control.timing import LabTime
-from otafl_hw.hardware.node.settings import Limits
+from otafl_hw.hardware.node.settings import NodeLimits
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.hardware.wire import Command, Fault, Reply
 from phy.seams.air import Levels, ap_name
@@ -46,7 +46,7 @@ class Radios:
             for name in self._roles
         }
         self.time = LabTime(self._rate, self._clock, self._ask)
-        self._limits: dict[str, Limits] = {}
+        self._limits: dict[str, NodeLimits] = {}
         self._airtime: dict[str, Airtime] = {}
         self._token = secrets.token_hex(16)
         self._reset: set[str] = set()
@@ -122,7 +122,7 @@ class Radios:
 
     def _note_limits(self, peer: Peer, on_air_s: float, ago_s: float) -> None:
         """What it sent before this opening counts as one burst, as late as it can have been."""
-        limits = self._limits[peer.name] = Limits.model_validate(peer.facts["limits"])
+        limits = self._limits[peer.name] = NodeLimits.model_validate(peer.facts["limits"])
         window_s, now_s = limits.duty_window_s, self._clock.now()
         self._airtime[peer.name] = Airtime(DUTY_SHARE * limits.max_duty_cycle * window_s, window_s)
         self._airtime[peer.name].book(now_s - ago_s - on_air_s, on_air_s, now_s)

@@ -7,14 +7,14 @@ from typing import Any, TextIO
 import numpy as np
 
 from otafl_hw.hardware.airtime import Airtime
-from otafl_hw.hardware.node.settings import Limits
+from otafl_hw.hardware.node.settings import NodeLimits
 from otafl_hw.hardware.wire import RadioError
 
 
 class Guard:
     """It outlives leases, so that a new lease does not bring a new duty cycle."""
 
-    def __init__(self, limits: Limits, log: TextIO) -> None:
+    def __init__(self, limits: NodeLimits, log: TextIO) -> None:
         self.limits = limits
         self._log = log
         self.airtime = Airtime(limits.max_duty_cycle * limits.duty_window_s, limits.duty_window_s)

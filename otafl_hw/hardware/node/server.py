@@ -1,4 +1,4 @@
-"""The node's socket, and who may reach it."""
+"""The main loop of `otafl node`, and the listening socket that nodes and edge clients both use."""
 
 import logging
 import signal
@@ -16,17 +16,19 @@ from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, public_key
 from otafl_hw.hardware.node.devices import Libraries
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.service import Service, log
-from otafl_hw.hardware.node.settings import Door, NodeFile
+from otafl_hw.hardware.node.service import NodeService, log
+from otafl_hw.hardware.node.settings import Access, NodeFile
 from phy.errors import InputError
 from phy.seams.air import MAX_QUEUED
 
 SWITCH_S = 2e-4
-"""Python lets one thread keep the others waiting for 5 ms, which is a whole turnaround."""
+"""How long one thread may keep the others waiting. Python's default of 5 ms is a radio's whole turnaround."""
 
 
 @dataclass(frozen=True)
 class Allowlist:
+    """The public keys that may connect. ZeroMQ's authenticator asks `callback` about each new connection."""
+
     keys: frozenset[bytes]
 
     def callback(self, domain: str, key: bytes) -> bool:
@@ -36,46 +38,47 @@ class Allowlist:
 
 
 class Outbox:
-    """Carries replies from any thread to the one that owns the socket."""
+    """Carries replies from any thread to the one that owns the socket. `wakeup` is readable while some wait."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._replies: SimpleQueue[list[bytes]] = SimpleQueue()
-        self.bell, self._pull = map(stack.enter_context, socket.socketpair())
-        for end in (self.bell, self._pull):
+        self.wakeup, self._waker = map(stack.enter_context, socket.socketpair())
+        for end in (self.wakeup, self._waker):
             end.setblocking(False)
 
     def put(self, receiver: bytes, frames: list[bytes]) -> None:
         self._replies.put([receiver, *frames])
         with suppress(BlockingIOError):
-            self._pull.send(b"!")
+            self._waker.send(b"!")
 
     def flush(self, router: zmq.Socket) -> None:
+        """Send all waiting replies. Only the thread that owns `router` may call this."""
         with suppress(BlockingIOError):
-            self.bell.recv(4096)
+            self.wakeup.recv(4096)
         while not self._replies.empty():
             router.send_multipart(self._replies.get(), copy=False)
 
 
 def become_a_service() -> None:
-    """This process logs, ends in order on SIGTERM, and lets no thread hold the others up."""
+    """Set this process up as a service: logging, a clean exit on SIGTERM, and quick switches between threads."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sys.setswitchinterval(SWITCH_S)
 
 
 def serve(file: NodeFile, libraries: Libraries) -> None:
-    """Runs until Ctrl-C or SIGTERM."""
+    """Run a node until Ctrl-C or SIGTERM."""
     become_a_service()
     with ExitStack() as stack:
         router, outbox, poller = listen(file, stack), Outbox(stack), zmq.Poller()
-        for source in (router, outbox.bell):
+        for source in (router, outbox.wakeup):
             poller.register(source, zmq.POLLIN)
         assert file.log is not None
         try:
             emissions = stack.enter_context(file.log.open("a", encoding="utf-8"))
         except OSError as error:
             raise InputError(f"cannot write the node's `log`, {file.log}: {error.strerror}") from error
-        service = Service(file, Guard(file.limits, emissions), libraries)
+        service = NodeService(file, Guard(file.limits, emissions), libraries)
         stack.callback(service.release, "the node stopped")
         print(f"listening on {file.listen}", flush=True)
         while True:
@@ -87,7 +90,8 @@ def serve(file: NodeFile, libraries: Libraries) -> None:
             outbox.flush(router)
 
 
-def listen(file: Door, stack: ExitStack, largest: int = wire.MAX_FRAME_BYTES) -> zmq.Socket:
+def listen(file: Access, stack: ExitStack, largest: int = wire.MAX_FRAME_BYTES) -> zmq.Socket:
+    """Bind a ROUTER socket, with CURVE encryption if `file` has a key. largest: the limit on a frame, in bytes."""
     context = zmq.Context()
     stack.callback(context.destroy, linger=0)
     router = context.socket(zmq.ROUTER)

@@ -28,16 +28,20 @@ log = logging.getLogger("otafl.node")
 
 @dataclass
 class Lease:
+    """One controller's sole right to use the radio, with the replies that it may ask for again."""
+
     controller: str
     session: str
     ends: float = 0.0
     last_id: int = -1
     last_reply: list[bytes] | None = None
     orders: dict[int, tuple[int, Future[list[bytes]]]] = field(default_factory=dict)
-    """By id, its samples and its reply: those that are queued, or whose reply may be asked for again."""
+    """By id, the sample count and the reply of each order that is queued, or may be asked for again."""
 
 
-class Service:
+class NodeService:
+    """Serves one radio to the controller that holds its lease. To disarm is to drop all orders and close the radio."""
+
     def __init__(self, file: NodeFile, guard: Guard, libraries: Libraries) -> None:
         self._file, self._guard, self._libraries = file, guard, libraries
         self._lease: Lease | None = None
@@ -47,18 +51,19 @@ class Service:
         self._antennas = 1
 
     def watch_radio(self) -> None:
-        """Disarms if an order has found the radio at fault."""
+        """Disarm if an order has found the radio at fault."""
         if self._schedule and (fault := self._schedule.broken):
             log.warning("%s: %s", fault.kind, fault.message)
             self._disarm(fault.message)
 
     def watch_lease(self) -> float | None:
-        """Disarms if the lease has lapsed. Returns the seconds that are left of it."""
+        """Disarm if the lease has lapsed. Returns the seconds that are left of it, or None if there is none."""
         if self._lease and self._lease.ends <= time.monotonic():
             self.release("the lease lapsed")
         return max(self._lease.ends - time.monotonic(), 0) if self._lease else None
 
     def release(self, reason: str) -> None:
+        """End the lease, and disarm."""
         self._lease = None
         self._disarm(reason)
 
@@ -76,7 +81,10 @@ class Service:
                 self._guard.record("disarmed", reason=reason)
 
     def answer(self, frames: list[bytes], reply: Callable[[list[bytes]], None]) -> None:
-        """One reply for any message. An order's comes later, from another thread, and serves its repeats too."""
+        """Answer one message through `reply`. An order is answered once it is over, from another thread.
+
+        A repeated request gets the stored reply, and is not carried out again.
+        """
         self.watch_radio()
         self.watch_lease()
         try:
@@ -100,6 +108,7 @@ class Service:
         lease.ends = time.monotonic() + self._file.limits.lease_s
 
     def _admit(self, request: Request) -> Lease:
+        """The lease that this request belongs to. Refuses another controller's request, and one that is out of date."""
         command, lease = request.command, self._lease
         if isinstance(command, wire.Claim):
             if lease is None:
@@ -117,7 +126,7 @@ class Service:
         return lease
 
     def _attempt(self, request: Request, samples: np.ndarray, lease: Lease) -> list[bytes] | None:
-        """The reply, or None for an order that was queued."""
+        """Carry a request out, and return its reply; or queue an order, and return None."""
         try:
             if isinstance(request.command, wire.Order):
                 self._queue(request.id, request.command, samples, lease)

@@ -1,4 +1,4 @@
-"""The node file, which the radio's operator writes. No message changes what it says."""
+"""The node file, which the radio's operator writes. No controller can change these settings."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -27,7 +27,9 @@ Band = Annotated[tuple[float, float], AfterValidator(_ascending)]
 Tap = Annotated[Address, AfterValidator(_local)]
 
 
-class Limits(Section):
+class NodeLimits(Section):
+    """The node file's `limits`: where, how strongly and for how long the radio may transmit."""
+
     bands_hz: list[Band] = Field([], description="Where it may transmit. With none, it only listens.")
     max_tx_gain_db: Decibels = Field(0, description="The highest transmit gain.")
     max_burst_s: float = Field(0.1, gt=0, le=10, description="The longest burst.")
@@ -44,6 +46,8 @@ class Limits(Section):
 
 
 class Flowgraph(Section):
+    """The node file's `gnuradio`: the operator's own blocks and taps in the driver's flowgraph."""
+
     tx_block: str | None = Field(
         None, description="`module:name` that makes a block, one sample out for each in, before the sink."
     )
@@ -53,21 +57,23 @@ class Flowgraph(Section):
 
 
 class Virtual(Section):
+    """The node file's `virtual`: a virtual USRP to serve in place of a device."""
+
     air: Path = Field(description="The experiment's `usrp.virtual_air`.")
     name: str = Field(description="The radio that it plays: ue0, ap0, ...")
     bindings: bool = Field(False, description="Give the UHD driver the installed UHD's own types.")
 
 
 def beside(file: Path, path: Path) -> Path:
-    """A path that stands in `file`, taken from that file's folder."""
+    """Resolve a path that is written in `file`: `~` is expanded, and a relative one counts from the file's folder."""
     try:
         return file.parent / path.expanduser()
     except RuntimeError as error:
         raise InputError(f"{file}: {path} begins with `~NAME`, and this host has no such user") from error
 
 
-class Door(Section):
-    """Who may reach a node or a client."""
+class Access(Section):
+    """The address that a node or a client listens on, and the keys that may connect to it."""
 
     listen: Address = Field("tcp://127.0.0.1:5600", description="Beyond loopback, it needs `key`.")
     key: Path | None = Field(None, description="This host's secret key file.")
@@ -82,15 +88,18 @@ class Door(Section):
         return self
 
     def keys_beside(self, path: Path) -> Self:
+        """A copy whose key files' paths count from the folder of the file `path`."""
         allow = [beside(path, key) for key in self.allow]
         return self.model_copy(update={"key": self.key and beside(path, self.key), "allow": allow})
 
 
-class NodeFile(Door):
+class NodeFile(Access):
+    """The settings of `otafl node`: its address, its radio, and the limits on what it transmits."""
+
     device: str = Field("", description="UHD's device arguments: `serial=...` or `addr=...`, and more.")
     tx_antenna: str = Field("TX/RX", description="The port that sends.")
     rx_antenna: str = Field("TX/RX", description="The port that listens.")
-    limits: Limits = Field(Limits(), description="What the transmitter may do.")
+    limits: NodeLimits = Field(NodeLimits(), description="What the transmitter may do.")
     log: Path | None = Field(None, description="The emission log. Default: FILE.emissions.jsonl.")
     gnuradio: Flowgraph = Field(Flowgraph(), description="Additions to the GNU Radio driver's flowgraph.")
     virtual: Virtual | None = Field(None, description="Serve a virtual USRP in place of `device`.")
@@ -103,7 +112,7 @@ class NodeFile(Door):
 
 
 def read_node_file(path: Path) -> NodeFile:
-    """Its paths are taken from the file's own folder."""
+    """Read and check a node file. Relative paths in it count from the file's folder."""
     file = validate(NodeFile, read_yaml(path), str(path)).keys_beside(path)
     return file.model_copy(
         update={
