@@ -9,14 +9,16 @@ SWEEPS = 6
 
 @dataclass(frozen=True)
 class Association:
+    """The pilot of each client, and the APs that serve it."""
+
     pilot: np.ndarray
-    """[clients]"""
+    """The index of each client's pilot: [clients]."""
     serve: np.ndarray
-    """[clients, aps] bool"""
+    """Whether each AP serves each client: [clients, aps]."""
 
 
 def scalable(gain: np.ndarray, pilots: int, threshold: float) -> Association:
-    """Bjornson and Sanguinetti's scheme. gain: [clients, aps], and threshold: linear.
+    """Assign pilots and APs by Bjornson and Sanguinetti's scheme. gain: [clients, aps], and threshold: linear.
 
     Clients join in turn, each on the pilot with the least power at its best AP, its master. An AP that is
     nobody's master on a pilot serves that pilot's strongest client, if within `threshold` of its master.
@@ -34,26 +36,27 @@ def scalable(gain: np.ndarray, pilots: int, threshold: float) -> Association:
 
 
 def _serving(gain: np.ndarray, claim: np.ndarray, threshold: float) -> np.ndarray:
-    """For the clients of one pilot: masters serve, and each other AP serves the best claim."""
+    """Which APs serve the clients of one pilot: each client's best AP, and any other AP the highest `claim`."""
     mastered = np.arange(gain.shape[1]) == gain.argmax(1)[:, None]
     best = np.arange(len(gain))[:, None] == claim.argmax(0)
     return mastered | (best & ~mastered.any(0) & (gain >= threshold * gain.max(1, keepdims=True)))
 
 
 @dataclass(frozen=True)
-class Load:
-    """The operating point at which the error is judged, per subcarrier and over the noise."""
+class OperatingPoint:
+    """The powers and the receiver for which an association's error is computed."""
 
     data: float
+    """A client's data power over the noise, per subcarrier."""
     pilot: float
-    """The pilot's energy."""
+    """A pilot's energy over the noise."""
     antennas: int
     unbiased: bool
-    """Judge by whitened, unbiased MRC, or else by plain MRC."""
+    """Whether the receiver is whitened, unbiased MRC, and not plain MRC."""
 
 
-def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Load) -> Association:
-    """Our scheme: from the scalable one, move clients between pilots and APs while the closed-form error falls.
+def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: OperatingPoint) -> Association:
+    """Improve on `scalable` by moving clients between pilots and APs while the closed-form error falls.
 
     An AP still serves one client a pilot, besides those that it is master of. The error is that of
     uncorrelated antennas, where it is a sum over pilots, so a move costs two small evaluations.
@@ -85,7 +88,7 @@ def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Load)
 
 
 def _best_service(
-    gain: np.ndarray, received: np.ndarray, threshold: float, load: Load
+    gain: np.ndarray, received: np.ndarray, threshold: float, load: OperatingPoint
 ) -> tuple[float, np.ndarray]:
     """The lowest error found for one pilot's clients, and the APs that give it."""
     observed = gain.sum(0) + 1 / load.pilot
@@ -98,7 +101,7 @@ def _best_service(
 
 
 def _error(
-    gain: np.ndarray, serve: np.ndarray, observed: np.ndarray, received: np.ndarray, load: Load
+    gain: np.ndarray, serve: np.ndarray, observed: np.ndarray, received: np.ndarray, load: OperatingPoint
 ) -> float:
     """The closed-form MSE for unit weights and independent unit symbols. v_l = filter_l r_l."""
     shapes = serve * gain / observed / (received if load.unbiased else 1)

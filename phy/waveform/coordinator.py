@@ -1,33 +1,35 @@
-"""All radios' modems over one Air: who sends and who listens when, with bursts ordered ahead."""
+"""Schedules frames and beacons over an `Air`, with one modem for each radio. Bursts are ordered ahead."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from phy.seams.air import MAX_QUEUED, Air, Exchange, Order, Role, client_name, guard_ticks, roles_of
-from phy.seams.grid import Arrival, PendingFrame
+from phy.seams.air import MAX_QUEUED, Air, ExchangeResult, Order, client_name, guard_ticks, roles_of
+from phy.seams.grid import Arrival, FrameJob, PendingFrame
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, Following
+from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, BeaconFollowers
 from phy.waveform.clocks import BeaconEstimate
+from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
 from phy.waveform.timing import TimingBudget
 
 ACQUISITION_S, TRACKING_S = 10e-3, 1e-3
-"""How far a long beacon is looked for, on a radio that has not heard one yet and on one that has."""
+"""How early or late a long beacon is searched for: on a radio that has not heard one yet, and on one that has."""
 WATCH_MARGIN = 48
-"""The same for a short beacon, in samples, once a long one has shown the delay."""
+"""How early or late a short beacon is searched for, in samples, once a long one has shown the delay."""
 SLACK = 4
-"""Ticks, for radios whose own ticks slide against the reference's."""
+"""Ticks added to each gap between orders, since a radio's own ticks slide against the reference's."""
 SPECTRUM_APS, POINTS_PER_BIN = 8, 4
 
 
 @dataclass
-class Ordered:
+class OrderedFrame:
     """A frame that the radios have been told to carry."""
 
     direction: Direction
@@ -35,19 +37,19 @@ class Ordered:
     listeners: list[str]
     symbols: int
     faults: dict[str, str]
-    following: Following | None
+    following: BeaconFollowers | None
     beacons: list[int] = field(default_factory=list)
-    """Their tickets."""
+    """The `Air` tickets of the short beacons that precede it."""
     ticket: int = 0
     number: int = 0
-    """Among the round's exchanges."""
+    """The index of its exchange within the round, by which a recording finds its samples."""
     tick: int = 0
     end: int = 0
     arrival: Arrival | None = None
 
 
 class Coordinator:
-    """A `GridChannel` with `Radios`."""
+    """Carries frames of resource elements as samples over an `Air`. It is a `GridChannel` with `RadioControl`."""
 
     def __init__(
         self,
@@ -56,22 +58,32 @@ class Coordinator:
         ofdm: Ofdm,
         clock: Clock,
         power_dbm: dict[Direction, float],
-        pace: TimingBudget,
+        timing: TimingBudget,
+        hosts: Mapping[str, ModemHost] | None = None,
     ) -> None:
-        """power_dbm: each link's limit, at which preambles and beacons are sent."""
-        self.air, self._size, self._ofdm, self._clock, self._pace = air, size, ofdm, clock, pace
+        """power_dbm: each link's limit, at which preambles and beacons are sent.
+
+        hosts: one for every client, by radio name, if the clients' modems run on their own hosts.
+        """
+        self._hosts = hosts or {}
+        self.air, self._size, self._ofdm, self._clock, self._timing = air, size, ofdm, clock, timing
         self._signals, self._rate = Signals(ofdm), ofdm.sample_rate_hz
         roles = roles_of(size.clients, size.aps, size.antennas)
         self._aps = [name for name, role in roles.items() if not role.is_client]
         self.modems = {
-            name: self._modem(role)(
-                name, role.antennas, air.levels[name], power_dbm[role.sends], self._signals
+            name: Modem(
+                name,
+                role.antennas,
+                air.levels[name],
+                power_dbm[role.sends],
+                self._signals,
+                self._hosts.get(name),
             )
             for name, role in roles.items()
         }
         self._acquisition = Acquisition(self.modems, self._aps, self._long_beacon)
         self._guard = guard_ticks(self._rate) + SLACK
-        self._turnaround = max(round(pace.turnaround_s * self._rate) + SLACK, self._guard)
+        self._turnaround = max(round(timing.turnaround_s * self._rate) + SLACK, self._guard)
         self._captures: dict[str, np.ndarray] = {}  # of the last uplink frame, for its spectrum
         self._overhead = Overhead(0, 0)  # since the last frame
         self._failed: set[str] = set()  # as sources of beacons, in this round
@@ -87,11 +99,15 @@ class Coordinator:
 
     def has_room(self) -> bool:
         """Whether the queue would run dry before the oldest frame's result could refill it."""
-        if not (self._queue and self._pace.streams) or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1:
+        if (
+            not (self._queue and self._timing.pipelined)
+            or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1
+        ):
             return False
         oldest = self._queue[0]
         return (
-            self._queue[-1].end - oldest.end < self._pace.round_trip_s * self._rate + oldest.end - oldest.tick
+            self._queue[-1].end - oldest.end
+            < self._timing.round_trip_s * self._rate + oldest.end - oldest.tick
         )
 
     def has_slipped(self, direction: Direction) -> bool:
@@ -106,7 +122,12 @@ class Coordinator:
         self._restart(self.air.recover())
 
     def carry(
-        self, direction: Direction, clients: np.ndarray, grid: np.ndarray, sounding: bool
+        self,
+        direction: Direction,
+        clients: np.ndarray,
+        grid: np.ndarray,
+        sounding: bool,
+        job: FrameJob | None = None,
     ) -> PendingFrame:
         names = [client_name(client) for client in clients]
         senders, listeners = (names, self._aps) if direction == "uplink" else (self._aps, names)
@@ -118,17 +139,17 @@ class Coordinator:
         grids = {
             name: own
             for name, own in zip(senders, np.split(grid, len(senders)), strict=True)
-            if self._clock != "free" or name in self._acquisition.sighted
+            if self._clock != "free" or name in self._acquisition.acquired_at
         }
         symbols, following = self.preamble_symbols + grid.shape[1], self._following.get(direction)
-        frame = Ordered(direction, list(grids), listeners, grid.shape[1], faults, following)
+        frame = OrderedFrame(direction, list(grids), listeners, grid.shape[1], faults, following)
         self._charge(self.preamble_symbols, frame.senders)
         frame.tick = self._slot(frame, symbols * self._signals.waveform.length + 2 * PADDING)
         orders: dict[str, Order] = {
-            name: self.modems[name].send(own, frame.tick, follows=following is not None)
+            name: self.modems[name].send(own, frame.tick, following is not None, job)
             for name, own in grids.items()
         }
-        orders |= {name: self.modems[name].window(frame.tick, symbols, MARGIN) for name in listeners}
+        orders |= {name: self.modems[name].window(frame.tick, symbols, MARGIN, job) for name in listeners}
         frame.number, frame.ticket = self._exchanges, self._order(orders)
         self._end = frame.end = frame.tick + (symbols + 1) * self._signals.waveform.length + MARGIN
         self._queue.append(frame)
@@ -144,6 +165,7 @@ class Coordinator:
         return facts | {"radios": radios}
 
     def diagnostics(self) -> dict[str, Any]:
+        """Each radio's clock and signal levels, and the spectrum of the last uplink captures."""
         bins, size = self._ofdm.fft_size, POINTS_PER_BIN * self._ofdm.fft_size
         clients_first = sorted(self.modems, key=lambda name: name in self._aps)
         return {
@@ -158,22 +180,20 @@ class Coordinator:
     def close(self) -> None:
         self.air.close()
 
-    def _modem(self, role: Role) -> type[Modem]:
-        return Modem
-
     def _restart(self, reset: set[str]) -> None:
         self._since = object()  # a restart or a long beacon, after which bursts are searched for again
-        self._queue: deque[Ordered] = deque()
-        self._following: dict[Direction, Following] = {}
+        self._queue: deque[OrderedFrame] = deque()
+        self._following: dict[Direction, BeaconFollowers] = {}
         self._slipped: set[Direction] = set()
         self._end = -(2**62)  # of the last order
         for name in reset:
             self.modems[name].reset()
-            self._acquisition.sighted.pop(name, None)
+            self._acquisition.acquired_at.pop(name, None)
 
     def _acquire(self, clients: list[str]) -> dict[str, str]:
+        """Send long beacons if free-running clocks need them. Returns the faults of the radios that heard none."""
         since = self.air.now() - round(ACQUISITION_AGE_S * self._rate)
-        if self._clock != "free" or not self._acquisition.is_due(clients, since):
+        if self._clock != "free" or not self._acquisition.needs_beacon(clients, since):
             return {}
         if self._queue:  # their captures are read with the clocks as they were ordered
             self._arrival(self._queue[-1])
@@ -185,10 +205,10 @@ class Coordinator:
         heard = self._acquisition.sources.get(direction)
         source = min(candidates, key=lambda name: (name in self._failed, name != heard))
         if direction not in self._following or self._following[direction].source != source:
-            self._following[direction] = Following(source)
+            self._following[direction] = BeaconFollowers(source)
 
-    def _slot(self, frame: Ordered, count: int) -> int:
-        """The frame's tick. Where its senders follow beacons, these are ordered first."""
+    def _slot(self, frame: OrderedFrame, count: int) -> int:
+        """Choose the frame's start tick. Where its senders follow short beacons, these are ordered first."""
         following, sending = frame.following, dict.fromkeys(frame.senders, count)
         start = self._end + self._turnaround + MARGIN
         if following is None:
@@ -198,7 +218,7 @@ class Coordinator:
         length = (symbols + 1) * self._signals.waveform.length + 2 * margin
         lag = max(0, *(self.modems[name].beacon_lag for name in (source, *frame.senders)))
         tick = max(self.air.next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
-        fresh, wander = following.enlist(frame.senders), self._wander()
+        fresh, wander = following.add_senders(frame.senders), self._wander()
         paused = bool(fresh) or tick - self._end > self._turnaround
         for _ in range(WARM_UP if paused else 1):
             orders: dict[str, Order] = {source: self.modems[source].beacon(True, tick)}
@@ -212,16 +232,17 @@ class Coordinator:
         return max(end + self._turnaround + PADDING, end + self._guard + MARGIN, start)
 
     def _wander(self) -> tuple[float, float]:
-        """A beacon's phase has two oscillators in it."""
-        return 2 * self._pace.phase_walk / self._rate, 2 * self._pace.frequency_walk / self._rate**3
+        """The variances of a beacon's phase walk and frequency walk per tick. Two oscillators add to each."""
+        return 2 * self._timing.phase_walk / self._rate, 2 * self._timing.frequency_walk / self._rate**3
 
-    def _arrival(self, frame: Ordered) -> Arrival:
+    def _arrival(self, frame: OrderedFrame) -> Arrival:
+        """Wait for a frame, receiving all that were ordered before it first."""
         while frame.arrival is None:
             oldest = self._queue.popleft()
             oldest.arrival = self._receive(oldest)
         return frame.arrival
 
-    def _receive(self, frame: Ordered) -> Arrival:
+    def _receive(self, frame: OrderedFrame) -> Arrival:
         beacons = [self.air.result(ticket) for ticket in frame.beacons]
         exchange = self.air.result(frame.ticket)
         notes: list[str] = []
@@ -236,9 +257,16 @@ class Coordinator:
                 faults = faults if frame.following.source in faults else lost | faults
             else:  # its phase drifts slowly, or the clients' pilots take it in: the receivers will judge
                 notes += [f"{name}: {why}" for name, why in lost.items()]
-        return self._read(frame, exchange, faults, notes)
+        if self._hosts and frame.direction == "downlink":
+            reports = {name: self._hosts[name].reading(report) for name, report in exchange.reports.items()}
+            return Arrival(
+                np.zeros(0, np.complex64), frame.tick / self._rate, faults, notes=notes, reports=reports
+            )
+        return self._demodulate(frame, exchange, faults, notes)
 
-    def _read(self, frame: Ordered, exchange: Exchange, faults: dict[str, str], notes: list[str]) -> Arrival:
+    def _demodulate(
+        self, frame: OrderedFrame, exchange: ExchangeResult, faults: dict[str, str], notes: list[str]
+    ) -> Arrival:
         found = {
             name: self.modems[name].detect(exchange.captures[name], frame.tick, (self._since, frame.senders))
             for name in frame.listeners
@@ -263,16 +291,24 @@ class Coordinator:
         orders: dict[str, Order] = {source: self.modems[source].beacon(False, tick)}
         orders |= {name: self.modems[name].beacon_window(tick, margin) for name in listeners}
         exchange, self._end = self.air.result(self._order(orders)), tick + (symbols + 1) * length + 2 * margin
-        found = self._sightings(exchange, tick, margin)
-        return tick, {name: each for name, each in found.items() if each}, dict(exchange.faults)
+        return tick, self._beacon_estimates(exchange, tick, margin), dict(exchange.faults)
 
-    def _sightings(self, exchange: Exchange, tick: int, margin: int) -> dict[str, BeaconEstimate | None]:
-        return {
-            name: self.modems[name].find_beacon(each, tick, margin)
-            for name, each in exchange.captures.items()
-        }
+    def _beacon_estimates(
+        self, exchange: ExchangeResult, tick: int, margin: int
+    ) -> dict[str, BeaconEstimate]:
+        """The estimates of the radios that found a long beacon, from their captures or their hosts' reports."""
+        estimates = {}
+        for name, capture in exchange.captures.items():
+            if estimate := self.modems[name].find_beacon(capture, tick, margin):
+                estimates[name] = estimate
+        for name, report in exchange.reports.items():
+            estimate = self._hosts[name].beacon_estimate(report)
+            if estimate and abs(estimate.samples) <= 2 * margin:  # or it was outside the capture
+                estimates[name] = estimate
+        return estimates
 
     def _charge(self, symbols: int, senders: list[str]) -> None:
+        """Add a preamble's or a beacon's airtime and energy to the next frame's overhead."""
         self._overhead += Overhead(1, sum(self.modems[name].symbol_mw for name in senders)) * symbols
 
     def _order(self, orders: dict[str, Order]) -> int:

@@ -1,4 +1,4 @@
-"""Rayleigh taps on the layout's gains and correlation."""
+"""The channel model of Rayleigh taps, with the layout's gains and correlation."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,11 @@ from sim_backend.limits import largest_shift_hz
 from sim_backend.scene import Scene
 
 RAYS = 24
+"""The rays that make up each tap when the clients move."""
 
 
 class Taps:
-    """Tap p is CN(0, power_p R). In motion it is a sum of Gaussian rays, with Clarke's spectrum."""
+    """A channel model whose tap p is CN(0, power_p R). In motion, a tap is a sum of rays with Clarke's spectrum."""
 
     def __init__(self, scene: Scene, delays_samples: Sequence[float], powers_db: Sequence[float]) -> None:
         powers = 10 ** (np.array(powers_db) / 10)

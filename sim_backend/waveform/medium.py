@@ -8,26 +8,32 @@ import numpy as np
 
 from phy.errors import InputError
 from phy.seams.air import Levels, ap_name, client_name
-from phy.settings import Clock, Direction
+from phy.settings import Clock, Direction, Ofdm
 from phy.units import from_db, to_db
 from sim_backend.channels.paths import ChannelModel
 from sim_backend.channels.propagation import MAX_DELAY_SAMPLES, Propagation
 from sim_backend.limits import timing_span
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
-from sim_backend.waveform import filters, kernels
-from sim_backend.waveform.radio import Port, Transceiver
+from sim_backend.waveform import kernels
+from sim_backend.waveform.radio import Port, SimulatedRadio
 
 HEADROOM_DB = 18
-"""For peaks and fading, above the power of all transmitters adding in phase."""
+"""A receiver's room for peaks and fading, above the power of all transmitters adding in phase."""
 BLOCK_TICKS = 1024
 SEGMENT_BLOCKS = 128
 TURN_PER_BLOCK_RAD = 0.05
-"""The filter is linear within a block. A chord across this arc misses it by -70 dB at most."""
+"""The most that a tap may rotate in a block, within which it is interpolated linearly. The error is under -70 dB."""
 ONE, STILL, NO_SHIFT = np.ones((1, 1, 1), np.complex64), np.zeros(1), np.eye(1, 8, dtype=np.float32)
+KAISER_BETA = 6.1
+UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
+"""The interpolation pulse for delays of whole samples."""
+REFERENCE_VALUES = 2**19
 
 
-class Truth(NamedTuple):
+class ClockError(NamedTuple):
+    """The true errors of a simulated radio's time and carrier."""
+
     timing_samples: float
     """How late the radio's ticks are. A link is delayed by its sender's figure less its receiver's."""
     frequency_hz: float
@@ -38,10 +44,10 @@ class Truth(NamedTuple):
 class Wave:
     """A burst as it leaves the antennas."""
 
-    sender: Transceiver
+    sender: SimulatedRadio
     tick: int
     field: np.ndarray
-    """[antennas, 2, samples]: I and Q in sqrt(mW)."""
+    """The burst's I and Q in sqrt(mW): [antennas, 2, samples]."""
 
     @property
     def end(self) -> int:
@@ -49,7 +55,10 @@ class Wave:
 
 
 class Medium:
-    """Clients hear APs and APs hear clients. Ticks are each radio's own. Not thread-safe."""
+    """The simulated radios and the channel between them.
+
+    Clients hear APs, and APs hear clients. Ticks are each radio's own. It is not thread-safe.
+    """
 
     def __init__(
         self, scene: Scene, impairments: Impairments, clock: Clock, model: ChannelModel | None = None
@@ -59,14 +68,14 @@ class Medium:
             scene, model, timing_span(impairments, clock, scene.ofdm), impairments.noise_dbm
         )
         self._latency = impairments.latency_samples if impairments.enabled else 0
-        self._width = filters.half_width(scene.ofdm)
-        self._pulse = filters.pulse(self._width)
+        self._width = half_width(scene.ofdm)
+        self._pulse = pulse(self._width)
         self._clients = {client_name(n): slice(n, n + 1) for n in range(scene.network.clients)}
         self._aps = {ap_name(n): slice(n, n + 1) for n in range(scene.network.aps)}
         self.ports = {name: self._port(name) for name in (*self._clients, *self._aps)}
         self.levels = {name: port.levels for name, port in self.ports.items()}
         self._radios = {
-            name: Transceiver(port, scene, impairments, clock) for name, port in self.ports.items()
+            name: SimulatedRadio(port, scene, impairments, clock) for name, port in self.ports.items()
         }
         self.reset(0)
         self._compile()
@@ -85,7 +94,7 @@ class Medium:
         self._round_tick = self._latest
 
     def emit(self, name: str, tick: int, samples: np.ndarray, gain_db: float = 0.0) -> None:
-        """samples: [antennas, count]. gain_db is relative to the gain at which `levels` hold."""
+        """Send samples [antennas, count] from a radio. gain_db: relative to the gain at which `levels` hold."""
         radio, tick = self._radios[name], int(tick)
         samples = np.array(samples, np.complex64, order="C")
         if samples.ndim != 2 or len(samples) != radio.port.antennas:
@@ -98,7 +107,7 @@ class Medium:
         self._latest = max(self._latest, tick + samples.shape[1])
 
     def capture(self, name: str, tick: int, count: int, gain_db: float = 0.0) -> np.ndarray:
-        """[antennas, count]: all that has been emitted into this window, and noise."""
+        """Capture [antennas, count] at a radio: all that has been emitted into this window, and noise."""
         radio, tick, count = self._radios[name], int(tick), int(count)
         field = np.zeros((radio.port.antennas, 2, count), np.float32)
         direction: Direction = "downlink" if name in self._clients else "uplink"
@@ -108,7 +117,7 @@ class Medium:
         return radio.receive(tick, field, float(gain_db))
 
     def restart(self, name: str) -> None:
-        """New phases for what the radio sends and captures from now on, as after a retune."""
+        """Give a radio's synthesisers new random phases, as after a retune."""
         self._radios[name].restart()
 
     def forget(self, before_tick: int) -> None:
@@ -118,15 +127,15 @@ class Medium:
         for bursts in self._bursts.values():
             bursts[:] = [b for b in bursts if b.end + b.sender.reference.late(b.end) > horizon]
 
-    def truth(self, name: str, tick: int | None = None) -> Truth:
-        """What the radio hides, at `tick` or else at the latest tick so far."""
+    def truth(self, name: str, tick: int | None = None) -> ClockError:
+        """A radio's true clock errors, at `tick` or else at the latest tick so far."""
         reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
-        return Truth(reference.late(tick), reference.frequency_hz(tick))
+        return ClockError(reference.late(tick), reference.frequency_hz(tick))
 
     def _add(
-        self, field: np.ndarray, burst: Wave, receiver: Transceiver, tick: int, direction: Direction
+        self, field: np.ndarray, burst: Wave, receiver: SimulatedRadio, tick: int, direction: Direction
     ) -> None:
-        """field[n] += sum over paths of gain(t) x(n - delay(n)), where x is the burst as a waveform."""
+        """Add a burst x to a receiver's field: field[n] += sum over paths of gain(t) x(n - delay(n))."""
         names = burst.sender.port.name, receiver.port.name
         client, ap = names if direction == "uplink" else names[::-1]
         link, paths = (self._clients[client], self._aps[ap]), self.propagation.paths(direction)
@@ -158,7 +167,7 @@ class Medium:
             moves = shift + slip * (knots if slip else STILL)
             if shared:
                 pulses, pulse_lag = kernels.taps_of(ONE, STILL[None], moves, self._pulse)
-                taps, lag = kernels.taps_of(gains, delays, STILL, filters.UNIT_PULSE)
+                taps, lag = kernels.taps_of(gains, delays, STILL, UNIT_PULSE)
                 pulses, lag = pulses[:, 0].real.copy(), lag + pulse_lag
             else:
                 pulses, (taps, lag) = NO_SHIFT, kernels.taps_of(gains, delays, moves, self._pulse)
@@ -166,7 +175,7 @@ class Medium:
             if self.scene.channel.shortcuts:
                 kernels.convolve(field, first, count, burst.field, first - lag, pulses, taps, block)
             else:
-                filters.with_sionna(field, first, count, burst.field, first - lag, taps, block)
+                with_sionna(field, first, count, burst.field, first - lag, taps, block)
 
     def _compile(self) -> None:
         """Pass one sample through every kernel, so that no radio ever waits for the compiler."""
@@ -198,9 +207,46 @@ class Medium:
         return Port(name, antennas, Levels(impairments.full_scale_dbm, rx_full_scale_dbm), noise_mw)
 
     def _loudest_dbm(self, direction: Direction) -> float:
-        """A sender's mean power. The headroom covers pilots that are 3 dB up."""
+        """The highest mean power that a sender is set to. HEADROOM_DB covers pilots that are 3 dB stronger."""
         uplink = self.scene.uplink
         if direction == "uplink" and (uplink.alpha is not None or uplink.pilot_power_dbm is not None):
             return self._impairments.full_scale_dbm - self.scene.ofdm.backoff_db
         link = uplink if direction == "uplink" else self.scene.downlink
         return link.power_dbm + max(0, link.pilot_boost_db - 3)
+
+
+def half_width(ofdm: Ofdm) -> int:
+    """The samples on each side of the interpolation pulse's peak that keep it accurate over the used band."""
+    guard = 1 - (2 * math.ceil(int(ofdm.tones) / 2) + ofdm.dc_tones - 1) / ofdm.fft_size
+    return max(11, math.ceil(2 / max(guard, 1 / 64)))
+
+
+def pulse(width: int) -> np.ndarray:
+    """A Kaiser-windowed sinc from -width to width samples, with exact zeros at whole samples."""
+    offsets = np.linspace(-width, width, 2 * width * kernels.PULSE_STEPS + 1)
+    return (np.sinc(offsets) * np.kaiser(len(offsets), KAISER_BETA)).round(12).astype(np.float32)
+
+
+def with_sionna(
+    heard: np.ndarray, first: int, count: int, sent: np.ndarray, offset: int, taps: np.ndarray, block: int
+) -> None:
+    """Do as `kernels.convolve` does without a shift, but by Sionna's ApplyTimeChannel, as a reference."""
+    import torch  # seconds to import, and only this path needs them
+
+    from sim_backend.seeding import channel
+
+    lags = taps.shape[-1]
+    step = max(lags, REFERENCE_VALUES // taps[0].size)
+    for start in range(0, count, step):
+        size = min(step, count - start)
+        ticks = offset + np.arange(start - lags + 1, start + size)
+        piece = sent.take(ticks, 2, mode="clip") * ((ticks >= 0) & (ticks < sent.shape[2]))
+        place = np.arange(start - lags + 1, start + size + lags - 1) / block
+        knot = place.astype(int).clip(0, len(taps) - 1)
+        share = (place - knot).astype(np.float32)[:, None, None, None]
+        response = taps[knot] + share * (taps[(knot + 1).clip(max=len(taps) - 1)] - taps[knot])
+        apply = channel.ApplyTimeChannel(len(ticks), lags, precision="single", device="cpu")
+        h_time = torch.from_numpy(response).permute(1, 2, 0, 3)[None, None, :, None]
+        output = apply(torch.from_numpy(piece[:, 0] + 1j * piece[:, 1])[None, None], h_time)[0, 0]
+        parts = torch.view_as_real(output[:, lags - 1 : len(ticks)]).transpose(1, 2)
+        heard[..., first + start : first + start + size] += parts.numpy()

@@ -9,7 +9,7 @@ import zmq
 
 import otafl_hw as ota
 from otafl_hw.hardware import wire
-from otafl_hw.hardware.control.peer import Call
+from otafl_hw.hardware.control.peer import NodeCall
 from tests.edge import parts
 from tests.edge.benches import PARTS, SMALL, Bench, check_residuals
 
@@ -124,14 +124,14 @@ def test_a_frozen_layer_that_a_host_rounds_differently_gets_advice_that_works(be
 
 
 def test_after_a_run_a_hosted_order_gets_nothing_of_its_update(bench, monkeypatch):
-    sent, send = [], Call.send
+    sent, send = [], NodeCall.send
 
     def noting(call):
         if call.peer.name == "ue0":
             sent.append(call._frames)
         send(call)
 
-    monkeypatch.setattr(Call, "send", noting)
+    monkeypatch.setattr(NodeCall, "send", noting)
     bench.run(rounds(1) | {"record": True, "edge.audit": True})
     frames = [each for each in sent if len(each) == 3][-1]
     order = wire.decode(wire.Request, frames[:2])[0]

@@ -76,7 +76,7 @@ class Relay:
     def _filled(self, frames: list[bytes]) -> list[bytes]:
         """The ordinary order that a hosted one stands for. No frames for a repeat, which needs no new order."""
         request, values = wire.decode(wire.Request, frames[:2])
-        if not isinstance(order := request.command, wire.Order):
+        if not isinstance(order := request.command, wire.TimedOrder):
             raise EdgeError("malformed", "only an order has a recipe")
         if (run := self._service.run_under(request.session)) is None:
             raise EdgeError("no_run", NO_RUN)

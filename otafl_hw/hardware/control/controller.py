@@ -12,31 +12,43 @@ import numpy as np
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import LabClock
-from otafl_hw.hardware.control.peer import REPEAT_S, Answer, Call, Peer
-from otafl_hw.hardware.control.radios import Radios
+from otafl_hw.hardware.control.peer import REPEAT_S, NodeAnswer, NodeCall, Peer
+from otafl_hw.hardware.control.radios import RadioPool
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.hardware.wire import Fault
 from phy.errors import InputError
-from phy.seams.air import MAX_QUEUED, Emission, Exchange, Hosted, Levels, Order, Watch, Window, guard_ticks
+from phy.seams.air import (
+    MAX_QUEUED,
+    BeaconWatch,
+    Emission,
+    ExchangeResult,
+    Hosted,
+    Levels,
+    Order,
+    Window,
+    guard_ticks,
+)
 from phy.seams.cable import Cable
 
 AHEAD_SHARE = 0.8
-"""Of a node's `max_ahead_s`. The rest is for the gaps and margins around the bursts."""
+"""The share of a node's `max_ahead_s` that is used. The rest is for the gaps and margins around the bursts."""
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueuedExchange:
+    """An exchange whose orders have been sent, and whose result has not been asked for yet."""
+
     orders: Mapping[str, Order]
     end: int
-    calls: list[Call]
+    calls: list[NodeCall]
     arrivals: dict[str, int]
-    """At each node, by the figures in `hosts`."""
+    """The tick at which each order reaches its node, by the settings in `hosts`."""
     faults: dict[str, Fault]
-    """Of the radios that were given no order."""
+    """The faults of the radios that were given no order."""
 
 
-class Outcome(NamedTuple):
-    """An `Exchange` with typed faults."""
+class TypedResult(NamedTuple):
+    """An `ExchangeResult` whose faults keep their kinds."""
 
     captures: dict[str, np.ndarray]
     faults: dict[str, Fault]
@@ -44,7 +56,9 @@ class Outcome(NamedTuple):
     reports: dict[str, Hosted]
 
 
-class Controller(Radios):
+class Controller(RadioPool):
+    """The `Air` of a lab: it sends timed orders to the nodes, and collects their captures and faults."""
+
     def __init__(
         self,
         settings: LabSettings,
@@ -53,15 +67,15 @@ class Controller(Radios):
     ) -> None:
         super().__init__(settings, clock, nominal)
         self._cable = Cable(settings.hosts, settings.usrp.lead_time_s, self._rate)
-        self._queued: dict[int, Queued] = {}
+        self._queued: dict[int, QueuedExchange] = {}
         self._tickets = itertools.count()
         self._planned_at = time.monotonic()
         self.longest_load_s = 0.0
-        """The host's time from `next_tick` until an exchange's orders had left."""
+        """The longest time that this host took from `next_tick` until an exchange's orders had left."""
         self.answered_at: int | None = None
         """The tick at which the latest result came in, if no order has followed it."""
         self.plannings_s: deque[float] = deque(maxlen=1000)
-        """From a result to the next order."""
+        """The recent times from a result to the next order."""
 
     def now(self) -> int:
         return self.time.now()
@@ -74,7 +88,7 @@ class Controller(Radios):
         return super().recover()
 
     def next_tick(self, sending: Mapping[str, int]) -> int:
-        """It waits where the exchange would end too far ahead for a node."""
+        """The earliest start for an exchange. It sleeps if the exchange would end too far ahead for a node."""
         if not self._queued and self._clock.now() - self.time.read_at > 1:
             self._read_time()
         samples = sum(ticks * self._roles[name].antennas for name, ticks in sending.items())
@@ -93,7 +107,7 @@ class Controller(Radios):
         return max(start, self._cable.earliest(self.now(), samples))
 
     def _rested(self, name: str, ticks: int) -> int:
-        """When its duty cycle lets this radio send for so many ticks. If never, its node will say why."""
+        """The tick from which its duty cycle lets this radio send for so long. If never, its node will say why."""
         guard = guard_ticks(self._rate)
         start_s = self._airtime[name].earliest((ticks + guard) / self._rate)
         wait_s = start_s - self._clock.now() if math.isfinite(start_s) else -1
@@ -113,7 +127,7 @@ class Controller(Radios):
         calls = [self._call(self.peers[name], order) for name, order in given.items()]
         end = max((int(order.tick) + order.count for order in orders.values()), default=now)
         ticket = next(self._tickets)
-        self._queued[ticket] = Queued(given, end, calls, self._cable.send(now, given), faults)
+        self._queued[ticket] = QueuedExchange(given, end, calls, self._cable.send(now, given), faults)
         self.longest_load_s = max(self.longest_load_s, time.monotonic() - self._planned_at)
         self._planned_at = time.monotonic()
         return ticket
@@ -124,27 +138,32 @@ class Controller(Radios):
         )
         return self._fault_of(peer) or (Fault(kind="late", message=slow) if peer.missed else None)
 
-    def _call(self, peer: Peer, order: Order) -> Call:
+    def _call(self, peer: Peer, order: Order) -> NodeCall:
         tick, count = int(order.tick) + peer.offset, int(order.count)
         oldest = next(iter(peer.calls), peer.last_id + 1)
         if isinstance(order, Window):
-            return Call(peer, wire.Capture(tick=tick, count=count, oldest=oldest), order.hosted)
-        if isinstance(order, Watch):
+            return NodeCall(peer, wire.CaptureOrder(tick=tick, count=count, oldest=oldest), order.hosted)
+        if isinstance(order, BeaconWatch):
             fresh, wander = bool(order.fresh), (float(order.wander[0]), float(order.wander[1]))
-            watch = wire.Watch(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
-            return Call(peer, watch, order.hosted or order.pattern)
+            watch = wire.WatchOrder(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
+            return NodeCall(peer, watch, order.hosted or order.pattern)
         guard, now_s = guard_ticks(self._rate), self._clock.now()
         start_s = now_s + (order.tick - peer.gained - guard / 2 - self.now()) / self._rate
         self._airtime[peer.name].book(start_s, (count + guard) / self._rate, now_s)
-        send = wire.Send(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
-        return Call(peer, send, order.hosted or order.samples)
+        send = wire.SendOrder(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
+        return NodeCall(peer, send, order.hosted or order.samples)
 
-    def result(self, ticket: int) -> Exchange:
+    def result(self, ticket: int) -> ExchangeResult:
         captures, faults, missed, reports = self.outcome(ticket)
-        return Exchange(captures, {name: fault.message for name, fault in faults.items()}, missed, reports)
+        return ExchangeResult(
+            captures, {name: fault.message for name, fault in faults.items()}, missed, reports
+        )
 
-    def outcome(self, ticket: int) -> Outcome:
-        """A radio that has failed is not waited for again, so it costs one timeout however much is queued."""
+    def outcome(self, ticket: int) -> TypedResult:
+        """Wait for an exchange, as `result` does, but keep the faults' kinds.
+
+        A radio that has failed is not waited for again, so it costs one timeout however much is queued.
+        """
         queued = self._queued.pop(ticket)
         captures, faults, missed, reports = {}, dict(queued.faults), set(), {}
         for call in queued.calls:
@@ -165,10 +184,10 @@ class Controller(Radios):
                     captures[name] = answer.samples.reshape(shape).copy()
                 else:
                     faults[name] = Fault(kind="bad_samples", message="its capture is short, or not finite")
-        return Outcome(dict(sorted(captures.items())), faults, frozenset(missed), reports)
+        return TypedResult(dict(sorted(captures.items())), faults, frozenset(missed), reports)
 
-    def _await(self, queued: Queued, calls: list[Call]) -> dict[Peer, Answer]:
-        """The timeout counts from the exchange's end, so a node that lags gains no time from the queue."""
+    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
+        """Wait for the nodes' answers. The timeout counts from the exchange's end, however long the queue is."""
         left_s = (queued.end - self.now()) / self._rate
         for call in calls:
             call.expect_in(max(left_s, 0))
@@ -180,14 +199,14 @@ class Controller(Radios):
         return answers
 
     def client_bytes(self) -> int:
-        """All that has gone to and from the clients' hosts."""
+        """The bytes that have gone to and from the clients' hosts so far."""
         return sum(peer.traffic for name, peer in self.peers.items() if self._roles[name].is_client)
 
     def spend_round_trip(self, size: int) -> None:
-        """Messages of so many bytes in all have gone to the hosts and back. A real lab's time has passed by itself."""
+        """Advance a virtual lab's time by a round trip of `size` bytes. A real lab's time passes by itself."""
 
     def fire(
         self, emissions: Mapping[str, Emission], windows: Mapping[str, Window]
     ) -> tuple[dict[str, np.ndarray], dict[str, Fault]]:
-        """One exchange on its own."""
+        """Order one exchange and wait for it. Returns its captures and faults."""
         return self.outcome(self.order({**emissions, **windows}))[:2]

@@ -10,29 +10,30 @@ from typing import Any
 import zmq
 
 from otafl_hw.hardware import wire
-from otafl_hw.hardware.airtime import Airtime
 from otafl_hw.hardware.clock import HostClock, LabClock
-from otafl_hw.hardware.control.leases import LeaseKeeper
-from otafl_hw.hardware.control.peer import Answer, Call, Peer, explain_silence, gather
+from otafl_hw.hardware.control.peer import LeaseKeeper, NodeAnswer, NodeCall, Peer, explain_silence, gather
 from otafl_hw.hardware.control.timing import LabTime
+from otafl_hw.hardware.node.limits import Airtime
 from otafl_hw.hardware.node.settings import NodeLimits
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.hardware.wire import Command, Fault, Reply
 from phy.seams.air import Levels, ap_name
 
 NOMINAL = Levels(full_scale_dbm=22, rx_full_scale_dbm=10)
-"""Of a radio that is not calibrated; the receiver's at a gain of 0 dB."""
+"""The levels assumed for a radio that is not calibrated. The receiver's is for a gain of 0 dB."""
 PASSING_FAULTS = {
     "silent", "late", "too_far", "underflow", "overflow", "clipping",
     "limit", "bad_samples", "oversized", "malformed", "stale", "queue_full", "dropped", "no_run",
 }  # fmt: skip
-"""These spoil one exchange. After any other, the radio is opened and synchronised again."""
+"""The faults that spoil only one exchange. After any other, the radio is opened and synchronised again."""
 MAX_PAUSE_S = 60.0
 DUTY_SHARE = 0.98
-"""Of a node's duty cycle, which it counts on its own host's clock."""
+"""The share of a node's duty cycle that is used, since the node counts it on another host's clock."""
 
 
-class Radios:
+class RadioPool:
+    """Holds the leases of a lab's nodes, and keeps their radios open and on one time."""
+
     def __init__(
         self,
         settings: LabSettings,
@@ -65,7 +66,7 @@ class Radios:
 
     @property
     def faults(self) -> dict[str, Fault]:
-        """The radios that cannot be used now."""
+        """The faults of the radios that cannot be used now, by name."""
         return {name: fault for name, peer in self.peers.items() if (fault := self._fault_of(peer))}
 
     def _silent(self, peer: Peer) -> bool:
@@ -77,7 +78,7 @@ class Radios:
     def _ready(self) -> list[Peer]:
         return [peer for peer in self.peers.values() if not self._fault_of(peer)]
 
-    def _collect(self, calls: Iterable[Call], timeout_s: float) -> dict[Peer, Answer]:
+    def _collect(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
         answers = gather(calls, timeout_s)
         for peer, answer in answers.items():
             if fault := answer.fault:
@@ -88,9 +89,9 @@ class Radios:
 
     def _ask(self, peers: Sequence[Peer], command: Command) -> dict[Peer, Reply]:
         timeout_s = self._usrp.timeout_s + wire.PPS_WAIT_S * isinstance(command, wire.AwaitPps)
-        return self._replies([Call(peer, command) for peer in peers], timeout_s)
+        return self._replies([NodeCall(peer, command) for peer in peers], timeout_s)
 
-    def _replies(self, calls: Iterable[Call], timeout_s: float) -> dict[Peer, Reply]:
+    def _replies(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, Reply]:
         answers = self._collect(calls, timeout_s)
         self._clock.catch_up()
         return {peer: answer.reply for peer, answer in answers.items() if not answer.fault}
@@ -101,7 +102,7 @@ class Radios:
         running = [peer for peer in self._ready() if peer not in peers]
         for peer in peers:
             peer.drop(Fault(kind="time", message="it could not be synchronised"))
-        calls = [Call(peer, self._opening(peer.name)) for peer in self._claim(peers)]
+        calls = [NodeCall(peer, self._opening(peer.name)) for peer in self._claim(peers)]
         opened = self._replies(calls, self._usrp.setup_timeout_s)
         for peer, reply in opened.items():
             peer.facts |= reply.facts or {}
@@ -121,7 +122,7 @@ class Radios:
         self._read_time()
 
     def _note_limits(self, peer: Peer, on_air_s: float, ago_s: float) -> None:
-        """What it sent before this opening counts as one burst, as late as it can have been."""
+        """Store a node's limits. Its airtime before this opening is booked as one burst, as late as possible."""
         limits = self._limits[peer.name] = NodeLimits.model_validate(peer.facts["limits"])
         window_s, now_s = limits.duty_window_s, self._clock.now()
         self._airtime[peer.name] = Airtime(DUTY_SHARE * limits.max_duty_cycle * window_s, window_s)
@@ -129,11 +130,11 @@ class Radios:
 
     def _claim(self, peers: list[Peer]) -> list[Peer]:
         claim, timeout_s = wire.Claim(controller=self._token), self._usrp.timeout_s
-        answers = self._collect([Call(peer, claim) for peer in peers], timeout_s)
+        answers = self._collect([NodeCall(peer, claim) for peer in peers], timeout_s)
         # The lease of a controller that was killed runs out by itself.
         if busy := {peer: wait_s for peer, answer in answers.items() if (wait_s := answer.reply.retry_s)}:
             time.sleep(min(max(busy.values()) + 0.3, self._usrp.setup_timeout_s))
-            answers |= self._collect([Call(peer, claim) for peer in busy], timeout_s)
+            answers |= self._collect([NodeCall(peer, claim) for peer in busy], timeout_s)
         for peer, fault in explain_silence([peer for peer in peers if peer.missed]).items():
             peer.drop(fault)
         claimed = []
@@ -161,7 +162,7 @@ class Radios:
         )
 
     def _keeps_lab_time(self, peer: Peer) -> bool:
-        """Free-running clocks part ways, and the lab's time is then the first AP's."""
+        """Whether this radio's clock shows the lab's time. Of free-running clocks, only the first AP's does."""
         return self.settings.clock != "free" or peer.name == ap_name(0)
 
     def _read_time(self) -> None:
@@ -172,7 +173,7 @@ class Radios:
         return self.recover()
 
     def recover(self) -> set[str]:
-        """Checks every radio, which drops its orders, and brings back those that can be. Returns those reset."""
+        """Check every radio, which drops its orders, and reopen those that failed. Returns the names of those reset."""
         checked: list[Peer] = []
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]
@@ -182,8 +183,8 @@ class Radios:
                 elif slip := self.time.slip(peer, reply):
                     peer.drop(slip)
             checked += unchecked
-            if due := [peer.name for peer in self.peers.values() if self._worth_a_try(peer)]:
-                self.join(due)
+            if retried := [peer.name for peer in self.peers.values() if self._worth_a_try(peer)]:
+                self.join(retried)
             if any(map(self._awaited, self.peers.values())):
                 time.sleep(0.05)
             elif set(self._ready()) <= set(checked):
@@ -194,11 +195,12 @@ class Radios:
         return reset
 
     def _worth_a_try(self, peer: Peer) -> bool:
-        """Opening a radio takes seconds, so one that keeps failing is tried ever less often."""
+        """Whether to reopen a failed radio now. That takes seconds, so the pauses between tries grow."""
         pause_s = min(peer.tried_at - peer.dropped_at, MAX_PAUSE_S)
         return bool(peer.fault) and not self._silent(peer) and time.monotonic() - peer.tried_at >= pause_s
 
     def _awaited(self, peer: Peer) -> bool:
+        """Whether `recover` should still wait for this lost radio to come back."""
         if not self._fault_of(peer) or (
             self._roles[peer.name].is_client and not self.settings.awaits_clients
         ):
@@ -216,11 +218,12 @@ class Radios:
         return {"virtual": self._usrp.virtual, **plan, "radios": radios}
 
     def _release(self) -> None:
-        """A node that does not hear this disarms when its lease lapses."""
+        """Give up the leases. A node that does not hear this stops sending when its lease lapses."""
         transmitters = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
-        gather([Call(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
+        gather([NodeCall(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
 
     def before_closing(self, callback: Callable[[], object]) -> None:
+        """Have `close` call this while the connections are still open."""
         self._stack.callback(callback)
 
     def close(self) -> None:

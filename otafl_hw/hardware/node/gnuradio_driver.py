@@ -21,6 +21,7 @@ from otafl_hw.hardware.node.driver import (
     GRACE_S,
     LATE_ADVICE,
     STREAM_OPTIONS,
+    MotherboardClock,
     Tuning,
     Way,
     board_facts,
@@ -35,13 +36,13 @@ from otafl_hw.plugins import find
 LENGTH_TAG = "burst_length"
 IDLE_S = 0.05
 REPORT_DELAY_S = 0.15
-"""The sink passes on the radio's messages up to 100 ms late."""
+"""How long to wait for the radio's messages, which the sink passes on up to 100 ms late."""
 SCHEDULER_WAIT_S = 10.0
 DRAIN_S = 1.0
 
 
 class Feeder(gr.sync_block):
-    """Streams each burst that is put in `bursts`, with the tags that time it."""
+    """The source block that streams each burst put in `bursts`, with the tags that time it."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("feeder", None, [np.complex64] * channels)
@@ -65,7 +66,7 @@ class Feeder(gr.sync_block):
 
 
 class Collector(gr.sync_block):
-    """Gathers one capture at a time. The source tags its first sample, and the first after a gap."""
+    """The sink block that gathers one capture at a time. The USRP tags its first sample, and the first after a gap."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("collector", [np.complex64] * channels, None)
@@ -73,6 +74,7 @@ class Collector(gr.sync_block):
         self.expect(0, 0, 1.0)
 
     def expect(self, tick: int, count: int, rate_hz: float) -> None:
+        """Begin to gather `count` samples from about `tick` on. `done` is set once they are in, or have a gap."""
         with self._lock:
             self._tick, self._count, self._rate = tick, count, rate_hz
             self.done = Event()
@@ -101,7 +103,7 @@ class Collector(gr.sync_block):
 
 
 class Reports(gr.basic_block):
-    """Gathers the sink's async messages, which come in the order of the bursts."""
+    """The block that gathers the USRP sink's async messages, which come in the order of the bursts."""
 
     def __init__(self, channels: int) -> None:
         super().__init__("reports", None, None)
@@ -111,9 +113,10 @@ class Reports(gr.basic_block):
         self._lock = Lock()
         self._events: list[str] = []
         self.decided = Event()
-        """The oldest burst is acknowledged, or has an error."""
+        """Set while the oldest burst is acknowledged, or has an error."""
 
     def note(self, message: Any) -> None:
+        """Store the event names of one async message, errors first."""
         codes = pmt.dict_ref(pmt.cdr(message), pmt.intern("event_code"), pmt.PMT_NIL)
         names = [pmt.symbol_to_string(pmt.nth(index, codes)) for index in range(pmt.length(codes))]
         with self._lock:
@@ -121,6 +124,7 @@ class Reports(gr.basic_block):
             self._decide()
 
     def take(self, most: int | None = None) -> list[str]:
+        """Remove and return the oldest `most` event names, or all."""
         with self._lock:
             taken = self._events[:most]
             del self._events[:most]
@@ -135,7 +139,7 @@ class Reports(gr.basic_block):
 
 
 def _finishes(call: Callable[[], None]) -> bool:
-    """A block that fails or hangs holds up the whole flowgraph, and must not hold up the node."""
+    """Run `call` on a thread, and return whether it ended in time. A block that hangs must not hang the node."""
     done = Event()
 
     def run() -> None:
@@ -146,7 +150,9 @@ def _finishes(call: Callable[[], None]) -> bool:
     return done.wait(SCHEDULER_WAIT_S)
 
 
-class GnuRadioDriver:
+class GnuRadioDriver(MotherboardClock):
+    """The `Driver` that sends and captures through gr-uhd's sink and source, and the operator's own blocks."""
+
     def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
         self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
         self._device, self.time_spec = file.device, uhd.time_spec_t
@@ -160,15 +166,15 @@ class GnuRadioDriver:
             self._ends["tx"] = uhd.usrp_sink(file.device, stream(STREAM_OPTIONS), LENGTH_TAG)
         self._graph = gr.top_block("otafl node")
         self._blocks: list[Any] = []
-        """A block written in Python dies with its last Python reference."""
+        """References to the operator's blocks, since a Python block is destroyed with its last reference."""
         self._feeder, self._collector = Feeder(channels), Collector(channels)
         self._reports = Reports(channels)
         self._fed, self._running = 0, False
         self._feeding = Lock()
         self._busy_until = 0.0
-        """On the host's clock: when the last burst that was fed is over."""
+        """When the last burst that was fed will be over, on the host's clock."""
         self._lost: tuple[int, list[str]] = 0, []
-        """The bursts within so many fed samples share these messages."""
+        """After an error: the samples fed until then, and the error events that all those bursts share."""
 
     def start(self, sample_rate_hz: float) -> float:
         for end in self._ends.values():
@@ -187,8 +193,8 @@ class GnuRadioDriver:
         if not self._running:
             raise RadioError("device", "its flowgraph did not start: mend its blocks, and restart the node")
         rates = [end.get_samp_rate() for end in self._ends.values()]
-        self._rate: float = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self._rate
+        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
+        return self.rate_hz
 
     def _connect(self, way: Way, source: Any, sink: Any) -> None:
         name, tap = getattr(self._options, f"{way}_block"), getattr(self._options, f"{way}_tap")
@@ -222,19 +228,22 @@ class GnuRadioDriver:
         return limits.start(), limits.stop()
 
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
-        seconds = math.floor(tick / self._rate)
+        seconds = math.floor(tick / self.rate_hz)
         if not self._feeding.acquire(blocking=False):
             raise RadioError("late", "its burst would have been late, after one that failed")
         try:
             self._fed += samples.shape[1]
             self._busy_until = time.monotonic() + min(wait_s - GRACE_S, DRAIN_S)
-            self._feeder.bursts.put(((seconds, (tick - seconds * self._rate) / self._rate), samples))
+            self._feeder.bursts.put(((seconds, (tick - seconds * self.rate_hz) / self.rate_hz), samples))
             return partial(self._confirm, self._fed, wait_s)
         finally:
             self._feeding.release()
 
     def _confirm(self, fed: int, wait_s: float) -> None:
-        """The messages after an error cannot be told apart, so it spoils every burst that was fed by then."""
+        """Wait for the radio to confirm the burst that ends at sample `fed`, and raise if it failed.
+
+        The messages after an error cannot be told apart, so it spoils every burst that was fed by then.
+        """
         if fed > self._lost[0]:
             self._clock.wait(self._reports.decided, wait_s)
             events = self._reports.take(self._channels)
@@ -261,11 +270,11 @@ class GnuRadioDriver:
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         collector = self._collector
-        collector.expect(tick, count, self._rate)
+        collector.expect(tick, count, self.rate_hz)
         command = self._uhd.stream_cmd_t(self._uhd.stream_mode_t.STREAM_MODE_NUM_SAMPS_AND_DONE)
         command.num_samps = count
         command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self._rate)
+        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
         self.board.issue_stream_cmd(command)
         complete = self._clock.wait(collector.done, wait_s)
         if collector.first is None:  # The source only logs a late command.

@@ -18,7 +18,7 @@ from otafl_hw.hardware.node.devices import Libraries, open_driver
 from otafl_hw.hardware.node.driver import CLOSING_FAULTS, Driver, fault_of
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.radio import OpenRadio
-from otafl_hw.hardware.node.schedule import Schedule
+from otafl_hw.hardware.node.schedule import OrderQueue
 from otafl_hw.hardware.node.settings import NodeFile
 from otafl_hw.hardware.wire import RadioError, Reply, Request
 from phy.seams.air import MAX_QUEUED
@@ -47,7 +47,7 @@ class NodeService:
         self._lease: Lease | None = None
         self._driver: Driver | None = None
         self._radio: OpenRadio | None = None
-        self._schedule: Schedule | None = None
+        self._schedule: OrderQueue | None = None
         self._antennas = 1
 
     def watch_radio(self) -> None:
@@ -128,7 +128,7 @@ class NodeService:
     def _attempt(self, request: Request, samples: np.ndarray, lease: Lease) -> list[bytes] | None:
         """Carry a request out, and return its reply; or queue an order, and return None."""
         try:
-            if isinstance(request.command, wire.Order):
+            if isinstance(request.command, wire.TimedOrder):
                 self._queue(request.id, request.command, samples, lease)
                 return None
             if self._schedule:
@@ -143,7 +143,7 @@ class NodeService:
             self._disarm(fault.message)
         return wire.encode(Reply(id=request.id, fault=fault))
 
-    def _queue(self, number: int, order: wire.Order, samples: np.ndarray, lease: Lease) -> None:
+    def _queue(self, number: int, order: wire.TimedOrder, samples: np.ndarray, lease: Lease) -> None:
         if self._schedule is None:
             raise RadioError("out_of_order", "its radio is not open")
         lease.orders = {
@@ -193,7 +193,7 @@ class NodeService:
         self._guard.record("armed", session=lease.session[:8], **asked.model_dump(exclude={"op"}))
         log.info("armed: %g MHz, driver %s", asked.carrier_hz / 1e6, asked.driver)
         self._radio, self._antennas = radio, asked.antennas
-        self._schedule = Schedule(radio, self._libraries.clock, lease.session[:8])
+        self._schedule = OrderQueue(radio, self._libraries.clock, lease.session[:8])
         return radio
 
     def _facts(self) -> dict[str, Any]:
