@@ -29,9 +29,11 @@ _NOT_SENT = {
     },
 }
 _OWN_CODE = fingerprint.of_bytes(
-    sources.read(path) for name in ("fl", "phy") for path in sorted(Path(str(files(name))).rglob("*.py"))
+    sources.read(path)
+    for name in ("fl", "phy", "otafl_hw.round")
+    for path in sorted(Path(str(files(name))).rglob("*.py"))
 )
-"""A digest of `fl` and `phy`, since two checkouts may bear one version number. Taken at import, before any edit."""
+"""A digest of the code that clients run, since two checkouts may bear one version number. Taken at import."""
 _RESTART = "; after an edit or an update, restart `otafl client` and the controller's Python"
 _FIXED = "fixed at "
 _LOAD_FROZEN = (

@@ -1,6 +1,7 @@
 """What a client's host keeps to itself, and which states and data it refuses to go on from."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,7 @@ def test_swapped_states_of_format_version_2_are_refused(tmp_path, monkeypatch):
         Path("edge/clients", old).rename(Path("edge/clients", new))
     with pytest.raises(ota.InputError, match="another client's state"):
         ota.run(ota.load_config("edge/config.yaml", rounds(2)), "edge", resume=True, report=False)
+    del sys.modules["stored_parts_2"]
 
 
 def test_a_copy_of_a_run_is_refused_once_the_original_has_gone_on(bench, tmp_path):

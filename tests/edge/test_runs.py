@@ -84,11 +84,10 @@ def test_with_the_same_noise_an_edge_run_without_an_audit_equals_the_central_one
     monkeypatch.setattr(Cable, "_ticks", lambda cable, samples, seconds=0.0: ticks(cable, 0, seconds))
     edge, central = bench.run(settings), bench.run(settings | {"edge.enabled": False})
     assert column(edge, "uplink_nmse_db") == [None] * 3 and min(column(central, "uplink_nmse_db")) > -40
-    assert (
-        distance_db(edge, central) < -60
-    )  # other noise gives -30 to -45; rounding moves some of the ADCs' steps
+    assert distance_db(edge, central) < -60  # other noise gives -30 to -45
     for name in ("train_loss", "estimated_nmse_db", "client_weights", "client_power_mw", "downlink_noise"):
-        assert np.array(column(edge, name)) == pytest.approx(np.array(column(central, name)), rel=0.01), name
+        ours, theirs = (np.array(column(each, name), float) for each in (edge, central))
+        assert ours == pytest.approx(theirs, rel=0.01, nan_ok=True), name
     assert column(edge, "link_time_s") == pytest.approx(column(central, "link_time_s"))
 
 
