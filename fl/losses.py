@@ -1,4 +1,7 @@
-"""How a model's outputs are held against the targets. Shapes that fit only by chance are refused."""
+"""Works out how a model's outputs match the targets, and gives the default loss and the accuracy.
+
+Shapes that fit only by chance are refused.
+"""
 
 import inspect
 import math
@@ -19,24 +22,24 @@ from fl.errors import TaskError
 
 OWN_LOSS = "or pass a `loss` of your own"
 _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "ToCopy")
-"""How autograd's names begin for the operations that change no value."""
+"""The prefixes of autograd's names for the operations that change no value."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a tensor of scores means."""
+class ScoreFormat:
+    """How to read a model's scores: as values to regress, as logits of classes, or as one logit for two classes."""
 
     kind: Literal["values", "classes", "one logit"]
     rank: int
     axis: int = 1
-    """Of the classes."""
+    """The axis of the scores that holds the classes."""
     shifted: bool = False
-    """Each position predicts the next one's target, as in a language model that shifts its own labels."""
+    """Whether each position predicts the next one's target, as in a language model that shifts its own labels."""
     threshold: float = 0.0
-    """Above it, a single score means class 1."""
+    """The value above which a single score means class 1."""
 
     def aligned(self, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Real scores, with any classes on axis 1, and the targets that they predict."""
+        """Reshape scores and their targets to match. The scores become real, with any classes on axis 1."""
         if len(targets) == 1 and scores.ndim == self.rank - 1:  # the model squeezed a batch of one
             scores = scores[None]
         if self.kind != "classes":
@@ -48,7 +51,7 @@ class Layout:
         return (scores[..., :-1], targets[..., 1:]) if self.shifted else (scores, targets)
 
     def loss(self, scores: Tensor, targets: Tensor) -> Tensor:
-        """Mean squared error, or cross-entropy over the targets that are no padding."""
+        """The default loss: mean squared error, or cross-entropy over the targets that are not padding."""
         scores, targets = self.aligned(scores, targets)
         if self.kind == "values":
             return functional.mse_loss(scores, targets)
@@ -60,12 +63,13 @@ class Layout:
         return scores.sum() * 0 if math.isnan(loss.item()) and (targets == PADDING).all() else loss
 
     def hits(self, scores: Tensor, targets: Tensor) -> tuple[int, int]:
-        """How many targets are predicted, and how many count."""
+        """The number of targets that are predicted correctly, and the number that are not padding."""
         scores, targets = self.aligned(scores, targets)
         predicted = scores.argmax(1) if self.kind == "classes" else (scores > self.threshold).long()
         return int((predicted == targets).sum()), int((targets != PADDING).sum())
 
     def check_classes(self, scores: Tensor, targets: Tensor) -> None:
+        """Refuse a target that is not among the classes which the scores tell apart."""
         if self.kind == "values":
             return
         count = scores.shape[self.axis] if self.kind == "classes" else 2
@@ -77,14 +81,14 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Reading:
+class OutputFormat:
     """Which parts of a model's outputs are its scores and its own loss, by their keys in `parts_of`."""
 
     scores: Hashable | None
-    layout: Layout | None
+    layout: ScoreFormat | None
     loss: Hashable | None = None
     problem: str = ""
-    """Why there is no layout."""
+    """Why the scores could not be matched to the targets, if `layout` is None."""
 
 
 class CrossEntropies(TorchFunctionMode):
@@ -106,13 +110,13 @@ class CrossEntropies(TorchFunctionMode):
 
     @property
     def ignored(self) -> int:
-        """The `ignore_index` that the calls agree on."""
+        """The `ignore_index` that all recorded calls agree on, or else PADDING."""
         found = {call["ignore_index"] for call in self._calls}
         return found.pop() if len(found) == 1 else PADDING
 
     @property
     def denominator(self) -> float | None:
-        """What the loss's mean divided by, if it was one call: its counted targets, or their classes' weights."""
+        """The divisor of the loss's mean: the counted targets, or their weights. None unless it was one call."""
         if len(self._calls) != 1 or (call := self._calls[0])["reduction"] != "mean":
             return None
         counted = call["target"][call["target"] != call["ignore_index"]]
@@ -128,11 +132,12 @@ def ends_in_sigmoid(scores: Tensor) -> bool:
 
 
 def real(values: Tensor) -> Tensor:
-    """A complex number as its real and its imaginary part."""
+    """A tensor as real values: a complex one gains a last axis for its real and imaginary parts."""
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def parts_of(outputs: Any) -> dict[Hashable, Tensor]:
+    """The tensors in a model's outputs, by key, field name or position."""
     found: Mapping[Any, Any]
     if isinstance(outputs, Tensor):
         return {0: outputs}
@@ -145,31 +150,39 @@ def parts_of(outputs: Any) -> dict[Hashable, Tensor]:
     return {key: value for key, value in found.items() if isinstance(value, Tensor)}
 
 
-def find_reading(
-    outputs: Any, targets: Any, told: bool, needed: bool, cropped: Callable[[], list[Any]]
-) -> Reading:
-    """told: the model was given the targets. needed: there is no user's loss. cropped: outputs for less input."""
+def find_output_format(
+    outputs: Any,
+    targets: Any,
+    given_targets: bool,
+    needs_default_loss: bool,
+    cropped: Callable[[], list[Any]],
+) -> OutputFormat:
+    """Find which of a model's outputs are its scores and its own loss, and how the scores match the targets.
+
+    given_targets: the model was given the targets. needs_default_loss: there is no user's loss. cropped: returns the
+    outputs for smaller inputs, which show which axes follow the input's size.
+    """
     parts = parts_of(outputs)
     scalars = [key for key, each in parts.items() if not each.ndim]
     own = "loss" if "loss" in parts else scalars[0] if len(scalars) == 1 and "logits" not in parts else None
-    if isinstance(outputs, Tensor) and targets is not None and not told:
+    if isinstance(outputs, Tensor) and targets is not None and not given_targets:
         own = None
     keys = ["logits"] if "logits" in parts else [key for key in parts if key != own]
     try:
         key, layout = _scores({key: parts[key] for key in keys}, targets, type(outputs).__name__, cropped)
     except TaskError as problem:
-        if needed and own is None:
+        if needs_default_loss and own is None:
             raise
-        return Reading(keys[0] if keys else None, None, own, str(problem))
-    if own is None or not told:
-        if own is not None and needed:
+        return OutputFormat(keys[0] if keys else None, None, own, str(problem))
+    if own is None or not given_targets:
+        if own is not None and needs_default_loss:
             raise TaskError(
                 "it returns a loss without having seen the targets, so whether that is the whole loss is "
                 f"ambiguous. Let `forward` take `labels`, {OWN_LOSS}"
             )
-        return Reading(key, layout)
+        return OutputFormat(key, layout)
     if layout.kind != "classes" or targets.ndim == 1:
-        return Reading(key, layout, own)
+        return OutputFormat(key, layout, own)
     # Only the model's loss tells which position predicts which target.
     errors = {
         each: float((each.loss(parts[key], targets) / parts[own].float().mean() - 1).abs().nan_to_num(1))
@@ -177,13 +190,13 @@ def find_reading(
     }
     best = min(errors, key=errors.__getitem__)
     if errors[best] < torch.finfo(parts[key].dtype).eps ** 0.5:
-        return Reading(key, best, own)
-    return Reading(key, None, own, "its own loss does not show which position predicts which target")
+        return OutputFormat(key, best, own)
+    return OutputFormat(key, None, own, "its own loss does not show which position predicts which target")
 
 
 def _scores(
     parts: dict[Hashable, Tensor], targets: Any, kind: str, cropped: Callable[[], list[Any]]
-) -> tuple[Hashable, Layout]:
+) -> tuple[Hashable, ScoreFormat]:
     if not isinstance(targets, Tensor):
         raise TaskError(f"the samples have no single target: name it `labels`, return a `loss`, {OWN_LOSS}")
     if not parts:
@@ -211,7 +224,7 @@ def _scores(
     return fitting.popitem()
 
 
-def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]) -> Layout:
+def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]) -> ScoreFormat:
     got, wanted = list(scores.shape), list(targets.shape)
     shapes = f"it gives {scores.dtype} {got} for {targets.dtype} targets {wanted}"
     if are_classes(scores) or (scores.is_complex() and are_classes(targets)):
@@ -223,14 +236,14 @@ def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]
             )
         if not _reshapes(real(scores).shape, real(targets).shape):
             raise TaskError(f"{shapes}. Put the outputs' axes in the targets' order")
-        return Layout("values", len(got))
+        return ScoreFormat("values", len(got))
     if got == wanted and got[1:2] not in ([], [1]):
         raise TaskError(
             f"{shapes}. Integer and bool targets are class numbers. Pass one-hot rows as targets.argmax(1), "
             f"values to regress as floats, {OWN_LOSS}"
         )
     if wanted in (got, got[:1] + got[2:], got[:-1]) and scores.numel() == targets.numel():
-        return Layout("one logit", len(got))
+        return ScoreFormat("one logit", len(got))
     axes = [axis for axis in {1, len(got) - 1} if axis > 0 and got[:axis] + got[axis + 1 :] == wanted]
     if not axes:
         raise TaskError(
@@ -247,10 +260,10 @@ def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]
         raise TaskError(
             f"the class axis of its logits {got} is ambiguous. Give it one spare class, {OWN_LOSS}"
         )
-    return Layout("classes", len(got), 1 if axes == [1] else -1)
+    return ScoreFormat("classes", len(got), 1 if axes == [1] else -1)
 
 
 def _reshapes(first: Sequence[int], second: Sequence[int]) -> bool:
-    """A reshape keeps each value's meaning only if it joins neighbouring axes, or splits them."""
+    """Whether a reshape between two shapes keeps each value's meaning: it may only join or split neighbouring axes."""
     one, other = ({1, *accumulate(shape, mul)} for shape in (first, second))
     return max(one) == max(other) and (one <= other or other <= one)

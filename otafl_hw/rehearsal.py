@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fl.seeding import seeded
-from otafl_hw.config.declared import Declared
+from otafl_hw.config.rules import Declared
 from otafl_hw.config.schema import Config
 from otafl_hw.parts import Parts, as_input_errors, link_settings, make_codecs, users_code
 from otafl_hw.round.dry import DrySum, dry_link

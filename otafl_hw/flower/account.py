@@ -5,13 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-from safetensors import SafetensorError
 
 from fl import state
 from otafl_hw.flower.layout import Arrays, real
-from otafl_hw.storage.folders import replace
-from otafl_hw.storage.tensors import as_bytes
+from otafl_hw.storage.tensors import read_tensors, write_tensors
 from phy.errors import InputError
 
 _TRAINING, _PLACES = ("flower", "training"), ("flower", "places")
@@ -21,7 +18,7 @@ _BY_MODEL: dict[bytes, "Account"] = {}
 
 @dataclass
 class Account:
-    """A training's rounds so far, each node's place among the clients, and the privacy that each place has spent."""
+    """A Flower training's rounds so far, each node's client index, and the privacy that each client has spent."""
 
     rounds: int = 0
     places: dict[int, int] = field(default_factory=dict)
@@ -29,36 +26,39 @@ class Account:
 
     @classmethod
     def read(cls, path: Path) -> "Account":
-        """An empty one if there is no such file yet."""
+        """Read an account's file. Returns an empty account if there is no such file yet."""
         if not path.exists():
             return cls()
         try:
-            states = state.unpack(safetensors.torch.load(path.read_bytes()))
+            states = state.unpack(read_tensors(path))
             rounds, places = states.pop(_TRAINING)["rounds"], states.pop(_PLACES, {})
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (InputError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"account: {path} is damaged, or is no privacy account: {error}") from error
         return cls(rounds, places, states)
 
     def write(self, path: Path) -> None:
         own: state.States = {_TRAINING: {"rounds": self.rounds}, _PLACES: self.places}
         try:
-            replace(path, as_bytes(state.pack(self.spent | own)))
+            write_tensors(path, state.pack(self.spent | own))
         except OSError as error:
             raise InputError(f"account: cannot write {path}: {error.strerror}") from error
 
     def claim(self, model: Arrays) -> None:
-        """Note that this training made the model."""
+        """Record that this training made the model, so that a later one that starts from it can `inherit`."""
         _BY_MODEL[_digest(model)] = self
 
     def inherit(self, model: Arrays) -> None:
-        """Take on the account of the training that made this model, if it ran in this process."""
-        earlier = _BY_MODEL.get(_digest(model), self)
+        """Take over the privacy spent by the training that made this model, if that ran in this process."""
+        self.add(_BY_MODEL.get(_digest(model), self))
+
+    def add(self, earlier: "Account") -> None:
+        """Also count what another account holds."""
         self.rounds, self.places = max(self.rounds, earlier.rounds), self.places or dict(earlier.places)
         self.spent = state.maximum(self.spent, earlier.spent)
 
 
 def _digest(model: Arrays) -> bytes:
-    """Of the values in float32, so that a model is still known after a trip through torch or a file."""
+    """The digest of a model's values in float32, so that a trip through torch or a file does not change it."""
     digest = hashlib.sha256()
     for values in model.values():
         with np.errstate(over="ignore"):

@@ -13,6 +13,7 @@ import safetensors.torch
 from torch import Tensor
 
 from fl.vectors import Rows
+from otafl_hw import old_formats
 from otafl_hw.backends import size_of
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
@@ -38,7 +39,6 @@ from phy.units import to_db
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
 from phy.waveform.reader import FrameReader
-from phy.waveform.timing import TimingBudget
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,7 @@ class _RecordedSum:
                 "recordings"
             )
         self._arrays = safetensors.torch.load(content)
+        self._facts = old_formats.upgraded_sum(self._facts, recording.config.ofdm, self._arrays["updates"])
         self._captured: Callable[[str], Callable[[int], np.ndarray]] = cache(
             lambda name: segment_reader(path.with_name(f"{name}-captured"))
         )
@@ -152,12 +153,9 @@ class _RecordedSum:
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
         updates, model = self._arrays["updates"], self._arrays.get("model")
         everyone = np.arange(len(updates))
-        trained = np.array(
-            facts.get("trained", updates.any(1).numpy() | np.isin(everyone, facts["participants"]))
-        )
-        key, band = tuple(facts.get("key", ("uplink", facts["round"]))), self._band()
+        trained, key, band = np.array(facts["trained"]), tuple(facts["key"]), Band(**facts["band"])
         on_air = encoded(scheme, Rows(everyone, updates + self._arrays.get("copies", 0)), everyone, clients)
-        handling = (band, facts.get("sounds", False), scheme.linear, settings.uplink.scramble)
+        handling = (band, facts["sounds"], scheme.linear, settings.uplink.scramble)
         segmentation = Segmentation(
             settings.seed, key, clients, on_air.values.shape[1], facts["scale"], *handling
         )
@@ -185,13 +183,6 @@ class _RecordedSum:
         metrics, target = errors_of(summed, truth) | summed.figures | spent, self._arrays["true_sum"]
         result = Aggregate(summed.estimate, target, summed.gains, status, summed.predicted_error, metrics, {})
         return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])
-
-    def _band(self) -> Band:
-        if "band" in self._facts:
-            return Band(**self._facts["band"])
-        return replace(
-            TimingBudget().band(self._recording.config.ofdm, "uplink"), fast_scrambler=False
-        )  # version 1
 
     def _combine(self, scheme: Scheme, whole: Transfer, record: dict[str, Any]) -> Outcome:
         reader, exchange = self._recording.reader, record["exchange"]

@@ -1,25 +1,25 @@
-"""Which runs are seeds of one experiment, and how the others are told apart."""
+"""Labels runs for a comparison: seeds of one experiment get equal labels, and other runs different ones."""
 
 import hashlib
 import json
 from collections import Counter, defaultdict
 from typing import Any
 
-from otafl_hw.runs import identity
-from otafl_hw.runs.record import Run
+from otafl_hw import identity, old_formats
+from otafl_hw.runs.record import RunRecord
 from phy.seams.air import client_name
 
 _DATA = ("training ", "test ", "targets ")
-"""How the names of the data's digests begin."""
+"""The prefixes of a fingerprint's entries that describe data, as opposed to code."""
 _AT_CLIENT = "training data of "
 
 
-def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
-    """For each run, the keys in which the runs differ. Files of equal content go by the first one's path."""
+def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
+    """Label runs of one name by the settings in which they differ. Equal files go by the first one's path."""
     paths: dict[tuple[str, str], Any] = {}
     configs = []
     for run in namesakes:
-        config, task = identity.whole(run.manifest["config"]), run.manifest.get("task", {})
+        config, task = identity.all_settings(run.manifest["config"]), run.manifest.get("task", {})
         for name, content in run.manifest.get("fingerprint", {}).items():
             if name.startswith(identity.CONTENT) and (key := name.removeprefix(identity.CONTENT)) in config:
                 config[key] = paths.setdefault((key, content), config[key])
@@ -31,17 +31,13 @@ def by_settings(namesakes: list[Run]) -> list[dict[str, Any]]:
     return [{key: config.get(key, "null") for key in differing} for config in configs]
 
 
-def fingerprint_of(run: Run) -> identity.Fingerprint:
-    """Version 1 kept only a digest of the targets in use, which follows the seed if they were a subset."""
-    if "fingerprint" in run.manifest:
-        return run.manifest["fingerprint"] | of_clients(run)
-    config, task = run.manifest["config"], run.manifest.get("task", {})
-    known = not config["data"]["train_samples"] and task.get("targets_and_shapes_sha256")
-    return {"targets and shapes": known} if known else {}
+def fingerprint_of(run: RunRecord) -> identity.Fingerprint:
+    """The digests of all that a run used, with its edge clients' data."""
+    return old_formats.run_fingerprint(run.manifest) | of_clients(run)
 
 
-def of_clients(run: Run) -> identity.Fingerprint:
-    """The training data of an edge run, which only its clients have seen."""
+def of_clients(run: RunRecord) -> identity.Fingerprint:
+    """The digests of an edge run's training data, as its clients reported them."""
     clients = run.manifest.get("edge", {}).get("clients", ())
     return {_AT_CLIENT + client_name(n): client["data"] for n, client in enumerate(clients)}
 
@@ -49,7 +45,7 @@ def of_clients(run: Run) -> identity.Fingerprint:
 def by_content(
     labels: list[dict[str, Any]], fingerprints: list[identity.Fingerprint]
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """`labels`, with `data` or `code` added where runs of equal labels used different ones; and why."""
+    """Add `data used` or `code used` to equal labels whose runs' fingerprints differ. Also returns a caution on why."""
     groups = defaultdict(list)
     for index, own in enumerate(labels):
         groups[tuple(own.items())].append(index)
@@ -73,7 +69,7 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
     for name in {name: None for each in fingerprints for name in each}:
         values = {each.get(name) for each in fingerprints}
         # A study's run that has not begun has met no client.
-        if name.startswith(_AT_CLIENT) or name in identity.ITEMS:
+        if name.startswith(_AT_CLIENT) or name in old_formats.OPTIONAL_DIGESTS:
             values.discard(None)
         drawn_by_seed = name == identity.WEIGHTS and len(values) == len(fingerprints)
         written_by_a_run = name.startswith(identity.CONTENT) and None in values
@@ -82,8 +78,8 @@ def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:
     return found
 
 
-def by_folder(labels: list[dict[str, Any]], runs: list[Run]) -> list[dict[str, Any]]:
-    """`labels`, with `run` added for repeats under one seed, which must narrow no interval."""
+def by_folder(labels: list[dict[str, Any]], runs: list[RunRecord]) -> list[dict[str, Any]]:
+    """Add the folder as the label `run` where runs repeat a seed, so that they are not pooled as independent seeds."""
     keys = [(*own.items(), run.manifest["config"]["seed"]) for own, run in zip(labels, runs, strict=True)]
     repeats = Counter(keys)
     names = Counter((key, run.folder.name) for key, run in zip(keys, runs, strict=True))

@@ -1,4 +1,4 @@
-"""`otafl link`: the figures as text, and as a page."""
+"""The output of `otafl link`: its figures as text, and as a page."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import typer
 
 from otafl_hw.config.schema import Config
-from otafl_hw.reports import signals
-from otafl_hw.reports.network import network_map
+from otafl_hw.reports.link_figures import network_map, signal_figures
 from otafl_hw.reports.page import cell, write_page
 from otafl_hw.reports.style import summary_row
 from otafl_hw.runs import notices
@@ -38,6 +37,7 @@ _LABELS = {
 
 
 def print_figures(figures: dict[str, Any]) -> None:
+    """Print a link measurement's summary, each client's gain, and any notes."""
     for row in _summary(figures):
         typer.echo(f"{row['Figure']:<49}{cell(row['Value'])}")
     typer.echo("Each client's measured weight over its intended one:")
@@ -70,8 +70,9 @@ def _clients(figures: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def write_link_page(path: Path, config: Config, figures: dict[str, Any]) -> Path:
+    """Write the HTML page of a link measurement, and return its path."""
     link = figures["link"]
-    drawn = {"Network": network_map(link), **signals.figures(figures["diagnostics"])}
+    drawn = {"Network": network_map(link), **signal_figures(figures["diagnostics"])}
     return write_page(
         path,
         f"The link of {config.name}",

@@ -9,18 +9,19 @@ from typing import Any
 
 import pandas as pd
 
+from otafl_hw import old_formats
 from otafl_hw.reports import labels as labelling
-from otafl_hw.reports.budgets import Reading, readings
+from otafl_hw.reports.budgets import BudgetMetric, budget_metrics
 from otafl_hw.reports.settings import SUMMED, Chart, Tables
-from otafl_hw.runs import notices, version1
+from otafl_hw.runs import notices
 from otafl_hw.runs.figures import numbers
-from otafl_hw.runs.record import Run, load_run
+from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.storage import folders as files
 from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
 
 _OTHER_OUTPUTS = (files.COMPARISON, "check.html", "link.html")
-"""What other commands leave under ./runs, so that `otafl report runs/*` works."""
+"""Files that mark a folder as another command's output. It is skipped, so that `otafl report runs/*` works."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,12 @@ class Entry:
     cautions: list[str] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
     logged: list[str] = field(default_factory=list)
-    """The names of the metrics that its parts added."""
+    """The names of the metrics that the run's parts added."""
 
 
 @dataclass(frozen=True)
-class Results:
-    """Runs and studies as data frames, from `sweep` or `load_results`."""
+class ResultSet:
+    """The runs of some folders, labelled for comparison. `Results` adds the display in a notebook."""
 
     folders: list[Path]
     entries: list[Entry] = field(repr=False)
@@ -53,11 +54,12 @@ class Results:
     charts: list[Chart] = field(default_factory=list)
     tables: Tables = field(default_factory=Tables)
     searched: list[dict[str, Any]] = field(default_factory=list)
-    """What a study's search tried and chose, a row a case."""
+    """The values that a study's search tried and chose, one row for each case."""
 
     @cached_property
-    def readings(self) -> dict[str, Reading]:
-        return readings(self.tables)
+    def budget_metrics(self) -> dict[str, BudgetMetric]:
+        """The budget and target columns of the tables, by name."""
+        return budget_metrics(self.tables)
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -78,30 +80,26 @@ class Results:
 
     @cached_property
     def axes(self) -> list[str]:
+        """The names of all labels by which the entries differ."""
         return list({axis: None for entry in self.entries for axis in entry.labels})
 
     @cached_property
     def logged(self) -> list[str]:
-        """An axis keeps its name, should a part log the same."""
+        """The names of the metrics that parts added, except any that is also the name of an axis."""
         return list({name: None for entry in self.entries for name in entry.logged if name not in self.axes})
-
-    def _repr_html_(self) -> str:
-        from otafl_hw.reports.compare import results_in_notebook
-
-        return results_in_notebook(self)
 
     def _key(self, entry: Entry) -> dict[str, Any]:
         return dict.fromkeys(self.axes) | entry.labels | {"seed": entry.seed, "status": entry.status}
 
 
 def setting_of(config: Mapping[str, Any]) -> str:
-    """In words, whether a config's figures are simulated or measured."""
+    """What a config runs on, in words: simulation, a recording, virtual radios or radios."""
     if config["backend"] == "usrp":
         return "virtual radios" if config["usrp"]["virtual"] else "radios"
     return "a recording" if config["backend"] == "replay" else "simulation"
 
 
-def load_results(*folders: str | Path) -> Results:
+def read_results(*folders: str | Path) -> ResultSet:
     """Read runs and studies, finished or not. With several, the label `source` tells them apart."""
     paths = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
     paths = [path for path in paths if not any((path / page).exists() for page in _OTHER_OUTPUTS)]
@@ -118,11 +116,11 @@ def load_results(*folders: str | Path) -> Results:
         charts = [validate(Chart, chart, path / files.STUDY) for chart in study["figures"]]
         tables = validate(Tables, study.get("tables", {}), path / files.STUDY)
         searched = study.get("searched", [])
-        entries = [_with_readings(entry, readings(tables)) for entry in entries]
-        return Results(
+        entries = [_with_budget_metrics(entry, budget_metrics(tables)) for entry in entries]
+        return ResultSet(
             paths, entries, study["name"], study["description"], cautions, charts, tables, searched
         )
-    runs = [load_run(path) for path in paths if path not in studies]
+    runs = [read_run(path) for path in paths if path not in studies]
     names = Counter([*(path.name for path in studies), *{run.manifest["config"]["name"] for run in runs}])
     entries, cautions = _loose_entries(runs)
     for path, study in studies.items():
@@ -130,16 +128,16 @@ def load_results(*folders: str | Path) -> Results:
         own, notes = _study_entries(path, study)
         entries += [replace(entry, labels={"source": source} | entry.labels) for entry in own]
         cautions += [f"{source}: {caution}" for caution in notes]
-    return Results(paths, entries, "Comparison", cautions=cautions)
+    return ResultSet(paths, entries, "Comparison", cautions=cautions)
 
 
-def _with_readings(entry: Entry, wanted: dict[str, Reading]) -> Entry:
+def _with_budget_metrics(entry: Entry, wanted: dict[str, BudgetMetric]) -> Entry:
     found = {name: each.of(entry.rounds, entry.status == "finished") for name, each in wanted.items()}
     return replace(entry, summary=entry.summary | found)
 
 
 def _study_entries(path: Path, study: dict[str, Any]) -> tuple[list[Entry], list[str]]:
-    """A file may have changed while the study ran, so the runs' own fingerprints are compared too."""
+    """A study's entries and cautions. The runs' own fingerprints are compared, since a file may have changed midway."""
     entries = list(_planned_entries(path, study))
     labels, why = labelling.by_content([e.labels for e in entries], [e.fingerprint for e in entries])
     return [replace(e, labels=own) for e, own in zip(entries, labels, strict=True)], study["cautions"] + why
@@ -151,7 +149,7 @@ def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
         folder = path / "runs" / planned["id"]
         entry = Entry(planned["labels"], planned["seed"], folder, planned["on"], "pending")
         if (folder / files.MANIFEST).exists():
-            entry = _run_entry(load_run(folder), entry.labels, in_study=True)
+            entry = _run_entry(read_run(folder), entry.labels, in_study=True)
         elif (folder / files.MEASUREMENT).exists():
             entry = _link_entry(entry)
         if planned["id"] in failures:
@@ -160,8 +158,8 @@ def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
         yield replace(entry, fingerprint=planned_print | entry.fingerprint)
 
 
-def _loose_entries(runs: list[Run]) -> tuple[list[Entry], list[str]]:
-    """Runs of one name are labelled by the keys and the content in which they differ, and repeats by folder."""
+def _loose_entries(runs: list[RunRecord]) -> tuple[list[Entry], list[str]]:
+    """The entries and cautions of runs outside any study. Runs of one name are labelled by how they differ."""
     by_name = defaultdict(list)
     for run in runs:
         by_name[run.manifest["config"]["name"]].append(run)
@@ -175,8 +173,8 @@ def _loose_entries(runs: list[Run]) -> tuple[list[Entry], list[str]]:
     return entries, cautions
 
 
-def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entry:
-    """A total is unknown from the first round that lacks its cost."""
+def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -> Entry:
+    """The entry of one run, with running totals of its costs. A total ends at the first round that lacks its cost."""
     rounds = []
     totals: dict[str, Any] = dict.fromkeys(SUMMED, 0)
     for index, metrics in enumerate(run.metrics):
@@ -187,7 +185,7 @@ def _run_entry(run: Run, labels: dict[str, Any], in_study: bool = False) -> Entr
     manifest, config = run.manifest, run.manifest["config"]
     cautions = notices.of_link(manifest.get("link", {}))
     cautions += notices.of_run(manifest | {"unused": {}} if in_study else manifest, run.metrics)
-    cautions += [notices.VERSION_1] * ("fingerprint" not in manifest)
+    cautions += old_formats.comparison_cautions(manifest)
     entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
     summary, used = numbers(run.summary()), manifest.get("fingerprint", {}) | labelling.of_clients(run)
     return replace(
@@ -199,11 +197,9 @@ def _link_entry(entry: Entry) -> Entry:
     result = files.read_json(entry.folder / files.MEASUREMENT, "client_gains")
     config = read_yaml(entry.folder / files.CONFIG)
     cautions = notices.of_link(result.get("link", {})) + notices.of_checks(config, [result])
-    if result.pop("format_version", 1) == 1:
-        result = version1.upgraded_measurement(result, config)
-        cautions += [notices.VERSION_1, notices.EQUAL_WEIGHTS]
+    result, of_format = old_formats.upgraded_measurement(result, config)
     summary = numbers(result)
     deviations = [abs(gain - 1) for gain in result["client_gains"] if gain is not None]
     summary["power_dbm"] = summary.pop("tx_power_dbm", None)
     summary["gain_deviation"] = max(deviations, default=None)
-    return replace(entry, status="finished", summary=summary, cautions=cautions)
+    return replace(entry, status="finished", summary=summary, cautions=cautions + of_format)

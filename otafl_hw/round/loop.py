@@ -9,13 +9,14 @@ import numpy as np
 from fl.algorithms import UPDATE, Server
 from fl.clients import MODEL, TrainingReport
 from fl.learner import Evaluation
-from fl.limits import OVER_BUDGET, Limits
-from fl.logs import LOGGED, bytes_of, over_clients
+from fl.limits import OVER_BUDGET, StoppingRule
+from fl.logs import bytes_of, over_clients
 from fl.server import GlobalModel
+from fl.settings import LOGGED
 from otafl_hw.round.server import Aggregate, Round, Updates
 
 
-def play(round: Round, model: GlobalModel, limits: Limits) -> dict[str, Any]:
+def play(round: Round, model: GlobalModel, limits: StoppingRule) -> dict[str, Any]:
     """Schedule, broadcast, train, aggregate and evaluate. Returns the round's metrics, which count against `limits`."""
     server = model.begin(round.number)
     schedule = model.schedule(server, partial(round.sound, server.parameters))
@@ -62,7 +63,7 @@ def _record(
     reports: Mapping[int, TrainingReport],
     result: Aggregate,
     evaluation: Evaluation | None,
-    limits: Limits,
+    limits: StoppingRule,
 ) -> dict[str, Any]:
     """The round's line of metrics: the learning's, the link's, and then all that the parts logged."""
     losses = [report.loss for report in reports.values() if report.loss is not None]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fl.settings import COSTS
-from otafl_hw.runs import figures, version1
+from otafl_hw import old_formats
+from otafl_hw.runs import figures
 from otafl_hw.storage.folders import METRICS, REPORT, TIMING, read_manifest, read_rounds
 from phy.errors import InputError
 from phy.units import to_db
@@ -20,24 +21,24 @@ _TOTALS_IF_KNOWN = (*(cost for cost in COSTS if cost not in _TOTALS), "link_time
 
 
 @dataclass(frozen=True)
-class Run:
-    """A run's record, from `run` or `load_run`."""
+class RunRecord:
+    """A run's manifest and metrics, as its folder holds them. `ota.Run` adds the display in a notebook."""
 
     folder: Path
     manifest: dict[str, Any] = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
-    """A record a round. In simulation, equal configs give equal records."""
+    """One record for each round. In simulation, equal configs give equal records."""
     wall_s: list[float] = field(repr=False)
-    """How long each round took, evaluation included."""
+    """The wall time of each round in seconds, evaluation included."""
 
     @property
     def status(self) -> str:
-        """`finished`, `diverged`, `failed`, `interrupted` or `running`."""
+        """The run's state: `finished`, `diverged`, `failed`, `interrupted` or `running`."""
         return self.manifest["status"]
 
     @property
     def report(self) -> Path:
-        """The path of its page."""
+        """The path of the run's HTML report."""
         return self.folder / REPORT
 
     def state_dict(self) -> dict[str, "Tensor"]:
@@ -80,12 +81,8 @@ class Run:
         values = self.column(key)
         return sum(values) if values and len(values) == len(self.metrics) else None
 
-    def _repr_html_(self) -> str:
-        from otafl_hw.reports.single import run_in_notebook
-
-        return run_in_notebook(self)
-
     def outcome(self) -> str:
+        """One sentence on how the run ended, with its last accuracy and its mean link error."""
         row = self.summary()
         text = f"{self.status.capitalize()} after {row['rounds']} rounds"
         if reason := self.manifest.get("reason"):
@@ -103,13 +100,13 @@ class Run:
         return ", ".join(words)
 
 
-def load_run(folder: str | Path) -> Run:
+def read_run(folder: str | Path) -> RunRecord:
     """Read a run's folder. The run may be unfinished, or still going."""
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
     wall_s = [record.get("wall_s", 0.0) for record in read_rounds(folder / TIMING)]
     try:
-        metrics = version1.upgraded(read_rounds(folder / METRICS), manifest, folder)
+        metrics = old_formats.upgraded_rounds(read_rounds(folder / METRICS), manifest, folder)
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / METRICS} or its manifest is damaged: {error!r}") from error
-    return Run(folder, manifest, metrics, wall_s)
+    return RunRecord(folder, manifest, metrics, wall_s)

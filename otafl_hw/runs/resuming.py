@@ -1,22 +1,23 @@
-"""Whether a folder's run may be continued, and what the new start adds to its manifest."""
+"""Whether the run in a folder may be resumed, and what the new start adds to its manifest."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from otafl_hw.runs import forgetting, identity, version1
+from otafl_hw import fingerprint, identity, old_formats
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
 Manifest = dict[str, Any]
-UNVERIFIED = (
-    "begun under format version 1, which kept no fingerprint: code, inputs and files were not compared"
-)
+_ROUNDS = "training.rounds"
 
 
 def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
-    """The manifest of the run that `manifest` continues; empty if a run begins in the folder.
+    """The stored manifest of the run that `manifest` resumes, or {} if a new run may begin in the folder.
 
-    Before the task is built, `manifest` lacks that and the fingerprint, and only the settings are compared.
+    Raises InputError if the folder holds another experiment. Before the task is built, `manifest` has no task and no
+    fingerprint, and only the settings are compared.
     """
     if files.is_unused(folder):
         return {}
@@ -32,51 +33,77 @@ def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
     if not resume:
         raise InputError(f"{folder} is not empty; choose another folder, or continue its run with --resume")
     earlier = files.read_manifest(folder)
-    found = [
-        text
-        for key, text in _changed_settings(earlier, manifest).items()
-        if not identity.is_operational(key) and key != "training.rounds"
-    ]
+    found = _compared(earlier, manifest).essential
     if _rounds(manifest) < _rounds(earlier):
-        found.append(f"training.rounds was {_rounds(earlier)}, and may only grow")
+        found.append(f"{_ROUNDS} was {_rounds(earlier)}, and may only grow")
     if "task" in manifest:
         old = files.flatten(earlier.get("task", {}), "task.")
         new = files.flatten(manifest["task"], "task.")
         found += identity.changes(old, {key: new.get(key, old[key]) for key in old}).values()
-        if "fingerprint" in earlier:
-            found += identity.differences(earlier["fingerprint"], manifest["fingerprint"])
     if found:
         raise InputError("\n  ".join([f"cannot resume {folder} as a different experiment:", *found]))
     if "unkept" in earlier and not is_over(earlier, manifest):
-        raise InputError(f"cannot resume {folder}: {forgetting.explain(earlier['unkept'])}")
+        raise InputError(f"cannot resume {folder}: {explain_unsaved(earlier['unkept'])}")
     return earlier
 
 
 def is_over(earlier: Manifest, manifest: Manifest) -> bool:
-    """A finished run has a reason if `training.until` stopped it. More rounds would not let it go on."""
+    """Whether the stored run has no round left: it diverged, played all its rounds, or met `training.until`."""
     if earlier.get("status") == "finished":
         return _rounds(earlier) == _rounds(manifest) or bool(earlier.get("reason"))
     return earlier.get("status") == "diverged"
 
 
 def continued(earlier: Manifest, manifest: Manifest, done: int) -> Manifest:
-    """`manifest`, with what the first start fixed, and with what has changed after `done` rounds."""
+    """The manifest of a resumed run: it keeps what the first start fixed, and notes what changed after round `done`."""
     if not earlier:
         return manifest
-    changes = list(_changed_settings(earlier, manifest).values())
+    changes = _compared(earlier, manifest).operational
+    changes += identity.changes({_ROUNDS: _rounds(earlier)}, {_ROUNDS: _rounds(manifest)}).values()
     changes += identity.changes(earlier.get("versions", {}), manifest["versions"]).values()
     kept = {key: earlier[key] for key in ("started", "threads", "fingerprint") if key in earlier}
-    if "fingerprint" not in earlier:
-        changes.append(UNVERIFIED)
+    changes += old_formats.resume_notes(earlier)
     noted = [{"after_round": done, "change": text} for text in changes]
     return manifest | kept | {"changes": earlier.get("changes", []) + noted}
 
 
-def _changed_settings(earlier: Manifest, manifest: Manifest) -> dict[str, str]:
-    fingerprint = earlier.get("fingerprint", {})
-    old = version1.pinned_stored(earlier["config"]) if earlier["format_version"] == 1 else earlier["config"]
-    return identity.changes(*(identity.settings(each, fingerprint) for each in (old, manifest["config"])))
+def _compared(earlier: Manifest, manifest: Manifest) -> identity.Differences:
+    """The differences between two starts of a run, apart from the number of rounds, which may grow."""
+    old = old_formats.stored_settings(earlier["config"], earlier["format_version"])
+    fingerprints = earlier.get("fingerprint"), manifest.get("fingerprint")
+    return identity.compare(old, manifest["config"], *fingerprints, ignoring=[_ROUNDS])
 
 
 def _rounds(manifest: Manifest) -> int:
     return manifest["config"]["training"]["rounds"]
+
+
+class UnsavedStateCheck:
+    """Detects parts that keep their memory outside `state`, where no checkpoint would save it."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self._parts = parts
+        self._before = self._digests()
+
+    def changed(self) -> list[str]:
+        """The attributes of the parts that have changed since this check was made."""
+        now = self._digests()
+        return [name for name in self._before | now if self._before.get(name) != now.get(name)]
+
+    def _digests(self) -> dict[str, str]:
+        found = {}
+        for role, part in self._parts.items():
+            kind = type(part)
+            found[f"{role}: the class {kind.__name__}"] = fingerprint.digest(kind)
+            for name, digest in fingerprint.attributes(part).items():
+                if not isinstance(getattr(kind, name, None), cached_property):
+                    found[f"{role}: {kind.__name__}.{name}"] = digest
+        return found
+
+
+def explain_unsaved(changed: list[str]) -> str:
+    """The message for attributes that `UnsavedStateCheck` found changed."""
+    return (
+        f"{'; '.join(changed)} changed during the run, and is in no checkpoint. "
+        "To resume, a part must keep its memory in `state`"
+    )

@@ -11,10 +11,11 @@ from pathlib import Path
 from distributed import Worker, WorkerPlugin, get_worker
 
 from fl.data import datasets
+from otafl_hw import identity
 from otafl_hw.config.schema import Config
-from otafl_hw.runs import identity
+from otafl_hw.plugins import is_plugin
 from otafl_hw.sources import OURS
-from otafl_hw.studies.jobs import Job, JobResult, perform_apart
+from otafl_hw.studies.jobs import JobResult, StudyJob, perform_apart
 from phy.errors import InputError
 from sim_backend.channels.scenery import parts_of
 
@@ -22,11 +23,12 @@ FILE_SECTIONS = ("network", "channel")
 
 
 def named_files(config: Config) -> list[Path]:
+    """The network and channel files that a config names."""
     return [path for section in FILE_SECTIONS if (path := getattr(config, section).file)]
 
 
 def _with_parts(path: Path) -> dict[str, Path]:
-    """A file, and the meshes that it names if it is a ray tracer's scene, by their paths from its folder."""
+    """A file, with its meshes if it is a ray tracer's scene, each by its path from the file's folder."""
     parts = parts_of(path) if path.suffix.lower() == ".xml" else {}
     if outside := [name for name in parts if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise InputError(
@@ -50,7 +52,7 @@ def _slot(*names: object) -> str:
 
 
 class WorkerFiles(WorkerPlugin):
-    """Puts the study's modules, data sets and channel files on each worker, late comers included."""
+    """A Dask plugin that copies the study's modules, data sets and channel files to each worker, late ones included."""
 
     def __init__(self, name: str, configs: Iterable[Config], trains: bool) -> None:
         self.name = name
@@ -59,9 +61,7 @@ class WorkerFiles(WorkerPlugin):
         for config in configs:
             for path in filter(Path.is_file, named_files(config)):
                 paths |= {f"{_slot(path)}/{name}": part for name, part in _with_parts(path).items()}
-            has_modules = has_modules or any(
-                identity.is_plugin(text) for _, text in identity.references(config)
-            )
+            has_modules = has_modules or any(is_plugin(text) for _, text in identity.references(config))
             if trains and config.data.reads_folder:
                 data_sets.add((config.data.name, config.data.dir))
         for data_set in data_sets:
@@ -89,8 +89,8 @@ class WorkerFiles(WorkerPlugin):
         shutil.rmtree(root, ignore_errors=True)
 
 
-def perform_on_copies(job: Job, plugin: str) -> JobResult:
-    """On a worker: carry out the job on the worker's copies of its files, which `plugin` brought."""
+def perform_on_copies(job: StudyJob, plugin: str) -> JobResult:
+    """Carry out a job on a remote worker, with its paths changed to the copies that `WorkerFiles` put there."""
     root, config = Path(get_worker().local_directory, plugin), job.config
     moved = {
         name: section.model_copy(update={"file": root / _slot(section.file) / section.file.name})

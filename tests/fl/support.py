@@ -9,8 +9,8 @@ import otafl_hw as ota
 from fl import state
 from fl.algorithms import FedAvg
 from fl.clients import Method
-from fl.limits import Limits
-from fl.optimizers import Recipe, learning_rates
+from fl.limits import StoppingRule
+from fl.optimizers import OptimizerSpec, learning_rates
 from fl.schedulers import Scheduler
 from fl.server import Policy
 from fl.settings import Training
@@ -76,7 +76,7 @@ class Federation:
 
     def play(self, number, scheme):
         link = dry_link(self.config, Parts(scheme, None, [], None), self.pool)
-        return play(scheme.join(link.start_round(number)), self.model, Limits({}))
+        return play(scheme.join(link.start_round(number)), self.model, StoppingRule({}))
 
     def state_dict(self):
         return state.pack(self.model.states() | self.memory.states)
@@ -84,7 +84,7 @@ class Federation:
 
 def task_of(learner, samples, shares, scheduler=None, algorithm=None, **settings):
     settings, algorithm = Training(**{"rounds": 400} | settings), algorithm or FedAvg()
-    method = Method(settings, algorithm, Recipe.named(settings.optimizer, settings.optimizer_options))
+    method = Method(settings, algorithm, OptimizerSpec.named(settings.optimizer, settings.optimizer_options))
     policy = Policy(settings, algorithm, scheduler or Scheduler(), learning_rates(settings), None, {})
     return Task(learner, samples, samples, shares, method, policy)
 
