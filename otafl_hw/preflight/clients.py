@@ -12,7 +12,7 @@ import numpy as np
 from fl.errors import Diverged
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
-from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.edge.control.opening import ClientSetup, refuse_objects
 from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.hardware.control.controller import Controller
@@ -51,7 +51,7 @@ class ClientCheck:
         config = self._config
         setups = self._setup.setups(secrets.token_hex(8), lab)
         asked = [n for n in range(len(setups)) if client_name(n) not in lab.faults]
-        with closing(Hosts(lab, len(setups))) as hosts:
+        with closing(ClientHosts(lab, len(setups))) as hosts:
             pool = RemotePool(hosts, config, setups, self._setup.shared, self._task.learner.payload.size)
             faults = pool.set_up(asked)
             faults |= self._train(pool, [client for client in asked if client not in faults])

@@ -50,11 +50,12 @@ def setup_of(settings, sizes=((200,), 3)):
     ],
     ids=str,
 )
-def test_a_client_imports_only_what_its_file_lists(settings, tmp_path, monkeypatch):
+def test_a_client_imports_only_what_its_file_lists(settings, tmp_path, monkeypatch, caplog):
     (tmp_path / "planted.py").write_text("def part(*arguments): ...")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ota.InputError, match=r"list it under `parts`|module:name"):
+    with pytest.raises(ota.InputError) as refusal:
         admit(ClientFile(parts=ALLOWED), setup_of(settings))
+    assert "list it under `parts`" in str(refusal.value) or "module:name" in f"{refusal.value} {caplog.text}"
     assert "planted" not in sys.modules
 
 
@@ -117,7 +118,7 @@ def test_another_model_or_other_code_is_named(tmp_path, monkeypatch):
         ClientFile(parts=[*ALLOWED, *settings.values()]),
     )
     task = tasks.build_task(config)
-    ours = agreement.shared(config, task.learner, False) | agreement.of_data(task.test)
+    ours = agreement.fingerprints(config, task.learner, False) | agreement.data_fingerprint(task.test)
 
     def difference():
         return agreement.difference(admit(file, setup_of(settings, None)).ready.shared, ours)

@@ -31,7 +31,7 @@ class Participant:
         trainers = Trainers(admitted.learner, admitted.samples, shares, admitted.method, streams)
         membership = Membership(np.array([setup.index]), config.network.clients, streams)
         self._group = ClientGroup(membership, parts, Memory(), trainers)
-        self._snapshots = Snapshots(folder / setup.run)
+        self._snapshots = Snapshots(folder / setup.run, setup)
         self.transceiver = Transceiver(config, parts.downlink, setup, folder / setup.run)
         self._incoming: tuple[str, Reassembly, str | None] | None = None
         """The broadcast that is on air: its label, its receiver, and the label of its base."""

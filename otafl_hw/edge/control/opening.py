@@ -19,7 +19,7 @@ from otafl_hw.backends import open_ready_lab, scene_of
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
-from otafl_hw.edge.control.hosts import Hosts
+from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.edge.control.radio import hosted_modem
 from otafl_hw.links import checked_parts, facts_of
@@ -50,7 +50,7 @@ class ClientSetup:
     def __init__(self, config: Config, task: Task, parts: Parts) -> None:
         _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
         self._task, self._told, self._clients = task, _told(config, parts), range(config.network.clients)
-        self._settings = agreement.told(self._told)
+        self._settings = agreement.client_settings(self._told)
         self.shared = cache(self._shared)
 
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
@@ -67,8 +67,8 @@ class ClientSetup:
         return [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in self._clients]
 
     def _shared(self, own_data: bool) -> dict[str, str]:
-        data = {} if own_data else agreement.of_data(self._task.test)
-        return agreement.shared(self._told, self._task.learner, own_data) | data
+        data = {} if own_data else agreement.data_fingerprint(self._task.test)
+        return agreement.fingerprints(self._told, self._task.learner, own_data) | data
 
 
 def open_edge_link(
@@ -85,9 +85,11 @@ def open_edge_link(
         if config.record:
             air = recorder = Recorder(lab, config, folder / RECORDINGS, parts.scheme.linear)
         phy = hosted_modem(air, config)
-        hosts = Hosts(lab, clients)
+        hosts = ClientHosts(lab, clients)
         lab.before_closing(hosts.close)
-        setups = client_setup.setups(run, lab)
+        history = (*earlier.get("history", ()), secrets.token_hex(8))
+        start = {"history": history, "rejoins": "history" in earlier}
+        setups = [each.model_copy(update=start) for each in client_setup.setups(run, lab)]
         pool = RemotePool(hosts, config, setups, client_setup.shared, task.learner.payload.size)
         if faults := pool.set_up(range(clients)):
             reasons = {client_name(client): why for client, why in faults.items()}
@@ -99,7 +101,7 @@ def open_edge_link(
         shared = LinkState(pool, parts, recorder, lab.client_bytes)
         link = Link(phy, link_settings(config), shared, facts_of(config, scene, parts))
         stack.pop_all()
-    return link, {"run": run, "clients": described}
+    return link, {"run": run, "history": list(history), "clients": described}
 
 
 def _told(config: Config, parts: Parts) -> Config:

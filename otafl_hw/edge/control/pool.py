@@ -14,7 +14,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.agreement import difference
 from otafl_hw.edge.control.bursts import HostedListeners, cutting_of, expected_energies, hosted_loader
-from otafl_hw.edge.control.hosts import Hosts, Replies
+from otafl_hw.edge.control.hosts import ClientHosts, Replies
 from otafl_hw.edge.control.replies import MALFORMED, flaw, outvoted
 from otafl_hw.round.messages import NOTHING, VALUES, Expected, Order, label
 from otafl_hw.round.pool import Answers, CopyListeners, Handle, label_of
@@ -37,7 +37,7 @@ class RemotePool:
 
     def __init__(
         self,
-        hosts: Hosts,
+        hosts: ClientHosts,
         config: Config,
         setups: list[m.Setup],
         shared: Callable[[bool], dict[str, str]],
@@ -64,7 +64,9 @@ class RemotePool:
         """Tell these clients the experiment, and check their answers. Returns who failed, and why."""
         deadline_s = max(self._config.edge.deadline_s, self._config.usrp.setup_timeout_s)
         faults = {}
-        _, replies = self._hosts.ask({n: self._setups[n] for n in clients}, {}, deadline_s)
+        setups = {n: self._setups[n] for n in clients}
+        setups |= {n: setups[n].model_copy(update={"rejoins": True}) for n in clients if n in self.ready}
+        _, replies = self._hosts.ask(setups, {}, deadline_s)
         for client, (reply, _) in replies.items():
             if not (ready := reply.ready) or reply.fault:
                 faults[client] = reply.fault.message if reply.fault else MALFORMED

@@ -14,7 +14,7 @@ from otafl_hw.hardware.clock import HostClock, LabClock
 from otafl_hw.hardware.control.peer import LeaseKeeper, NodeAnswer, NodeCall, Peer, explain_silence, gather
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.node.limits import Airtime
-from otafl_hw.hardware.node.settings import Limits
+from otafl_hw.hardware.node.settings import NodeLimits
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.hardware.wire import Command, Fault, Reply
 from phy.seams.air import Levels, ap_name
@@ -23,7 +23,7 @@ NOMINAL = Levels(full_scale_dbm=22, rx_full_scale_dbm=10)
 """The levels assumed for a radio that is not calibrated. The receiver's is for a gain of 0 dB."""
 PASSING_FAULTS = {
     "silent", "late", "too_far", "underflow", "overflow", "clipping",
-    "limit", "bad_samples", "oversized", "malformed", "stale", "queue_full", "dropped",
+    "limit", "bad_samples", "oversized", "malformed", "stale", "queue_full", "dropped", "no_run",
 }  # fmt: skip
 """The faults that spoil only one exchange. After any other, the radio is opened and synchronised again."""
 MAX_PAUSE_S = 60.0
@@ -47,7 +47,7 @@ class RadioPool:
             for name in self._roles
         }
         self.time = LabTime(self._rate, self._clock, self._ask)
-        self._limits: dict[str, Limits] = {}
+        self._limits: dict[str, NodeLimits] = {}
         self._airtime: dict[str, Airtime] = {}
         self._token = secrets.token_hex(16)
         self._reset: set[str] = set()
@@ -123,7 +123,7 @@ class RadioPool:
 
     def _note_limits(self, peer: Peer, on_air_s: float, ago_s: float) -> None:
         """Store a node's limits. Its airtime before this opening is booked as one burst, as late as possible."""
-        limits = self._limits[peer.name] = Limits.model_validate(peer.facts["limits"])
+        limits = self._limits[peer.name] = NodeLimits.model_validate(peer.facts["limits"])
         window_s, now_s = limits.duty_window_s, self._clock.now()
         self._airtime[peer.name] = Airtime(DUTY_SHARE * limits.max_duty_cycle * window_s, window_s)
         self._airtime[peer.name].book(now_s - ago_s - on_air_s, on_air_s, now_s)
