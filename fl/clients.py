@@ -127,9 +127,9 @@ class Trainers:
         if any(each.keys() != sent[0].keys() for each in sent):
             raise self._bad_send()
         if len(scales):
-            divisors = self._learner.payload.spread(scales)
+            scaling = self._learner.payload.scaling(scales)
             sent = [
-                each | {STATISTICS: self._statistics[n] / divisors}
+                each | {STATISTICS: scaling.encode(self._statistics[n])}
                 for n, each in zip(clients, sent, strict=True)
             ]
         rows = {
@@ -166,7 +166,7 @@ class Trainers:
         for name, values in received.items():
             check_range(values, f"the broadcast {name}")
         parameters = received.pop(MODEL)
-        statistics = received.pop(STATISTICS, parameters[:0]) * payload.spread(order.scales)
+        statistics = payload.scaling(order.scales).decode(received.pop(STATISTICS, parameters[:0]))
         client = self._trained[index] = self._client(index, self.pending, "train")
         client.learning_rate, client.received = order.learning_rate, received
         start = torch.cat([parameters, statistics])

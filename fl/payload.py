@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fl.buffers import Attributes, alike, base_of, buffers_of, same
 from fl.errors import TaskError
 from fl.losses import real
+from fl.scaling import Scaling
 from fl.trials import Trials, find_changing_buffers, refuse_hidden_memory
 
 
@@ -98,11 +99,9 @@ class ModelVector:
                 assert parameter.grad is not None
                 real(parameter.grad).copy_(part.view(real(parameter).shape))
 
-    def spread(self, scales: Tensor) -> Tensor:
-        """Repeat one scale for each buffer, [buffers], to one for each value of the statistics."""
-        return scales.repeat_interleave(
-            torch.tensor(self.statistics, dtype=torch.int64, device=scales.device)
-        )
+    def scaling(self, scales: Tensor) -> Scaling:
+        """The transform that gives each buffer of statistics its own scale. scales: [buffers]."""
+        return Scaling.of(scales, self.statistics)
 
     def counters(self) -> dict[str, Tensor]:
         """Copies of the model's integer and bool buffers, by name."""

@@ -33,6 +33,14 @@ def outliers(levels: Sequence[float], sizes: Sequence[int]) -> np.ndarray:
     return found
 
 
+def scales_for(levels: Tensor, target: float = 1.0) -> Tensor:
+    """What to divide tensors of these RMS levels by, to bring each to within a factor of two under the level `target`.
+
+    Each level is rounded up to a power of two, which a division leaves exact.
+    """
+    return torch.ldexp(torch.ones_like(levels), torch.frexp(levels).exponent) / (target or 1)
+
+
 @dataclass(frozen=True)
 class Scaling:
     """A linear transform that gives each tensor of a vector its own scale. All who add to a sum use the same one."""
@@ -41,10 +49,9 @@ class Scaling:
     """The divisor of each value of the vector, [values]."""
 
     @classmethod
-    def equalising(cls, levels: Sequence[float], sizes: Sequence[int], target: float = 1) -> "Scaling":
-        """The scaling that brings tensors of these RMS levels and sizes to the level `target`."""
-        divisors = np.array([level / target or 1 for level in levels], float)
-        return cls(torch.from_numpy(divisors.repeat(sizes)))
+    def of(cls, scales: Tensor, sizes: Sequence[int]) -> "Scaling":
+        """From one scale for each tensor, as `scales_for` gives them, and the tensors' sizes."""
+        return cls(scales.repeat_interleave(torch.tensor(sizes, dtype=torch.int64, device=scales.device)))
 
     def encode(self, values: Tensor) -> Tensor:
         """Scale values [..., values] at the sender."""

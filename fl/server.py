@@ -16,6 +16,7 @@ from fl.errors import Diverged, TaskError
 from fl.learner import Evaluation, Learner, Metrics
 from fl.logs import Log
 from fl.optimizers import OptimizerSpec
+from fl.scaling import scales_for
 from fl.schedulers import Schedule, Scheduler, Sound
 from fl.seeding import Streams, seeded
 from fl.settings import Training
@@ -73,8 +74,8 @@ class GlobalModel:
         vectors, scales = {MODEL: server.parameters}, server.parameters.new_empty(0)
         if payload.statistics:
             statistics = payload.read()[payload.trainable :]
-            scales = _powers_of_two(levels(statistics, payload.statistics))
-            vectors[STATISTICS] = statistics / payload.spread(scales)
+            scales = scales_for(levels(statistics, payload.statistics))
+            vectors[STATISTICS] = payload.scaling(scales).encode(statistics)
         learning_rate = self._policy.learning_rates[server.round - 1]
         return vectors | others, TrainingOrder(learning_rate, payload.counters(), scales)
 
@@ -87,7 +88,7 @@ class GlobalModel:
             return torch.empty(0)
         strongest = torch.stack([report.levels for report in reports]).amax(0)
         level = max(report.norm for report in reports) / self.learner.payload.trainable**0.5
-        return _powers_of_two(strongest) / (level or 1)
+        return scales_for(strongest, level)
 
     def apply(
         self, server: Server, means: Mapping[str, Tensor], scales: Tensor, counters: dict[str, Tensor]
@@ -95,7 +96,7 @@ class GlobalModel:
         """Move the model by the means of what was sent. scales: from `uplink_scales`. counters: a client's."""
         payload, policy = self.learner.payload, self._policy
         means, model = dict(means), payload.read()
-        statistics = means.pop(STATISTICS, model[:0]) * payload.spread(scales)
+        statistics = payload.scaling(scales).decode(means.pop(STATISTICS, model[:0]))
         check_range(means[UPDATE], "the global model")
         with seeded(self._streams("algorithm", server.round, "apply"), self.learner.device):
             change = as_vector(policy.algorithm.apply(means, server), policy.algorithm, "apply", model)
@@ -140,8 +141,3 @@ def descend(learner: Learner, recipe: OptimizerSpec, kept: state.State, gradient
     optimizer.step()
     payload.set_gradient(None)
     optimizers.remember(optimizer, payload.parameters, kept)
-
-
-def _powers_of_two(levels: Tensor) -> Tensor:
-    """Round each RMS level up to a power of two."""
-    return torch.ldexp(torch.ones_like(levels), torch.frexp(levels).exponent)

@@ -6,7 +6,6 @@ each command takes. The link's own checks are those of `open_link`. A command th
 run and `otafl link` do, meets them there, and the others open a simulated link on trial.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -163,12 +162,11 @@ def _read_keys(config: Config) -> None:
 
 def _try_round(validation: Validation) -> None:
     """Open a simulated link for its cautions. Under `round_interval_s`, send one round, to see that it fits."""
-    config, size = validation.config, sum(map(math.prod, validation.shapes))
+    config = validation.config
     with open_link(config.model_copy(update={"record": False})) as link:
         if config.channel.round_interval_s:
-            link.shapes = list(validation.shapes)
             with suppress(LinkError):  # the run's own updates may fare better
-                next(run_trials(link, 1, size, scheduler=make_scheduler(config)))
+                next(run_trials(link, 1, validation.shapes, scheduler=make_scheduler(config)))
         validation.notes = link.describe().get("notes", [])
 
 

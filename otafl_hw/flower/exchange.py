@@ -114,7 +114,7 @@ class Exchange:
         shared = {k: {n: each[n] for n in weights.shapes if n in each} for k, each in changes.items()}
         updates = _rows(vector, shared, len(sizes))
         # As strong as the updates, so that a fixed alpha gives both the same power.
-        scaling = apart.scaling(levels, float(updates.norm(dim=1).max()) / updates.shape[1] ** 0.5 or 1)
+        scaling = apart.scaling(levels, float(updates.norm(dim=1).max()) / updates.shape[1] ** 0.5)
         beside = {STATISTICS: scaling.encode(_rows(apart, changes, len(sizes)))} if apart.shapes else {}
         result = self._aggregate(vector, updates, sizes, beside)
         mean = {name: each for name, each in vector.split(result.estimate).items() if name in weights.shapes}

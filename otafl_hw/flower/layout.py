@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fl.clients import LARGEST
-from fl.scaling import Scaling, outliers
+from fl.scaling import Scaling, outliers, scales_for
 from phy.errors import InputError
 
 Arrays = Mapping[str, np.ndarray]
@@ -48,7 +48,8 @@ class Part:
 
     def scaling(self, levels: Levels, target: float = 1) -> Scaling:
         """The scaling that brings each array from its RMS level to `target`."""
-        return Scaling.equalising([levels[name] for name in self.shapes], self.sizes, target)
+        own = torch.tensor([levels[name] for name in self.shapes], dtype=torch.float64)
+        return Scaling.of(scales_for(own, target), self.sizes)
 
 
 class ArrayLayout:
