@@ -63,7 +63,7 @@ def a_cohort(clients):
 def cohort(apart):
     (few_s, _), (many_s, many_gb) = (apart(a_cohort, clients) for clients in (20, 10_000))
     print(
-        f"20 of 10,000 clients of cnn-mnist: {many_s / few_s:.2f} times a round of 20 ({few_s:.2f} s), in {many_gb:.2f} GB"
+        f"20 of 10,000 clients: {many_s / few_s:.2f} times a round of 20 ({few_s:.2f} s), in {many_gb:.2f} GB"
     )
 
 

@@ -11,17 +11,17 @@ import torch
 
 from fl.clients import Trainers
 from fl.codecs.base import Codec
-from otafl_hw.backends import air_of, modem_over, scene_of, size_of, timing_budget_of
+from otafl_hw.build.backends import air_of, modem_over, scene_of, size_of, timing_budget_of
+from otafl_hw.build.parts import Parts, link_parts, link_settings
+from otafl_hw.build.tasks import payload_size
 from otafl_hw.config.load import load_config
 from otafl_hw.config.rules import unmet_needs
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware.control.controller import Controller
-from otafl_hw.parts import Parts, link_parts, link_settings
 from otafl_hw.plugins import OBJECT
 from otafl_hw.round.link import Link, local_clients
 from otafl_hw.round.server import LinkState
 from otafl_hw.storage.reading import refusal
-from otafl_hw.tasks import payload_size
 from phy.errors import InputError
 from phy.schemes.base import Scheme
 from phy.schemes.downlink import Downlink

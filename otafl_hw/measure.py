@@ -14,16 +14,16 @@ from torch import Tensor
 
 from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
+from otafl_hw.build.parts import as_input_errors
+from otafl_hw.build.task_data import client_sizes
+from otafl_hw.build.tasks import make_scheduler, payload_shapes
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
-from otafl_hw.parts import as_input_errors
 from otafl_hw.recordings.replay import Recording, replay
 from otafl_hw.round.aggregation import Broadcast, Origin
 from otafl_hw.round.link import Link
 from otafl_hw.round.server import Aggregate, Round, Shapes, Updates
-from otafl_hw.task_data import client_sizes
-from otafl_hw.tasks import make_scheduler, payload_shapes
 from phy.errors import InputError
 from phy.link.metrics import energy
 from phy.streams import stream

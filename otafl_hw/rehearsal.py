@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from fl.seeding import seeded
+from otafl_hw.build.parts import Parts, as_input_errors, link_settings, make_codecs, users_code
+from otafl_hw.build.tasks import payload_shapes
 from otafl_hw.config.rules import Declared
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import Parts, as_input_errors, link_settings, make_codecs, users_code
 from otafl_hw.round.dry import DrySum, dry_link
 from otafl_hw.round.link import local_clients
 from otafl_hw.round.server import Updates
-from otafl_hw.tasks import payload_shapes
 from phy.schemes import SCHEMES
 from phy.schemes.downlink import IdealDownlink
 from phy.streams import stream

@@ -15,16 +15,16 @@ from typing import Any
 from fl.data.datasets import SOURCES
 from fl.task import Task
 from otafl_hw import identity
+from otafl_hw.build.parts import link_parts, make_part
+from otafl_hw.build.task_data import client_sizes, load_data
+from otafl_hw.build.tasks import build_task, loaded_weights, make_scheduler, payload_shapes
 from otafl_hw.config.schema import Config
 from otafl_hw.edge.control.opening import refuse_objects
 from otafl_hw.hardware import keys
 from otafl_hw.links import check_device, open_link
 from otafl_hw.measure import run_trials
-from otafl_hw.parts import link_parts, make_part
 from otafl_hw.recordings.replay import replay
 from otafl_hw.rehearsal import rehearse_codecs
-from otafl_hw.task_data import client_sizes, load_data
-from otafl_hw.tasks import build_task, loaded_weights, make_scheduler, payload_shapes
 from phy.errors import InputError, LinkError
 from phy.schemes.base import Scheme
 

@@ -45,10 +45,10 @@ Kind = Literal["busy", "no_run", "lost", "refused", "diverged", "malformed", "ab
 class EdgeError(Exception):
     def __init__(self, kind: Kind, message: str) -> None:
         super().__init__(message)
-        self.fault = Fault(kind=kind, message=" ".join(message.split())[:1000])
+        self.fault = ClientFault(kind=kind, message=" ".join(message.split())[:1000])
 
 
-class Fault(Message):
+class ClientFault(Message):
     kind: Kind
     message: str = Field(max_length=1000)
 
@@ -150,7 +150,7 @@ class Done(Report):
 Command = Setup | Begin | Expect | Reveal | Prepare | Poll | Give | Collect | Train | Offer | Answer | Rewind
 
 
-class Request(Message):
+class CommandRequest(Message):
     release: Token = RELEASE
     id: Id
     session: Token
@@ -158,15 +158,15 @@ class Request(Message):
     command: Annotated[Command, Field(discriminator="op")]
 
 
-class Reply(Message):
+class CommandReply(Message):
     release: Token = RELEASE
     id: Id
-    fault: Fault | None = None
+    fault: ClientFault | None = None
     ready: Ready | None = None
     done: Done | None = None
 
 
-Header = TypeVar("Header", Request, Reply)
+Header = TypeVar("Header", CommandRequest, CommandReply)
 _OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -174,7 +174,7 @@ def pack(tensors: Mapping[str, Tensor]) -> bytes:
     return as_bytes(tensors) if tensors else b""
 
 
-def encode(header: Request | Reply, tensors: Mapping[str, Tensor] | None = None) -> list[bytes]:
+def encode(header: CommandRequest | CommandReply, tensors: Mapping[str, Tensor] | None = None) -> list[bytes]:
     return [TAG, header.model_dump_json().encode(), pack(tensors or {})]
 
 
@@ -185,7 +185,7 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, Tensors
         raise EdgeError("malformed", f"a header is over the limit of {MAX_HEADER_BYTES} bytes")
     try:
         if (other := _OBJECT.validate_json(frames[1]).get("release")) != RELEASE:
-            client, controller = (RELEASE, other) if kind is Request else (other, RELEASE)
+            client, controller = (RELEASE, other) if kind is CommandRequest else (other, RELEASE)
             words = f"its client runs otafl-hw {client!s:.64}, and the controller {controller!s:.64}"
             raise EdgeError("refused", f"{words}: install one version on both")
         header, tensors = (

@@ -12,7 +12,7 @@ from otafl_hw.hardware.wire import Id, Message, Tick
 from otafl_hw.round.messages import Index, Level, Logs
 
 
-class Piece(Message):
+class NamedPiece(Message):
     """Names the piece of a payload that a burst carries."""
 
     payload: Id
@@ -32,7 +32,7 @@ class Send(Message):
     """This client's index among them, which selects its pilots."""
     pilot: Level
     """The pilots' amplitude."""
-    piece: Piece | None = None
+    piece: NamedPiece | None = None
     """The data to send, or None for a sounding."""
 
 
@@ -41,7 +41,7 @@ class Read(Message):
 
     op: Literal["read"] = "read"
     pilot: Level
-    piece: Piece | None = None
+    piece: NamedPiece | None = None
 
 
 class Beacon(Message):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fl.clients import STATISTICS
+from otafl_hw.build.parts import as_input_errors
 from otafl_hw.flower.layout import ArrayLayout, Arrays, Part, level, moved, real
-from otafl_hw.parts import as_input_errors
 from otafl_hw.round.aggregation import Origin
 from otafl_hw.round.arguments import as_values, as_weights
 from otafl_hw.round.link import Link

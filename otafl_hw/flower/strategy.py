@@ -17,6 +17,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import validate_message_reply_consistency
 
+from otafl_hw.build.parts import make_codecs
 from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
@@ -26,7 +27,6 @@ from otafl_hw.flower.layout import ArrayLayout
 from otafl_hw.flower.messages import arrays_of, numbers, packed, with_arrays, with_weight_alone
 from otafl_hw.flower.trial import REPLACED, StrategyCheck, weight_key
 from otafl_hw.links import open_link
-from otafl_hw.parts import make_codecs
 from otafl_hw.round.link import Link
 from otafl_hw.runs import figures, notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from otafl_hw.backends import modem_over, open_lab, timing_budget_of
+from otafl_hw.build.backends import modem_over, open_lab, timing_budget_of
+from otafl_hw.build.parts import link_parts, link_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link, run_trials, summarise
-from otafl_hw.parts import link_parts, link_settings
 from otafl_hw.preflight.clients import ClientCheck
 from otafl_hw.preflight.diagnosis import (
     bounded_gains,

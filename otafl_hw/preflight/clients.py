@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from fl.errors import Diverged
+from otafl_hw.build.parts import as_input_errors
+from otafl_hw.build.tasks import build_task
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge.control.hosts import ClientHosts
@@ -17,12 +19,10 @@ from otafl_hw.edge.control.opening import ClientSetup, refuse_objects
 from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.links import checked_parts
-from otafl_hw.parts import as_input_errors
 from otafl_hw.preflight.result import Preflight
 from otafl_hw.round.dry import DrySum, dry_link
 from otafl_hw.round.loop import train
 from otafl_hw.runs import notices
-from otafl_hw.tasks import build_task
 from phy.errors import LinkError
 from phy.seams.air import client_name
 from phy.streams import stream

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fl.vectors import Rows
 from otafl_hw import old_formats
-from otafl_hw.backends import size_of
+from otafl_hw.build.backends import size_of
+from otafl_hw.build.parts import link_settings, make_part
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import link_settings, make_part
 from otafl_hw.recordings.files import INDEX, digest, seal, segment_reader
 from otafl_hw.round.client import encoded
 from otafl_hw.round.server import Aggregate

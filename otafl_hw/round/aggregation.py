@@ -12,7 +12,7 @@ from fl.codecs.clients import Step, Terms
 from fl.codecs.server import Decoding, Receive, StageMean
 from fl.state import Memory
 from fl.vectors import Rows
-from otafl_hw.parts import Parts
+from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.pool import Answers, ClientPool, Handle
 from phy.errors import LinkError

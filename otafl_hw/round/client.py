@@ -14,7 +14,7 @@ from fl.errors import TaskError
 from fl.seeding import Streams
 from fl.state import Memory, States
 from fl.vectors import Rows
-from otafl_hw.parts import Parts
+from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.arguments import as_values
 from otafl_hw.storage.tensors import Tensors

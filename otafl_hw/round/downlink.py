@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl.vectors import Rows
-from otafl_hw.parts import Parts
+from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import Broadcast
 from otafl_hw.round.pool import ClientPool

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from otafl_hw.build.parts import Parts, link_settings
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import Parts, link_settings
 from otafl_hw.round.link import Link
 from otafl_hw.round.pool import ClientPool
 from otafl_hw.round.server import LinkState

@@ -14,7 +14,7 @@ from fl import state
 from fl.clients import Trainers
 from fl.codecs.clients import PART, Step
 from fl.state import SERVER, Memory, States
-from otafl_hw.parts import Parts, as_input_errors
+from otafl_hw.build.parts import Parts, as_input_errors
 from otafl_hw.round.aggregation import Origin
 from otafl_hw.round.arguments import as_mask, as_named, as_values, as_weights
 from otafl_hw.round.client import ClientGroup, Membership

@@ -15,7 +15,7 @@ from fl.codecs.clients import Terms
 from fl.logs import Log, bytes_of, over_clients, with_logged
 from fl.settings import RESERVED
 from fl.state import SERVER, Memory
-from otafl_hw.parts import Parts
+from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin, Payload, SumObserver, Uplink
 from otafl_hw.round.downlink import ModelChanges, send_down

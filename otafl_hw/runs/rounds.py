@@ -14,9 +14,9 @@ from fl.errors import Diverged
 from fl.limits import StoppingRule
 from fl.server import GlobalModel
 from fl.task import Task
+from otafl_hw.build.parts import as_input_errors
 from otafl_hw.config.load import dump_config
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import as_input_errors
 from otafl_hw.round.link import Link, is_of_codec
 from otafl_hw.round.loop import play
 from otafl_hw.runs import resuming

@@ -21,19 +21,19 @@ from fl.server import GlobalModel
 from fl.settings import MODELS
 from fl.task import Task
 from otafl_hw import identity, old_formats
+from otafl_hw.build.parts import function
+from otafl_hw.build.tasks import describe_shares, describe_task
 from otafl_hw.config.conditions import unused_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.edge.control.opening import open_edge_link
 from otafl_hw.links import build_link
-from otafl_hw.parts import function
 from otafl_hw.plugins import OBJECT
 from otafl_hw.round.link import Link
 from otafl_hw.runs import resuming
 from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.runs.rounds import Rounds
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import describe_shares, describe_task
 from otafl_hw.validation import check_config
 from phy.errors import InputError
 from phy.streams import stream

@@ -30,7 +30,7 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Design:
+class MrcDesign:
     powers: np.ndarray
     """b^2: [clients]"""
     combiner: Combiner
@@ -39,7 +39,7 @@ class Design:
     """[clients]: what more power would gain a client, over what it would cost all. 1 at an optimum."""
 
 
-def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> Design:
+def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> MrcDesign:
     """Solve G conj(w) = q / b, with G[m, n] = [same pilot] sum_l serve_nl tr(R_ml (F_l T_nl)^H).
 
     F_l is the inverse of Y_l, the covariance of all that AP l receives, or I without whitening.
@@ -65,10 +65,10 @@ def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> Design:
     mse = float(fading.sum() + estimator.noise_mw * trace(covariance).sum())
     # Each client's share of the error: exact for whitened weights with all APs serving, and close otherwise.
     share = abs(solution * wanted) if goal.whiten else _own_error(estimator, combiner, received)
-    return Design(powers, combiner, mse, share * (mse / share.sum()) / fading)
+    return MrcDesign(powers, combiner, mse, share * (mse / share.sum()) / fading)
 
 
-def control_power(goal: Goal, budgets: np.ndarray) -> Design:
+def control_power(goal: Goal, budgets: np.ndarray) -> MrcDesign:
     """Move each power towards its balance, and keep the best design met on the way."""
     best = current = design(goal, budgets)
     for _ in range(POWER_STEPS):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import otafl_hw as ota
-from otafl_hw.backends import scene_of
+from otafl_hw.build.backends import scene_of
 from phy.errors import InputError
 from phy.streams import complex_normal, stream
 from sim_backend import arrays

@@ -14,7 +14,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw import identity
-from otafl_hw.backends import scene_of
+from otafl_hw.build.backends import scene_of
 from otafl_hw.reports.link_figures import network_map
 from phy.errors import InputError
 from sim_backend.channels import traces

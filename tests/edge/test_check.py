@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import otafl_hw as ota
-from otafl_hw.backends import open_lab
+from otafl_hw.build.backends import open_lab
 from otafl_hw.preflight import check_lab
 from otafl_hw.preflight.clients import ClientCheck
 from otafl_hw.preflight.result import Preflight

@@ -61,7 +61,9 @@ def test_each_client_is_sent_its_own_place_and_precoder_in_each_queued_burst():
         assert orders.keys() == {"ap0", "ue0", "ue2"} and orders["ap0"].hosted is None
         for place, order in enumerate([orders["ue0"], orders["ue2"]]):
             job = r.Recipe.model_validate_json(order.hosted.text).job
-            assert job == r.Send(streams=2, place=place, pilot=0.5, piece=r.Piece(payload=7, index=index))
+            assert job == r.Send(
+                streams=2, place=place, pilot=0.5, piece=r.NamedPiece(payload=7, index=index)
+            )
             assert order.hosted.values.tolist() == [(place + 1) * 1j]
             assert not order.samples.any()
 

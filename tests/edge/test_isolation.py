@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import otafl_hw as ota
+from otafl_hw.build.parts import link_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.client.admission import admit
 from otafl_hw.edge.client.participant import Participant
-from otafl_hw.edge.client.service import Service
+from otafl_hw.edge.client.service import ClientService
 from otafl_hw.edge.client.settings import ClientFile, read_client_file
 from otafl_hw.edge.control.pool import RemotePool
-from otafl_hw.parts import link_settings
 from otafl_hw.round.messages import VALUES, Expected, Give, Offer, Train, VectorReport
 from phy.link.round import AirRound
 from phy.seams.phy import Size
@@ -76,12 +76,12 @@ class Choosy(torch.nn.Linear):
 
 def test_why_training_on_its_own_data_failed_stays_on_the_host(tmp_path, monkeypatch, caplog):
     file = ClientFile(data={"name": HERE + "Records"}, parts=[HERE + "Choosy"], folder=tmp_path)
-    service = Service(file, None)
+    service = ClientService(file, None)
     monkeypatch.setattr(service, "_check_lease", lambda session: None)
 
     def ask(number, command, tensors):
-        frames = service._attempt(b"", m.Request(id=number, session="s", command=command), tensors)
-        return m.decode(m.Reply, frames)[0]
+        frames = service._attempt(b"", m.CommandRequest(id=number, session="s", command=command), tensors)
+        return m.decode(m.CommandReply, frames)[0]
 
     faults = [ask(0, setup_of({"model.name": HERE + "Choosy"}, None), {}).fault]
     assert ask(0, setup_of({}), {}).ready and trained(ask, 1, 0).done
@@ -97,7 +97,7 @@ def asked(*replies):
     def ask(commands, *_):
         opening = commands[0] is None or commands[0].op == "begin"
         told = [{"ready": ready, "done": m.Done()}] * len(replies) if opening else replies
-        return 0, {n: (m.Reply(id=0, **each), {}) for n, each in enumerate(told)}
+        return 0, {n: (m.CommandReply(id=0, **each), {}) for n, each in enumerate(told)}
 
     config = load_config("virtual-lab", SMALL)
     pool = RemotePool(SimpleNamespace(ask=ask), config, [None] * 2, lambda _: {}, 4)
@@ -117,7 +117,7 @@ def test_of_two_clients_the_one_with_a_spare_vector_is_left_out():
 
 def test_one_client_that_diverges_while_the_other_is_away_leaves_the_run_resumable():
     with pytest.raises(ota.LinkError, match=r"ue0 +diverged\n +ue1 +absent"):
-        asked(*({"fault": m.Fault(kind=kind, message=kind)} for kind in ("diverged", "absent")))
+        asked(*({"fault": m.ClientFault(kind=kind, message=kind)} for kind in ("diverged", "absent")))
 
 
 class Boasting(ota.Algorithm):

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl.errors import Diverged
+from otafl_hw.build.parts import link_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.edge import messages as m
 from otafl_hw.edge import recipes as r
 from otafl_hw.edge.control.hosts import _read
 from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.hardware import wire
-from otafl_hw.parts import link_settings
 from otafl_hw.round import messages as orders
 from phy.link.round import AirRound
 from phy.seams.air import Hosted
@@ -56,15 +56,15 @@ dones = st.builds(
     loss=st.none() | levels,
     norm=levels,
 )
-headers = st.builds(m.Request, id=ids, session=names, command=commands) | st.builds(
-    m.Reply, id=ids, done=dones
+headers = st.builds(m.CommandRequest, id=ids, session=names, command=commands) | st.builds(
+    m.CommandReply, id=ids, done=dones
 )
 tensors = st.dictionaries(
     st.text("abc/", min_size=1, max_size=5),
     st.lists(st.floats(-1e9, 1e9), max_size=5).map(torch.tensor) | st.integers(-9, 9).map(torch.tensor),
     max_size=3,
 )
-pieces = st.none() | st.builds(r.Piece, payload=ids, index=indices, energy=levels)
+pieces = st.none() | st.builds(r.NamedPiece, payload=ids, index=indices, energy=levels)
 jobs = st.one_of(
     st.builds(r.Send, streams=st.integers(1, 64), place=indices, pilot=levels, piece=pieces),
     st.builds(r.Read, pilot=levels, piece=pieces),
@@ -128,7 +128,7 @@ def test_any_frames_after_a_header_are_a_report_or_a_fault(frames):
 def test_another_version_is_named_by_both_sides():
     frames = [m.TAG, b'{"release": "9.9", "id": 1, "new": 0}', b""]
     with pytest.raises(m.EdgeError, match=f"client runs otafl-hw {m.RELEASE}, and the controller 9.9"):
-        m.decode(m.Request, frames)
+        m.decode(m.CommandRequest, frames)
     assert f"client runs otafl-hw 9.9, and the controller {m.RELEASE}" in _read(frames, 1)[0].fault.message
     assert "put `otafl client` in front" in _read([b"{}", b""], 1)[0].fault.message
 
@@ -148,7 +148,7 @@ def answered(odd, sent=LEVELS, audit=False, others=GOOD):
 
     def ask(commands, *_):
         if commands[0] is None or commands[0].op == "begin":
-            return 0, {n: (m.Reply(id=0, ready=ready, done=m.Done()), {}) for n in commands}
+            return 0, {n: (m.CommandReply(id=0, ready=ready, done=m.Done()), {}) for n in commands}
         replies = [(others, LEVELS | row), (odd, sent), (others, LEVELS | row)]
         return 0, {
             n: _read([m.TAG, json.dumps(h).encode(), m.pack(t)], 0) for n, (h, t) in enumerate(replies)

@@ -72,8 +72,10 @@ TURNS = {"uplink.scheme": "mmse", "uplink.options": {"group_size": 1}}
     [
         {"uplink.scheme": "mmse", "clock": "free", "ofdm.burst_symbols": 4, "model.name": PARTS + "normed"},
         TURNS | {"downlink.full_model_every": 3, "uplink.scramble": False},
+        FEEDBACK | {"uplink.scheme": "aligned"},
+        {"beams.design": "joint"},
     ],
-    ids=["free", "turns-and-differences"],
+    ids=["free", "turns-and-differences", "aligned", "joint"],
 )
 def test_with_the_same_noise_an_edge_run_without_an_audit_equals_the_central_one(
     bench, monkeypatch, settings
@@ -84,10 +86,10 @@ def test_with_the_same_noise_an_edge_run_without_an_audit_equals_the_central_one
     monkeypatch.setattr(Cable, "_ticks", lambda cable, samples, seconds=0.0: ticks(cable, 0, seconds))
     edge, central = bench.run(settings), bench.run(settings | {"edge.enabled": False})
     assert column(edge, "uplink_nmse_db") == [None] * 3 and min(column(central, "uplink_nmse_db")) > -40
-    assert distance_db(edge, central) < -60  # other noise gives -30 to -45
+    assert distance_db(edge, central) < -100  # other noise gives -30 to -45
     for name in ("train_loss", "estimated_nmse_db", "client_weights", "client_power_mw", "downlink_noise"):
         ours, theirs = (np.array(column(each, name), float) for each in (edge, central))
-        assert ours == pytest.approx(theirs, rel=0.01, nan_ok=True), name
+        assert ours == pytest.approx(theirs, rel=1e-4, nan_ok=True), name
     assert column(edge, "link_time_s") == pytest.approx(column(central, "link_time_s"))
 
 
@@ -220,8 +222,8 @@ def test_a_client_obeys_only_the_controller_that_holds_its_node(bench):
     with zmq.Context() as context, context.socket(zmq.DEALER) as other:
         other.connect(bench.nodes.addresses["ue0"])
         for number, (command, words) in enumerate([(setup, "holds no lease"), (Rewind(), "another run")]):
-            other.send_multipart(m.encode(m.Request(id=number, session="made up", command=command)))
-            assert words in m.decode(m.Reply, other.recv_multipart())[0].fault.message
+            other.send_multipart(m.encode(m.CommandRequest(id=number, session="made up", command=command)))
+            assert words in m.decode(m.CommandReply, other.recv_multipart())[0].fault.message
 
 
 def interrupt():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import otafl_hw as ota
-from otafl_hw import tasks
+from otafl_hw.build import tasks
 from otafl_hw.config.load import load_config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
@@ -136,7 +136,6 @@ def test_another_model_or_other_code_is_named(tmp_path, monkeypatch):
     [
         ({"uplink.scheme": "ideal"}, {}, "edge.audit"),
         ({"uplink.scheme": "digital"}, {}, "edge.audit"),
-        ({"uplink.scheme": PARTS + "Peeking"}, {}, "edge.audit"),
         ({"training.scheduler": PARTS + "Nosy"}, {}, "round.norms"),
         ({"downlink.scheme": PARTS + "Whole"}, {}, "`equalise`"),
         ({}, {"model": torch.nn.Linear(200, 3)}, "`model.name: module:name`"),
@@ -159,3 +158,8 @@ def test_the_controller_needs_only_a_published_sets_test_files(tmp_path):
     (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(labels + bytes(range(10)))
     config = load_config("virtual-lab", {"data.name": "mnist", "data.dir": tmp_path, "edge.enabled": True})
     assert len(tasks.build_task(config).test) == 10
+
+
+def test_a_scheme_that_reads_the_symbols_without_saying_so_is_refused_when_it_does(tmp_path):
+    with pytest.raises(ota.InputError, match=r"edge\.audit"):
+        ota.run(load_config("virtual-lab", SMALL | {"uplink.scheme": PARTS + "Peeking"}), tmp_path / "run")

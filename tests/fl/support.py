@@ -15,7 +15,7 @@ from fl.schedulers import Scheduler
 from fl.server import Policy
 from fl.settings import Training
 from fl.task import Task
-from otafl_hw.parts import Parts, link_settings
+from otafl_hw.build.parts import Parts, link_settings
 from otafl_hw.round.client import ClientGroup, Membership
 from otafl_hw.round.dry import dry_link
 from otafl_hw.round.loop import play

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from tests.hardware.labs import Bench, flat
 
 

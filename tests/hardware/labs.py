@@ -9,7 +9,7 @@ from queue import SimpleQueue
 import numpy as np
 import psutil
 
-from otafl_hw.backends import scene_of
+from otafl_hw.build.backends import scene_of
 from otafl_hw.config.load import load_config
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node.limits import Guard

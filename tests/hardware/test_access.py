@@ -13,7 +13,7 @@ import pytest
 import zmq
 
 from otafl_hw import InputError, LinkError, load_config
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from otafl_hw.config.load import dump_config
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, make_keys, public_key

@@ -13,7 +13,7 @@ import torch
 
 import otafl_hw as ota
 from benchmarks.soak import FAULTS, soak
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from otafl_hw.config.load import dump_config
 from otafl_hw.hardware.control import radios
 from otafl_hw.measure import probe_updates

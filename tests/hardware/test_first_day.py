@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from otafl_hw.virtual_lab.connection import AirConnection
 from tests.hardware.labs import MARGIN, burst, bursts_in, fit, flat, kinds, send
 from tests.hardware.rig import Rig

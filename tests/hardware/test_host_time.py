@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from otafl_hw.hardware.control import timing
 from otafl_hw.storage.reading import write_yaml
 from tests.hardware.labs import RATE, bursts_in, small, stream_bursts

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from otafl_hw import InputError, LinkError, load_config, measure_link, open_link, run
-from otafl_hw.backends import modem_over, open_ready_lab
+from otafl_hw.build.backends import modem_over, open_ready_lab
+from otafl_hw.build.parts import link_parts, link_settings
 from otafl_hw.conformance import check_link
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.wire import Reply
 from otafl_hw.measure import run_trials, summarise
-from otafl_hw.parts import link_parts, link_settings
 from otafl_hw.round.link import Link, local_clients
 from otafl_hw.round.server import LinkState
 from phy.units import to_db
@@ -222,7 +222,7 @@ def is_alive(process):
 HOLD_A_LAB = """
 import time
 from contextlib import closing
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from tests.hardware.labs import send, small
 with closing(open_ready_lab(small({"network.clients": 1}))) as lab:
     print(lab.nodes.folder, flush=True)

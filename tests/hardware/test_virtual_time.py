@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otafl_hw.backends import air_of, open_ready_lab, scene_of
+from otafl_hw.build.backends import air_of, open_ready_lab, scene_of
 from otafl_hw.config.load import load_config
 from otafl_hw.hardware.node.limits import Airtime
 from phy.seams.air import BeaconWatch, Emission, Window

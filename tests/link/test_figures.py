@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import otafl_hw as ota
+from otafl_hw.build.tasks import build_task
 from otafl_hw.measure import run_trials
-from otafl_hw.tasks import build_task
 from phy.link.metrics import energy
 from phy.units import EXACT_DB, to_db
 from tests.link.support import bench, mean_and_error, small, updates

@@ -10,7 +10,7 @@ import pytest
 import zmq
 
 from otafl_hw import LinkError, check_conformance, load_config
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from tests.hardware.labs import burst, fit, flat, kinds, send, until
 from tests.hardware.rig import Rig
 

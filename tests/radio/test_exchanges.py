@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from otafl_hw.backends import open_ready_lab
+from otafl_hw.build.backends import open_ready_lab
 from tests.hardware.labs import flat
 from tests.hardware.test_exchanges import *  # noqa: F403
 from tests.hardware.test_streams import *  # noqa: F403

@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 import otafl_hw as ota
-from otafl_hw import fingerprint, identity, task_data
+from otafl_hw import fingerprint, identity
+from otafl_hw.build import task_data
 from tests.runs import project
 from tests.runs.parts import blobs, network, tiny
 

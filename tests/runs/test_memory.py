@@ -13,8 +13,8 @@ import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import otafl_hw as ota
+from otafl_hw.build.tasks import build_task
 from otafl_hw.config.load import dump_config
-from otafl_hw.tasks import build_task
 from phy.schemes.context import NO_CHANNEL
 from tests.runs.parts import tiny
 

@@ -18,8 +18,8 @@ from fl import models
 from fl.data import reading
 from fl.data.samples import crop_and_flip
 from fl.seeding import seeded
-from otafl_hw.task_data import client_sizes
-from otafl_hw.tasks import build_task
+from otafl_hw.build.task_data import client_sizes
+from otafl_hw.build.tasks import build_task
 from tests.fl import users_inputs
 from tests.fl.test_inputs import X, Y, dense
 

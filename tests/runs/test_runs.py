@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import otafl_hw as ota
+from otafl_hw.build.tasks import payload_size
 from otafl_hw.cli import app as cli
 from otafl_hw.config.load import dump_config
 from otafl_hw.round.link import Link
 from otafl_hw.storage import folders as files
-from otafl_hw.tasks import payload_size
 from phy.units import EXACT_DB
 from tests.runs.parts import blobs, network, tiny
 

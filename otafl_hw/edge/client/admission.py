@@ -10,14 +10,15 @@ from fl.clients import Method
 from fl.data.samples import Samples
 from fl.leaks import refuse_leaks
 from fl.learner import Learner
-from otafl_hw import fingerprint, task_data, tasks
+from otafl_hw import fingerprint
+from otafl_hw.build import task_data, tasks
+from otafl_hw.build.parts import Parts, link_parts
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge.client.faults import Refusal, refusal_for
 from otafl_hw.edge.client.settings import ClientFile
 from otafl_hw.edge.messages import Ready, Setup
 from otafl_hw.links import check_device
-from otafl_hw.parts import Parts, link_parts
 from otafl_hw.storage.reading import validate
 from phy.errors import InputError
 

@@ -10,7 +10,7 @@ import numpy as np
 import zmq
 
 from otafl_hw.edge.client.faults import fault_of
-from otafl_hw.edge.client.service import NO_RUN, Service
+from otafl_hw.edge.client.service import NO_RUN, ClientService
 from otafl_hw.edge.client.signals import Finish
 from otafl_hw.edge.messages import EdgeError
 from otafl_hw.edge.recipes import Recipe
@@ -21,7 +21,9 @@ from phy.seams.air import MAX_QUEUED
 class Relay:
     """Joins one of a controller's connections to one connection to the node."""
 
-    def __init__(self, socket: zmq.Socket, service: Service, reply: Callable[[list[bytes]], None]) -> None:
+    def __init__(
+        self, socket: zmq.Socket, service: ClientService, reply: Callable[[list[bytes]], None]
+    ) -> None:
         """socket: to the node. reply: sends frames to the controller."""
         self.socket, self._service, self._reply = socket, service, reply
         self._hosted: dict[int, Finish | list[bytes] | None] = {}

@@ -9,7 +9,7 @@ import zmq
 from otafl_hw.edge import messages
 from otafl_hw.edge.client.faults import log
 from otafl_hw.edge.client.relay import Relay
-from otafl_hw.edge.client.service import Service
+from otafl_hw.edge.client.service import ClientService
 from otafl_hw.edge.client.settings import ClientFile
 from otafl_hw.hardware.node.server import Outbox, become_a_service, listen
 
@@ -21,7 +21,7 @@ def serve(file: ClientFile, output: TextIO | None = None) -> None:
     become_a_service()
     with ExitStack() as stack:
         router, outbox = listen(file, stack, messages.MAX_FRAME_BYTES), Outbox(stack)
-        service = Service(file, router.context)
+        service = ClientService(file, router.context)
         stack.callback(service.close)
         relays: dict[bytes, Relay] = {}  # the one that was used last comes last
         if file.key and not file.node_key and file.node.startswith("tcp://"):

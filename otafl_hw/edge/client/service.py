@@ -34,7 +34,7 @@ class JoinedRun:
     reveals_errors: bool
 
 
-class Service:
+class ClientService:
     """Answers a controller's commands, each in a thread of its own, so that the node's traffic goes on meanwhile.
 
     The run ends, and its vectors are dropped, when the node's lease is released or passes to another controller.
@@ -54,7 +54,7 @@ class Service:
     def answer(self, sender: bytes, frames: list[bytes], reply: Callable[[list[bytes]], None]) -> None:
         """Start a command, or answer a poll for the latest one. `reply` may be called from another thread."""
         try:
-            request, tensors = m.decode(m.Request, frames)
+            request, tensors = m.decode(m.CommandRequest, frames)
             if (
                 self._latest
                 and self._latest[0] == (sender, request.session)
@@ -68,7 +68,7 @@ class Service:
             if self._latest and not self._latest[2].done():
                 raise m.EdgeError("busy", "its client is still at work on an earlier command")
         except m.EdgeError as error:
-            return reply(m.encode(m.Reply(id=m.id_of(frames) or 0, fault=error.fault)))
+            return reply(m.encode(m.CommandReply(id=m.id_of(frames) or 0, fault=error.fault)))
         coming: Future[list[bytes]] = Future()
         coming.add_done_callback(lambda done: reply(done.result()))
         self._latest = (sender, request.session), request.id, coming
@@ -102,18 +102,22 @@ class Service:
         if run:
             run.participant.transceiver.close()
 
-    def _attempt(self, sender: bytes, request: m.Request, tensors: Tensors) -> list[bytes]:
+    def _attempt(self, sender: bytes, request: m.CommandRequest, tensors: Tensors) -> list[bytes]:
         command, reveal = request.command, False
         try:
             if isinstance(command, m.Setup):
-                return m.encode(m.Reply(id=request.id, ready=self._set_up(sender, request.session, command)))
+                return m.encode(
+                    m.CommandReply(id=request.id, ready=self._set_up(sender, request.session, command))
+                )
             if (run := self._run) is None or sender != run.connection:
                 raise m.EdgeError("no_run", NO_RUN)
             run.session, reveal = request.session, run.reveals_errors  # it may have changed during the set-up
             done, tensors = run.participant.carry_out(request.id, command, tensors)
-            return m.encode(m.Reply(id=request.id, done=done), tensors)
+            return m.encode(m.CommandReply(id=request.id, done=done), tensors)
         except BaseException as error:  # a user's part may raise anything, and may call sys.exit
-            return m.encode(m.Reply(id=request.id, fault=fault_of(error, f"`{command.op}` failed", reveal)))
+            return m.encode(
+                m.CommandReply(id=request.id, fault=fault_of(error, f"`{command.op}` failed", reveal))
+            )
 
     def _set_up(self, sender: bytes, session: str, setup: m.Setup) -> m.Ready:
         self._check_lease(session)

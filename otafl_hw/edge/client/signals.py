@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from otafl_hw.build.parts import link_settings
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import recipes as r
 from otafl_hw.edge.messages import ENERGY, SUBBANDS, Cutting, EdgeError, Setup
-from otafl_hw.parts import link_settings
 from otafl_hw.recordings.files import SignalFiles
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Piece, Segmentation
@@ -77,8 +77,8 @@ class Transceiver:
         self._pieces = [wrapped.numpy(force=True) for _, wrapped in pieces]
         subbands = [subband_energy(wrapped[0], segmentation.band) for _, wrapped in pieces]
         return {
-            ENERGY: torch.tensor([energy[0] for energy, _ in pieces], dtype=torch.float32),
-            SUBBANDS: torch.tensor(np.array(subbands, np.float32)),
+            ENERGY: torch.tensor([energy[0] for energy, _ in pieces], dtype=torch.float64),
+            SUBBANDS: torch.tensor(np.array(subbands, np.float64)),
         }
 
     def expect(self, number: int, cutting: Cutting) -> Reassembly:

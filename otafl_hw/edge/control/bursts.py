@@ -37,7 +37,10 @@ def expected_energies(segmentation: Segmentation) -> Expected:
 
     count = len(segmentation.pieces)
     return Expected(
-        {m.ENERGY: torch.empty(count), m.SUBBANDS: torch.empty(count, segmentation.band.subbands)},
+        {
+            m.ENERGY: torch.empty(count).double(),
+            m.SUBBANDS: torch.empty(count, segmentation.band.subbands).double(),
+        },
         check=add_up,
     )
 

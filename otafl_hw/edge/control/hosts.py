@@ -13,7 +13,7 @@ from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.storage.tensors import Tensors
 from phy.seams.air import client_name
 
-Replies = dict[int, tuple[m.Reply, Tensors]]
+Replies = dict[int, tuple[m.CommandReply, Tensors]]
 POLL_S = 0.5
 
 
@@ -63,12 +63,15 @@ class ClientHosts:
                     and (why := self._given_up(client, end, deadline_s))
                     and not socket.poll(0)
                 ):
-                    replies[client] = m.Reply(id=number, fault=m.Fault(kind="absent", message=why)), {}
+                    replies[client] = (
+                        m.CommandReply(id=number, fault=m.ClientFault(kind="absent", message=why)),
+                        {},
+                    )
         self._lab.spend_round_trip(sent + received)
         return number, {client: replies[client] for client in commands}
 
-    def _request(self, client: int, number: int, command: m.Command) -> m.Request:
-        return m.Request(id=number, session=self._peers[client].session, command=command)
+    def _request(self, client: int, number: int, command: m.Command) -> m.CommandRequest:
+        return m.CommandRequest(id=number, session=self._peers[client].session, command=command)
 
     def _given_up(self, client: int, end: float, deadline_s: float) -> str | None:
         """Why to stop waiting for a client, or None. Lease renewals pass through it, and show that it is alive."""
@@ -78,12 +81,12 @@ class ClientHosts:
         return f"it missed the deadline of {deadline_s:g} s" if time.monotonic() > end else None
 
 
-def _read(frames: list[bytes], number: int) -> tuple[m.Reply, Tensors] | None:
+def _read(frames: list[bytes], number: int) -> tuple[m.CommandReply, Tensors] | None:
     """Decode a reply to command `number`. A malformed one becomes a fault; one to an earlier command gives None."""
     try:
         if len(frames) == 2:
             raise m.EdgeError("refused", "a node answers at its address: put `otafl client` in front of it")
-        return m.decode(m.Reply, frames) if m.id_of(frames) in (number, None) else None
+        return m.decode(m.CommandReply, frames) if m.id_of(frames) in (number, None) else None
     except m.EdgeError as error:
         words = f"{MALFORMED}: {error}" if error.fault.kind == "malformed" else str(error)
-        return m.Reply(id=number, fault=m.EdgeError(error.fault.kind, words).fault), {}
+        return m.CommandReply(id=number, fault=m.EdgeError(error.fault.kind, words).fault), {}

@@ -14,8 +14,9 @@ from fl.errors import TaskError
 from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from fl.task import Task
-from otafl_hw import tasks
-from otafl_hw.backends import open_ready_lab, scene_of
+from otafl_hw.build import tasks
+from otafl_hw.build.backends import open_ready_lab, scene_of
+from otafl_hw.build.parts import Parts, link_settings
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
 from otafl_hw.edge import messages as m
@@ -23,7 +24,6 @@ from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.edge.control.radio import hosted_modem
 from otafl_hw.links import checked_parts, facts_of
-from otafl_hw.parts import Parts, link_settings
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.writer import Recorder
 from otafl_hw.round.link import Link

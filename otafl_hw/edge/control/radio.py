@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import ValidationError
 
-from otafl_hw.backends import modem_over
+from otafl_hw.build.backends import modem_over
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import recipes as r
 from phy.seams.air import Air, Hosted, client_name
@@ -32,7 +32,7 @@ class RecipeHost:
 
     def frame(self, track: Track, job: FrameJob) -> Hosted:
         burst = job.burst
-        piece = r.Piece(**vars(burst.piece)) if burst.piece else None
+        piece = r.NamedPiece(**vars(burst.piece)) if burst.piece else None
         if burst.direction == "downlink":
             return _recipe(track, r.Read(pilot=job.pilot_amplitude, piece=piece))
         place = burst.clients.tolist().index(self.client)

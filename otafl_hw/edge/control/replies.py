@@ -14,7 +14,9 @@ LARGEST = 1e30
 MALFORMED = "its report is malformed"
 
 
-def flaw(reply: m.Reply, tensors: Tensors, expected: Expected, audit: bool, longest: int) -> str | None:
+def flaw(
+    reply: m.CommandReply, tensors: Tensors, expected: Expected, audit: bool, longest: int
+) -> str | None:
     """Why a reply is not what its order must bring back; None if it is.
 
     audit: the vectors must come too. longest: the limit on their lengths.

@@ -28,9 +28,9 @@ from fl.server import Policy
 from fl.settings import COUNTING_SCHEDULERS, MODELS, PARTITIONS, SCHEDULERS
 from fl.task import Task
 from otafl_hw import fingerprint, plugins
+from otafl_hw.build.parts import as_input_errors, function, made, make_codecs, make_part
+from otafl_hw.build.task_data import BATCH, dealt, read_sets, tested
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import as_input_errors, function, made, make_codecs, make_part
-from otafl_hw.task_data import BATCH, dealt, read_sets, tested
 from phy.errors import InputError
 from phy.streams import stream
 

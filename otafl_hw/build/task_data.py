@@ -17,8 +17,8 @@ from fl.data.samples import Samples, content_of, leaves_of, tensors_in
 from fl.seeding import CPU, restored, seeded
 from fl.settings import PARTITIONS
 from otafl_hw import fingerprint
+from otafl_hw.build.parts import as_input_errors, function, made, users_code
 from otafl_hw.config.schema import Config
-from otafl_hw.parts import as_input_errors, function, made, users_code
 from phy.errors import InputError
 from phy.streams import stream
 
