@@ -8,7 +8,7 @@ import logging
 
 from fl.clients import LARGEST
 from fl.errors import Diverged, cause
-from otafl_hw.edge.messages import EdgeError, Fault
+from otafl_hw.edge.messages import ClientFault, EdgeError
 from phy.errors import InputError
 
 log = logging.getLogger("otafl.client")
@@ -26,13 +26,15 @@ def refusal_for(error: BaseException, step: str, reveal: bool = False) -> Refusa
     return Refusal(f"{step}: {cause(error) if isinstance(error, Exception) else repr(error)}")
 
 
-def fault_of(error: BaseException, step: str, reveal: bool = False) -> Fault:
+def fault_of(error: BaseException, step: str, reveal: bool = False) -> ClientFault:
     """The fault to send for any error. step, reveal: as for `refusal_for`."""
     if isinstance(error, EdgeError):
         return error.fault
     if isinstance(error, Diverged):
         log.warning("%s", error)
-        return Fault(kind="diverged", message=f"its model or update is not finite, or exceeds {LARGEST:g}")
+        return ClientFault(
+            kind="diverged", message=f"its model or update is not finite, or exceeds {LARGEST:g}"
+        )
     if isinstance(error, Refusal):
         log.warning("%s", error)
     else:
