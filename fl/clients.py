@@ -81,13 +81,14 @@ class Trainers:
         self.shapes = learner.payload.shapes
         self._learner, self._samples, self._shares = learner, samples, shares
         self._method, self._streams = method, streams
+        self._logs: dict[int, Log] = defaultdict(Log)
 
     def begin(self, round: int, clients: int, memory: Memory) -> None:
         """Start a round. clients: how many there are in all. memory: the states that earlier rounds left."""
         self._round, self._clients, self._kept = round, clients, memory
         self.pending = Memory(memory)
         """The states that `settle` would keep."""
-        self._logs: dict[int, Log] = defaultdict(Log)
+        self._logs.clear()
         self._trained: dict[int, Client] = {}
         self._statistics: dict[int, Tensor] = {}
 
