@@ -63,8 +63,9 @@ class Scheduler:
     """Its `select` looks at the updates, which take memory for all clients. It is true by default if you write one."""
 
     def __init_subclass__(cls) -> None:
-        if "select" in vars(cls):
-            cls.reads_updates = vars(cls).get("reads_updates", True)
+        nearest = next(each for each in cls.__mro__ if vars(each).keys() & {"select", "reads_updates"})
+        if "reads_updates" not in vars(nearest):  # it may be a mixin
+            cls.reads_updates = True
 
     @cached_property
     def state(self) -> State:

@@ -144,6 +144,22 @@ def test_a_schedulers_bad_choice_is_refused(choice):
         federation(nn.Linear(5, 3), Bad()).play(1, MeanLink())
 
 
+def test_a_select_from_a_mixin_gets_the_updates():
+    class Smallest:
+        def select(self, round, trained, updates):
+            return trained[[int(updates[trained].norm(dim=1).argmin())]]
+
+    class Mixed(Smallest, Scheduler):
+        pass
+
+    class Declared(Mixed):
+        reads_updates = False
+
+    federation(nn.Linear(5, 3), Mixed()).play(1, MeanLink())
+    with pytest.raises(TaskError, match="reads the updates"):
+        federation(nn.Linear(5, 3), Declared()).play(1, MeanLink())
+
+
 def test_a_regression_converges_and_too_large_a_step_diverges():
     samples = as_samples((INPUTS, INPUTS @ torch.arange(5.0)), "training")
     server = federation(nn.Linear(5, 1), samples=samples, rounds=20, evaluate_every=15)
