@@ -44,14 +44,23 @@ class ModelChanges:
 
 
 def send_down(
-    air: AirRound, clients: ClientPool, parts: Parts, values: Tensor, changes: ModelChanges | None
+    air: AirRound,
+    clients: ClientPool,
+    parts: Parts,
+    values: Tensor,
+    changes: ModelChanges | None,
+    senders: np.ndarray | bool = False,
 ) -> Broadcast:
-    """Broadcast values [n] to those who take part, and note who was reached. changes: given if they are the model."""
+    """Broadcast values [n] to the round's clients, and note who was reached.
+
+    changes: given if the values are the model. senders: [clients] bool, who must answer them. An exact downlink
+    reaches these even if they began the round with no weight.
+    """
     if air.needs_plan(parts.scheme):
         air.plan_jointly(np.flatnonzero(air.weights), len(values), float(energy(values)))
     if parts.downlink.exact:
         # A user's loop may yet give a weight to a client that sits out, whose whole model must then go up.
-        receivers = np.flatnonzero((air.weights > 0) | air.settings.sends_models(parts.scheme))
+        receivers = np.flatnonzero((air.weights > 0) | senders | air.settings.sends_models(parts.scheme))
         return Broadcast(values, clients.ask(receivers, m.Give(), {m.VALUES: values}).vectors[m.VALUES], None)
     if air.settings.downlink.full_model_every == 1:
         changes = None

@@ -202,7 +202,7 @@ class Round:
                 name: Payload(air.key("uplink", name), each, each, weights, updates.known, True)
                 for name, each in auxiliary.items()
             },
-            self.broadcast,
+            partial(send_down, air, self.clients, link.parts, changes=None, senders=weights > 0),
             self._ask,
         )
         estimate, decoding = aggregation.run(link.codec_states, updates.handle.length)

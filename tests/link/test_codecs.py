@@ -202,3 +202,13 @@ def test_a_config_names_codecs():
         assert_close(link.aggregate(updates(6)).estimate, updates(6).mean(0) / 4)
     with pytest.raises(ota.InputError, match=r"uplink\.codecs\.0\.name: .* otafl_hw\.Codec"):
         ota.open_link(small({"uplink.codecs": [{"name": "builtins:object"}]}))
+
+
+def test_a_client_that_is_given_a_weight_late_gets_the_exact_replies_too():
+    sent, weights = updates(6, 50), np.ones(6)
+    with (
+        ota.open_link(small(IDEAL), codecs=[LowRank()]) as late,
+        ota.open_link(small(IDEAL), codecs=[LowRank()]) as usual,
+    ):
+        late.start_round(1, [1, 0, 1, 1, 1, 1])
+        assert_close(late.aggregate(sent, weights).estimate, usual.aggregate(sent, weights).estimate)
