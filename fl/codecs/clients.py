@@ -87,7 +87,8 @@ class Encoders:
         """Begin an aggregation. sizes: of each client that is to send, by its rising index."""
         self.forget()
         self._terms, self._sizes = terms, sizes
-        self._played[terms.round, terms.serial] += 1
+        if self.codecs and self._secret_seed is not None:
+            self._played[terms.round, terms.serial] += 1
         vectors = (self._through(Step(), client, updates[client].clone()) for client in sizes)
         encoded = stacked(np.array(list(sizes)), vectors, "uplink.codecs") if self.codecs else None
         self.rewind()
