@@ -138,6 +138,6 @@ def _frequency_domain(config: Config, scene: "Scene", parts: Parts, size: int | 
         return RayleighPhy(scene, nominal, parts.scheme.unbiased)
     from sim_backend.grid import SimulatedGrid
 
-    pace = timing_budget_of(config)
-    grid = SimulatedGrid(Propagation(scene, parts.channel), pace.round_trip_s)
-    return FramedPhy(grid, size_of(config), config.ofdm, pace, config.device)
+    budget = timing_budget_of(config)
+    grid = SimulatedGrid(Propagation(scene, parts.channel), budget.round_trip_s)
+    return FramedPhy(grid, size_of(config), config.ofdm, budget, config.device)

@@ -59,7 +59,7 @@ class Watch(Message):
 
 
 class Search(Message):
-    """The job to find a long beacon, which may be `margin` samples early or late. `Sighted` answers it."""
+    """The job to find a long beacon, which may be `margin` samples early or late. `BeaconReport` answers it."""
 
     op: Literal["search"] = "search"
     margin: Index
@@ -93,7 +93,7 @@ class Reading(Message):
     logs: Logs = Field({})
 
 
-Sighted: TypeAdapter[tuple[float, float, float] | None] = TypeAdapter(
+BeaconReport: TypeAdapter[tuple[float, float, float] | None] = TypeAdapter(
     tuple[Annotated[float, Field(ge=-1e9, le=1e9)], Annotated[float, Field(ge=-1e9, le=1e9)], Level] | None
 )
 """The report on a long beacon: its delay in samples, the frequency offset in Hz, and its quality. None if not found."""

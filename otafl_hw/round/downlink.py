@@ -82,8 +82,8 @@ def send_down(
 
 def _base(air: AirRound, changes: ModelChanges, values: Tensor, listening: np.ndarray) -> Broadcast | None:
     """The earlier broadcast that this model goes on top of. None if it must go whole."""
-    last, is_due = changes.last, (air.index - 1) % air.settings.downlink.full_model_every == 0
-    if last is None or is_due or last.values.shape != values.shape:
+    last, must_go_whole = changes.last, (air.index - 1) % air.settings.downlink.full_model_every == 0
+    if last is None or must_go_whole or last.values.shape != values.shape:
         return None
     if not changes.held_by[listening].all():
         air.costs.note("the downlink sent the whole model, since a client lacks the last one")

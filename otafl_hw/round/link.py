@@ -62,12 +62,8 @@ class Link:
         if parts.codecs and not settings.uplink.payload:  # what a codec gives need not fit a model
             settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
         self.phy, self.settings, self.shared, self._facts = phy, settings, shared, facts or {}
-        self.parts, self.scheme, self.downlink, self.codecs = (
-            parts,
-            parts.scheme,
-            parts.downlink,
-            parts.codecs,
-        )
+        self.parts = parts
+        self.scheme, self.downlink, self.codecs = parts.scheme, parts.downlink, parts.codecs
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """Of the model's tensors, for the codecs in `aggregate`. By default an update is one vector."""
         self._burst_length = BurstLengthControl(phy)

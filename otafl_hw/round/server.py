@@ -98,8 +98,8 @@ class Round:
         self.client_logs: dict[int, dict[str, float]] = {}
         """What the algorithm has logged at each client."""
         self._codec_logs: dict[int, dict[str, float]] = {}
-        holders = link.clients.begin(air, link.changes.last.copies if link.changes.last else None)
-        link.changes.held_by = link.changes.held_by & holders
+        retaining = link.clients.begin(air, link.changes.last.copies if link.changes.last else None)
+        link.changes.held_by = link.changes.held_by & retaining
 
     def sound(self, like: Tensor) -> tuple[np.ndarray, float, float | None]:
         """The uplink [subbands, clients, antennas] from pilots that are billed, and a subcarrier's noise and power
@@ -160,7 +160,7 @@ class Round:
         everyone, expected = np.arange(len(weights)), m.Expected(lengths={m.PAYLOAD: None})
         handle = self._ask(everyone, m.Collect(name=name), None, expected).vectors[m.PAYLOAD]
         measured = self._uplink.sum(
-            Payload(self.air.key("uplink", name), handle, handle, weights, weights > 0, True)
+            Payload(self.air.key("uplink", name), handle, handle, weights, weights > 0, auxiliary=True)
         )
         if (level := measured.errors["senders_nmse_db"]) is not None:
             self.air.costs.logged.append({f"{name}_nmse_db": level})
@@ -195,11 +195,10 @@ class Round:
                 made[m.CODED],
                 weights,
                 updates.known,
-                False,
-                updates.origin,
+                origin=updates.origin,
             ),
             {
-                name: Payload(air.key("uplink", name), each, each, weights, updates.known, True)
+                name: Payload(air.key("uplink", name), each, each, weights, updates.known, auxiliary=True)
                 for name, each in auxiliary.items()
             },
             partial(send_down, air, self.clients, link.parts, changes=None, senders=weights > 0),
@@ -254,11 +253,8 @@ class Round:
         beside: Mapping[str, Handle],
     ) -> dict[str, Handle]:
         """Have the senders make their updates ready for the air. Returns the vectors that they then hold."""
-        sending, parts, length = (
-            (weights > 0) & (updates.known | self.air.reached),
-            self._link.parts,
-            updates.handle.length,
-        )
+        sending = (weights > 0) & (updates.known | self.air.reached)
+        parts, length = self._link.parts, updates.handle.length
         if not (sending & self.air.reached).any():
             raise LinkError(NO_COPIES)
         for codec in parts.codecs:
@@ -268,10 +264,8 @@ class Round:
         which |= {"slot": slot, "serial": serial}
         self._codec_logs = {}
         if scales is None:
-            shapes, labels = (
-                tuple(map(tuple, updates.shapes)),
-                {name: each.label for name, each in beside.items()},
-            )
+            shapes = tuple(map(tuple, updates.shapes))
+            labels = {name: each.label for name, each in beside.items()}
             order = m.Encode.model_construct(
                 weights=tuple(weights[senders].tolist()), shapes=shapes, auxiliary=labels, **which
             )
@@ -293,6 +287,7 @@ class Round:
         status = [
             self.air.status(client, weight, heard[client]) for client, weight in enumerate(first.intended)
         ]
+        # `worst` comes first for the order of the record's keys, and again to replace the first stage's estimate.
         metrics: dict[str, Any] = (
             worst
             | {"update_nmse_db": update_db}

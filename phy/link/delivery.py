@@ -158,10 +158,8 @@ def _carry(
     must have the same weights.
     """
     retries, pieces, cut_for = air.retries, None, 0
-    failures, failed = (
-        0,
-        0,
-    )  # the first waiting piece's failed attempts; how many pieces failed with its first
+    failures = 0  # the failed attempts of the first waiting piece
+    failed = 0  # how many pieces failed together with its first attempt
     while pieces is None or pieces.waiting:
         present = retries.present(clients)
         if pieces is None or (direction == "uplink" and len(present) < cut_for):

@@ -75,8 +75,8 @@ class Aligned(Scheme):
                 each.numpy(force=True) for each in (chunk.share, arrived[:, 0], gains[:, 0])
             )
             mean_gain[:] += share @ actual.real
-            for name, due in (("signal", 0), ("bias", transfer.weights), ("misalignment", aimed)):
-                totals[name] += share @ extremes(actual - due, energy)
+            for name, target in (("signal", 0), ("bias", transfer.weights), ("misalignment", aimed)):
+                totals[name] += share @ extremes(actual - target, energy)
             for name, covariance in (("disturbance", seen.disturbance), ("noise", seen.noise)):
                 totals[name] += float(chunk.share @ (beam.mH @ seen.at_aps(covariance, beam)).real.flatten())
             return (beam.mH @ chunk.received)[:, 0]

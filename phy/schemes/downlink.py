@@ -90,9 +90,7 @@ class Multicast(Downlink):
         if context.plan is not None:
             return context.plan.downlink
         channel, designed = transfer.sound()[0], context.designed
-        if not np.array_equal(
-            channel, designed.get("channel", ())
-        ):  # else the same sounding has served again
+        if not np.array_equal(channel, designed.get("channel", ())):  # a sounding may serve several pieces
             budget, aps = float(transfer.budgets[0]), context.phy.size.aps
             beam = downlink_beam(context.design, channel, transfer.weights, budget, aps, context.rng)
             designed.update(channel=channel, beam=beam)

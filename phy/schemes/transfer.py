@@ -306,7 +306,7 @@ class Transfer:
         size, factors = self.context.phy.size, torch.atleast_2d(self.tensor(precoder))
         shape = (self.context.band.subbands, len(self.clients) if self._uplink else size.aps * size.antennas)
         if factors.ndim > 2 or any(
-            got not in (1, due) for got, due in zip(factors.shape, shape, strict=True)
+            got not in (1, wanted) for got, wanted in zip(factors.shape, shape, strict=True)
         ):
             raise InputError(
                 f"the {self.context.direction} scheme's precoder has shape {list(factors.shape)}, "
@@ -323,9 +323,8 @@ class Transfer:
     def _send(self, order: Burst, symbols: Tensor | None) -> Transmission:
         sent = self._phy.transmit(order, symbols)
         self._charge(sent.overhead)
-        if (
-            not self._uplink and not order.size and sent.overhead.symbols
-        ):  # the clients report their estimates
+        # After a downlink sounding, the clients report their estimates.
+        if not self._uplink and not order.size and sent.overhead.symbols:
             self.context.costs.side_channel_bytes += (
                 8 * order.band.subbands * len(self.clients) * self.antennas
             )

@@ -124,9 +124,8 @@ class ClientService:
         self.close()
         admitted, folder = admit(self._file, setup), self._file.folder
         assert folder is not None
-        if (
-            setup.history or admitted.config.record
-        ):  # a trial, as by `otafl check`, leaves nothing on the host
+        # A trial, as by `otafl check`, leaves nothing on the host.
+        if setup.history or admitted.config.record:
             Snapshots(folder / setup.run, setup).join(admitted.concealed_data)
         self._run = JoinedRun(Participant(admitted, setup, folder), sender, session, admitted.reveals_errors)
         log.info("run %s: client %d, with %d samples", setup.run, setup.index, admitted.ready.size)

@@ -115,7 +115,8 @@ class Transceiver:
             return Hosted(reading.model_dump_json(exclude_defaults=True).encode(), channel, shown)
         seen = self._modem.find_beacon(capture, track.tick, job.margin)
         return Hosted(
-            r.Sighted.dump_json((float(seen.samples), seen.hz, seen.quality) if seen else None), samples=shown
+            r.BeaconReport.dump_json((float(seen.samples), seen.hz, seen.quality) if seen else None),
+            samples=shown,
         )
 
     def _check(self, job: r.Job) -> None:

@@ -99,12 +99,8 @@ class HostedListeners:
         handle_for: Callable[[np.ndarray], Handle],
     ) -> None:
         """number: of the broadcast's `Expect`. clients: how many there are in all."""
-        self._number, self._downlink, self._unit, self._handle_for = (
-            number,
-            downlink,
-            segmentation.unit,
-            handle_for,
-        )
+        self._number, self._downlink = number, downlink
+        self._unit, self._handle_for = segmentation.unit, handle_for
         self._mse = np.zeros((len(segmentation.pieces), clients))
 
     def launch(self, piece: Piece, transfer: Transfer) -> Finish:

@@ -92,8 +92,8 @@ class RemotePool:
             again = {client: commands[client] for client in restarted if client not in faults}
             replies |= self._hosts.ask(again, {}, self._config.edge.deadline_s)[1]
         self._leave_out(self._flaws(replies, NOTHING) | faults, self.members)
-        holders = [client for client, (reply, _) in replies.items() if reply.done and reply.done.retained]
-        return np.isin(np.arange(len(self.kept)), holders)
+        retaining = [client for client, (reply, _) in replies.items() if reply.done and reply.done.retained]
+        return np.isin(np.arange(len(self.kept)), retaining)
 
     def ask(
         self, clients: np.ndarray, order: Order, tensors: Tensors | None = None, expected: Expected = NOTHING

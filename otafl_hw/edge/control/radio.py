@@ -48,7 +48,7 @@ class RecipeHost:
 
     def beacon_estimate(self, report: Hosted) -> BeaconEstimate | None:
         try:
-            found = r.Sighted.validate_json(report.text)
+            found = r.BeaconReport.validate_json(report.text)
         except ValidationError:
             return None
         return BeaconEstimate(*found) if found else None
