@@ -43,7 +43,7 @@ class TrainingReport:
 
     loss: float | None
     norm: float
-    """Of the update."""
+    """The update's norm."""
     levels: Tensor
     """The root mean square of the change in each buffer of statistics."""
     counters: dict[str, Tensor]
@@ -56,13 +56,13 @@ class TrainingReport:
 
 @dataclass(frozen=True)
 class Method:
-    """How clients learn."""
+    """The settings, algorithm and optimiser by which the clients train."""
 
     settings: Training
     algorithm: Algorithm
     optimizer: OptimizerSpec
     conceals: bool = False
-    """A codec conceals the updates, so the clients report and log nothing of their training."""
+    """Whether a codec conceals the updates. The clients then report and log nothing of their training."""
 
 
 class Trainers:

@@ -1,4 +1,4 @@
-"""Who trains in a round, and who uploads."""
+"""Schedulers choose which clients train in a round, and which of them upload."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,7 @@ from fl.state import State
 
 Clients = Sequence[int] | np.ndarray | Tensor
 Sound = Callable[[], tuple[np.ndarray, float, float | None]]
+"""Measures the uplink. Returns the channel, and a subcarrier's noise and power limit in mW."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,13 @@ class Round:
     """What a scheduler sees of a round."""
 
     number: int
-    """From 1."""
+    """The round's number, from 1."""
     sizes: np.ndarray
-    """[clients]: how many samples each holds."""
+    """Each client's number of samples, [clients]."""
     rng: np.random.Generator
-    """Keyed by seed and round. Draw from it alone, and a resumed run equals an unbroken one."""
+    """A generator keyed by seed and round. Draw from it alone, and a resumed run equals an unbroken one."""
     norms: np.ndarray
-    """[clients]: of the updates, as reported. Zero for a client that has not trained in this round."""
+    """The reported norm of each update, [clients]. Zero for a client that has not trained in this round."""
     log: Log
     sound: Sound = field(repr=False)
 
@@ -42,25 +43,25 @@ class Round:
 
     @property
     def gains(self) -> np.ndarray:
-        """[clients]: the mean power gain to an antenna."""
+        """Each client's mean power gain to an antenna, [clients]."""
         return (np.abs(self.channel) ** 2).mean((0, 2))
 
     @property
     def noise_mw(self) -> float:
-        """At an antenna, on one subcarrier."""
+        """The noise power at an antenna, on one subcarrier."""
         return self.sound()[1]
 
     @property
     def power_mw(self) -> float | None:
-        """A client's limit on one subcarrier. None under a fixed `uplink.alpha`."""
+        """A client's power limit on one subcarrier. None under a fixed `uplink.alpha`."""
         return self.sound()[2]
 
 
 class Scheduler:
-    """Everyone trains and uploads. A subclass overrides either step."""
+    """The base of all schedulers, under which every client trains and uploads. Override `invite` or `select`."""
 
     reads_updates = False
-    """Its `select` looks at the updates, which take memory for all clients. It is true by default if you write one."""
+    """Whether `select` gets the updates, which take memory for all clients. True by default if you write one."""
 
     def __init_subclass__(cls) -> None:
         nearest = next(each for each in cls.__mro__ if vars(each).keys() & {"select", "reads_updates"})
@@ -77,13 +78,13 @@ class Scheduler:
         return np.arange(len(round.sizes))
 
     def select(self, round: Round, trained: np.ndarray, updates: Tensor) -> Clients:
-        """Those of `trained` who upload. updates: [clients, d], zero for all others; read only."""
+        """The clients among `trained` who upload. updates: [clients, d], zero for all others; read only."""
         return trained
 
 
 @dataclass(frozen=True)
 class Random(Scheduler):
-    """So many clients train and upload, drawn afresh in each round."""
+    """A scheduler that draws `participants` clients afresh in each round, to train and upload."""
 
     participants: int
 
@@ -93,7 +94,7 @@ class Random(Scheduler):
 
 @dataclass(frozen=True)
 class Largest(Scheduler):
-    """Everyone trains, and so many upload: those whose updates have the largest norms."""
+    """A scheduler under which all clients train, and the `participants` with the largest update norms upload."""
 
     participants: int
     reads_updates = False
@@ -104,7 +105,7 @@ class Largest(Scheduler):
 
 @dataclass(frozen=True)
 class BestChannel(Scheduler):
-    """So many clients train and upload: those with the highest mean power gain in this round."""
+    """A scheduler that invites the `participants` clients with the highest mean power gain in this round."""
 
     participants: int
 
@@ -113,7 +114,7 @@ class BestChannel(Scheduler):
 
 
 class Schedule:
-    """One round's choices, as weights [clients] that are 0 for those left out."""
+    """A scheduler's choices in one round, as weights [clients] that are 0 for the clients left out."""
 
     def __init__(
         self, scheduler: Scheduler, number: int, sizes: np.ndarray, streams: Streams, sound: Sound, log: Log

@@ -32,7 +32,7 @@ class Policy:
     algorithm: Algorithm
     scheduler: Scheduler
     learning_rates: Sequence[float]
-    """The clients', for each round."""
+    """The clients' learning rate in each round."""
     optimizer: OptimizerSpec | None
     metrics: Metrics
 
@@ -55,6 +55,7 @@ class GlobalModel:
         return Server(number, parameters, self.sizes.copy(), payload.shapes, own, rng, Log())
 
     def schedule(self, server: Server, sound: Sound) -> Schedule:
+        """Ask the scheduler who trains in this round. sound: measures the uplink, if the scheduler looks at it."""
         return Schedule(self._policy.scheduler, server.round, self.sizes, self._streams, sound, server.log)
 
     def to_broadcast(
@@ -114,7 +115,7 @@ class GlobalModel:
         payload.set_counters(counters)
 
     def evaluate(self, number: int, is_last: bool) -> Evaluation | None:
-        """On the test set, if round `number` is due for it."""
+        """Evaluate the model on the test set. None if round `number` is not one of those that are evaluated."""
         settings = self._policy.settings
         if number % settings.evaluate_every and number != settings.rounds and not is_last:
             return None
@@ -124,10 +125,11 @@ class GlobalModel:
         return evaluation
 
     def states(self) -> state.States:
-        """The scheduler's, and those of the algorithm and the optimiser at the server."""
+        """The server's states for a checkpoint: the scheduler's, the algorithm's and the optimiser's."""
         return {("scheduler", ""): self._policy.scheduler.state} | self._memory.states
 
     def restore(self, states: state.States) -> None:
+        """Replace the server's states with those from `states`."""
         self._policy.scheduler.state.clear()
         self._policy.scheduler.state.update(states.get(("scheduler", ""), {}))
         self._memory.restore(states, [SERVER])

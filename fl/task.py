@@ -25,18 +25,18 @@ class Task:
     train: Samples
     test: Samples
     shares: list[np.ndarray]
-    """Empty where the clients are on their own hosts. `train` then only gives examples."""
+    """Each client's indices into `train`. Empty for edge clients, where `train` only gives examples."""
     method: Method
     policy: Policy
     notes: Sequence[str] = ()
     """What was assumed about the model and the data."""
 
     def global_model(self, sizes: np.ndarray, streams: Streams) -> GlobalModel:
-        """The server's side. sizes: [clients], how many samples each holds."""
+        """Make the server's side of the task. sizes: [clients], how many samples each holds."""
         return GlobalModel(self.learner, self.test, sizes, self.policy, streams)
 
     def trainers(self, streams: Streams) -> Trainers:
-        """The side of all clients, on a working model of their own."""
+        """Make the side of all clients, with a working model of their own."""
         return Trainers(self.learner.twin(), self.train, dict(enumerate(self.shares)), self.method, streams)
 
     def rehearse(self, streams: Streams) -> None:

@@ -13,12 +13,12 @@ from fl.errors import TaskError
 
 @dataclass(frozen=True)
 class Rows:
-    """One vector for each of some clients."""
+    """A matrix with one row for each of some clients, indexed by the client's number."""
 
     clients: np.ndarray
-    """Their indices, rising."""
+    """The indices of the clients that have a row, rising."""
     values: Tensor
-    """[len(clients), n]"""
+    """The rows, [len(clients), n]."""
 
     def __getitem__(self, client: int) -> Tensor:
         place = int(self.clients.searchsorted(client))
@@ -27,7 +27,7 @@ class Rows:
         return self.values[place]
 
     def among(self, everyone: np.ndarray) -> Tensor:
-        """[len(everyone), n], with zeros for those who have no row. It is `values` itself if all have one."""
+        """The rows as [len(everyone), n], with zeros for clients that have none. If all have one, it is no copy."""
         if len(everyone) == len(self.clients):
             return self.values
         rows = self.values.new_zeros(len(everyone), self.values.shape[1])
@@ -66,7 +66,7 @@ def as_vector(values: Any, part: object, method: str, like: Tensor) -> Tensor:
 
 
 def by_name(given: Any, part: object, method: str, like: Tensor) -> dict[str, Tensor]:
-    """The same for a method that returns a dict of vectors."""
+    """The dict of vectors that a part's method returned, each checked and copied by `as_vector`."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) and name for name in given):
         raise TaskError(
             f"{type(part).__name__}.{method} must return a dict of vectors by name, not {given!r:.60}"

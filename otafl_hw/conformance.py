@@ -1,4 +1,4 @@
-"""One suite for every backend and scheme: does this link deliver what it says?"""
+"""The conformance suite: checks that a backend and its schemes deliver the weights and errors that they report."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -22,18 +22,18 @@ from phy.units import from_db, ratio_db, to_db
 
 SIZE = 4001
 SECRET_SEED = 0
-"""For the codecs' secret noise, where a check needs the same noise twice."""
+"""The seed of the codecs' secret noise, where a check needs the same noise twice."""
 BATCH, MAX_TRIALS = 8, 256
 RESOLUTION = 0.25
 """Trials go on, a batch at a time, until a gain that is off by this would fail."""
 BLIND = 0.75
-"""If even this would pass after the last trial, the gains are not shown to be right."""
+"""The gains' check fails as too noisy if, after the last trial, a gain that is off by this would still pass."""
 AGREEMENT_DB = -80
 SIGMAS = 6
-"""Wide, since standard errors from so few trials are themselves uncertain."""
+"""The standard errors that a check allows. They are many, since those from few trials are themselves uncertain."""
 GAIN_FLOOR = 0.03
 ERROR_FLOOR_DB = -24
-"""Room for what no receiver predicts: phase noise, converters and amplifiers."""
+"""The NMSE allowed for what no receiver predicts: phase noise, converters and amplifiers."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def check_conformance(config: Config | str | PathLike[str], **parts: Any) -> lis
 
 
 def check_link(link: Link) -> list[Finding]:
-    """The checks that need one link, with no codecs."""
+    """Run the checks that need only one open link, which must have no codecs."""
     clients, scheme = link.phy.size.clients, link.scheme
     weights = 1.0 + np.arange(clients) % 3
     weights[-1] *= clients == 1
@@ -90,7 +90,7 @@ def check_link(link: Link) -> list[Finding]:
 
 
 def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Finding]:
-    """The same rounds as on hosts of their own, where only orders and reports pass between clients and server."""
+    """Check that the estimates stay the same when the clients are kept apart, and their symbols hidden."""
     parts = {"secret_seed": SECRET_SEED, **parts}
 
     def estimates(prepare: Callable[[Link], None]) -> torch.Tensor:
@@ -153,7 +153,7 @@ def _power(link: Link, figures: dict[str, Any]) -> Finding:
 def _misses(trials: list[Trial], fits: list[Fit]) -> tuple[np.ndarray, np.ndarray]:
     """By how much each client's gain differs from the reported one, and by how much it may. Both [clients].
 
-    A scheme that reports none is held to the due weights of those who are present.
+    A scheme that reports none is held to the target weights of the clients that are present.
     """
     misses, variances = [], []
     for trial, fit in zip(trials, fits, strict=True):

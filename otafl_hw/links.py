@@ -44,13 +44,13 @@ def open_link(
     size: int | None = None,
     secret_seed: int | None = None,
 ) -> Link:
-    """The link of a config, to use in a `with` block.
+    """Open the link of a config, to use in a `with` block.
 
-    scheme, downlink, codecs and channel are your own objects, in place of those that the config names.
-    With record_dir, every burst and capture is kept there as SigMF. size is the updates' length, if not the
-    configured model's; under `ofdm.tones: model`, the link budget and the association are worked out for it.
-    A codec's secret noise, as that of `private`, is fresh on each link. secret_seed makes it repeatable in
-    simulation, and so must differ between links that carry the same clients' data. Radios never use it.
+    scheme, downlink, codecs and channel are your own objects, in place of those that the config names. With
+    record_dir, every burst and capture is kept there as SigMF. size is the updates' length, if not the configured
+    model's; under `ofdm.tones: model`, the link budget and the association are worked out for it. A codec's secret
+    noise, as that of `private`, is fresh on each link. secret_seed makes it repeatable in simulation, and so must
+    differ between links that carry the same clients' data. Radios never use it.
     """
     return build_link(config, None, scheme, downlink, codecs, channel, record_dir, size, secret_seed)
 
@@ -66,7 +66,7 @@ def build_link(
     size: int | None = None,
     secret_seed: int | None = None,
 ) -> Link:
-    """As `open_link`, with clients in this process who train by `trainers`, if there are any."""
+    """Open a link as `open_link` does. trainers: how its clients train, or None if the caller gives the updates."""
     given = {"uplink.scheme": scheme, "downlink.scheme": downlink, "channel.model": channel}
     config = load_config(config, {key: OBJECT for key, part in given.items() if part is not None})
     if config.backend == "replay":
@@ -105,6 +105,7 @@ def build_link(
 def checked_parts(
     config: Config, scheme: Any = None, downlink: Any = None, codecs: Any = None, channel: Any = None
 ) -> Parts:
+    """Build the link's parts, and refuse a missing device or a scheme whose needs the config does not meet."""
     check_device(config)
     parts = link_parts(config, scheme, downlink, codecs, channel)
     if found := unmet_needs(config, parts.scheme, parts.downlink):
@@ -113,10 +114,12 @@ def checked_parts(
 
 
 def facts_of(config: Config, scene: "Scene", parts: Parts) -> dict[str, Any]:
+    """The backend's name and any simulated network's layout, for `link.describe`."""
     return {"backend": config.backend} | (describe_network(scene, parts.channel) if config.simulated else {})
 
 
 def check_device(config: Config) -> None:
+    """Raise InputError if the config names a GPU that torch cannot use here."""
     device = torch.device(config.device)
     if device.type != "cuda":
         return

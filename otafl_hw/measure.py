@@ -49,10 +49,10 @@ _AVERAGED = (
 
 @dataclass(frozen=True)
 class Trial:
-    """One round of probes, and what the link made of them."""
+    """One round of a link measurement: the random probes that stood for the updates, and their sum."""
 
     updates: Tensor
-    """[clients, d]"""
+    """The probes, [clients, d]."""
     result: Aggregate
     copy_errors: np.ndarray | None = None
     """[clients]: the error energy in each copy over the model's, NaN for one that got none."""
@@ -61,7 +61,10 @@ class Trial:
 def measure_link(
     config: Config | str | PathLike[str], trials: int = 20, *, size: int | None = None, **parts: Any
 ) -> dict[str, Any]:
-    """What `otafl link --json` prints. size: of the updates, if not the model's. parts: as for `open_link`."""
+    """Measure a link's error and each client's gain, without training. Returns what `otafl link --json` prints.
+
+    size: the length of the updates, if not the model's. parts: as for `open_link`.
+    """
     config = load_config(config)
     if not isinstance(trials, Integral) or not 1 <= trials <= MAX_TRIALS:
         raise InputError(f"trials: should be a whole number from 1 to {MAX_TRIALS:,}, not {trials}")
@@ -91,7 +94,7 @@ def _measure_recording(config: Config) -> dict[str, Any]:
 
 
 def probe_updates(rng: np.random.Generator, clients: int, size: int) -> Tensor:
-    """[clients, size] of unit variance: half of it common to all clients, and half each one's own."""
+    """Random updates [clients, size] of unit variance: half of it common to all clients, and half each one's own."""
     draws = torch.from_numpy(rng.standard_normal((clients + 1, size), dtype=np.float32))
     return (draws[1:] + draws[0]) * 0.5**0.5
 
@@ -103,9 +106,10 @@ def run_trials(
     sizes: np.ndarray | None = None,
     scheduler: Scheduler | None = None,
 ) -> Iterator[Trial]:
-    """Rounds as a run would schedule them. A probe stands for every update, so the wanted mean is always known.
+    """Play `count` rounds with random probes for updates, scheduled as a run would be, and yield each.
 
-    shapes: of an update's tensors, or its length. sizes: [clients], their samples.
+    Every client has a probe, so the wanted mean is always known. shapes: of an update's tensors, or its length.
+    sizes: [clients], their numbers of samples.
     """
     clients, streams, device = (
         link.phy.size.clients,
@@ -150,7 +154,7 @@ class Fit:
 
     @classmethod
     def of(cls, trial: Trial) -> "Fit":
-        """In parts, since it takes float64."""
+        """Fit the weights of one trial. It works on a part of the values at a time, since it needs float64."""
         pairs = list(
             zip(
                 trial.updates.split(FIT_VALUES, 1), trial.result.estimate.cpu().split(FIT_VALUES), strict=True
@@ -165,9 +169,10 @@ class Fit:
 
 
 def mean_and_error(values: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Over the trials of [trials, clients], less the NaNs. NaN for a client with no trial.
+    """Each client's mean over values [trials, clients], and its standard error. NaN values are left out.
 
-    Fading varies the values between trials. Few trials show that badly, so the fits' variances are the floor.
+    A client with no trial gets NaN. Fading varies the values between trials. Few trials show that badly, so the fits'
+    variances are the floor.
     """
     counted, floor = np.ma.masked_invalid(values), np.ma.masked_invalid(variances).mean(0)
     variance = np.ma.maximum(counted.var(0, ddof=1).filled(0), floor) / counted.count(0)
@@ -175,7 +180,7 @@ def mean_and_error(values: np.ndarray, variances: np.ndarray) -> tuple[np.ndarra
 
 
 def summarise(trials: Iterable[Trial]) -> dict[str, Any]:
-    """A client's gain is its mean over the trials that scheduled it."""
+    """Average the trials into a link's figures. A client's gain is its mean over the trials that scheduled it."""
     rows = [_score(trial) for trial in trials]
     column: dict[str, Any] = {key: [row.get(key) for row in rows] for row in rows for key in row}
     gains, errors = mean_and_error(np.array(column["gains"]), np.array(column["gain_variances"]))

@@ -24,13 +24,13 @@ from phy.streams import stream
 LEVEL = 1e-3
 """The RMS of a made-up update."""
 SAMPLES = 100
-"""A made-up client's."""
+"""The number of samples that a made-up client has."""
 
 
 def rehearse_codecs(
     config: Config, shapes: Sequence[tuple[int, ...]] | None = None, codecs: Any = None
 ) -> None:
-    """Raises InputError unless copies of the codecs get through all stages of a round, over an error-free link.
+    """Try copies of the codecs through all stages of a round, on an error-free link. Raises InputError if they fail.
 
     shapes: of the model's trainable tensors, if it is built. codecs: objects in place of the config's.
     """

@@ -14,7 +14,7 @@ from fl.state import Memory
 from fl.vectors import Rows, as_vector, stacked
 
 PART = "codec"
-"""How the names of the codecs' states begin."""
+"""The prefix of the names under which the codecs' states are stored."""
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,26 @@ class Terms:
 
     round: int
     slot: int
-    """How many came before it in the round. Each has states of its own."""
+    """How many aggregations came before this one in the round. Each has codec states of its own."""
     shapes: Sequence[tuple[int, ...]]
     streams: Streams
     serial: int
-    """With the round, it keys the aggregation's randomness."""
+    """With the round's number, the key of the aggregation's randomness."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One codec at one stage. A codec is met afresh, with another state, for each stage of those before it."""
+    """One codec of a stack, at one of its stages. A stage is one over-the-air sum of that codec.
+
+    A codec runs afresh, with another state, for each stage of the codecs before it.
+    """
 
     stages: tuple[int, ...] = (0,)
-    """Of each codec up to this one."""
+    """The stage of each codec, from the first up to this one."""
 
     @property
     def level(self) -> int:
+        """The codec's place in the stack, from 0."""
         return len(self.stages) - 1
 
     @property
@@ -54,15 +58,16 @@ class Step:
         return Step((*self.stages[:-1], self.stage + 1))
 
     def part(self, terms: Terms) -> str:
-        """The name under which its states are stored."""
+        """The name under which this step's codec stores its states."""
         return ".".join(map(str, (PART, terms.slot, *self.stages[:-1])))
 
     @staticmethod
     def is_first(part: str) -> bool:
-        """Whether a `part` is that of the first codec."""
+        """Whether states stored under the name `part` belong to the first codec."""
         return part.count(".") == 1
 
     def rng(self, terms: Terms, whose: str | int) -> np.random.Generator:
+        """This step's generator for one client, or with "all" the one that clients and server share."""
         return terms.streams("codec", terms.round, terms.serial, *self.stages, "of", whose)
 
 
@@ -73,7 +78,7 @@ class Encoders:
         """secret_seed: with the experiment's seed, it keys each client's `secret_rng`. None: fresh entropy."""
         self.codecs, self._kept, self._secret_seed = codecs, memory, secret_seed
         self._played: Counter[tuple[int, int]] = Counter()
-        """How often each round and serial has come: a caller may go back to an earlier round."""
+        """How often each (round, serial) was encoded. A repeated round must not repeat its secret noise."""
         self.forget()
 
     def forget(self) -> None:
@@ -84,7 +89,7 @@ class Encoders:
         self._logs: dict[int, Log] = defaultdict(Log)
 
     def encode(self, terms: Terms, updates: Rows, sizes: Mapping[int, float]) -> Rows:
-        """Begin an aggregation. sizes: of each client that is to send, by its rising index."""
+        """Begin an aggregation, and encode the senders' updates. sizes: of each sender, by its rising index."""
         self.forget()
         self._terms, self._sizes = terms, sizes
         if self.codecs and self._secret_seed is not None:

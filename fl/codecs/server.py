@@ -26,15 +26,15 @@ class StageMean:
     """The predicted error of each value."""
     senders: np.ndarray
     weights: np.ndarray
-    """[clients]: the senders' intended weights, and 0 for all others."""
+    """The senders' intended weights, and 0 for all other clients: [clients]."""
     gains: np.ndarray | None
-    """[clients]: their actual weights, if the receiver knows them."""
+    """The clients' actual weights, if the receiver knows them: [clients]."""
     exact: bool
-    """No radio came between."""
+    """Whether the mean is exact, with no radio between the clients and the server."""
 
 
 Receive = Callable[[], StageMean]
-"""Sums what the clients have ready."""
+"""Makes the over-the-air sum of what the clients hold ready."""
 Ask = Callable[[Step, Tensor], Receive | None]
 """Broadcasts a codec's reply, and has the clients answer it. None if they have no answer."""
 
@@ -46,12 +46,12 @@ class Decoding:
     codecs: Sequence[Codec]
     terms: Terms
     memory: Memory
-    """The codecs' states at the server. A branch, to keep if the pass is the last."""
+    """Working copies of the codecs' states at the server. They are committed only if this pass is the last."""
     ask: Ask
     log: Log = field(default_factory=Log)
 
     def decode(self, receive: Receive, length: int) -> Tensor:
-        """From the sum of what the clients encoded, to the mean of their updates [length]."""
+        """Run all stages, and return the decoded mean of the updates, [length]. receive: makes the first sum."""
         estimate = self._mean(Step(), receive)[0]
         if estimate.shape != (length,):
             raise TaskError(

@@ -29,7 +29,7 @@ class NameCheck:
         self._columns: dict[str, tuple[tuple[str, ...], str]] = {}
         self._numbers: dict[str, tuple[int, str]] = {}
         self._classes: dict[int, tuple[str, str]] = {}
-        """Like the two above, it holds the first name or number seen, with the set in which it was seen."""
+        """For each class, the first number seen, with the set in which it was seen."""
 
     @property
     def names(self) -> Names:

@@ -58,7 +58,7 @@ class _Layers:
     chosen: frozenset[str] = frozenset()
     """The dotted keys that the user set, as opposed to a preset."""
     names_folder: bool = False
-    """Whether the user typed `data.dir` in these layers. Only then is an unread folder refused."""
+    """Whether the user typed `data.dir` in these layers. Only then is it refused if the data set would not read it."""
     preset: str | None = None
     """The name of the preset that the files extend."""
 
@@ -79,7 +79,10 @@ def load_config(
 
 
 def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any], alone: bool) -> Config:
-    """As `load_config`. alone: False for a study's case, whose unread `data.dir` may be meant for another case."""
+    """Load a config as `load_config` does.
+
+    alone: False for a study's case. A `data.dir` that it does not read is then allowed, since another case may.
+    """
     layers, label = _layered(source, overrides)
     config = validate(Config, layers.data, label)
     config._chosen = layers.chosen

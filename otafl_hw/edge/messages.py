@@ -34,7 +34,7 @@ from phy.seams.phy import Band
 TAG, RELEASE = b"edge", version("otafl-hw")
 MAX_HEADER_BYTES, MAX_FRAME_BYTES = 2**22, 2**30
 ROW = "row/"
-"""How the name of an audited vector starts."""
+"""The prefix in the name of a vector that a report carries under an audit."""
 ENERGY, SUBBANDS = "energy", "subbands"
 """The tensors that answer `Prepare`."""
 
@@ -43,18 +43,20 @@ Kind = Literal["busy", "no_run", "lost", "refused", "diverged", "malformed", "ab
 
 
 class EdgeError(Exception):
+    """A typed fault between a controller and an edge client. Its message may be sent to the other side."""
     def __init__(self, kind: Kind, message: str) -> None:
         super().__init__(message)
         self.fault = ClientFault(kind=kind, message=" ".join(message.split())[:1000])
 
 
 class ClientFault(Message):
+    """Why a client did not carry out a command: a kind for programs, and a message for the user."""
     kind: Kind
     message: str = Field(max_length=1000)
 
 
 class Setup(Message):
-    """It is answered by `Ready`."""
+    """The command to join a run, with the experiment's settings. The client answers with `Ready`."""
 
     op: Literal["setup"] = "setup"
     run: str = Field(pattern=r"^[0-9a-f]{16}$")
@@ -68,23 +70,27 @@ class Setup(Message):
     history: tuple[Token, ...] = ()
     """A random id for each start of the run, with this one last. Empty for a trial, which stores nothing."""
     rejoins: bool = False
-    """This client has been set up for the run before, so its folder should know the run."""
+    """Whether this client has been set up for the run before, so that its folder should know the run."""
 
 
 class Ready(Message):
+    """A client's answer to `Setup`: the facts of its data, and fingerprints of its code and model."""
     size: int = Field(ge=1, le=10**9)
     own_data: bool
     data: Token
-    """A digest of its samples."""
+    """A digest of the client's samples."""
     items: str = Field("", max_length=64)
-    """Of all its items, where `data` covers only some."""
+    """A digest of all items of the client's data, where `data` covers only some."""
     shared: dict[str, str]
-    """All that must be the same at the controller."""
+    """The fingerprints that must equal the controller's."""
     versions: dict[Token, Token] = Field(max_length=MAX_NAMES)
 
 
 class Begin(Message):
-    """A round begins, from the state that round `kept` left; 0 for none. Only `retain` stays held."""
+    """The command to start a round from the state that round `kept` left, or from none if that is 0.
+
+    The client drops all its vectors but the one labelled `retain`.
+    """
 
     op: Literal["begin"] = "begin"
     round: Index
@@ -105,7 +111,7 @@ class Cutting(Message):
 
 
 class Expect(Message):
-    """A broadcast follows on air. Hold what is received of it as `values`, on top of the vector `base`."""
+    """The command to receive a broadcast on air, and to hold it as `values`, added to the vector `base`."""
 
     op: Literal["expect"] = "expect"
     cutting: Cutting
@@ -113,14 +119,14 @@ class Expect(Message):
 
 
 class Reveal(Message):
-    """Under an audit: send a vector that a broadcast left, as `values`."""
+    """The command to send back, as `values`, the copy that a broadcast left. Only an audit allows it."""
 
     op: Literal["reveal"] = "reveal"
     label: Name
 
 
 class Prepare(Message):
-    """Scramble a payload and cut it into pieces.
+    """The command to scramble a payload and cut it into pieces.
 
     The tensors `energy` [pieces] and `subbands` [pieces, subbands] come back.
     """
@@ -131,34 +137,36 @@ class Prepare(Message):
 
 
 class Poll(Message):
-    """Send the reply to this id again, if it is ready."""
+    """The command to send the reply to this request's id again, if it is ready."""
 
     op: Literal["poll"] = "poll"
 
 
 class Done(Report):
-    """A host's report. Under an audit the vectors that it names come too, as the tensors `row/NAME`."""
+    """A client's report on a command. Under an audit, the vectors that it names come as the tensors `row/NAME`."""
 
     stateful: bool = False
-    """It has stored a state for this round."""
+    """Whether the client has stored a state for this round."""
     retained: bool = False
-    """After `Begin`: it still holds the vector `retain`."""
+    """After `Begin`: whether the client still holds the vector `retain`."""
     busy_s: float = Field(0, ge=0, le=1e9)
-    """After `Train`: how long that took."""
+    """After `Train`: how long the training took."""
 
 
 Command = Setup | Begin | Expect | Reveal | Prepare | Poll | Give | Collect | Train | Offer | Answer | Rewind
 
 
 class CommandRequest(Message):
+    """The header of a message from the controller to an edge client."""
     release: Token = RELEASE
     id: Id
     session: Token
-    """Of the lease on the client's node."""
+    """The token of the controller's lease on the client's node."""
     command: Annotated[Command, Field(discriminator="op")]
 
 
 class CommandReply(Message):
+    """The header of an edge client's answer. It has one of `fault`, `ready` and `done`."""
     release: Token = RELEASE
     id: Id
     fault: ClientFault | None = None
@@ -171,14 +179,17 @@ _OBJECT = TypeAdapter(dict[str, Any])
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:
+    """A message's last frame: its tensors as safetensors, or no bytes if there are none."""
     return as_bytes(tensors) if tensors else b""
 
 
 def encode(header: CommandRequest | CommandReply, tensors: Mapping[str, Tensor] | None = None) -> list[bytes]:
+    """A message's three ZeroMQ frames: the tag, the header as JSON, and the tensors."""
     return [TAG, header.model_dump_json().encode(), pack(tensors or {})]
 
 
 def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, Tensors]:
+    """Parse a message into its header and tensors. Raises `EdgeError` if it is malformed or of another release."""
     if len(frames) != 3 or frames[0] != TAG:
         raise EdgeError("malformed", "a message has 3 frames, and the first is `edge`")
     if len(frames[1]) > MAX_HEADER_BYTES:
@@ -203,6 +214,7 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, Tensors
 
 
 def id_of(frames: Sequence[bytes]) -> int | None:
+    """A message's id, read without validating the rest. None if it has no usable one."""
     try:
         number = _OBJECT.validate_json(frames[1][:MAX_HEADER_BYTES]).get("id")
     except (ValidationError, IndexError):

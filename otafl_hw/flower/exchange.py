@@ -72,7 +72,7 @@ class Exchange:
         return unchanged | mean, metrics
 
     def _changes(self, client: int, trained: Arrays) -> Arrays:
-        """Of the floating-point arrays that this client changed, in their real values."""
+        """One client's change to each floating-point array of its copy, as real values. Unchanged ones are left out."""
         link, layout, found = self._link, self._layout, {}
         for name, copy in self.copy(client).items():
             if np.array_equal(trained[name], copy.astype(trained[name].dtype), copy.dtype.kind in "fc"):
@@ -123,7 +123,7 @@ class Exchange:
         return mean, result.metrics
 
     def _vector(self, weights: Part) -> Part:
-        """The uplink's vector, which holds these weights."""
+        """The layout of the uplink's vector, grown to hold these weights. The codecs are reset if it changes."""
         link, layout = self._link, self._layout
         vector = layout.part([*layout.updated.shapes, *weights.shapes])
         if self._sends_models or not vector.shapes:
@@ -135,14 +135,17 @@ class Exchange:
         return vector
 
     def _moved(self, changes: Arrays, like: Arrays, variances: set[str]) -> dict[str, np.ndarray]:
-        """In the types of `like`, with the model's value wherever noise has made one of the variances negative."""
+        """The model's arrays plus these changes, in the types of `like`. A variance that would turn negative stays."""
         found = {name: moved(self.model[name], each, like[name].dtype) for name, each in changes.items()}
         for name in variances & found.keys():
             np.copyto(found[name], self.model[name], where=(found[name] < 0) & (self.model[name] >= 0))
         return found
 
     def _broadcast(self, values: Tensor, is_model: bool = False) -> Tensor:
-        """[n] -> [clients, n]: each copy's error. The link's float32 takes no digits from a wider model."""
+        """Broadcast values [n], and return each copy's error, [clients, n].
+
+        Only the error is added to the model, so the link's float32 takes no digits from a wider type.
+        """
         if not len(values):
             return torch.empty(self._link.phy.size.clients, 0)
         sent = self.round.broadcast(as_values(values, "model", None, self._link.settings.device), is_model)

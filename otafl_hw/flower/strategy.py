@@ -41,11 +41,12 @@ _FROM_ZERO = (
 
 
 class OverTheAir(flower.Strategy):
-    """Each client trains its own noisy copy of the model, and `strategy` gets the mean that the air gave.
+    """Wraps a Flower strategy, so that its training rounds go over the air.
 
-    config: an experiment file, a preset's name or a `Config`. link_options: those of `open_link`, such as `codecs`.
-    account: a file that keeps the privacy spent, for a training that goes on in another process.
-    `start` opens and closes the link. Around a loop of your own, use a `with` block.
+    Each client trains its own noisy copy of the model, and `strategy` gets the mean that the air gave. config: an
+    experiment file, a preset's name or a `Config`. link_options: those of `open_link`, such as `codecs`. account: a
+    file that keeps the privacy spent, for a training that goes on in another process. `start` opens and closes the
+    link. Around a loop of your own, use a `with` block.
     """
 
     def __init__(
@@ -92,13 +93,13 @@ class OverTheAir(flower.Strategy):
         self._own = set(vars(self))
 
     def __getattr__(self, name: str) -> Any:
-        """An app may go on to use its strategy's own methods."""
+        """Look an unknown attribute up on the inner strategy, so that an app can still use that one's methods."""
         if name == "strategy":
             raise AttributeError(name)
         return getattr(self.strategy, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An app may also go on to change its strategy's settings."""
+        """Set an unknown attribute on the inner strategy, so that an app can still change that one's settings."""
         own = vars(self).get("_own")
         if own is None or name in own or hasattr(type(self), name):
             super().__setattr__(name, value)
@@ -134,7 +135,7 @@ class OverTheAir(flower.Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """None under a codec that conceals the updates, since a client's loss would go round it."""
+        """The inner strategy's messages. There are none under a concealing codec, since a loss would go round it."""
         return [] if self._conceals else self._configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
@@ -244,7 +245,7 @@ class OverTheAir(flower.Strategy):
             self._account.write(self._file)
 
     def _place(self, grid: Grid, sampled: list[int]) -> None:
-        """In the order of registering, which in Flower's simulation is that of `partition-id`.
+        """Give each new node a client index, in the order of registering: in Flower's simulation, by `partition-id`.
 
         A node that the account knows keeps its place, and with it the privacy that it has spent.
         """

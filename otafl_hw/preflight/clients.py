@@ -28,7 +28,7 @@ from phy.seams.air import client_name
 from phy.streams import stream
 
 TIGHT = 0.5
-"""Training for this share of the deadline gets a note."""
+"""A client whose training takes over this share of the deadline gets a note."""
 
 
 class ClientCheck:
@@ -44,10 +44,11 @@ class ClientCheck:
         self._setup = ClientSetup(self._config, self._task, self._parts)
 
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """The client file of each client that a virtual lab starts, by radio name."""
         return self._setup.virtual_files(folder)
 
     def run(self, lab: Controller, result: Preflight) -> None:
-        """Adds `clients` to the result. A client whose radio cannot be opened is not asked."""
+        """Set each client up, have it train, and add `clients` to the result. One whose radio failed is not asked."""
         config = self._config
         setups = self._setup.setups(secrets.token_hex(8), lab)
         asked = [n for n in range(len(setups)) if client_name(n) not in lab.faults]

@@ -47,7 +47,7 @@ class Replayed:
 
     round: int
     updates: Tensor
-    """[clients, d], after the codecs."""
+    """The recorded updates after the codecs, [clients, d]."""
     result: Aggregate
     recorded_estimate: Tensor
 
@@ -57,7 +57,7 @@ class Replayed:
 
 
 def replay(config: Config | str | PathLike[str], combiner: Scheme | None = None) -> Iterator[Replayed]:
-    """For each sum in `replay.dir`: the `estimate` now, and the `recorded_estimate`."""
+    """Receive each sum in `replay.dir` again, and yield its `estimate` now beside its `recorded_estimate`."""
     recording = Recording(load_config(config, {"backend": "replay"}))
     scheme = recording.combiner(combiner)
     for path in recording.sums():
@@ -93,7 +93,7 @@ class Recording:
         self.reader = FrameReader(size_of(self.config), self.config.ofdm)
 
     def sums(self) -> list[Path]:
-        """Their JSON files, in order."""
+        """The JSON file of each recorded sum, in order."""
         rounds = sorted(self.folder.glob("round-*"))
         if not rounds:
             raise InputError(f"{self.folder} holds no finished round")
@@ -107,6 +107,7 @@ class Recording:
         ]
 
     def combiner(self, given: Scheme | None) -> Scheme:
+        """The scheme to receive with: the given one, else `replay.combiner`, else the recorded one if built in."""
         asked, uplink = self._asked, self.config.uplink
         if given or asked.combiner:
             scheme = make_part(Scheme, "replay.combiner", given or asked.combiner, asked.options)
@@ -128,6 +129,7 @@ class Recording:
 
 
 class _RecordedSum:
+    """One sum of a recording, read from its files and checked against its seal."""
     def __init__(self, recording: Recording, path: Path) -> None:
         self._recording, self._path = recording, path
         self._facts = read_json(path, "sha256")
@@ -148,7 +150,7 @@ class _RecordedSum:
         )
 
     def receive(self, scheme: Scheme) -> Replayed:
-        """The clients' side is done again for its reports, and the server's side on the captures."""
+        """Rebuild the clients' reports from the recorded updates, and run the scheme's receiver on the captures."""
         reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
         updates, model = self._arrays["updates"], self._arrays.get("model")

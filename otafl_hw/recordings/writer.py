@@ -1,4 +1,4 @@
-"""An Air that keeps a copy of all that passes through it."""
+"""Writes a recording: all samples that pass through an `Air`, and what a replay needs of each sum."""
 
 import json
 import tempfile
@@ -25,7 +25,10 @@ RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "d
 
 
 class Recorder:
-    """Samples go to a draft folder as they pass, which becomes the round's when it ends."""
+    """An `Air` that records the samples of the one it wraps, and a `SumObserver` that records each sum.
+
+    Samples go to a draft folder as they pass, which becomes the round's when it ends.
+    """
 
     def __init__(self, air: Air, config: Config, folder: Path, linear: bool) -> None:
         self._air, self._ofdm, self._folder = air, config.ofdm, folder
@@ -91,6 +94,7 @@ class Recorder:
             self.end_round()
 
     def accepted(self, index: int, bursts: list[Transmission]) -> None:
+        """Note the bursts, precoders and beams of piece `index`, for `summed` to write."""
         records, arrays = self._pieces[index] = [], {}
         for sent in bursts:
             burst, record = sent.burst, sent.trace().arrival.record
@@ -139,7 +143,10 @@ class Recorder:
         stem.with_suffix(".json").write_text(json.dumps(sealed), encoding="utf-8")
 
     def end_round(self) -> None:
-        """A round's folder appears whole or not at all. One that is done again, after a resume, is set aside."""
+        """Rename the draft to the round's folder, which so appears whole or not at all.
+
+        The earlier folder of a round that is played again, after a resume, is set aside.
+        """
         signals, self._draft = self._draft, None
         if signals is None:
             return

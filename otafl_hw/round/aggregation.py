@@ -28,6 +28,7 @@ from phy.seams.phy import Transmission
 DROWNED_DB = 10
 """Above this predicted NMSE, the round's notes name the weakest client."""
 NO_COPIES = "none of the clients with a weight holds a copy of the model"
+"""The error for a round in which the downlink reached none of the scheduled clients."""
 
 
 @dataclass(frozen=True)
@@ -37,33 +38,35 @@ class Broadcast:
     values: Tensor
     copies: Handle
     mse: np.ndarray | None
-    """[clients]: the copies' predicted errors, per complex symbol. None for exact copies."""
+    """The predicted error of each client's copy, per complex symbol: [clients]. None for exact copies."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a sum must know of the model that its updates start from."""
+    """The broadcast model that the updates were trained from, as far as their sum depends on it."""
 
     errors: CopyErrors | None = None
-    """None for exact copies."""
+    """The predicted errors of the clients' copies. None for exact copies."""
     echo: Broadcast | None = None
-    """The model and its copies, where whole models go up."""
+    """The model and its copies, if the clients send whole models and not only their changes."""
 
 
 @dataclass(frozen=True)
 class Payload:
-    """What the clients hold ready for one sum."""
+    """The vectors that the clients hold ready for one over-the-air sum, with their weights."""
 
     key: Key
+    """The key of the sum's randomness."""
     on_air: Handle
+    """The vectors that are transmitted."""
     values: Handle
-    """The same before the model's copy was added and the scheme encoded it. Their mean is what is wanted."""
+    """The vectors whose mean is wanted: those before the model's copy was added and the scheme encoded them."""
     weights: np.ndarray
-    """[clients]: of all who were scheduled."""
+    """The weights of all scheduled clients, even those since lost: [clients]."""
     known: np.ndarray
-    """[clients] bool: whose values are real."""
+    """Which clients' vectors are real, and so can serve as the truth: [clients] bool."""
     auxiliary: bool = False
-    """It is no update: the scheme does not encode it, and it is not recorded."""
+    """Whether this is an auxiliary vector and no update. The scheme does not encode it, and it is not recorded."""
     origin: Origin = field(default_factory=Origin)
 
 
@@ -76,21 +79,22 @@ class Measured:
 
 
 class SumObserver(Protocol):
-    """Hears of the sums of updates, to record them."""
+    """Is told of each sum of updates, to record it."""
 
-    def accepted(self, index: int, bursts: list[Transmission]) -> None: ...
+    def accepted(self, index: int, bursts: list[Transmission]) -> None:
+        """Called when piece `index` of a sum is accepted, with the bursts that carried it."""
 
     def summed(
         self, segmentation: Segmentation, summed: Sum, truth: Truth, echo: tuple[Tensor, Rows] | None
     ) -> None:
-        """echo: the model and its copies, where they went up with the updates."""
+        """Called when a sum is complete. echo: the model and its copies, where they went up with the updates."""
 
     def end_round(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Uplink:
-    """Makes single sums, in one round."""
+    """Makes one round's over-the-air sums, one at a time, and measures their errors."""
 
     air: AirRound
     clients: ClientPool
@@ -98,7 +102,7 @@ class Uplink:
     observer: SumObserver | None
 
     def sum(self, payload: Payload) -> Measured:
-        """The weighted mean of a payload, over those who are still in the round."""
+        """The weighted mean of a payload, over the clients that are still in the round."""
         air, scheme, echo = self.air, self.parts.scheme, payload.origin.echo
         model, observer = echo.values if echo else None, None if payload.auxiliary else self.observer
         if air.needs_plan(scheme) and (willing := np.flatnonzero(payload.weights * air.reached)).size:
@@ -166,7 +170,7 @@ class Aggregation:
     uplink: Uplink
     terms: Terms
     first: Payload
-    """The updates, through all codecs' `encode`."""
+    """The first stage's payload: the updates after all codecs' `encode`."""
     auxiliary: Mapping[str, Payload]
     broadcast: Callable[[Tensor], Broadcast]
     ask: Callable[[np.ndarray, m.Order], Answers]
@@ -175,9 +179,10 @@ class Aggregation:
     _answered: set[int] = field(default_factory=set)
 
     def run(self, memory: Memory, length: int) -> tuple[Tensor, Decoding]:
-        """The decoded mean [length], with the pass that gave it. memory: the codecs' states at the server.
+        """Make all the sums. Returns the decoded mean [length], and the pass of the codecs that gave it.
 
-        A sum that holds a client who has since been lost is made again, so that all have the same senders.
+        memory: the codecs' states at the server. A sum that holds a client who has since been lost is made again, so
+        that all have the same senders.
         """
         while True:
             if name := next((each for each in self.auxiliary if self._is_stale(self.beside.get(each))), None):
@@ -193,7 +198,7 @@ class Aggregation:
 
     @property
     def heard(self) -> np.ndarray:
-        """[clients] bool: who was in every stage's sum."""
+        """Which clients were in every stage's sum: [clients] bool."""
         return np.logical_and.reduce([stage.sum.transmitted for stage in self.stages])
 
     def worst(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _TAKEN = ("uplink", "downlink", "senders", "update", "predicted", "estimated")
 
 
 def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
-    """Finite float32 values: [rows, d], or [d] without `rows`."""
+    """Convert a caller's argument to finite float32 values: [rows, d], or [d] without `rows`."""
     try:
         if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
             given = torch.stack(list(given))
@@ -35,13 +35,14 @@ def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
 
 
 def as_named(given: Any, rows: int) -> Mapping[str, Any]:
-    """What goes beside the updates. Each name is to have a metric `<name>_nmse_db`."""
+    """Check the argument `beside`, a dict of auxiliary vectors. Each name must be free for a metric `NAME_nmse_db`."""
     if not isinstance(given, Mapping) or not all(name and name not in _TAKEN for name in given):
         raise InputError(f"beside: should be a dict of [{rows}, n] by names other than {', '.join(_TAKEN)}")
     return given
 
 
 def as_mask(given: Any, name: str, clients: int) -> np.ndarray:
+    """Convert a caller's argument to one bool for each client."""
     mask = np.array(given.tolist() if isinstance(given, Tensor) else given)
     if mask.shape != (clients,) or mask.dtype != bool:
         raise InputError(f"{name}: should be {clients} bools, one for each client")
@@ -49,7 +50,7 @@ def as_mask(given: Any, name: str, clients: int) -> np.ndarray:
 
 
 def as_weights(given: Any, clients: int) -> np.ndarray:
-    """[clients], in the caller's unit."""
+    """Convert a caller's weights to an array [clients], without normalising them. None gives equal weights."""
     if given is None:
         return np.ones(clients)
     try:

@@ -27,15 +27,15 @@ from phy.schemes.base import Scheme
 
 @dataclass(frozen=True)
 class Membership:
-    """Which clients a group is, in which experiment."""
+    """Which of an experiment's clients a group holds, and the seeds that they draw from."""
 
     members: np.ndarray
-    """Their indices, rising."""
+    """The indices of the group's clients, rising."""
     clients: int
-    """How many there are in all."""
+    """The number of clients in the experiment."""
     streams: Streams
     secret_seed: int | None = None
-    """It keys the codecs' secret noise. None: fresh entropy."""
+    """The seed of the codecs' secret noise, or None for fresh entropy."""
 
 
 class ClientGroup:
@@ -59,7 +59,7 @@ class ClientGroup:
         return bool(self._held)
 
     def carry_out(self, number: int, order: m.Order, clients: np.ndarray, given: Tensors) -> m.Reports:
-        """Order `number`, for some of the members. given: the tensors that came with it."""
+        """Carry out order `number` for some of the members, and return their reports. given: the order's tensors."""
         made: Mapping[str, Rows | None] = {}
         match order:
             case m.Give():
@@ -110,6 +110,7 @@ class ClientGroup:
         return self._held.get(label)
 
     def release(self, label: str) -> None:
+        """Drop the vectors of this label, if the group holds them."""
         self._held.pop(label, None)
 
     def pending_states(self) -> States:
@@ -118,7 +119,7 @@ class ClientGroup:
         return self._encoders.pending.whole() | trained
 
     def settle(self, heard: Container[int]) -> None:
-        """Keep the changed states of those whose signal was in the accepted sum."""
+        """Keep the changed states of the clients whose signal was in the accepted sum."""
         self._encoders.settle(heard)
         if self._trainers:
             self._trainers.settle(heard)
@@ -148,7 +149,7 @@ class ClientGroup:
         shapes: Sequence[tuple[int, ...]],
         auxiliary: Mapping[str, Rows],
     ) -> dict[str, Rows]:
-        """From updates to what goes on air. sizes: of each sender, by its rising index."""
+        """Take the updates through the codecs and the scheme's `encode`. sizes: of each sender, by its rising index."""
         self._refuse_if_concealed(list(auxiliary))
         updates, senders = self._held[order.update], np.array(list(sizes))
         terms = Terms(self._round, order.slot, shapes, self._membership.streams, order.serial)
@@ -171,7 +172,7 @@ class ClientGroup:
     def _report(
         self, client: int, made: Mapping[str, Rows], loss: float | None = None, norm: float = 0.0
     ) -> m.Report:
-        """Unchecked, since this process made it. A host checks what it sends."""
+        """One client's report on the vectors that an order made. It is not validated here: an edge host does that."""
         return m.Report.model_construct(
             vectors={name: _described(name, rows[client]) for name, rows in made.items()},
             logs=self._trainers.logs(client) if self._trainers else {},
@@ -182,7 +183,7 @@ class ClientGroup:
 
 
 def encoded(scheme: Scheme, rows: Rows, members: np.ndarray, senders: np.ndarray | None = None) -> Rows:
-    """Rows through a scheme's own `encode`, if it has one. That gets a row for each member, zero but for `senders`."""
+    """Apply a scheme's own `encode`, if it has one. It gets a row for each member, which is zero but for `senders`."""
     if not scheme.encodes:
         return rows
     sending = torch.from_numpy(np.isin(members, rows.clients if senders is None else senders))

@@ -26,10 +26,13 @@ class ModelChanges:
 
     last: Broadcast | None = None
     held_by: np.ndarray = field(default_factory=lambda: np.zeros((), bool))
-    """[clients] bool: who has a copy of it."""
+    """Which clients hold a copy of the last model: [clients] bool."""
 
     def state_dict(self, clients: ClientPool) -> Tensors:
-        """Hosts keep their copies in memory alone, so a resumed run sends them a whole model."""
+        """The last model and its copies, for a checkpoint.
+
+        Empty for edge clients, who keep their copies in memory alone. A resumed run sends them a whole model.
+        """
         if not (self.last and clients.in_process and (rows := clients.rows(self.last.copies))):
             return {}
         figures = {"mse": torch.tensor(self.last.mse), "reached": torch.tensor(self.held_by)}

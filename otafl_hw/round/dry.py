@@ -22,7 +22,7 @@ NMSE = 1e-3
 
 
 class DrySum(Scheme):
-    """Gives the exact mean, and predicts a small error. Where the symbols stay on their hosts, it gives ones."""
+    """A scheme that gives the exact mean, and predicts a small error. It gives ones if the symbols stay on hosts."""
 
     linear, oracle = False, True
 
@@ -36,7 +36,7 @@ class DrySum(Scheme):
 
 
 def dry_link(config: Config, parts: Parts, clients: ClientPool) -> Link:
-    """parts: with a `DrySum` for their scheme. The downlink gives exact copies."""
+    """Make a link that uses no radios, with an exact downlink. parts: with a `DrySum` for their scheme."""
     size = Size(config.network.clients, config.network.aps, config.network.antennas)
     phy: Any = _NoRadios(size)
     return Link(phy, link_settings(config), LinkState(clients, replace(parts, downlink=IdealDownlink())))

@@ -37,7 +37,10 @@ def local_clients(
     secret_seed: int | None = None,
     apart: bool = False,
 ) -> LocalPool:
-    """All clients in this process, as one group. apart: a group for each, with its own parts, as on its own host."""
+    """Make a pool of all clients in this process, as one group.
+
+    apart: make a group for each client, with its own copies of the parts, as on its own host.
+    """
     everyone, memory, streams = np.arange(count), Memory(), partial(stream, settings.seed)
     groups = [
         ClientGroup(
@@ -57,7 +60,7 @@ class Link:
     def __init__(
         self, phy: Phy, settings: LinkSettings, shared: LinkState, facts: dict[str, Any] | None = None
     ) -> None:
-        """facts: for `describe`."""
+        """facts: entries that `describe` adds to the backend's."""
         parts = shared.parts
         if parts.codecs and not settings.uplink.payload:  # what a codec gives need not fit a model
             settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
@@ -65,12 +68,12 @@ class Link:
         self.parts = parts
         self.scheme, self.downlink, self.codecs = parts.scheme, parts.downlink, parts.codecs
         self.shapes: Sequence[tuple[int, ...]] | None = None
-        """Of the model's tensors, for the codecs in `aggregate`. By default an update is one vector."""
+        """The shapes of the model's tensors, for the codecs in `aggregate`. By default an update is one vector."""
         self._burst_length = BurstLengthControl(phy)
         self._round: Round | None = None
         self._index, self._is_open = 0, False
         self._origin: Origin | None = None
-        """For the round's next `aggregate`. None until its first `broadcast` or `aggregate`."""
+        """The model that the next `aggregate` starts from. None until the round's first `broadcast` or `aggregate`."""
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +97,8 @@ class Link:
     # Rounds
 
     def start_round(self, index: int, weights: Any = None) -> Round:
-        """Key the round's randomness. weights: [clients], in any unit; 0 for those who sit it out.
+        """Start round `index`, which keys its randomness. weights: [clients], in any unit; 0 for those who sit it
+        out.
 
         The latest round's index keeps its fading, with fresh noise. If that round has not ended, it goes on.
         """
@@ -115,16 +119,17 @@ class Link:
         return self._round
 
     def end_round(self) -> None:
+        """End the round in progress, so that the next `broadcast` or `aggregate` starts another."""
         self._is_open, self._origin = False, None
         if self.shared.observer:
             self.shared.observer.end_round()
 
     def reached(self) -> np.ndarray:
-        """[clients] bool: who holds a usable copy of the model, and is expected to train."""
+        """Which clients hold a usable copy of the model, and are expected to train: [clients] bool."""
         return self._round.air.reached.copy() if self._round else np.ones(self.phy.size.clients, bool)
 
     def broadcast(self, model: Any) -> Tensor:
-        """[d] -> [clients, d], as each client received it. Rows of clients not `reached` are zero."""
+        """Send a model [d], and return each client's copy, [clients, d]. Rows of clients not `reached` are zero."""
         values, round = as_values(model, "model", None, self.settings.device).clone(), self._current_round()
         sent = round.broadcast(values, is_model=self._origin is None)
         self._origin = self._origin or round.origin(sent)
@@ -185,7 +190,7 @@ class Link:
         return {"round": torch.tensor(self._index)} | own | packed
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
-        """Go on from a `state_dict`. The privacy that this link has spent stays spent."""
+        """Restore the link from a `state_dict`. The privacy that this link has spent stays spent."""
         self._round, self._index, self._is_open = None, int(tensors["round"]), False
         self._burst_length.load_state_dict(tensors)
         self.shared.clients.load_state_dict(tensors)
@@ -208,7 +213,7 @@ class Link:
         return {_FIRST_CODEC: getattr(self.codecs[0], "state", {})} | first
 
     def add_spent(self, spent: States) -> None:
-        """Also count what another link has `spent` on the same clients."""
+        """Also count the privacy that another link has `spent` on the same clients."""
         self._restore(state.maximum(self._states(), spent))
 
     def forfeit_round(self) -> None:

@@ -51,7 +51,7 @@ def _norms(updates: Updates) -> np.ndarray:
 
 
 def _tell_algorithm(server: Server, result: Aggregate) -> None:
-    """What its `apply` may know of the sum."""
+    """Give the algorithm's view of the server the sum's senders, gains and noise, for its `apply`."""
     server.senders = np.flatnonzero(np.array(result.status) == "sent")
     server.gains = result.weights if np.isfinite(result.weights).all() else None
     server.noise_variance = result.predicted_error and result.predicted_error / len(result.estimate)

@@ -20,7 +20,7 @@ VALUES = "values"
 CODED, PAYLOAD = "coded", "payload"
 """The names of an update after the codecs, and of what then goes on air."""
 AUXILIARY = "auxiliary/"
-"""How the name of a vector starts that is summed beside the updates, and skips the codecs."""
+"""The prefix in the name of an auxiliary vector, which is summed beside the updates and skips the codecs."""
 SCALES, LEVELS, COUNTER = "scales", "levels", "counter/"
 """Names of the small tensors that go with `Train` and its report."""
 
@@ -32,26 +32,28 @@ Logs = Annotated[dict[Name, Annotated[float, Field(ge=-1e100, le=1e100)]], Field
 
 
 def label(number: int, name: str = VALUES) -> str:
-    """Of the vector `name` that order `number` made."""
+    """The label under which a client holds the vector `name` that order `number` made."""
     return f"{number}/{name}"
 
 
 class Give(Message):
-    """Hold the tensor `values`, which comes with the order: [n] for all, or [clients, n]."""
+    """The order to hold the tensor `values`, which comes with it: [n] for all clients, or [clients, n]."""
 
     op: Literal["give"] = "give"
 
 
 class Collect(Message):
-    """Make the algorithm's `answer` to this name, ready for the air."""
+    """The order to make the algorithm's `answer` to this name, ready for the air."""
 
     op: Literal["collect"] = "collect"
     name: Name
 
 
 class Train(Message):
-    """Train, and hold the `update`. The tensors `scales` and `counter/NAME` go with it, and come back as
-    `levels` and `counter/NAME`."""
+    """The order to train, and to hold the result as `update`.
+
+    The tensors `scales` and `counter/NAME` go with it. The report brings `levels` and `counter/NAME` back.
+    """
 
     op: Literal["train"] = "train"
     learning_rate: float
@@ -60,36 +62,43 @@ class Train(Message):
 
 
 class _ToAir(Message):
+    """The fields that `Offer` and `Encode` share."""
     update: Name
     """The label of the vector to send."""
     base: Name | None
-    """That of the copy of the model to add to it, where whole models go up."""
+    """The label of the model's copy to add to the update, where whole models go up."""
     slot: Index
+    """How many aggregations came before this one in the round. Each has codec states of its own."""
     serial: Index
-    """These two tell a round's aggregations apart, as in `fl.codecs.clients.Terms`."""
+    """With the round's number, the key of the aggregation's randomness."""
 
 
 class Offer(_ToAir):
-    """Take a trained update through the algorithm's `send`, the codecs and the scheme's `encode`. The tensor
-    `scales` goes with it. It makes `update`, `coded`, `payload`, and any `auxiliary/NAME`."""
+    """The order to take a trained update through the algorithm's `send`, the codecs and the scheme's `encode`.
+
+    The tensor `scales` goes with it. It makes `update`, `coded`, `payload`, and any `auxiliary/NAME`.
+    """
 
     op: Literal["offer"] = "offer"
     senders: tuple[Index, ...]
 
 
 class Encode(_ToAir):
-    """The same for vectors that were given, and so have no algorithm."""
+    """The order to take a vector from `Give` through the codecs and the scheme's `encode`. No algorithm runs."""
 
     op: Literal["encode"] = "encode"
     weights: tuple[float, ...]
-    """Of the clients who get this order, for the codecs' `client.size`."""
+    """The weights of the clients who get this order, for the codecs' `client.size`."""
     shapes: tuple[tuple[int, ...], ...]
     auxiliary: dict[Name, Name]
     """The label of each vector to send beside the update, by its name."""
 
 
 class Answer(Message):
-    """Make a codec's `answer` to the server's reply, as `coded` and `payload`; or nothing, which ends its stages."""
+    """The order to make a codec's `answer` to the server's reply, as `coded` and `payload`.
+
+    A report with no vectors ends that codec's stages.
+    """
 
     op: Literal["answer"] = "answer"
     reply: Name
@@ -98,7 +107,7 @@ class Answer(Message):
 
 
 class Rewind(Message):
-    """Forget the codecs' answers, since their stages begin again."""
+    """The order to forget the codecs' answers, since their stages begin again."""
 
     op: Literal["rewind"] = "rewind"
 
@@ -124,7 +133,7 @@ class Report(Message):
     """What the codecs have logged in this aggregation."""
     loss: float | None = Field(None, ge=-(LARGEST**2), le=LARGEST**2)
     norm: Level = 0
-    """Of the update, after `Train`."""
+    """The update's norm, after `Train`."""
 
 
 Reports = dict[int, tuple[Report, Tensors]]
@@ -133,12 +142,12 @@ Reports = dict[int, tuple[Report, Tensors]]
 
 @dataclass(frozen=True)
 class Expected:
-    """What an order must bring back. Clients on other hosts are held to it."""
+    """What the report on an order must contain. Edge clients' reports are checked against it."""
 
     tensors: Tensors = field(default_factory=dict)
-    """Examples of the shape and type of each."""
+    """An example of the shape and type of each tensor in the report."""
     lengths: Mapping[str, int | None] = field(default_factory=dict)
-    """The vectors that it must make, with their lengths where these are known."""
+    """The vectors that the order must make, with their lengths where these are known."""
     check: Callable[[Tensors], bool] = lambda tensors: True
 
 

@@ -45,15 +45,15 @@ def label_of(handle: Handle | None) -> str | None:
 
 @dataclass(frozen=True)
 class Answers:
-    """What an order brought back, from the clients that carried it out."""
+    """The reports of the clients that carried out an order, and handles to the vectors that it made."""
 
     reports: m.Reports
     vectors: dict[str, Handle]
-    """Those that it made, by name."""
+    """The handles of the new vectors, by name."""
 
     @classmethod
     def of(cls, number: int, reports: m.Reports) -> "Answers":
-        """All reports must name the same vectors, of the same lengths."""
+        """Gather the reports on order `number`. All must name the same vectors, of the same lengths."""
         first = next((report.vectors for report, _ in reports.values()), {})
         clients, vectors = np.array(list(reports), int), {}
         for name, vector in first.items():
@@ -66,19 +66,19 @@ class CopyListeners(Listeners, Protocol):
     """The receivers of a broadcast, who keep what they got."""
 
     def copies(self, clients: np.ndarray) -> tuple[Handle, np.ndarray]:
-        """The copies of those who were reached, and the predicted error of each [all clients]."""
+        """A handle to these clients' copies, and the predicted error of each copy, [all clients]."""
 
 
 class ClientPool(Protocol):
-    """All the clients of a link, wherever they are."""
+    """The server's interface to all the clients of a link, whether in this process or on their own hosts."""
 
     in_process: bool
-    """They are in this process, so their vectors and states can be saved with the link, and their logs trusted."""
+    """Whether the clients are in this process. Their vectors and states can then be saved, and their logs trusted."""
     memory: Memory
-    """Their states. Empty unless they are in this process."""
+    """The clients' states. Empty unless the clients are in this process."""
 
     def begin(self, air: AirRound, retain: Handle | None) -> np.ndarray:
-        """Start a round, in which they keep only the vector `retain`. Returns [clients] bool: who still has it."""
+        """Start a round, and have the clients drop all vectors but `retain`. Returns who holds it: [clients] bool."""
 
     def ask(
         self,
@@ -118,7 +118,7 @@ class LocalPool:
         """groups: in the order of their members, with one memory between them."""
         self.groups, self.memory, self.error_floor_db = groups, groups[0].memory, error_floor_db
         self.hides_symbols = False
-        """A scheme that reads the true symbols fails, as it would with edge clients."""
+        """Whether a scheme that reads the true symbols fails, as it would with edge clients."""
         self.count = sum(len(group.members) for group in groups)
         self._numbers = itertools.count(1)
 
@@ -231,7 +231,7 @@ def _for_some(order: m.Order, part: slice) -> m.Order:
 
 
 def _cut(tensors: Tensors, part: slice) -> dict[str, Tensor]:
-    """The same for its tensors, of which only given `values` can have a row for each client."""
+    """An order's tensors for a part of its clients. Only `values` can have a row for each client."""
     return {
         name: each[part] if name == m.VALUES and each.ndim == 2 else each for name, each in tensors.items()
     }

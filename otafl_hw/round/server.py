@@ -33,16 +33,16 @@ Shapes = Sequence[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Aggregate:
-    """What `link.aggregate` returns."""
+    """The result of `link.aggregate`: the estimated mean of the updates, and how it came about."""
 
     estimate: Tensor
     """[d]: the weighted mean of the updates, as received."""
     target: Tensor
     """[d]: the exact weighted mean over those who sent. NaN where their updates stay on their hosts."""
     weights: np.ndarray
-    """[clients]: each one's actual weight in the estimate. NaN for a sender whose scheme reports no gains."""
+    """[clients]: each client's actual weight in the estimate. NaN for a sender whose scheme reports no gains."""
     status: list[str]
-    """For each client `sent`, or why not."""
+    """For each client, `sent` or the reason why it is not in the sum."""
     predicted_error: float | None
     """The squared norm of the error that the receiver expects."""
     metrics: dict[str, Any]
@@ -50,7 +50,7 @@ class Aggregate:
     """The weighted means of what was sent beside the updates."""
 
     def to(self, device: torch.device) -> "Aggregate":
-        """The same, with its tensors on this device."""
+        """A copy of this result, with its tensors on `device`."""
         beside = {name: each.to(device) for name, each in self.beside.items()}
         return replace(self, estimate=self.estimate.to(device), target=self.target.to(device), beside=beside)
 
@@ -61,19 +61,19 @@ class Updates:
 
     handle: Handle
     shapes: Shapes
-    """Of the tensors in an update, for the codecs."""
+    """The shapes of the tensors in an update, for the codecs."""
     known: np.ndarray
-    """[clients] bool: whose updates are real."""
+    """Which clients' updates are real: [clients] bool."""
     origin: Origin
     reports: Mapping[int, TrainingReport] = field(default_factory=dict)
-    """Empty for updates that were given, and not trained."""
+    """Each client's report on its training. Empty for updates that a caller gave."""
     statistics: int = 0
     """How many values of BatchNorm's statistics, and their like, go with each trained update."""
 
 
 @dataclass
 class LinkState:
-    """What a link's rounds share."""
+    """The clients, parts and states that all of a link's rounds share."""
 
     clients: ClientPool
     parts: Parts
@@ -81,7 +81,7 @@ class LinkState:
     traffic: Callable[[], int] | None = None
     """On radios, the bytes that have gone to and from the clients' hosts so far."""
     codec_states: Memory = field(default_factory=Memory)
-    """Those at the server."""
+    """The codecs' states at the server."""
     changes: ModelChanges = field(default_factory=ModelChanges)
     sample: dict[str, list[float]] = field(default_factory=dict)
     """Some values of the latest sum, as they were sent and received, for reports."""
@@ -102,8 +102,11 @@ class Round:
         link.changes.held_by = link.changes.held_by & retaining
 
     def sound(self, like: Tensor) -> tuple[np.ndarray, float, float | None]:
-        """The uplink [subbands, clients, antennas] from pilots that are billed, and a subcarrier's noise and power
-        limit in mW. A fixed alpha has no limit. like: [d], a payload whose length and level the pilots are to suit."""
+        """Measure the uplink by pilots, which are billed.
+
+        Returns the channel [subbands, clients, antennas], and a subcarrier's noise and power limit in mW. A fixed
+        alpha has no limit. like: [d], a payload whose length and level the pilots are to suit.
+        """
         return self.air.sound(len(like), float(like.square().sum()))
 
     def broadcast(self, values: Tensor, is_model: bool = False) -> Broadcast:
@@ -116,12 +119,12 @@ class Round:
         return sent
 
     def origin(self, model: Broadcast) -> Origin:
-        """What a sum must know of a model's broadcast. The copies are kept only where whole models go up."""
+        """The `Origin` of updates trained from this broadcast. It keeps the copies only where whole models go up."""
         echoed = self.air.settings.sends_models(self._link.parts.scheme)
         return Origin(None if model.mse is None else CopyErrors(model.mse, echoed), model if echoed else None)
 
     def train(self, copies: Mapping[str, Broadcast], order: TrainingOrder, shapes: Shapes) -> Updates:
-        """Have those who were reached train. copies: by name, with the model's parameters under "model"."""
+        """Have the clients train that the downlink reached. copies: by name, with the parameters under "model"."""
         if not (able := np.flatnonzero(self.air.weights * self.air.reached)).size:
             raise LinkError(NO_COPIES)
         labels = {name: each.copies.label for name, each in copies.items()}

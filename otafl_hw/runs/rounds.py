@@ -1,4 +1,4 @@
-"""Play a run's rounds, and keep each in its folder."""
+"""Plays a run's rounds, and saves the metrics and a checkpoint after each."""
 
 import sys
 import time
@@ -75,6 +75,7 @@ class Rounds:
         return None
 
     def _restore(self, metrics: list[dict[str, Any]]) -> int:
+        """Load the checkpoint, if there is one, and drop later records. Returns the number of rounds that it covers."""
         if not (self.folder / files.CHECKPOINT).exists():
             if len(metrics) > 1:
                 raise InputError(f"cannot resume: {self.folder / files.CHECKPOINT} is missing")

@@ -91,7 +91,7 @@ def joint_beams(
 def _starts(
     up: np.ndarray, down: np.ndarray, usable: np.ndarray, drift_weight: float, aps: int
 ) -> tuple[np.ndarray, ...]:
-    """Starting points: both beams aimed at the 1, 2, 3, ... and all strongest clients, then at similar groups."""
+    """The search's starting points: beams aimed at the 1, 2, ... strongest clients, then at groups of like channels."""
     clients = up.shape[1]
     sizes = [size for size in GROUP_SIZES if size < clients] + [clients]
     rng = stream(0, "beam starts")

@@ -1,1 +1,1 @@
-"""A round on the air: its sums and broadcasts, their two sides, and their figures."""
+"""Carries a round's sums and broadcasts over a `Phy`: segmentation, retries, reassembly and error figures."""

@@ -1,4 +1,4 @@
-"""Bursts as short as the channel's change requires."""
+"""Shortens bursts when the channel changes within them, and lengthens them again when it calms."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ ON_THE_UPLINK = "send fewer clients at once (training.participants); set uplink.
 
 
 class CoherenceExceeded(Exception):
-    """The channel changed well within a burst. The link cuts the payload again, into shorter ones."""
+    """Raised when the channel changed well within a burst. The link cuts the payload again, into shorter bursts."""
 
 
 @dataclass
@@ -36,6 +36,7 @@ class BurstLengthControl:
         }
 
     def band(self, direction: Direction, payload: int) -> Band:
+        """The band for a payload of so many complex symbols, with bursts as short as the coherence requires."""
         return self.phy.band(direction, payload, self.coherence[direction])
 
     def update_coherence(self, burst: Burst, symbols: float) -> None:
@@ -49,14 +50,17 @@ class BurstLengthControl:
             raise CoherenceExceeded
 
     def halve(self, direction: Direction) -> bool:
-        """The last resort for a burst that stays spoiled. False if the channel is still, or bursts cannot shorten."""
+        """Halve the coherence estimate, as the last resort for a burst that stays spoiled.
+
+        Returns False if the channel is still, or bursts cannot shorten.
+        """
         half = self.coherence[direction] / 2
         if shorter := self.phy.band(direction, 1, half).max_symbols != self.band(direction, 1).max_symbols:
             self.coherence[direction] = half
         return shorter
 
     def advice(self, direction: Direction) -> str:
-        """For a link that has failed, or lost a client. Empty unless its channel changes."""
+        """Advice for the user of a link that has failed, or lost a client. Empty unless its channel changes."""
         if (symbols := self.coherence[direction]) == np.inf:
             return ""
         return (

@@ -27,7 +27,7 @@ Finish = Callable[[], None]
 """Waits for a piece's bursts, and receives them."""
 BurstFault = Spoiled | Missed | CoherenceExceeded
 OnAccepted = Callable[[int, list[Transmission]], None]
-"""Hears of each piece of a sum, with the bursts that it is made of. A piece may be heard of again."""
+"""A callback for each accepted piece of a sum, with its bursts. It is called again if the sum starts over."""
 
 
 class Listeners(Protocol):
@@ -43,7 +43,7 @@ Listening = TypeVar("Listening", bound=Listeners)
 
 @dataclass(frozen=True)
 class Pieces(Generic[Receivers]):
-    """A payload that has been cut, on its way."""
+    """A payload that is being delivered: its queue of pieces, the way to send one, and its receivers."""
 
     waiting: deque[int]
     """The pieces that have not arrived."""
@@ -60,7 +60,7 @@ def deliver_sum(
     weights: np.ndarray,
     on_accepted: OnAccepted | None = None,
 ) -> Reassembly:
-    """Add up the payloads of the clients that have a weight."""
+    """Add up, over the air, the payloads of the clients that have a weight. Returns what the server received."""
 
     def cut(clients: np.ndarray) -> Pieces[Reassembly]:
         segmentation, context = air.segment(key, transmitters, clients, scheme)
@@ -118,7 +118,7 @@ def deliver_copies(
 
 
 def begin(part: Scheme | Downlink, transfer: Transfer) -> Callable[[], Any]:
-    """Have a part order a piece. The result receives it, and returns the part's outcome or outcomes."""
+    """Have a scheme or a downlink order a piece's bursts. Returns a function that waits for its outcome."""
     if part.streams:
         finish = partial(part.finish, transfer, part.launch(transfer))  # type: ignore[arg-type]
     else:
@@ -152,7 +152,7 @@ def _deliver(
 def _carry(
     air: AirRound, direction: Direction, clients: np.ndarray, cut: Callable[[np.ndarray], Pieces[Receivers]]
 ) -> Receivers:
-    """The one loop of a payload. A piece that fails goes again alone, until it arrives or the policy gives up.
+    """Send all pieces of a payload. A piece that fails goes again alone, until it arrives or the policy gives up.
 
     The payload is cut anew if the channel needs shorter bursts. So is a sum that loses a client, since all its pieces
     must have the same weights.

@@ -31,9 +31,9 @@ class CopyErrors:
     """The predicted errors in the clients' copies of the model from which their updates start."""
 
     mse: np.ndarray
-    """[clients], per complex symbol."""
+    """Each copy's predicted error, per complex symbol: [clients]."""
     echoed: bool
-    """The copies go back up in the sum, errors and all."""
+    """Whether the copies go back up in the sum, with their errors."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class Sum:
 
     estimate: Tensor
     intended: np.ndarray
-    """[clients]: the weights of all that were scheduled, summing to 1."""
+    """The weights of all scheduled clients, summing to 1: [clients]."""
     target_weights: np.ndarray
-    """[clients]: the same over those that were ordered to send."""
+    """The weights of the clients that were ordered to send, summing to 1: [clients]."""
     transmitted: np.ndarray
-    """[clients] bool"""
+    """Which clients transmitted: [clients] bool."""
     gains: np.ndarray
-    """[clients]; NaN where they are not known."""
+    """Each client's actual weight in the estimate: [clients]. NaN where it is not known."""
     predicted_error: float | None
     """The error's squared norm, as the receiver expects it. None if it expects none in the estimate's units."""
     figures: dict[str, Any]
@@ -111,9 +111,9 @@ def decoded_sum(
     copies: CopyErrors | None,
     beams: BeamSettings,
 ) -> Sum:
-    """From the received values to the sum [length].
+    """Unscramble the received values, apply the scheme's `decode`, and summarise the sum [length].
 
-    scheme: whose `decode` they go through, if any. weights: of all who were scheduled. model: if it came up in them.
+    scheme: None skips the `decode`. weights: of all scheduled clients. model: subtracted, if whole models came up.
     """
     values = received.values(0)
     estimate = scheme.decode(values.clone()) if scheme else values
@@ -145,7 +145,7 @@ class Truth:
         return torch.from_numpy(weights[self.clients] / (weights.sum() or 1)).to(self.rows) @ self.rows
 
     def knows(self, weights: np.ndarray) -> bool:
-        """Whether it has the rows of all clients with a weight."""
+        """Whether the true rows of all clients with a weight are known."""
         return bool(weights.any() and self.known[weights > 0].all())
 
     def nmse_db(self, estimate: Tensor, weights: np.ndarray) -> float | None:

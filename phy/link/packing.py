@@ -9,13 +9,17 @@ from torch import Tensor
 
 
 def pack(values: Tensor) -> Tensor:
-    """Neighbours share a symbol, since layers differ in scale: [..., d] -> [..., ceil(d / 2)]."""
+    """Pack real values into complex symbols: [..., d] -> [..., ceil(d / 2)].
+
+    Neighbours share a symbol, since layers differ in scale.
+    """
     odd = values.shape[-1] % 2  # padding also copies, which a row at an odd address needs
     padded = torch.nn.functional.pad(values, (0, odd)) if odd or values.storage_offset() % 2 else values
     return torch.view_as_complex(padded.reshape(*values.shape[:-1], -1, 2).contiguous())
 
 
 def unpack(symbols: Tensor, size: int) -> Tensor:
+    """Undo `pack`, and drop its padding: [..., n] -> [..., size]."""
     return torch.view_as_real(symbols.resolve_conj()).flatten(-2)[..., :size]
 
 
@@ -40,7 +44,10 @@ class Scrambler:
 
     @classmethod
     def draw(cls, rng: np.random.Generator, size: int, device: str, fast: bool = False) -> "Scrambler":
-        """fast: in place of one DFT of an awkward length, two of the nearest good one, from either end."""
+        """Draw a scrambler for `size` symbols.
+
+        fast: in place of one DFT of an awkward length, use two of the nearest good length, one from each end.
+        """
         span = prev_fast_len(size, real=True) if fast else size
         phases = []
         for start in sorted({0, size - span}):

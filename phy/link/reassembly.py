@@ -20,7 +20,7 @@ CHANCE_SIGMAS = 3
 
 
 class Reassembly:
-    """A payload at its receivers: the server on the uplink, and each client on the downlink.
+    """Collects a payload's pieces at its receivers: the server on the uplink, and each client on the downlink.
 
     Errors are per complex symbol, in the payload's own units, and NaN where they are not known.
     """
@@ -32,18 +32,21 @@ class Reassembly:
             segmentation.device
         )
         self.mse, self.noise = np.zeros((2, receivers))
-        """[receivers]: the predicted error, and its part that is receiver noise."""
+        """Each receiver's predicted error, and the part of it that is receiver noise: [receivers]."""
         self.checked_mse = 0.0 if segmentation.band.checks and segmentation.linear else np.nan
         """On the uplink: the error of the check values."""
         self.gains = np.zeros(len(segmentation.senders))
         """On the uplink: each sender's weight in the sum."""
         self.transmitted = np.ones(len(segmentation.senders), bool)
-        """On the uplink: who was in a burst; all, for as long as nothing has needed one."""
+        """On the uplink: which senders were in a burst. All count as in until a piece has needed one."""
         self._silent = True
         self.strength: np.ndarray | None = None
 
     def accept_sum(self, piece: Piece, transfer: Transfer, outcome: Outcome) -> None:
-        """Raises Spoiled, and keeps nothing, if the check values show more error than the outcome predicts."""
+        """Check one piece of a sum, and keep it.
+
+        Raises Spoiled, and keeps nothing, if the check values show more error than the outcome predicts.
+        """
         gains, transmitted = _senders_of(transfer, outcome)
         data, checks = piece.unwrap(_estimates(transfer, [outcome]))
         if piece.checks:
@@ -65,15 +68,15 @@ class Reassembly:
             self.strength = transfer.strength
 
     def accept_silence(self, piece: Piece, weights: np.ndarray) -> None:
-        """The reports say that the piece is zero at every sender, so nothing needs sending."""
+        """Count a piece that is zero at every sender, and so was not sent."""
         self.gains += piece.share * weights
 
     def accept_copies(
         self, piece: Piece, transfer: Transfer, outcomes: list[Outcome], rows: np.ndarray
     ) -> list[Outcome]:
-        """Returns the outcomes as the check values correct them. Raises Missed for those whose checks fail.
+        """Check each listener's copy of one piece, and keep them. Raises Missed for those whose checks fail.
 
-        rows: the listeners' places among the receivers.
+        rows: the listeners' places among the receivers. Returns the outcomes as the check values correct them.
         """
         if not isinstance(outcomes, list | tuple) or len(outcomes) != len(rows):
             raise InputError(
@@ -129,7 +132,10 @@ def count_doubts(piece: Piece, transfer: Transfer, mse: float | None) -> None:
 
 
 def _corrected(outcome: Outcome, measured_mse: float, checks: int) -> Outcome:
-    """A receiver's prediction leaves out motion and distortion. Where the check values show more, they count."""
+    """The outcome with the check values' error, if that is clearly over the predicted one.
+
+    A receiver's prediction leaves out motion and distortion.
+    """
     if outcome.mse is not None and measured_mse > outcome.mse * (1 + CHANCE_SIGMAS / checks**0.5):
         return replace(outcome, mse=measured_mse)
     return outcome

@@ -27,12 +27,12 @@ class RetryPolicy:
     policy: Faults
     costs: RoundCosts
     absent: dict[str, str] = field(default_factory=dict)
-    """Those that the policy has given up on, with the reason."""
+    """The radios that are out of this round, by name, with the reason."""
     repeats: int = 0
-    """Attempts that were not the first."""
+    """The number of repeated attempts in this round."""
 
     def present(self, clients: np.ndarray) -> np.ndarray:
-        """Those of `clients` that are left. Raises LinkError if the round cannot go on with them."""
+        """Those of `clients` that are still in the round. Raises LinkError if it cannot go on with them."""
         clients = np.array(
             [client for client in clients if client_name(client) not in self.absent], dtype=int
         )
@@ -52,8 +52,10 @@ class RetryPolicy:
             self.costs.note(f"went on without {name}: {why}")
 
     def judge(self, fault: Spoiled | Missed, failures: int) -> int:
-        """Take in a failed attempt, which had `failures` before it, and return the new count. Raises LinkError if
-        there is to be no further attempt. Giving a radio up starts the count again."""
+        """Decide what follows a failed attempt, which had `failures` before it, and return the new count.
+
+        Raises LinkError if there is to be no further attempt. Giving a radio up starts the count again.
+        """
         policy = self.policy
         if isinstance(fault, Spoiled):
             if failures >= policy.retries:

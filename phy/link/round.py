@@ -37,7 +37,7 @@ class LinkSettings:
     faults: Faults
     device: str = "cpu"
     round_interval_s: float | None = None
-    """From one round's start to the next, where a simulated channel goes on in time."""
+    """The time from one round's start to the next, where a simulated channel goes on in time."""
 
     def sends_models(self, scheme: Scheme) -> bool:
         """Whether the clients send their whole models up, and not only their changes."""
@@ -47,7 +47,7 @@ class LinkSettings:
     def context(
         self, phy: Receiver, band: Band, key: Key, costs: RoundCosts, unit: float = 1.0, **shared: Any
     ) -> LinkContext:
-        """What a scheme gets for one payload. key: its direction and round, and what tells it from others."""
+        """Make the `LinkContext` that a scheme gets for one payload. key: from `AirRound.key`."""
         up, down, rng = self.uplink, self.downlink, stream(self.seed, "scheme", *key)
         direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
         if direction == "uplink":
@@ -69,34 +69,36 @@ class AirRound:
     settings: LinkSettings
     index: int
     weights: np.ndarray
-    """[clients], as given."""
+    """The clients' weights as the caller gave them, with 0 for those who sit the round out: [clients]."""
     burst_length: BurstLengthControl
     counts: Counter[str] = field(default_factory=Counter)
+    """How many aggregations, and payloads of each name, this round has had."""
     before: Counter[str] = field(default_factory=Counter)
-    """The counts of earlier rounds with this index."""
+    """The `counts` of earlier rounds with this index, so that a repeated round gets fresh randomness."""
     plan: Beams | None = None
+    """The round's joint design of beams and powers, once it is made."""
 
     def __post_init__(self) -> None:
         self.costs = RoundCosts(np.zeros(len(self.weights)))
         self.retries = RetryPolicy(self.phy, self.settings.faults, self.costs)
         self.reached = np.ones(len(self.weights), bool)
-        """Who holds a copy of all that was broadcast."""
+        """Which clients hold a copy of all that was broadcast: [clients] bool."""
         self.attempts = 1
         self._learnt: dict[str, Any] = {}
 
     @property
     def planned(self) -> np.ndarray:
-        """[clients] bool: whom the joint design, if there is one, lets send."""
+        """Which clients the joint design lets send; all if there is none. [clients] bool."""
         return np.ones(len(self.weights), bool) if self.plan is None else self.plan.powers.sum(0) > 0
 
     @property
     def able(self) -> np.ndarray:
-        """[clients] bool: who could send now."""
+        """Which clients could send now: those that are reached, planned and not absent. [clients] bool."""
         here = [client_name(client) not in self.retries.absent for client in range(len(self.weights))]
         return self.reached & self.planned & np.array(here)
 
     def count(self, what: str) -> tuple[int, int]:
-        """Count one more. Returns how many came before it in this round, and under this index."""
+        """Count one more of `what`. Returns how many came before it in this round, and in all rounds of this index."""
         self.counts[what] += 1
         return self.counts[what] - 1, self.counts[what] - 1 + self.before[what]
 
@@ -107,7 +109,7 @@ class AirRound:
 
     @contextmanager
     def timed(self, direction: Direction) -> Iterator[None]:
-        """Adds the time that passes on the radios' clocks, where there are any."""
+        """Bill the time that the block takes on the radios' clocks, where there are any."""
         start_s, link = self.phy.now_s(), getattr(self.costs, direction)
         yield
         if start_s is not None and (end_s := self.phy.now_s()) is not None:
@@ -128,7 +130,7 @@ class AirRound:
         return self.settings.beams.design == "joint" and scheme.steers and self.plan is None
 
     def plan_jointly(self, clients: np.ndarray, length: int, energy: float) -> None:
-        """Sound both links, and fix the design that minimises H for payloads of this length and total energy."""
+        """Sound both links, and fix the joint design of beams and powers for payloads of this length and energy."""
         size = -(-length // 2)
         up, down = (self._context((direction, self.index), length) for direction in ("uplink", "downlink"))
 
@@ -148,7 +150,11 @@ class AirRound:
             self.plan = self.retries.with_retries(clients, attempt)
 
     def sound(self, length: int, energy: float) -> tuple[np.ndarray, float, float | None]:
-        """All clients' uplink, zero for those not heard, as for a payload of this length and total energy."""
+        """Sound all clients' uplink, with pilots that suit a payload of this length and total energy.
+
+        Returns the channel [subbands, clients, antennas], zero for a client that was not heard, and a subcarrier's
+        noise and power limit in mW.
+        """
         size, context = -(-length // 2), self._context(("uplink", self.index, "sounding"), length)
 
         def attempt(clients: np.ndarray) -> tuple[np.ndarray, float]:
@@ -164,7 +170,7 @@ class AirRound:
         return *self.retries.with_retries(np.arange(len(self.weights)), attempt), limit_mw
 
     def status(self, client: int, weight: float, transmitted: bool) -> str:
-        """`sent`, or why this client is not in a sum."""
+        """A client's status in a sum: `sent`, or why it is not in it."""
         if why := self.retries.absent.get(client_name(client)):
             return f"absent: {why}"
         if transmitted:

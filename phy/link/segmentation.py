@@ -26,21 +26,23 @@ class Segmentation:
 
     seed: int
     key: tuple[str | int, ...]
-    """Of the randomness that both sides share."""
+    """The key of the randomness that senders and receivers share."""
     senders: np.ndarray
     length: int
-    """The payload's real values."""
+    """The number of real values in the payload."""
     unit: float
-    """The values are divided by this."""
+    """What the values are divided by before they are sent."""
     band: Band
     sounds: bool
+    """Whether the scheme uses transmit CSI, so that a piece must fit within one sounding."""
     linear: bool
+    """Whether the scheme is linear, which scrambling and check values need."""
     scramble: bool
     device: str = "cpu"
 
     @property
     def size(self) -> int:
-        """The payload's complex symbols."""
+        """The number of complex symbols in the payload."""
         return -(-self.length // 2)
 
     @property
@@ -49,6 +51,7 @@ class Segmentation:
 
     @cached_property
     def pieces(self) -> list[slice]:
+        """The slice of the payload's symbols that each burst carries."""
         band, size = self.band, self.size
         symbols = band.coherent_symbols if self.sounds else band.max_symbols
         step = size if symbols is None else symbols * band.tones - band.checks
@@ -66,6 +69,7 @@ class Segmentation:
         return self.unit * unpack(self._scrambler.undo(symbols) if self.scrambles else symbols, self.length)
 
     def shared_rng(self, purpose: str) -> np.random.Generator:
+        """A generator that draws the same at all senders and receivers of this payload."""
         return stream(self.seed, "scrambler", *self.key, purpose)
 
     @cached_property
@@ -97,18 +101,19 @@ class Piece:
             self._places = by_subcarrier(self.size, segmentation.band.tones).to(segmentation.device)
 
     def check_values(self, energy: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Tensor:
-        """[rows, checks], as strong as each sender's data. rows: their places among the senders."""
+        """The senders' check values [rows, checks], each as strong as its data. rows: places among the senders."""
         return torch.from_numpy(np.sqrt(energy)[:, None] * self._phases[rows]).to(
             self._device, torch.complex64
         )
 
     def wrap(self, symbols: Tensor, checks: Tensor) -> Tensor:
-        """Data and check values -> [rows, size]."""
+        """Join data symbols and check values, in the order in which they are sent: [rows, size]."""
         symbols = torch.cat([symbols, checks], dim=1) if self.checks else symbols
         symbols = self._scrambler.apply(symbols) if self._scrambler else symbols
         return symbols if self._places is None else symbols[:, self._places]
 
     def unwrap(self, received: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo `wrap`: split received symbols [rows, size] into the data and the check values."""
         received = received if self._places is None else put_back(received, self._places)
         received = self._scrambler.undo(received) if self._scrambler else received
         return received[:, : self.size - self.checks], received[:, self.size - self.checks :]

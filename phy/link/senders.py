@@ -21,17 +21,17 @@ from phy.seams.phy import Band, PieceId
 BATCH_VALUES = 1 << 21
 """So many values are scrambled together, since each call of the FFT makes its plan anew."""
 SERVER = np.zeros(1, int)
-"""The senders of a broadcast."""
+"""The list of senders for a broadcast, in which the server is sender 0."""
 Load = Callable[[Piece], tuple[PieceReport, PieceSource, PieceId | None]]
 """Gives what a `Transfer` needs of a piece: its senders' report, its symbols, and its name on their hosts."""
 
 
 class Transmitters(Protocol):
-    """The server's view of those who hold a payload."""
+    """The server's view of the senders that hold a payload."""
 
     @property
     def length(self) -> int:
-        """The payload's real values."""
+        """The number of real values in the payload."""
 
     def peak(self, senders: np.ndarray) -> float:
         """The largest magnitude among these senders' values."""
@@ -64,7 +64,10 @@ class Symbols:
 
 
 def loader(parts: Sequence[Symbols], band: Band, withheld: Exception | None = None) -> Load:
-    """For senders in this process. parts: in the senders' order. withheld: raised at a look at the true symbols."""
+    """Make the `Load` of a payload whose senders are in this process.
+
+    parts: in the senders' order. withheld: the error to raise if a scheme reads the true symbols.
+    """
 
     def load(piece: Piece) -> tuple[PieceReport, PieceSource, None]:
         energies, symbols = zip(*(part.piece(piece) for part in parts), strict=True)

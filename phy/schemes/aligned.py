@@ -115,7 +115,7 @@ class Aligned(Scheme):
         return beam, powers
 
     def _is_drowned(self, transfer: Transfer, noise: float) -> bool:
-        """Whether a sum's noise is over the limit. One update far larger than the rest raises it with the sum."""
+        """Whether a sum's noise is over `noise_limit` times the larger of the median update's energy and the sum's."""
         if self.noise_limit is None or not (sending := _have_values(transfer)).any():
             return False
         energy = max(np.median(transfer.energy[sending]), transfer.weights**2 @ transfer.energy)
@@ -123,14 +123,14 @@ class Aligned(Scheme):
 
 
 def _affordable_weights(transfer: Transfer, channel: np.ndarray) -> np.ndarray:
-    """[clients]: the weights, lowered so that no client's need is an outlier. Its need is the noise that it causes."""
+    """The weights [clients], lowered for each client that would cause far more noise than the median client."""
     needs = transfer.weights**2 / (transfer.budgets * (abs(channel) ** 2).mean((0, 2)))
     cap = OUTLIER * np.median(needs[_have_values(transfer)])
     return transfer.weights * np.sqrt(cap / np.maximum(needs, cap))
 
 
 def _have_values(transfer: Transfer) -> np.ndarray:
-    """[clients] bool: whose piece is not all zeros."""
+    """Which clients' pieces are not all zeros: [clients] bool."""
     return transfer.report.energy[transfer.rows] > 0
 
 

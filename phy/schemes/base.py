@@ -1,4 +1,4 @@
-"""What an uplink scheme is."""
+"""The base class of uplink schemes, and the `Outcome` that their receivers return."""
 
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -15,21 +15,21 @@ from phy.seams.phy import Transmission
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a receiver made of one piece. Add those of clients that took turns with `+`."""
+    """A receiver's estimate of one piece, with its gains and predicted error. Add those of several turns with `+`."""
 
     estimate: Tensor
     """[n]: the weighted sum of the clients' symbols, as received."""
     gains: np.ndarray | None = None
-    """[clients]: each one's mean weight in it, if the receiver knows it."""
+    """[clients]: each client's mean weight in the estimate, if the receiver knows it."""
     mse: float | None = None
     """The error that the receiver predicts, per complex symbol, bias included."""
     noise: float | None = None
-    """The part of it that is receiver noise."""
+    """The part of `mse` that is receiver noise."""
     in_turns: bool = field(default=False, repr=False)
-    """It is a sum of outcomes, so its gains are in the order in which the clients were sent."""
+    """Whether this is a sum of outcomes, whose gains are in the order in which the clients were sent."""
 
     def __add__(self, other: "Outcome") -> "Outcome":
-        """Two groups of clients that took turns, the earlier one first."""
+        """Add the outcomes of two groups of clients that took turns, the earlier one first."""
         both = (self, other)
         gains = [outcome.gains for outcome in both if outcome.gains is not None]
         return Outcome(
@@ -62,34 +62,37 @@ class Stateful:
 
 
 class Scheme(Stateful):
-    """Override `combine` for a new receiver, `launch` or `send` for a new transmitter too, and `encode` and `decode`
-    where the air does not carry the updates themselves."""
+    """The base of all uplink schemes, which choose the clients' precoders and combine the antennas' signals.
+
+    Override `combine` for a new receiver, `launch` or `send` for a new transmitter too, and `encode` and `decode`
+    where the air does not carry the updates themselves.
+    """
 
     linear = True
-    """The estimate is a weighted sum of what was sent, so the link may scramble, rescale and check it."""
+    """Whether the estimate is a weighted sum of what was sent, so that the link may scramble, rescale and check it."""
     sounds = False
-    """It uses transmit CSI, so the link gives it no more than one sounding covers."""
+    """Whether the scheme uses transmit CSI. The link then keeps each piece within what one sounding covers."""
     steers = False
-    """It takes its beams from `beams.design`, and can follow a joint design."""
+    """Whether the scheme takes its beams from `beams.design`, and can follow a joint design."""
     oracle = False
-    """It stands for the air, and reads the true `transfer.symbols`. The clients must be in this process."""
+    """Whether the scheme stands in for the air, and reads the true `transfer.symbols`. Edge runs then need an audit."""
     exact = False
-    """An oracle that gives the mean itself, and uses no radio."""
+    """Whether the scheme is an oracle that gives the exact mean, and uses no radio."""
     unbiased = True
-    """It aims to give each client its weight. Conformance and `network.association` judge it so."""
+    """Whether the scheme aims to give each client its weight. Conformance and `network.association` rely on this."""
     needs_mmse_csi = False
-    """It takes its estimates' errors to be independent of them, which `uplink.csi: additive` is not."""
+    """Whether the scheme needs estimates that are independent of their errors, unlike `uplink.csi: additive`."""
     encodes = False
-    """Its `encode` must run at the clients. It is true by default if you write one."""
+    """Whether the scheme has an `encode` to run at the clients. True by default if you write one."""
     streams = True
-    """Later pieces may be launched before a piece is finished. It is false by default if you write `send`."""
+    """Whether later pieces may be launched before a piece is finished. False by default if you write `send`."""
 
     def __init_subclass__(cls) -> None:
         declare(cls, "encodes", True, if_it_has="encode")
         declare(cls, "streams", False, if_it_has="send")
 
     def encode(self, updates: Tensor) -> Tensor:
-        """[clients, d] -> [clients, any], real. Neighbours share a complex symbol.
+        """Turn the updates [clients, d] into the real values to send, [clients, any]. Neighbours share a symbol.
 
         It runs at the clients, once a sum, on a copy. Row n is client n's, and zero if that client is not to send.
         """
@@ -104,7 +107,10 @@ class Scheme(Stateful):
         return [transfer.transmit(transfer.scale)]
 
     def finish(self, transfer: Transfer, bursts: list[Transmission]) -> Outcome:
-        """The bursts' clients follow one another, in the order of `transfer.clients`."""
+        """Receive a piece's bursts, and add their outcomes.
+
+        Their clients must be in the order of `transfer.clients`.
+        """
         if not bursts:
             return Outcome(transfer.tensor(np.zeros(transfer.size)), np.zeros(len(transfer.clients)))
         transfer.wait_for(*bursts)
@@ -115,5 +121,5 @@ class Scheme(Stateful):
         raise InputError(f"the scheme {type(self).__name__} has no `combine`, so it cannot receive a burst")
 
     def decode(self, values: Tensor) -> Tensor:
-        """The received counterpart of one encoded row -> [d]."""
+        """Turn the received sum of the encoded rows into the estimate of the mean update, [d]."""
         return values

@@ -1,4 +1,4 @@
-"""The yardsticks: no channel at all, and the field's two usual alternatives."""
+"""The baseline uplinks: an ideal one, truncated channel inversion, and digital transmission in turns."""
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class TruncatedInversion(Scheme):
         return [transfer.transmit(scale * precoder, aim)]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
-        """The receiver keeps to its beam. It reports the gains that the burst's own pilots show through it."""
+        """Combine by the designed beam, and report the gains that the burst's own pilots show through it."""
         aim, gains = sent.burst.aimed(), np.zeros(len(transfer.clients))
 
         def receiver(chunk: Chunk) -> Tensor:

@@ -13,12 +13,15 @@ from torch import Tensor
 
 
 def extremes(gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    """[..., clients] -> [..., 2]: the sum's energy for independent symbols, and for identical ones."""
+    """A sum's energy for independent symbols, and for identical ones: gains [..., clients] -> [..., 2]."""
     return np.stack([abs(gains) ** 2 @ energy, abs(gains @ np.sqrt(energy)) ** 2], axis=-1)
 
 
 def client_correlation(received: Tensor, expected: np.ndarray, clients: int) -> np.ndarray:
-    """(1 - rho, rho). expected: [2], the mean |received|^2 at the two extremes, noise included."""
+    """Estimate the clients' correlation rho from the received energy, and return (1 - rho, rho).
+
+    expected: [2], the mean |received|^2 for independent symbols and for identical ones, noise included.
+    """
     apart, alike = expected
     rho = 0.0
     if clients > 1 and abs(alike - apart) > 1e-9 * apart:
@@ -32,6 +35,6 @@ def mean_square(symbols: Tensor) -> float:
 
 
 def sum_of_squares(values: Tensor) -> float:
-    """In float64, a part at a time, since each is converted."""
+    """The sum of squares in float64. It converts a part at a time, to save memory."""
     parts = values.reshape(-1).split(1 << 18)
     return sum(float(torch.linalg.vector_norm(part, dtype=torch.float64)) ** 2 for part in parts)

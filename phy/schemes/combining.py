@@ -25,17 +25,17 @@ class Reception:
         assert precoder is not None
         self.chunk = chunk
         self.channel = chunk.channel * sent.burst.precoder_at(chunk.subband)
-        """[blocks, antennas, clients]"""
+        """The channel estimate times the precoder: [blocks, antennas, clients]."""
         self.energy = transfer.tensor(transfer.energy)
-        """[clients]"""
+        """Each client's mean |x|^2: [clients]."""
         aps, antennas = chunk.error.shape[1:3]
         load = self.energy * precoder.abs().square().mean(0)
         self.noise = torch.diag_embed(chunk.noise_mw.view(aps, antennas)).to(chunk.error)
         self.disturbance = torch.tensordot(load, chunk.error, 1) + self.noise
-        """Z, of noise and of what the estimates miss: [aps, antennas, antennas]"""
+        """Z, the covariance of the noise and of what the channel estimates miss: [aps, antennas, antennas]."""
 
     def at_aps(self, matrices: Tensor, vectors: Tensor) -> Tensor:
-        """One matrix an AP, applied to [blocks, antennas, any]."""
+        """Multiply each AP's part of vectors [blocks, antennas, any] by that AP's matrix."""
         return torch.einsum("lac,blcn->blan", matrices, vectors.unflatten(1, (len(matrices), -1))).flatten(
             1, 2
         )
@@ -54,7 +54,7 @@ def combiner_beams(combiner: Combiner, like: Tensor) -> Callable[[Tensor], Tenso
 
 
 def apply_combiner(transfer: Transfer, sent: Transmission, combiner: Combiner) -> Tensor:
-    """z = v^H y: [n]."""
+    """Combine a burst's antenna signals, z = v^H y. Returns [n]."""
     beams = combiner_beams(combiner, transfer.tensor(0.0))
     return transfer.gather(
         sent, lambda chunk: (beams(chunk.channel).conj()[..., None] * chunk.received).sum(1)

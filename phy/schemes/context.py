@@ -33,24 +33,26 @@ class Spoiled(Exception):
 
 @dataclass(frozen=True)
 class Power:
+    """The transmit power settings of one direction."""
     limit_mw: float
-    """Of a client, or of an AP, summed over the subcarriers."""
+    """The power limit of a client, or of an AP, summed over the subcarriers."""
     pilot_boost_db: float
     alpha: float | None = None
+    """A fixed amplitude for all clients, in place of the limit."""
     pilot_mw: float | None = None
 
 
 @dataclass
 class LinkCosts:
-    """Of one direction, pilots included."""
+    """The resource elements, airtime and energy that one direction has used in a round, pilots included."""
 
     symbols: float = 0.0
-    """Resource elements."""
+    """The number of resource elements."""
     airtime_s: float = 0.0
     energy_mj: float = 0.0
     pilot_airtime_s: float = 0.0
     time_s: float | None = None
-    """On the radios' clocks, waiting included."""
+    """The time that passed on the radios' clocks, waiting included."""
 
 
 @dataclass
@@ -69,16 +71,20 @@ class RoundCosts:
     """What schemes and downlinks gave to `transfer.log`."""
 
     def measure(self, name: str, value: float) -> None:
+        """Record a figure. If it is measured several times in a round, the highest value is kept."""
         self.measured[name] = max(value, self.measured.get(name, value))
 
     def count(self, name: str) -> None:
+        """Add one to the count of this name."""
         self.measured[name] = self.measured.get(name, 0) + 1
 
     def note(self, text: str) -> None:
+        """Add a note for the user to the round's record, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
 
     def metrics(self) -> dict[str, Any]:
+        """The costs, figures and notes so far, under their names in a round's record."""
         up, down = self.uplink, self.downlink
         return {
             "tx_power_dbm": to_db(float(self.client_power_mw.max())),
@@ -108,6 +114,7 @@ class RoundCosts:
 
 @dataclass(frozen=True)
 class LinkContext:
+    """The radios, limits and costs that a scheme works with, for all the pieces of one payload."""
     phy: Receiver
     direction: Direction
     band: Band
@@ -119,22 +126,22 @@ class LinkContext:
     unit: float = 1.0
     """The payload's values are its symbols times this."""
     design: str = "unbiased"
-    """`beams.design`"""
+    """The config's `beams.design`."""
     accepts: bool = False
-    """`faults.on_spoiled: accept`"""
+    """Whether spoiled bursts are accepted, as under `faults.on_spoiled: accept`."""
     update_coherence: Callable[[Burst, float], None] | None = None
-    """Is told the coherence that each burst has shown."""
+    """A callback that gets each burst with the coherence that its pilots showed, in symbols."""
     plan: Beams | None = None
     """The round's joint design, with powers for all the network's clients."""
     absent: Container[str] = frozenset()
     """Radios that the link has given up on for this round."""
     learnt: dict[str, Any] = field(default_factory=dict)
-    """For a scheme to note what it finds out about the round's channel. Each round starts empty."""
+    """A dict in which a scheme may note what it finds out about the round's channel. Each round starts empty."""
     designed: dict[str, Any] = field(default_factory=dict)
-    """The same for beams that may serve several pieces. Each payload starts empty."""
+    """A dict in which a scheme may keep beams that serve several pieces. Each payload starts empty."""
 
     def charge(self, symbols: float, energy_mj: float, pilots: bool = False) -> None:
-        """Bill so many OFDM symbols."""
+        """Bill the airtime of so many OFDM symbols, and their energy."""
         link: LinkCosts = getattr(self.costs, self.direction)
         link.symbols += symbols * self.band.tones
         link.airtime_s += symbols * self.band.symbol_s

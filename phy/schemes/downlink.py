@@ -1,4 +1,4 @@
-"""What a downlink is, and the two built-in ones."""
+"""The base class of downlink schemes, and the two built-in ones."""
 
 import numpy as np
 import torch
@@ -13,21 +13,23 @@ from phy.seams.phy import Chunk, Transmission
 
 
 class Downlink(Stateful):
-    """Carries the model to the clients. Override `beam` for a new precoder, `equalise` for a new receiver at the
-    clients, or `send` for all of it."""
+    """The base of all downlink schemes, which carry the model to the clients.
+
+    Override `beam` for a new precoder, `equalise` for a new receiver at the clients, or `send` for all of it.
+    """
 
     linear = True
-    """Each copy is what was sent plus an error, so the link may scramble, rescale and check it."""
+    """Whether each copy is what was sent plus an error, so that the link may scramble, rescale and check it."""
     sounds = False
-    """It uses transmit CSI, so the link gives it no more than one sounding covers."""
+    """Whether the downlink uses transmit CSI. The link then keeps each piece within what one sounding covers."""
     steers = False
-    """It takes its beams from `beams.design`, and can follow a joint design."""
+    """Whether the downlink takes its beams from `beams.design`, and can follow a joint design."""
     exact = False
-    """The clients get the values themselves, and nothing goes on air."""
+    """Whether the clients get the values themselves, with nothing on air."""
     streams = True
-    """It orders and receives in separate calls, as edge clients need. It is false by default if you write `send`."""
+    """Whether ordering and receiving are separate calls, as edge clients need. False by default if you write `send`."""
     equalises = False
-    """The clients need its own receiver. It is true by default if you write `equalise` or `finish`."""
+    """Whether the clients run this downlink's own receiver. True by default if you write `equalise` or `finish`."""
 
     def __init_subclass__(cls) -> None:
         declare(cls, "streams", False, if_it_has="send")
@@ -35,11 +37,11 @@ class Downlink(Stateful):
             declare(cls, "equalises", True, if_it_has=method)
 
     def beam(self, transfer: Transfer) -> np.ndarray | Tensor | float:
-        """[antennas] or [subbands, antennas], at any scale. The APs' antennas follow one another."""
+        """The transmit beam, [antennas] or [subbands, antennas], at any scale. The APs' antennas follow one another."""
         raise InputError(f"the downlink {type(self).__name__} must define `beam` or `send`")
 
     def send(self, transfer: Transfer) -> list[Outcome]:
-        """One outcome for each of `transfer.clients`."""
+        """Transmit and receive one piece. Returns one outcome for each of `transfer.clients`."""
         return self.finish(transfer, self.launch(transfer))
 
     def launch(self, transfer: Transfer) -> Transmission:
@@ -52,7 +54,7 @@ class Downlink(Stateful):
         return self.equalise(transfer, sent)
 
     def equalise(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:
-        """MMSE per sub-band, from the beamformed pilot. Each client then removes the shrinkage over the band."""
+        """The clients' receiver: MMSE per sub-band from the beamformed pilot, then unit gain over the band."""
         energy = float(transfer.energy[0])
         moments = torch.zeros(3, len(transfer.clients), dtype=torch.float64, device=transfer.context.device)
 
@@ -75,13 +77,13 @@ class Downlink(Stateful):
 
 
 class IdealDownlink(Downlink):
-    """Exact copies, at no cost."""
+    """A downlink that gives exact copies, at no cost."""
 
     exact = True
 
 
 class Multicast(Downlink):
-    """One beam a sub-band for all clients, designed from a sounding."""
+    """A downlink with one beam in each sub-band for all clients, designed from a sounding."""
 
     sounds = steers = True
 

@@ -13,10 +13,11 @@ from phy.seams.phy import Chunk, Transmission
 
 
 class FskVote(Scheme):
-    """Each entry has two resource elements. A client puts its energy, at a random phase, on the one for its sign.
+    """A majority vote on each entry's sign, by frequency-shift keying and energy detection.
 
-    It abstains on entries up to `abstain` times its update's root mean square. Each entry moves by `step` towards
-    the element with more energy. Mean received powers follow the weights, or the nearest client would outvote all.
+    Each entry has two resource elements. A client puts its energy, at a random phase, on the one for its sign. It
+    abstains on entries up to `abstain` times its update's root mean square. Each entry moves by `step` towards the
+    element with more energy. Mean received powers follow the weights, or the nearest client would outvote all.
     """
 
     linear = False
@@ -46,7 +47,7 @@ class FskVote(Scheme):
         return self.step * (values[0::4] - values[2::4]).sign()
 
     def _votes(self, update: Tensor) -> Tensor:
-        """[d] -> [4 d]. The phases are drawn from the update itself, and so are the same on any host."""
+        """An update's votes as real values, [d] -> [4 d]. The phases are seeded by the update, so any host agrees."""
         rng = np.random.default_rng(zlib.crc32(update.numpy(force=True).tobytes()))
         angles = torch.from_numpy(2 * np.pi * rng.random(len(update), np.float32)).to(update)
         least = self.abstain * update.double().square().mean().sqrt()

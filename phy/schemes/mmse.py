@@ -17,12 +17,12 @@ from phy.seams.phy import Transmission
 from phy.theory.closed_form import weigh
 
 BURIED, STRONG = 0.5, 20
-"""SNRs: of a direction in which nothing arrives, and of a client that would be received well alone."""
+"""SNR thresholds: a direction under the first carries nothing, and a client over the second is strong."""
 SAMPLED_BLOCKS = 8
 
 
 class Mmse(Scheme):
-    """One receiver for all antennas. More clients than the channel separates, or than `group_size`, take turns."""
+    """MMSE combining over all antennas. Clients take turns if they outnumber `group_size`, or the channel's rank."""
 
     needs_mmse_csi = True
 
@@ -114,7 +114,7 @@ class LocalMmse(Scheme):
 
 
 def _hears(seen: Reception) -> Tensor:
-    """[aps]: false where a frame's estimates are no more than their own error, while another AP's are."""
+    """Which APs hear the clients, [aps]: those whose estimates stand out from their own error. All, if none's do."""
     power = seen.chunk.channel.abs().square().mean((0, 2)).view(len(seen.disturbance), -1).mean(1)
     above = power > 2 * seen.chunk.error.diagonal(dim1=2, dim2=3).real.mean((0, 2))
     return above | ~above.any()

@@ -37,7 +37,7 @@ class PaperMrc(Scheme):
 
 
 class Mrc(Scheme):
-    """MRC with weights that give every client its due, whitening at each AP, and power control."""
+    """MRC that gives every client its target weight, with whitening at each AP and power control."""
 
     def __init__(self, whiten: bool = True, power_control: bool = True) -> None:
         self.whiten, self.power_control = whiten, power_control
@@ -64,7 +64,7 @@ class Mrc(Scheme):
         return [transfer.transmit(np.sqrt(design.powers))]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
-        """On a channel that may stand still, the cross terms are a bias, and are removed over the band."""
+        """Apply the designed combiner. Without one, remove the bias of the cross terms by weights over the band."""
         if "designed" in transfer.memo:
             return _combine(transfer, sent, *transfer.memo.pop("designed"))
         return weigh_over_band(transfer, sent, self._beams)
@@ -78,7 +78,10 @@ class Mrc(Scheme):
 
 
 def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
-    """Share pilots as the network says, unless no receiver could then keep the clients' weights."""
+    """Share pilots as the network says, unless no receiver could then keep the clients' weights.
+
+    Returns the channel estimator, or None where the channel's statistics are not known.
+    """
     transfer.shared_pilots = True
     estimator = transfer.estimator()
     if estimator is None:

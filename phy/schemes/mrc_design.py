@@ -16,11 +16,12 @@ CONTAMINATION_LIMIT = 10
 
 @dataclass(frozen=True)
 class Goal:
+    """The inputs of an MRC design: the channel's statistics, the target weights and the symbols' energies."""
     estimator: Estimator
     weights: np.ndarray
-    """q: [clients]"""
+    """q, each client's target weight: [clients]."""
     energy: np.ndarray
-    """mean |x|^2: [clients]"""
+    """Each client's mean |x|^2: [clients]."""
     whiten: bool
 
     @cached_property
@@ -31,8 +32,9 @@ class Goal:
 
 @dataclass(frozen=True)
 class MrcDesign:
+    """The clients' powers and the combiner of an MRC design, with its predicted error."""
     powers: np.ndarray
-    """b^2: [clients]"""
+    """b^2, each client's squared amplitude: [clients]."""
     combiner: Combiner
     mse: float
     balance: np.ndarray
@@ -40,10 +42,11 @@ class MrcDesign:
 
 
 def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> MrcDesign:
-    """Solve G conj(w) = q / b, with G[m, n] = [same pilot] sum_l serve_nl tr(R_ml (F_l T_nl)^H).
+    """The unbiased combiner for these powers, with its error.
 
-    F_l is the inverse of Y_l, the covariance of all that AP l receives, or I without whitening.
-    Without `separate`, G is taken as diagonal, which leaves the bias of shared pilots in.
+    It solves G conj(w) = q / b, with G[m, n] = [same pilot] sum_l serve_nl tr(R_ml (F_l T_nl)^H). F_l is the inverse
+    of Y_l, the covariance of all that AP l receives, or I without whitening. Without `separate`, G is taken as
+    diagonal, which leaves the bias of shared pilots in.
     """
     estimator, load = goal.estimator, powers * goal.energy
     correlation = estimator.correlation
@@ -69,7 +72,7 @@ def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> MrcDesign:
 
 
 def control_power(goal: Goal, budgets: np.ndarray) -> MrcDesign:
-    """Move each power towards its balance, and keep the best design met on the way."""
+    """Search for the clients' powers of least error within `budgets`, by moving each towards a `balance` of 1."""
     best = current = design(goal, budgets)
     for _ in range(POWER_STEPS):
         powers = np.minimum(current.powers * current.balance.clip(1e-3, 1e3) ** 0.7, budgets)

@@ -36,20 +36,20 @@ class PieceReport:
 
     size: int
     energy: np.ndarray
-    """mean |x|^2: [senders]"""
+    """Each sender's mean |x|^2: [senders]."""
 
 
 class PieceSource(Protocol):
-    """A piece, where its senders hold it."""
+    """Access to the symbols of one piece, which its senders hold in this process or on their own hosts."""
 
     def subband_energy(self) -> np.ndarray:
-        """A further report: each sub-band's part of the energy, [subbands, senders]."""
+        """Each sub-band's part of each sender's energy, as they report it: [subbands, senders]."""
 
     def radiate(self, rows: np.ndarray | slice) -> Tensor | None:
-        """[rows, n], for the air alone. None where the senders put it on air themselves, on their own hosts."""
+        """The symbols [rows, n], for the backend alone. None where the senders transmit from their own hosts."""
 
     def reveal(self) -> Tensor:
-        """[senders, n], for an oracle. Raises InputError where the server may not see them."""
+        """The true symbols [senders, n], for an oracle. Raises InputError where the server may not see them."""
 
 
 @dataclass
@@ -58,43 +58,43 @@ class Transfer:
 
     context: LinkContext
     clients: np.ndarray
-    """Those who send on the uplink, or listen on the downlink."""
+    """The indices of the clients that send on the uplink, or listen on the downlink."""
     weights: np.ndarray
     """q: [clients], the intended weights."""
     report: PieceReport
     source: PieceSource | None = None
-    """None for a transfer that only sounds."""
+    """Where the piece's symbols are. None for a transfer that only sounds."""
     piece: PieceId | None = None
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
-    """Its senders' places in the report and the source."""
+    """The places of this transfer's senders in `report` and `source`."""
     shared_pilots: bool = False
     history: list[Transmission] = field(default_factory=list)
     """The data bursts that the estimate is made of."""
     strength: np.ndarray | None = None
-    """[clients]: mean power gain to an antenna, once something has shown it."""
+    """[clients]: each client's mean power gain to an antenna, once pilots or statistics have shown it."""
     memo: dict[str, Any] = field(default_factory=dict)
-    """For a scheme to pass something from `launch` to `finish`."""
+    """A dict in which a scheme may pass values from `launch` to `finish`."""
     damage: list[str] = field(default_factory=list)
     """Why what arrived is spoiled, where `faults.on_spoiled` accepts it."""
 
     @property
     def size(self) -> int:
-        """n, the piece's complex symbols."""
+        """n, the number of complex symbols in the piece."""
         return self.report.size
 
     @property
     def unit(self) -> float:
-        """The values are the symbols times this. It is 1, unless they are too tiny or too huge for float32."""
+        """The factor from symbols to values. It is 1, unless the values are too tiny or too huge for float32."""
         return self.context.unit
 
     @property
     def symbols(self) -> Tensor:
-        """The truth: [clients, n] on the uplink, [1, n] on the downlink. No real receiver has it."""
+        """The true symbols: [clients, n] on the uplink, [1, n] on the downlink. No real receiver has them."""
         return self._source.reveal()[self.rows]
 
     @cached_property
     def energy(self) -> np.ndarray:
-        """mean |x|^2 of each sender. An empty row gets a trace of it, to keep its budget finite."""
+        """Each sender's mean |x|^2. A row of zeros gets a tiny energy, to keep its budget finite."""
         energy = self.report.energy[self.rows]
         return energy.clip(1e-12 * (energy.max() or self.report.energy.max()))
 
@@ -113,6 +113,7 @@ class Transfer:
 
     @property
     def pilots(self) -> Pilots:
+        """The power, the kind of estimate and the sharing of this transfer's pilots."""
         power, tones = self.context.power, self.context.band.tones
         data_mw = power.alpha**2 * self.energy.max() if power.alpha else power.limit_mw / tones
         pilot_mw = power.pilot_mw or float(data_mw) * from_db(power.pilot_boost_db)
@@ -120,12 +121,12 @@ class Transfer:
 
     @property
     def antennas(self) -> int:
-        """In all, at the APs that are present."""
+        """The total number of antennas at the APs that are present."""
         size = self.context.phy.size
         return size.antennas * sum(ap_name(ap) not in self.context.absent for ap in range(size.aps))
 
     def among(self, members: np.ndarray) -> "Transfer":
-        """The share of some of the clients, given by their places in `clients`."""
+        """The same transfer for only some of its clients, given by their places in `clients`."""
         if not (np.size(members) and self.clients[members].size):
             raise InputError("`transfer.among` needs at least one client: skip a group that is empty")
         rows = np.arange(len(self.report.energy))[self.rows][members] if self._uplink else self.rows
@@ -134,7 +135,7 @@ class Transfer:
         )
 
     def of(self, sent: Transmission) -> "Transfer":
-        """The share of those who took part in one of its bursts."""
+        """The same transfer for only the clients that took part in the burst `sent`."""
         clients = sent.burst.clients
         share = (
             self if len(clients) == len(self.clients) else self.among(np.searchsorted(self.clients, clients))
@@ -154,12 +155,13 @@ class Transfer:
         return estimator
 
     def sounding(self) -> Iterator[Chunk]:
+        """Send pilots without data, which are billed, and yield the channel estimates in chunks."""
         return self.receive(self._send(self._order(), None))
 
     def sound(self) -> tuple[np.ndarray, float]:
-        """The channel [subbands, clients, antennas], such that a beam's gain is conj(h) @ w, and the noise.
+        """Measure the channel by pilots. Returns it as [subbands, clients, antennas], and the noise in mW.
 
-        That beam is applied as w^H y on the uplink, and as w x on the downlink.
+        A beam w has the gain conj(h) @ w. It is applied as w^H y on the uplink, and as w x on the downlink.
         """
         if self.context.band.subbands * len(self.clients) * self.antennas > MAX_SOUNDING_ENTRIES:
             raise InputError(
@@ -173,14 +175,14 @@ class Transfer:
         return channel.numpy(force=True).astype(complex), float(chunks[0].noise_mw.mean())
 
     def power_mw(self, precoder: Tensor) -> np.ndarray:
-        """What each sending radio would spend, as a mean over the data symbols."""
+        """The power at which each radio would send under this precoder, as a mean over the data symbols."""
         gain = torch.atleast_2d(precoder).abs().double().square().cpu().numpy()
         energy = self.report.energy[None] if len(gain) == 1 else self._source.subband_energy()
         radios = len(self.clients) if self._uplink else self.context.phy.size.aps
         return self._width * (gain * energy[:, self.rows]).sum(0).reshape(radios, -1).sum(1)
 
     def headroom(self, precoder: np.ndarray | Tensor | float) -> float:
-        """The factor that brings the most loaded radio exactly to its limit."""
+        """The factor on this precoder that brings the most loaded radio exactly to its power limit."""
         factors, power = self._factors(precoder), self.context.power
         if power.alpha:
             return power.alpha / float(factors.abs().square().mean(0).max().sqrt())
@@ -230,7 +232,7 @@ class Transfer:
         self._charge(self._phy.overhead(data) + self._phy.overhead(order) * -1)
 
     def wait_for(self, *bursts: Transmission) -> None:
-        """Raises Missed for all the radios that were not heard whole in any of these bursts."""
+        """Wait until these bursts have arrived. Raises Missed for all radios that were not heard whole in them."""
         costs, faults = self.context.costs, dict[str, str]()
         for sent in bursts:
             verdict = self.context.phy.wait_for(sent)
@@ -245,6 +247,7 @@ class Transfer:
             raise Missed(faults)
 
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
+        """Wait for a burst, and yield its data and channel estimates in chunks of bounded size."""
         self.wait_for(sent)
         for chunk in self.context.phy.receive(sent):
             if self.strength is None and self._uplink:
@@ -263,13 +266,13 @@ class Transfer:
         return gathered[..., :-1]
 
     def log(self, /, **values: float | Tensor) -> None:
-        """Each number becomes a metric of the round: its mean, if it is logged several times."""
+        """Add each number to the round's metrics. One that is logged several times gets its mean."""
         self.context.costs.logged.append(values)
 
     def spoil(self, why: str, members: np.ndarray | None = None) -> None:
-        """What arrived is damaged. Have it sent again, unless `faults.on_spoiled` accepts it.
+        """Declare what arrived damaged. It is sent again, unless `faults.on_spoiled` accepts it.
 
-        members: on the downlink, marks the clients whose copies are.
+        members: on the downlink, marks the clients whose copies are damaged.
         """
         if self.context.accepts:
             self.damage.append(why)

@@ -36,9 +36,9 @@ class Admitted:
     """This client's indices into `samples`."""
     ready: Ready
     concealed_data: str | None
-    """The digest of its data, if a codec conceals the updates. `ready` then holds none."""
+    """The digest of the client's data, if a codec conceals the updates. `ready` then holds none."""
     reveals_errors: bool
-    """The controller may read any error's text: the run is audited, and the data is the experiment's."""
+    """Whether the controller may read any error's text: the run is audited, and the data is the experiment's."""
 
 
 def admit(file: ClientFile, setup: Setup) -> Admitted:

@@ -22,7 +22,7 @@ from phy.streams import stream
 
 
 class Participant:
-    """Carries out the controller's commands."""
+    """Carries out the controller's commands for one client: it trains, stores its states, and prepares its bursts."""
 
     def __init__(self, admitted: Admitted, setup: m.Setup, folder: Path) -> None:
         config, parts = admitted.config, admitted.parts
@@ -38,7 +38,7 @@ class Participant:
         self._round = 0
 
     def carry_out(self, number: int, command: m.Command, given: Tensors) -> tuple[m.Done, Tensors]:
-        """Returns the report, and the tensors that go with it."""
+        """Carry out command `number`. Returns the report, and the tensors that go with it."""
         self._keep_broadcast()
         match command:
             case m.Begin():
@@ -61,7 +61,7 @@ class Participant:
         return self._pass_on(number, command, given)
 
     def _pass_on(self, number: int, order: Order, given: Tensors) -> tuple[m.Done, Tensors]:
-        """An order of the round, for the group. A changed state is on disk before its signal can go on air."""
+        """Hand an order to the group. A changed state is stored on disk before its signal can go on air."""
         given, began = {name: each.to(self._config.device) for name, each in given.items()}, time.monotonic()
         report, tensors = self._group.carry_out(number, order, self._group.members, given)[self._index]
         facts: dict[str, Any] = report.model_dump(warnings=False)
@@ -85,7 +85,7 @@ class Participant:
         return self._group.begin(command.round, command.retain)
 
     def _keep_broadcast(self) -> None:
-        """The next command shows that a broadcast has ended, so that takes no message of its own."""
+        """Hand a received broadcast to the group. The next command shows that it has ended, which saves a message."""
         incoming, self._incoming = self._incoming, None
         if incoming:
             name, received, base = incoming

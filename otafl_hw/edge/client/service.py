@@ -28,9 +28,9 @@ class JoinedRun:
 
     participant: Participant
     connection: bytes
-    """The one that set it up. Commands from any other are refused."""
+    """The connection that set the run up. Commands from any other are refused."""
     session: str
-    """That of the controller's lease on the node. Hosted orders under any other are refused."""
+    """The token of the controller's lease on the node. Hosted orders under any other are refused."""
     reveals_errors: bool
 
 
@@ -89,7 +89,7 @@ class ClientService:
         return run if run and run.session == session else None
 
     def note_claim(self, controller: str, session: str) -> None:
-        """The node has granted a session. A controller that claims it again, as after a fault, keeps its run."""
+        """Note that the node has granted a lease. A controller that claims it again, after a fault, keeps its run."""
         if controller != self._controller:
             self.close()
         self._controller = controller

@@ -30,7 +30,7 @@ from phy.waveform.modem import Modem, Signals, demodulate
 from phy.waveform.reader import FrameReader
 
 Finish = Callable[[np.ndarray], Hosted]
-"""From the node's capture, if there is one, to the reply."""
+"""Makes the reply to a hosted order from the node's capture, if there is one."""
 
 
 class Transceiver:
@@ -47,11 +47,12 @@ class Transceiver:
         )
         self._payload: int | None = None
         self._band = Band(int(config.ofdm.tones), 1, config.ofdm.symbol_s, tracking_period=1)
-        """The latest payload's. Any will do for a sounding."""
+        """The band of the latest payload. Any band will do for a sounding."""
         self._timing = object()  # a new one has the next burst searched for
         self._recorded: SignalFiles | None = None
 
     def begin(self, round: int) -> None:
+        """Start a round: drop the last one's payload, and open this one's recording if the run keeps one here."""
         self.close()
         if self._config.record and not self._config.edge.audit:
             (folder := self._folder / "recordings").mkdir(parents=True, exist_ok=True)
@@ -59,12 +60,13 @@ class Transceiver:
             self._recorded = SignalFiles(folder, self._config.ofdm, round, {self._name: self._setup.levels})
 
     def close(self) -> None:
+        """Finish the round's recording, and refuse further bursts of the current payload."""
         if self._recorded:
             self._recorded.describe()
         self._payload = self._recorded = None
 
     def segmentation(self, number: int, cutting: Cutting) -> Segmentation:
-        """Take up the payload of command `number`, in place of the last."""
+        """Make the payload of command `number` the current one, and return how it is cut."""
         self._payload, self._band, config = number, cutting.band, self._config
         what = (cutting.key, np.array(cutting.senders), cutting.length, cutting.unit, cutting.band)
         return Segmentation(
@@ -90,7 +92,7 @@ class Transceiver:
         return self._reassembly
 
     def order(self, recipe: r.Recipe, values: np.ndarray, number: int) -> tuple[np.ndarray | None, Finish]:
-        """The samples that go to the node with order `number`, and what to make of its reply."""
+        """Follow a recipe. Returns the samples for the node's order `number`, and a function to finish its reply."""
         job, tick, modem = recipe.job, recipe.tick, self._modem
         self._check(job)
         modem.track = track = Track(self._config.ofdm, tick, *recipe.track)
@@ -171,7 +173,10 @@ class Transceiver:
         return {"mse": mse, "logs": logs, "spoiled": bool(transfer.damage)}
 
     def _record(self, kind: str, number: int, tick: int, samples: np.ndarray) -> np.ndarray:
-        """Returns what the controller is shown of them."""
+        """Record samples on this host if the run asks for it.
+
+        Returns those for the controller: none without an audit.
+        """
         if self._config.record and self._config.edge.audit:
             return samples.ravel()
         if self._recorded:

@@ -1,1 +1,1 @@
-"""The controller's stand-ins for the clients on other hosts."""
+"""The controller's side of edge clients: their set-up, their orders, and the checks on their replies."""

@@ -24,6 +24,7 @@ from phy.seams.phy import PieceId
 
 
 def cutting_of(segmentation: Segmentation) -> m.Cutting:
+    """The message that tells a client how a payload is cut."""
     fields = {name: getattr(segmentation, name) for name in m.Cutting.model_fields}
     return m.Cutting.model_validate(fields | {"senders": tuple(segmentation.senders.tolist())})
 
@@ -46,7 +47,10 @@ def expected_energies(segmentation: Segmentation) -> Expected:
 
 
 def hosted_loader(number: int, segmentation: Segmentation, prepared: Reports, audited: Rows | None) -> Load:
-    """For the payload of the `Prepare` with this number. audited: its true values, if the server may see them."""
+    """Make the `Load` of a payload that edge clients hold, from their reports on the `Prepare` with this number.
+
+    audited: the payload's true values, if the server may see them.
+    """
 
     @cache
     def symbols() -> Symbols:

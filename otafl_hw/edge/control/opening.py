@@ -1,4 +1,4 @@
-"""From an experiment to a link with its clients set up, or to the reason why they cannot be."""
+"""Opens the link of an edge run: it opens the lab, sets each client up, and refuses what edge clients cannot do."""
 
 import secrets
 from collections.abc import Mapping
@@ -36,6 +36,7 @@ from phy.streams import stream
 
 
 def refuse_objects(config: Config) -> None:
+    """Refuse a part that edge clients cannot import by name: a Python object, or one defined in the script."""
     for key, name in agreement.parts_in(config, own_data=False).items():
         if name == OBJECT or name.startswith("__main__:"):
             raise InputError(
@@ -45,7 +46,7 @@ def refuse_objects(config: Config) -> None:
 
 
 class ClientSetup:
-    """What the clients are told of an experiment, and what their answers are held against."""
+    """The settings that edge clients are sent, and the fingerprints that their answers must match."""
 
     def __init__(self, config: Config, task: Task, parts: Parts) -> None:
         _refuse_what_hosts_cannot_do(config, parts, task.policy.scheduler)
@@ -54,9 +55,11 @@ class ClientSetup:
         self.shared = cache(self._shared)
 
     def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """The client file of each client that a virtual lab starts, by radio name. folder: the run's."""
         return {client_name(n): _virtual_file(self._told, self._settings, folder, n) for n in self._clients}
 
     def setups(self, run: str, lab: Air) -> list[m.Setup]:
+        """The `Setup` command of each client, for the run with this id."""
         common: dict[str, Any] = {
             "run": run,
             "settings": self._settings,
@@ -74,7 +77,10 @@ class ClientSetup:
 def open_edge_link(
     config: Config, task: Task, folder: Path, earlier: Mapping[str, Any], channel: Any = None
 ) -> tuple[Link, dict[str, Any]]:
-    """The link, and the manifest's `edge`. folder: the run's. earlier: that entry, if the run has begun before."""
+    """Open the lab and set its clients up. Returns the link, and the manifest's entry `edge`.
+
+    folder: the run's. earlier: the stored entry, if the run has begun before.
+    """
     parts, scene, clients = checked_parts(config, channel=channel), scene_of(config), config.network.clients
     client_setup, run = ClientSetup(config, task, parts), earlier.get("run") or secrets.token_hex(8)
     with ExitStack() as stack:
@@ -105,7 +111,7 @@ def open_edge_link(
 
 
 def _told(config: Config, parts: Parts) -> Config:
-    """A client needs a user's scheme or downlink only if it runs some of it."""
+    """The config that clients are sent. It names a user's scheme or downlink only if they run some of it."""
     unused: dict[str, Any] = {}
     if not parts.scheme.encodes:
         unused |= {"uplink": config.uplink.model_copy(update={"scheme": "mmse", "options": {}})}
@@ -115,7 +121,7 @@ def _told(config: Config, parts: Parts) -> Config:
 
 
 def _virtual_file(told: Config, settings: dict[str, Any], folder: Path, client: int) -> dict[str, Any]:
-    """A virtual lab's client allows what the experiment asks for."""
+    """The client file of one client in a virtual lab. It allows all that the experiment asks for."""
     return {
         "data": {"dir": told.data.dir and str(told.data.dir.expanduser().resolve())},
         "parts": list(agreement.parts_in(told, own_data=False).values()),

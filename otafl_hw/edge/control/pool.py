@@ -43,14 +43,16 @@ class RemotePool:
         shared: Callable[[bool], dict[str, str]],
         size: int,
     ) -> None:
-        """shared: what a client must have in common with the controller, with data of its own or without.
-        size: of the model's payload."""
+        """shared: gives the fingerprints that a client must match, by whether it has data of its own.
+
+        size: the number of values in the model's vector.
+        """
         self._hosts, self._config, self._setups, self._shared = hosts, config, setups, shared
         self._longest = max(GROWTH * size, ANY_LENGTH)
         self.members = np.arange(len(setups))
-        """Those who are asked to take part."""
+        """The indices of the clients that are asked to take part."""
         self.faults: dict[int, str] = {}
-        """Why each client that failed in this round did."""
+        """The reason for each client that has failed in this round."""
         self.ready: dict[int, m.Ready] = {}
         self._unfit: set[int] = set()
         self.kept = np.zeros(len(setups), int)
@@ -116,7 +118,10 @@ class RemotePool:
         return self._audited.get(handle)
 
     def settle(self, heard: Container[int]) -> None:
-        """The verdict needs no message: the next `Begin` carries it, once the checkpoint holds it."""
+        """Note that the new states of the clients in `heard` count.
+
+        The next `Begin` tells them, after the checkpoint.
+        """
         for client in filter(heard.__contains__, self.members.tolist()):
             self.kept[client] = self._air.index * (client in self._stateful)
 
@@ -133,7 +138,10 @@ class RemotePool:
         tensors: Tensors | None = None,
         expected: Expected = NOTHING,
     ) -> tuple[int, Answers]:
-        """Those of `clients` that are present carry it out. Returns its number, and the answers of those who did."""
+        """Send a command to those of `clients` that are present, and leave out of the round any that fail.
+
+        Returns the command's number, and the answers of the others.
+        """
         policy, absent = self._config.faults, self._air.retries.absent
         asked = [n for n in np.intersect1d(clients, self.members).tolist() if client_name(n) not in absent]
         deadline_s = self._config.edge.deadline_s * (1 + policy.retries * (policy.on_missing == "retry"))

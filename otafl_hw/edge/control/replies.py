@@ -1,4 +1,4 @@
-"""Which of the edge clients' replies are to be believed."""
+"""Checks the edge clients' replies against what each order must bring back, and against one another."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -36,7 +36,10 @@ def flaw(
 
 
 def outvoted(done: Mapping[int, m.Done]) -> dict[int, str]:
-    """The clients who have other vectors than most, and how. A tie goes to those who have fewer."""
+    """The clients whose vectors differ in name or length from the majority's, each with the reason.
+
+    A tie goes to the clients that have fewer vectors.
+    """
     lengths = {client: _lengths(each) for client, each in done.items()}
     votes = Counter(frozenset(each.items()) for each in lengths.values())
     usual = dict(max(votes, key=lambda vectors: (votes[vectors], -len(vectors)), default=()))
