@@ -90,7 +90,7 @@ def find_base(model: nn.Module, use: Callable[[nn.Module], None]) -> None:
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """The model's buffers by name, with the frozen parameters that are not in the base."""
+    """The model's buffers by name, with any frozen parameters that a forward pass changes."""
     frozen = {
         name: each
         for name, each in model.named_parameters()

@@ -50,7 +50,7 @@ class TrainingReport:
 
     @property
     def bytes(self) -> int:
-        """Its size on the side channel."""
+        """The report's size on the side channel."""
         return 4 * (2 + len(self.levels)) + sum(each.nbytes for each in self.counters.values())
 
 

@@ -50,7 +50,7 @@ class Scaling:
 
     @classmethod
     def of(cls, scales: Tensor, sizes: Sequence[int]) -> "Scaling":
-        """From one scale for each tensor, as `scales_for` gives them, and the tensors' sizes."""
+        """Make a `Scaling` from one scale for each tensor, as `scales_for` gives them, and the tensors' sizes."""
         return cls(scales.repeat_interleave(torch.tensor(sizes, dtype=torch.int64, device=scales.device)))
 
     def encode(self, values: Tensor) -> Tensor:

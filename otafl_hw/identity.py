@@ -42,7 +42,7 @@ class Differences:
     """How a config differs from an earlier one, each difference in words."""
 
     essential: list[str]
-    """The differences that make it another experiment."""
+    """The differences that make the config another experiment."""
     operational: list[str]
     """The differences in OPERATIONAL keys, which are allowed."""
 

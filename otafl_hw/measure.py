@@ -55,7 +55,7 @@ class Trial:
     """The probes, [clients, d]."""
     result: Aggregate
     copy_errors: np.ndarray | None = None
-    """[clients]: the error energy in each copy over the model's, NaN for one that got none."""
+    """The NMSE of each client's copy of the model, as a ratio: [clients]. NaN for a client that got none."""
 
 
 def measure_link(

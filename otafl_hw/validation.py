@@ -39,9 +39,9 @@ class Validation:
     objects: Mapping[str, Any] = field(default_factory=dict)
     """The parts that were handed over in Python, by the names of `ota.run`'s arguments."""
     copies: Mapping[str, Any] = field(default_factory=dict)
-    """The same parts, as the run will use them: most are copies. The fingerprint is taken of the originals."""
+    """The parts in `objects`, as the run will use them: most are copies. The fingerprint is taken of the originals."""
     keeps_settings: bool = True
-    """As for `Learner`."""
+    """Whether the model's layers keep their evaluation mode and a BatchNorm momentum of 0, as in all but old runs."""
     known_tasks: dict[str, tuple[Shapes, identity.Fingerprint]] = field(default_factory=dict)
     """The tasks that were already checked. A study's cases share it, so that each data set is read once."""
     task: Task | None = None
@@ -104,7 +104,7 @@ def _build_measured_task(validation: Validation) -> None:
 
 
 def _once_for_each_task(build: "Step") -> "Step":
-    """The same step, skipped for a config whose task is among `known_tasks`."""
+    """Wrap a step, so that it is skipped for a config whose task is among `known_tasks`."""
 
     def step(validation: Validation) -> None:
         config, known = validation.config, validation.known_tasks

@@ -42,8 +42,8 @@ Sizes = tuple[tuple[int, ...], int]
 def build_task(config: Config, data: Any = None, keeps_settings: bool = True, **parts: Any) -> Task:
     """Build the task, check the model against the data, and deal the data to the clients.
 
-    data: (train, test), in place of the config's. keeps_settings: as for `Learner`. parts: objects, by the names of
-    `ota.run`'s arguments.
+    data: (train, test), in place of the config's. keeps_settings: False overrides layers in evaluation mode and a
+    BatchNorm momentum of 0, as old runs did. parts: objects, by the names of `ota.run`'s arguments.
     """
     streams, device = partial(stream, config.seed), torch.device(config.device)
     with as_input_errors():

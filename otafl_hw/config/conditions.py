@@ -121,7 +121,7 @@ _ARRAY = "variable axes level_db"
 _GAINS = f"{_GEOMETRY} network.client_gain_db network.file {_of('network', _ARRAY)}"
 _ASSOCIATION = _of("network", "pilots association threshold_db")
 _EXPECTED = "-*_walk_* -*.iq_*"
-"""Excludes the impairments that also count on real radios, where they tell the link what to expect."""
+"""Key patterns that exclude some impairments from a condition: on real radios too, the link plans by them."""
 _STATISTICAL = "`backend: sionna` with `channel.model: rayleigh` and `channel.round_interval_s: null`"
 _FRAMES = (
     "a `backend` other than `sionna`, a `channel.model` other than `rayleigh`, or `channel.round_interval_s`"

@@ -44,6 +44,7 @@ Kind = Literal["busy", "no_run", "lost", "refused", "diverged", "malformed", "ab
 
 class EdgeError(Exception):
     """A typed fault between a controller and an edge client. Its message may be sent to the other side."""
+
     def __init__(self, kind: Kind, message: str) -> None:
         super().__init__(message)
         self.fault = ClientFault(kind=kind, message=" ".join(message.split())[:1000])
@@ -51,6 +52,7 @@ class EdgeError(Exception):
 
 class ClientFault(Message):
     """Why a client did not carry out a command: a kind for programs, and a message for the user."""
+
     kind: Kind
     message: str = Field(max_length=1000)
 
@@ -75,6 +77,7 @@ class Setup(Message):
 
 class Ready(Message):
     """A client's answer to `Setup`: the facts of its data, and fingerprints of its code and model."""
+
     size: int = Field(ge=1, le=10**9)
     own_data: bool
     data: Token
@@ -99,7 +102,7 @@ class Begin(Message):
 
 
 class Cutting(Message):
-    """A `Segmentation`, without what the client knows from the experiment's settings."""
+    """How a payload is scaled and cut into pieces: the fields of a `Segmentation` that are not in the settings."""
 
     key: Key
     length: Length
@@ -158,6 +161,7 @@ Command = Setup | Begin | Expect | Reveal | Prepare | Poll | Give | Collect | Tr
 
 class CommandRequest(Message):
     """The header of a message from the controller to an edge client."""
+
     release: Token = RELEASE
     id: Id
     session: Token
@@ -167,6 +171,7 @@ class CommandRequest(Message):
 
 class CommandReply(Message):
     """The header of an edge client's answer. It has one of `fault`, `ready` and `done`."""
+
     release: Token = RELEASE
     id: Id
     fault: ClientFault | None = None

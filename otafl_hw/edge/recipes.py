@@ -87,7 +87,7 @@ class Reading(Message):
     fault: str | None = Field(None, max_length=1000)
     mse: Level | None = None
     coherence: float | None = Field(None, gt=0)
-    """The symbols for which one estimate serves, if the channel changes."""
+    """The coherence time in OFDM symbols, for which one channel estimate serves, if the channel changes."""
     spoiled: bool = False
     """Whether the frame's check values failed, and `faults.on_spoiled` accepted that."""
     logs: Logs = Field({})

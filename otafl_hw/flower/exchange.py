@@ -176,7 +176,7 @@ class Exchange:
 
 
 def _rows(part: Part, changes: Mapping[int, Arrays], clients: int) -> Tensor:
-    """[clients, values], with zeros for what a client did not change."""
+    """The clients' changes as one matrix, [clients, values], with zeros for what a client did not change."""
     rows = torch.zeros(clients, sum(part.sizes))
     for client, arrays in changes.items():
         rows[client] = part.read(arrays)

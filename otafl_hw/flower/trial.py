@@ -40,7 +40,7 @@ SPREAD = 100
 TOLERANCE = 0.01
 """The difference allowed between the two results, relative to the strategy's step. Adam's step magnifies rounding."""
 CHANCE = 30
-"""To count, a difference must also be this many times that between two runs on the same replies."""
+"""The factor by which a difference must exceed that between two runs on the same replies, to count."""
 
 
 def nested(strategy: flower.Strategy) -> Iterator[flower.Strategy]:

@@ -67,7 +67,7 @@ def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> 
     ]
 
     def by_client(values: np.ndarray) -> np.ndarray:
-        """[listeners, senders, rounds * antennas, ...] -> [rounds, clients, aps, antennas, ...]"""
+        """Reorder [listeners, senders, rounds * antennas, ...] as [rounds, clients, aps, antennas, ...]."""
         values = values.reshape(len(listeners), len(senders), rounds, size.antennas, -1)
         return values.transpose(2, 1, 0, 3, 4) if uplink else values.transpose(2, 0, 1, 3, 4)
 

@@ -130,6 +130,7 @@ class Recording:
 
 class _RecordedSum:
     """One sum of a recording, read from its files and checked against its seal."""
+
     def __init__(self, recording: Recording, path: Path) -> None:
         self._recording, self._path = recording, path
         self._facts = read_json(path, "sha256")

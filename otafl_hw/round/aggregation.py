@@ -79,7 +79,7 @@ class Measured:
 
 
 class SumObserver(Protocol):
-    """Is told of each sum of updates, to record it."""
+    """An observer of a round's sums of updates, such as the writer of a recording."""
 
     def accepted(self, index: int, bursts: list[Transmission]) -> None:
         """Called when piece `index` of a sum is accepted, with the bursts that carried it."""
@@ -147,7 +147,7 @@ class Uplink:
 
 @dataclass(frozen=True)
 class _Transmitters:
-    """The clients who hold a payload, as `phy.link.senders.Transmitters`."""
+    """The clients who hold a payload, in the form that `deliver_sum` takes: its length, its peak and its symbols."""
 
     clients: ClientPool
     payload: Handle

@@ -93,7 +93,7 @@ class ClientGroup:
         return Symbols(segmentation, senders, [rows[client] for client in senders])
 
     def receive(self, label: str, received: Reassembly, places: Mapping[int, int], base: str | None) -> None:
-        """Hold the copies of a broadcast, each on top of that client's vector `base`.
+        """Hold the copies of a broadcast. base: if it carried a change, the label of the earlier copies to add it to.
 
         places: for each member that was reached, by its rising index, its place among the receivers.
         """

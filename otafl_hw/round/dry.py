@@ -43,7 +43,7 @@ def dry_link(config: Config, parts: Parts, clients: ClientPool) -> Link:
 
 
 class _NoRadios:
-    """As much of a `Phy` as a round needs in which nothing goes on air."""
+    """A stand-in for a `Phy`, for rounds in which nothing goes on air."""
 
     def __init__(self, size: Size) -> None:
         self.size = size

@@ -63,6 +63,7 @@ class Train(Message):
 
 class _ToAir(Message):
     """The fields that `Offer` and `Encode` share."""
+
     update: Name
     """The label of the vector to send."""
     base: Name | None

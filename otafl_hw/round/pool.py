@@ -194,7 +194,7 @@ class LocalPool:
 
 @dataclass(frozen=True)
 class _LocalListeners:
-    """`CopyListeners` in this process, where one call of the downlink's receiver serves all clients."""
+    """The receivers of a broadcast in this process, where one call of the downlink's receiver serves all clients."""
 
     pool: LocalPool
     label: str

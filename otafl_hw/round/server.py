@@ -119,7 +119,7 @@ class Round:
         return sent
 
     def origin(self, model: Broadcast) -> Origin:
-        """The `Origin` of updates trained from this broadcast. It keeps the copies only where whole models go up."""
+        """What a sum must know of the model's broadcast: the copies' errors, and the copies if whole models go up."""
         echoed = self.air.settings.sends_models(self._link.parts.scheme)
         return Origin(None if model.mse is None else CopyErrors(model.mse, echoed), model if echoed else None)
 

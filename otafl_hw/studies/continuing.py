@@ -45,7 +45,7 @@ class _StoredCase:
     ended: list[int]
     """The seeds whose runs have ended."""
     fingerprint: identity.Fingerprint | None
-    """None if the study's record has none."""
+    """The fingerprint of the case's inputs, or None if the study's record has none."""
     trials: int | None
 
 

@@ -29,7 +29,10 @@ class Design(Beams):
     effective_clients: np.ndarray
     """The effective number of clients, 1 / sum rho^2: [bands]."""
     objective: np.ndarray
-    """The bracket of the bound H, [bands]. H is L D / 2 times it."""
+    """What the joint design minimises, [bands]: a bound on the loss that the links' noise adds in a round.
+
+    The bound H of Zhang et al. is L D / 2 times this, for a loss of smoothness L and a model of D values.
+    """
     silenced: tuple[int, ...]
     """The clients that have no share in any band."""
 

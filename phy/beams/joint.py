@@ -42,7 +42,7 @@ def objective(
     uplink_noise_in_aggregate: np.ndarray | float,
     drift_weight: float,
 ) -> np.ndarray:
-    """The bracket of the bound H, from rho_k and d_k, [..., clients], sigma_u^2 / S^2, [...], and c.
+    """The bound H without its factor L D / 2, from rho_k and d_k, [..., clients], sigma_u^2 / S^2, [...], and c.
 
     A client with rho_k = 0 adds nothing, even if its d_k is infinite.
     """
@@ -91,7 +91,10 @@ def joint_beams(
 def _starts(
     up: np.ndarray, down: np.ndarray, usable: np.ndarray, drift_weight: float, aps: int
 ) -> tuple[np.ndarray, ...]:
-    """The search's starting points: beams aimed at the 1, 2, ... strongest clients, then at groups of like channels."""
+    """The search's starting points: both beams aimed at the 1, 2, 3, ... and all strongest clients.
+
+    Further points do the same under randomly perturbed rankings of the clients.
+    """
     clients = up.shape[1]
     sizes = [size for size in GROUP_SIZES if size < clients] + [clients]
     rng = stream(0, "beam starts")
@@ -106,7 +109,7 @@ def _starts(
 
 
 def _log_h(arrivals: np.ndarray, noise: np.ndarray, drift_weight: float) -> tuple[np.ndarray, np.ndarray]:
-    """The log of the bracket, and its gradient in the amplitudes a_k. The uplink's noise is 1."""
+    """The log of `objective`, and its gradient in the amplitudes a_k. The uplink's noise is 1."""
     inverse = 1 / (total(arrivals) + TINY)
     rho = arrivals * inverse
     weighted = rho * noise

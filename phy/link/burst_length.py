@@ -27,7 +27,7 @@ class BurstLengthControl:
 
     phy: Phy
     coherence: dict[Direction, float] = field(default_factory=lambda: {"uplink": np.inf, "downlink": np.inf})
-    """The symbols for which one channel estimate serves, as the pilots have shown. inf: bursts need not shorten."""
+    """Each direction's coherence time in OFDM symbols, as the pilots have shown. inf: bursts need not shorten."""
 
     def relax(self) -> None:
         """Try longer bursts, at the start of a round."""
@@ -40,7 +40,7 @@ class BurstLengthControl:
         return self.phy.band(direction, payload, self.coherence[direction])
 
     def update_coherence(self, burst: Burst, symbols: float) -> None:
-        """Take in a burst's measurement. Raises CoherenceExceeded if the burst was far longer than it may now be."""
+        """Take in the coherence time that a burst showed. Raises CoherenceExceeded if the burst was far too long."""
         if symbols * burst.band.tones > SLACK * burst.size:  # so slow a change is lost in this burst's noise
             return
         direction = burst.direction

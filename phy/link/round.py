@@ -47,7 +47,7 @@ class LinkSettings:
     def context(
         self, phy: Receiver, band: Band, key: Key, costs: RoundCosts, unit: float = 1.0, **shared: Any
     ) -> LinkContext:
-        """Make the `LinkContext` that a scheme gets for one payload. key: from `AirRound.key`."""
+        """Gather the radios, limits and costs that a scheme gets for one payload. key: from `AirRound.key`."""
         up, down, rng = self.uplink, self.downlink, stream(self.seed, "scheme", *key)
         direction: Direction = "uplink" if key[0] == "uplink" else "downlink"
         if direction == "uplink":

@@ -19,7 +19,7 @@ from phy.schemes.transfer import PieceReport, PieceSource
 from phy.seams.phy import Band, PieceId
 
 BATCH_VALUES = 1 << 21
-"""So many values are scrambled together, since each call of the FFT makes its plan anew."""
+"""The number of values that are scrambled together, since each call of the FFT makes its plan anew."""
 SERVER = np.zeros(1, int)
 """The list of senders for a broadcast, in which the server is sender 0."""
 Load = Callable[[Piece], tuple[PieceReport, PieceSource, PieceId | None]]

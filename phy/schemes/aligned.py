@@ -18,7 +18,7 @@ from phy.units import from_db, ratio_db
 LOST_ALIGNMENT_DB = -15
 """Misalignment over the signal, beyond what noise explains, at which a burst is refused."""
 CHANGE, MORE_POWER = 0.1, 1.25
-"""A beam is designed again once a client's channel has changed by this share, or needs this much more power."""
+"""A beam is designed again once a channel has changed by the first share, or the power by the second factor."""
 NOISE_LIMIT = 0.5
 OUTLIER = 10
 """A client's weight is lowered only if it needs this many times the power that the median client needs."""

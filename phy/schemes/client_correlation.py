@@ -30,7 +30,7 @@ def client_correlation(received: Tensor, expected: np.ndarray, clients: int) -> 
 
 
 def mean_square(symbols: Tensor) -> float:
-    """mean |x|^2 of complex symbols."""
+    """The mean energy of complex symbols, mean |x|^2."""
     return sum_of_squares(torch.view_as_real(symbols.resolve_conj())) / symbols.numel()
 
 

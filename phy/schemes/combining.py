@@ -14,7 +14,10 @@ from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Combiner, Transmission
 
 EXACT_WEIGHTS_COST = 1.5
-"""Exact weights in each burst may raise the estimate's energy, most of which is error in a crowd, by this factor."""
+"""The factor by which exact weights may raise the estimate's energy, when clients outnumber antennas.
+
+Most of that energy is then error.
+"""
 
 
 class Reception:
@@ -42,7 +45,7 @@ class Reception:
 
 
 def combiner_beams(combiner: Combiner, like: Tensor) -> Callable[[Tensor], Tensor]:
-    """The map from estimates [blocks, antennas, clients] to v [blocks, antennas]."""
+    """The function from channel estimates [blocks, antennas, clients] to combining vectors v [blocks, antennas]."""
     weights = torch.from_numpy(combiner.weights).to(like).T[:, None]
     filters = None if combiner.filters is None else torch.from_numpy(combiner.filters).to(like)
 
@@ -62,10 +65,10 @@ def apply_combiner(transfer: Transfer, sent: Transmission, combiner: Combiner) -
 
 
 def unseen_share(transfer: Transfer, chunk: Chunk) -> Tensor | float:
-    """[clients]: the share of a precoded client's gain that arrives as it was aimed, but that these pilots do not show.
+    """The share of each client's aimed gain that the burst's own channel estimate misses: [clients].
 
-    An MMSE estimate shrinks a weak channel, and the precoders came from other pilots. Where the channel's statistics
-    are known, the sounding's estimates serve the data too, and show all of it.
+    An MMSE estimate shrinks a weak channel. The precoders came from other pilots, so that share still arrives. It is
+    0 where the channel's statistics are known, since the sounding's estimates then serve the data too.
     """
     if transfer.estimator() is not None:
         return 0.0
@@ -80,10 +83,10 @@ def is_crowded(transfer: Transfer) -> bool:
 
 
 def random_phases(transfer: Transfer) -> np.ndarray:
-    """A factor for the precoders of clients that do not know their channels: [subbands, clients] in a crowd, else 1.
+    """Random phases for the precoders, [subbands, clients], if clients outnumber antennas; and else 1.
 
-    A client's own term of a combiner turns with its phase. Its leak through the others' terms then has zero mean,
-    even in a channel that stands still.
+    They are for clients that do not know their channels. A client's own term of a combiner turns with its phase. Its
+    leak through the others' terms then has zero mean, even in a channel that stands still.
     """
     if not is_crowded(transfer):
         return np.ones(1)
@@ -144,10 +147,10 @@ def weigh_over_band(
 
 
 def _unbiased_weights(transfer: Transfer, gain: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """The u that give each client its weight in this burst. Where that costs too much in a crowd, those that give
-    it in the mean over `random_phases`.
+    """The weights u on the clients' outputs z_n that give each client its target weight in this burst.
 
-    gain: G^T. covariance: of the z_n, for independent symbols.
+    Where clients outnumber antennas and that costs too much, they give it in the mean over `random_phases`. gain:
+    G^T. covariance: of the z_n, for independent symbols.
     """
 
     def energy(weights: np.ndarray) -> float:

@@ -34,6 +34,7 @@ class Spoiled(Exception):
 @dataclass(frozen=True)
 class Power:
     """The transmit power settings of one direction."""
+
     limit_mw: float
     """The power limit of a client, or of an AP, summed over the subcarriers."""
     pilot_boost_db: float
@@ -115,6 +116,7 @@ class RoundCosts:
 @dataclass(frozen=True)
 class LinkContext:
     """The radios, limits and costs that a scheme works with, for all the pieces of one payload."""
+
     phy: Receiver
     direction: Direction
     band: Band

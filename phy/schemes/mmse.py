@@ -77,7 +77,11 @@ def separable(transfer: Transfer, sent: Transmission) -> int:
 
 
 def mmse_beams(seen: Reception) -> Tensor:
-    """V = (H E H^H + Z)^-1 H, as Z^-1 H (I + E H^H Z^-1 H)^-1: its solves are clients x clients."""
+    """The MMSE combining vectors, V = (H E H^H + Z)^-1 H: [blocks, antennas, clients].
+
+    H is the channel, E the clients' energies, and Z the covariance of noise and estimation error. V is computed as
+    Z^-1 H (I + E H^H Z^-1 H)^-1, whose solves are clients x clients.
+    """
     whitened = seen.at_aps(torch.linalg.inv(seen.disturbance), seen.channel).to(torch.complex128)
     inner = seen.energy[:, None] * (seen.channel.to(whitened).mH @ whitened)
     inner.diagonal(dim1=1, dim2=2).add_(1)
@@ -114,7 +118,7 @@ class LocalMmse(Scheme):
 
 
 def _hears(seen: Reception) -> Tensor:
-    """Which APs hear the clients, [aps]: those whose estimates stand out from their own error. All, if none's do."""
+    """Which APs have channel estimates clearly above their own error: [aps] bool. If no AP has, all count."""
     power = seen.chunk.channel.abs().square().mean((0, 2)).view(len(seen.disturbance), -1).mean(1)
     above = power > 2 * seen.chunk.error.diagonal(dim1=2, dim2=3).real.mean((0, 2))
     return above | ~above.any()

@@ -17,6 +17,7 @@ CONTAMINATION_LIMIT = 10
 @dataclass(frozen=True)
 class Goal:
     """The inputs of an MRC design: the channel's statistics, the target weights and the symbols' energies."""
+
     estimator: Estimator
     weights: np.ndarray
     """q, each client's target weight: [clients]."""
@@ -26,19 +27,23 @@ class Goal:
 
     @cached_property
     def served_overlap(self) -> np.ndarray:
-        """serve_nl R_nl T_nl^H, a row a client: its product with F is G's diagonal."""
+        """The overlaps serve_nl R_nl T_nl^H, a row for each client. Times F, they give G's diagonal: see `design`."""
         return (self.estimator.serve[..., None, None] * self.estimator.overlap).reshape(len(self.weights), -1)
 
 
 @dataclass(frozen=True)
 class MrcDesign:
     """The clients' powers and the combiner of an MRC design, with its predicted error."""
+
     powers: np.ndarray
     """b^2, each client's squared amplitude: [clients]."""
     combiner: Combiner
     mse: float
     balance: np.ndarray
-    """[clients]: what more power would gain a client, over what it would cost all. 1 at an optimum."""
+    """For each client, the error that more power would save it, over the error that it would add for all.
+
+    It is [clients], and 1 at an optimum.
+    """
 
 
 def design(goal: Goal, powers: np.ndarray, separate: bool = True) -> MrcDesign:
@@ -94,7 +99,7 @@ def contaminated(goal: Goal, powers: np.ndarray) -> bool:
 
 
 def solve_scaled(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """matrix^-1 target, where the diagonal spans many orders of magnitude."""
+    """Solve matrix x = target, for a matrix whose diagonal spans many orders of magnitude."""
     scale = abs(matrix.diagonal()) ** -0.5
     scaled = scale[:, None] * matrix * scale
     if np.linalg.cond(scaled) > 1e10:

@@ -9,7 +9,7 @@ from phy.seams.phy import BeamTarget, Transmission
 
 
 class PowerControl(Aligned):
-    """In each sub-band the weak clients send at full power, and the others invert their channels.
+    """Power control for the least MSE: in each sub-band weak clients send at full power, and the rest invert.
 
     Several antennas are first joined into one, by the unbiased beam. The receiver is that of `Aligned`.
     """
@@ -32,7 +32,7 @@ class PowerControl(Aligned):
 
 
 def receive_factor(reach: np.ndarray, wanted: np.ndarray, noise: float) -> np.ndarray:
-    """The c = 1 / sqrt(eta) that minimises sum_k max(0, wanted_k - c reach_k)^2 + c^2 noise.
+    """The receiver's scale c of least MSE, which minimises sum_k max(0, wanted_k - c reach_k)^2 + c^2 noise.
 
     reach: [subbands, clients], the amplitudes that arrive at full power. wanted: [clients]. Returns [subbands].
     """

@@ -126,7 +126,7 @@ class ExchangeResult:
     missed: frozenset[str] = frozenset()
     """The radios that had a `BeaconWatch`, and found no beacon."""
     reports: dict[str, Hosted] = field(default_factory=dict)
-    """The replies to hosted orders."""
+    """The replies of the radios whose orders had a `Hosted` recipe."""
 
 
 class Air(Protocol):

@@ -38,7 +38,7 @@ class HostReading:
     fault: str | None
     """Why the client could not receive the frame, if it could not."""
     coherence: float | None
-    """The symbols for which one estimate serves, if the channel changes."""
+    """The coherence time in OFDM symbols, for which one channel estimate serves, if the channel changes."""
     mse: float | None
     """The error per complex symbol that the client's equaliser predicts."""
     spoiled: bool
@@ -62,7 +62,7 @@ class Arrival:
     """All that is needed to demodulate a recording of the frame again, JSON-ready."""
     notes: list[str] = field(default_factory=list)
     reports: dict[str, HostReading | None] | None = None
-    """In place of the grid, where the listeners read the frame on their own hosts. A malformed report is None."""
+    """Each listener's report, in place of the grid, if they read the frame on their own hosts. None if malformed."""
 
 
 @dataclass(frozen=True)

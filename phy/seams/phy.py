@@ -165,7 +165,7 @@ class Verdict:
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     coherence: float = np.inf
-    """The symbols for which one channel estimate serves, if the burst's pilots show that the channel changes."""
+    """The coherence time in OFDM symbols, if the burst's pilots show that the channel changes."""
 
 
 @dataclass(frozen=True)

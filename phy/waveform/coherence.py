@@ -37,7 +37,9 @@ def coherent_symbols(
     pooled = () if frame.precoded else -2
 
     def product(a: int | slice, b: int | slice) -> np.ndarray:
-        """|point a^H point b| over each stream's comb: [..., radios, streams]."""
+        """The correlation |a^H b| of the pilots at two points in time, over each stream's comb: [..., radios,
+        streams].
+        """
         return abs(frame.sum_combs((points[a].conj() * points[b]).sum(-3))[..., streams])
 
     energy = product(slice(None), slice(None))

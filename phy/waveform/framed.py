@@ -19,7 +19,7 @@ from phy.waveform.timing import TimingBudget
 FRESH_S = 0.2
 """For how long, beyond the round trip, the latest pilots can replace a new sounding."""
 STILL, SMOOTHING = 0.05, 0.3
-"""A channel estimate that is within the first share of the last one is averaged into it, with the second as weight."""
+"""Two figures for a still channel: the relative change under which estimates are averaged, and the new one's weight."""
 ON_BEAM = 0.1
 """The share of a client's precoded pilots that the sounding may leave unexplained before it counts as stale."""
 

@@ -42,7 +42,7 @@ class FrameReading:
     stopped: np.ndarray
     """Whether each client's signal is missing from a tracking symbol: [clients]. Empty for a sounding."""
     coherence: float = np.inf
-    """The symbols for which one channel estimate serves."""
+    """The coherence time in OFDM symbols, for which one channel estimate serves."""
 
 
 def read_frame(

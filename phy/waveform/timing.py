@@ -11,9 +11,9 @@ from phy.settings import Direction, Ofdm
 CHECKS = 64
 """The most check values in a burst: known values by which the receiver notices that it was spoiled."""
 BURST_S = 20.48e-3
-"""The usual duration of a burst's data, to which a turnaround is added to make up for the pause.
+"""The usual duration of a burst's data. A channel that people walk through holds about this long.
 
-A channel that people walk through holds about this long.
+Bursts are made one turnaround longer, to make up for the pause between them.
 """
 SHORTEST, LONGEST = 32, 4096
 BUDGET_RAD2: dict[Direction, float] = {"uplink": 6e-3, "downlink": 2.5e-2}

@@ -21,7 +21,7 @@ QUANTILES = ndtri((np.arange(STEPS) + 0.5) / STEPS)
 QUANTILES /= QUANTILES.std()
 RADII = np.sqrt(-np.log(np.arange(STEPS + 1).clip(1) / STEPS)).astype(np.float32)
 TAIL_STEPS = 32
-"""In the first so many steps of RADII, sqrt(-log u) is too steep to interpolate, and is computed."""
+"""The number of first steps of RADII in which sqrt(-log u) is too steep to interpolate, and is computed."""
 
 
 @compiled

@@ -37,7 +37,7 @@ class ClockError(NamedTuple):
     timing_samples: float
     """How late the radio's ticks are. A link is delayed by its sender's figure less its receiver's."""
     frequency_hz: float
-    """How high its carrier is. A link turns at its sender's figure less its receiver's."""
+    """The error of the radio's carrier. A link's frequency offset is its sender's error less its receiver's."""
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Chains:
 
     gain: np.ndarray
     image: np.ndarray | None
-    """The weight of conj(x) in the mixer's output."""
+    """The image that IQ imbalance causes: the weight of conj(x) in the mixer's output."""
 
     @classmethod
     def draw(cls, impairments: Impairments, antennas: int, rng: np.random.Generator) -> "Chains":

@@ -34,7 +34,7 @@ class Participant:
         self._snapshots = Snapshots(folder / setup.run, setup)
         self.transceiver = Transceiver(config, parts.downlink, setup, folder / setup.run)
         self._incoming: tuple[str, Reassembly, str | None] | None = None
-        """The broadcast that is on air: its label, its receiver, and the label of its base."""
+        """The broadcast that is on air: its label, its receiver, and the label of any earlier copy that it adds to."""
         self._round = 0
 
     def carry_out(self, number: int, command: m.Command, given: Tensors) -> tuple[m.Done, Tensors]:

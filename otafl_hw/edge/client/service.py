@@ -30,7 +30,7 @@ class JoinedRun:
     connection: bytes
     """The connection that set the run up. Commands from any other are refused."""
     session: str
-    """The token of the controller's lease on the node. Hosted orders under any other are refused."""
+    """The token of the controller's lease on the node. Radio orders with a recipe are refused under any other."""
     reveals_errors: bool
 
 

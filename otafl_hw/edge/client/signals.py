@@ -30,7 +30,7 @@ from phy.waveform.modem import Modem, Signals, demodulate
 from phy.waveform.reader import FrameReader
 
 Finish = Callable[[np.ndarray], Hosted]
-"""Makes the reply to a hosted order from the node's capture, if there is one."""
+"""Makes the reply to an order that came with a recipe, from the node's capture if there is one."""
 
 
 class Transceiver:

@@ -47,9 +47,10 @@ def expected_energies(segmentation: Segmentation) -> Expected:
 
 
 def hosted_loader(number: int, segmentation: Segmentation, prepared: Reports, audited: Rows | None) -> Load:
-    """Make the `Load` of a payload that edge clients hold, from their reports on the `Prepare` with this number.
+    """Make the function that gives each piece's energies and name, for a payload that edge clients hold.
 
-    audited: the payload's true values, if the server may see them.
+    number, prepared: the id of the `Prepare` command, and the reports on it. audited: the payload's true values, if
+    the server may see them.
     """
 
     @cache
@@ -76,7 +77,7 @@ def hosted_loader(number: int, segmentation: Segmentation, prepared: Reports, au
 
 @dataclass(frozen=True)
 class _HostedPiece:
-    """A `PieceSource` whose symbols are on the clients' hosts."""
+    """A piece whose symbols are on the clients' hosts. The server has only their energies, unless it audits."""
 
     subbands: np.ndarray
     truth: Callable[[], Tensor]
@@ -92,7 +93,7 @@ class _HostedPiece:
 
 
 class HostedListeners:
-    """`CopyListeners` on the clients' hosts. Each equalises for itself, and reports its predicted error."""
+    """The receivers of a broadcast, on the clients' hosts. Each equalises for itself, and reports its error."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ KEPT = "edge/kept"
 
 
 class RemotePool:
-    """A `ClientPool` of edge clients. Orders reach them over ZeroMQ, and each report is checked."""
+    """The server's interface to edge clients, a `ClientPool`. Orders go over ZeroMQ, and each report is checked."""
 
     in_process = False
 

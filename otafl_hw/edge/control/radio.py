@@ -26,7 +26,7 @@ def hosted_modem(air: Air, config: Config) -> FramedPhy:
 
 @dataclass(frozen=True)
 class RecipeHost:
-    """The `ModemHost` of one edge client, which speaks the messages of `otafl_hw.edge.recipes`."""
+    """Writes the recipes for one edge client's modem, and parses its reports, as a `ModemHost`."""
 
     client: int
 

@@ -107,7 +107,10 @@ class Controller(RadioPool):
         return max(start, self._cable.earliest(self.now(), samples))
 
     def _rested(self, name: str, ticks: int) -> int:
-        """The tick from which its duty cycle lets this radio send for so long. If never, its node will say why."""
+        """The tick from which a radio's duty cycle allows a burst of this length.
+
+        If it never does, the node says why.
+        """
         guard = guard_ticks(self._rate)
         start_s = self._airtime[name].earliest((ticks + guard) / self._rate)
         wait_s = start_s - self._clock.now() if math.isfinite(start_s) else -1
