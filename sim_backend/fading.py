@@ -118,12 +118,12 @@ class Fading:
 
         The uncorrelated draw is made for all clients, so that a client's channel does not depend on who else sends.
         """
-        everyone = len(clients) == len(self._roots)
-        correlate = PerLink(self._roots if everyone else self._roots[clients])
+        few = 10 * len(clients) < len(self._roots)  # then only their channels are worth correlating
+        correlate = PerLink(self._roots[clients] if few else self._roots)
         for tile in tiles:
             with seeded(stream(self._scene.seed, "fading", *key, tile.index), self._scene.device):
                 white = self._generate(tile.size)[tile.part]
-            yield tile, correlate(white if everyone else white[..., clients])
+            yield tile, correlate(white[..., clients]) if few else correlate(white)[..., clients]
 
     def add_noise(self, values: Tensor, variance: float, *key: str | int) -> Tensor:
         """Add complex Gaussian noise. The same key gives the same noise."""

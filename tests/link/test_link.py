@@ -65,6 +65,8 @@ def test_schemes_and_participants_under_one_seed_see_the_same_fading():
     everyone = fading({"uplink.scheme": "paper-mrc"}, np.arange(6))
     assert torch.equal(fading({"uplink.scheme": "aligned"}, np.array([1, 4])), everyone[..., [1, 4]])
     assert not torch.equal(fading({"seed": 1}, np.arange(6)), everyone)
+    few, many = (fading({"network.clients": 30}, clients) for clients in (np.array([1, 4]), np.arange(30)))
+    assert (few - many[..., [1, 4]]).norm() < 1e-6 * few.norm()
 
 
 @pytest.mark.parametrize(

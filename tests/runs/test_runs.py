@@ -198,10 +198,10 @@ def test_a_diverged_run_keeps_its_metrics(monkeypatch, capsys):
 def test_a_failed_link_leaves_a_run_to_resume(monkeypatch):
     start_round = Link.start_round
 
-    def failing(link, index, weights):
+    def failing(link, index, weights=None):
         if index == 3:
             raise ota.LinkError("ue1 is silent")
-        start_round(link, index, weights)
+        return start_round(link, index, weights)
 
     with monkeypatch.context() as patch, pytest.raises(ota.LinkError, match=r"(?s)ue1.*--resume"):
         patch.setattr(Link, "start_round", failing)
@@ -244,3 +244,22 @@ def test_sigterm_interrupts_a_run_in_python_and_the_handler_goes_again():
     assert ota.load_run("a").status == "interrupted" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(train, tiny(training__rounds=1)).result().status == "finished"
+
+
+def test_memory_grows_with_the_cohort_and_not_with_all_clients():
+    """A row for each client would take 400 GB."""
+    model = torch.nn.Sequential(
+        torch.nn.Linear(2, 2500), torch.nn.Linear(2500, 4000), torch.nn.Linear(4000, 2)
+    )
+    inputs, labels = torch.randn(10_000, 2), torch.arange(10_000) % 2
+    training = {
+        "rounds": 1,
+        "local_steps": 1,
+        "participants": 2,
+        "scheduler": "random",
+        "learning_rate": 1e-4,
+    }
+    settings = {"network": {"clients": 10_000, "aps": 1}, "uplink.scheme": "ideal", "training": training}
+    data = (inputs, labels), (inputs[:4], labels[:4])
+    [record] = ota.run(ota.load_config("demo", settings), "a", model=model, data=data, report=False).metrics
+    assert len(record["participants"]) == 2 and record["uplink_nmse_db"] <= -120
