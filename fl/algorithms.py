@@ -58,6 +58,12 @@ class Algorithm:
     Vectors are real, and have one length at all clients.
     """
 
+    sends = False
+    """Whether it has a `send` of its own, to run at each client. This follows from the class: do not set it."""
+
+    def __init_subclass__(cls) -> None:
+        cls.sends = cls.send is not Algorithm.send
+
     def broadcast(self, server: Server) -> Mapping[str, Tensor]:
         """Vectors to broadcast beside the model. Each client finds its copies in `client.received`."""
         return {}

@@ -190,6 +190,8 @@ class Trainers:
 
     def _send(self, update: Tensor, index: int, senders: np.ndarray) -> dict[str, Tensor]:
         algorithm = self._method.algorithm
+        if not algorithm.sends:
+            return {}
         client = self._seeded(replace(self._trained[index], senders=senders, method="send"))
         sent = by_name(algorithm.send(update.clone(), client), algorithm, "send", update)
         if {MODEL, STATISTICS} & sent.keys() or len(sent.get(UPDATE, ())) != len(update):

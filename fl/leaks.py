@@ -14,7 +14,7 @@ def refuse_leaks(method: Method, learner: Learner, scheduler: Scheduler | None =
     found, algorithm = [], type(method.algorithm)
     if learner.payload.statistics or learner.payload.counters():
         found.append("the model has buffers that training changes, as BatchNorm does: use GroupNorm")
-    if algorithm.send is not Algorithm.send or algorithm.answer is not Algorithm.answer:
+    if algorithm.sends or algorithm.answer is not Algorithm.answer:
         found.append(f"training.algorithm: {algorithm.__name__} has a `send` or an `answer` of its own")
     if scheduler and type(scheduler).select is not Scheduler.select:
         found.append(f"training.scheduler: {type(scheduler).__name__} selects after it has seen the updates")

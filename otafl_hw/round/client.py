@@ -18,11 +18,11 @@ from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.arguments import as_values
 from otafl_hw.storage.tensors import Tensors
-from phy.link.metrics import energy
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Segmentation
 from phy.link.senders import Symbols
 from phy.schemes.base import Scheme
+from phy.schemes.client_correlation import sum_of_squares
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ClientGroup:
         made: Mapping[str, Rows | None] = {}
         match order:
             case m.Give():
-                made = {m.VALUES: Rows(clients, given[m.VALUES].expand(len(clients), -1))}
+                return self._hold(number, clients, given[m.VALUES])
             case m.Collect():
                 self._refuse_if_concealed([order.name])
                 made = {m.PAYLOAD: self._training().answer(order.name, clients)}
@@ -85,7 +85,14 @@ class ClientGroup:
                 self._encoders.rewind()
         held = {name: rows for name, rows in made.items() if rows is not None}
         self._held |= {m.label(number, name): rows for name, rows in held.items()}
-        return {client: (self._report(client, held), {}) for client in clients.tolist()}
+        with_energy = isinstance(order, m.Collect) or (
+            isinstance(order, m.Offer | m.Encode) and order.with_energy
+        )
+        described = {name: _described(name, rows, clients, with_energy) for name, rows in held.items()}
+        return {
+            client: (self._report(client, {name: each[place] for name, each in described.items()}), {})
+            for place, client in enumerate(clients.tolist())
+        }
 
     def symbols(self, label: str, segmentation: Segmentation) -> Symbols:
         """Pack and scramble a payload, for those members who are to send it."""
@@ -128,15 +135,22 @@ class ClientGroup:
         assert self._trainers is not None, "these clients have no data"
         return self._trainers
 
+    def _hold(self, number: int, clients: np.ndarray, values: Tensor) -> m.Reports:
+        self._held[m.label(number)] = Rows(clients, values.expand(len(clients), -1))
+        return dict.fromkeys(
+            clients.tolist(), (m.Report(vectors={m.VALUES: m.VectorReport(values.shape[-1])}), {})
+        )
+
     def _train(self, number: int, order: m.Train, clients: np.ndarray, given: Tensors) -> m.Reports:
         copies = {name: self._held[label] for name, label in order.copies.items()}
         counters = {name.removeprefix(m.COUNTER): each for name, each in given.items() if name != m.SCALES}
         training = TrainingOrder(order.learning_rate, counters, given[m.SCALES])
         updates, told = self._training().train(clients, copies, training)
         self._held[m.label(number, UPDATE)] = updates
+        vectors = {UPDATE: m.VectorReport(updates.values.shape[1])}
         return {
             client: (
-                self._report(client, {UPDATE: updates}, each.loss, each.norm),
+                self._report(client, vectors, each.loss, each.norm),
                 {m.LEVELS: each.levels} | {m.COUNTER + name: value for name, value in each.counters.items()},
             )
             for client, each in told.items()
@@ -170,11 +184,11 @@ class ClientGroup:
             )
 
     def _report(
-        self, client: int, made: Mapping[str, Rows], loss: float | None = None, norm: float = 0.0
+        self, client: int, vectors: dict[str, m.VectorReport], loss: float | None = None, norm: float = 0.0
     ) -> m.Report:
         """One client's report on the vectors that an order made. It is not validated here: an edge host does that."""
         return m.Report.model_construct(
-            vectors={name: _described(name, rows[client]) for name, rows in made.items()},
+            vectors=vectors,
             logs=self._trainers.logs(client) if self._trainers else {},
             codec_logs=self._encoders.logs(client),
             loss=loss,
@@ -205,10 +219,14 @@ def _whole_models(changes: Rows, copies: Rows, senders: np.ndarray) -> Rows:
     return Rows(senders, models)
 
 
-def _described(name: str, vector: Tensor) -> m.VectorReport:
+def _described(name: str, rows: Rows, clients: np.ndarray, with_energy: bool) -> list[m.VectorReport]:
+    """What each client reports of its row. A vector that is not to go on air shows only its length."""
+    length = rows.values.shape[1]
     if name != m.PAYLOAD and not name.startswith(m.AUXILIARY):
-        return m.VectorReport.model_construct(length=len(vector), peak=0.0, energy=0.0)
-    low, high = torch.aminmax(vector)
-    return m.VectorReport.model_construct(
-        length=len(vector), peak=max(-float(low), float(high)), energy=float(energy(vector))
-    )
+        return [m.VectorReport(length)] * len(clients)
+    peaks = torch.maximum(rows.values.amax(1), -rows.values.amin(1)).tolist()
+    places = rows.clients.searchsorted(clients).tolist()
+    energies = [sum_of_squares(rows.values[place]) if with_energy else 0.0 for place in places]
+    return [
+        m.VectorReport(length, peaks[place], energy) for place, energy in zip(places, energies, strict=True)
+    ]

@@ -72,6 +72,8 @@ class _ToAir(Message):
     """How many aggregations came before this one in the round. Each has codec states of its own."""
     serial: Index
     """With the round's number, the key of the aggregation's randomness."""
+    with_energy: bool = False
+    """Also report the energy of what goes on air, from which a joint design is yet to be made."""
 
 
 class Offer(_ToAir):
@@ -116,11 +118,12 @@ class Rewind(Message):
 Order = Give | Collect | Train | Offer | Encode | Answer | Rewind
 
 
-class VectorReport(Message):
-    """What a client tells of a vector that it holds. Only one that is to go on air has a peak and an energy."""
+@dataclass(frozen=True)
+class VectorReport:
+    """What a client tells of a vector that it holds. Only one that is to go on air has a peak, or an energy."""
 
     length: Length
-    peak: float = Field(0, ge=0, le=LARGEST**2)
+    peak: Annotated[float, Field(ge=0, le=LARGEST**2)] = 0
     energy: Level = 0
 
 

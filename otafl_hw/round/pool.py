@@ -139,7 +139,7 @@ class LocalPool:
             reports |= group.carry_out(
                 number, _for_some(order, part), clients[part], _cut(tensors or {}, part)
             )
-        if (
+        if len(self.groups) > 1 and (
             len({tuple((name, each.length) for name, each in r.vectors.items()) for r, _ in reports.values()})
             > 1
         ):

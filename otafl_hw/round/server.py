@@ -264,7 +264,7 @@ class Round:
             codec.expect(sending.copy())
         echo, senders = updates.origin.echo, np.flatnonzero(sending)
         which: dict[str, Any] = {"update": updates.handle.label, "base": echo and echo.copies.label}
-        which |= {"slot": slot, "serial": serial}
+        which |= {"slot": slot, "serial": serial, "with_energy": self.air.needs_plan(parts.scheme)}
         self._codec_logs = {}
         if scales is None:
             shapes = tuple(map(tuple, updates.shapes))

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PART_VALUES = 1 << 18
+
 
 def extremes(gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
     """A sum's energy for independent symbols, and for identical ones: gains [..., clients] -> [..., 2]."""
@@ -36,5 +38,5 @@ def mean_square(symbols: Tensor) -> float:
 
 def sum_of_squares(values: Tensor) -> float:
     """The sum of squares in float64. It converts a part at a time, to save memory."""
-    parts = values.reshape(-1).split(1 << 18)
+    parts = values.reshape(-1).split(PART_VALUES) if values.numel() > PART_VALUES else [values]
     return sum(float(torch.linalg.vector_norm(part, dtype=torch.float64)) ** 2 for part in parts)

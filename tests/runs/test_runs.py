@@ -251,7 +251,7 @@ def test_memory_grows_with_the_cohort_and_not_with_all_clients():
     model = torch.nn.Sequential(
         torch.nn.Linear(2, 2500), torch.nn.Linear(2500, 4000), torch.nn.Linear(4000, 2)
     )
-    inputs, labels = torch.randn(10_000, 2), torch.arange(10_000) % 2
+    inputs, labels = torch.randn(20_000, 2), torch.arange(20_000) % 2
     training = {
         "rounds": 1,
         "local_steps": 1,
