@@ -104,7 +104,8 @@ class Uplink:
     def sum(self, payload: Payload) -> Measured:
         """The weighted mean of a payload, over the clients that are still in the round."""
         air, scheme, echo = self.air, self.parts.scheme, payload.origin.echo
-        model, observer = echo.values if echo else None, None if payload.auxiliary else self.observer
+        model = echo.values if echo else None
+        observer = None if payload.auxiliary else self.observer
         if air.needs_plan(scheme) and (willing := np.flatnonzero(payload.weights * air.reached)).size:
             energy = np.mean([payload.on_air.reported[client].energy for client in willing.tolist()])
             air.plan_jointly(willing, payload.on_air.length, float(energy))

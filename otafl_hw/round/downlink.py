@@ -85,7 +85,8 @@ def send_down(
 
 def _base(air: AirRound, changes: ModelChanges, values: Tensor, listening: np.ndarray) -> Broadcast | None:
     """The earlier broadcast that this model goes on top of. None if it must go whole."""
-    last, must_go_whole = changes.last, (air.index - 1) % air.settings.downlink.full_model_every == 0
+    last = changes.last
+    must_go_whole = (air.index - 1) % air.settings.downlink.full_model_every == 0
     if last is None or must_go_whole or last.values.shape != values.shape:
         return None
     if not changes.held_by[listening].all():

@@ -81,8 +81,6 @@ def _record(
         **link,
         **({OVER_BUDGET: True} if limits.passed else {}),
     }
-    at_clients, tested = (
-        over_clients(round.client_logs, server.sizes),
-        evaluation.metrics if evaluation else {},
-    )
+    at_clients = over_clients(round.client_logs, server.sizes)
+    tested = evaluation.metrics if evaluation else {}
     return round.with_logs(record, logged_on_link, server.log.means(), at_clients, tested)

@@ -139,10 +139,7 @@ class LocalPool:
             reports |= group.carry_out(
                 number, _for_some(order, part), clients[part], _cut(tensors or {}, part)
             )
-        if len(self.groups) > 1 and (
-            len({tuple((name, each.length) for name, each in r.vectors.items()) for r, _ in reports.values()})
-            > 1
-        ):
+        if len(self.groups) > 1 and _lengths_differ(reports):
             raise InputError("the clients have vectors of different lengths, which the air cannot add")
         answers = Answers.of(number, reports)
         for handle in answers.vectors.values():
@@ -216,13 +213,20 @@ class _LocalListeners:
             own = np.intersect1d(group.members, clients)
             places = dict(zip(own.tolist(), self.clients.searchsorted(own).tolist(), strict=True))
             group.receive(self.label, self.received, places, label_of(self.base))
-        handle, mse = (
-            Handle(self.label, clients, self.received.segmentation.length),
-            np.zeros(self.pool.count),
-        )
-        mse[clients] = self.received.mse[self.clients.searchsorted(clients)]
+        handle = Handle(self.label, clients, self.received.segmentation.length)
         self.pool.release_with(handle)
+        mse = np.zeros(self.pool.count)
+        mse[clients] = self.received.mse[self.clients.searchsorted(clients)]
         return handle, mse
+
+
+def _lengths_differ(reports: m.Reports) -> bool:
+    """Whether the clients' reports disagree on the names or the lengths of their vectors."""
+    lengths = {
+        tuple((name, vector.length) for name, vector in report.vectors.items())
+        for report, _ in reports.values()
+    }
+    return len(lengths) > 1
 
 
 def _for_some(order: m.Order, part: slice) -> m.Order:
