@@ -40,8 +40,9 @@ def problems(
     if sample_level:
         roles = roles_of(network.clients, network.aps, network.antennas)
         found += [
-            f"impairments.noise_dbm: the network has no radio {name}"
-            for name in impairments.noise_dbm
+            f"impairments.{key}: the network has no radio {name}"
+            for key in ("noise_dbm", "pipeline_samples")
+            for name in getattr(impairments, key)
             if name not in roles
         ]
     return found

@@ -37,6 +37,13 @@ class Network(Section):
     """The section `network`: the clients and APs, where they stand, and their large-scale gains."""
 
     clients: int = Field(20, ge=1, le=10_000, description="Single-antenna clients.")
+    client_radios: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        description="Transmitters that the clients are dealt to in turn. Each sends its clients' weighted sum. "
+        "Default: one for each client.",
+    )
     aps: int = Field(25, ge=1, le=10_000, description="Access points. A single one stands at the centre.")
     antennas: int = Field(4, ge=1, le=1024, description="At each AP: a half-wavelength linear array.")
     pilots: int | None = Field(
@@ -78,6 +85,15 @@ class Network(Section):
         "scalable", description="How APs and pilots are assigned."
     )
     threshold_db: Decibels = Field(-40, description="An AP serves no client this far under its best AP.")
+
+    @property
+    def transmitters(self) -> int:
+        """The number of the clients' radios: ue0, ue1, ..."""
+        return self.client_radios or self.clients
+
+    def on_air(self) -> "Network":
+        """The network as its channel has it, in which each transmitter stands for its clients."""
+        return self.model_copy(update={"clients": self.transmitters, "client_radios": None})
 
 
 class Channel(Section):
@@ -162,8 +178,17 @@ OSCILLATORS: dict[Clock, Oscillator] = {
 }
 """Each kind of clock's oscillator at REFERENCE_HZ. docs/channels.md gives each figure's source.
 
-The two random walks grow in proportion to the carrier.
+The two random walks and the jitter grow in proportion to the carrier.
 """
+RadioName = Annotated[str, Field(pattern=r"^(ue|ap)(0|[1-9]\d{0,3})$")]
+
+
+class Interference(Section):
+    """The section `impairments.interference`: another system's bursts, which all receivers hear at the same times."""
+
+    share: float = Field(0, ge=0, le=1, description="The share of the time that it is on air.")
+    burst_s: float = Field(3e-4, ge=1e-6, le=10, description="The length of each of its bursts.")
+    level_db: Decibels = Field(35, description="Its power over each receiver's noise.")
 
 
 class Impairments(Section):
@@ -179,6 +204,9 @@ class Impairments(Section):
         le=4096,
         description="Pipeline delay of every link, both ends summed.",
     )
+    pipeline_samples: dict[RadioName, Annotated[float, Field(ge=0, le=200)]] = Field(
+        {}, description="A named radio's further fixed delay, in each direction, such as `{ue1: 40}`."
+    )
     clock_offset_s: float | None = Field(
         None, ge=0, le=0.01, description="Each radio's time is off by up to +- this. Default: by `clock`."
     )
@@ -192,7 +220,7 @@ class Impairments(Section):
         None, ge=0, le=1e3, description="Random walk of an oscillator's frequency. Default: by `clock`."
     )
     jitter_deg: float | None = Field(
-        None, ge=0, le=90, description="White phase noise, root mean square. Default: by `clock`."
+        None, ge=0, le=90, description="Fast phase noise, root mean square. Default: by `clock`."
     )
     drift_deg_s: float | None = Field(
         None, ge=0, le=1e5, description="A steady turn of the phase, up to +- this. Default: by `clock`."
@@ -212,6 +240,9 @@ class Impairments(Section):
         None, ge=-60, le=60, description="Where a Rapp amplifier saturates; `null` for a linear one."
     )
     amplifier_smoothness: float = Field(2, ge=0.5, le=10, description="p of the Rapp model.")
+    amplifier_turn_deg: float = Field(
+        14, ge=-90, le=90, description="The amplifier's turn of the phase, for an input at saturation."
+    )
     converter_bits: int | None = Field(12, ge=2, le=24, description="`null` for no quantisation.")
     clipping: bool = Field(True, description="Converters limit I and Q to full scale.")
     full_scale_dbm: Decibels = Field(22, description="Nominal power of a full-scale sample, at each antenna.")
@@ -224,9 +255,10 @@ class Impairments(Section):
         le=60,
         description="A fixed time between bursts, with none ordered ahead. Default: by `hosts`.",
     )
-    noise_dbm: dict[Annotated[str, Field(pattern=r"^(ue|ap)(0|[1-9]\d{0,3})$")], Decibels] = Field(
+    noise_dbm: dict[RadioName, Decibels] = Field(
         {}, description="Noise per subcarrier of named radios, such as `ap0`, in place of the channel's."
     )
+    interference: Interference = Interference()
 
     def oscillator(self, clock: Clock, carrier_hz: float) -> Oscillator:
         """The oscillator of this kind of clock at this carrier, with the values set here replacing its defaults."""
@@ -234,9 +266,9 @@ class Impairments(Section):
             return Oscillator(0, 0, 0, 0, 0, 0)
         given = {name: getattr(self, name) for name in Oscillator._fields}
         usual = OSCILLATORS[clock]
-        walks = {
+        noise = {
             name: value * carrier_hz / REFERENCE_HZ
             for name, value in usual._asdict().items()
-            if "walk" in name
+            if "walk" in name or "jitter" in name
         }
-        return usual._replace(**walks | {name: value for name, value in given.items() if value is not None})
+        return usual._replace(**noise | {name: value for name, value in given.items() if value is not None})

@@ -29,7 +29,7 @@ def scene_of(config: Config) -> "Scene":
 
     return Scene(
         config.seed,
-        config.network,
+        config.network.on_air(),
         config.channel,
         config.ofdm,
         config.uplink,
@@ -39,7 +39,7 @@ def scene_of(config: Config) -> "Scene":
 
 
 def size_of(config: Config) -> Size:
-    return Size(config.network.clients, config.network.aps, config.network.antennas)
+    return Size(config.network.transmitters, config.network.aps, config.network.antennas)
 
 
 def timing_budget_of(config: Config) -> TimingBudget:

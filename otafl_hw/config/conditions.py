@@ -400,9 +400,14 @@ CONDITIONS = (
         lambda use: (use.impairments.enabled and use.config.simulated) or use.config.clock != "shared",
     ),
     Condition(
-        "impairments.amplifier_smoothness",
+        "impairments.amplifier_smoothness impairments.amplifier_turn_deg",
         "`impairments.amplifier_saturation_dbfs`",
         lambda use: use.impairments.amplifier_saturation_dbfs is not None,
+    ),
+    Condition(
+        "impairments.interference.* -*.share",
+        "`impairments.interference.share` above 0",
+        lambda use: use.impairments.interference.share,
     ),
     Condition(
         "usrp.virtual_* -usrp.virtual_model", "`usrp.virtual: true`", lambda use: use.config.usrp.virtual
@@ -421,10 +426,10 @@ CONDITIONS = (
     ),
     Condition(
         "radios.*",
-        "`network.clients` or `network.aps` to count this radio",
+        "`network.clients`, `network.client_radios` or `network.aps` to count this radio",
         lambda use: (
             int(use.key.split(".")[1][2:])
-            < (use.network.aps if use.key.startswith("radios.ap") else use.network.clients)
+            < (use.network.aps if use.key.startswith("radios.ap") else use.network.transmitters)
         ),
     ),
 )

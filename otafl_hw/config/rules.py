@@ -45,8 +45,9 @@ def problems(config: Config) -> list[str]:
     if config.backend == "usrp":
         found += hardware.problems(config)
     if not found and config.simulated:
+        network = config.network.on_air()
         found += limits.problems(
-            config.network, config.channel, config.ofdm, config.impairments, config.sample_level, config.clock
+            network, config.channel, config.ofdm, config.impairments, config.sample_level, config.clock
         )
     return found or unmet_needs(
         config, Declared(config.uplink.scheme, SCHEMES), Declared(config.downlink.scheme, DOWNLINKS)
@@ -111,10 +112,10 @@ def _replay(config: Config) -> Iterator[str]:
 def _network(config: Config) -> Iterator[str]:
     network = config.network
     wraps = network.wrap and config.channel.model != "scene"
-    if network.clients * network.aps * network.antennas**2 > MAX_CORRELATION_ENTRIES:
+    if network.transmitters * network.aps * network.antennas**2 > MAX_CORRELATION_ENTRIES:
         yield f"network: clients x aps x antennas^2 is over the limit of {MAX_CORRELATION_ENTRIES:,}"
     for key, positions, count in (
-        ("client_positions_m", network.client_positions_m, network.clients),
+        ("client_positions_m", network.client_positions_m, network.transmitters),
         ("ap_positions_m", network.ap_positions_m, network.aps),
     ):
         if positions is None:
@@ -133,6 +134,7 @@ def _network(config: Config) -> Iterator[str]:
     for key, asked in (
         ("training.participants", config.training.participants),
         ("faults.min_clients", config.faults.min_clients),
+        ("network.client_radios", network.client_radios),
     ):
         if asked and asked > network.clients:
             yield f"{key}: {asked} is more than network.clients ({network.clients})"
@@ -155,7 +157,7 @@ def _schemes(config: Config) -> Iterator[str]:
 
 
 def _waveform(config: Config) -> Iterator[str]:
-    ofdm, network = config.ofdm, config.network
+    ofdm, network = config.ofdm, config.network.on_air()
     if config.record and not config.sample_level:
         yield "record: `backend: sionna` has no samples; use sionna-waveform or usrp"
     if not config.framed:

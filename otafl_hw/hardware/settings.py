@@ -136,7 +136,7 @@ class LabSettings:
     @classmethod
     def of(cls, sections: Sections) -> Self:
         network, ofdm = sections.network, sections.ofdm
-        roles = roles_of(network.clients, network.aps, network.antennas)
+        roles = roles_of(network.transmitters, network.aps, network.antennas)
         return cls(
             sections.usrp,
             roles,
@@ -153,8 +153,10 @@ def problems(sections: Sections) -> list[str]:
     """One message for each reason why `usrp` and `radios` cannot serve the network. Spare radios are ignored."""
     usrp, network = sections.usrp, sections.network
     most = MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
-    if network.clients + network.aps > most:
-        return [f"network: {network.clients + network.aps} radios are more than this lab's limit of {most}"]
+    if network.transmitters + network.aps > most:
+        return [
+            f"network: {network.transmitters + network.aps} radios are more than this lab's limit of {most}"
+        ]
     needed, possible = LabSettings.of(sections).roles, roles_of(MAX_RADIOS, MAX_RADIOS, 1)
     found = [
         f"radios.{name}: radios are named ue0, ue1, ... and ap0, ap1, ..."

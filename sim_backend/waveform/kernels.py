@@ -13,6 +13,8 @@ from scipy.special import ndtri
 compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 KNOT_TICKS = 128
+JITTER_TICKS = 8
+"""The spacing of the fast phase noise's independent values, between which it is linear."""
 PULSE_STEPS = 1024
 STEPS = 4096
 CIRCLE = np.exp(2j * np.pi * np.arange(STEPS) / STEPS).astype(np.complex64)
@@ -52,7 +54,7 @@ def sum_of_cosines(amplitudes: np.ndarray, angles: np.ndarray, steps: np.ndarray
 
 @compiled
 def carrier(knots: np.ndarray, tick: int, count: int, jitter: np.ndarray, key: np.uint64) -> np.ndarray:
-    """An oscillator's phasors from `tick` on. The phase is linear between `knots`, in turns, plus white `jitter`.
+    """An oscillator's phasors from `tick` on. The phase is linear between `knots`, in turns, plus fast `jitter`.
 
     As in a hardware oscillator, phases are integers, 2^32 to a turn. So are the STEPS values of `jitter`.
     """
@@ -60,12 +62,15 @@ def carrier(knots: np.ndarray, tick: int, count: int, jitter: np.ndarray, key: n
     for knot in range(len(knots) - 1):
         phase, row = int(knots[knot] % 1 * 2**32), phasors[knot * KNOT_TICKS :]
         slope = int(np.rint((knots[knot + 1] - knots[knot]) * (2**32 / KNOT_TICKS)))
-        for four in range(KNOT_TICKS // 4):
-            bits = np.int64(_hash(key, (tick // KNOT_TICKS + knot) * KNOT_TICKS + four))
-            for n in range(4):
-                shaken = phase + jitter[bits >> 12 * n & STEPS - 1]
+        first = (tick // KNOT_TICKS + knot) * (KNOT_TICKS // JITTER_TICKS)
+        after = np.int64(jitter[np.int64(_hash(key, first)) & STEPS - 1])
+        for step in range(KNOT_TICKS // JITTER_TICKS):
+            before, after = after, np.int64(jitter[np.int64(_hash(key, first + step + 1)) & STEPS - 1])
+            for n in range(JITTER_TICKS):
+                shaken = phase + before + (after - before) * n // JITTER_TICKS
                 near, rest = CIRCLE[shaken >> 20 & STEPS - 1], np.float32(shaken & 2**20 - 1) * RADIANS
-                row[4 * four + n] = complex(near.real - rest * near.imag, near.imag + rest * near.real)
+                turned = complex(near.real - rest * near.imag, near.imag + rest * near.real)
+                row[JITTER_TICKS * step + n] = turned
                 phase += slope
     return phasors[tick % KNOT_TICKS :][:count]
 

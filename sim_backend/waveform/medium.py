@@ -1,6 +1,7 @@
 """The air between simulated radios: bursts go in at one radio's ticks, and come out at another's."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ from phy.errors import InputError
 from phy.seams.air import Levels, ap_name, client_name
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import from_db, to_db
-from sim_backend.channels.paths import ChannelModel
+from sim_backend.channels.paths import ChannelModel, Paths
 from sim_backend.channels.propagation import MAX_DELAY_SAMPLES, Propagation
 from sim_backend.limits import timing_span
 from sim_backend.scene import Scene
-from sim_backend.settings import Impairments
+from sim_backend.settings import Impairments, Interference
 from sim_backend.waveform import kernels
+from sim_backend.waveform.interference import Interferer
 from sim_backend.waveform.radio import Port, SimulatedRadio
 
 HEADROOM_DB = 18
@@ -29,6 +31,8 @@ KAISER_BETA = 6.1
 UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
 """The interpolation pulse for delays of whole samples."""
 REFERENCE_VALUES = 2**19
+OWN_LEAK = 10 ** (-75 / 20)
+"""The amplitude gain from a device's transmitters into its own receivers, past the antennas. It is assumed."""
 
 
 class ClockError(NamedTuple):
@@ -61,8 +65,14 @@ class Medium:
     """
 
     def __init__(
-        self, scene: Scene, impairments: Impairments, clock: Clock, model: ChannelModel | None = None
+        self,
+        scene: Scene,
+        impairments: Impairments,
+        clock: Clock,
+        model: ChannelModel | None = None,
+        devices: Mapping[str, str] | None = None,
     ) -> None:
+        """devices: for each radio that shares a device, the first radio of that device, with the APs first."""
         self.scene, self._impairments = scene, impairments
         self.propagation = Propagation(
             scene, model, timing_span(impairments, clock, scene.ofdm), impairments.noise_dbm
@@ -74,9 +84,12 @@ class Medium:
         self._aps = {ap_name(n): slice(n, n + 1) for n in range(scene.network.aps)}
         self.ports = {name: self._port(name) for name in (*self._clients, *self._aps)}
         self.levels = {name: port.levels for name, port in self.ports.items()}
-        self._radios = {
-            name: SimulatedRadio(port, scene, impairments, clock) for name, port in self.ports.items()
-        }
+        self._radios: dict[str, SimulatedRadio] = {}
+        for name in (*self._aps, *self._clients):
+            device = self._radios.get((devices or {}).get(name, name))
+            self._radios[name] = SimulatedRadio(self.ports[name], scene, impairments, clock, device)
+        links = scene.network.clients, scene.network.aps, scene.network.antennas, 1
+        self._own_leak = Paths(np.broadcast_to(np.complex64(OWN_LEAK), links), np.zeros(1))
         self.reset(0)
         self._compile()
 
@@ -84,6 +97,8 @@ class Medium:
         """Begin round `index` at `tick`, with empty air and with oscillators and noise of its own."""
         for radio in self._radios.values():
             radio.power_on(index)
+        interference = self._impairments.interference if self._impairments.enabled else Interference()
+        self.interferer = Interferer(interference, self.scene.ofdm.sample_rate_hz, (self.scene.seed, index))
         self._bursts: dict[Direction, list[Wave]] = {"uplink": [], "downlink": []}
         self._latest = tick
         self.start_round(index)
@@ -112,18 +127,21 @@ class Medium:
         field = np.zeros((radio.port.antennas, 2, count), np.float32)
         direction: Direction = "downlink" if name in self._clients else "uplink"
         for burst in sorted(self._bursts[direction], key=lambda burst: (burst.sender.port.name, burst.tick)):
-            self._add(field, burst, radio, tick, direction)
+            self._add(field, burst, radio, tick, self.propagation.paths(direction))
+            if burst.sender.device is radio.device and self._impairments.enabled:
+                self._add(field, burst, radio, tick, self._own_leak)
         self._latest = max(self._latest, tick + count)
-        return radio.receive(tick, field, float(gain_db))
+        return radio.receive(tick, field, float(gain_db), self.interferer)
 
     def restart(self, name: str) -> None:
         """Give a radio's synthesisers new random phases, as after a retune."""
-        self._radios[name].restart()
+        self._radios[name].device.restart()
 
     def forget(self, before_tick: int) -> None:
         """Drop the bursts that no capture from this tick on can hear."""
         now = before_tick + min(radio.reference.late(before_tick) for radio in self._radios.values())
-        horizon = now - MAX_DELAY_SAMPLES - self._latency - self._width
+        pipeline = max(port.pipeline_samples for port in self.ports.values())
+        horizon = now - MAX_DELAY_SAMPLES - self._latency - 2 * pipeline - self._width
         for bursts in self._bursts.values():
             bursts[:] = [b for b in bursts if b.end + b.sender.reference.late(b.end) > horizon]
 
@@ -132,13 +150,11 @@ class Medium:
         reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
         return ClockError(reference.late(tick), reference.frequency_hz(tick))
 
-    def _add(
-        self, field: np.ndarray, burst: Wave, receiver: SimulatedRadio, tick: int, direction: Direction
-    ) -> None:
+    def _add(self, field: np.ndarray, burst: Wave, receiver: SimulatedRadio, tick: int, paths: Paths) -> None:
         """Add a burst x to a receiver's field: field[n] += sum over paths of gain(t) x(n - delay(n))."""
         names = burst.sender.port.name, receiver.port.name
-        client, ap = names if direction == "uplink" else names[::-1]
-        link, paths = (self._clients[client], self._aps[ap]), self.propagation.paths(direction)
+        client, ap = names if names[0] in self._clients else names[::-1]
+        link = self._clients[client], self._aps[ap]
         rate_hz, sender, listener = (
             self.scene.ofdm.sample_rate_hz,
             burst.sender.reference,
@@ -147,6 +163,7 @@ class Medium:
         # Sample n of the capture is at n - start - slip n of the burst, less the path's delay.
         apart = (sender.late(tick) - listener.late(tick)) / (1 + sender.stretch)
         start = burst.tick - tick + apart + self._latency
+        start += burst.sender.port.pipeline_samples + receiver.port.pipeline_samples
         slip = (sender.stretch - listener.stretch) / (1 + sender.stretch)
         delays = (paths.delays_of(*link)[0, 0] * rate_hz).round(9)
         listed, shift = delays.ravel().tolist(), start - self._width
@@ -182,6 +199,7 @@ class Medium:
         client, ap = client_name(0), ap_name(0)
         delay_s = self.propagation.paths("uplink").delays_of().flat[0]
         late = self.truth(client).timing_samples - self.truth(ap).timing_samples + self._latency
+        late += self.ports[client].pipeline_samples + self.ports[ap].pipeline_samples
         self.emit(client, 0, np.zeros((1, 1)))
         self.capture(ap, round(late + delay_s * self.scene.ofdm.sample_rate_hz), 1)
         self.reset(0)
@@ -204,7 +222,9 @@ class Medium:
             coherent_mw = from_db(self._loudest_dbm(direction)) * float(np.sqrt(gain).sum()) ** 2
             rx_full_scale_dbm = to_db(coherent_mw + noise_mw) + HEADROOM_DB
         antennas = scene.network.antennas if name in self._aps else 1
-        return Port(name, antennas, Levels(impairments.full_scale_dbm, rx_full_scale_dbm), noise_mw)
+        levels = Levels(impairments.full_scale_dbm, rx_full_scale_dbm)
+        pipeline_samples = impairments.pipeline_samples.get(name, 0) * impairments.enabled
+        return Port(name, antennas, levels, noise_mw, pipeline_samples)
 
     def _loudest_dbm(self, direction: Direction) -> float:
         """The highest mean power that a sender is set to. HEADROOM_DB covers pilots that are 3 dB stronger."""

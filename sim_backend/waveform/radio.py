@@ -8,13 +8,17 @@ import numpy as np
 from phy.seams.air import Levels
 from phy.settings import Clock, Ofdm
 from phy.streams import stream
+from phy.units import from_db
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments, Oscillator
 from sim_backend.waveform import kernels
-from sim_backend.waveform.kernels import KNOT_TICKS
+from sim_backend.waveform.interference import Interferer
+from sim_backend.waveform.kernels import JITTER_TICKS, KNOT_TICKS
 
 SLOWEST_HZ = 0.01
 TONES_PER_OCTAVE = 4
+JITTER_KEPT = (2 + JITTER_TICKS**-2) / 3
+"""The share of the jitter's variance that is left after interpolating between its values."""
 PERFECT = Impairments(
     enabled=False,
     timing_offset_samples=0,
@@ -84,13 +88,15 @@ class Reference:
 
 @dataclass(frozen=True)
 class Port:
-    """A simulated radio's name, antennas, levels and noise."""
+    """A simulated radio's name, antennas, levels, noise and delay."""
 
     name: str
     antennas: int
     levels: Levels
     noise_mw: float
     """The noise power per sample."""
+    pipeline_samples: float
+    """The delay between its samples and its antennas, in each direction."""
 
 
 @dataclass(frozen=True)
@@ -117,14 +123,24 @@ class Chains:
 class SimulatedRadio:
     """Turns samples into a field at the antennas, and back, with a radio's impairments."""
 
-    def __init__(self, port: Port, scene: Scene, impairments: Impairments, clock: Clock) -> None:
-        """Draw the timing error and the chains, which the seed fixes for all rounds."""
+    def __init__(
+        self,
+        port: Port,
+        scene: Scene,
+        impairments: Impairments,
+        clock: Clock,
+        device: "SimulatedRadio | None",
+    ) -> None:
+        """Draw the timing error and the chains, which the seed fixes for all rounds.
+
+        device: another radio of the same device, whose clock and synthesisers this one uses.
+        """
         self.port, self._scene, self._free = port, scene, clock == "free"
+        self.device = device or self
         self._impairments = impairments = impairments if impairments.enabled else PERFECT
         self._figures = impairments.oscillator(clock, scene.ofdm.carrier_hz)
-        self._jitter = (
-            (kernels.QUANTILES * self._figures.jitter_deg / 360 * 2**32).astype(np.int64).astype(np.int32)
-        )
+        jitter_turns = self._figures.jitter_deg / 360 / JITTER_KEPT**0.5
+        self._jitter = (kernels.QUANTILES * jitter_turns * 2**32).astype(np.int64)
         built = stream(scene.seed, "radio", port.name)
         self._timing_samples = built.uniform(-1, 1) * impairments.timing_offset_samples
         self._tx, self._rx = (Chains.draw(impairments, port.antennas, built) for _ in range(2))
@@ -140,8 +156,12 @@ class SimulatedRadio:
         """Draw the oscillator and the noise keys of round `index`."""
         self._rng = rng = stream(self._scene.seed, "radio", self.port.name, index)
         self._keys = rng.bit_generator.random_raw(self.port.antennas + 1)
-        self.reference = Reference(self._figures, self._scene.ofdm, self._timing_samples, self._free, rng)
+        self._reference = Reference(self._figures, self._scene.ofdm, self._timing_samples, self._free, rng)
         self.restart()
+
+    @property
+    def reference(self) -> Reference:
+        return self.device._reference
 
     def restart(self) -> None:
         """Draw new phases for the two synthesisers, as when they lock again."""
@@ -154,31 +174,39 @@ class SimulatedRadio:
             samples += self._leak
         if (saturation_dbfs := self._impairments.amplifier_saturation_dbfs) is not None:
             saturation = 10 ** ((saturation_dbfs - gain_db) / 20)
-            samples = compress(samples, saturation, self._impairments.amplifier_smoothness)
+            samples = compress(samples, saturation, self._impairments)
         gains = self._tx.gain * 10 ** ((gain_db + self.port.levels.full_scale_dbm) / 20)
-        return kernels.mix_up(samples, gains, self._carrier(tick, samples.shape[1], self._tx_turns))
+        return kernels.mix_up(samples, gains, self._carrier(tick, samples.shape[1], self.device._tx_turns))
 
-    def receive(self, tick: int, field: np.ndarray, gain_db: float) -> np.ndarray:
+    def receive(self, tick: int, field: np.ndarray, gain_db: float, interferer: Interferer) -> np.ndarray:
         """Pass a field in sqrt(mW) through carrier, chain, noise, gain, mixer and converter, to samples."""
         scale = 10 ** ((gain_db - self.port.levels.rx_full_scale_dbm) / 20)
-        carrier = self._carrier(tick, field.shape[2], self._rx_turns)
-        noise = np.float32(self.port.noise_mw**0.5 * scale)
-        samples = kernels.mix_down(field, self._rx.gain * scale, carrier, noise, tick, self._keys)
+        carrier = self._carrier(tick, field.shape[2], self.device._rx_turns)
+        gains, noise = self._rx.gain * scale, np.float32(self.port.noise_mw**0.5 * scale)
+        samples = kernels.mix_down(field, gains, carrier, noise, tick, self._keys)
+        loud = noise * np.float32((1 + from_db(interferer.settings.level_db)) ** 0.5)
+        for hit in interferer.bursts(tick + round(self.reference.late(tick)), field.shape[2]):
+            part = np.ascontiguousarray(field[..., hit])
+            samples[:, hit] = kernels.mix_down(part, gains, carrier[hit], loud, tick + hit.start, self._keys)
         return self._convert(self._rx.mix(samples))
 
     def _carrier(self, tick: int, count: int, locked_turns: float) -> np.ndarray:
         turns = self.reference.turns(tick, count) + locked_turns
-        return kernels.carrier(turns, tick, count, self._jitter, self._keys[-1])
+        return kernels.carrier(turns, tick, count, self._jitter, self.device._keys[-1])
 
     def _convert(self, samples: np.ndarray) -> np.ndarray:
         kernels.convert(samples.view(np.float32).reshape(-1), self._limit, self._steps)
         return samples
 
 
-def compress(samples: np.ndarray, saturation: float, smoothness: float) -> np.ndarray:
-    """Rapp's amplifier: x / (1 + |x / saturation|^(2p))^(1 / 2p)."""
-    drive = abs(samples).astype(float) / saturation
-    return samples * ((1 + drive ** (2 * smoothness)) ** (-0.5 / smoothness)).astype(np.float32)
+def compress(samples: np.ndarray, saturation: float, amplifier: Impairments) -> np.ndarray:
+    """An amplifier, with d = |x| / saturation.
+
+    Its gain is Rapp's, (1 + d^2p)^(-1 / 2p). It turns the phase as Saleh's does, by turn 2 d^2 / (1 + d^2).
+    """
+    drive, smoothness = (abs(samples).astype(float) / saturation) ** 2, amplifier.amplifier_smoothness
+    gain_db = -10 / smoothness * np.log10(1 + drive**smoothness)
+    return samples * _phasor(gain_db, amplifier.amplifier_turn_deg * 2 * drive / (1 + drive))
 
 
 def _phasor(gain_db: np.ndarray, phase_deg: np.ndarray) -> np.ndarray:

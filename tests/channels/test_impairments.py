@@ -100,10 +100,52 @@ def test_the_frequency_walks_and_the_phase_follows_it():
     assert (turns[78] - turns[0]) / 9984e-6 == pytest.approx(clocks[0].frequency_hz(4992), abs=1e-3)
 
 
-def test_both_ends_add_white_jitter():
-    degrees = np.angle(through(wired(jitter_deg=0.5), np.ones(20_000)), deg=True)
-    assert degrees.var() == pytest.approx(2 * 0.25, rel=4 * (2 / 20_000) ** 0.5)
-    assert abs(np.corrcoef(degrees[1:], degrees[:-1])[0, 1]) < 4 / 20_000**0.5
+def test_both_ends_add_jitter_that_is_correlated_over_a_few_samples():
+    degrees = np.angle(through(wired(jitter_deg=0.5), np.ones(160_000)), deg=True)
+    error = (2 / 20_000) ** 0.5
+    assert degrees.var() == pytest.approx(2 * 0.25, rel=4 * error)
+    after = {lag: np.corrcoef(degrees[lag:], degrees[:-lag])[0, 1] for lag in (1, 8, 16)}
+    assert after[1] > 0.95
+    assert after[8] == pytest.approx(0.25, abs=4 * error)
+    assert abs(after[16]) < 4 * error
+
+
+def test_phase_noise_grows_with_the_carrier_unless_it_is_set():
+    low, high = (Impairments().oscillator("free", hz) for hz in (915e6, 3 * 915e6))
+    assert high.jitter_deg == pytest.approx(3 * low.jitter_deg)
+    assert high.phase_walk_deg_sqrt_s == pytest.approx(3 * low.phase_walk_deg_sqrt_s)
+    assert Impairments(jitter_deg=2).oscillator("free", 5e9).jitter_deg == 2
+
+
+def test_a_named_radios_pipeline_delays_both_of_its_directions():
+    medium, ticks = wired(network=BENCH | {"antennas": 1}, pipeline_samples={"ue0": 150}), np.arange(500)
+    for sender, receiver, delay in (("ue0", "ap0", 150), ("ap0", "ue0", 150), ("ue1", "ap0", 0)):
+        medium.reset(0)
+        medium.emit(sender, 0, multitone(ticks)[None])
+        assert error_db(medium.capture(receiver, delay, 500)[0], multitone(ticks)) < -100
+
+
+def test_radios_of_one_device_share_its_clock_and_hear_its_own_leak():
+    impairments = only(frequency_offset_ppm=20, timing_offset_samples=3)
+    medium = Medium(scene(), impairments, "free", Wire(), {"ue0": "ap0", "ue1": "ap0"})
+    assert medium.truth("ue0", 10**6) == medium.truth("ue1", 10**6) == medium.truth("ap0", 10**6)
+    assert medium.truth("ue2", 10**6) != medium.truth("ap0", 10**6)
+    assert through(medium, np.ones(100))[50] == pytest.approx(1 + 10 ** (-75 / 20), abs=2e-5)
+
+
+def test_interference_has_its_share_its_level_and_the_same_times_at_every_receiver():
+    interference = {"share": 0.2, "burst_s": 3e-4, "level_db": 35}
+    medium = wired(interference=interference, noise_dbm={"ap0": -60, "ap1": -70, "ue0": -60})
+    slots = 2000
+    powers = [
+        np.mean(abs(medium.capture(name, 0, 300 * slots)[0].reshape(slots, 300)) ** 2, axis=1)
+        for name in ("ap0", "ap1", "ue0")
+    ]
+    hit = powers[0] > 10 * powers[0].min()
+    assert hit.mean() == pytest.approx(0.2, abs=4 * (0.2 * 0.8 / slots) ** 0.5)
+    for power in powers:
+        assert np.array_equal(power > 10 * power.min(), hit)
+        assert 10 * np.log10(power[hit].mean() / power[~hit].mean()) == pytest.approx(35, abs=0.1)
 
 
 def test_chains_differ_by_antenna_and_direction_and_a_restart_turns_them_together():
@@ -136,11 +178,13 @@ def test_iq_imbalance_makes_an_image(setting, image):
     assert abs(np.delete(spectra, [5, -5], axis=1)).max() < 1e-4
 
 
-def test_the_amplifier_follows_rapps_curve_after_the_gain():
+def test_the_amplifier_compresses_and_turns_after_the_gain():
     drive = np.linspace(0, 1, 50) * np.exp(0.3j)
     got = through(wired(amplifier_saturation_dbfs=-20, amplifier_smoothness=3), drive, gain_db=-10)
     drive = drive * 10**-0.5
-    assert got == pytest.approx(drive / (1 + abs(drive / 0.1) ** 6) ** (1 / 6), abs=1e-6)
+    power = abs(drive / 0.1) ** 2
+    turn = np.exp(1j * np.radians(14) * 2 * power / (1 + power))
+    assert got == pytest.approx(drive * turn / (1 + power**3) ** (1 / 6), abs=1e-6)
 
 
 def test_both_converters_clip_i_and_q_separately():

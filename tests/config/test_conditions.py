@@ -45,6 +45,7 @@ OTHER = by_key(
             **{"ap_positions_m": [[9, 9], [70, 70]], "gain_at_1m_db": -30, "path_loss_exponent": 3},
             **{"shadowing_db": 2, "client_gain_db": [-70, -60], "angular_spread_deg": 5, "file": "other.npz"},
             **{"association": "all", "threshold_db": -1, "variable": "correlation", "level_db": -3},
+            "client_radios": 2,
             "axes": ["clients", "aps", "antennas", "antennas"],
         },
         "channel": {
@@ -93,6 +94,8 @@ OTHER = by_key(
             **{"iq_phase_deg": 1, "amplifier_saturation_dbfs": 0, "amplifier_smoothness": 1, "gap_s": 0.01},
             **{"converter_bits": 10, "clipping": False, "full_scale_dbm": 25, "rx_full_scale_dbm": -20},
             "noise_dbm": {"ap0": -90},
+            **{"pipeline_samples": {"ue0": 40}, "amplifier_turn_deg": 3},
+            "interference": {"share": 0.001, "burst_s": 1e-4, "level_db": 3},
         },
         "usrp": {
             **{
