@@ -1,15 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONDA ?= $(notdir $(shell command -v micromamba || command -v mamba || command -v conda))
+CONDA_OR_STOP = $(or $(CONDA),$(error this target needs micromamba, mamba or conda))
+TOO_OLD := otafl-hw needs Python 3.11 or newer: name one, as in make PYTHON=python3.11. A radio node needs only 3.10: see docs/lab.md
 
-.PHONY: install demo test test-radio lint
+.PHONY: install install-client demo test test-radio lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("$(TOO_OLD)")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
+
+# The host of an edge client: no extras, and torch without CUDA. conda-forge brings the Python too.
+install-client: | .venv/conda-meta
+	$(BIN)/pip install --quiet .
+
+.venv/conda-meta:
+	$(if $(wildcard .venv),$(error .venv holds another install: remove it first))
+	$(CONDA_OR_STOP) env create --quiet --yes --prefix $(CURDIR)/.venv --file environment-client.yml
 
 demo: install
 	$(BIN)/otafl run demo
@@ -19,20 +30,20 @@ test: install
 
 # UHD and GNU Radio, from conda-forge.
 .venv-radio/installed: environment.yml
-	$(if $(CONDA),,$(error make test-radio needs micromamba, mamba or conda))
 	rm -rf .venv-radio
-	$(CONDA) env create --quiet --yes --prefix $(CURDIR)/.venv-radio --file environment.yml
+	$(CONDA_OR_STOP) env create --quiet --yes --prefix $(CURDIR)/.venv-radio --file environment.yml
 	.venv-radio/bin/pip install --quiet --no-deps -e .
 	touch $@
 
-# The light install of a radio host, on the oldest numpy that a node supports.
-.venv-node/installed: requirements-node.txt
-	$(PYTHON) -m venv .venv-node
-	.venv-node/bin/pip install --quiet -r requirements-node.txt 'numpy==1.24.*; python_version<"3.12"'
-	.venv-node/bin/pip install --quiet --no-deps -e .
+# The light install of a radio host, on the oldest Python and numpy that a node supports.
+.venv-light/installed: requirements-node.txt
+	rm -rf .venv-light
+	$(CONDA_OR_STOP) create --quiet --yes --prefix $(CURDIR)/.venv-light --override-channels -c conda-forge python=3.10 pip
+	.venv-light/bin/pip install --quiet -r requirements-node.txt 'numpy==1.24.*'
+	.venv-light/bin/pip install --quiet --no-deps -e .
 	touch $@
 
-test-radio: install .venv-radio/installed .venv-node/installed
+test-radio: install .venv-radio/installed .venv-light/installed
 	.venv-radio/bin/pytest -q --confcutdir tests/radio tests/radio/bindings
 	$(BIN)/pytest -q -n 2 tests/radio/test_*.py
 

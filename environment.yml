@@ -19,6 +19,7 @@ dependencies:
   - rich
   - ruamel.yaml>=0.18.6
   - typer>=0.15
+  - typing_extensions>=4.6
   - pip
   - pytest
   - pyyaml  # the tests read GNU Radio's block files

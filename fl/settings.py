@@ -1,9 +1,10 @@
 """The config sections that describe the learning task. Light to import."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from typing_extensions import Self
 
 DATA_SETS = ("mnist-5k", "mnist", "fashion-mnist", "cifar10")
 MODELS = ("cnn-small", "cnn-mnist", "cnn-cifar", "resnet18", "linear")

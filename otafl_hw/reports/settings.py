@@ -1,8 +1,9 @@
 """The sections of a study file that ask for figures and tables. Light to import."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_validator
+from typing_extensions import Self
 
 from fl.settings import COSTS
 from phy.settings import Section

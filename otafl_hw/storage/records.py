@@ -3,9 +3,10 @@
 They hold for every format version. An entry with a default may be absent, and entries that are not named pass.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from typing_extensions import Self
 
 Texts = dict[str, str]
 Table = dict[str, Any]

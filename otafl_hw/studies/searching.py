@@ -41,7 +41,8 @@ def chosen(plan: Plan, trials: ResultSet) -> tuple[Plan, list[dict[str, Any]]]:
             )
     runs, cases, rows = grouped(trials.entries, set(trials.axes) - {*plan.study.vary, FACTOR}), [], []
     for case in plan.cases:
-        scores = {factor: _score(runs[*case.labels.items(), (FACTOR, factor)]) for factor in case.candidates}
+        labels = tuple(case.labels.items())
+        scores = {factor: _score(runs[(*labels, (FACTOR, factor))]) for factor in case.candidates}
         best = max(scores, key=lambda factor: (scores[factor], -abs(math.log(factor))))
         cases.append(Case(case.labels, case.candidates[best].config))
         remark = "at the edge: a better one may lie beyond" * (best in (min(scores), max(scores)))

@@ -1,7 +1,6 @@
 """The virtual lab with its nodes on UHD's real types, and on real GNU Radio flowgraphs."""
 
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from tests.hardware.labs import burst, fit, flat, kinds, send, until
 from tests.hardware.rig import Rig
 
 ROOT = Path(__file__).parents[2]
+LIGHT = ROOT / ".venv-light" / "bin"
 RADIO = {"usrp.virtual_environment": ROOT / ".venv-radio", "usrp.timeout_s": 60}
 
 BLOCKS = """
@@ -92,8 +92,27 @@ def test_a_flowgraph_that_cannot_start_is_a_fault_and_the_node_still_stops():
             process.wait(60)
 
 
+def test_under_python_3_10_the_other_commands_say_what_they_need(tmp_path):
+    def otafl(*arguments):
+        return subprocess.run([LIGHT / "otafl", *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+    assert otafl("--version").stdout.startswith("otafl ") and "node" in otafl("--help").stdout
+    assert otafl("keys", "ue0").returncode == 0 and (tmp_path / "keys" / "ue0.key").exists()
+    for command in ("run", "client"):
+        refused = otafl(command, "any.yaml")
+        (line,) = refused.stderr.splitlines()
+        assert refused.returncode == 2 and "needs Python 3.11 or newer, and this is 3.10." in line
+
+
+def test_every_module_of_a_node_imports_under_python_3_10():
+    folder = ROOT / "otafl_hw" / "hardware" / "node"
+    modules = [path.stem for path in folder.glob("*.py") if "from gnuradio" not in path.read_text()]
+    script = "; ".join(f"import otafl_hw.hardware.node.{name}" for name in modules)
+    subprocess.run([LIGHT / "python", "-c", script], check=True)
+
+
 def test_a_node_runs_from_the_light_install():
-    python = ROOT / ".venv-node" / "bin" / "python"
+    python = LIGHT / "python"
     listed = subprocess.run([python, "-m", "pip", "list"], capture_output=True, text=True, check=True).stdout
     assert "otafl" in listed and not any(name in listed for name in ("torch", "sionna", "scipy"))
     with Rig(flat({"network.clients": 1})) as rig:
@@ -104,6 +123,6 @@ def test_a_node_runs_from_the_light_install():
                 with closing(open_ready_lab(rig.config)) as lab:
                     assert fit(send(lab)[0]["ap0"], burst())[1] < 1e-4
                     numpy = lab.describe()["radios"]["ap0"]["numpy"]
-                    assert numpy.startswith("1.24") or sys.version_info >= (3, 12)
+                    assert numpy.startswith("1.24")
             finally:
                 node.terminate()
