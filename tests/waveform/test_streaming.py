@@ -18,6 +18,7 @@ from phy.seams.air import BeaconWatch, Emission, Window
 from phy.seams.following import MAX_RATE, Follower
 from phy.settings import Faults
 from phy.streams import complex_normal, stream
+from phy.units import from_db, to_db
 from sim_backend.settings import Impairments
 from sim_backend.waveform.medium import Medium
 from tests.channels.bench import Wire, air_of, only, scene
@@ -26,6 +27,17 @@ from tests.waveform.test_faults import interfere, tamper
 
 FREE = {"clock": "free", "ofdm.carrier_hz": 2.45e9}
 PATTERN = np.pad(complex_normal(stream(0, "pattern"), 240), 50)
+
+
+def plus_jitter(limit_db):
+    """A limit on the NMSE for radios with 0.5 degrees of jitter, raised by what the jitter at 2.45 GHz adds.
+
+    Jitter of variance s^2 turns that share of a signal into error. Seven eighths of it change within a symbol, where
+    no pilot shows them. A sum of K probes gets 2 s^2 / (K + 1) from its clients, and from s^2 / 2 to s^2 from its
+    two APs: about s^2 in all.
+    """
+    jitter_deg = Impairments().oscillator("free", FREE["ofdm.carrier_hz"]).jitter_deg
+    return to_db(from_db(limit_db) + np.radians(jitter_deg) ** 2 - np.radians(0.5) ** 2)
 
 
 def watched(follower, tick, phase, fresh=False, level=1.0):
@@ -52,7 +64,7 @@ def test_no_beacon_can_move_a_burst_out_of_its_band():
     assert abs(follower.line(100)[1]) <= MAX_RATE
 
 
-@pytest.mark.parametrize(("clients", "limit_db"), [(8, -27), (32, -26)])
+@pytest.mark.parametrize(("clients", "limit_db"), [(8, plus_jitter(-27)), (32, -26)], ids=["8", "32"])
 def test_beacons_hold_free_clocks_together(clients, limit_db):
     figures = ota.measure_link(bench(FREE, {"network.clients": clients}), 5, size=13_610)
     assert np.median(figures["trial_nmse_db"]) < limit_db and not figures["notes"]
@@ -70,11 +82,13 @@ def test_the_error_does_not_grow_along_a_long_payload():
     errors_db = 10 * np.log10(
         (result.estimate - result.target).view(5, -1).var(1).numpy() / float(result.target.var())
     )
-    assert errors_db.max() < -26.5 and result.metrics["attempts"] == 1
+    assert errors_db.max() < plus_jitter(-26.5) and result.metrics["attempts"] == 1
 
 
-@pytest.mark.parametrize(("clock", "limit_s"), [({}, 1.4), (FREE, 1.8)], ids=["shared", "free"])
-def test_a_round_streams_and_sounds_once_each_way(clock, limit_s):
+@pytest.mark.parametrize(
+    ("clock", "limit_s", "limit_db"), [({}, 1.4, -29), (FREE, 1.8, plus_jitter(-29))], ids=["shared", "free"]
+)
+def test_a_round_streams_and_sounds_once_each_way(clock, limit_s, limit_db):
     sent, frames = updates(4, 454_922), []
     with ota.open_link(bench(clock, {"downlink.scheme": "multicast"})) as link:
         carry = link.phy.channel.carry
@@ -83,7 +97,7 @@ def test_a_round_streams_and_sounds_once_each_way(clock, limit_s):
         metrics = link.aggregate(sent).metrics
     assert [direction for direction, sounding in frames if sounding] == ["downlink", "uplink"]
     assert metrics["airtime_s"] + 4 * 0.1 < metrics["link_time_s"] < limit_s
-    assert metrics["uplink_nmse_db"] < -29 and metrics["downlink_nmse_db"] < -21
+    assert metrics["uplink_nmse_db"] < limit_db and metrics["downlink_nmse_db"] < -21
 
 
 @pytest.mark.parametrize(
@@ -138,7 +152,7 @@ def test_a_spoiled_burst_in_mid_stream_costs_one_more():
             ),
         )
         metrics = link.aggregate(sent).metrics
-    assert metrics["attempts"] == 2 and metrics["uplink_nmse_db"] < -28
+    assert metrics["attempts"] == 2 and metrics["uplink_nmse_db"] < plus_jitter(-28)
     assert usual["uplink_symbols"] < metrics["uplink_symbols"] < 1.15 * usual["uplink_symbols"]
 
 
@@ -162,10 +176,10 @@ def test_a_missed_beacon_is_bridged_and_a_lost_one_is_reported():
         bridged = link.aggregate(sent).metrics
         deafen(link, "ue2", range(7, 10**6))
         lost = link.aggregate(sent).metrics
-    assert (
-        bridged["notes"] == ["ue2 missed a beacon of ap0, and bridged it"] and bridged["uplink_nmse_db"] < -28
-    )
-    assert lost["client_status"][2].startswith("absent: it lost the beacon") and lost["senders_nmse_db"] < -28
+    assert bridged["notes"] == ["ue2 missed a beacon of ap0, and bridged it"]
+    assert bridged["uplink_nmse_db"] < plus_jitter(-28)
+    assert lost["client_status"][2].startswith("absent: it lost the beacon")
+    assert lost["senders_nmse_db"] < plus_jitter(-28)
 
 
 def test_bursts_shorten_as_the_oscillators_require_unless_they_are_set():
