@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from otafl_hw.round.link import Link, is_of_codec
 from otafl_hw.round.loop import play
 from otafl_hw.runs import resuming
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
-from otafl_hw.runs.progress import shown_progress, written_events
+from otafl_hw.runs.events import written_events
+from otafl_hw.runs.live_view import LiveView
 from otafl_hw.runs.record import read_run
 from otafl_hw.storage import folders as files
 from phy.errors import InputError, LinkError
@@ -117,13 +119,16 @@ class Rounds:
         watch = resuming.UnsavedStateCheck(parts | self.link.parts.by_role())
         with (
             written_events(self.config, self.folder, earlier) as write_events,
-            shown_progress(self.manifest, done, progress) as advance,
+            LiveView(self.manifest, done, self.link) if progress else nullcontext() as view,
         ):
             for number in range(done + 1, settings.rounds + 1):
                 if limits.reason:
                     break
                 start = time.perf_counter()
-                record = play(self.link.start_round(number), self.model, limits)
+                round = self.link.start_round(number)
+                if view:
+                    view.begin_round(round.air)
+                record = play(round, self.model, limits)
                 self.link.end_round()
                 if "unkept" not in self.manifest and (changed := watch.changed()):
                     self.manifest["unkept"] = changed
@@ -135,6 +140,7 @@ class Rounds:
                 files.append(self.folder / files.TIMING, timing)
                 self._save(number)
                 write_events(files.json_ready(record))
-                advance(record)
+                if view:
+                    view.end_round(round.air, record, timing["wall_s"])
                 if self.on_round:
                     self.on_round(files.json_ready(record))

@@ -30,6 +30,8 @@ class RetryPolicy:
     """The radios that are out of this round, by name, with the reason."""
     repeats: int = 0
     """The number of repeated attempts in this round."""
+    on_fault: Callable[[str], None] | None = None
+    """A callback that gets the note of each retry and each radio given up, as it happens."""
 
     def present(self, clients: np.ndarray) -> np.ndarray:
         """Those of `clients` that are still in the round. Raises LinkError if it cannot go on with them."""
@@ -49,7 +51,7 @@ class RetryPolicy:
         """Give these radios up for the rest of the round. faults: why, by name."""
         self.absent.update(faults)
         for name, why in faults.items():
-            self.costs.note(f"went on without {name}: {why}")
+            self._note(f"went on without {name}: {why}")
 
     def judge(self, fault: Spoiled | Missed, failures: int) -> int:
         """Decide what follows a failed attempt, which had `failures` before it, and return the new count.
@@ -60,12 +62,12 @@ class RetryPolicy:
         if isinstance(fault, Spoiled):
             if failures >= policy.retries:
                 raise StaysSpoiled(f"{failures + 1} attempts failed: {fault}")
-            self.costs.note(f"sent again: {fault}")
+            self._note(f"sent again: {fault}")
             return failures + 1
         hopeless = all(isinstance(why, Lasting) for why in fault.faults.values())
         if policy.on_missing == "retry" and failures < policy.retries and not hopeless:
             for name, why in fault.faults.items():
-                self.costs.note(f"sent again for {name}: {why}")
+                self._note(f"sent again for {name}: {why}")
             return failures + 1
         if fault.faults.keys() <= self.absent.keys():
             raise _too_few("the link cannot go on", fault.faults)
@@ -87,6 +89,11 @@ class RetryPolicy:
             except (Spoiled, Missed) as fault:
                 failures = self.judge(fault, failures)
             self.prepare_repeat(clients)
+
+    def _note(self, text: str) -> None:
+        self.costs.note(text)
+        if self.on_fault:
+            self.on_fault(text)
 
 
 def _too_few(summary: str, absent: dict[str, str]) -> LinkError:

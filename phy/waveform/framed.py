@@ -137,6 +137,11 @@ class FramedPhy(FrameReader):
         for name, samples in late.items():
             radio = signals["radios"][name]
             radio["timing_offset_samples"] = float(samples) - radio["clock_offset_samples"]
+        # The pilots' SNR at one antenna: each client's at its best AP, and each AP's of its strongest client.
+        snr = ((abs(reading.channel) ** 2).mean(3) / reading.noise[..., None]).mean(1) * burst.pilots.power_mw
+        names = [*map(client_name, burst.clients), *map(ap_name, range(len(snr)))]
+        for name, best in zip(names, [*snr.max(0), *snr.max(1)], strict=True):
+            signals["radios"][name]["pilot_snr_db"] = to_db(float(best))
         return signals | {"tones_hz": tones_hz, "links": links}
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw.reports import charts, labels, tables
-from otafl_hw.runs.progress import shown_progress
+from otafl_hw.runs.live_view import LiveView
 from tests.runs.parts import tiny
 
 UNAUDITED = dict.fromkeys(("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "downlink_nmse_db"))
@@ -45,9 +45,9 @@ def edge(central, tmp_path):
 
 def test_the_terminal_shows_the_estimate_as_one_and_names_other_versions_once(edge, capsys):
     run = edge(torch="2.9.0")
-    with shown_progress(run.manifest, 0, True) as advance:
+    with ota.open_link(tiny()) as link, LiveView(run.manifest, 0, link) as view:
         for record in run.metrics:
-            advance(record)
+            view.end_round(link.start_round(record["round"]).air, record, 1)
     shown = capsys.readouterr().err
     assert shown.count("Versions differ: torch is") == shown.count("2.9.0 at ue1") == 1
     for text in (shown, run.outcome()):

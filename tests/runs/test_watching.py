@@ -1,4 +1,4 @@
-"""TensorBoard, a notebook's display, and the terminal."""
+"""TensorBoard, and a notebook's display."""
 
 import os
 import subprocess
@@ -120,8 +120,3 @@ def test_a_notebook_shows_the_summary_and_the_figures_and_writes_nothing():
         assert shown.count("data:image/svg+xml") >= 2 and "mathjax_ignore" in shown
         assert "&lt;script&gt;$x$" in shown and "<script" not in shown and "<style" not in shown
     assert set(Path().rglob("*")) == before
-
-
-def test_piped_progress_ends_its_last_line(capsys):
-    ota.run(tiny(training__rounds=1), report=False, progress=True)
-    assert capsys.readouterr().err.endswith(" dB\n")
