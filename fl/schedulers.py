@@ -32,6 +32,12 @@ class Round:
     """The reported norm of each update, [clients]. Zero for a client that has not trained in this round."""
     log: Log
     sound: Sound = field(repr=False)
+    _radios: np.ndarray | None = field(default=None, repr=False)
+
+    @property
+    def radios(self) -> np.ndarray:
+        """The number of each client's transmitter, [clients]. Clients that share one share its channel and power."""
+        return np.arange(len(self.sizes)) if self._radios is None else self._radios.copy()
 
     @property
     def channel(self) -> np.ndarray:
@@ -105,23 +111,35 @@ class Largest(Scheduler):
 
 @dataclass(frozen=True)
 class BestChannel(Scheduler):
-    """A scheduler that invites the `participants` clients with the highest mean power gain in this round."""
+    """A scheduler that invites the `participants` clients with the highest mean power gain in this round.
+
+    Clients that share a radio have equal gains, and lots are drawn among them.
+    """
 
     participants: int
 
     def invite(self, round: Round) -> Clients:
-        return np.argsort(-round.gains, kind="stable")[: self.participants]
+        lots = round.rng.random(len(round.sizes))
+        return np.lexsort((lots, round.radios, -round.gains))[: self.participants]
 
 
 class Schedule:
     """A scheduler's choices in one round, as weights [clients] that are 0 for the clients left out."""
 
     def __init__(
-        self, scheduler: Scheduler, number: int, sizes: np.ndarray, streams: Streams, sound: Sound, log: Log
+        self,
+        scheduler: Scheduler,
+        number: int,
+        sizes: np.ndarray,
+        streams: Streams,
+        sound: Sound,
+        log: Log,
+        radios: np.ndarray | None = None,
     ) -> None:
+        """radios: each client's transmitter, [clients]. By default each has its own."""
         self._scheduler, self._sizes = scheduler, sizes
         self._round = Round(
-            number, sizes.copy(), streams("schedule", number), np.zeros(len(sizes)), log, cache(sound)
+            number, sizes.copy(), streams("schedule", number), np.zeros(len(sizes)), log, cache(sound), radios
         )
         self.invited = sizes * _mask(scheduler.invite(self._round), np.ones(len(sizes), bool), "invite")
 

@@ -54,9 +54,14 @@ class GlobalModel:
         parameters = payload.read()[: payload.trainable]
         return Server(number, parameters, self.sizes.copy(), payload.shapes, own, rng, Log())
 
-    def schedule(self, server: Server, sound: Sound) -> Schedule:
-        """Ask the scheduler who trains in this round. sound: measures the uplink, if the scheduler looks at it."""
-        return Schedule(self._policy.scheduler, server.round, self.sizes, self._streams, sound, server.log)
+    def schedule(self, server: Server, sound: Sound, radios: np.ndarray) -> Schedule:
+        """Ask the scheduler who trains in this round. sound: measures the uplink, if the scheduler looks at it.
+
+        radios: each client's transmitter, [clients].
+        """
+        return Schedule(
+            self._policy.scheduler, server.round, self.sizes, self._streams, sound, server.log, radios
+        )
 
     def to_broadcast(
         self, server: Server, collect: Callable[[str], tuple[Tensor, np.ndarray]]

@@ -59,8 +59,8 @@ def check_conformance(config: Config | str | PathLike[str], **parts: Any) -> lis
 
 def check_link(link: Link) -> list[Finding]:
     """Run the checks that need only one open link, which must have no codecs."""
-    clients, scheme = link.phy.size.clients, link.scheme
-    weights = 1.0 + np.arange(clients) % 3
+    clients, scheme = link.radios.clients, link.scheme
+    weights = _unequal_weights(link)
     weights[-1] *= clients == 1
     source = run_trials(link, MAX_TRIALS, SIZE, weights)
     trials: list[Trial] = []
@@ -96,8 +96,7 @@ def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Fi
     def estimates(prepare: Callable[[Link], None]) -> torch.Tensor:
         with open_link(config, size=SIZE, **deepcopy(parts)) as link:
             prepare(link)
-            sizes = 1.0 + np.arange(config.network.clients) % 3
-            results = [trial.result for trial in run_trials(link, 2, SIZE, sizes)]
+            results = [trial.result for trial in run_trials(link, 2, SIZE, _unequal_weights(link))]
         predicted = [torch.tensor([(result.predicted_error or 0) ** 0.5]) for result in results]
         return torch.cat([result.estimate.cpu() for result in results] + predicted)
 
@@ -122,10 +121,16 @@ def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Fi
     ]
 
 
+def _unequal_weights(link: Link) -> np.ndarray:
+    """Weights [clients] of 1, 2 and 3, which differ between neighbouring radios and between the clients of one."""
+    turn, transmitter = np.divmod(np.arange(link.radios.clients), link.radios.transmitters)
+    return 1.0 + (turn + transmitter) % 3
+
+
 def _separate(link: Link) -> None:
     """Make each client a group of its own, as on its own host."""
     link.shared.clients = local_clients(
-        link.phy.size.clients, link.parts, link.settings, None, SECRET_SEED, True
+        link.radios.clients, link.parts, link.settings, None, SECRET_SEED, True
     )
 
 
@@ -135,7 +140,7 @@ def _hide_symbols(link: Link) -> None:
 
 
 def _probe(link: Link, size: int) -> torch.Tensor:
-    return probe_updates(stream(link.settings.seed, "conformance"), link.phy.size.clients, size)
+    return probe_updates(stream(link.settings.seed, "conformance"), link.radios.clients, size)
 
 
 def _sizes(link: Link) -> Finding:

@@ -38,6 +38,7 @@ _AVERAGED = (
     "uplink_symbols",
     "downlink_symbols",
     "effective_clients",
+    "signals_added",
     "energy_mj",
     "airtime_s",
     "pilot_airtime_s",
@@ -112,7 +113,7 @@ def run_trials(
     sizes: [clients], their numbers of samples.
     """
     clients, streams, device = (
-        link.phy.size.clients,
+        link.radios.clients,
         partial(stream, link.settings.seed),
         link.settings.device,
     )
@@ -123,12 +124,14 @@ def run_trials(
         probes, origin, copy_errors = probe_updates(rng, clients, size), Origin(), None
         with as_input_errors():
             shares, sound = np.ones(clients) if sizes is None else sizes, partial(round.sound, probes[0])
-            schedule = Schedule(scheduler or Scheduler(), index, shares, streams, sound, Log())
-            round.air.weights = schedule.invited.astype(float)
+            schedule = Schedule(
+                scheduler or Scheduler(), index, shares, streams, sound, Log(), link.radios.of_client
+            )
+            round.cohort.invite(schedule.invited.astype(float))
             if not link.downlink.exact:
                 model = round.broadcast(probe_updates(rng, 1, size)[0].to(device), is_model=True)
                 origin, copy_errors = round.origin(model), _copy_errors(round, model)
-            trained = (schedule.invited > 0) & round.air.reached
+            trained = (schedule.invited > 0) & round.cohort.reached
             seen = probes if trained.all() else probes * torch.from_numpy(trained)[:, None]
             weights = schedule.selected(trained, seen.norm(dim=1).numpy(), partial(torch.as_tensor, seen))
             updates = Updates(round.give(probes.to(device)), shapes, everyone, origin)
@@ -139,7 +142,7 @@ def run_trials(
 
 def _copy_errors(round: Round, model: Broadcast) -> np.ndarray:
     """[clients]: each copy's NMSE; NaN for a client that got none."""
-    errors, copies = np.full(len(round.air.weights), np.nan), round.clients.rows(model.copies)
+    errors, copies = np.full(len(round.cohort.weights), np.nan), round.clients.rows(model.copies)
     assert copies is not None
     errors[copies.clients] = (energy(copies.values - model.values) / energy(model.values)).numpy(force=True)
     return errors

@@ -62,5 +62,5 @@ def rehearse_codecs(
         origin = round.origin(round.broadcast(torch.zeros(size, device=device), is_model=True))
         # Overlapping windows of one draw: each client has its own values, and they take the memory of one.
         rows = (LEVEL * torch.randn(size + int(sending.sum()) - 1, device=device)).unfold(0, size, 1)
-        round.aggregate(Updates(round.give(rows), shapes, sending, origin), round.air.weights)
+        round.aggregate(Updates(round.give(rows), shapes, sending, origin), round.cohort.weights)
         link.state_dict()

@@ -21,7 +21,7 @@ class ErrorTarget(Scheduler):
 
     It drops the worst client and designs the beam again, until the error of `aligned` would be under `target_db`.
     That error is the receiver's noise over the mean's energy, for independent updates of equal energy. If no set
-    meets the target, the one that came nearest is invited.
+    meets the target, the one that came nearest is invited. Clients that share a radio are dropped together.
     """
 
     target_db: Annotated[float, Field(ge=-200, le=200)] = -20.0
@@ -31,15 +31,21 @@ class ErrorTarget(Scheduler):
             raise InputError("training.scheduler: `error-target` needs uplink.power_dbm, and no uplink.alpha")
         clients, tried = np.flatnonzero(round.gains), []
         while len(clients):
-            channel, weights = round.channel[:, clients], round.sizes[clients] / round.sizes[clients].sum()
-            budgets = np.full(len(clients), round.power_mw)
-            beam, powers = uplink_beam("unbiased", channel, weights, budgets, round.rng)
+            radios, first, place = np.unique(round.radios[clients], return_index=True, return_inverse=True)
+            sizes = round.sizes[clients]
+            totals = np.bincount(place, sizes)
+            # A radio sends the weighted mean of its clients' updates. Each of those has the energy 1.
+            energy = np.bincount(place, (sizes / totals[place]) ** 2)
+            channel, weights = round.channel[:, clients[first]], totals / totals.sum()
+            beam, powers = uplink_beam("unbiased", channel, weights, round.power_mw / energy, round.rng)
+            powers = powers * energy
             arrivals = powers * abs(beam_gains(beam, channel)) ** 2
             tried.append((to_db(float(np.mean(round.noise_mw / arrivals.sum(1)))), clients))
             if tried[-1][0] <= self.target_db:
                 break
             bounding = powers.mean(0) >= AT_LIMIT * powers.mean(0).max()
-            clients = np.delete(clients, (bounding * weights**2 / round.gains[clients]).argmax())
+            worst = (bounding * weights**2 * energy / round.gains[clients[first]]).argmax()
+            clients = clients[round.radios[clients] != radios[worst]]
         error_db, clients = min(tried, key=lambda each: each[0])
         round.log(planned_nmse_db=error_db)
         return clients

@@ -35,6 +35,8 @@ __all__ = [
 
 def mrc_uplink(link: "Link", parameters: int) -> MrcUplink:
     """The constants of the cell-free paper's Theorem 1 for an open link, whose clients all send `parameters` values."""
+    if link.radios.are_shared:
+        raise InputError("network.client_radios: the bound assumes a radio for each client; set it to null")
     phy, uplink = link.phy, link.settings.uplink
     clients, band = phy.size.clients, phy.band("uplink", -(-parameters // 2))
     if not isinstance(phy, KnownStatistics) or uplink.alpha is None or uplink.pilot_power_dbm is None:

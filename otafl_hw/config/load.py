@@ -87,7 +87,7 @@ def load_case(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]
     config = validate(Config, layers.data, label)
     config._chosen = layers.chosen
     if config.network.file and config.backend != "replay":
-        for key, count in _counts_in(config.network, label).items():
+        for key, count in _of_radios(_counts_in(config.network, label), config.network.client_radios).items():
             if (given := getattr(config.network, key)) != count:
                 raise InputError(f"{label}: network.{key} is {given}, but network.file has {count}")
     if found := (alone and layers.names_folder and unread_folder(config)) or problems(config):
@@ -233,7 +233,13 @@ def _counted(data: dict[str, Any], given: Any) -> dict[str, Any]:
     if network.get("file") and given.keys() & _FILE_KEYS:
         with suppress(ValueError):  # a later layer may complete it, and the whole is checked again
             counts = _counts_in(Network(**{key: network.get(key) for key in _FILE_KEYS}), "")
+    counts = _of_radios(counts, network.get("client_radios"))
     return data | {"network": network | {key: count for key, count in counts.items() if key not in given}}
+
+
+def _of_radios(counts: dict[str, int], client_radios: Any) -> dict[str, int]:
+    """Counts of positions or of a file's rows, by their keys. Where clients share radios, they count the radios."""
+    return {"client_radios" if key == "clients" and client_radios else key: n for key, n in counts.items()}
 
 
 def anchor_paths(model: type[BaseModel], data: Any, folder: Path) -> Any:

@@ -58,7 +58,7 @@ class Exchange:
         """
         link, layout, model = self._link, self._layout, self.model
         changes = {client: self._changes(client, arrays) for client, arrays in trained.items()}
-        self.round.air.reached &= np.isin(np.arange(len(sizes)), list(trained))
+        self.round.cohort.keep_only(np.isin(np.arange(len(sizes)), list(trained)))
         if link.conceals:
             result = self._aggregate(layout.weights, _rows(layout.weights, changes, len(sizes)), sizes, {})
             mean = self._moved(layout.weights.split(result.estimate), model, set())
@@ -147,7 +147,7 @@ class Exchange:
         Only the error is added to the model, so the link's float32 takes no digits from a wider type.
         """
         if not len(values):
-            return torch.empty(self._link.phy.size.clients, 0)
+            return torch.empty(self._link.radios.clients, 0)
         sent = self.round.broadcast(as_values(values, "model", None, self._link.settings.device), is_model)
         self._origin = self.round.origin(sent) if is_model else self._origin
         copies = self.round.reveal(sent.copies)
@@ -164,7 +164,7 @@ class Exchange:
             return round.give(as_values(rows, name, len(sizes), device))
 
         held = Updates(
-            given(updates, "updates"), list(part.shapes.values()), round.air.reached.copy(), self._origin
+            given(updates, "updates"), list(part.shapes.values()), round.cohort.reached, self._origin
         )
         try:
             with as_input_errors():

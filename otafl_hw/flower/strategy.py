@@ -169,9 +169,7 @@ class OverTheAir(flower.Strategy):
         self._invited = list(by_client)
         self._account.rounds += 1
         self._keep_account()
-        round = link.start_round(
-            self._account.rounds, np.isin(np.arange(link.phy.size.clients), self._invited)
-        )
+        round = link.start_round(self._account.rounds, np.isin(np.arange(link.radios.clients), self._invited))
         exchange = self._exchange = Exchange(link, round, layout, model)
         for client in filter(link.reached().__getitem__, by_client):
             self._sent[client] = with_arrays(by_client[client], packed(exchange.copy(client)))
@@ -219,7 +217,7 @@ class OverTheAir(flower.Strategy):
             record = self._exchange.round.bill() | {"missing_weight": 1.0}
             self._link.end_round()
             return {}, record
-        sizes, usual = np.zeros(self._link.phy.size.clients), np.mean(list(self._sizes.values()))
+        sizes, usual = np.zeros(self._link.radios.clients), np.mean(list(self._sizes.values()))
         sizes[self._invited] = [self._sizes.get(client, usual) for client in self._invited]
         try:
             mean, record = self._exchange.mean(trained, sizes)

@@ -20,6 +20,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.recordings.files import INDEX, digest, seal, segment_reader
 from otafl_hw.round.client import encoded
+from otafl_hw.round.radios import ClientRadios, Mixing
 from otafl_hw.round.server import Aggregate
 from otafl_hw.storage.folders import read_json
 from otafl_hw.storage.reading import validate
@@ -158,18 +159,25 @@ class _RecordedSum:
         everyone = np.arange(len(updates))
         trained, key, band = np.array(facts["trained"]), tuple(facts["key"]), Band(**facts["band"])
         on_air = encoded(scheme, Rows(everyone, updates + self._arrays.get("copies", 0)), everyone, clients)
+        mixing = Mixing(ClientRadios(len(weights), reader.size.clients), weights, np.isin(everyone, clients))
+        senders, sent_weights = (
+            np.flatnonzero(mixing.sent_weights),
+            mixing.sent_weights[mixing.sent_weights > 0],
+        )
         handling = (band, facts["sounds"], scheme.linear, settings.uplink.scramble)
         segmentation = Segmentation(
-            settings.seed, key, clients, on_air.values.shape[1], facts["scale"], *handling
+            settings.seed, key, senders, on_air.values.shape[1], facts["scale"], *handling
         )
-        costs, target_weights = RoundCosts(np.zeros(len(weights))), weights[clients] / weights[clients].sum()
+        costs, target_weights = RoundCosts(np.zeros(reader.size.clients)), sent_weights / sent_weights.sum()
         context = settings.context(reader, band, key, costs, segmentation.unit)
-        load = loader([Symbols(segmentation, clients, [on_air[client] for client in clients])], band)
+        load = loader(
+            [Symbols(segmentation, senders, [mixing.signal(each, on_air) for each in senders.tolist()])], band
+        )
         received = Reassembly(segmentation, 1, settings.faults.error_floor_db)
         recorded = filter(None, facts["pieces"])
         for index in range(len(segmentation.pieces)):
             piece = Piece(segmentation, index)
-            transfer = Transfer(context, clients, target_weights, *load(piece))
+            transfer = Transfer(context, senders, target_weights, *load(piece))
             if not transfer.report.energy.any():
                 received.accept_silence(piece, target_weights)
             elif bursts := next(recorded, None):
@@ -178,7 +186,11 @@ class _RecordedSum:
                 received.accept_sum(piece, transfer, outcome)
             else:
                 raise InputError(f"{self._path} holds fewer bursts than its updates need")
-        summed = decoded_sum(scheme, received, updates.shape[1], weights, model, None, settings.beams)
+        summed = mixing.by_client(
+            decoded_sum(
+                scheme, received, updates.shape[1], mixing.scheduled_weights, model, None, settings.beams
+            )
+        )
         truth = Truth(everyone, updates, trained, model)
         status = ["sent" if sent else "not in the sum" for sent in summed.transmitted]
         spent = {"tx_power_dbm": to_db(float(costs.client_power_mw.max())), "notes": costs.notes}

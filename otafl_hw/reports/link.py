@@ -24,6 +24,7 @@ _LABELS = {
     "difference_from_recorded_db": "Largest change from the recorded estimates (dB)",
     "tx_power_dbm": "Highest client power (dBm)",
     "effective_clients": "Effective clients",
+    "signals_added": "Signals that the air added at once",
     "airtime_s": "Airtime a round (s)",
     "link_time_s": "With the waiting (s)",
     "uplink_symbols": "Uplink symbols a round",
@@ -41,14 +42,16 @@ def print_figures(figures: dict[str, Any]) -> None:
     for row in _summary(figures):
         typer.echo(f"{row['Figure']:<49}{cell(row['Value'])}")
     typer.echo("Each client's measured weight over its intended one:")
-    for row in _clients(figures):
+    rows = _clients(figures)
+    width = max(6, *(len(row["Client"]) + 1 for row in rows))
+    for row in rows:
         gain, error = row["Gain"], row["Standard error"]
         text = (
             " not scheduled"
             if gain is None
             else f"{gain:6.3f}" + ("" if error is None else f" +- {error:.3f}")
         )
-        typer.echo(f"  {row['Client']:<6}{text}")
+        typer.echo(f"  {row['Client']:<{width}}{text}")
     for note in figures["notes"]:
         typer.echo(f"Note: {note}")
     if figures["link"].get("virtual"):
@@ -63,8 +66,13 @@ def _summary(figures: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _clients(figures: dict[str, Any]) -> list[dict[str, Any]]:
     pairs = zip(figures["client_gains"], figures["client_gain_errors"], strict=True)
+    radios = figures["link"].get("radio_of_client")
+
+    def name(client: int) -> str:
+        return client_name(client) if radios is None else f"{client} on {client_name(radios[client])}"
+
     return [
-        {"Client": client_name(client), "Gain": gain, "Standard error": error}
+        {"Client": name(client), "Gain": gain, "Standard error": error}
         for client, (gain, error) in enumerate(pairs)
     ]
 

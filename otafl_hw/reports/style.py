@@ -31,6 +31,7 @@ TITLES = {
     "tx_power_dbm": "Transmit power (dBm)",
     "uplink.power_dbm": "Power limit (dBm)",
     "effective_clients": "Effective clients",
+    "signals_added": "Signals that the air added",
     "objective_h": "Objective H",
     "airtime_s": "Airtime (s)",
     "link_time_s": "Link time (s)",

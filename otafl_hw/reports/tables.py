@@ -27,6 +27,7 @@ DECIMALS = {
     "gain_deviation": 3,
     "power_dbm": 2,
     "effective_clients": 1,
+    "signals_added": 1,
     "airtime_s": None,
     "energy_mj": None,
     "uplink_symbols": 0,

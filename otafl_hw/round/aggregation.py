@@ -14,11 +14,13 @@ from fl.state import Memory
 from fl.vectors import Rows
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
+from otafl_hw.round.cohort import Cohort
 from otafl_hw.round.pool import Answers, ClientPool, Handle
+from otafl_hw.round.radios import Mixing
 from phy.errors import LinkError
 from phy.link.delivery import deliver_sum
 from phy.link.metrics import CopyErrors, Sum, Truth, decoded_sum, errors_of
-from phy.link.round import AirRound, Key
+from phy.link.round import Key
 from phy.link.segmentation import Segmentation
 from phy.link.senders import Load
 from phy.schemes.mmse import Mmse
@@ -46,7 +48,7 @@ class Origin:
     """The broadcast model that the updates were trained from, as far as their sum depends on it."""
 
     errors: CopyErrors | None = None
-    """The predicted errors of the clients' copies. None for exact copies."""
+    """The predicted errors of the copies, one for each transmitter. None for exact copies."""
     echo: Broadcast | None = None
     """The model and its copies, if the clients send whole models and not only their changes."""
 
@@ -76,6 +78,8 @@ class Measured:
 
     sum: Sum
     errors: dict[str, float | None]
+    signals: int
+    """The most transmitters that sent together in one of its bursts."""
 
 
 class SumObserver(Protocol):
@@ -96,37 +100,39 @@ class SumObserver(Protocol):
 class Uplink:
     """Makes one round's over-the-air sums, one at a time, and measures their errors."""
 
-    air: AirRound
+    cohort: Cohort
     clients: ClientPool
     parts: Parts
     observer: SumObserver | None
 
     def sum(self, payload: Payload) -> Measured:
         """The weighted mean of a payload, over the clients that are still in the round."""
-        air, scheme, echo = self.air, self.parts.scheme, payload.origin.echo
+        air, scheme, echo = self.cohort.air, self.parts.scheme, payload.origin.echo
         model = echo.values if echo else None
         observer = None if payload.auxiliary else self.observer
-        if air.needs_plan(scheme) and (willing := np.flatnonzero(payload.weights * air.reached)).size:
-            energy = np.mean([payload.on_air.reported[client].energy for client in willing.tolist()])
-            air.plan_jointly(willing, payload.on_air.length, float(energy))
-        if not (sending := payload.weights * air.reached * air.planned).any():
-            raise LinkError(NO_COPIES)
+        mixing = self._mixing(payload)
         if payload.auxiliary and not (scheme.linear or scheme.oracle):
             air.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
             scheme = Mmse()
-        transmitters = _Transmitters(self.clients, payload.on_air)
-        received = deliver_sum(
-            air, scheme, payload.key, transmitters, sending, observer.accepted if observer else None
-        )
-        summed = decoded_sum(
+        signals: dict[int, int] = {}
+
+        def accepted(index: int, bursts: list[Transmission]) -> None:
+            signals[index] = max(map(_signals_in, bursts), default=0)
+            if observer:
+                observer.accepted(index, bursts)
+
+        transmitters = _Transmitters(self.clients, payload.on_air, mixing)
+        received = deliver_sum(air, scheme, payload.key, transmitters, mixing.sent_weights, accepted)
+        by_transmitter = decoded_sum(
             None if payload.auxiliary else scheme,
             received,
             payload.values.length,
-            payload.weights,
+            mixing.scheduled_weights,
             model,
             payload.origin.errors,
             air.settings.beams,
         )
+        summed = mixing.by_client(by_transmitter)
         truth = self.truth(payload.values, payload.known, model)
         errors = errors_of(summed, truth)
         if received.strength is not None and (errors["predicted_nmse_db"] or 0) > DROWNED_DB:
@@ -137,7 +143,7 @@ class Uplink:
             observer.summed(
                 received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None
             )
-        return Measured(summed, errors)
+        return Measured(summed, errors, max(signals.values(), default=0))
 
     def truth(self, values: Handle, known: np.ndarray, model: Tensor | None = None) -> Truth | None:
         """The clients' true vectors, if an observer may see them."""
@@ -145,23 +151,45 @@ class Uplink:
             return None
         return Truth(rows.clients, rows.values, known & np.isin(np.arange(len(known)), values.clients), model)
 
+    def _mixing(self, payload: Payload) -> Mixing:
+        """Decide who sends a payload, after making the round's joint design if that is still due."""
+        cohort, air = self.cohort, self.cohort.air
+        willing = (payload.weights > 0) & cohort.reached
+        if air.needs_plan(self.parts.scheme) and willing.any():
+            reports = [payload.on_air.reported[client] for client in np.flatnonzero(willing).tolist()]
+            energy = float(np.mean([report.energy for report in reports]))
+            air.plan_jointly(cohort.call_on(willing), payload.on_air.length, energy)
+        sending = willing & cohort.planned
+        if not cohort.call_on(sending).size:
+            raise LinkError(NO_COPIES)
+        return Mixing(cohort.radios, payload.weights, sending)
+
+
+def _signals_in(sent: Transmission) -> int:
+    """How many transmitters sent data in a burst."""
+    assert sent.burst.precoder is not None
+    return int(sent.burst.precoder.any(0).sum())
+
 
 @dataclass(frozen=True)
 class _Transmitters:
-    """The clients who hold a payload, in the form that `deliver_sum` takes: its length, its peak and its symbols."""
+    """The transmitters of a payload, in the form that `deliver_sum` takes: its length, its peak and its symbols."""
 
     clients: ClientPool
     payload: Handle
+    mixing: Mixing
 
     @property
     def length(self) -> int:
         return self.payload.length
 
     def peak(self, senders: np.ndarray) -> float:
-        return max(self.payload.reported[client].peak for client in senders)
+        """The largest peak that their clients report. No weighted mean exceeds it."""
+        clients = [client for sender in senders for client in self.mixing.clients_on(sender)]
+        return max(self.payload.reported[client].peak for client in clients)
 
     def prepare(self, segmentation: Segmentation) -> Load:
-        return self.clients.prepare(self.payload, segmentation)
+        return self.clients.prepare(self.payload, segmentation, self.mixing)
 
 
 @dataclass
@@ -204,14 +232,12 @@ class Aggregation:
 
     def worst(self) -> dict[str, Any]:
         """Each error's highest value over the stages. It is unknown if any stage's is."""
-        levels = [
-            each.errors | {"estimated_nmse_db": each.sum.figures["estimated_nmse_db"]} for each in self.stages
-        ]
+        levels = [each.errors | {"estimated_nmse_db": each.sum.estimated_nmse_db} for each in self.stages]
         columns: dict[str, list[Any]] = {name: [each[name] for each in levels] for name in levels[0]}
         return {name: None if None in column else max(column) for name, column in columns.items()}
 
     def _is_stale(self, measured: Measured | None) -> bool:
-        return measured is None or bool(measured.sum.target_weights[~self.uplink.air.able].any())
+        return measured is None or bool(measured.sum.target_weights[~self.uplink.cohort.able].any())
 
     def _receive(self, payload: Payload) -> StageMean:
         self.stages.append(self.uplink.sum(payload))
@@ -227,12 +253,11 @@ class Aggregation:
 
     def _reply(self, step: Step, values: Tensor) -> Receive | None:
         """Broadcast a codec's reply, and have the clients make their answers ready."""
-        air, reply = self.uplink.air, self.broadcast(values)
-        weights = self.first.weights * air.able
+        cohort, reply = self.uplink.cohort, self.broadcast(values)
+        weights = self.first.weights * cohort.able
         answers = self.ask(np.flatnonzero(weights), m.Answer(reply=reply.copies.label, stages=step.stages))
         self._answered |= answers.reports.keys()
         if not (made := answers.vectors):
             return None
-        return partial(
-            self._receive, Payload(air.key("uplink"), made[m.PAYLOAD], made[m.CODED], weights, weights > 0)
-        )
+        key = cohort.air.key("uplink")
+        return partial(self._receive, Payload(key, made[m.PAYLOAD], made[m.CODED], weights, weights > 0))

@@ -11,6 +11,7 @@ from fl.vectors import Rows
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import Broadcast
+from otafl_hw.round.cohort import Cohort
 from otafl_hw.round.pool import ClientPool
 from otafl_hw.storage.tensors import Tensors
 from phy.link.delivery import deliver_copies
@@ -47,39 +48,41 @@ class ModelChanges:
 
 
 def send_down(
-    air: AirRound,
+    cohort: Cohort,
     clients: ClientPool,
     parts: Parts,
     values: Tensor,
     changes: ModelChanges | None,
     senders: np.ndarray | bool = False,
 ) -> Broadcast:
-    """Broadcast values [n] to the round's clients, and note who was reached.
+    """Broadcast values [n] to the round's clients, and note who was reached. Those on one radio get one copy.
 
     changes: given if the values are the model. senders: [clients] bool, who must answer them. An exact downlink
     reaches these even if they began the round with no weight.
     """
+    air, invited = cohort.air, cohort.weights > 0
     if air.needs_plan(parts.scheme):
-        air.plan_jointly(np.flatnonzero(air.weights), len(values), float(energy(values)))
+        air.plan_jointly(cohort.call_on(invited), len(values), float(energy(values)))
     if parts.downlink.exact:
         # A user's loop may yet give a weight to a client that sits out, whose whole model must then go up.
-        receivers = np.flatnonzero((air.weights > 0) | senders | air.settings.sends_models(parts.scheme))
+        receivers = np.flatnonzero(invited | senders | air.settings.sends_models(parts.scheme))
         return Broadcast(values, clients.ask(receivers, m.Give(), {m.VALUES: values}).vectors[m.VALUES], None)
     if air.settings.downlink.full_model_every == 1:
         changes = None
-    listening = ((air.weights > 0) | (changes is not None)) & air.planned & air.reached
+    listening = (invited | (changes is not None)) & cohort.planned & cohort.reached
     base = _base(air, changes, values, listening) if changes else None
     listen = partial(clients.listen, parts.downlink, base.copies if base else None)
     payload = values - base.values if base else values
-    listeners = deliver_copies(air, parts.downlink, payload, np.flatnonzero(listening), listen)
-    copies, mse = listeners.copies(np.flatnonzero(air.reached))
+    listeners = deliver_copies(air, parts.downlink, payload, cohort.call_on(listening), listen)
+    cohort.keep_only(listening)
+    copies, mse = listeners.copies(np.flatnonzero(cohort.reached))
     if base and base.mse is not None:  # the errors pile up
-        mse += np.where(air.reached, base.mse, 0)
+        mse += np.where(cohort.reached, base.mse, 0)
     sent = Broadcast(values, copies, mse)
     if changes:
-        changes.last, changes.held_by = sent, air.reached.copy()
+        changes.last, changes.held_by = sent, cohort.reached
     if rows := clients.rows(copies):
-        _measure(air, values, rows)
+        _measure(cohort, values, rows)
     return sent
 
 
@@ -95,11 +98,12 @@ def _base(air: AirRound, changes: ModelChanges, values: Tensor, listening: np.nd
     return last
 
 
-def _measure(air: AirRound, values: Tensor, copies: Rows) -> None:
+def _measure(cohort: Cohort, values: Tensor, copies: Rows) -> None:
     """Report the worst copy's true error."""
     errors = {client: float(energy(copies[client] - values)) for client in copies.clients.tolist()}
     worst = max(errors, key=errors.__getitem__)
     nmse_db = ratio_db(errors[worst], float(energy(values)))
-    air.costs.measure("downlink_nmse_db", nmse_db)
+    cohort.air.costs.measure("downlink_nmse_db", nmse_db)
     if nmse_db > 0:
-        air.costs.note(f"the copy of the model at {client_name(worst)} is more noise than model")
+        radio = client_name(cohort.radios.of_client[worst])
+        cohort.air.costs.note(f"the copy of the model at {radio} is more noise than model")

@@ -18,7 +18,9 @@ from otafl_hw.build.parts import Parts, as_input_errors
 from otafl_hw.round.aggregation import Origin
 from otafl_hw.round.arguments import as_mask, as_named, as_values, as_weights
 from otafl_hw.round.client import ClientGroup, Membership
+from otafl_hw.round.cohort import Cohort
 from otafl_hw.round.pool import LocalPool
+from otafl_hw.round.radios import ClientRadios
 from otafl_hw.round.server import Aggregate, LinkState, Round, Updates
 from phy.link.burst_length import BurstLengthControl
 from phy.link.round import AirRound, LinkSettings
@@ -66,6 +68,8 @@ class Link:
             settings = replace(settings, uplink=settings.uplink.model_copy(update={"payload": "differences"}))
         self.phy, self.settings, self.shared, self._facts = phy, settings, shared, facts or {}
         self.parts = parts
+        self.radios = ClientRadios(shared.clients.count, phy.size.clients)
+        """The numbers of `clients` and of `transmitters`, and the transmitter of each client, `of_client`."""
         self.scheme, self.downlink, self.codecs = parts.scheme, parts.downlink, parts.codecs
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """The shapes of the model's tensors, for the codecs in `aggregate`. By default an update is one vector."""
@@ -86,8 +90,18 @@ class Link:
         self.phy.close()
 
     def describe(self) -> dict[str, Any]:
-        """The backend, the network's layout, and each client's link budget."""
-        return self._facts | self.phy.describe()
+        """The backend, the network's layout, each transmitter's link budget, and any `notes` of caution."""
+        facts, radios = self._facts | self.phy.describe(), self.radios
+        if not radios.are_shared:
+            return facts
+        sharing = (
+            f"The {radios.clients} clients share radios, and those of one radio are added up before it sends. "
+            f"So the air adds no more signals than network.client_radios: {radios.transmitters}."
+        )
+        return facts | {
+            "radio_of_client": radios.of_client.tolist(),
+            "notes": [*facts.get("notes", []), sharing],
+        }
 
     def diagnostics(self) -> dict[str, Any]:
         """On a sample-level backend: spectra, channels, radios, and some values sent and received."""
@@ -102,20 +116,22 @@ class Link:
 
         The latest round's index keeps its fading, with fresh noise. If that round has not ended, it goes on.
         """
-        given = as_weights(weights, self.phy.size.clients)
+        given = as_weights(weights, self.radios.clients)
         same = self._round if self._round and self._round.number == index else None
         if same and self._is_open:
-            same.air.weights = same.air.weights if weights is None else given
+            if weights is not None:
+                same.cohort.invite(given)
             return same
         self.end_round()
-        air = AirRound(self.phy, self.settings, index, given, self._burst_length)
+        air = AirRound(self.phy, self.settings, index, self.radios.total(given), self._burst_length)
         self._burst_length.relax()
         if same:
             air.before = same.air.before + same.air.counts
             self.phy.recover()
         else:
             self.phy.start_round(index)
-        self._round, self._index, self._is_open = Round(air, self.shared), index, True
+        self._round = Round(Cohort(air, self.radios, given), self.shared)
+        self._index, self._is_open = index, True
         return self._round
 
     def end_round(self) -> None:
@@ -126,14 +142,14 @@ class Link:
 
     def reached(self) -> np.ndarray:
         """Which clients hold a usable copy of the model, and are expected to train: [clients] bool."""
-        return self._round.air.reached.copy() if self._round else np.ones(self.phy.size.clients, bool)
+        return self._round.cohort.reached if self._round else np.ones(self.radios.clients, bool)
 
     def broadcast(self, model: Any) -> Tensor:
         """Send a model [d], and return each client's copy, [clients, d]. Rows of clients not `reached` are zero."""
         values, round = as_values(model, "model", None, self.settings.device).clone(), self._current_round()
         sent = round.broadcast(values, is_model=self._origin is None)
         self._origin = self._origin or round.origin(sent)
-        copies = values.expand(self.phy.size.clients, -1) if sent.mse is None else round.reveal(sent.copies)
+        copies = values.expand(self.radios.clients, -1) if sent.mse is None else round.reveal(sent.copies)
         assert copies is not None
         is_kept = sent.mse is None or sent is self._origin.echo or sent is self.shared.changes.last
         return copies.to(self._device_of(model), copy=is_kept)  # the caller may train in place
@@ -152,7 +168,7 @@ class Link:
         last: end the round. beside: further [clients, n] by name, which skip the codecs. Each is a sum of its own,
         over the same clients. trained: [clients] bool, whose rows are real; by default those that were `reached`.
         """
-        count, device = self.phy.size.clients, self.settings.device
+        count, device = self.radios.clients, self.settings.device
         rows = as_values(updates, "updates", count, device)
         others = {
             name: as_values(each, name, count, device) for name, each in as_named(beside or {}, count).items()
@@ -163,10 +179,12 @@ class Link:
         origin, self._origin = self._origin or Origin(), Origin()
         try:
             with as_input_errors():
-                known = round.air.reached.copy() if known is None else known
+                known = round.cohort.reached if known is None else known
                 held = Updates(round.give(rows), self.shapes or [rows.shape[1:]], known, origin)
                 handles = {name: round.give(each) for name, each in others.items()}
-                result = round.aggregate(held, round.air.weights if given is None else given, beside=handles)
+                result = round.aggregate(
+                    held, round.cohort.weights if given is None else given, beside=handles
+                )
         finally:
             if last:
                 self.end_round()
@@ -219,7 +237,7 @@ class Link:
     def forfeit_round(self) -> None:
         """Tell the codecs of a round that left no record, and in which any client may have sent."""
         for codec in self.codecs:
-            codec.expect(np.ones(self.phy.size.clients, bool))
+            codec.expect(np.ones(self.radios.clients, bool))
 
     def reset_codecs(self) -> None:
         """Drop the codecs' states, which do not fit updates of other shapes. Spent privacy is kept."""
@@ -242,7 +260,7 @@ class Link:
         self.shared.codec_states.restore(states, [SERVER])
         memory = self.shared.clients.memory
         others = {key: each for key, each in memory.states.items() if not is_of_codec(key)}
-        memory.restore(others | states, range(self.phy.size.clients))
+        memory.restore(others | states, range(self.radios.clients))
 
     def _stateful(self) -> dict[str, Any]:
         """The parts that have a `state` of their own. A codec's are those of its clients and its server."""

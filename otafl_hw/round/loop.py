@@ -19,8 +19,8 @@ from otafl_hw.round.server import Aggregate, Round, Updates
 def play(round: Round, model: GlobalModel, limits: StoppingRule) -> dict[str, Any]:
     """Schedule, broadcast, train, aggregate and evaluate. Returns the round's metrics, which count against `limits`."""
     server = model.begin(round.number)
-    schedule = model.schedule(server, partial(round.sound, server.parameters))
-    round.air.weights = schedule.invited.astype(float)
+    schedule = model.schedule(server, partial(round.sound, server.parameters), round.cohort.radios.of_client)
+    round.cohort.invite(schedule.invited.astype(float))
 
     updates = train(round, model, server)
     reports = list(updates.reports.values())

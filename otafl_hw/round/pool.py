@@ -14,13 +14,14 @@ from fl.state import Memory
 from fl.vectors import Rows
 from otafl_hw.round import messages as m
 from otafl_hw.round.client import ClientGroup
+from otafl_hw.round.radios import ClientRadios, Mixing
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError
 from phy.link.delivery import Finish, Listeners, begin
 from phy.link.reassembly import Reassembly
 from phy.link.round import AirRound
 from phy.link.segmentation import Piece, Segmentation
-from phy.link.senders import Load, loader
+from phy.link.senders import Load, Symbols, loader
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Transfer
 
@@ -72,6 +73,8 @@ class CopyListeners(Listeners, Protocol):
 class ClientPool(Protocol):
     """The server's interface to all the clients of a link, whether in this process or on their own hosts."""
 
+    count: int
+    """The number of clients."""
     in_process: bool
     """Whether the clients are in this process. Their vectors and states can then be saved, and their logs trusted."""
     memory: Memory
@@ -89,13 +92,13 @@ class ClientPool(Protocol):
     ) -> Answers:
         """Have these clients carry out an order. A host that fails is left out for the rest of the round."""
 
-    def prepare(self, payload: Handle, segmentation: Segmentation) -> Load:
-        """Have the senders pack and scramble a payload."""
+    def prepare(self, payload: Handle, segmentation: Segmentation, mixing: Mixing) -> Load:
+        """Have each transmitter mix its clients' vectors of a payload, and pack and scramble the result."""
 
     def listen(
         self, downlink: Downlink, base: Handle | None, segmentation: Segmentation, clients: np.ndarray
     ) -> CopyListeners:
-        """Have these clients receive a broadcast, and add it to their vector `base`."""
+        """Have these transmitters receive a broadcast, which their clients add to their vector `base`."""
 
     def rows(self, handle: Handle) -> Rows | None:
         """The true vectors, for an observer. None if they stay on the clients' hosts."""
@@ -123,6 +126,7 @@ class LocalPool:
         self._numbers = itertools.count(1)
 
     def begin(self, air: AirRound, retain: Handle | None) -> np.ndarray:
+        self.radios = ClientRadios(self.count, len(air.weights))
         for group in self.groups:
             group.begin(air.index, label_of(retain))
         return np.ones(self.count, bool)
@@ -146,10 +150,11 @@ class LocalPool:
             self.release_with(handle)
         return answers
 
-    def prepare(self, payload: Handle, segmentation: Segmentation) -> Load:
-        parts = [
-            group.symbols(payload.label, segmentation) for group, _ in self._shares(segmentation.senders)
-        ]
+    def prepare(self, payload: Handle, segmentation: Segmentation, mixing: Mixing) -> Load:
+        rows, parts = self.rows(payload), []
+        for _, own in self._shares(segmentation.senders):  # a transmitter is in the group of its first client
+            senders = segmentation.senders[own]
+            parts.append(Symbols(segmentation, senders, [mixing.signal(each, rows) for each in senders]))
         return loader(parts, segmentation.band, InputError(NEEDS_AUDIT) if self.hides_symbols else None)
 
     def listen(
@@ -197,11 +202,11 @@ class _LocalListeners:
     label: str
     downlink: Downlink
     base: Handle | None
-    clients: np.ndarray
+    transmitters: np.ndarray
     received: Reassembly
 
     def launch(self, piece: Piece, transfer: Transfer) -> Finish:
-        outcomes, places = begin(self.downlink, transfer), self.clients.searchsorted(transfer.clients)
+        outcomes, places = begin(self.downlink, transfer), self.transmitters.searchsorted(transfer.clients)
 
         def finish() -> None:
             self.received.accept_copies(piece, transfer, outcomes(), places)
@@ -209,14 +214,15 @@ class _LocalListeners:
         return finish
 
     def copies(self, clients: np.ndarray) -> tuple[Handle, np.ndarray]:
+        place = self.transmitters.searchsorted(self.pool.radios.of_client)  # of each client's receiver
         for group in self.pool.groups:
             own = np.intersect1d(group.members, clients)
-            places = dict(zip(own.tolist(), self.clients.searchsorted(own).tolist(), strict=True))
+            places = dict(zip(own.tolist(), place[own].tolist(), strict=True))
             group.receive(self.label, self.received, places, label_of(self.base))
         handle = Handle(self.label, clients, self.received.segmentation.length)
         self.pool.release_with(handle)
         mse = np.zeros(self.pool.count)
-        mse[clients] = self.received.mse[self.clients.searchsorted(clients)]
+        mse[clients] = self.received.mse[place[clients]]
         return handle, mse
 
 

@@ -18,12 +18,12 @@ from fl.state import SERVER, Memory
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin, Payload, SumObserver, Uplink
+from otafl_hw.round.cohort import Cohort
 from otafl_hw.round.downlink import ModelChanges, send_down
 from otafl_hw.round.pool import Answers, ClientPool, Handle
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError, LinkError
 from phy.link.metrics import CopyErrors, Truth
-from phy.link.round import AirRound
 from phy.streams import stream
 from phy.waveform.framed import FramedPhy
 
@@ -90,29 +90,33 @@ class LinkState:
 class Round:
     """One round on a link. Its sums and broadcasts share its fading, the radios that are present, and its bill."""
 
-    def __init__(self, air: AirRound, link: LinkState) -> None:
-        self.number, self.air, self.clients = air.index, air, link.clients
-        self._link, self._uplink = link, Uplink(air, link.clients, link.parts, link.observer)
+    def __init__(self, cohort: Cohort, link: LinkState) -> None:
+        self.number, self.cohort, self.air, self.clients = cohort.air.index, cohort, cohort.air, link.clients
+        self._link, self._uplink = link, Uplink(cohort, link.clients, link.parts, link.observer)
         self._traffic_before = link.traffic() if link.traffic else 0
         self._model_mse: np.ndarray | None = None
         self.client_logs: dict[int, dict[str, float]] = {}
         """What the algorithm has logged at each client."""
         self._codec_logs: dict[int, dict[str, float]] = {}
-        retaining = link.clients.begin(air, link.changes.last.copies if link.changes.last else None)
+        retaining = link.clients.begin(self.air, link.changes.last.copies if link.changes.last else None)
         link.changes.held_by = link.changes.held_by & retaining
 
     def sound(self, like: Tensor) -> tuple[np.ndarray, float, float | None]:
         """Measure the uplink by pilots, which are billed.
 
         Returns the channel [subbands, clients, antennas], and a subcarrier's noise and power limit in mW. A fixed
-        alpha has no limit. like: [d], a payload whose length and level the pilots are to suit.
+        alpha has no limit. like: [d], a payload whose length and level the pilots are to suit. Each client has
+        its transmitter's channel.
         """
-        return self.air.sound(len(like), float(like.square().sum()))
+        radios = self.cohort.radios
+        self.cohort.call_on(np.ones(radios.clients, bool))
+        channel, noise_mw, limit_mw = self.air.sound(len(like), float(like.square().sum()))
+        return channel.take(radios.of_client, axis=1), noise_mw, limit_mw
 
     def broadcast(self, values: Tensor, is_model: bool = False) -> Broadcast:
         """Send a vector [n] to the clients who take part. The model may go as its change since the last round."""
         sent = send_down(
-            self.air, self.clients, self._link.parts, values, self._link.changes if is_model else None
+            self.cohort, self.clients, self._link.parts, values, self._link.changes if is_model else None
         )
         if is_model:
             self._model_mse = sent.mse
@@ -121,11 +125,12 @@ class Round:
     def origin(self, model: Broadcast) -> Origin:
         """What a sum must know of the model's broadcast: the copies' errors, and the copies if whole models go up."""
         echoed = self.air.settings.sends_models(self._link.parts.scheme)
-        return Origin(None if model.mse is None else CopyErrors(model.mse, echoed), model if echoed else None)
+        errors = None if model.mse is None else CopyErrors(self.cohort.radios.largest(model.mse), echoed)
+        return Origin(errors, model if echoed else None)
 
     def train(self, copies: Mapping[str, Broadcast], order: TrainingOrder, shapes: Shapes) -> Updates:
         """Have the clients train that the downlink reached. copies: by name, with the parameters under "model"."""
-        if not (able := np.flatnonzero(self.air.weights * self.air.reached)).size:
+        if not (able := np.flatnonzero(self.cohort.weights * self.cohort.reached)).size:
             raise LinkError(NO_COPIES)
         labels = {name: each.copies.label for name, each in copies.items()}
         counters = {m.COUNTER + name: each for name, each in order.counters.items()}
@@ -143,7 +148,7 @@ class Round:
             )
             for client, (report, tensors) in answers.reports.items()
         }
-        known = np.isin(np.arange(len(self.air.weights)), list(reports))
+        known = np.isin(np.arange(len(self.cohort.weights)), list(reports))
         statistics = len(copies[STATISTICS].values) if STATISTICS in copies else 0
         return Updates(
             answers.vectors[UPDATE], shapes, known, self.origin(copies[MODEL]), reports, statistics
@@ -156,7 +161,7 @@ class Round:
     def reveal(self, handle: Handle) -> Tensor | None:
         """The clients' vectors [clients, n], zero for those who have none. None if they stay on their hosts."""
         rows = self.clients.rows(handle)
-        return rows.among(np.arange(len(self.air.weights))) if rows else None
+        return rows.among(np.arange(len(self.cohort.weights))) if rows else None
 
     def collect(self, name: str, weights: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """The weighted mean of what the algorithm answers at all clients, and the indices of those who are in it."""
@@ -204,7 +209,7 @@ class Round:
                 name: Payload(air.key("uplink", name), each, each, weights, updates.known, auxiliary=True)
                 for name, each in auxiliary.items()
             },
-            partial(send_down, air, self.clients, link.parts, changes=None, senders=weights > 0),
+            partial(send_down, self.cohort, self.clients, link.parts, changes=None, senders=weights > 0),
             self._ask,
         )
         estimate, decoding = aggregation.run(link.codec_states, updates.handle.length)
@@ -256,9 +261,9 @@ class Round:
         beside: Mapping[str, Handle],
     ) -> dict[str, Handle]:
         """Have the senders make their updates ready for the air. Returns the vectors that they then hold."""
-        sending = (weights > 0) & (updates.known | self.air.reached)
+        sending = (weights > 0) & (updates.known | self.cohort.reached)
         parts, length = self._link.parts, updates.handle.length
-        if not (sending & self.air.reached).any():
+        if not (sending & self.cohort.reached).any():
             raise LinkError(NO_COPIES)
         for codec in parts.codecs:
             codec.expect(sending.copy())
@@ -287,16 +292,14 @@ class Round:
         update_db = worst["uplink_nmse_db"]
         if has_codecs:
             update_db = truth.nmse_db(estimate, first.intended) if truth else None
-        status = [
-            self.air.status(client, weight, heard[client]) for client, weight in enumerate(first.intended)
-        ]
+        status = self.cohort.statuses(first.intended, heard)
         # `worst` comes first for the order of the record's keys, and again to replace the first stage's estimate.
         metrics: dict[str, Any] = (
             worst
             | {"update_nmse_db": update_db}
             | first.figures
             | worst
-            | {"client_status": status}
+            | {"client_status": status, "signals_added": aggregation.stages[0].signals}
             | self.bill()
         )
         for name, measured in aggregation.beside.items():

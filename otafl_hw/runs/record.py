@@ -68,7 +68,7 @@ class RunRecord:
         for key in figures.NMSE_NAMES:
             if key not in ("statistics_nmse_db", "payload_nmse_db") or self.column(key):
                 row[key] = figures.mean_nmse_db([record.get(key) for record in self.metrics])
-        for key in ("missing_weight", "effective_clients"):
+        for key in ("missing_weight", "effective_clients", "signals_added"):
             row[key] = None if (total := self._total(key)) is None else total / len(self.metrics)
         powers = self.column("client_power_mw")
         row["power_dbm"] = to_db(float(np.mean(powers, axis=0).max())) if np.any(powers) else None

@@ -20,7 +20,7 @@ _ERRORS = (
 LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation", "link_time_s")
 _TRAINING = (
     *("test_accuracy", "test_loss", *_ERRORS, "statistics_nmse_db", "estimated_nmse_db", "effective_clients"),
-    *(*COSTS, "link_time_s"),
+    *(*COSTS, "link_time_s", "signals_added"),
 )
 RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
 ROUND_METRICS = (*_TRAINING, "train_loss", "tx_power_dbm", "objective_h", "wall_s")

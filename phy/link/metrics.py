@@ -51,7 +51,27 @@ class Sum:
     """Each client's actual weight in the estimate: [clients]. NaN where it is not known."""
     predicted_error: float | None
     """The error's squared norm, as the receiver expects it. None if it expects none in the estimate's units."""
-    figures: dict[str, Any]
+    estimated_nmse_db: float | None
+    """The NMSE that the check values show."""
+    noise: float | None
+    """The receiver's noise in the estimate, per complex symbol."""
+    objective_h: float | None
+    """H, the bound that the joint design minimises."""
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """What the server knows of the sum, under the names in a round's record."""
+        gains, known = self.gains, bool(np.isfinite(self.gains).all())
+        return {
+            "estimated_nmse_db": self.estimated_nmse_db,
+            "missing_weight": float(self.intended[~self.transmitted].sum()),
+            "objective_h": self.objective_h,
+            "uplink_noise": self.noise,
+            "participants": np.flatnonzero(self.transmitted).tolist(),
+            "intended_weights": self.intended.tolist(),
+            "client_weights": gains.tolist() if known else None,
+            "effective_clients": float(gains.sum() ** 2 / ((gains**2).sum() or 1)) if known else None,
+        }
 
 
 def summarise(
@@ -81,16 +101,6 @@ def summarise(
             )
     predicted, checked = (symbols * (float(mse) + echo) for mse in (received.mse[0], received.checked_mse))
     signal = float(energy(estimate)) - checked
-    figures = {
-        "estimated_nmse_db": ratio_db(checked, signal) if signal > 0 else None,
-        "missing_weight": float(intended[~transmitted].sum()),
-        "objective_h": objective_h,
-        "uplink_noise": noise if np.isfinite(noise) else None,
-        "participants": np.flatnonzero(transmitted).tolist(),
-        "intended_weights": intended.tolist(),
-        "client_weights": gains.tolist() if known else None,
-        "effective_clients": float(gains.sum() ** 2 / ((gains**2).sum() or 1)) if known else None,
-    }
     return Sum(
         estimate,
         intended,
@@ -98,7 +108,9 @@ def summarise(
         transmitted,
         gains,
         predicted if np.isfinite(predicted) else None,
-        figures,
+        ratio_db(checked, signal) if signal > 0 else None,
+        noise if np.isfinite(noise) else None,
+        objective_h,
     )
 
 
@@ -126,7 +138,7 @@ def decoded_sum(
         received, estimate if model is None else estimate - model, weights / weights.sum(), copies, beams
     )
     if changed:  # the receiver's errors are in other units than the estimate
-        return replace(summed, predicted_error=None, figures=summed.figures | {"estimated_nmse_db": None})
+        return replace(summed, predicted_error=None, estimated_nmse_db=None)
     return summed
 
 

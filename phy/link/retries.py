@@ -32,15 +32,18 @@ class RetryPolicy:
     """The number of repeated attempts in this round."""
     on_fault: Callable[[str], None] | None = None
     """A callback that gets the note of each retry and each radio given up, as it happens."""
+    clients_on: dict[int, int] = field(default_factory=dict)
+    """How many clients each transmitter counts as under `faults.min_clients`. One, where it is not listed."""
 
     def present(self, clients: np.ndarray) -> np.ndarray:
         """Those of `clients` that are still in the round. Raises LinkError if it cannot go on with them."""
         clients = np.array(
             [client for client in clients if client_name(client) not in self.absent], dtype=int
         )
-        if self.absent and len(clients) < self.policy.min_clients:
+        left = sum(self.clients_on.get(client, 1) for client in clients.tolist())
+        if self.absent and left < self.policy.min_clients:
             raise _too_few(
-                f"{len(clients)} clients are left, and faults.min_clients is {self.policy.min_clients}",
+                f"{left} clients are left, and faults.min_clients is {self.policy.min_clients}",
                 self.absent,
             )
         if self.absent and all(ap_name(ap) in self.absent for ap in range(self.phy.size.aps)):

@@ -63,13 +63,16 @@ class LinkSettings:
 
 @dataclass
 class AirRound:
-    """A round as the radios see it: its keys of randomness, its joint design, who is still in, and its bill."""
+    """A round as the radios see it: its keys of randomness, its joint design, who is still in, and its bill.
+
+    As everywhere in `phy`, a client here is one transmitter, which may carry several of the experiment's clients.
+    """
 
     phy: Phy
     settings: LinkSettings
     index: int
     weights: np.ndarray
-    """The clients' weights as the caller gave them, with 0 for those who sit the round out: [clients]."""
+    """The transmitters' weights, in any unit, with 0 for those that sit the round out: [transmitters]."""
     burst_length: BurstLengthControl
     counts: Counter[str] = field(default_factory=Counter)
     """How many aggregations, and payloads of each name, this round has had."""
@@ -82,20 +85,19 @@ class AirRound:
         self.costs = RoundCosts(np.zeros(len(self.weights)))
         self.retries = RetryPolicy(self.phy, self.settings.faults, self.costs)
         self.reached = np.ones(len(self.weights), bool)
-        """Which clients hold a copy of all that was broadcast: [clients] bool."""
+        """Which transmitters have received all that was broadcast: [transmitters] bool."""
         self.attempts = 1
         self._learnt: dict[str, Any] = {}
 
     @property
     def planned(self) -> np.ndarray:
-        """Which clients the joint design lets send; all if there is none. [clients] bool."""
+        """Which transmitters the joint design lets send; all if there is none. [transmitters] bool."""
         return np.ones(len(self.weights), bool) if self.plan is None else self.plan.powers.sum(0) > 0
 
     @property
-    def able(self) -> np.ndarray:
-        """Which clients could send now: those that are reached, planned and not absent. [clients] bool."""
-        here = [client_name(client) not in self.retries.absent for client in range(len(self.weights))]
-        return self.reached & self.planned & np.array(here)
+    def present(self) -> np.ndarray:
+        """Which transmitters have not been given up in this round: [transmitters] bool."""
+        return np.array([client_name(each) not in self.retries.absent for each in range(len(self.weights))])
 
     def count(self, what: str) -> tuple[int, int]:
         """Count one more of `what`. Returns how many came before it in this round, and in all rounds of this index."""
@@ -168,18 +170,6 @@ class AirRound:
 
         limit_mw = None if context.power.alpha else context.power.limit_mw / min(context.band.tones, size)
         return *self.retries.with_retries(np.arange(len(self.weights)), attempt), limit_mw
-
-    def status(self, client: int, weight: float, transmitted: bool) -> str:
-        """A client's status in a sum: `sent`, or why it is not in it."""
-        if why := self.retries.absent.get(client_name(client)):
-            return f"absent: {why}"
-        if transmitted:
-            return "sent"
-        if self.weights[client] and self.plan is not None and not self.plan.powers[:, client].any():
-            return "silenced by the joint design"
-        if not weight:
-            return "not scheduled"
-        return "silenced by the scheme" if self.reached[client] else "had no copy of the model"
 
     def _context(
         self, key: Key, length: int, unit: float = 1.0, burst_length: BurstLengthControl | None = None

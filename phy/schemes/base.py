@@ -70,6 +70,11 @@ class Scheme(Stateful):
 
     linear = True
     """Whether the estimate is a weighted sum of what was sent, so that the link may scramble, rescale and check it."""
+    averages = False
+    """Whether a scheme that is not `linear` still estimates the weighted mean of what was sent, as `digital` does.
+
+    Only under such a scheme, or a linear one, may clients share a radio. False by default if you write `send`.
+    """
     sounds = False
     """Whether the scheme uses transmit CSI. The link then keeps each piece within what one sounding covers."""
     steers = False
@@ -90,6 +95,7 @@ class Scheme(Stateful):
     def __init_subclass__(cls) -> None:
         declare(cls, "encodes", True, if_it_has="encode")
         declare(cls, "streams", False, if_it_has="send")
+        declare(cls, "averages", False, if_it_has="send")
 
     def encode(self, updates: Tensor) -> Tensor:
         """Turn the updates [clients, d] into the real values to send, [clients, any]. Neighbours share a symbol.

@@ -17,7 +17,7 @@ from phy.units import from_db
 class Ideal(Scheme):
     """The exact weighted mean, at no cost."""
 
-    linear, oracle, exact = False, True, True
+    linear, averages, oracle, exact = False, True, True, True
 
     def send(self, transfer: Transfer) -> Outcome:
         return Outcome(
@@ -75,7 +75,7 @@ class Digital(Scheme):
     with the pilots that each turn needs.
     """
 
-    linear, oracle, needs_mmse_csi = False, True, True
+    linear, averages, oracle, needs_mmse_csi = False, True, True, True
 
     def __init__(self, bits: int = 32, gap_db: float = 0.0) -> None:
         if not 1 <= bits <= 32 or not 0 <= gap_db <= 100:

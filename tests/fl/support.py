@@ -40,12 +40,12 @@ class MeanLink(ota.schemes.Ideal):
 
     def join(self, round):
         """Leaves out those whom it does not reach, and keeps what the round aggregates."""
-        round.air.reached &= self.reach
+        round.cohort.keep_only(self.reach)
         aggregate = round.aggregate
 
         def watched(updates, weights, scales):
             self.invited, self.weights, self.updates = (
-                round.air.weights,
+                round.cohort.weights,
                 weights,
                 round.reveal(updates.handle),
             )

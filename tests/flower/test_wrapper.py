@@ -151,6 +151,13 @@ def test_a_node_that_is_lost_counts_as_missing_weight(fault):
     assert mean is None and metrics["missing_weight"] == 1
 
 
+def test_a_lost_node_leaves_the_others_on_its_radio_in_the_sum():
+    strategy, grid = air(IDEAL | {"network.client_radios": 2}), LocalGrid(client_app(marking))
+    np.testing.assert_allclose(marked(strategy, grid)[0], SHARES, atol=1e-6)
+    grid.failing.add(2)
+    np.testing.assert_allclose(marked(strategy, grid)[0], np.array([10, 20, 0, 90]) / 120, atol=1e-6)
+
+
 def test_a_client_that_the_downlink_missed_does_not_train(monkeypatch):
     def missing_one(round, *arguments, broadcast=Round.broadcast):
         round.air.reached[1] = False

@@ -52,6 +52,8 @@ class Half(ota.Codec):
 class Flaky(ota.schemes.Ideal):
     """Exact, but the attempts in `spoiled` fail, and those in `lost` lose a client."""
 
+    averages = True
+
     def __init__(self, spoiled=(), lost=()):
         self.spoiled, self.lost = spoiled, dict(lost)
 

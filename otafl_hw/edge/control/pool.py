@@ -18,6 +18,7 @@ from otafl_hw.edge.control.hosts import ClientHosts, Replies
 from otafl_hw.edge.control.replies import MALFORMED, flaw, outvoted
 from otafl_hw.round.messages import NOTHING, VALUES, Expected, Order, label
 from otafl_hw.round.pool import Answers, CopyListeners, Handle, label_of
+from otafl_hw.round.radios import Mixing
 from otafl_hw.storage.tensors import Tensors
 from phy.link.round import AirRound
 from phy.link.segmentation import Segmentation
@@ -49,6 +50,7 @@ class RemotePool:
         """
         self._hosts, self._config, self._setups, self._shared = hosts, config, setups, shared
         self._longest = max(GROWTH * size, ANY_LENGTH)
+        self.count = len(setups)
         self.members = np.arange(len(setups))
         """The indices of the clients that are asked to take part."""
         self.faults: dict[int, str] = {}
@@ -102,7 +104,8 @@ class RemotePool:
     ) -> Answers:
         return self._command(clients, order, tensors, expected)[1]  # type: ignore[arg-type]
 
-    def prepare(self, payload: Handle, segmentation: Segmentation) -> Load:
+    def prepare(self, payload: Handle, segmentation: Segmentation, mixing: Mixing) -> Load:
+        assert not mixing.radios.are_shared, "an edge client has a radio of its own"
         command = m.Prepare(label=payload.label, cutting=cutting_of(segmentation))
         number, answers = self._command(segmentation.senders, command, None, expected_energies(segmentation))
         return hosted_loader(number, segmentation, answers.reports, self.rows(payload))

@@ -1,0 +1,63 @@
+"""The clients of one round: who is invited, and who is still in, given what has become of their transmitters."""
+
+import numpy as np
+
+from otafl_hw.round.radios import ClientRadios
+from phy.link.round import AirRound
+from phy.seams.air import client_name
+
+
+class Cohort:
+    """The clients who take part in a round. All arrays are [clients], where those of `air` are [transmitters]."""
+
+    def __init__(self, air: AirRound, radios: ClientRadios, weights: np.ndarray) -> None:
+        self.air, self.radios = air, radios
+        self._kept = np.ones(radios.clients, bool)
+        self.invite(weights)
+
+    def invite(self, weights: np.ndarray) -> None:
+        """Set the clients' `weights`, in any unit, with 0 for those who sit the round out."""
+        self.weights = weights
+        self.air.weights = self.radios.total(weights)
+
+    def keep_only(self, clients: np.ndarray) -> None:
+        """Leave all but these clients out of the rest of the round. clients: bool."""
+        self._kept &= clients
+
+    @property
+    def reached(self) -> np.ndarray:
+        """Which clients hold a copy of all that was broadcast, and have not been left out: bool."""
+        return self._kept & self.air.reached[self.radios.of_client]
+
+    @property
+    def planned(self) -> np.ndarray:
+        """Which clients the joint design lets send; all if there is none. Bool."""
+        return self.air.planned[self.radios.of_client]
+
+    @property
+    def able(self) -> np.ndarray:
+        """Which clients could send now: those that are reached and planned, on a radio that is present. Bool."""
+        return self.reached & self.planned & self.air.present[self.radios.of_client]
+
+    def call_on(self, clients: np.ndarray) -> np.ndarray:
+        """Have `faults.min_clients` count these clients (bool) in what goes on air next. Returns their transmitters."""
+        counts = self.radios.total(clients).astype(int)
+        self.air.retries.clients_on = dict(enumerate(counts.clip(1).tolist()))
+        return np.flatnonzero(counts)
+
+    def statuses(self, weights: np.ndarray, heard: np.ndarray) -> list[str]:
+        """Each client's status in a sum with these weights: `sent`, or why it is not in it."""
+        reached, planned = self.reached, self.planned
+
+        def status(client: int) -> str:
+            if why := self.air.retries.absent.get(client_name(self.radios.of_client[client])):
+                return f"absent: {why}"
+            if heard[client]:
+                return "sent"
+            if self.weights[client] and not planned[client]:
+                return "silenced by the joint design"
+            if not weights[client]:
+                return "not scheduled"
+            return "silenced by the scheme" if reached[client] else "had no copy of the model"
+
+        return [status(client) for client in range(self.radios.clients)]
