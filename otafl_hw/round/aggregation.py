@@ -17,6 +17,7 @@ from otafl_hw.round import messages as m
 from otafl_hw.round.cohort import Cohort
 from otafl_hw.round.pool import Answers, ClientPool, Handle
 from otafl_hw.round.radios import Mixing
+from otafl_hw.round.weak_radios import Advice, Arrivals, weak_radios_note
 from phy.errors import LinkError
 from phy.link.delivery import deliver_sum
 from phy.link.metrics import CopyErrors, Sum, Truth, decoded_sum, errors_of
@@ -24,11 +25,8 @@ from phy.link.round import Key
 from phy.link.segmentation import Segmentation
 from phy.link.senders import Load
 from phy.schemes.mmse import Mmse
-from phy.seams.air import client_name
-from phy.seams.phy import Transmission
+from phy.seams.phy import Phy, Transmission
 
-DROWNED_DB = 10
-"""Above this predicted NMSE, the round's notes name the weakest client."""
 NO_COPIES = "none of the clients with a weight holds a copy of the model"
 """The error for a round in which the downlink reached none of the scheduled clients."""
 
@@ -104,6 +102,7 @@ class Uplink:
     clients: ClientPool
     parts: Parts
     observer: SumObserver | None
+    advice: Advice
 
     def sum(self, payload: Payload) -> Measured:
         """The weighted mean of a payload, over the clients that are still in the round."""
@@ -114,15 +113,11 @@ class Uplink:
         if payload.auxiliary and not (scheme.linear or scheme.oracle):
             air.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
             scheme = Mmse()
-        signals: dict[int, int] = {}
-
-        def accepted(index: int, bursts: list[Transmission]) -> None:
-            signals[index] = max(map(_signals_in, bursts), default=0)
-            if observer:
-                observer.accepted(index, bursts)
-
+        # Only where the estimate is the sum itself can its error be traced to the radios.
+        traces = scheme.linear and not (scheme.encodes or payload.auxiliary or self.advice.given)
+        bursts = _AcceptedBursts(air.phy, observer, traces)
         transmitters = _Transmitters(self.clients, payload.on_air, mixing)
-        received = deliver_sum(air, scheme, payload.key, transmitters, mixing.sent_weights, accepted)
+        received = deliver_sum(air, scheme, payload.key, transmitters, mixing.sent_weights, bursts.accept)
         by_transmitter = decoded_sum(
             None if payload.auxiliary else scheme,
             received,
@@ -135,21 +130,31 @@ class Uplink:
         summed = mixing.by_client(by_transmitter)
         truth = self.truth(payload.values, payload.known, model)
         errors = errors_of(summed, truth)
-        if received.strength is not None and (errors["predicted_nmse_db"] or 0) > DROWNED_DB:
-            weakest = client_name(received.segmentation.senders[received.strength.argmin()])
-            air.costs.note(f"the error is far above the signal; the weakest client is {weakest}")
+        if bursts.arrivals:
+            self._name_weak_radios(bursts.arrivals, by_transmitter, errors, received.segmentation.unit)
         if observer and truth:
             copies = self.clients.rows(echo.copies) if echo else None
             observer.summed(
                 received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None
             )
-        return Measured(summed, errors, max(signals.values(), default=0))
+        return Measured(summed, errors, max(bursts.signals.values(), default=0))
 
     def truth(self, values: Handle, known: np.ndarray, model: Tensor | None = None) -> Truth | None:
         """The clients' true vectors, if an observer may see them."""
         if (rows := self.clients.rows(values)) is None:
             return None
         return Truth(rows.clients, rows.values, known & np.isin(np.arange(len(known)), values.clients), model)
+
+    def _name_weak_radios(
+        self, arrivals: Arrivals, summed: Sum, errors: dict[str, float | None], unit: float
+    ) -> None:
+        """Add the note on weak radios, if they cause a large error. summed: over transmitters."""
+        levels = (errors["senders_nmse_db"], errors["predicted_nmse_db"], summed.estimated_nmse_db)
+        if (nmse_db := next((level for level in levels if level is not None), None)) is None:
+            return
+        if note := weak_radios_note(arrivals, summed, nmse_db, unit, self.parts.scheme.sounds):
+            self.cohort.air.costs.note(note)
+            self.advice.given = True
 
     def _mixing(self, payload: Payload) -> Mixing:
         """Decide who sends a payload, after making the round's joint design if that is still due."""
@@ -165,10 +170,27 @@ class Uplink:
         return Mixing(cohort.radios, payload.weights, sending)
 
 
-def _signals_in(sent: Transmission) -> int:
-    """How many transmitters sent data in a burst."""
-    assert sent.burst.precoder is not None
-    return int(sent.burst.precoder.any(0).sum())
+@dataclass
+class _AcceptedBursts:
+    """Keeps the little that is wanted of a sum's bursts, which are too large to keep themselves."""
+
+    phy: Phy
+    observer: SumObserver | None
+    reads_arrivals: bool
+    signals: dict[int, int] = field(default_factory=dict)
+    """For each piece, the most transmitters that sent in one burst."""
+    arrivals: Arrivals | None = None
+    """Those of the first piece that went on air."""
+
+    def accept(self, index: int, bursts: list[Transmission]) -> None:
+        if index in self.signals:  # the sum has started over
+            self.signals, self.arrivals = {}, None
+        precoders = [sent.burst.precoder for sent in bursts if sent.burst.precoder is not None]
+        self.signals[index] = max((int(precoder.any(0).sum()) for precoder in precoders), default=0)
+        if self.reads_arrivals and bursts and not self.arrivals:
+            self.arrivals = Arrivals.of(self.phy, bursts)
+        if self.observer:
+            self.observer.accepted(index, bursts)
 
 
 @dataclass(frozen=True)

@@ -205,12 +205,13 @@ class Link:
             packed = {_STATE + name: value for name, value in state.pack(self._states()).items()}
         clients = self.shared.clients
         own = self._burst_length.state_dict() | self.shared.changes.state_dict(clients) | clients.state_dict()
-        return {"round": torch.tensor(self._index)} | own | packed
+        return {"round": torch.tensor(self._index)} | own | self.shared.advice.state_dict() | packed
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         """Restore the link from a `state_dict`. The privacy that this link has spent stays spent."""
         self._round, self._index, self._is_open = None, int(tensors["round"]), False
         self._burst_length.load_state_dict(tensors)
+        self.shared.advice.load_state_dict(tensors)
         self.shared.clients.load_state_dict(tensors)
         self.shared.changes.load_state_dict(tensors, self.shared.clients, self.settings.device)
         packed = {

@@ -21,6 +21,7 @@ from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin
 from otafl_hw.round.cohort import Cohort
 from otafl_hw.round.downlink import ModelChanges, send_down
 from otafl_hw.round.pool import Answers, ClientPool, Handle
+from otafl_hw.round.weak_radios import Advice
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError, LinkError
 from phy.link.metrics import CopyErrors, Truth
@@ -83,6 +84,7 @@ class LinkState:
     codec_states: Memory = field(default_factory=Memory)
     """The codecs' states at the server."""
     changes: ModelChanges = field(default_factory=ModelChanges)
+    advice: Advice = field(default_factory=Advice)
     sample: dict[str, list[float]] = field(default_factory=dict)
     """Some values of the latest sum, as they were sent and received, for reports."""
 
@@ -92,7 +94,7 @@ class Round:
 
     def __init__(self, cohort: Cohort, link: LinkState) -> None:
         self.number, self.cohort, self.air, self.clients = cohort.air.index, cohort, cohort.air, link.clients
-        self._link, self._uplink = link, Uplink(cohort, link.clients, link.parts, link.observer)
+        self._link, self._uplink = link, Uplink(cohort, link.clients, link.parts, link.observer, link.advice)
         self._traffic_before = link.traffic() if link.traffic else 0
         self._model_mse: np.ndarray | None = None
         self.client_logs: dict[int, dict[str, float]] = {}
