@@ -20,10 +20,10 @@ from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.radio import OpenRadio
 from otafl_hw.hardware.node.schedule import OrderQueue
 from otafl_hw.hardware.node.server import SWITCH_S
-from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.node_file import NodeFile
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.hardware.labs import CARRIER, burst
+from tests.hardware.labs import CARRIER, burst, send_order, watch_order
 from tests.hardware.timed_node import TimedDriver
 
 BEACON, CYCLES = 496, 200
@@ -53,18 +53,18 @@ def work_ms(rate_hz: float, antennas: int, burst_s: float) -> np.ndarray:
     """The median and the 99th percentile."""
     file = NodeFile(device="none", limits={"bands_hz": [[902e6, 928e6]], "max_duty_cycle": 1})
     driver, samples = Stopwatch(antennas), burst(round(burst_s * rate_hz), antennas)
-    tuning = {"carrier_hz": CARRIER, "sample_rate_hz": rate_hz, "tx_gain_db": 0, "rx_gain_db": 0}
-    asked = wire.Open(driver="uhd", clock="free", antennas=antennas, **tuning)
+    role = wire.RoleChannels(channels=tuple(range(antennas)), tx_gain_db=0, rx_gain_db=0)
+    asked = wire.Open(
+        driver="uhd", clock="free", carrier_hz=CARRIER, sample_rate_hz=rate_hz, roles={"ue0": role}
+    )
     with tempfile.TemporaryFile("w") as log:
         radio = OpenRadio(driver, asked, file, Guard(file.limits, log), HostClock())
         radio.set_time(0, at_pps=False)
         schedule, pattern = OrderQueue(radio, HostClock(), ""), driver.capture[0, 2000 : 2000 + BEACON]
         for _ in range(CYCLES):
             tick = radio.now() + round(0.06 * rate_hz)
-            watch = wire.WatchOrder(tick=tick, count=BEACON, oldest=0, fresh=False, wander=(4e-7, 3e-15))
-            send = wire.SendOrder(
-                tick=tick + round(5e-3 * rate_hz), count=samples.shape[1], oldest=0, follows=True
-            )
+            watch = watch_order(tick, BEACON, fresh=False, wander=(4e-7, 3e-15))
+            send = send_order(tick + round(5e-3 * rate_hz), samples.shape[1], follows=True)
             driver.queued.clear()
             replies = [schedule.add(0, watch, pattern), schedule.add(1, send, samples.ravel())]
             driver.queued.set()

@@ -23,8 +23,8 @@ import psutil
 
 import otafl_hw as ota
 from otafl_hw.config.load import parse_settings
+from otafl_hw.hardware.control.processes import CLIENT
 from otafl_hw.measure import probe_updates
-from otafl_hw.virtual_lab.nodes import CLIENT
 from phy.seams.air import MAX_QUEUED, BeaconWatch, Emission, Window
 from phy.streams import stream
 from phy.units import ratio_db

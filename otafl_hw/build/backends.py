@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware.control.controller import Controller
+from otafl_hw.hardware.control.processes import local_nodes
 from otafl_hw.hardware.settings import LabSettings
 from phy.errors import LinkError, with_faults
 from phy.seams.air import Air, roles_of
@@ -108,17 +109,16 @@ def open_lab(
 ) -> Controller:
     """Connect to the lab, and open its radios. Those that cannot be opened are in its `faults`.
 
-    clients: the files of the edge clients that a virtual lab is to start.
+    clients: by device, the files of the edge clients that the lab is to start beside its own nodes.
     """
     settings = LabSettings.of(config)
     if config.usrp.virtual:
-        from otafl_hw.virtual_lab.lab import VirtualLab
-        from sim_backend.waveform.medium import Medium
+        from otafl_hw.virtual_lab.lab import VirtualLab, medium_for
 
-        medium = Medium(scene or scene_of(config), config.impairments, config.clock, channel)
+        medium = medium_for(settings, scene or scene_of(config), config.impairments, channel)
         lab: Controller = VirtualLab(settings, medium, clients)
     else:
-        lab = Controller(settings)
+        lab = Controller(settings, nodes=local_nodes(settings, clients or {}))
     try:
         lab.join()
     except BaseException:

@@ -31,7 +31,7 @@ def deploy(
 def node(file: Annotated[Path, typer.Argument(help="The node file: device, address and limits.")]) -> None:
     """Serve one radio to a controller, within the limits in FILE."""
     from otafl_hw.hardware.node.server import serve
-    from otafl_hw.hardware.node.settings import read_node_file
+    from otafl_hw.hardware.node_file import read_node_file
     from otafl_hw.virtual_lab.libraries import libraries_for
 
     settings = read_node_file(file)

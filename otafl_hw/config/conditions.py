@@ -413,13 +413,19 @@ CONDITIONS = (
         "usrp.virtual_* -usrp.virtual_model", "`usrp.virtual: true`", lambda use: use.config.usrp.virtual
     ),
     Condition(
-        "usrp.virtual_model", "`usrp.virtual: true`", lambda use: use.config.usrp.virtual, expected=True
+        "usrp.virtual_model radios.*.virtual_model",
+        "`usrp.virtual: true`",
+        lambda use: use.config.usrp.virtual,
+        expected=True,
+    ),
+    Condition(
+        "usrp.nodes.*", "`usrp.virtual: false`", lambda use: not use.config.usrp.virtual, expected=True
     ),
     Condition(
         "usrp.virtual_environment", "`usrp.virtual_air: null`", lambda use: not use.config.usrp.virtual_air
     ),
     Condition(
-        "usrp.key radios.*.address radios.*.key",
+        "usrp.key radios.*.key",
         "nodes that you start: `usrp.virtual: false`, or `usrp.virtual_air`",
         lambda use: not use.config.usrp.virtual or use.config.usrp.virtual_air,
         expected=True,

@@ -7,7 +7,7 @@ from typing import Any
 
 from fl.settings import CODECS
 from otafl_hw.config.schema import Config
-from otafl_hw.hardware import settings as hardware
+from otafl_hw.hardware import rules as hardware
 from otafl_hw.storage.reading import suggestion
 from phy.schemes import DOWNLINKS, SCHEMES
 from phy.settings import Direction

@@ -18,6 +18,7 @@ from otafl_hw.storage.reading import write_yaml
 from phy.errors import InputError
 
 CONTROLLER, EXPERIMENT = "controller", "lab.yaml"
+CONTROLLER_KEY = "keys/controller.key_secret"
 
 
 def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) -> dict[str, list[str]]:
@@ -26,13 +27,7 @@ def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) 
     checkout: where otafl-hw is on the hosts. Returns each host folder's processes, such as `ue0-node`.
     """
     checkout = texts.unit_path(checkout)
-    keys = {"usrp.key": "keys/controller.key_secret"}
-    radios = own_keys(source, overrides, with_presets=True).get("radios")
-    if isinstance(radios, dict):
-        keys |= {
-            f"radios.{name}.key": f"keys/{name}.key" for name in radios if isinstance(radios[name], dict)
-        }
-    config = load_config(source, {**overrides, **keys})
+    config = load_config(source, {**overrides, **_stand_in_keys(source, overrides)})
     if config.backend != "usrp":
         raise InputError(f"backend: only `usrp` has hosts to deploy to, not `{config.backend}`")
     if config.usrp.virtual and config.usrp.virtual_air is None:
@@ -40,15 +35,21 @@ def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) 
             "usrp.virtual: this lab starts its own nodes, and needs no folders. For radios, start from "
             "`otafl presets lab-b210`; to rehearse with nodes started by hand, set usrp.virtual_air"
         )
-    roles = LabSettings.of(config).roles
-    with_client = {name for name, role in roles.items() if role.is_client and config.at_edge}
-    placed = places({name: str(config.radios[name].address) for name in roles}, with_client, source)
+    lab = LabSettings.of(config)
+    devices = {name: device for name, device in lab.devices.items() if not device.local_node}
+    if not devices:
+        raise InputError("radios: this lab starts its own nodes, and needs no folders. Run it as it is")
+    with_client = {
+        lab.device_of[name].name for name, role in lab.roles.items() if role.is_client and config.at_edge
+    }
+    placed = places({name: str(device.address) for name, device in devices.items()}, with_client, source)
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and no folder or key is overwritten: choose a new one with --out")
     experiment = own_keys(source, overrides)
-    experiment.setdefault("usrp", {})["key"] = keys["usrp.key"]
-    for name in placed:
-        experiment.setdefault("radios", {}).setdefault(name, {})["key"] = f"keys/{name}.key"
+    experiment.setdefault("usrp", {})["key"] = CONTROLLER_KEY
+    for name, device in devices.items():
+        for role in device.roles:
+            experiment.setdefault("radios", {}).setdefault(role, {})["key"] = f"keys/{name}.key"
     allowed = _allowed(config) if with_client else ([], [])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +61,17 @@ def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) 
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error
     return made
+
+
+def _stand_in_keys(source: str, overrides: Mapping[str, Any]) -> dict[str, str]:
+    """Settings that stand in for the keys, without which the experiment would be refused before they are made."""
+    radios = own_keys(source, overrides, with_presets=True).get("radios")
+    names = (
+        [name for name, radio in radios.items() if isinstance(radio, dict)]
+        if isinstance(radios, dict)
+        else []
+    )
+    return dict.fromkeys(["usrp.key", *(f"radios.{name}.key" for name in names)], CONTROLLER_KEY)
 
 
 def _allowed(config: Config) -> tuple[list[str], list[str]]:
@@ -84,7 +96,7 @@ def _write_hosts(
             make_keys(["host"], folder / "keys")
             shutil.copy(controllers, folder / "keys")
         shutil.copy(folder / "keys" / "host.key", controllers.with_name(f"{name}.key"))
-        files = {"node": texts.node_file(config, name, place)}
+        files = {"node": texts.node_file(config, LabSettings.of(config).devices[name], place)}
         if place.inner:
             files["client"] = texts.client_file(name, place, *allowed)
         for kind, text in files.items():

@@ -1,11 +1,11 @@
-"""Which host each radio is on, and where its processes listen."""
+"""Which host each device is on, and where its processes listen."""
 
 import ipaddress
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from otafl_hw.hardware.settings import is_local
+from otafl_hw.hardware.addresses import is_local
 from otafl_hw.storage.reading import refusal
 
 LOCAL = "localhost"
@@ -15,7 +15,7 @@ MAX_HOST_LENGTH = 200
 
 @dataclass(frozen=True)
 class Place:
-    """One radio's host, and the addresses that its processes listen on."""
+    """One device's host, and the addresses that its processes listen on."""
 
     host: str
     listen: str
@@ -25,9 +25,9 @@ class Place:
 
 
 def places(addresses: Mapping[str, str], with_client: set[str], source: str) -> dict[str, Place]:
-    """Work out each radio's host and ports from `addresses`, and refuse addresses that clash.
+    """Work out each device's host and ports from `addresses`, and refuse addresses that clash.
 
-    with_client: the radios that have an edge client. source: the experiment's name, for errors.
+    with_client: the devices that have an edge client. source: the experiment's name, for errors.
     A node behind a client gets a port that is used nowhere else in the lab, since one machine may have several
     addresses.
     """

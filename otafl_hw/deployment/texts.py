@@ -6,6 +6,7 @@ from typing import Any
 
 from otafl_hw.config.schema import Config
 from otafl_hw.deployment.places import Place
+from otafl_hw.hardware.settings import Device
 from otafl_hw.storage.reading import write_yaml
 from otafl_hw.virtual_lab.board import MODELS
 from phy.errors import InputError
@@ -16,12 +17,13 @@ ENVIRONMENTS = {"node": ".venv-node", "client": ".venv"}
 """The Python environment of each kind of process, within the checkout, as docs/lab.md installs them."""
 
 
-def node_file(config: Config, name: str, place: Place) -> str:
-    """The text of a radio's node file. It allows no band, so the node sends nothing until that is typed."""
-    usrp, gain_db = config.usrp, config.radios[name].tx_gain_db
+def node_file(config: Config, device: Device, place: Place) -> str:
+    """The text of a device's node file. It allows no band, so the node sends nothing until that is typed."""
+    usrp, name, gains_db = config.usrp, device.name, [role.tx_gain_db for role in device.roles.values()]
     if usrp.virtual:
         radio = write_yaml({"virtual": {"air": str(usrp.virtual_air), "name": name}})
-        gain_db = MODELS[usrp.virtual_model].nominal_gain_db["tx"] if gain_db is None else gain_db
+        nominal_db = MODELS[device.virtual_model].nominal_gain_db["tx"]
+        gains_db = [nominal_db if gain_db is None else gain_db for gain_db in gains_db]
     else:
         radio = (
             "# TYPE THE DEVICE, as `uhd_find_devices` shows it, with a master clock that the sample rate divides:\n"
@@ -32,14 +34,16 @@ def node_file(config: Config, name: str, place: Place) -> str:
     access: dict[str, Any] = {"listen": place.listen} | KEYS
     if place.inner:  # only its client, which has the host's key, may connect
         access |= {"listen": place.inner, "allow": [HOST_KEY]}
+    highest_db = math.ceil(max(gain_db or 0 for gain_db in gains_db))
     centre, half = config.ofdm.carrier_hz / 1e6, config.ofdm.sample_rate_hz / 2e6
     return (
-        f"# The node of {name}. Run it with: otafl node {name}-node.yaml\n{write_yaml(access)}{radio}"
+        f"# The node of {', '.join(device.roles)}. Run it with: otafl node {name}-node.yaml\n"
+        f"{write_yaml(access)}{radio}"
         "limits:\n"
         "  # TYPE WHERE YOU MAY TRANSMIT, as [[lowest, highest]] in Hz. Until then the node sends nothing.\n"
         f"  # The experiment occupies {centre - half:.9g} to {centre + half:.9g} MHz.\n"
         "  bands_hz: []\n"
-        f"  max_tx_gain_db: {math.ceil(gain_db or 0)}  # the experiment's; `otafl check` says if it needs more\n"
+        f"  max_tx_gain_db: {highest_db}  # the experiment's; `otafl check` says if it needs more\n"
     )
 
 
@@ -50,6 +54,7 @@ def client_file(name: str, place: Place, parts: list[str], paths: list[str]) -> 
         + write_yaml({"listen": place.listen, **KEYS, "node": place.inner, "node_key": HOST_KEY})
         + "# It takes its share of the experiment's data. For data of its own, name a function that returns it:\n"
         "# data: {name: my_data:load, options: {}}\n"
+        "# If its device has several clients, give each its own: data_of: {ue0: {name: ...}, ue1: {name: ...}}\n"
         "# Or say where a built-in set's files are on this host, as data: {dir: /srv/mnist}\n"
         "# What the experiment has it import, and open. Put those modules in this folder, and read them first.\n"
         + write_yaml({"parts": parts, "paths": paths})

@@ -166,6 +166,8 @@ class CommandRequest(Message):
     id: Id
     session: Token
     """The token of the controller's lease on the client's node."""
+    client: Index = 0
+    """Which client it is for, since the clients of one device share a process."""
     command: Annotated[Command, Field(discriminator="op")]
 
 

@@ -1,41 +1,43 @@
 """The config sections that describe a lab, and the record that its controller takes. Light to import."""
 
-import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, Field
 
+from otafl_hw.hardware.addresses import checked_address
+from otafl_hw.hardware.node_file import DeviceSettings
+from otafl_hw.hardware.wire import Channel, DriverName, RoleChannels
 from phy.seams.air import Role, roles_of
 from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Hosts, Ofdm, Section
 from sim_backend.settings import Network
 
-MAX_RADIOS = 256
-MAX_VIRTUAL_RADIOS = 64
-MAX_ANTENNAS = 16
+LOCAL = "local://"
+"""The start of an address that names an entry of `usrp.nodes`."""
+MAX_TIME_DOUBT_S = 0.1
+"""The largest error with which the network may set a free-running clock, for the first beacon to be found."""
 
-DriverName = Literal["uhd", "gnuradio"]
-ModelName = Literal["b210", "x310"]
+ModelName = Literal["b210", "x310", "n310"]
+VIRTUAL_CHANNELS: dict[ModelName, int] = {"b210": 2, "x310": 2, "n310": 4}
 SetUpFault = Literal[
     "no-pps", "no-reference", "no-gps", "second-off", "clipping", "dead-antenna", "wrong-carrier"
 ]
 
 
-def _address(address: str) -> str:
-    match = re.fullmatch(r"tcp://(?:[\w.*-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})|ipc://.{1,100}", address)
-    if not match or not 0 < int(match[1] or 1) < 65536:
-        raise ValueError("write it as tcp://HOST:PORT, or as ipc://PATH with at most 100 characters")
-    return address
+def _radio_address(address: str) -> str:
+    return address if address.startswith(LOCAL) else checked_address(address)
 
 
-Address = Annotated[str, AfterValidator(_address)]
+class LocalNode(DeviceSettings):
+    """One entry of `usrp.nodes`: a device on the controller's host, whose node starts and stops with the run."""
 
-
-def is_local(address: str) -> bool:
-    """Whether only this host can reach the address."""
-    return bool(re.fullmatch(r"ipc://.*|tcp://(127(\.[0-9]{1,3}){3}|\[::1\]):[0-9]+", address))
+    environment: Path | None = Field(
+        None, description="The Python environment with UHD that the node runs in. Default: the controller's."
+    )
 
 
 class Usrp(Section):
@@ -53,6 +55,9 @@ class Usrp(Section):
     rejoin_s: float = Field(
         20, ge=0, le=86400, description="How long after losing an AP, or a client under `retry`, to wait."
     )
+    nodes: dict[Annotated[str, Field(pattern=r"^\w[\w-]{0,31}$")], LocalNode] = Field(
+        {}, description="The devices on this host, by the names that addresses give as `local://NAME`."
+    )
     virtual: bool = Field(False, description="Run on virtual USRPs, whose nodes start and stop with the run.")
     virtual_model: ModelName = Field("b210", description="The USRP that the virtual ones imitate.")
     virtual_faults: dict[str, list[SetUpFault]] = Field(
@@ -67,15 +72,25 @@ class Usrp(Section):
 
 
 class Radio(Section):
-    """One entry of the section `radios`: a node's address, and its radio's gains and calibration."""
+    """One entry of the section `radios`: a role's device and channels, and their gains and calibration."""
 
-    address: Address | None = Field(None, description="Where its node listens: `tcp://HOST:PORT`.")
+    address: Annotated[str, AfterValidator(_radio_address)] | None = Field(
+        None,
+        description="Its node: `tcp://HOST:PORT`, or `local://NAME`. Roles with one address share a device.",
+    )
+    channels: list[Channel] | None = Field(
+        None,
+        description="Its channels of the device, one for each antenna. Default, if alone on it: 0, 1, ...",
+    )
     key: Path | None = Field(None, description="The node's public key file. Needed beyond loopback.")
     driver: DriverName | None = Field(None, description="Default: `usrp.driver`.")
+    virtual_model: ModelName | None = Field(None, description="Default: `usrp.virtual_model`.")
     tx_gain_db: Decibels | None = Field(
         None, description="Needed on a real radio, except on an AP that only listens."
     )
-    rx_gain_db: Decibels | None = Field(None, description="Needed on a real radio.")
+    rx_gain_db: Decibels | None = Field(
+        None, description="Needed on a real radio, except on a client that only sends."
+    )
     full_scale_dbm: Decibels | None = Field(
         None, description="Measured output for a sample of magnitude 1 at `tx_gain_db`. Default: nominal."
     )
@@ -119,6 +134,26 @@ class Sections(Protocol):
 
 
 @dataclass(frozen=True)
+class Device:
+    """One USRP with its node, and the roles that it holds."""
+
+    name: str
+    """The name of its first role, with the APs first."""
+    roles: Mapping[str, RoleChannels]
+    duplex: bool
+    """Whether it holds both a client and an AP, and so sends and captures at once."""
+    address: str | None
+    key: Path | None
+    driver: DriverName
+    virtual_model: ModelName
+
+    @property
+    def local_node(self) -> str | None:
+        """Its name in `usrp.nodes`, if the controller starts its node."""
+        return self.address.removeprefix(LOCAL) if self.address and self.address.startswith(LOCAL) else None
+
+
+@dataclass(frozen=True)
 class LabSettings:
     """All the settings that a lab's controller needs, gathered from an experiment's sections."""
 
@@ -134,7 +169,7 @@ class LabSettings:
     hosts: Hosts
 
     @classmethod
-    def of(cls, sections: Sections) -> Self:
+    def of(cls, sections: Sections) -> "LabSettings":
         network, ofdm = sections.network, sections.ofdm
         roles = roles_of(network.transmitters, network.aps, network.antennas)
         return cls(
@@ -148,56 +183,56 @@ class LabSettings:
             sections.hosts,
         )
 
+    @cached_property
+    def devices(self) -> dict[str, Device]:
+        """The devices by their names, with the APs' first. A role without an address has one to itself."""
+        sharing = defaultdict(list)
+        for name, radio in self.radios.items():
+            sharing[radio.address or name].append(name)
+        return {names[0]: self._device(names) for names in sharing.values()}
 
-def problems(sections: Sections) -> list[str]:
-    """One message for each reason why `usrp` and `radios` cannot serve the network. Spare radios are ignored."""
-    usrp, network = sections.usrp, sections.network
-    most = MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
-    if network.transmitters + network.aps > most:
-        return [
-            f"network: {network.transmitters + network.aps} radios are more than this lab's limit of {most}"
-        ]
-    needed, possible = LabSettings.of(sections).roles, roles_of(MAX_RADIOS, MAX_RADIOS, 1)
-    found = [
-        f"radios.{name}: radios are named ue0, ue1, ... and ap0, ap1, ..."
-        for name in sections.radios
-        if name not in possible
-    ]
-    if network.antennas > (most := 2 if usrp.virtual else MAX_ANTENNAS):
-        found.append(f"network.antennas: a {'virtual ' * usrp.virtual}radio has at most {most}")
-    found += [
-        f"usrp.virtual_faults.{name}: the network has no such radio"
-        for name in usrp.virtual_faults
-        if name not in needed
-    ]
-    by_hand = not usrp.virtual or usrp.virtual_air is not None
-    missing = [name for name in needed if name not in sections.radios]
-    if missing and by_hand:
-        hint = "" if usrp.virtual else ", or set usrp.virtual: true"
-        found.append(f"radios: the network needs {', '.join(missing)}: list each with its address{hint}")
-    listed = {name: sections.radios[name] for name in needed if name in sections.radios}
-    if by_hand:
-        found += _reach_problems(usrp, listed)
-    if not usrp.virtual:
-        aps_send = sections.clock == "free" or sections.downlink.scheme != "ideal"
-        for name, radio in listed.items():
-            if radio.tx_gain_db is None and (aps_send or needed[name].is_client):
-                found.append(f"radios.{name}.tx_gain_db: this radio transmits, so give it a gain; start low")
-            if radio.rx_gain_db is None:
-                found.append(f"radios.{name}.rx_gain_db: give it a gain; `otafl check` proposes a better one")
-    return found
+    @cached_property
+    def device_of(self) -> dict[str, Device]:
+        """Each role's device."""
+        return {name: device for device in self.devices.values() for name in device.roles}
 
+    @property
+    def device_clock(self) -> Clock:
+        """The reference that the devices lock to. Roles that are all on one device share its own oscillator."""
+        return "free" if self.clock == "shared" and len(self.devices) == 1 else self.clock
 
-def _reach_problems(usrp: Usrp, radios: dict[str, Radio]) -> list[str]:
-    found = []
-    owners: dict[str, str] = {}
-    for name, radio in radios.items():
-        if radio.address is None:
-            found.append(f"radios.{name}.address: say where its node listens, as tcp://HOST:PORT")
-        elif (owner := owners.setdefault(radio.address, name)) != name:
-            found.append(f"radios.{name}.address: {owner} has it too, and a node serves one radio")
-        elif radio.key is None and not is_local(radio.address):
-            found.append(f"radios.{name}.key: any address but 127.0.0.1 needs the node's public key")
-    if usrp.key is None and any(radio.key for radio in radios.values()):
-        found.append("usrp.key: radios with keys need the controller's secret key; see `otafl keys`")
-    return found
+    def channels(self, name: str) -> list[int]:
+        """A role's channels of its device."""
+        return self.radios[name].channels or list(range(self.roles[name].antennas))
+
+    def is_one_way(self, name: str) -> bool:
+        """Whether a client and an AP share a channel of this role. The client then only sends, and the AP listens."""
+        role, address = self.roles[name], self.radios[name].address
+        return address is not None and any(
+            radio.address == address
+            and self.roles[other].sends != role.sends
+            and set(self.channels(other)) & set(self.channels(name))
+            for other, radio in self.radios.items()
+        )
+
+    def _device(self, names: list[str]) -> Device:
+        def given(key: str) -> Any:
+            return next(filter(None, (getattr(self.radios[name], key) for name in names)), None)
+
+        roles = {}
+        for name in names:
+            radio, one_way, is_client = self.radios[name], self.is_one_way(name), self.roles[name].is_client
+            roles[name] = RoleChannels(
+                channels=tuple(self.channels(name)),
+                tx_gain_db=None if one_way and not is_client else radio.tx_gain_db,
+                rx_gain_db=None if one_way and is_client else radio.rx_gain_db,
+            )
+        return Device(
+            names[0],
+            roles,
+            len({self.roles[name].sends for name in names}) > 1,
+            given("address"),
+            given("key"),
+            given("driver") or self.usrp.driver,
+            given("virtual_model") or self.usrp.virtual_model,
+        )

@@ -1,16 +1,18 @@
 """The messages between controller and node: a JSON header, then raw samples. See docs/protocol.md."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from typing_extensions import Self
 
-from otafl_hw.hardware.settings import MAX_ANTENNAS, DriverName
 from phy.seams.air import Hosted
 from phy.settings import Clock, Decibels
 
-VERSION = 2
+VERSION = 3
+MAX_CHANNELS = 16
 PPS_WAIT_S = 1.5
 SAMPLE = np.dtype("<c8")
 MAX_HEADER_BYTES = 65536
@@ -26,6 +28,10 @@ Id = Annotated[int, Field(ge=0, lt=2**63)]
 Variance = Annotated[float, Field(ge=0, le=1e6)]
 Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 Token = Annotated[str, Field(max_length=64)]
+Channel = Annotated[int, Field(ge=0, lt=MAX_CHANNELS)]
+DriverName = Literal["uhd", "gnuradio"]
+Way = Literal["tx", "rx"]
+WAYS: tuple[Way, Way] = "rx", "tx"
 
 FaultKind = Literal[
     "malformed", "oversized", "version", "busy", "no_lease", "stale", "out_of_order", "queue_full", "dropped",
@@ -75,17 +81,49 @@ class Release(Message):
     op: Literal["release"] = "release"
 
 
+class RoleChannels(Message):
+    """One role's channels of a device, and their gains. It needs a TX gain to send, and an RX gain to listen."""
+
+    channels: tuple[Channel, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
+    tx_gain_db: Decibels | None
+    rx_gain_db: Decibels | None
+
+    def gain_db(self, way: Way) -> float | None:
+        return self.tx_gain_db if way == "tx" else self.rx_gain_db
+
+
 class Open(Message):
-    """Opens the radio, locks it to its reference, and tunes it. Without `tx_gain_db` it only listens."""
+    """Opens the device, locks it to its reference, and tunes the channels of its roles."""
 
     op: Literal["open"] = "open"
     driver: DriverName
     clock: Clock
-    antennas: int = Field(ge=1, le=MAX_ANTENNAS)
     carrier_hz: float = Field(gt=0, le=1e12)
     sample_rate_hz: float = Field(ge=1, le=1e11)
-    tx_gain_db: Decibels | None
-    rx_gain_db: Decibels
+    roles: dict[Token, RoleChannels] = Field(min_length=1, max_length=2 * MAX_CHANNELS)
+    duplex: bool = False
+    """Whether it must send and capture at once."""
+
+    @model_validator(mode="after")
+    def _one_role_a_channel(self) -> Self:
+        for way in WAYS:
+            used = [each for role in self.users(way).values() for each in role.channels]
+            if len(set(used)) < len(used):
+                raise ValueError("a channel sends for one role at most, and listens for one")
+        return self
+
+    def users(self, way: Way) -> dict[str, RoleChannels]:
+        """The roles that send, or those that listen."""
+        return {name: role for name, role in self.roles.items() if role.gain_db(way) is not None}
+
+    @property
+    def channels(self) -> list[int]:
+        """The channels of all roles. All are opened both ways, since a B210 refuses two one way and one the other."""
+        return sorted({each for role in self.roles.values() for each in role.channels})
+
+    def rows(self, role: str) -> list[int]:
+        """The places of a role's channels among `channels`."""
+        return [self.channels.index(each) for each in self.roles[role].channels]
 
 
 class Status(Message):
@@ -108,20 +146,43 @@ class SetTime(Message):
     at_pps: bool
 
 
-class TimedOrder(Message):
-    """An order for `count` samples from `tick` on. The node queues it, and answers once it is carried out."""
+class Part(Message):
+    """One role's share of an order: `count` samples on each of its channels, from `tick` on."""
 
+    role: Token
     tick: Tick
     count: int = Field(ge=1)
+
+
+class SendPart(Part):
+    """A role's burst. With `follows`, it is rotated by the phase of the beacons that the role has watched."""
+
+    follows: bool = False
+
+
+class WatchPart(Part):
+    """A role's look for a short beacon. The fields are those of `BeaconWatch`."""
+
+    fresh: bool
+    wander: tuple[Variance, Variance]
+
+
+class TimedOrder(Message):
+    """An order with a part for each role that acts. The node queues it, and answers once it is carried out.
+
+    The samples of a message are those of its parts, one after the other.
+    """
+
+    parts: tuple[Part, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
     oldest: Id
     """The lowest id whose reply the controller still awaits."""
 
 
 class SendOrder(TimedOrder):
-    """Sends the message's samples. With `follows`, they are rotated by the phase of the watched beacons."""
+    """Sends the message's samples."""
 
     op: Literal["send"] = "send"
-    follows: bool = False
+    parts: tuple[SendPart, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
 
 
 class CaptureOrder(TimedOrder):
@@ -134,8 +195,7 @@ class WatchOrder(TimedOrder):
     """Looks for the short beacon in the message's samples, and tracks its phase. The capture stays at the node."""
 
     op: Literal["watch"] = "watch"
-    fresh: bool
-    wander: tuple[Variance, Variance]
+    parts: tuple[WatchPart, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
 
 
 Command = Claim | Renew | Release | Open | Status | AwaitPps | SetTime | SendOrder | CaptureOrder | WatchOrder
@@ -164,7 +224,8 @@ class Reply(Envelope):
     facts: dict[str, Any] | None = None
     now: Tick | None = None
     last_pps: Tick | None = None
-    missed: bool | None = None
+    missed: tuple[Token, ...] | None = None
+    margin_s: Seconds | None = None
     airtime_s: tuple[Seconds, Seconds] | None = None
 
 
@@ -173,26 +234,39 @@ _OBJECT = TypeAdapter(dict[str, Any])
 _ID: TypeAdapter[int] = TypeAdapter(Id)
 
 
-def encode(header: Request | Reply, samples: np.ndarray | None = None) -> list[bytes]:
-    """A message's two ZeroMQ frames: the header as JSON, and the samples."""
-    payload = b"" if samples is None else np.asarray(samples, SAMPLE).tobytes()
-    return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), payload]
+def encode(header: Request | Reply, *samples: np.ndarray) -> list[bytes]:
+    """A message's two ZeroMQ frames: the header as JSON, and all the samples."""
+    return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), _packed(*samples)]
 
 
-def encode_hosted(header: Request | Reply, hosted: Hosted) -> list[bytes]:
-    """The frames of a message between the controller and an edge client, with a recipe or a report."""
-    shown = [np.asarray(hosted.samples, SAMPLE).tobytes()] * bool(hosted.samples.size)
-    return [*encode(header, hosted.values), hosted.text, *shown]
+def _packed(*samples: np.ndarray) -> bytes:
+    return b"".join(np.asarray(each, SAMPLE).tobytes() for each in samples)
 
 
-def decode_hosted(frames: Sequence[bytes]) -> tuple[Reply, Hosted]:
-    """Parse an edge client's reply and its report. Raises `RadioError` if they are malformed."""
-    reply, values = decode(Reply, frames[:2])
-    if len(frames) not in (3, 4) or len(frames[2]) > MAX_HEADER_BYTES:
-        raise RadioError(
-            "malformed", f"a report has 3 or 4 frames, and at most {MAX_HEADER_BYTES} bytes of text"
-        )
-    return reply, Hosted(frames[2], values, decode(Reply, [frames[0], b"".join(frames[3:])])[1])
+def _unpacked(payload: bytes) -> np.ndarray:
+    if len(payload) % SAMPLE.itemsize:
+        raise RadioError("malformed", f"{len(payload)} bytes are no whole number of complex64 samples")
+    return np.frombuffer(payload, SAMPLE)
+
+
+def encode_hosted(header: Request | Reply, parts: Sequence[Hosted]) -> list[bytes]:
+    """The frames of a message between the controller and an edge client: the header, and three for each part."""
+    frames = [(part.text, _packed(part.values), _packed(part.samples)) for part in parts]
+    return [encode(header)[0], *chain.from_iterable(frames)]
+
+
+def is_hosted(frames: Sequence[bytes]) -> bool:
+    """Whether a message carries recipes or reports in place of samples."""
+    return len(frames) > 2
+
+
+def decode_hosted(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, list[Hosted]]:
+    """Parse a message into its header and its parts' recipes or reports. Raises `RadioError` if it is malformed."""
+    texts, values, samples = frames[1::3], frames[2::3], frames[3::3]
+    if not 0 < len(texts) == len(samples) <= MAX_CHANNELS or max(map(len, texts)) > MAX_HEADER_BYTES:
+        raise RadioError("malformed", f"a part has 3 frames, and at most {MAX_HEADER_BYTES} bytes of text")
+    parts = map(Hosted, texts, map(_unpacked, values), map(_unpacked, samples))
+    return decode(kind, [frames[0], b""])[0], list(parts)
 
 
 def _number(frames: Sequence[bytes], key: str) -> int:
@@ -238,6 +312,4 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndar
     except ValidationError as error:
         first = error.errors()[0]
         raise RadioError("malformed", f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-    if len(payload) % SAMPLE.itemsize:
-        raise RadioError("malformed", f"{len(payload)} bytes are no whole number of complex64 samples")
-    return parsed, np.frombuffer(payload, SAMPLE)
+    return parsed, _unpacked(payload)

@@ -69,7 +69,7 @@ def check_lab(
     clients = ClientCheck(config) if config.at_edge else None
     with tempfile.TemporaryDirectory() as scratch:
         path = twin_path or Path(scratch) / "twin.yaml"
-        with closing(open_lab(config, clients=clients and clients.virtual_files(Path(scratch)))) as lab:
+        with closing(open_lab(config, clients=clients and clients.local_files(Path(scratch)))) as lab:
             if not lab.faults:
                 lab.start_round(1)
             prober = Prober(lab, config)

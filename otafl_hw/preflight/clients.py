@@ -43,9 +43,9 @@ class ClientCheck:
         self._task, self._parts = build_task(self._config), checked_parts(self._config)
         self._setup = ClientSetup(self._config, self._task, self._parts)
 
-    def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
-        """The client file of each client that a virtual lab starts, by radio name."""
-        return self._setup.virtual_files(folder)
+    def local_files(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """The client file for each device with clients, for a lab that starts them itself."""
+        return self._setup.local_files(folder)
 
     def run(self, lab: Controller, result: Preflight) -> None:
         """Set each client up, have it train, and add `clients` to the result. One whose radio failed is not asked."""

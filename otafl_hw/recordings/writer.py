@@ -52,6 +52,10 @@ class Recorder:
     def levels(self) -> Mapping[str, Levels]:
         return self._air.levels
 
+    @property
+    def time_doubt_s(self) -> float:
+        return self._air.time_doubt_s
+
     def start_round(self, index: int) -> set[str]:
         self._round, self._exchanges, self._ordered = index, 0, {}
         return self._air.start_round(index)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from otafl_hw.hardware.node.server import serve
-from otafl_hw.hardware.node.settings import read_node_file
+from otafl_hw.hardware.node_file import read_node_file
 from otafl_hw.virtual_lab.libraries import libraries_for
 
 if __name__ == "__main__":

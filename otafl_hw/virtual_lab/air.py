@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from otafl_hw.hardware.settings import LabSettings
+from otafl_hw.hardware.settings import Device, LabSettings
+from otafl_hw.hardware.wire import Way
 from otafl_hw.virtual_lab.connection import get, put
 from phy.errors import InputError
 from phy.streams import complex_normal, stream
@@ -41,7 +42,8 @@ class Turn(NamedTuple):
 class SharedAir:
     """Serves a `Medium` at a Unix socket, and is the controller's `LabClock`.
 
-    `faults[name]` may be changed at any time. Beside the set-up faults, a radio knows `late`, `underflow`,
+    Turns and times are by device. `faults[role]` may be changed at any time, and the device has those of all its
+    roles. Beside the set-up faults, a radio knows `late`, `underflow`,
     `overflow`, `no-ack`, `slip` (its time moves), `interference`, `lost-beacon`, `no-lo` and `lo-misses-once`;
     and when it is opened, `no-images`, `gpsdo-fitted`, `gpsdo-unpowered` and `b200mini` (one input for 10 MHz or PPS).
     """
@@ -51,11 +53,11 @@ class SharedAir:
         self._roles, self._rate = settings.roles, settings.sample_rate_hz
         self.faults = {name: set[str](settings.usrp.virtual_faults.get(name, ())) for name in self._roles}
         self.tick = 0
-        self._waited = dict.fromkeys(self._roles, 0)
+        self._waited = dict.fromkeys(settings.devices, 0)
         self._closed = False
         self._lock = Lock()
         self._turns: dict[str, Turn] = {}
-        self._called = {name: Condition(self._lock) for name in self._roles}
+        self._called = {name: Condition(self._lock) for name in settings.devices}
         self._sockets: dict[Thread, socket.socket] = {}
         self._listener = _listen(path)
         self._acceptor = Thread(target=self._accept, name="virtual air", daemon=True)
@@ -69,7 +71,7 @@ class SharedAir:
 
     @contextmanager
     def turns(self, turns: Mapping[str, Turn], first_tick: int) -> Iterator[None]:
-        """Let these radios carry out one order each inside the context. None begins before `first_tick`."""
+        """Let these devices carry out one order each inside the context. None begins before `first_tick`."""
         with self._lock:
             self._medium.forget(first_tick)
             self._turns = dict(turns)
@@ -132,47 +134,74 @@ class SharedAir:
     ) -> tuple[dict[str, Any], np.ndarray | None]:
         if name not in self._roles:
             raise InputError(f"the network has no radio named {name!r}")
-        faults, reply, heard = self.faults[name], {}, None
+        device = self._settings.device_of[name]
+        name, reply, heard = device.name, {}, None
         if request["op"] == "turn":
-            return self._await_turn(name, request["order"]), None
+            return self._await_turn(device, request["order"]), None
         tick = self._waited[name] if name in self._turns else max(self.tick, self._waited[name])
         match request["op"]:
             case "attach":
-                model, carrier_hz = self._settings.usrp.virtual_model, self._settings.carrier_hz
-                reply = {"name": name, "model": model, "rate": self._rate, "carrier_hz": carrier_hz}
+                reply = {"name": name, "model": device.virtual_model, "duplex": device.duplex}
+                reply |= {"rate": self._rate, "carrier_hz": self._settings.carrier_hz}
                 reply["gpsdo"] = self._settings.clock == "gpsdo"
             case "retune":
                 self._medium.restart(name)
             case "wait":
                 tick += request["ticks"]
             case "emit":
-                burst = samples.reshape(self._roles[name].antennas, -1).copy()
-                burst[-1] *= "dead-antenna" not in faults
-                if len(burst) > ("dead-antenna" in faults):  # or its carrier would still leak
-                    self._medium.emit(name, request["tick"], burst, request["gain_db"])
+                burst = samples.reshape(len(request["channels"]), -1)
+                for role, rows, gain_db, more in self._wired(device, "tx", request):
+                    self._emit(role, request["tick"], burst[rows] * more, gain_db)
                 tick = request["tick"] + burst.shape[1]
             case "capture":
-                heard = self._capture(name, request["tick"], request["count"], request["gain_db"])
+                heard = np.zeros((len(request["channels"]), request["count"]), np.complex64)
+                for role, rows, gain_db, more in self._wired(device, "rx", request):
+                    heard[rows] = self._capture(role, request["tick"], request["count"], gain_db) * more
                 tick = request["tick"] + request["count"]
         self._waited[name] = tick
-        return reply | {"tick": tick, "faults": sorted(faults)}, heard
+        return reply | {"tick": tick, "faults": self._faults_of(device)}, heard
 
-    def _await_turn(self, name: str, order: int) -> dict[str, Any]:
+    def _wired(
+        self, device: Device, way: Way, request: dict[str, Any]
+    ) -> Iterator[tuple[str, list[int], float, np.ndarray]]:
+        """The roles whose antennas a stream reaches.
+
+        Each comes with its rows in the stream, its first channel's gain in dB, and its channels' factors over that.
+        """
+        for role in device.roles:
+            channels, is_client = self._settings.channels(role), self._roles[role].is_client
+            wired = not self._settings.is_one_way(role) or is_client == (way == "tx")
+            if wired and set(channels) <= set(request["channels"]):
+                rows = [request["channels"].index(channel) for channel in channels]
+                gains_db = np.array(request["gains_db"], np.float32)[rows, None]
+                yield role, rows, request["gains_db"][rows[0]], 10 ** ((gains_db - gains_db[0]) / 20)
+
+    def _faults_of(self, device: Device) -> list[str]:
+        return sorted({fault for role in device.roles for fault in self.faults[role]})
+
+    def _await_turn(self, device: Device, order: int) -> dict[str, Any]:
+        name = device.name
         if not self._called[name].wait_for(
             lambda: name in self._turns and self._turns[name].order == order, TURN_WAIT_S
         ):
             return {}
         turn = self._turns[name]
-        return {"arrival": turn.arrival, "tick": turn.ready, "faults": sorted(self.faults[name])}
+        return {"arrival": turn.arrival, "tick": turn.ready, "faults": self._faults_of(device)}
+
+    def _emit(self, name: str, tick: int, burst: np.ndarray, gain_db: float) -> None:
+        dead = "dead-antenna" in self.faults[name]
+        burst[-1] *= not dead
+        if len(burst) > dead:  # or its carrier would still leak
+            self._medium.emit(name, tick, burst, gain_db)
 
     def _capture(self, name: str, tick: int, count: int, gain_db: float) -> np.ndarray:
-        faults = self.faults[name]
+        faults, turn = self.faults[name], self._turns.get(self._settings.device_of[name].name)
         gain_db += CLIPPING_GAIN_DB * ("clipping" in faults)
         heard = self._medium.capture(name, tick, count, gain_db)
         if "dead-antenna" in faults:
             noise = complex_normal(stream(self._medium.scene.seed, "dead antenna", name, tick), count)
             heard[-1] = noise * self._floor(name, gain_db)
-        if "lost-beacon" in faults and name in self._turns and self._turns[name].watches:
+        if "lost-beacon" in faults and turn and turn.watches:
             rng = stream(self._medium.scene.seed, "lost beacon", name, tick)
             heard[:] = complex_normal(rng, *heard.shape) * self._floor(name, gain_db)
         if "interference" in faults:

@@ -31,11 +31,12 @@ def virtual_gr_uhd(uhd: Any, air: AirConnection) -> Any:
 
 
 class UsrpBlock:
-    """The calls of `usrp_block`, passed to one direction of the device."""
+    """The calls of `usrp_block`, passed to one direction of the device. They count the stream's channels from 0."""
 
     _uhd: Any
     _usrp: VirtualUsrp
     _way: str
+    _stream_args: Any
     _streamer: Any = None
 
     def _time(self, time_spec: Any) -> Any:
@@ -84,32 +85,35 @@ class UsrpBlock:
     def set_center_freq(self, tune_request: Any, chan: int = 0) -> None:
         policy = types.TuneRequestPolicy[tune_request.dsp_freq_policy.name.removeprefix("POLICY_").lower()]
         self._chain(
-            "set", "freq", types.TuneRequest(tune_request.target_freq, policy, tune_request.dsp_freq), chan
+            "set",
+            "freq",
+            types.TuneRequest(tune_request.target_freq, policy, tune_request.dsp_freq),
+            self._stream_args.channels[chan],
         )
 
     def get_center_freq(self, chan: int = 0) -> float:
-        return self._chain("get", "freq", chan)
+        return self._chain("get", "freq", self._stream_args.channels[chan])
 
     def set_gain(self, gain: float, chan: int = 0) -> None:
-        self._chain("set", "gain", gain, chan)
+        self._chain("set", "gain", gain, self._stream_args.channels[chan])
 
     def get_gain(self, chan: int = 0) -> float:
-        return self._chain("get", "gain", chan)
+        return self._chain("get", "gain", self._stream_args.channels[chan])
 
     def get_gain_range(self, chan: int = 0) -> Range:
-        return self._chain("get", "gain_range", chan)
+        return self._chain("get", "gain_range", self._stream_args.channels[chan])
 
     def set_antenna(self, ant: str, chan: int = 0) -> None:
-        self._chain("set", "antenna", ant, chan)
+        self._chain("set", "antenna", ant, self._stream_args.channels[chan])
 
     def get_antenna(self, chan: int = 0) -> str:
-        return self._chain("get", "antenna", chan)
+        return self._chain("get", "antenna", self._stream_args.channels[chan])
 
     def get_sensor_names(self, chan: int = 0) -> list[str]:
-        return self._chain("get", "sensor_names", chan)
+        return self._chain("get", "sensor_names", self._stream_args.channels[chan])
 
     def get_sensor(self, name: str, chan: int = 0) -> SensorValue:
-        return self._chain("get", "sensor", name, chan)
+        return self._chain("get", "sensor", name, self._stream_args.channels[chan])
 
 
 class VirtualSource(UsrpBlock, gr.sync_block):

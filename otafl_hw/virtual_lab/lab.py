@@ -1,79 +1,103 @@
-"""A whole lab on one host: the shared air, a node for each radio, and the real controller."""
+"""A whole lab on one host: the shared air, a node for each device, and the real controller."""
 
-import socket
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 from otafl_hw.hardware.control.controller import Controller, QueuedExchange
-from otafl_hw.hardware.control.peer import NodeAnswer, NodeCall, Peer
+from otafl_hw.hardware.control.peer import NodeAnswer, NodeCall
+from otafl_hw.hardware.control.processes import Files, Launch, Nodes
 from otafl_hw.hardware.node.radio import MIN_LEAD_S
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.board import MODELS
-from otafl_hw.virtual_lab.nodes import Files, Nodes
-from phy.errors import InputError
 from phy.seams.air import BeaconWatch, Emission, Order, Window, guard_ticks
+from sim_backend.scene import Scene
+from sim_backend.settings import Impairments
 from sim_backend.waveform.medium import Medium
+
+AIR = "air"
+"""The name of the shared air's socket in the nodes' folder."""
+
+
+def medium_for(settings: LabSettings, scene: Scene, impairments: Impairments, channel: Any = None) -> Medium:
+    """The simulated air of a virtual lab, in which a device's roles share its oscillator and its model's delay."""
+    delays = {
+        name: MODELS[device.virtual_model].pipeline_samples(settings.sample_rate_hz)
+        + impairments.pipeline_samples.get(name, 0)
+        for name, device in settings.device_of.items()
+    }
+    devices = {name: device.name for name, device in settings.device_of.items()}
+    delayed = impairments.model_copy(update={"pipeline_samples": delays})
+    return Medium(scene, delayed, settings.clock, channel, devices)
+
+
+def virtual_nodes(settings: LabSettings, clients: Files) -> Nodes:
+    """The nodes of a virtual lab, not yet started. clients: the files of the edge clients, by their devices' names."""
+    usrp, carrier_hz, rate_hz = settings.usrp, settings.carrier_hz, settings.sample_rate_hz
+    nodes = Nodes(usrp.setup_timeout_s)
+    for name, device in settings.devices.items():
+        limits = {
+            "bands_hz": [[max(carrier_hz - rate_hz, 1), carrier_hz + rate_hz]],
+            "max_tx_gain_db": MODELS[device.virtual_model].nominal_gain_db["tx"] + 20,
+            "max_burst_s": 1,
+            "lease_s": 60,  # It runs in the host's time, which a busy host stretches.
+        }
+        virtual = {"air": str(nodes.folder / AIR), "name": name, "bindings": bool(usrp.virtual_environment)}
+        launch = Launch(
+            {"limits": limits, "virtual": virtual}, ("otafl_hw.virtual_lab",), usrp.virtual_environment
+        )
+        nodes.add(name, launch, clients.get(name))
+    return nodes
 
 
 class VirtualLab(Controller):
     """The real controller on virtual nodes, which it starts. Time is simulated, with the latencies in `hosts`."""
 
     def __init__(self, settings: LabSettings, medium: Medium, clients: Files | None = None) -> None:
-        if not hasattr(socket, "AF_UNIX"):
-            raise InputError(
-                "usrp.virtual: virtual radios need Unix sockets, which Python lacks on Windows. Use WSL, or "
-                "simulate the same radios with `backend: sionna-waveform`"
-            )
-        usrp, nominal_db = settings.usrp, MODELS[settings.usrp.virtual_model].nominal_gain_db
-        gains = {f"{way}_gain_db": gain for way, gain in nominal_db.items()}
-        radios = {
-            name: Radio.model_validate(gains | radio.model_dump(exclude_none=True))
-            for name, radio in settings.radios.items()
-        }
+        radios, nominal = {}, {}
+        for name, radio in settings.radios.items():
+            gains_db = MODELS[settings.device_of[name].virtual_model].nominal_gain_db
+            gains = {f"{way}_gain_db": gain for way, gain in gains_db.items()}
+            radios[name] = Radio.model_validate(gains | radio.model_dump(exclude_none=True))
+            levels = medium.levels[name]
+            nominal[name] = replace(levels, rx_full_scale_dbm=levels.rx_full_scale_dbm + gains_db["rx"])
+        settings, self.medium = replace(settings, radios=radios), medium
         self._ends: dict[tuple[str, str], int] = {}
-        """The end tick of each radio's latest order of each kind: `tx`, `rx` or `watch`."""
+        """The end tick of each device's latest order of each kind: `tx`, `rx` or `watch`."""
         with ExitStack() as stack:
-            if usrp.virtual_air is None:
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-                self.nodes = Nodes(settings, folder, clients or {})
-                stack.callback(self.nodes.close)
-                for name, address in self.nodes.addresses.items():
-                    radios[name] = radios[name].model_copy(update={"address": address, "key": None})
-                for name in self.nodes.names:
-                    self.nodes.start(name)
-                for name in self.nodes.names:
-                    self.nodes.await_listening(name)
-            self.medium = medium
-            self.air = SharedAir(settings, medium, usrp.virtual_air or self.nodes.air)
+            path, nodes = settings.usrp.virtual_air, None
+            if path is None:
+                nodes = virtual_nodes(settings, clients or {})
+                stack.callback(nodes.close)
+                path = nodes.folder / AIR
+            self.air = SharedAir(settings, medium, path)
             stack.callback(self.air.close)
-            nominal = {
-                name: replace(levels, rx_full_scale_dbm=levels.rx_full_scale_dbm + nominal_db["rx"])
-                for name, levels in medium.levels.items()
-            }
-            super().__init__(replace(settings, radios=radios), self.air, nominal)
+            super().__init__(settings, self.air, nominal, nodes)
             self._lab = stack.pop_all()
 
     def start_round(self, index: int) -> set[str]:
         self.air.start_round(index)
         return super().start_round(index)
 
-    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
+    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[NodeCall, NodeAnswer]:
         """Give the senders and then the listeners their turn at the queued orders, and advance the air's time."""
         origin = self.now() - self.air.tick
-        answers: dict[Peer, NodeAnswer] = {}
+        answers: dict[NodeCall, NodeAnswer] = {}
         first = min((order.tick for order in queued.orders.values()), default=queued.end)
         for sends in (True, False):
-            group = [call for call in calls if isinstance(queued.orders[call.peer.name], Emission) == sends]
+            group = [call for call in calls if isinstance(queued.orders[call.roles[0]], Emission) == sends]
             turns = {call.peer.name: self._turn(queued, call, origin) for call in group}
             with self.air.turns(turns, first - origin - guard_ticks(self._rate)):
                 for call in group:
                     call.expect_in(0)
                 answers |= self._collect(group, self._usrp.timeout_s)
-        known = self._cable.known(queued.end, [answer.samples.size for answer in answers.values()])
-        if any(peer.missed for peer in answers):
+        sizes = [
+            answer.samples.size + sum(each.values.size for each in answer.reports)
+            for answer in answers.values()
+        ]
+        known = self._cable.known(queued.end, sizes)
+        if any(call.peer.missed for call in answers):
             known += round(self._usrp.timeout_s * self._rate)
         self.air.tick = max(self.air.tick, known - origin)
         self.answered_at = known - round(self.settings.hosts.planning_s * self._rate)
@@ -82,16 +106,18 @@ class VirtualLab(Controller):
     def _turn(self, queued: QueuedExchange, call: NodeCall, origin: int) -> Turn:
         """When a node is ready for an order: a turnaround after it came, and after the orders it waits for ended."""
         name, pad = call.peer.name, guard_ticks(self._rate) // 2
-        order, arrival = queued.orders[name], queued.arrivals[name]
-        awaited, kinds = _kinds(order)
+        orders = [queued.orders[role] for role in call.roles]
+        start, end = min(each.tick for each in orders), max(each.tick + each.count for each in orders)
+        arrival = max(queued.arrivals[role] for role in call.roles)
+        awaited, kinds = _kinds(orders[0])
         ready = max(arrival, *(self._ends.get((name, kind), arrival) for kind in awaited))
         ready += round(self.settings.hosts.turnaround_s * self._rate)
-        if ready <= order.tick:
-            self._ends |= {(name, kind): order.tick + order.count for kind in kinds}
-            ready = min(ready, order.tick - pad)  # A radio's own count may be a few ticks off the lab's.
+        if ready <= start:
+            self._ends |= {(name, kind): end for kind in kinds}
+            ready = min(ready, start - pad)  # A radio's own count may be a few ticks off the lab's.
         # The turnaround includes the padding, and the lead that a node demands.
         ready -= pad + round(MIN_LEAD_S * self._rate)
-        return Turn(call.id, arrival - origin, ready - origin, isinstance(order, BeaconWatch))
+        return Turn(call.id, arrival - origin, ready - origin, isinstance(orders[0], BeaconWatch))
 
     def recover(self) -> set[str]:
         """Drop the queued orders, but let their time pass: real radios would have most of a short queue already."""

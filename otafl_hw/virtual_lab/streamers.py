@@ -27,8 +27,8 @@ class Streamer:
     def __init__(self, usrp: Board, channels: list[int]) -> None:
         self._usrp, self._air, self._channels = usrp, usrp.air, channels
 
-    def _front_end(self, way: str, tick: int, count: int) -> tuple[np.ndarray, float]:
-        """The front end's factors on outgoing samples, [channels, count], and its gain over nominal in dB.
+    def _front_end(self, way: str, tick: int, count: int) -> tuple[np.ndarray, dict[str, Any]]:
+        """The front end's factors on outgoing samples, [channels, count], and its channels and gains over nominal.
 
         The synthesiser turns with the air's time, and the digital mixer starts again at each burst.
         """
@@ -37,17 +37,13 @@ class Streamer:
         offsets = np.array([chain.lo_hz - usrp.air_carrier_hz for chain in chains]) / rate
         offsets += WRONG_CARRIER * ("wrong-carrier" in self._air.faults)
         mixers = np.array([chain.mixer_hz for chain in chains]) / rate
-        gains = np.array(
-            [
-                10 ** ((chain.gain_db - chains[0].gain_db) / 20) * (1 if chain.antenna == "TX/RX" else LEAK)
-                for chain in chains
-            ]
-        )
+        gains = np.array([1.0 if chain.antenna == usrp.ports[way] else LEAK for chain in chains])
         if way == "rx" and usrp.model.is_b2x0:
             gains *= [-1 if chain.gain_db >= B2X0_INVERTS_FROM_DB else 1 for chain in chains]
         weights = rotation(offsets, tick, 1) * (gains * (np.abs(offsets) < 0.5)).astype(np.float32)[:, None]
         turning = rotation(offsets + mixers, 0, count)
-        return weights * turning, chains[0].gain_db - usrp.model.nominal_gain_db[way]
+        gains_db = [chain.gain_db - usrp.model.nominal_gain_db[way] for chain in chains]
+        return weights * turning, {"channels": self._channels, "gains_db": gains_db}
 
     def _usable(self, array: np.ndarray) -> bool:
         if len(array) < len(self._channels):
@@ -96,8 +92,8 @@ class TxStreamer(Streamer):
             if "underflow" in faults:
                 events.append("underflow")
                 burst[:, count // 2 : count if self._gives_up else count // 2 + PACKET] = 0
-            front_end, gain_db = self._front_end("tx", self._start, count)
-            self._air.call("emit", burst * front_end, tick=self._start, gain_db=gain_db)
+            front_end, chains = self._front_end("tx", self._start, count)
+            self._air.call("emit", burst * front_end, tick=self._start, **chains)
             if not (events and self._gives_up):
                 events.append("burst_ack")
         channels = range(0 if "no-ack" in faults else len(self._channels))
@@ -165,9 +161,9 @@ class RxStreamer(Streamer):
 
     def _capture(self, tick: int, count: int) -> None:
         self._order, self._next_tick = None, self._first_tick
-        front_end, gain_db = self._front_end("rx", tick, count)
-        _, heard = self._air.call("capture", tick=tick, count=count, gain_db=gain_db)
-        self._samples = heard.reshape(-1, count)[: len(self._channels)] * front_end.conj()
+        front_end, chains = self._front_end("rx", tick, count)
+        _, heard = self._air.call("capture", tick=tick, count=count, **chains)
+        self._samples = heard.reshape(-1, count) * front_end.conj()
         self._samples[:, :TRANSIENT] = 0.5
         if "overflow" in self._air.faults:
             self._samples, self._then = self._samples[:, : count // 2], "overflow"

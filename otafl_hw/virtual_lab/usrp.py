@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from otafl_hw.virtual_lab import types
-from otafl_hw.virtual_lab.board import CHANNELS, UBX_MODULUS, Board, ad9361_clock_hz
+from otafl_hw.virtual_lab.board import UBX_MODULUS, Board, ad9361_clock_hz
 from otafl_hw.virtual_lab.connection import AirConnection
 from otafl_hw.virtual_lab.streamers import RxStreamer, TxStreamer
 from otafl_hw.virtual_lab.types import Range, SensorValue
@@ -46,7 +46,7 @@ class VirtualUsrp(Board):
         self._streams: dict[str, int] = {}
         options = dict(part.strip().partition("=")[::2] for part in args.split(","))
         self._carriers = self.model.carrier_hz
-        if not self.model.is_b2x0 and "dboard_clock_rate" in options:
+        if self.model.has_ubx and "dboard_clock_rate" in options:
             self._carriers = replace(
                 self._carriers, spacing=float(options["dboard_clock_rate"]) / UBX_MODULUS
             )
@@ -112,17 +112,20 @@ class VirtualUsrp(Board):
         return self._master_clock_hz or rate * max(1, 30.72e6 // rate)
 
     def get_rx_num_channels(self) -> int:
-        return CHANNELS
+        return self.channels
 
     def get_usrp_rx_info(self, chan: int = 0) -> dict[str, str]:
-        front_end = "FE-RX2" if self.model.is_b2x0 else "UBX RX"
-        return {"mboard_id": self.model.name, "mboard_serial": self.serial, "rx_subdev_name": front_end}
+        return {
+            "mboard_id": self.model.name,
+            "mboard_serial": self.serial,
+            "rx_subdev_name": self.model.front_end,
+        }
 
     def _open_stream(self, way: str, arguments: Any) -> list[int]:
         channels = list(arguments.channels) or [0]
         if way in self._streams:
             raise RuntimeError("a streamer was created again, which in time crashes the real radios")
-        if max(channels) >= CHANNELS or arguments.cpu_format != "fc32":
+        if max(channels) >= self.channels or arguments.cpu_format != "fc32":
             raise RuntimeError("LookupError: no such channel or format")
         self._streams[way] = len(channels)
         if self.model.is_b2x0:
@@ -157,6 +160,9 @@ class VirtualUsrp(Board):
         reachable_hz = min(max(tune_request.target_freq, covered.low), covered.high)
         manual = tune_request.dsp_freq_policy.name == "manual"
         chain.mixer_hz = tune_request.dsp_freq if manual else reachable_hz - chain.lo_hz
+        if self.model.is_b2x0:  # Its channels share one synthesiser.
+            for other in self.chains[way]:
+                other.lo_hz = chain.lo_hz
         self.air.call("retune")
         missed = "lo-misses-once" in self.air.faults and not chain.tunings
         chain.locks_at = math.inf if missed else self.air.now() + LO_LOCK_S
@@ -188,7 +194,7 @@ class VirtualUsrp(Board):
     def _get_sensor(self, way: str, name: str, chan: int = 0) -> SensorValue:
         chain = self.chains[way][chan]
         chain.readings += 1
-        honest = self.model.is_b2x0 or chain.readings % UBX_FALSE_READING > 0
+        honest = not self.model.has_ubx or chain.readings % UBX_FALSE_READING > 0
         locked = self.air.now() >= chain.locks_at and "no-lo" not in self.air.faults
         return SensorValue({"lo_locked": locked and honest}[name])
 

@@ -142,6 +142,10 @@ class Air(Protocol):
     def levels(self) -> Mapping[str, Levels]:
         """Each radio's levels, by its name: ue0, ue1, ... and ap0, ap1, ..."""
 
+    @property
+    def time_doubt_s(self) -> float:
+        """How far apart the network may have set two free-running clocks."""
+
     def start_round(self, index: int) -> set[str]:
         """Do as `recover` does. A simulated air also changes to this round's channel."""
 

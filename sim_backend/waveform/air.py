@@ -20,6 +20,8 @@ ROUND_START_S = 0.1
 class WaveformAir:
     """The simulated `Air`. Each round restarts its time, oscillators and noise, so it depends on no earlier round."""
 
+    time_doubt_s = 0.0
+
     def __init__(
         self,
         scene: Scene,

@@ -18,7 +18,7 @@ from otafl_hw.config.load import presets
 from otafl_hw.deployment.folders import deploy
 from otafl_hw.edge.client.settings import ClientFile, read_client_file
 from otafl_hw.hardware.keys import key_pair, public_key
-from otafl_hw.hardware.node.settings import read_node_file
+from otafl_hw.hardware.node_file import read_node_file
 from otafl_hw.runs import notices
 
 ROOT = Path(__file__).parents[2]

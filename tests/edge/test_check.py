@@ -48,7 +48,7 @@ def test_a_virtual_lab_starts_its_client_and_checks_its_radio_through_it(tmp_pat
 def test_each_client_is_judged_alone_and_nothing_stays_on_its_host(tmp_path):
     config = small(TASK | {"network.clients": 3, "edge.deadline_s": 1, "record": True})
     check, result = ClientCheck(config), Preflight(True, {})
-    files = check.virtual_files(tmp_path)
+    files = check.local_files(tmp_path)
     files["ue0"]["parts"].remove("tests.runs.parts:network")
     del files["ue2"]
     with closing(open_lab(config, clients=files)) as lab:

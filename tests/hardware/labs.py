@@ -14,7 +14,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import NodeService
-from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.node_file import NodeFile
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.libraries import libraries_for
@@ -77,6 +77,21 @@ def fit(capture, samples):
     return gains, float((abs(capture - np.outer(gains, padded)) ** 2).sum() / (abs(capture) ** 2).sum())
 
 
+def send_order(tick, count, oldest=0, follows=False, role="ue0"):
+    return wire.SendOrder(
+        parts=(wire.SendPart(role=role, tick=tick, count=count, follows=follows),), oldest=oldest
+    )
+
+
+def capture_order(tick, count, oldest=0, role="ue0"):
+    return wire.CaptureOrder(parts=(wire.Part(role=role, tick=tick, count=count),), oldest=oldest)
+
+
+def watch_order(tick, count, oldest=0, fresh=True, wander=(0, 0), role="ue0"):
+    part = wire.WatchPart(role=role, tick=tick, count=count, fresh=fresh, wander=wander)
+    return wire.WatchOrder(parts=(part,), oldest=oldest)
+
+
 def kinds(faults):
     return {name: fault.kind for name, fault in faults.items()}
 
@@ -120,7 +135,10 @@ class Bench:
 
     def frames(self, command, samples=None):
         self.last_id = next(self.ids)
-        return wire.encode(wire.Request(id=self.last_id, session=self.session, command=command), samples)
+        return wire.encode(
+            wire.Request(id=self.last_id, session=self.session, command=command),
+            *[samples] * (samples is not None),
+        )
 
     def post(self, frames):
         self.service.answer(frames, self.replies.put)
@@ -150,9 +168,12 @@ class Bench:
         self.session = reply.session or self.session
         return reply
 
-    def open(self, **changes):
-        settings = {"driver": "uhd", "clock": "shared", "antennas": 1, "carrier_hz": CARRIER}
-        settings |= {"sample_rate_hz": RATE, "tx_gain_db": 50, "rx_gain_db": 30}
+    def open(self, antennas=1, tx_gain_db=50, rx_gain_db=30, **changes):
+        role = wire.RoleChannels(
+            channels=tuple(range(antennas)), tx_gain_db=tx_gain_db, rx_gain_db=rx_gain_db
+        )
+        settings = {"driver": "uhd", "clock": "shared", "carrier_hz": CARRIER, "sample_rate_hz": RATE}
+        settings |= {"roles": {self.name: role}}
         return self.ask(wire.Open(**settings | changes))
 
     def arm(self, **changes):
@@ -167,11 +188,7 @@ class Bench:
     def queue(self, tick, samples=None, follows=False, oldest=0):
         """Returns the id of a burst that waits for its turn."""
         samples = burst() if samples is None else samples
-        self.post(
-            self.frames(
-                wire.SendOrder(tick=tick, count=samples.shape[1], oldest=oldest, follows=follows), samples
-            )
-        )
+        self.post(self.frames(send_order(tick, samples.shape[1], oldest, follows, self.name), samples))
         return self.last_id
 
     def send(self, samples=None, lead=50_000):

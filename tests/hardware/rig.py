@@ -1,12 +1,10 @@
 """Virtual nodes that outlive a controller, behind a network that can be made to fail."""
 
 import json
-import tempfile
 import time
 from collections import Counter, deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from threading import Event, Thread
 from typing import Literal, Self
 
@@ -16,7 +14,7 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.storage.reading import read_yaml, write_yaml
-from otafl_hw.virtual_lab.nodes import Nodes
+from otafl_hw.virtual_lab.lab import AIR, virtual_nodes
 
 LATE_S = 0.4
 
@@ -96,24 +94,24 @@ class Rig:
 
     def __init__(self, config: Config, clients: dict[str, dict] | None = None, **limits: float) -> None:
         with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="otafl-")))
-            self.nodes = Nodes(LabSettings.of(config), folder, clients or {})
+            lab = LabSettings.of(config)
+            self.nodes = virtual_nodes(lab, clients or {})
+            folder, self.air = self.nodes.folder, self.nodes.folder / AIR
             stack.callback(self.nodes.close)
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             self.relays: dict[str, Relay] = {}
-            overrides: dict[str, object] = {"usrp.virtual_air": self.nodes.air}
+            overrides: dict[str, object] = {"usrp.virtual_air": self.air}
             for name, address in self.nodes.addresses.items():
                 path = folder / f"{name}.yaml"
                 file = read_yaml(path)
                 path.write_text(write_yaml(file | {"limits": file["limits"] | limits}))
                 self.relays[name] = Relay(context, f"{address}.relay", address)
                 stack.callback(self.relays[name].close)
-                overrides[f"radios.{name}.address"] = f"{address}.relay"
-            for name in self.nodes.names:
-                self.nodes.start(name)
-            for name in self.nodes.names:
-                self.nodes.await_listening(name)
+                overrides |= {
+                    f"radios.{role}.address": f"{address}.relay" for role in lab.devices[name].roles
+                }
+            self.nodes.start_all()
             self.config = load_config(config, overrides)
             self._stack = stack.pop_all()
 

@@ -17,7 +17,7 @@ from otafl_hw.build.backends import open_ready_lab
 from otafl_hw.config.load import dump_config
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, make_keys, public_key
-from otafl_hw.hardware.node.settings import read_node_file
+from otafl_hw.hardware.node_file import read_node_file
 from otafl_hw.storage.reading import write_yaml
 from tests.hardware.labs import send, small
 

@@ -68,7 +68,9 @@ def test_a_ubx_under_a_gigahertz_gets_its_slow_clock_unless_the_operator_chose(
     bench = make_bench(overrides=X310, device=device)
     bench.claim()
     facts, step_hz = bench.open(tx_gain_db=None, carrier_hz=carrier_hz).facts, clock_hz / 4095
-    assert facts["rx_carrier_hz"]["got"] == pytest.approx(round(carrier_hz / step_hz) * step_hz, abs=0.01)
+    assert facts["roles"]["ue0"]["rx_carrier_hz"]["got"] == pytest.approx(
+        round(carrier_hz / step_hz) * step_hz, abs=0.01
+    )
     assert facts["device"].startswith(device) and ("=20000000" in facts["device"]) == (clock_hz == 20e6)
 
 
@@ -87,7 +89,7 @@ def test_a_ubxs_coarse_step_is_no_wrong_carrier_at_a_low_rate(make_bench):
     bench = make_bench(overrides=X310 | ofdm)
     bench.claim()
     facts = bench.open(tx_gain_db=None, carrier_hz=carrier_hz, sample_rate_hz=rate_hz).facts
-    assert carrier_hz - facts["rx_carrier_hz"]["got"] == pytest.approx(6000, abs=50)
+    assert carrier_hz - facts["roles"]["ue0"]["rx_carrier_hz"]["got"] == pytest.approx(6000, abs=50)
 
 
 def test_a_late_burst_that_an_x310_sends_in_part_and_acknowledges_is_lost(driver):
@@ -108,7 +110,7 @@ def test_radios_that_round_their_master_clocks_keep_step_for_hours(driver):
         rig.restart("ap0", device="master_clock_rate=23.04e6")
         with closing(open_ready_lab(rig.config)) as lab:
             lab.start_round(1)
-            hours = AirConnection(rig.nodes.air, "ue0")
+            hours = AirConnection(rig.air, "ue0")
             hours.attach()
             hours.sleep(3 * 3600)
             lab.air.catch_up()

@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing
 import pytest
 
 from otafl_hw.build.backends import open_ready_lab
-from otafl_hw.hardware.control import timing
 from otafl_hw.storage.reading import write_yaml
 from tests.hardware.labs import RATE, bursts_in, small, stream_bursts
 
@@ -18,8 +17,7 @@ TIMEOUT_S = 1.5
 
 
 @pytest.fixture
-def lab(folder, request, monkeypatch):
-    monkeypatch.setattr(timing, "ROUGH_S", 0.1)
+def lab(folder, request):
     radios = {
         name: {"address": f"ipc://{folder}/{name}", "tx_gain_db": 0, "rx_gain_db": 0}
         for name in ("ap0", "ue0")

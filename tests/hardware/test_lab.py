@@ -129,9 +129,9 @@ def test_a_network_too_slow_to_set_a_free_clock_is_named():
             peer: Reply(id=1, now=round((clock.seconds - peer.round_trip_s / 2 + 7) * RATE)) for peer in peers
         }
 
-    clock, wired, wireless = Clock(), Node(0.001), Node(0.02)
-    assert LabTime(RATE, clock, ask).set_roughly([wired, wireless]) == [wired]
-    assert wired.offset == pytest.approx(6 * RATE, abs=1) and "10.0 ms" in wireless.fault.message
+    clock, wireless, distant = Clock(), Node(0.18), Node(0.3)
+    assert LabTime(RATE, clock, ask).set_roughly([wireless, distant]) == [wireless]
+    assert wireless.offset == pytest.approx(6 * RATE, abs=1) and "0.15 s" in distant.fault.message
 
 
 BENCH = load_config("virtual-lab", {"usrp.timeout_s": 30})

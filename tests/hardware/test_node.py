@@ -13,9 +13,9 @@ from otafl_hw.hardware import wire
 from otafl_hw.hardware.node import service
 from otafl_hw.hardware.node.driver import import_library
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.settings import NodeLimits
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
-from tests.hardware.labs import RATE, burst, bursts_in
+from otafl_hw.hardware.node_file import NodeLimits
+from tests.hardware.labs import RATE, burst, bursts_in, capture_order, send_order, watch_order
 
 shares_a_node = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=100)
 
@@ -23,7 +23,7 @@ shares_a_node = settings(suppress_health_check=[HealthCheck.function_scoped_fixt
 def test_a_burst_is_logged_with_what_the_device_gave(make_bench):
     bench = make_bench()
     bench.claim()
-    assert bench.open(tx_gain_db=20.3).facts["tx_gain_db"] == {"asked": 20.3, "got": 20.25}
+    assert bench.open(tx_gain_db=20.3).facts["roles"]["ue0"]["tx_gain_db"] == {"asked": 20.3, "got": 20.25}
     bench.ask(wire.SetTime(tick=0, at_pps=False))
     assert bench.send() is None
     (line,) = bursts_in(bench.log)
@@ -124,7 +124,7 @@ def test_a_radio_that_lost_its_lock_sends_nothing_of_its_queue(bench):
     assert not bench.emitted and not bursts_in(bench.log) and bench.log[-1]["event"] == "disarmed"
 
 
-@pytest.mark.parametrize(("order", "call"), [(wire.SendOrder, "emit"), (wire.CaptureOrder, "capture")])
+@pytest.mark.parametrize(("order", "call"), [(send_order, "emit"), (capture_order, "capture")])
 def test_a_lock_that_is_lost_in_mid_burst_spoils_it(bench, order, call):
     carry_out = getattr(bench.medium, call)
     setattr(
@@ -147,7 +147,7 @@ def test_one_antenna_that_clips_spoils_the_capture(make_bench):
     heard = np.zeros((2, 2200), np.complex64)
     heard[1, 1000:1030] = 1
     bench.medium.capture = lambda *order: heard
-    assert bench.ask(wire.CaptureOrder(tick=50_000, count=2000, oldest=0)).fault.kind == "clipping"
+    assert bench.ask(capture_order(tick=50_000, count=2000, role="ap0")).fault.kind == "clipping"
 
 
 def test_what_cannot_be_logged_is_not_sent(bench, monkeypatch):
@@ -160,7 +160,7 @@ def test_what_cannot_be_logged_is_not_sent(bench, monkeypatch):
 
 
 def test_a_repeated_order_gets_the_same_answer_and_dies_with_its_session(bench):
-    order = bench.frames(wire.SendOrder(tick=50_000, count=2000, oldest=0), burst())
+    order = bench.frames(send_order(tick=50_000, count=2000, oldest=0), burst())
     assert [bench.answer(order).fault for _ in range(3)] == [None] * 3
     bench.arm()
     assert bench.answer(order).fault.kind == "no_lease"
@@ -251,9 +251,9 @@ def test_any_bytes_get_an_error_and_the_node_goes_on(bench, frames):
 @given(data=st.data(), value=json_values, payload=st.binary(max_size=24))
 def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, data, value, payload):
     commands = [
-        wire.CaptureOrder(tick=50_000, count=100, oldest=0),
-        wire.SendOrder(tick=50_000, count=4, oldest=0),
-        wire.WatchOrder(tick=50_000, count=2, oldest=0, fresh=True, wander=(0, 0)),
+        capture_order(tick=50_000, count=100, oldest=0),
+        send_order(tick=50_000, count=4, oldest=0),
+        watch_order(tick=50_000, count=2, oldest=0, fresh=True, wander=(0, 0)),
         wire.SetTime(tick=0, at_pps=True),
     ]
     header = json.loads(bench.frames(data.draw(st.sampled_from(commands)))[0])
@@ -267,11 +267,11 @@ def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, d
 @pytest.mark.parametrize(
     ("frames", "kind"),
     [
-        (lambda: [b'{"version": 3, "id": 7, "anything": []}', b""], "version"),
+        (lambda: [b'{"version": 4, "id": 7, "anything": []}', b""], "version"),
         (lambda: [b'{"id": 7, "command": {"op": "status"}}', b""], "version"),
         (lambda: [b"[" * 60_000, b""], "malformed"),
         (lambda: [b" " * (wire.MAX_HEADER_BYTES + 1), b""], "oversized"),
-        (lambda: [b'{"version": 2, "id": 7}', bytes(8 * wire.MAX_SAMPLES + 8)], "oversized"),
+        (lambda: [b'{"version": 3, "id": 7}', bytes(8 * wire.MAX_SAMPLES + 8)], "oversized"),
     ],
 )
 def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
@@ -281,7 +281,7 @@ def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
 
 @given(tick=st.integers(-(2**62) + 1, 2**62 - 1), count=st.integers(1, 50), seed=st.integers(0, 9))
 def test_ticks_and_samples_cross_the_wire_exactly(tick, count, seed):
-    request = wire.Request(id=1, command=wire.SendOrder(tick=tick, count=count, oldest=0))
+    request = wire.Request(id=1, command=send_order(tick=tick, count=count, oldest=0))
     samples = burst(2 * count + 8, 2, seed)[:, ::2]
     received, flat = wire.decode(wire.Request, wire.encode(request, samples))
     assert received == request and np.array_equal(flat.reshape(2, -1), samples)

@@ -14,7 +14,7 @@ from otafl_hw.hardware.node.radio import OpenRadio
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
 from phy.seams.air import MAX_QUEUED
 from phy.seams.following import Follower
-from tests.hardware.labs import RATE, burst, bursts_in, until
+from tests.hardware.labs import RATE, burst, bursts_in, capture_order, send_order, until, watch_order
 from tests.hardware.test_node import shares_a_node
 
 
@@ -25,7 +25,7 @@ def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, steps, fo
     now, before, first = bench.now(), len(bench.emitted), bench.last_id + 1
     messages = [
         bench.frames(
-            wire.SendOrder(tick=now + 50_000 * (n + 1), count=200, oldest=(first + n) * forgets), burst(200)
+            send_order(tick=now + 50_000 * (n + 1), count=200, oldest=(first + n) * forgets), burst(200)
         )
         if n != 3
         else bench.frames(wire.Status())
@@ -52,7 +52,7 @@ def test_no_order_or_repetition_of_requests_sends_a_burst_twice(bench, steps, fo
 
 
 def test_a_repeat_of_a_waiting_order_is_not_queued_again(bench):
-    order = bench.frames(wire.SendOrder(tick=50_000, count=200, oldest=0), burst(200))
+    order = bench.frames(send_order(tick=50_000, count=200, oldest=0), burst(200))
     for _ in range(3):
         bench.post(order)
     number = bench.last_id
@@ -60,7 +60,12 @@ def test_a_repeat_of_a_waiting_order_is_not_queued_again(bench):
     bench.queue(0, oldest=number)
     assert bench.reply().fault.kind == "late"
     bench.post(order)
-    assert bench.reply() == wire.Reply(id=number) and bench.replies.empty() and len(bench.emitted) == 1
+    assert (
+        (again := bench.reply()).id == number
+        and not again.fault
+        and bench.replies.empty()
+        and len(bench.emitted) == 1
+    )
 
 
 def test_a_repeated_claim_begins_no_second_session(bench):
@@ -81,14 +86,14 @@ def test_the_queue_is_bounded_and_makes_room_only_for_what_was_answered(bench):
 
 def test_the_samples_that_a_node_holds_are_bounded(bench):
     for place in range(5):
-        bench.post(bench.frames(wire.CaptureOrder(tick=place * 2**24, count=wire.MAX_SAMPLES, oldest=0)))
+        bench.post(bench.frames(capture_order(tick=place * 2**24, count=wire.MAX_SAMPLES, oldest=0)))
     reply = bench.reply()
     assert (reply.id, reply.fault.kind) == (bench.last_id, "queue_full")
 
 
 def test_a_radio_never_sends_and_listens_at_once(bench):
     bench.queue(50_000)
-    assert "busy" in bench.ask(wire.CaptureOrder(tick=52_199, count=100, oldest=0)).fault.message
+    assert "busy" in bench.ask(capture_order(tick=52_199, count=100, oldest=0)).fault.message
 
 
 def test_the_horizon_counts_from_an_orders_arrival(bench):
@@ -156,14 +161,14 @@ def test_on_the_hosts_clock_a_burst_waits_for_its_beacon_and_a_capture_holds_up_
         return tick, np.zeros((1, count), np.complex64)
 
     monkeypatch.setattr(UhdDriver, "receive", receive)
-    watch = wire.WatchOrder(tick=50 * RATE, count=300, oldest=0, fresh=True, wander=(0, 0))
+    watch = watch_order(tick=50 * RATE, count=300, oldest=0, fresh=True, wander=(0, 0))
     timed.post(timed.frames(watch, burst(300)))
     timed.queue(51 * RATE)
     timed.queue(52 * RATE, follows=True)
     assert not any(timed.reply().fault for _ in range(3)) and heard == [1] and len(timed.handed) == 2
 
 
-@pytest.mark.parametrize(("version", "side"), [(1, "controller"), (3, "node")])
+@pytest.mark.parametrize(("version", "side"), [(1, "controller"), (4, "node")])
 def test_another_version_is_told_in_its_own_version_which_side_to_upgrade(bench, version, side):
     """A controller of version 1 shows a fault's words only if the reply has its version and no new key."""
     header = {"version": version, "id": 7, "session": "", "command": {"op": "claim", "controller": "a"}}
@@ -175,7 +180,7 @@ def test_another_version_is_told_in_its_own_version_which_side_to_upgrade(bench,
 
 def test_a_node_of_version_1_is_named_as_the_side_to_upgrade():
     reply = b'{"version":1,"id":1,"fault":{"kind":"version","message":"protocol version 2 met version 1"}}'
-    with pytest.raises(wire.RadioError, match=r"version 1.*version 2: upgrade otafl-hw on the node's host"):
+    with pytest.raises(wire.RadioError, match=r"version 1.*version 3: upgrade otafl-hw on the node's host"):
         wire.decode(wire.Reply, [reply, b""])
 
 
@@ -187,9 +192,9 @@ numbers = {
 
 
 @given(
-    st.builds(wire.SendOrder, follows=st.booleans(), **numbers)
-    | st.builds(wire.CaptureOrder, **numbers)
-    | st.builds(wire.WatchOrder, fresh=st.booleans(), wander=st.tuples(*[st.floats(0, 1e6)] * 2), **numbers)
+    st.builds(send_order, follows=st.booleans(), **numbers)
+    | st.builds(capture_order, **numbers)
+    | st.builds(watch_order, fresh=st.booleans(), wander=st.tuples(*[st.floats(0, 1e6)] * 2), **numbers)
 )
 def test_any_order_crosses_the_wire_exactly(order):
     request = wire.Request(id=1, command=order)

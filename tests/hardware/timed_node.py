@@ -12,7 +12,7 @@ import numpy as np
 from otafl_hw.hardware.node import service
 from otafl_hw.hardware.node.devices import InstalledLibraries
 from otafl_hw.hardware.node.server import serve
-from otafl_hw.hardware.node.settings import read_node_file
+from otafl_hw.hardware.node_file import read_node_file
 
 
 class TimedDriver:

@@ -5,6 +5,7 @@ A hosted order carries a recipe in place of samples. Its samples are made or rea
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import zmq
@@ -15,7 +16,10 @@ from otafl_hw.edge.client.signals import Finish
 from otafl_hw.edge.messages import EdgeError
 from otafl_hw.edge.recipes import Recipe
 from otafl_hw.hardware import wire
-from phy.seams.air import MAX_QUEUED
+from phy.seams.air import MAX_QUEUED, Hosted
+
+Finishes = Callable[[np.ndarray], list[Hosted]]
+"""Makes the reports on an order's parts, from all that the node captured."""
 
 
 class Relay:
@@ -26,14 +30,14 @@ class Relay:
     ) -> None:
         """socket: to the node. reply: sends frames to the controller."""
         self.socket, self._service, self._reply = socket, service, reply
-        self._hosted: dict[int, Finish | list[bytes] | None] = {}
+        self._hosted: dict[int, Finishes | list[bytes] | None] = {}
         """By the id of a hosted order: the function that finishes it, or its reply once that is made."""
         self._claim: tuple[int, str] | None = None
         """The id of a claim that awaits its reply, and the controller's name in it."""
 
     def to_node(self, frames: list[bytes]) -> None:
         """Pass a request on, with the samples filled in if it is a hosted order."""
-        if len(frames) == 3:
+        if wire.is_hosted(frames):
             try:
                 frames = self._filled(frames)
             except Exception as error:
@@ -72,25 +76,37 @@ class Relay:
             request = wire.decode(wire.Request, frames)[0]
             if isinstance(request.command, wire.Claim):
                 self._claim = request.id, request.command.controller
-            elif isinstance(request.command, wire.Release) and self._service.run_under(request.session):
-                self._service.close()
+            elif isinstance(request.command, wire.Release):
+                self._service.note_release(request.session)
 
     def _filled(self, frames: list[bytes]) -> list[bytes]:
         """The ordinary order that a hosted one stands for. No frames for a repeat, which needs no new order."""
-        request, values = wire.decode(wire.Request, frames[:2])
-        if not isinstance(order := request.command, wire.TimedOrder):
-            raise EdgeError("malformed", "only an order has a recipe")
-        if (run := self._service.run_under(request.session)) is None:
+        request, recipes = wire.decode_hosted(wire.Request, frames)
+        if not isinstance(order := request.command, wire.TimedOrder) or len(recipes) != len(order.parts):
+            raise EdgeError("malformed", "only an order has recipes, one for each part")
+        runs = [run for part in order.parts if (run := self._service.run_under(request.session, part.role))]
+        if len(runs) < len(recipes):
             raise EdgeError("no_run", NO_RUN)
         if isinstance(known := self._hosted.get(request.id), list):
             self._reply(known)
         if known:
             return []
-        recipe = Recipe.model_validate_json(frames[2])
-        samples, finish = run.participant.transceiver.order(recipe, np.array(values), request.id)
+        made = [
+            run.participant.transceiver.order(
+                Recipe.model_validate_json(each.text), np.array(each.values), request.id
+            )
+            for run, each in zip(runs, recipes, strict=True)
+        ]
         kept = [(number, each) for number, each in self._hosted.items() if number >= order.oldest]
+        finish = partial(_reports, order, [finish for _, finish in made])
         self._hosted = dict(kept[-2 * MAX_QUEUED :]) | {request.id: finish}
-        return wire.encode(request, samples)
+        return wire.encode(request, *(samples for samples, _ in made if samples is not None))
+
+
+def _reports(order: wire.TimedOrder, finishes: list[Finish], captured: np.ndarray) -> list[Hosted]:
+    """Each part's report. A client has one antenna, so its capture has `count` samples."""
+    captures = np.split(captured, np.cumsum([part.count for part in order.parts[:-1]], dtype=int))
+    return [finish(capture) for finish, capture in zip(finishes, captures, strict=True)]
 
 
 def _refusal(frames: list[bytes], error: Exception) -> list[bytes]:

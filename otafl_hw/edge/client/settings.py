@@ -1,12 +1,12 @@
 """The client file, which the host's operator writes. No controller can change these settings."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from otafl_hw.hardware.node.settings import Access, beside
-from otafl_hw.hardware.settings import Address, is_local
+from otafl_hw.hardware.addresses import Address, is_local
+from otafl_hw.hardware.node_file import Access, beside
 from otafl_hw.storage.reading import read_yaml, validate
 from phy.settings import Section
 
@@ -31,6 +31,10 @@ class ClientFile(Access):
         None, description="Its node's public key file, if that node admits only this client's `key`."
     )
     data: OwnData = Field(OwnData(), description="What it trains on.")
+    data_of: dict[Annotated[str, Field(pattern=r"^ue\d{1,4}$")], OwnData] = Field(
+        {},
+        description="Where its device has several clients: what each trains on, by its name, in place of `data`.",
+    )
     parts: list[str] = Field([], description="The `module:name` parts that an experiment may have it import.")
     paths: list[str] = Field([], description="The paths that an experiment may give as a part's options.")
     audit: bool = Field(False, description="Let an experiment with `edge.audit` fetch the updates by cable.")
@@ -60,7 +64,14 @@ class ClientFile(Access):
 def read_client_file(path: Path) -> ClientFile:
     """Read and check a client file. Relative paths in it count from the file's folder."""
     file = validate(ClientFile, read_yaml(path), str(path)).keys_beside(path)
-    data = file.data.model_copy(update={"dir": file.data.dir and beside(path, file.data.dir)})
+
+    def anchored(data: OwnData) -> OwnData:
+        return data.model_copy(update={"dir": data.dir and beside(path, data.dir)})
+
+    data = {
+        "data": anchored(file.data),
+        "data_of": {name: anchored(own) for name, own in file.data_of.items()},
+    }
     folder = beside(path, file.folder) if file.folder else path.with_suffix(".runs")
     node_key = file.node_key and beside(path, file.node_key)
-    return file.model_copy(update={"data": data, "folder": folder, "node_key": node_key})
+    return file.model_copy(update=data | {"folder": folder, "node_key": node_key})

@@ -71,7 +71,9 @@ class ClientHosts:
         return number, {client: replies[client] for client in commands}
 
     def _request(self, client: int, number: int, command: m.Command) -> m.CommandRequest:
-        return m.CommandRequest(id=number, session=self._peers[client].session, command=command)
+        return m.CommandRequest(
+            id=number, session=self._peers[client].session, client=client, command=command
+        )
 
     def _given_up(self, client: int, end: float, deadline_s: float) -> str | None:
         """Why to stop waiting for a client, or None. Lease renewals pass through it, and show that it is alive."""

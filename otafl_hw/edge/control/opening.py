@@ -23,6 +23,7 @@ from otafl_hw.edge import messages as m
 from otafl_hw.edge.control.hosts import ClientHosts
 from otafl_hw.edge.control.pool import RemotePool
 from otafl_hw.edge.control.radio import hosted_modem
+from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.links import checked_parts, facts_of
 from otafl_hw.plugins import OBJECT
 from otafl_hw.recordings.writer import Recorder
@@ -54,9 +55,11 @@ class ClientSetup:
         self._settings = agreement.client_settings(self._told)
         self.shared = cache(self._shared)
 
-    def virtual_files(self, folder: Path) -> dict[str, dict[str, Any]]:
-        """The client file of each client that a virtual lab starts, by radio name. folder: the run's."""
-        return {client_name(n): _virtual_file(self._told, self._settings, folder, n) for n in self._clients}
+    def local_files(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """The client file for each device with clients, for a lab that starts them itself. folder: the run's."""
+        lab = LabSettings.of(self._told)
+        devices = {lab.device_of[client_name(client)].name for client in self._clients}
+        return {name: _local_file(self._told, self._settings, folder / CLIENTS / name) for name in devices}
 
     def setups(self, run: str, lab: Air) -> list[m.Setup]:
         """The `Setup` command of each client, for the run with this id."""
@@ -84,7 +87,7 @@ def open_edge_link(
     parts, scene, clients = checked_parts(config, channel=channel), scene_of(config), config.network.clients
     client_setup, run = ClientSetup(config, task, parts), earlier.get("run") or secrets.token_hex(8)
     with ExitStack() as stack:
-        lab = open_ready_lab(config, scene, parts.channel, client_setup.virtual_files(folder))
+        lab = open_ready_lab(config, scene, parts.channel, client_setup.local_files(folder))
         air: Air = lab
         stack.callback(air.close)
         recorder = None
@@ -120,15 +123,15 @@ def _told(config: Config, parts: Parts) -> Config:
     return config.model_copy(update=unused)
 
 
-def _virtual_file(told: Config, settings: dict[str, Any], folder: Path, client: int) -> dict[str, Any]:
-    """The client file of one client in a virtual lab. It allows all that the experiment asks for."""
+def _local_file(told: Config, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The client file of a client that the controller starts. It allows all that the experiment asks for."""
     return {
         "data": {"dir": told.data.dir and str(told.data.dir.expanduser().resolve())},
         "parts": list(agreement.parts_in(told, own_data=False).values()),
         "paths": list(agreement.paths_in(settings).values()),
         "audit": told.edge.audit,
         "device": told.device,
-        "folder": str(folder.resolve() / CLIENTS / client_name(client)),
+        "folder": str(folder.resolve()),
     }
 
 

@@ -3,16 +3,17 @@
 import itertools
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import LabClock
 from otafl_hw.hardware.control.peer import REPEAT_S, NodeAnswer, NodeCall, Peer
+from otafl_hw.hardware.control.processes import Nodes
 from otafl_hw.hardware.control.radios import RadioPool
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.hardware.wire import Fault
@@ -64,8 +65,9 @@ class Controller(RadioPool):
         settings: LabSettings,
         clock: LabClock | None = None,
         nominal: Mapping[str, Levels] | None = None,
+        nodes: Nodes | None = None,
     ) -> None:
-        super().__init__(settings, clock, nominal)
+        super().__init__(settings, clock, nominal, nodes)
         self._cable = Cable(settings.hosts, settings.usrp.lead_time_s, self._rate)
         self._queued: dict[int, QueuedExchange] = {}
         self._tickets = itertools.count()
@@ -83,7 +85,7 @@ class Controller(RadioPool):
     def recover(self) -> set[str]:
         self._queued.clear()
         self.answered_at = None
-        for peer in self.peers.values():
+        for peer in self._devices:
             peer.calls.clear()
         return super().recover()
 
@@ -92,7 +94,8 @@ class Controller(RadioPool):
         if not self._queued and self._clock.now() - self.time.read_at > 1:
             self._read_time()
         samples = sum(ticks * self._roles[name].antennas for name, ticks in sending.items())
-        rested = [self._rested(name, ticks) for name, ticks in sending.items() if name in self._airtime]
+        peers = [(self.peers[name], ticks) for name, ticks in sending.items()]
+        rested = [self._rested(peer, ticks) for peer, ticks in peers if peer in self._airtime]
         start = max([self._cable.earliest(self.now(), samples), *rested])
         end = max([start, *(queued.end for queued in self._queued.values())]) + max(
             sending.values(), default=0
@@ -104,15 +107,15 @@ class Controller(RadioPool):
             self._clock.sleep(wait_s)
             self.answered_at = None
         self._planned_at = time.monotonic()
-        return max(start, self._cable.earliest(self.now(), samples))
+        return max(start, self._cable.earliest(self.now(), samples)) + round(self.time_doubt_s * self._rate)
 
-    def _rested(self, name: str, ticks: int) -> int:
+    def _rested(self, peer: Peer, ticks: int) -> int:
         """The tick from which a radio's duty cycle allows a burst of this length.
 
         If it never does, the node says why.
         """
         guard = guard_ticks(self._rate)
-        start_s = self._airtime[name].earliest((ticks + guard) / self._rate)
+        start_s = self._airtime[peer].earliest((ticks + guard) / self._rate)
         wait_s = start_s - self._clock.now() if math.isfinite(start_s) else -1
         return self.now() + math.ceil(wait_s * self._rate) + guard
 
@@ -127,7 +130,10 @@ class Controller(RadioPool):
         now = self.now()
         faults = {name: fault for name in orders if (fault := self._out_of_use(self.peers[name]))}
         given = {name: order for name, order in orders.items() if name not in faults}
-        calls = [self._call(self.peers[name], order) for name, order in given.items()]
+        together: dict[tuple[Peer, type], dict[str, Any]] = defaultdict(dict)
+        for name, order in given.items():
+            together[self.peers[name], type(order)][name] = order
+        calls = [self._call(peer, kind, parts) for (peer, kind), parts in together.items()]
         end = max((int(order.tick) + order.count for order in orders.values()), default=now)
         ticket = next(self._tickets)
         self._queued[ticket] = QueuedExchange(given, end, calls, self._cable.send(now, given), faults)
@@ -141,20 +147,23 @@ class Controller(RadioPool):
         )
         return self._fault_of(peer) or (Fault(kind="late", message=slow) if peer.missed else None)
 
-    def _call(self, peer: Peer, order: Order) -> NodeCall:
-        tick, count = int(order.tick) + peer.offset, int(order.count)
+    def _call(self, peer: Peer, kind: type, orders: Mapping[str, Any]) -> NodeCall:
+        """One request for the orders of one kind that a device's roles have in an exchange."""
         oldest = next(iter(peer.calls), peer.last_id + 1)
-        if isinstance(order, Window):
-            return NodeCall(peer, wire.CaptureOrder(tick=tick, count=count, oldest=oldest), order.hosted)
-        if isinstance(order, BeaconWatch):
-            fresh, wander = bool(order.fresh), (float(order.wander[0]), float(order.wander[1]))
-            watch = wire.WatchOrder(tick=tick, count=count, oldest=oldest, fresh=fresh, wander=wander)
-            return NodeCall(peer, watch, order.hosted or order.pattern)
+        parts = tuple(_part(name, order, peer.offset) for name, order in orders.items())
+        hosted = [order.hosted for order in orders.values() if order.hosted]
+        if kind is Window:
+            return NodeCall(peer, wire.CaptureOrder(parts=parts, oldest=oldest), (), hosted)
+        if kind is BeaconWatch:
+            patterns = [order.pattern for order in orders.values()]
+            return NodeCall(peer, wire.WatchOrder(parts=parts, oldest=oldest), patterns, hosted)
+        start = min(order.tick for order in orders.values())
+        count = max(order.tick + order.count for order in orders.values()) - start
         guard, now_s = guard_ticks(self._rate), self._clock.now()
-        start_s = now_s + (order.tick - peer.gained - guard / 2 - self.now()) / self._rate
-        self._airtime[peer.name].book(start_s, (count + guard) / self._rate, now_s)
-        send = wire.SendOrder(tick=tick, count=count, oldest=oldest, follows=bool(order.follows))
-        return NodeCall(peer, send, order.hosted or order.samples)
+        start_s = now_s + (start - peer.gained - guard / 2 - self.now()) / self._rate
+        self._airtime[peer].book(start_s, (count + guard) / self._rate, now_s)
+        samples = [order.samples for order in orders.values()]
+        return NodeCall(peer, wire.SendOrder(parts=parts, oldest=oldest), samples, hosted)
 
     def result(self, ticket: int) -> ExchangeResult:
         captures, faults, missed, reports = self.outcome(ticket)
@@ -168,42 +177,60 @@ class Controller(RadioPool):
         A radio that has failed is not waited for again, so it costs one timeout however much is queued.
         """
         queued = self._queued.pop(ticket)
-        captures, faults, missed, reports = {}, dict(queued.faults), set(), {}
+        captures: dict[str, np.ndarray] = {}
+        reports: dict[str, Hosted] = {}
+        faults, missed = dict(queued.faults), set[str]()
         for call in queued.calls:
             if fault := self._out_of_use(call.peer):
-                faults[call.peer.name] = fault
-        answers = self._await(queued, [call for call in queued.calls if call.peer.name not in faults])
-        for peer, answer in answers.items():
-            name, order = peer.name, queued.orders[peer.name]
+                faults |= dict.fromkeys(call.roles, fault)
+        answers = self._await(queued, [call for call in queued.calls if call.roles[0] not in faults])
+        for call, answer in answers.items():
+            peer, margin_s = call.peer, answer.reply.margin_s
+            if margin_s is not None and (peer.margin_s is None or margin_s < peer.margin_s):
+                peer.margin_s = margin_s
             if answer.fault:
-                faults[name] = self._out_of_use(peer) or answer.fault
+                faults |= dict.fromkeys(call.roles, self._out_of_use(peer) or answer.fault)
             elif answer.reply.missed:
-                missed.add(name)
-            elif order.hosted:
-                reports[name] = answer.report or Hosted(b"")
-            elif isinstance(order, Window):
-                shape = self._roles[name].antennas, order.count
-                if answer.samples.size == math.prod(shape) and np.isfinite(answer.samples).all():
-                    captures[name] = answer.samples.reshape(shape).copy()
+                missed |= set(call.roles).intersection(answer.reply.missed)
+            elif queued.orders[call.roles[0]].hosted:
+                reports |= dict.fromkeys(call.roles, Hosted(b"")) | dict(
+                    zip(call.roles, answer.reports, strict=False)
+                )
+            elif isinstance(call.command, wire.CaptureOrder):
+                if own := self._captures(call.command, answer.samples):
+                    captures |= own
                 else:
-                    faults[name] = Fault(kind="bad_samples", message="its capture is short, or not finite")
+                    short = Fault(kind="bad_samples", message="its capture is short, or not finite")
+                    faults |= dict.fromkeys(call.roles, short)
         return TypedResult(dict(sorted(captures.items())), faults, frozenset(missed), reports)
 
-    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[Peer, NodeAnswer]:
+    def _captures(self, order: wire.CaptureOrder, samples: np.ndarray) -> dict[str, np.ndarray]:
+        """Each role's capture [antennas, count] in a reply's samples. Empty if they are too few, or not finite."""
+        ends = np.cumsum([self._roles[part.role].antennas * part.count for part in order.parts])
+        if samples.size != ends[-1] or not np.isfinite(samples).all():
+            return {}
+        pieces = zip(order.parts, np.split(samples, ends[:-1]), strict=True)
+        return {part.role: own.reshape(-1, part.count).copy() for part, own in pieces}
+
+    def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[NodeCall, NodeAnswer]:
         """Wait for the nodes' answers. The timeout counts from the exchange's end, however long the queue is."""
         left_s = (queued.end - self.now()) / self._rate
         for call in calls:
             call.expect_in(max(left_s, 0))
         answers = self._collect(calls, max(left_s + self._usrp.timeout_s, REPEAT_S))
-        for peer, answer in answers.items():
-            if not answer.fault and self._keeps_lab_time(peer):
-                self.time.passed(int(queued.orders[peer.name].tick) + queued.orders[peer.name].count)
+        for call, answer in answers.items():
+            if not answer.fault and self._keeps_lab_time(call.peer):
+                order = queued.orders[call.roles[0]]
+                self.time.passed(int(order.tick) + order.count)
         self.answered_at = self.now()
         return answers
 
     def client_bytes(self) -> int:
         """The bytes that have gone to and from the clients' hosts so far."""
-        return sum(peer.traffic for name, peer in self.peers.items() if self._roles[name].is_client)
+        return sum(
+            peer.traffic
+            for peer in {self.peers[name] for name, role in self._roles.items() if role.is_client}
+        )
 
     def spend_round_trip(self, size: int) -> None:
         """Advance a virtual lab's time by a round trip of `size` bytes. A real lab's time passes by itself."""
@@ -213,3 +240,14 @@ class Controller(RadioPool):
     ) -> tuple[dict[str, np.ndarray], dict[str, Fault]]:
         """Order one exchange and wait for it. Returns its captures and faults."""
         return self.outcome(self.order({**emissions, **windows}))[:2]
+
+
+def _part(role: str, order: Order, offset: int) -> Any:
+    """A role's order as a part of a request. offset: its device's time less the lab's."""
+    tick, count = int(order.tick) + offset, int(order.count)
+    if isinstance(order, Emission):
+        return wire.SendPart(role=role, tick=tick, count=count, follows=bool(order.follows))
+    if isinstance(order, BeaconWatch):
+        wander = float(order.wander[0]), float(order.wander[1])
+        return wire.WatchPart(role=role, tick=tick, count=count, fresh=bool(order.fresh), wander=wander)
+    return wire.Part(role=role, tick=tick, count=count)

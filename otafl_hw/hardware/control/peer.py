@@ -1,7 +1,7 @@
 """The controller's connections to its nodes: requests that are repeated until answered, and lease renewal."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.keys import key_pair, public_key
+from otafl_hw.hardware.settings import Device
 from otafl_hw.hardware.wire import Command, Fault, RadioError, Reply
 from phy.errors import InputError
 from phy.seams.air import MAX_QUEUED, Hosted
@@ -26,11 +27,11 @@ RENEW_PERIOD_S = 0.25
 
 @dataclass(frozen=True)
 class NodeAnswer:
-    """A node's decoded reply, with its samples or an edge client's report."""
+    """A node's decoded reply, with its samples or with an edge client's report on each part."""
 
     reply: Reply
     samples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.complex64))
-    report: Hosted | None = None
+    reports: list[Hosted] = field(default_factory=list)
 
     @property
     def fault(self) -> Fault | None:
@@ -38,13 +39,16 @@ class NodeAnswer:
 
 
 class Peer:
-    """The controller's connection to one node, and what it knows of that node's radio."""
+    """The controller's connection to one node, and what it knows of that node's device."""
 
-    def __init__(
-        self, name: str, address: str, context: zmq.Context, node_key: Path | None, own_key: Path | None
-    ) -> None:
-        self.name, self.address, self._context = name, address, context
-        self._keys = (public_key(node_key), *key_pair(own_key)) if node_key and own_key else None
+    def __init__(self, device: Device, context: zmq.Context, own_key: Path | None) -> None:
+        self.device, self.name, self.address, self._context = (
+            device,
+            device.name,
+            device.address or "",
+            context,
+        )
+        self._keys = (public_key(device.key), *key_pair(own_key)) if device.key and own_key else None
         self.socket = self.connect()
         self.last_id = 0
         self.traffic = 0
@@ -55,6 +59,10 @@ class Peer:
         """The radio's device time less the lab's time, in ticks."""
         self.gained = 0
         """The ticks that a free-running clock has gained on the lab's since it was set, or a few less."""
+        self.doubt_s = 0.0
+        """The largest error of `offset`, where the network has set the time."""
+        self.margin_s: float | None = None
+        """The least time to spare with which the orders of this round reached the radio."""
         self.rate_hz = 0.0
         """The sample rate that the radio gave, which a B2x0 rounds by up to 1.4e-8."""
         self.fault: Fault | None = Fault(kind="silent", message="it has not been opened")
@@ -92,9 +100,9 @@ class Peer:
                 if call := self.calls.pop(wire.id_of(frames), None):
                     self.count(frames)
                     try:
-                        if len(frames) > 2:
-                            reply, report = wire.decode_hosted(frames)
-                            call.answer = NodeAnswer(reply, report.values, report)
+                        if wire.is_hosted(frames):
+                            reply, reports = wire.decode_hosted(Reply, frames)
+                            call.answer = NodeAnswer(reply, reports=reports)
                         else:
                             call.answer = NodeAnswer(*wire.decode(Reply, frames))
                     except RadioError as error:
@@ -120,20 +128,24 @@ class Peer:
 class NodeCall:
     """One request to a node. It is sent when made, and `gather` repeats it until it is answered."""
 
-    def __init__(self, peer: Peer, command: Command, samples: np.ndarray | Hosted | None = None) -> None:
+    def __init__(
+        self, peer: Peer, command: Command, samples: Sequence[np.ndarray] = (), hosted: Sequence[Hosted] = ()
+    ) -> None:
+        """samples: those of an order's parts. hosted: the recipes that stand in for them."""
         peer.last_id += 1
-        self.peer, self.id = peer, peer.last_id
+        self.peer, self.id, self.command = peer, peer.last_id, command
         request = wire.Request(id=self.id, session=peer.session, command=command)
-        self._frames = (
-            wire.encode_hosted(request, samples)
-            if isinstance(samples, Hosted)
-            else wire.encode(request, samples)
-        )
+        self._frames = wire.encode_hosted(request, hosted) if hosted else wire.encode(request, *samples)
         peer.count(self._frames)
         self._pause_s = REPEAT_S
         self.answer: NodeAnswer | None = None
         peer.calls[self.id] = self
         self.send()
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles that act in an order."""
+        return [part.role for part in self.command.parts] if isinstance(self.command, wire.TimedOrder) else []
 
     def send(self) -> None:
         try:
@@ -153,28 +165,27 @@ class NodeCall:
             self.resend_at = time.monotonic() + seconds + REPEAT_S
 
 
-def gather(calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
-    """Wait for the answers to requests, one request a node. A node that does not answer in time gets a fault."""
+def gather(calls: Iterable[NodeCall], timeout_s: float) -> dict[NodeCall, NodeAnswer]:
+    """Wait for the answers to requests. One that is not answered in time gets a fault."""
     calls = list(calls)
     deadline = time.monotonic() + timeout_s
-    waiting = {call.peer.socket: call for call in calls if not call.answer}
-    while waiting:
-        wake = min(deadline, *(call.resend_at for call in waiting.values()))
-        for socket in zmq.select(list(waiting), [], [], max(wake - time.monotonic(), 0) + 0.001)[0]:
-            waiting[socket].peer.read()
-            if waiting[socket].answer:
-                del waiting[socket]
+    for peer in {call.peer for call in calls}:
+        peer.read()
+    while waiting := [call for call in calls if not call.answer]:
         if time.monotonic() >= deadline:
             break
-        for call in waiting.values():
+        for call in waiting:
             if call.resend_at <= time.monotonic():
                 call.send()
+        peers = {call.peer.socket: call.peer for call in waiting}
+        wake = min(deadline, *(call.resend_at for call in waiting))
+        for socket in zmq.select(list(peers), [], [], max(wake - time.monotonic(), 0) + 0.001)[0]:
+            peers[socket].read()
+    unanswered = {call.peer for call in waiting}
     for call in calls:
-        call.peer.missed = not call.answer
+        call.peer.missed = call.peer in unanswered
         call.peer.calls.pop(call.id, None)
-    return {
-        call.peer: call.answer or NodeAnswer(Reply(id=call.id, fault=call.peer.silence())) for call in calls
-    }
+    return {call: call.answer or NodeAnswer(Reply(id=call.id, fault=call.peer.silence())) for call in calls}
 
 
 def explain_silence(peers: Iterable[Peer]) -> Mapping[Peer, Fault]:

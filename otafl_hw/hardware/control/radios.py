@@ -1,10 +1,11 @@
-"""The radios of a lab: claiming, opening and synchronising them, and bringing back those that fail."""
+"""The devices of a lab: claiming, opening and synchronising them, and bringing back those that fail."""
 
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import zmq
@@ -12,10 +13,11 @@ import zmq
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import HostClock, LabClock
 from otafl_hw.hardware.control.peer import LeaseKeeper, NodeAnswer, NodeCall, Peer, explain_silence, gather
+from otafl_hw.hardware.control.processes import Nodes
 from otafl_hw.hardware.control.timing import LabTime
 from otafl_hw.hardware.node.limits import Airtime
-from otafl_hw.hardware.node.settings import NodeLimits
-from otafl_hw.hardware.settings import LabSettings, Radio
+from otafl_hw.hardware.node_file import NodeLimits
+from otafl_hw.hardware.settings import Device, LabSettings, Radio
 from otafl_hw.hardware.wire import Command, Fault, Reply
 from phy.seams.air import Levels, ap_name
 
@@ -32,14 +34,19 @@ DUTY_SHARE = 0.98
 
 
 class RadioPool:
-    """Holds the leases of a lab's nodes, and keeps their radios open and on one time."""
+    """Holds the leases of a lab's nodes, and keeps their devices open and on one time.
+
+    Its callers speak of radios, by the names of their roles. The roles of one device fail and return together.
+    """
 
     def __init__(
         self,
         settings: LabSettings,
         clock: LabClock | None = None,
         nominal: Mapping[str, Levels] | None = None,
+        nodes: Nodes | None = None,
     ) -> None:
+        """nodes: the processes that are to start and stop with the lab."""
         self.settings, self._usrp, self._clock = settings, settings.usrp, clock or HostClock()
         self._roles, self._rate = settings.roles, settings.sample_rate_hz
         self.levels = {
@@ -47,27 +54,39 @@ class RadioPool:
             for name in self._roles
         }
         self.time = LabTime(self._rate, self._clock, self._ask)
-        self._limits: dict[str, NodeLimits] = {}
-        self._airtime: dict[str, Airtime] = {}
+        self._limits: dict[Peer, NodeLimits] = {}
+        self._airtime: dict[Peer, Airtime] = {}
         self._token = secrets.token_hex(16)
         self._reset: set[str] = set()
-        self._fault_counts: dict[str, Counter[str]] = {name: Counter() for name in self._roles}
+        self._fault_counts: dict[str, Counter[str]] = {name: Counter() for name in settings.devices}
+        self.nodes, self._on_pps = nodes, settings.device_clock != "free"
         with ExitStack() as stack:
+            if nodes:
+                stack.callback(nodes.close)
+                nodes.start_all()
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
-            self.peers: dict[str, Peer] = {}
-            for name in self._roles:
-                radio = settings.radios[name]
-                self.peers[name] = Peer(name, radio.address or "", context, radio.key, self._usrp.key)
-                stack.enter_context(self.peers[name].socket)
+            self._devices: list[Peer] = []
+            for name, device in settings.devices.items():
+                if nodes and name in nodes.addresses:
+                    device = replace(device, address=nodes.addresses[name], key=None)
+                self._devices.append(Peer(device, context, self._usrp.key))
+                stack.enter_context(self._devices[-1].socket)
+            by_name = {peer.name: peer for peer in self._devices}
+            self.peers = {name: by_name[settings.device_of[name].name] for name in self._roles}
+            """The connection to each role's node."""
             stack.callback(self._release)
-            stack.callback(LeaseKeeper(self.peers.values()).close)
+            stack.callback(LeaseKeeper(self._devices).close)
             self._stack = stack.pop_all()
 
     @property
     def faults(self) -> dict[str, Fault]:
         """The faults of the radios that cannot be used now, by name."""
         return {name: fault for name, peer in self.peers.items() if (fault := self._fault_of(peer))}
+
+    @property
+    def time_doubt_s(self) -> float:
+        return 2 * max((peer.doubt_s for peer in self._ready()), default=0.0)
 
     def _silent(self, peer: Peer) -> bool:
         return peer.missed and time.monotonic() - peer.heard_at >= self._usrp.timeout_s
@@ -76,15 +95,15 @@ class RadioPool:
         return peer.fault or (peer.silence() if self._silent(peer) else None)
 
     def _ready(self) -> list[Peer]:
-        return [peer for peer in self.peers.values() if not self._fault_of(peer)]
+        return [peer for peer in self._devices if not self._fault_of(peer)]
 
-    def _collect(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, NodeAnswer]:
+    def _collect(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[NodeCall, NodeAnswer]:
         answers = gather(calls, timeout_s)
-        for peer, answer in answers.items():
+        for call, answer in answers.items():
             if fault := answer.fault:
-                self._fault_counts[peer.name][fault.kind] += 1
-                if peer.fault or fault.kind not in PASSING_FAULTS:
-                    peer.drop(fault)
+                self._fault_counts[call.peer.name][fault.kind] += 1
+                if call.peer.fault or fault.kind not in PASSING_FAULTS:
+                    call.peer.drop(fault)
         return answers
 
     def _ask(self, peers: Sequence[Peer], command: Command) -> dict[Peer, Reply]:
@@ -94,47 +113,52 @@ class RadioPool:
     def _replies(self, calls: Iterable[NodeCall], timeout_s: float) -> dict[Peer, Reply]:
         answers = self._collect(calls, timeout_s)
         self._clock.catch_up()
-        return {peer: answer.reply for peer, answer in answers.items() if not answer.fault}
+        return {call.peer: answer.reply for call, answer in answers.items() if not answer.fault}
 
     def join(self, names: Iterable[str] | None = None) -> None:
         """Claim, open and synchronise these radios, or all. Those that fail stay in `faults`."""
-        peers = [self.peers[name] for name in (self.peers if names is None else names)]
+        peers = list(dict.fromkeys(self.peers[name] for name in (self.peers if names is None else names)))
         running = [peer for peer in self._ready() if peer not in peers]
         for peer in peers:
             peer.drop(Fault(kind="time", message="it could not be synchronised"))
-        calls = [NodeCall(peer, self._opening(peer.name)) for peer in self._claim(peers)]
+        calls = [NodeCall(peer, self._opening(peer.device)) for peer in self._claim(peers)]
         opened = self._replies(calls, self._usrp.setup_timeout_s)
         for peer, reply in opened.items():
             peer.facts |= reply.facts or {}
             peer.rate_hz = peer.facts.get("sample_rate_hz", {}).get("got", self._rate)
             self._note_limits(peer, *(reply.airtime_s or (0, 0)))
-        if self.settings.clock == "free":
-            self._read_time()
-            joined = self.time.set_roughly(list(opened))
-        else:
+        if self._on_pps:
             joined = self.time.set_on_pps(list(opened), running)
             self.time.keep_step([*running, *joined])
+        else:
+            self._read_time()
+            joined = self.time.set_roughly(list(opened))
         for peer in joined:
             peer.fault, peer.gained = None, 0
-            self._reset.add(peer.name)
+            self._reset.update(peer.device.roles)
         for peer in peers:
             peer.tried_at = time.monotonic()
         self._read_time()
 
     def _note_limits(self, peer: Peer, on_air_s: float, ago_s: float) -> None:
         """Store a node's limits. Its airtime before this opening is booked as one burst, as late as possible."""
-        limits = self._limits[peer.name] = NodeLimits.model_validate(peer.facts["limits"])
+        limits = self._limits[peer] = NodeLimits.model_validate(peer.facts["limits"])
         window_s, now_s = limits.duty_window_s, self._clock.now()
-        self._airtime[peer.name] = Airtime(DUTY_SHARE * limits.max_duty_cycle * window_s, window_s)
-        self._airtime[peer.name].book(now_s - ago_s - on_air_s, on_air_s, now_s)
+        self._airtime[peer] = Airtime(DUTY_SHARE * limits.max_duty_cycle * window_s, window_s)
+        self._airtime[peer].book(now_s - ago_s - on_air_s, on_air_s, now_s)
 
     def _claim(self, peers: list[Peer]) -> list[Peer]:
         claim, timeout_s = wire.Claim(controller=self._token), self._usrp.timeout_s
-        answers = self._collect([NodeCall(peer, claim) for peer in peers], timeout_s)
+
+        def claims(peers: Iterable[Peer]) -> dict[Peer, NodeAnswer]:
+            answers = self._collect([NodeCall(peer, claim) for peer in peers], timeout_s)
+            return {call.peer: answer for call, answer in answers.items()}
+
+        answers = claims(peers)
         # The lease of a controller that was killed runs out by itself.
         if busy := {peer: wait_s for peer, answer in answers.items() if (wait_s := answer.reply.retry_s)}:
             time.sleep(min(max(busy.values()) + 0.3, self._usrp.setup_timeout_s))
-            answers |= self._collect([NodeCall(peer, claim) for peer in busy], timeout_s)
+            answers |= claims(busy)
         for peer, fault in explain_silence([peer for peer in peers if peer.missed]).items():
             peer.drop(fault)
         claimed = []
@@ -149,27 +173,27 @@ class RadioPool:
                 peer.drop(Fault(kind="mismatch", message=f"its radio is {kind}, but usrp.virtual is {flag}"))
         return claimed
 
-    def _opening(self, name: str) -> wire.Open:
-        radio = self.settings.radios[name]
+    def _opening(self, device: Device) -> wire.Open:
         return wire.Open(
-            driver=radio.driver or self._usrp.driver,
-            clock=self.settings.clock,
-            antennas=self._roles[name].antennas,
+            driver=device.driver,
+            clock=self.settings.device_clock,
             carrier_hz=self.settings.carrier_hz,
             sample_rate_hz=self._rate,
-            tx_gain_db=radio.tx_gain_db,
-            rx_gain_db=radio.rx_gain_db or 0.0,
+            roles=dict(device.roles),
+            duplex=device.duplex,
         )
 
     def _keeps_lab_time(self, peer: Peer) -> bool:
         """Whether this radio's clock shows the lab's time. Of free-running clocks, only the first AP's does."""
-        return self.settings.clock != "free" or peer.name == ap_name(0)
+        return self._on_pps or peer.name == ap_name(0)
 
     def _read_time(self) -> None:
         for peer in filter(self._keeps_lab_time, self._ready()[:1]):
             self.time.read(peer)
 
     def start_round(self, index: int) -> set[str]:
+        for peer in self._devices:
+            peer.margin_s = None
         return self.recover()
 
     def recover(self) -> set[str]:
@@ -178,18 +202,18 @@ class RadioPool:
         while True:
             unchecked = [peer for peer in self._ready() if peer not in checked]
             for peer, reply in self._ask(unchecked, wire.Status()).items():
-                if self.settings.clock == "free":
+                if not self._on_pps:
                     peer.gained = (reply.now or 0) - peer.offset - self.time.now()
                 elif slip := self.time.slip(peer, reply):
                     peer.drop(slip)
             checked += unchecked
-            if retried := [peer.name for peer in self.peers.values() if self._worth_a_try(peer)]:
+            if retried := [peer.name for peer in self._devices if self._worth_a_try(peer)]:
                 self.join(retried)
-            if any(map(self._awaited, self.peers.values())):
+            if any(map(self._awaited, self._devices)):
                 time.sleep(0.05)
             elif set(self._ready()) <= set(checked):
                 break
-        if self.settings.clock != "free":
+        if self._on_pps:
             self.time.keep_step(self._ready())
         reset, self._reset = self._reset, set()
         return reset
@@ -201,25 +225,31 @@ class RadioPool:
 
     def _awaited(self, peer: Peer) -> bool:
         """Whether `recover` should still wait for this lost radio to come back."""
-        if not self._fault_of(peer) or (
-            self._roles[peer.name].is_client and not self.settings.awaits_clients
-        ):
+        has_only_clients = self._roles[peer.name].is_client
+        if not self._fault_of(peer) or (has_only_clients and not self.settings.awaits_clients):
             return False
         lost_at = peer.dropped_at if peer.fault else peer.heard_at + self._usrp.timeout_s
         return time.monotonic() < lost_at + self._usrp.rejoin_s
 
     def describe(self) -> dict[str, Any]:
-        radios = {
-            name: {"address": peer.address, **peer.facts, "calibrated": self.levels[name].calibrated}
-            | {"faults": dict(self._fault_counts[name])}
-            for name, peer in self.peers.items()
-        }
+        radios = {name: self._facts(name, peer) for name, peer in self.peers.items()}
         plan = {"lead_time_s": self._usrp.lead_time_s, "hosts": self.settings.hosts.model_dump()}
         return {"virtual": self._usrp.virtual, **plan, "radios": radios}
 
+    def _facts(self, name: str, peer: Peer) -> dict[str, Any]:
+        """The facts of a role and of its device."""
+        facts, fault = dict(peer.facts), self._fault_of(peer)
+        own = facts.pop("roles", {}).get(name, {})
+        return {"address": peer.address, "roles": list(peer.device.roles), **facts, **own} | {
+            "calibrated": self.levels[name].calibrated,
+            "faults": dict(self._fault_counts[peer.name]),
+            "fault": fault and fault.message,
+            "timing_margin_s": peer.margin_s,
+        }
+
     def _release(self) -> None:
         """Give up the leases. A node that does not hear this stops sending when its lease lapses."""
-        transmitters = [peer for peer in self.peers.values() if peer.session and not self._silent(peer)]
+        transmitters = [peer for peer in self._devices if peer.session and not self._silent(peer)]
         gather([NodeCall(peer, wire.Release()) for peer in transmitters], min(self._usrp.timeout_s, 2))
 
     def before_closing(self, callback: Callable[[], object]) -> None:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import LabClock
 from otafl_hw.hardware.control.peer import Peer
+from otafl_hw.hardware.settings import MAX_TIME_DOUBT_S
 from otafl_hw.hardware.wire import Command, Fault, Reply
 
 Ask = Callable[[Sequence[Peer], Command], dict[Peer, Reply]]
 """Sends a command to some nodes, and returns the replies that have no fault."""
 
-ROUGH_S = 0.002
-"""How accurately the network must set a free-running clock, for the first beacon to be found."""
 PROBES = 8
 
 
@@ -51,17 +50,18 @@ class LabTime:
         return min(readings, key=lambda reading: reading[1])
 
     def set_roughly(self, joining: Sequence[Peer]) -> list[Peer]:
-        """Set free-running clocks over the network. Returns the radios whose time is now within ROUGH_S."""
+        """Set free-running clocks over the network. Returns the radios whose time is now within MAX_TIME_DOUBT_S."""
         good = []
         for peer in self._ask(joining, wire.SetTime(tick=self.now(), at_pps=False)):
             if reading := self._probe(peer, PROBES):
-                peer.offset, doubt_s = reading
-                peer.facts["time"] = {"set": "over the network", "within_s": doubt_s}
-                if doubt_s <= ROUGH_S:
+                peer.offset, peer.doubt_s = reading
+                peer.facts["time"] = {"set": "over the network", "within_s": peer.doubt_s}
+                if peer.doubt_s <= MAX_TIME_DOUBT_S:
                     good.append(peer)
                 else:
-                    words = f"the network sets its time only to {1e3 * doubt_s:.1f} ms, and 2 ms are needed"
-                    peer.drop(Fault(kind="time", message=f"{words}: use a wired network"))
+                    words = f"the network sets its time only to {peer.doubt_s:.2g} s"
+                    advice = f"use one that answers within {2 * MAX_TIME_DOUBT_S:g} s"
+                    peer.drop(Fault(kind="time", message=f"{words}: {advice}"))
         return good
 
     def set_on_pps(self, joining: Sequence[Peer], running: Sequence[Peer]) -> list[Peer]:

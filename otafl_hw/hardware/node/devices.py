@@ -1,16 +1,23 @@
 """Opens the right driver on the device that the node file names."""
 
 import gc
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, Protocol
+
+from filelock import FileLock
 
 from otafl_hw.hardware.clock import HostClock, NodeClock
 from otafl_hw.hardware.node.driver import Driver, import_library
-from otafl_hw.hardware.node.settings import Flowgraph, NodeFile
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
+from otafl_hw.hardware.node_file import Flowgraph, NodeFile
 from otafl_hw.hardware.wire import Open, RadioError
+from otafl_hw.plugins import find
 
 UBX_CLOCK_HZ, UBX_LOW_BAND_HZ = 20e6, 1e9
 """The daughterboard clock that UHD's manual asks for with a UBX in an X3x0, and the carrier under which it does."""
+DISCOVERY_LOCK = Path(tempfile.gettempdir()) / "otafl-uhd.lock"
 
 
 class Libraries(Protocol):
@@ -38,10 +45,16 @@ class InstalledLibraries:
 
 
 def open_driver(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
-    """Open the device with the driver that was asked for.
+    """Open the device with the node file's own driver, or else with the one that was asked for."""
+    if file.driver:
+        return find("driver", file.driver)(file.device, asked.channels, bool(asked.users("tx")))
+    # UHD's discovery claims every free B2x0 of a host, so two nodes that open at once would spoil each other's.
+    with nullcontext() if libraries.virtual else FileLock(DISCOVERY_LOCK, mode=0o666):
+        return _open_usrp(libraries, file, asked)
 
-    A UBX needs a clock argument at low carriers. It shows only once the device is open, which is then opened again.
-    """
+
+def _open_usrp(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
+    """Open a USRP. A UBX needs a clock argument at low carriers, and shows only once open: it is then opened again."""
     driver = _open(libraries, file, asked)
     if asked.carrier_hz >= UBX_LOW_BAND_HZ or "dboard_clock_rate" in file.device:
         return driver
@@ -59,12 +72,12 @@ def open_driver(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
 
 def _open(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
     gc.collect()  # An old flowgraph holds the device until it is collected.
-    transmits = asked.tx_gain_db is not None
+    transmits = bool(asked.users("tx"))
     if asked.driver == "uhd":
         if file.gnuradio != Flowgraph():
             raise RadioError("mismatch", "its node file adds to a flowgraph: give it driver: gnuradio")
-        return UhdDriver(libraries.uhd(), file.device, asked.antennas, transmits)
+        return UhdDriver(libraries.uhd(), file.device, asked.channels, transmits)
     gr_uhd = libraries.gr_uhd()
     from otafl_hw.hardware.node.gnuradio_driver import GnuRadioDriver
 
-    return GnuRadioDriver(gr_uhd, file, asked.antennas, transmits, libraries.clock)
+    return GnuRadioDriver(gr_uhd, file, asked.channels, transmits, libraries.clock)

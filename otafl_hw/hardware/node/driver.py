@@ -1,17 +1,17 @@
-"""The interface between a node and UHD or GNU Radio, and the code that both drivers share."""
+"""The interface between a node and its device, and the code that the drivers for UHD and GNU Radio share."""
 
 import contextlib
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 
-from otafl_hw.hardware.wire import Fault, RadioError
+from otafl_hw.hardware.wire import Fault, RadioError, Way
 
-Way = Literal["tx", "rx"]
 ClockSource = Literal["internal", "external", "gpsdo"]
 LockSensor = Literal["ref", "gps"]
 """What a motherboard can be locked to: the 10 MHz reference, or the GPS satellites."""
@@ -25,7 +25,8 @@ STREAM_OPTIONS = "underflow_policy=next_burst"
 """The transmit streamer's arguments. Without them, a B2x0 or N2x0 sends the rest of a spoiled burst."""
 ADVICE = {
     "No devices found": "if `uhd_find_devices` misses it too, run `uhd_images_downloader` on its host, since a "
-    "B2x0 is not found without its firmware; then check `device`, the cable and UHD's udev rules",
+    "B2x0 is not found without its firmware; then check `device` and the cable. A B2x0 needs UHD's udev rules, "
+    "and an X3x0 a host address in its subnet, as docs/lab.md shows",
     "Could not find path for image": "run `uhd_images_downloader` on its host",
     "compatibility number": "run `uhd_images_downloader` on its host; for an X3x0, then run "
     "`uhd_image_loader --args type=x300,addr=ADDRESS` and switch it off and on",
@@ -43,57 +44,78 @@ class Tuning:
     antenna: str
 
 
-class DeviceClock(Protocol):
-    """A USRP's reference, PPS input and time. Ticks count samples at the rate that `Driver.start` returned."""
+class Driver(ABC):
+    """One device. A driver of your own has the six abstract methods, and those of the others that its device needs.
 
-    def select_reference(self, source: ClockSource) -> bool:
-        """Take the 10 MHz and the PPS from `source`. Returns False if the device reports that it cannot lock."""
+    It is made as `Driver(device, channels, transmits)`: the node file's `device`, the numbers of the channels to
+    open, and whether to open them for sending too. Samples are complex64 [channels, count] with a full scale of 1,
+    and `row` is a channel's place among them. Ticks count samples at the rate that `start` returned. `send` and
+    `receive` may run at once, each on a thread of its own.
+    """
 
-    def has_lock_sensor(self, lock: LockSensor) -> bool: ...
+    @abstractmethod
+    def start(self, sample_rate_hz: float) -> float:
+        """Get ready to stream, once. Returns the rate that the device gave."""
 
-    def is_locked(self, lock: LockSensor) -> bool: ...
+    @abstractmethod
+    def tune(self, way: Way, row: int, asked: Tuning) -> Tuning:
+        """Tune one channel's synthesiser, with any digital mixer at rest. Returns what the device gave."""
 
+    @abstractmethod
     def now(self) -> int:
         """The device's time, in ticks."""
 
-    def last_pps(self) -> int:
-        """The device's time at the latest PPS edge, in ticks."""
-
+    @abstractmethod
     def set_time(self, tick: int, at_pps: bool) -> None:
         """Set the device's time, at once or at the next PPS edge."""
 
-
-class Driver(DeviceClock, Protocol):
-    """One USRP. Every call to UHD or GNU Radio lies behind this interface.
-
-    `send` and `receive` may run at once, each on one thread.
-    """
-
-    def start(self, sample_rate_hz: float) -> float:
-        """Create the streamers, once. Returns the rate that the device gave."""
-
-    def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
-        """Tune the synthesiser, with the digital mixer at rest. Returns what the device gave."""
-
-    def lo_locked(self, way: Way, channel: int) -> bool:
-        """Whether the channel's synthesiser is locked. True if it has no such sensor."""
-
-    def gain_range(self, way: Way) -> tuple[float, float]: ...
-
+    @abstractmethod
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
-        """Hand a burst [channels, count] to the radio. Returns a function that waits for its confirmation."""
+        """Hand over a burst that starts at `tick`. Returns a function that waits up to `wait_s` until it is sent.
 
+        Either raises `RadioError("late", why)` if the burst missed its time, or `"underflow"` if it broke off.
+        """
+
+    @abstractmethod
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
-        """Capture from `tick` on. Returns the first sample's tick, and the samples [channels, count] without gaps."""
+        """Capture from `tick` on, within `wait_s`. Returns the first sample's tick, and the samples without gaps.
+
+        Raises `RadioError("late", why)` if that time has passed, or `"overflow"` if samples were lost.
+        """
+
+    def select_reference(self, source: ClockSource) -> bool:
+        """Take the 10 MHz and the PPS from `source`. Returns False if the device cannot lock to it."""
+        return source == "internal"
+
+    def last_pps(self) -> int:
+        """The device's time at the latest PPS edge, in ticks."""
+        return 0
+
+    def has_lock_sensor(self, lock: LockSensor) -> bool:
+        return False
+
+    def is_locked(self, lock: LockSensor) -> bool:
+        return True
+
+    def lo_locked(self, way: Way, row: int) -> bool:
+        """Whether the channel's synthesiser is locked. True if it has no such sensor."""
+        return True
+
+    def gain_range(self, way: Way) -> tuple[float, float]:
+        """The lowest and the highest gain, in dB."""
+        return 0, 100
 
     def facts(self) -> dict[str, Any]:
-        """The device's model, serial, front end and master clock, and the libraries' versions."""
+        """JSON-ready facts for the manifest, such as the device's `model` and `serial`."""
+        return {}
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the device."""
+        return
 
 
-class MotherboardClock:
-    """The `DeviceClock` of both drivers, since UHD and gr-uhd give these calls the same names."""
+class UsrpDriver(Driver):
+    """What the drivers for UHD and gr-uhd share: the motherboard's clock, whose calls have the same names in both."""
 
     board: Any
     """UHD's `MultiUSRP`, or gr-uhd's `usrp_source`."""
@@ -188,4 +210,5 @@ def board_facts(info: Any) -> dict[str, Any]:
 
 def overflow() -> RadioError:
     """The error for a capture that lost samples."""
-    return RadioError("overflow", "it lost samples: lower the sample rate, or check the host and cable")
+    advice = "lower the sample rate, or check the cable, and for an X3x0 the host's MTU and socket buffers"
+    return RadioError("overflow", f"it lost samples: {advice}")

@@ -21,16 +21,15 @@ from otafl_hw.hardware.node.driver import (
     GRACE_S,
     LATE_ADVICE,
     STREAM_OPTIONS,
-    MotherboardClock,
     Tuning,
-    Way,
+    UsrpDriver,
     board_facts,
     import_library,
     judge_burst,
     overflow,
 )
-from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import RadioError
+from otafl_hw.hardware.node_file import NodeFile
+from otafl_hw.hardware.wire import RadioError, Way
 from otafl_hw.plugins import find
 
 LENGTH_TAG = "burst_length"
@@ -150,15 +149,17 @@ def _finishes(call: Callable[[], None]) -> bool:
     return done.wait(SCHEDULER_WAIT_S)
 
 
-class GnuRadioDriver(MotherboardClock):
+class GnuRadioDriver(UsrpDriver):
     """The `Driver` that sends and captures through gr-uhd's sink and source, and the operator's own blocks."""
 
-    def __init__(self, uhd: Any, file: NodeFile, channels: int, transmits: bool, clock: NodeClock) -> None:
-        self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, channels, clock
+    def __init__(
+        self, uhd: Any, file: NodeFile, channels: list[int], transmits: bool, clock: NodeClock
+    ) -> None:
+        self._uhd, self._options, self._channels, self._clock = uhd, file.gnuradio, len(channels), clock
         self._device, self.time_spec = file.device, uhd.time_spec_t
 
         def stream(options: str) -> Any:
-            return uhd.stream_args(cpu_format="fc32", args=options, channels=list(range(channels)))
+            return uhd.stream_args(cpu_format="fc32", args=options, channels=channels)
 
         self.board = uhd.usrp_source(file.device, stream(""), False)
         self._ends = {"rx": self.board}
@@ -167,8 +168,8 @@ class GnuRadioDriver(MotherboardClock):
         self._graph = gr.top_block("otafl node")
         self._blocks: list[Any] = []
         """References to the operator's blocks, since a Python block is destroyed with its last reference."""
-        self._feeder, self._collector = Feeder(channels), Collector(channels)
-        self._reports = Reports(channels)
+        self._feeder, self._collector = Feeder(self._channels), Collector(self._channels)
+        self._reports = Reports(self._channels)
         self._fed, self._running = 0, False
         self._feeding = Lock()
         self._busy_until = 0.0
@@ -209,19 +210,17 @@ class GnuRadioDriver(MotherboardClock):
                 publisher = import_library("gnuradio.zeromq").pub_sink(gr.sizeof_gr_complex, 1, tap)
                 self._graph.connect(output, (publisher, 0))
 
-    def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
+    def tune(self, way: Way, row: int, asked: Tuning) -> Tuning:
         end, request = self._ends[way], self._uhd.tune_request_t(asked.carrier_hz)
         request.dsp_freq_policy, request.dsp_freq = self._uhd.tune_request_t.POLICY_MANUAL, 0.0
-        end.set_antenna(asked.antenna, channel)
-        end.set_center_freq(request, channel)
-        end.set_gain(asked.gain_db, channel)
-        return Tuning(end.get_center_freq(channel), end.get_gain(channel), end.get_antenna(channel))
+        end.set_antenna(asked.antenna, row)
+        end.set_center_freq(request, row)
+        end.set_gain(asked.gain_db, row)
+        return Tuning(end.get_center_freq(row), end.get_gain(row), end.get_antenna(row))
 
-    def lo_locked(self, way: Way, channel: int) -> bool:
+    def lo_locked(self, way: Way, row: int) -> bool:
         end = self._ends[way]
-        return (
-            "lo_locked" not in end.get_sensor_names(channel) or end.get_sensor("lo_locked", channel).to_bool()
-        )
+        return "lo_locked" not in end.get_sensor_names(row) or end.get_sensor("lo_locked", row).to_bool()
 
     def gain_range(self, way: Way) -> tuple[float, float]:
         limits = self._ends[way].get_gain_range(0)

@@ -3,12 +3,12 @@
 import json
 import math
 from collections import deque
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, TextIO
 
 import numpy as np
 
-from otafl_hw.hardware.node.settings import NodeLimits
+from otafl_hw.hardware.node_file import NodeLimits
 from otafl_hw.hardware.wire import RadioError
 
 
@@ -103,7 +103,11 @@ class Guard:
 
     def record(self, event: str, **facts: Any) -> None:
         """Append one JSON line to the emission log."""
-        line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, **facts}
+        line = {
+            "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            "event": event,
+            **facts,
+        }
         try:
             print(json.dumps(line), file=self._log, flush=True)
         except OSError as error:

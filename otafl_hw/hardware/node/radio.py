@@ -1,27 +1,18 @@
-"""An open radio: locked, tuned, and ready for timed bursts. The same for both drivers."""
+"""An open radio: locked, tuned, and ready for timed bursts. The same for all drivers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from threading import RLock
 from typing import Any
 
 import numpy as np
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, ClockSource, Driver, Tuning, Way
+from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, ClockSource, Driver, Tuning
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.settings import NodeFile
-from otafl_hw.hardware.wire import (
-    MAX_SAMPLES,
-    PPS_WAIT_S,
-    Open,
-    RadioError,
-    SendOrder,
-    TimedOrder,
-    WatchOrder,
-)
+from otafl_hw.hardware.node.orders import LoadedOrder, load, within_full_scale
+from otafl_hw.hardware.node_file import NodeFile
+from otafl_hw.hardware.wire import PPS_WAIT_S, WAYS, Open, Part, RadioError, TimedOrder, Way
 from phy.seams.air import guard_ticks
-from phy.seams.following import Follower
 from phy.settings import Clock
 
 SOURCES: dict[Clock, ClockSource] = {"shared": "external", "gpsdo": "gpsdo", "free": "internal"}
@@ -39,25 +30,12 @@ LO_READINGS = 3
 CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
 
 
-@dataclass(frozen=True)
-class LoadedOrder:
-    """A burst or a capture that has passed every check, with its padding."""
-
-    tick: int
-    count: int
-    samples: np.ndarray | None
-
-    def turned(self, follower: Follower) -> "LoadedOrder":
-        """The burst, rotated by the phase that `follower` has tracked."""
-        assert self.samples is not None
-        return replace(self, samples=_within_full_scale(follower.turned(self.tick, self.samples)))
-
-
 class OpenRadio:
     """A radio that is locked to its reference and tuned. It checks, pads and carries out timed orders."""
 
     def __init__(self, driver: Driver, asked: Open, file: NodeFile, guard: Guard, clock: NodeClock) -> None:
-        self._driver, self._asked, self._guard, self._clock = driver, asked, guard, clock
+        self._driver, self.asked, self._guard, self._clock = driver, asked, guard, clock
+        self._name, self._rows = file.driver or asked.driver, range(len(asked.channels))
         self._control = RLock()
         """Serialises UHD's control calls. Only its streamers may run on threads of their own."""
         self._time_is_set = False
@@ -73,19 +51,19 @@ class OpenRadio:
             )
         self._pad = guard_ticks(asked.sample_rate_hz) // 2
         """The samples added at each end of a burst or a capture, for the radio's transients."""
-        self._tune("rx", Tuning(asked.carrier_hz, asked.rx_gain_db, file.rx_antenna))
-        if asked.tx_gain_db is not None:
-            self._tune("tx", Tuning(asked.carrier_hz, asked.tx_gain_db, file.tx_antenna))
+        self._tune("rx", _rx_antenna(file, asked))
+        if asked.users("tx"):
+            self._tune("tx", file.tx_antenna)
             for got in self._tuned["tx"]:
                 guard.check_tuning(got.carrier_hz, self._rate, got.gain_db)
 
     def _lock_to_reference(self) -> None:
-        driver, clock = self._driver, self._asked.clock
+        driver, clock = self._driver, self.asked.clock
         has_gpsdo = driver.has_lock_sensor("gps")
         if clock == "gpsdo" and not has_gpsdo:
             raise RadioError("unlocked", "it finds no GPSDO: fit one, and on a B2x0 plug in the DC supply")
         advice = "check the cable to REF IN, or set clock: free"
-        if clock == "shared" and has_gpsdo and driver.facts()["model"] in ("B200", "B210"):
+        if clock == "shared" and has_gpsdo and driver.facts().get("model") in ("B200", "B210"):
             advice = "a B2x0 cannot use REF IN while its GPSDO is fitted: remove that, or set clock: gpsdo"
         unlocked = RadioError("unlocked", f"no lock to the 10 MHz reference: {advice}")
         if not driver.select_reference(SOURCES[clock]):
@@ -103,18 +81,15 @@ class OpenRadio:
 
     def check_gps(self) -> None:
         """Raise if a GPSDO has lost its lock. The sensor is read at most once in GPS_PERIOD_S."""
-        stale = self._asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
+        stale = self.asked.clock == "gpsdo" and self._clock.now() - self._gps_read_at >= GPS_PERIOD_S
         if stale and not self._gps_locked():
             raise RadioError("unlocked", "it lost its GPS lock: check the antenna and its view of the sky")
 
     def _reference_locked(self) -> bool:
         return not self._has_reference or self._driver.is_locked("ref")
 
-    def _lo_locked(self, way: Way) -> bool:
-        return all(
-            any(self._driver.lo_locked(way, channel) for _ in range(LO_READINGS))
-            for channel in range(self._asked.antennas)
-        )
+    def _lo_locked(self, way: Way, rows: Iterable[int]) -> bool:
+        return all(any(self._driver.lo_locked(way, row) for _ in range(LO_READINGS)) for row in rows)
 
     def _poll(self, condition: Callable[[], bool], wait_s: float) -> bool:
         for _ in range(round(wait_s / POLL_S)):
@@ -123,58 +98,74 @@ class OpenRadio:
             self._clock.sleep(POLL_S)
         return condition()
 
-    def _tune(self, way: Way, asked: Tuning) -> None:
-        """Tune all channels, and wait for their lock. It tries twice, since a UBX may lock only the second time."""
+    def _tune(self, way: Way, antenna: str) -> None:
+        """Tune all channels, and wait for their lock. It tries twice, since a UBX may lock only the second time.
+
+        A channel that no role uses this way gets the lowest gain.
+        """
+        asked, lowest_db = self.asked, self._driver.gain_range(way)[0]
+        gains_db = {
+            row: role.gain_db(way) or 0.0
+            for name, role in asked.users(way).items()
+            for row in asked.rows(name)
+        }
+        wanted = [Tuning(asked.carrier_hz, gains_db.get(row, lowest_db), antenna) for row in self._rows]
         for _ in range(2):
-            self._tuned[way] = [
-                self._driver.tune(way, channel, asked) for channel in range(self._asked.antennas)
-            ]
-            self._check_coercion(way, asked)
-            if self._poll(lambda: self._lo_locked(way), 1.0):
+            self._tuned[way] = [self._driver.tune(way, row, wanted[row]) for row in self._rows]
+            for one, got in zip(wanted, self._tuned[way], strict=True):
+                self._check_coercion(way, one, got)
+            if self._poll(lambda: self._lo_locked(way, self._rows), 1.0):
                 return
         raise RadioError("unlocked", f"its {way} synthesiser does not lock: check the 10 MHz level")
 
-    def _check_coercion(self, way: Way, asked: Tuning) -> None:
-        for got in self._tuned[way]:
-            if abs(got.carrier_hz - asked.carrier_hz) > max(MAX_RESIDUAL * self._rate, HALF_STEP_HZ):
-                raise RadioError(
-                    "coerced",
-                    f"wrong carrier: it tuned to {got.carrier_hz / 1e6:.4f} MHz for "
-                    f"{asked.carrier_hz / 1e6:.4f}: choose an ofdm.carrier_hz that it covers",
-                )
-            if abs(got.gain_db - asked.gain_db) > 1:
-                low, high = self._driver.gain_range(way)
-                raise RadioError(
-                    "coerced",
-                    f"it gave {got.gain_db:g} dB for {asked.gain_db:g}: "
-                    f"choose a {way}_gain_db from {low:g} to {high:g}",
-                )
+    def _check_coercion(self, way: Way, asked: Tuning, got: Tuning) -> None:
+        if abs(got.carrier_hz - asked.carrier_hz) > max(MAX_RESIDUAL * self._rate, HALF_STEP_HZ):
+            raise RadioError(
+                "coerced",
+                f"wrong carrier: it tuned to {got.carrier_hz / 1e6:.4f} MHz for "
+                f"{asked.carrier_hz / 1e6:.4f}: choose an ofdm.carrier_hz that it covers",
+            )
+        if abs(got.gain_db - asked.gain_db) > 1:
+            low, high = self._driver.gain_range(way)
+            raise RadioError(
+                "coerced",
+                f"it gave {got.gain_db:g} dB for {asked.gain_db:g}: choose a {way}_gain_db from {low:g} to {high:g}",
+            )
 
-    def check_locks(self, way: Way = "rx") -> None:
-        """Raise if the reference, or this direction's synthesiser, has lost its lock."""
+    def check_locks(self, ways: Iterable[Way] = WAYS, rows: Sequence[int] | None = None) -> None:
+        """Raise if the reference, or the synthesiser of one of these channels, has lost its lock.
+
+        Each reading is a round trip to the device, during which no other thread of the node runs.
+        """
         with self._control:
             if not self._reference_locked():
                 raise RadioError("unlocked", "it lost its lock to the 10 MHz reference: check the cable")
-            if not self._lo_locked(way):
-                raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
+            for way in ways:
+                if way in self._tuned and not self._lo_locked(way, rows or self._rows):
+                    raise RadioError("unlocked", f"its {way} synthesiser lost its lock")
 
     def facts(self) -> dict[str, Any]:
-        """The device's facts for the manifest, with each setting as asked for and as given."""
-        asked = self._asked
-        facts = self._driver.facts() | {
-            "driver": asked.driver,
+        """The facts of the device and of its `roles` for the manifest, with each setting as asked for and as given."""
+        asked = self.asked
+        roles: dict[str, dict[str, Any]] = {
+            name: {"channels": role.channels} for name, role in asked.roles.items()
+        }
+        for way, tuned in self._tuned.items():
+            for name, role in asked.users(way).items():
+                got = tuned[asked.rows(name)[0]]
+                roles[name] |= {
+                    f"{way}_carrier_hz": {"asked": asked.carrier_hz, "got": got.carrier_hz},
+                    f"{way}_gain_db": {"asked": role.gain_db(way), "got": got.gain_db},
+                    f"{way}_gain_range_db": list(self._driver.gain_range(way)),
+                    f"{way}_antenna": got.antenna,
+                }
+        return self._driver.facts() | {
+            "driver": self._name,
             "clock_source": SOURCES[asked.clock],
             "reference_locked": self._has_reference or None,
             "sample_rate_hz": {"asked": asked.sample_rate_hz, "got": self._rate},
+            "roles": roles,
         }
-        for way, (got, *_) in self._tuned.items():
-            facts |= {
-                f"{way}_carrier_hz": {"asked": asked.carrier_hz, "got": got.carrier_hz},
-                f"{way}_gain_db": {"asked": getattr(asked, f"{way}_gain_db"), "got": got.gain_db},
-                f"{way}_gain_range_db": list(self._driver.gain_range(way)),
-                f"{way}_antenna": got.antenna,
-            }
-        return facts
 
     def now(self) -> int:
         """The device's time, in ticks."""
@@ -200,31 +191,20 @@ class OpenRadio:
         self._driver.set_time(tick, at_pps)
         self._edge_before_set = self.last_pps() if at_pps else None
 
-    def prepare(self, load: TimedOrder, samples: np.ndarray) -> LoadedOrder:
+    def prepare(self, order: TimedOrder, samples: np.ndarray) -> LoadedOrder:
         """Check an order and pad it. A burst is also shifted from the synthesiser's frequency to the carrier."""
-        antennas, sends = self._asked.antennas, isinstance(load, SendOrder)
         if not self._time_is_set:
             raise RadioError("out_of_order", "its time has not been set")
         if self._edge_before_set is not None:
             if self.last_pps() == self._edge_before_set:
                 raise RadioError("out_of_order", "its time is about to change, at the next PPS edge")
             self._edge_before_set = None
-        if sends and "tx" not in self._tuned:
-            raise RadioError("limit", "it was opened only to listen: give it a tx_gain_db")
-        if antennas * load.count > MAX_SAMPLES:
-            raise RadioError("oversized", f"over {MAX_SAMPLES} samples at once: lower ofdm.burst_symbols")
-        if samples.size != (expected := load.count * (antennas if sends else isinstance(load, WatchOrder))):
-            raise RadioError("malformed", f"{samples.size} samples came where {expected} belong")
-        tick, count = load.tick - self._pad, load.count + 2 * self._pad
-        if not sends:
-            if not np.isfinite(samples).all():
-                raise RadioError("bad_samples", "a beacon's pattern must be finite")
-            return LoadedOrder(tick, count, None)
-        self._guard.check_samples(samples)
-        burst = np.zeros((antennas, count), np.complex64)
-        burst[:, self._pad : -self._pad] = samples.reshape(antennas, -1)
-        burst *= self._residual("tx", tick, count)
-        return LoadedOrder(tick, count, _within_full_scale(burst))
+        loaded = load(order, samples, self.asked)
+        if (burst := loaded.samples) is not None:
+            self._guard.check_samples(samples)
+            burst *= self._residual("tx", loaded.tick, loaded.count)
+            within_full_scale(burst)
+        return loaded
 
     def lead_s(self, order: LoadedOrder, waited_s: float = 0.0) -> float:
         """The time until an order starts. Raises if it is late or too far ahead. waited_s: since it arrived."""
@@ -247,7 +227,7 @@ class OpenRadio:
         The device's own mixer starts again at each burst, which would make the phase depend on the start
         time. This one runs on device time.
         """
-        cycles = np.array([self._asked.carrier_hz - got.carrier_hz for got in self._tuned[way]]) / self._rate
+        cycles = np.array([self.asked.carrier_hz - got.carrier_hz for got in self._tuned[way]]) / self._rate
         return rotation(cycles, tick, count)
 
     def send(self, order: LoadedOrder, **labels: Any) -> Callable[[], None]:
@@ -255,35 +235,40 @@ class OpenRadio:
         assert order.samples is not None
         self._guard.check_samples(order.samples)
         lead_s, duration_s = self.lead_s(order), order.count / self._rate
-        start_s, tuned = self._clock.now() + lead_s, self._tuned["tx"][0]
+        start_s, tuned = self._clock.now() + lead_s, [self._tuned["tx"][row] for row in order.used_rows]
         self._guard.book(
             start_s,
             duration_s,
             **labels,
             tick=order.tick + self._pad,
-            carrier_hz=tuned.carrier_hz,
+            roles=list(order.rows),
+            carrier_hz=tuned[0].carrier_hz,
             sample_rate_hz=self._rate,
-            gain_db=tuned.gain_db,
+            gain_db=max(each.gain_db for each in tuned),
         )
         return self._driver.send(order.tick, order.samples, lead_s + duration_s + GRACE_S)
 
-    def receive(self, order: LoadedOrder) -> np.ndarray:
-        """Capture an order's samples [antennas, count], without the padding. Raises if they are late or clip."""
+    def receive(self, order: LoadedOrder, parts: Iterable[Part]) -> list[np.ndarray]:
+        """Capture an order. Returns each part's samples [its channels, count]. Raises if they are late or clip."""
         wait_s = self.lead_s(order) + order.count / self._rate + GRACE_S
         first, samples = self._driver.receive(order.tick, order.count, wait_s)
         if abs(first - order.tick) > self._pad // 2:
             raise RadioError("late", f"its capture began {first - order.tick} samples off its time")
-        tick, count = order.tick + self._pad, order.count - 2 * self._pad
-        samples = samples[:, tick - first : tick - first + count]
-        if (clipped := (np.abs(samples) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
-            raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: lower rx_gain_db")
-        return samples * self._residual("rx", tick, count).conj()
+        samples = samples * self._residual("rx", first, order.count).conj()
+        captures = {part.role: order.cut(samples, first, part) for part in parts}
+        for role, capture in captures.items():
+            if (clipped := (np.abs(capture) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
+                advice = f"lower radios.{role}.rx_gain_db"
+                raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: {advice}")
+        return list(captures.values())
 
 
-def _within_full_scale(burst: np.ndarray) -> np.ndarray:
-    """Clip I and Q in place, since a rotation can take a sample that was within full scale past it."""
-    np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
-    return burst
+def _rx_antenna(file: NodeFile, asked: Open) -> str:
+    """The port to listen on. While a USRP sends on a port, it cannot listen there."""
+    if asked.duplex and file.rx_antenna == file.tx_antenna:
+        why = "it holds a client and an AP, so it sends and listens at once"
+        raise RadioError("mismatch", f"{why}: set rx_antenna: RX2 in its node file, and wire that port")
+    return file.rx_antenna or ("RX2" if asked.duplex else "TX/RX")
 
 
 def rotation(cycles: np.ndarray, tick: int, count: int) -> np.ndarray:

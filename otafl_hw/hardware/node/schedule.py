@@ -4,7 +4,8 @@ A third waits for each burst's confirmation, which GNU Radio passes on too late 
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,16 +17,19 @@ import numpy as np
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import CLOSING_FAULTS, fault_of
-from otafl_hw.hardware.node.radio import LoadedOrder, OpenRadio
-from otafl_hw.hardware.wire import Fault, RadioError, Reply
+from otafl_hw.hardware.node.orders import LoadedOrder
+from otafl_hw.hardware.node.radio import MIN_LEAD_S, OpenRadio
+from otafl_hw.hardware.wire import Fault, RadioError, Reply, Way
 from phy.seams.air import BeaconWatch
 from phy.seams.following import Follower
 
 HANDOVER_S = 0.1
 """An order goes to the radio no sooner than this before its start, since it cannot be cancelled there."""
+Followers = dict[str, Follower]
+"""A beacon follower for each role. One that has watched no beacon rotates nothing."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class QueuedOrder:
     """An order in the queue, with the future that will hold its encoded reply."""
 
@@ -33,10 +37,12 @@ class QueuedOrder:
     order: LoadedOrder
     arrived_s: float
     reply: Future[list[bytes]] = field(default_factory=Future)
+    margin_s: float | None = None
+    """The time to spare with which it was ready for the radio."""
 
-    def finish(self, samples: np.ndarray | None = None, **fields: Any) -> None:
+    def finish(self, *samples: np.ndarray, **fields: Any) -> None:
         """Complete the order with a reply that has these samples and header fields."""
-        self.reply.set_result(wire.encode(Reply(id=self.id, **fields), samples))
+        self.reply.set_result(wire.encode(Reply(id=self.id, margin_s=self.margin_s, **fields), *samples))
 
 
 class OrderQueue:
@@ -46,30 +52,31 @@ class OrderQueue:
         self._radio, self._clock, self._session = radio, clock, session
         self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("tx", "rx", "confirm")}
         self._dropped = Event()
-        self._free_from: int | None = None
-        self._follower = Follower()
-        self._followed: Future[Follower] = Future()
-        """The beacon follower's state as it will be after the latest queued watch."""
-        self._followed.set_result(Follower())
+        self._free_from: dict[Way, int] = {}
+        self._paused = True
+        self._followers: Followers = defaultdict(Follower)
+        self._followed: Future[Followers] = Future()
+        """The followers' states as they will be after the latest queued watch."""
+        self._followed.set_result({})
         self.broken: Fault | None = None
         """The fault for which the radio must be closed. No order is carried out after it."""
 
     def add(self, number: int, command: wire.TimedOrder, samples: np.ndarray) -> Future[list[bytes]]:
         """Check and queue the order with id `number`. Returns a future for its encoded reply."""
         job = QueuedOrder(number, self._radio.prepare(command, samples), self._clock.now())
-        if self._free_from is not None and job.order.tick < self._free_from:
+        way: Way = "tx" if isinstance(command, wire.SendOrder) else "rx"
+        if job.order.tick < self._free_from.get(way, job.order.tick):
             raise RadioError("late", "it was still busy with the order before")
-        self._free_from = job.order.tick + job.order.count
+        busy = [way] if self._radio.asked.duplex else wire.WAYS
+        self._free_from |= dict.fromkeys(busy, job.order.tick + job.order.count)
         if isinstance(command, wire.SendOrder):
-            self._lanes["tx"].submit(self._send, job, self._followed if command.follows else None)
+            following = [part.role for part in command.parts if part.follows]
+            self._lanes["tx"].submit(self._send, job, following, self._followed)
         elif isinstance(command, wire.WatchOrder):
-            watch, self._followed = (
-                BeaconWatch(command.tick, samples, command.fresh, command.wander),
-                Future(),
-            )
-            self._lanes["rx"].submit(self._watch, job, watch, self._followed)
+            self._followed = Future()
+            self._lanes["rx"].submit(self._watch, job, command.parts, samples, self._followed)
         else:
-            self._lanes["rx"].submit(self._capture, job)
+            self._lanes["rx"].submit(self._capture, job, command.parts)
         return job.reply
 
     def drop(self) -> None:
@@ -78,7 +85,8 @@ class OrderQueue:
         for lane in self._lanes.values():
             lane.submit(int).result()
         self._dropped.clear()
-        self._free_from = None
+        self._free_from.clear()
+        self._paused = True
 
     def close(self) -> None:
         self._dropped.set()
@@ -102,18 +110,24 @@ class OrderQueue:
         if self._dropped.is_set():
             raise RadioError("dropped", "its order was dropped before it began")
 
-    def _await_handover(self, job: QueuedOrder, way: str) -> None:
+    def _await_handover(self, job: QueuedOrder, way: Way) -> None:
         arrived_s = self._clock.take_up(job.id, way, job.arrived_s, self._dropped)
         self._check_wanted()
         lead_s = self._radio.lead_s(job.order, self._clock.now() - arrived_s)
+        job.margin_s = lead_s - MIN_LEAD_S
         self._clock.hold(self._dropped, lead_s - HANDOVER_S)
         self._check_wanted()
 
-    def _send(self, job: QueuedOrder, followed: Future[Follower] | None) -> None:
+    def _send(self, job: QueuedOrder, following: list[str], followed: Future[Followers]) -> None:
         with self._reporting(job):
             self._await_handover(job, "tx")
-            self._radio.check_locks("tx")
-            order = job.order.turned(followed.result()) if followed else job.order
+            if self._paused:  # Later bursts have the reading that followed the one before.
+                self._radio.check_locks(["tx"])
+                self._paused = False
+            order = job.order
+            if following:
+                followers = followed.result()
+                order = order.turned({role: followers.get(role, Follower()) for role in following})
             self._check_wanted()
             confirm = self._radio.send(order, session=self._session, id=job.id)
             self._lanes["confirm"].submit(self._confirm, job, confirm)
@@ -121,24 +135,34 @@ class OrderQueue:
     def _confirm(self, job: QueuedOrder, confirm: Callable[[], None]) -> None:
         with self._reporting(job):
             confirm()
-            self._radio.check_locks("tx")
+            self._radio.check_locks(["tx"], job.order.used_rows)
             job.finish()
 
-    def _capture(self, job: QueuedOrder) -> None:
+    def _capture(self, job: QueuedOrder, parts: Sequence[wire.Part]) -> None:
         with self._reporting(job):
             self._await_handover(job, "rx")
-            samples = self._radio.receive(job.order)
-            self._radio.check_locks("rx")
-            job.finish(samples)
+            captures = self._radio.receive(job.order, parts)
+            self._radio.check_locks(["rx"], job.order.used_rows)
+            job.finish(*captures)
 
-    def _watch(self, job: QueuedOrder, watch: BeaconWatch, followed: Future[Follower]) -> None:
+    def _watch(
+        self,
+        job: QueuedOrder,
+        parts: Sequence[wire.WatchPart],
+        patterns: np.ndarray,
+        followed: Future[Followers],
+    ) -> None:
+        """Look for a beacon. No lock is read, since a burst is waiting, and a receiver without lock finds none."""
         with self._reporting(job):
             try:
-                if watch.fresh:
-                    self._follower = Follower()
+                self._followers |= {part.role: Follower() for part in parts if part.fresh}
                 self._await_handover(job, "rx")
-                found = self._follower.watch(watch, self._radio.receive(job.order))
-            finally:  # A burst is waiting for this, so the locks are read afterwards.
-                followed.set_result(copy.copy(self._follower))
-            self._radio.check_locks("rx")
-            job.finish(missed=not found)
+                missed = []
+                for part, capture in zip(parts, self._radio.receive(job.order, parts), strict=True):
+                    pattern, patterns = patterns[: part.count], patterns[part.count :]
+                    watch = BeaconWatch(part.tick, pattern, part.fresh, part.wander)
+                    if not self._followers[part.role].watch(watch, capture):
+                        missed.append(part.role)
+            finally:
+                followed.set_result({role: copy.copy(each) for role, each in self._followers.items()})
+            job.finish(missed=tuple(missed))

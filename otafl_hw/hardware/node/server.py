@@ -17,12 +17,18 @@ from otafl_hw.hardware.keys import key_pair, public_key
 from otafl_hw.hardware.node.devices import Libraries
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.service import NodeService, log
-from otafl_hw.hardware.node.settings import Access, NodeFile
+from otafl_hw.hardware.node_file import Access, NodeFile
 from phy.errors import InputError
 from phy.seams.air import MAX_QUEUED
 
 SWITCH_S = 2e-4
 """How long one thread may keep the others waiting. Python's default of 5 ms is a radio's whole turnaround."""
+MAX_UNREAD = 2**14
+"""The messages that may wait on one connection: an hour of lease renewals, during the longest opening.
+
+UHD lets no Python thread run while it opens a device. ZeroMQ stops answering heartbeats once this queue is full, and
+then aborts the process.
+"""
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ def listen(file: Access, stack: ExitStack, largest: int = wire.MAX_FRAME_BYTES) 
     stack.callback(context.destroy, linger=0)
     router = context.socket(zmq.ROUTER)
     router.maxmsgsize = largest
-    router.rcvhwm, router.sndhwm = 16, 2 * MAX_QUEUED
+    router.rcvhwm, router.sndhwm = MAX_UNREAD, 2 * MAX_QUEUED
     router.ipv6 = "[" in file.listen
     if file.key:
         from zmq.auth.thread import ThreadAuthenticator

@@ -19,7 +19,7 @@ from otafl_hw.hardware.node.driver import CLOSING_FAULTS, Driver, fault_of
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.radio import OpenRadio
 from otafl_hw.hardware.node.schedule import OrderQueue
-from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.node_file import NodeFile
 from otafl_hw.hardware.wire import RadioError, Reply, Request
 from phy.seams.air import MAX_QUEUED
 
@@ -48,7 +48,6 @@ class NodeService:
         self._driver: Driver | None = None
         self._radio: OpenRadio | None = None
         self._schedule: OrderQueue | None = None
-        self._antennas = 1
 
     def watch_radio(self) -> None:
         """Disarm if an order has found the radio at fault."""
@@ -144,12 +143,14 @@ class NodeService:
         return wire.encode(Reply(id=request.id, fault=fault))
 
     def _queue(self, number: int, order: wire.TimedOrder, samples: np.ndarray, lease: Lease) -> None:
-        if self._schedule is None:
+        if self._schedule is None or self._radio is None:
             raise RadioError("out_of_order", "its radio is not open")
         lease.orders = {
             n: held for n, held in lease.orders.items() if n >= order.oldest or not held[1].done()
         }
-        size = min(self._antennas * order.count, wire.MAX_SAMPLES)
+        size = min(
+            len(self._radio.asked.channels) * max(part.count for part in order.parts), wire.MAX_SAMPLES
+        )
         if (
             len(lease.orders) >= MAX_QUEUED
             or size + sum(held[0] for held in lease.orders.values()) > wire.MAX_QUEUED_SAMPLES
@@ -186,13 +187,13 @@ class NodeService:
 
     def _open(self, asked: wire.Open, lease: Lease) -> OpenRadio:
         self._disarm("the radio is opened again")
-        if asked.tx_gain_db is not None:
-            self._guard.check_tuning(asked.carrier_hz, asked.sample_rate_hz, asked.tx_gain_db)
+        for role in asked.users("tx").values():
+            self._guard.check_tuning(asked.carrier_hz, asked.sample_rate_hz, role.tx_gain_db or 0.0)
         self._driver = open_driver(self._libraries, self._file, asked)
         radio = OpenRadio(self._driver, asked, self._file, self._guard, self._libraries.clock)
         self._guard.record("armed", session=lease.session[:8], **asked.model_dump(exclude={"op"}))
-        log.info("armed: %g MHz, driver %s", asked.carrier_hz / 1e6, asked.driver)
-        self._radio, self._antennas = radio, asked.antennas
+        log.info("armed: %g MHz, driver %s", asked.carrier_hz / 1e6, self._file.driver or asked.driver)
+        self._radio = radio
         self._schedule = OrderQueue(radio, self._libraries.clock, lease.session[:8])
         return radio
 

@@ -8,34 +8,34 @@ import numpy as np
 from otafl_hw.hardware.node.driver import (
     LATE_ADVICE,
     STREAM_OPTIONS,
-    MotherboardClock,
     Tuning,
-    Way,
+    UsrpDriver,
     board_facts,
     judge_burst,
     overflow,
 )
-from otafl_hw.hardware.wire import RadioError
+from otafl_hw.hardware.wire import RadioError, Way
 
 QUIET_S = 0.05
 """After an error, a silence this long means that no more messages or samples will follow."""
 
 
-class UhdDriver(MotherboardClock):
+class UhdDriver(UsrpDriver):
     """The `Driver` that sends and captures through the streamers of UHD's `MultiUSRP`."""
 
-    def __init__(self, uhd: Any, device: str, channels: int, transmits: bool) -> None:
-        self._uhd, self._channels, self._transmits = uhd, channels, transmits
+    def __init__(self, uhd: Any, device: str, channels: list[int], transmits: bool) -> None:
+        self._uhd, self._numbers, self._channels, self._transmits = uhd, channels, len(channels), transmits
         self._device, self.board = device, uhd.usrp.MultiUSRP(device)
         self.time_spec = uhd.types.TimeSpec
         self._rx: Any = None
         self._tx: Any = None
 
     def start(self, sample_rate_hz: float) -> float:
-        if (available := self.board.get_rx_num_channels()) < self._channels:
-            raise RadioError("device", f"it has only {available} channels: lower network.antennas")
+        if (available := self.board.get_rx_num_channels()) <= max(self._numbers):
+            advice = "lower network.antennas, or change its roles' `channels`"
+            raise RadioError("device", f"it has only {available} channels, counted from 0: {advice}")
         arguments = self._uhd.usrp.StreamArgs("fc32", "sc16")
-        arguments.channels = list(range(self._channels))
+        arguments.channels = self._numbers
         self.board.set_rx_rate(sample_rate_hz)
         if self._transmits:
             self.board.set_tx_rate(sample_rate_hz)
@@ -48,8 +48,8 @@ class UhdDriver(MotherboardClock):
         self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
         return self.rate_hz
 
-    def tune(self, way: Way, channel: int, asked: Tuning) -> Tuning:
-        request = self._uhd.types.TuneRequest(asked.carrier_hz)
+    def tune(self, way: Way, row: int, asked: Tuning) -> Tuning:
+        channel, request = self._numbers[row], self._uhd.types.TuneRequest(asked.carrier_hz)
         request.dsp_freq_policy = self._uhd.types.TuneRequestPolicy.manual
         request.dsp_freq = 0.0
         settings = {"antenna": asked.antenna, "freq": request, "gain": asked.gain_db}
@@ -58,7 +58,8 @@ class UhdDriver(MotherboardClock):
         got = {name: getattr(self.board, f"get_{way}_{name}")(channel) for name in settings}
         return Tuning(got["freq"], got["gain"], got["antenna"])
 
-    def lo_locked(self, way: Way, channel: int) -> bool:
+    def lo_locked(self, way: Way, row: int) -> bool:
+        channel = self._numbers[row]
         if "lo_locked" not in getattr(self.board, f"get_{way}_sensor_names")(channel):
             return True
         return getattr(self.board, f"get_{way}_sensor")("lo_locked", channel).to_bool()
@@ -126,14 +127,14 @@ class UhdDriver(MotherboardClock):
         raise RadioError("device", "the radio does not stop streaming")
 
     def facts(self) -> dict[str, Any]:
-        return board_facts(self.board.get_usrp_rx_info(0)) | {
+        return board_facts(self.board.get_usrp_rx_info(self._numbers[0])) | {
             "device": self._device,
             "master_clock_hz": self.board.get_master_clock_rate(),
             "uhd": getattr(self._uhd, "__version__", "unknown"),
         }
 
     def gain_range(self, way: Way) -> tuple[float, float]:
-        limits = getattr(self.board, f"get_{way}_gain_range")(0)
+        limits = getattr(self.board, f"get_{way}_gain_range")(self._numbers[0])
         return limits.start(), limits.stop()
 
     def close(self) -> None:

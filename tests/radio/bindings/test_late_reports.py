@@ -9,7 +9,7 @@ import pytest
 
 from otafl_hw.hardware.clock import HostClock
 from otafl_hw.hardware.node.gnuradio_driver import GnuRadioDriver
-from otafl_hw.hardware.node.settings import NodeFile
+from otafl_hw.hardware.node_file import NodeFile
 from otafl_hw.hardware.wire import RadioError
 
 

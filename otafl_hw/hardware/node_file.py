@@ -1,11 +1,12 @@
 """The node file, which the radio's operator writes. No controller can change these settings."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import AfterValidator, Field, model_validator
+from typing_extensions import Self
 
-from otafl_hw.hardware.settings import Address, is_local
+from otafl_hw.hardware.addresses import Address, is_local
 from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
 from phy.settings import Decibels, Section
@@ -60,7 +61,7 @@ class Virtual(Section):
     """The node file's `virtual`: a virtual USRP to serve in place of a device."""
 
     air: Path = Field(description="The experiment's `usrp.virtual_air`.")
-    name: str = Field(description="The radio that it plays: ue0, ap0, ...")
+    name: str = Field(description="A role of the device that it plays: ue0, ap0, ...")
     bindings: bool = Field(False, description="Give the UHD driver the installed UHD's own types.")
 
 
@@ -93,20 +94,30 @@ class Access(Section):
         return self.model_copy(update={"key": self.key and beside(path, self.key), "allow": allow})
 
 
-class NodeFile(Access):
-    """The settings of `otafl node`: its address, its radio, and the limits on what it transmits."""
+class DeviceSettings(Section):
+    """An operator's settings for one device: which it is, how it is wired, and what it may transmit."""
 
     device: str = Field("", description="UHD's device arguments: `serial=...` or `addr=...`, and more.")
+    driver: str | None = Field(
+        None, description="`module:name` of a driver of your own. Default: the one that the experiment names."
+    )
     tx_antenna: str = Field("TX/RX", description="The port that sends.")
-    rx_antenna: str = Field("TX/RX", description="The port that listens.")
+    rx_antenna: str | None = Field(
+        None, description="The port that listens. Default: RX2 with both a client and an AP, and else TX/RX."
+    )
     limits: NodeLimits = Field(NodeLimits(), description="What the transmitter may do.")
-    log: Path | None = Field(None, description="The emission log. Default: FILE.emissions.jsonl.")
+    log: Path | None = Field(None, description="The emission log. Default: NAME.emissions.jsonl.")
     gnuradio: Flowgraph = Field(Flowgraph(), description="Additions to the GNU Radio driver's flowgraph.")
+
+
+class NodeFile(Access, DeviceSettings):
+    """The settings of `otafl node`: its address, its device, and the limits on what that transmits."""
+
     virtual: Virtual | None = Field(None, description="Serve a virtual USRP in place of `device`.")
 
     @model_validator(mode="after")
     def _has_a_radio(self) -> Self:
-        if not self.device and self.virtual is None:
+        if not (self.device or self.driver or self.virtual):
             raise ValueError("`device` must name the radio, as `serial=...`; `uhd_find_devices` lists them")
         return self
 

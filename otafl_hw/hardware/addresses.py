@@ -1,0 +1,22 @@
+"""The ZeroMQ addresses at which nodes and edge clients listen."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+
+def checked_address(address: str) -> str:
+    """The address, or a `ValueError` that says how to write one."""
+    match = re.fullmatch(r"tcp://(?:[\w.*-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})|ipc://.{1,100}", address)
+    if not match or not 0 < int(match[1] or 1) < 65536:
+        raise ValueError("write it as tcp://HOST:PORT, or as ipc://PATH with at most 100 characters")
+    return address
+
+
+Address = Annotated[str, AfterValidator(checked_address)]
+
+
+def is_local(address: str) -> bool:
+    """Whether only this host can reach the address."""
+    return bool(re.fullmatch(r"ipc://.*|tcp://(127(\.[0-9]{1,3}){3}|\[::1\]):[0-9]+", address))

@@ -1,0 +1,122 @@
+"""The reasons for which a config's `usrp` and `radios` cannot serve its network. Light to import."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from otafl_hw.hardware.addresses import is_local
+from otafl_hw.hardware.settings import MAX_TIME_DOUBT_S, VIRTUAL_CHANNELS, Device, LabSettings, Sections
+from otafl_hw.hardware.wire import MAX_CHANNELS
+from phy.seams.air import roles_of
+
+MAX_RADIOS = 256
+MAX_VIRTUAL_RADIOS = 64
+
+
+def problems(sections: Sections) -> list[str]:
+    """One message for each reason. Spare radios are ignored."""
+    usrp, network = sections.usrp, sections.network
+    count, most = network.transmitters + network.aps, MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
+    if count > most:
+        advice = "network.client_radios puts the clients on fewer"
+        return [f"network: {count} radios are more than this lab's limit of {most}; {advice}"]
+    if network.antennas > MAX_CHANNELS:
+        return [f"network.antennas: a radio has at most {MAX_CHANNELS}"]
+    lab = LabSettings.of(sections)
+    found = list(_names(sections, lab))
+    if wrong := list(_channels(lab)):
+        return found + wrong
+    for device in lab.devices.values():
+        found += _sharing(sections, lab, device)
+        if usrp.virtual:
+            found += _virtual(lab, device)
+        if device.name in sections.radios and (not usrp.virtual or usrp.virtual_air):
+            found += _reach(lab, device)
+    if not usrp.virtual:
+        found += _gains(sections, lab)
+    if lab.clock == "free" and lab.hosts.message_s > MAX_TIME_DOUBT_S:
+        found.append(f"hosts.message_s: free-running clocks need a network under {MAX_TIME_DOUBT_S:g} s")
+    return list(dict.fromkeys(found))
+
+
+def _names(sections: Sections, lab: LabSettings) -> Iterator[str]:
+    usrp, possible = lab.usrp, roles_of(MAX_RADIOS, MAX_RADIOS, 1)
+    for name in sections.radios:
+        if name not in possible:
+            yield f"radios.{name}: radios are named ue0, ue1, ... and ap0, ap1, ..."
+    for name in usrp.virtual_faults:
+        if name not in lab.roles:
+            yield f"usrp.virtual_faults.{name}: the network has no such radio"
+    missing = [name for name in lab.roles if name not in sections.radios]
+    if missing and (not usrp.virtual or usrp.virtual_air):
+        hint = "" if usrp.virtual else ", or set usrp.virtual: true"
+        yield f"radios: the network needs {', '.join(missing)}: list each with its address{hint}"
+
+
+def _channels(lab: LabSettings) -> Iterator[str]:
+    for name, role in lab.roles.items():
+        if not len(set(channels := lab.channels(name))) == len(channels) == role.antennas:
+            yield f"radios.{name}.channels: name one channel for each antenna, {role.antennas} in all"
+
+
+def _sharing(sections: Sections, lab: LabSettings, device: Device) -> Iterator[str]:
+    """The problems between the roles of one device."""
+    for first, second in combinations(device.roles, 2):
+        radios = lab.radios[first], lab.radios[second]
+        common = sorted(set(lab.channels(first)) & set(lab.channels(second)))
+        if not all(radio.channels for radio in radios):
+            yield f"radios.{second}.address: {first} has it too. To share a device, each role names its `channels`"
+        elif common and lab.roles[first].sends == lab.roles[second].sends:
+            yield f"radios.{second}.channels: {first} has channel {common[0]} of the same device"
+        elif common and _aps_send(sections):
+            yield (
+                f"radios.{first}.channels: {second} sends on channel {common[0]}, so {first} can only listen. "
+                "Set downlink.scheme: ideal and clock: shared, or give it channels of its own"
+            )
+        for key in ("key", "driver", "virtual_model"):
+            if len({getattr(radio, key) for radio in radios} - {None}) > 1:
+                yield f"radios.{second}.{key}: {first} is on the same device, and has another"
+
+
+def _aps_send(sections: Sections) -> bool:
+    """Whether the APs send a downlink or beacons."""
+    return sections.clock != "shared" or sections.downlink.scheme != "ideal"
+
+
+def _virtual(lab: LabSettings, device: Device) -> Iterator[str]:
+    most = VIRTUAL_CHANNELS[device.virtual_model]
+    for name, role in device.roles.items():
+        if max(role.channels) >= most:
+            key = f"radios.{name}.channels" if lab.radios[name].channels else "network.antennas"
+            yield f"{key}: a virtual {device.virtual_model} has at most {most} channels, counted from 0"
+
+
+def _reach(lab: LabSettings, device: Device) -> Iterator[str]:
+    """The problems in reaching a device's node."""
+    usrp, key = lab.usrp, f"radios.{device.name}"
+    if device.address is None:
+        yield f"{key}.address: say where its node listens, as tcp://HOST:PORT"
+    elif (name := device.local_node) is None:
+        if device.key is None and not is_local(device.address):
+            yield f"{key}.key: any address but 127.0.0.1 needs the node's public key"
+        if device.key and usrp.key is None:
+            yield "usrp.key: radios with keys need the controller's secret key; see `otafl keys`"
+    elif usrp.virtual_air:
+        yield f"{key}.address: with usrp.virtual_air you start the nodes, so say where this one listens"
+    elif name not in usrp.nodes:
+        yield f"{key}.address: usrp.nodes has no entry {name!r}"
+    else:
+        if not (usrp.nodes[name].device or usrp.nodes[name].driver):
+            yield f"usrp.nodes.{name}.device: type it as `uhd_find_devices` shows it, such as serial=31A2B3C"
+        if not usrp.nodes[name].limits.bands_hz and any(
+            role.tx_gain_db is not None for role in device.roles.values()
+        ):
+            yield f"usrp.nodes.{name}.limits.bands_hz: type where you may transmit, as [[lowest, highest]] in Hz"
+
+
+def _gains(sections: Sections, lab: LabSettings) -> Iterator[str]:
+    for name in filter(sections.radios.__contains__, lab.roles):
+        radio, is_client, one_way = lab.radios[name], lab.roles[name].is_client, lab.is_one_way(name)
+        if radio.tx_gain_db is None and (is_client or (_aps_send(sections) and not one_way)):
+            yield f"radios.{name}.tx_gain_db: this radio transmits, so give it a gain; start low"
+        if radio.rx_gain_db is None and not (is_client and one_way):
+            yield f"radios.{name}.rx_gain_db: give it a gain; `otafl check` proposes a better one"
