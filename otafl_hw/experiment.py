@@ -10,10 +10,11 @@ from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link
 from otafl_hw.runs.record import RunRecord
+from otafl_hw.runs.resuming import how_to_resume
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.runs.training import train
 from otafl_hw.storage import folders as files
-from phy.errors import InputError
+from phy.errors import InputError, LinkError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -63,6 +64,8 @@ def run(
             on_round=on_round,
             at_end=_write_report if report else None,
         )
+    if record.status == "failed":
+        raise LinkError(f"{record.manifest['reason']}\n{how_to_resume(record.folder)}")
 
     from otafl_hw.reports.single import Run  # matplotlib loads only once the run has ended
 

@@ -30,8 +30,17 @@ OPERATIONAL = (
     *("edge.deadline_s", "tensorboard"),
 )
 """The keys that only say how an experiment is reached, watched and named. They may change while it is under way."""
+ADJUSTABLE = (
+    *("hosts", "faults", "clock", "ofdm.burst_symbols"),
+    *("radios.*.?x_gain_db", "radios.*.*full_scale_dbm"),  # a calibration holds for one gain
+)
+"""The keys and sections that a failed link advises changing. A resumed run may change them, and records it.
+
+Unlike the OPERATIONAL ones they bear on the results, so for studies and reports they make another experiment.
+"""
 PER_RUN = ("seed", "name", "data.dir", "tensorboard")
 """The keys in which the runs of one case may differ. Such runs are pooled in reports."""
+ADJUSTED = "settings that were changed on resuming"
 WEIGHTS = "initial weights"
 CONTENT = "content of "
 """The prefix of a fingerprint's entry for a file that a setting names. The setting's key follows it."""
@@ -54,21 +63,35 @@ def compare(
     new_fingerprint: Fingerprint | None = None,
     ignoring: Collection[str] = (),
 ) -> Differences:
-    """Compare two dumped configs, and their fingerprints if both are given. ignoring: keys, or whole sections.
+    """Compare two dumped configs, and their fingerprints if both are given. ignoring: as for `is_among`.
 
     A file whose content is in the old fingerprint counts by that content, and so may have moved.
     """
     changed = changes(*(settings(each, old_fingerprint or {}, ignoring) for each in (old_config, new_config)))
-    operational = [changed.pop(key) for key in list(changed) if _is_operational(key)]
+    operational = [changed.pop(key) for key in list(changed) if is_among(key, OPERATIONAL)]
     essential = list(changed.values())
     if old_fingerprint is not None and new_fingerprint is not None:
         essential += differences(old_fingerprint, new_fingerprint)
     return Differences(essential, operational)
 
 
+def adjustments(old_config: Mapping[str, Any], new_config: Mapping[str, Any]) -> dict[str, str]:
+    """A sentence for each ADJUSTABLE key in which two dumped configs differ."""
+    changed = changes(all_settings(old_config), all_settings(new_config))
+    return {key: text for key, text in changed.items() if is_among(key, ADJUSTABLE)}
+
+
+def of_adjustments(manifest: Mapping[str, Any]) -> Fingerprint:
+    """A fingerprint's entry for the ADJUSTABLE settings that a run changed midway. Empty if it changed none."""
+    made = [each for each in manifest.get("changes", []) if "adjusted" in each]
+    text = "; ".join(f"after round {each['after_round']}, {each['change']}" for each in made)
+    return {ADJUSTED: text} if made else {}
+
+
 @cache
-def _is_operational(key: str) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in OPERATIONAL)
+def is_among(key: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a key matches one of these shell patterns, or lies in a section that does."""
+    return any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in patterns)
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -91,11 +114,10 @@ def settings(
     config: Mapping[str, Any], fingerprint: Mapping[str, str], ignoring: Collection[str] = ()
 ) -> dict[str, Any]:
     """The settings that are compared: without paths whose content is in the fingerprint, and without `ignoring`."""
-    sections = tuple(f"{key}." for key in ignoring)
     return {
         key: value
         for key, value in all_settings(config).items()
-        if CONTENT + key not in fingerprint and not f"{key}.".startswith(sections)
+        if CONTENT + key not in fingerprint and not is_among(key, tuple(ignoring))
     }
 
 
@@ -104,7 +126,7 @@ def outline(config: Mapping[str, Any]) -> frozenset[tuple[str, Any]]:
     return frozenset(
         (key, repr(value) if isinstance(value, list) else value)
         for key, value in all_settings(config).items()
-        if not (key == "seed" or _is_operational(key) or (isinstance(value, str) and _may_be_a_path(key)))
+        if not is_among(key, ("seed", *OPERATIONAL)) and not (isinstance(value, str) and _may_be_a_path(key))
     )
 
 
@@ -147,7 +169,7 @@ def _plugins(named: tuple[tuple[str, str], ...]) -> list[tuple[str, str, Any]]:
     """The key, the module and the object of each `module:name` that belongs to the experiment."""
     found = []
     for key, text in named:
-        if plugins.is_plugin(text) and not _is_operational(key):
+        if plugins.is_plugin(text) and not is_among(key, OPERATIONAL):
             with suppress(InputError):  # an option may only look like a part's name
                 found.append((key, text.partition(":")[0], plugins.find(key, text)))
     return found

@@ -30,8 +30,11 @@ from phy.settings import Ofdm
 
 FORMAT_VERSION = 2
 INDEX = "recording.json"
-MAY_DIFFER = ("network.file", "faults")
-"""The settings that may differ between a recording and a link that adds to it. Replay reads neither."""
+MAY_DIFFER = ("network.file", *identity.ADJUSTABLE)
+"""The settings that may differ between a recording and a link that adds to it.
+
+Replay takes none of them from the index: each sum holds its own `faults`, its bursts' length and its receivers' levels.
+"""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from otafl_hw.build.backends import size_of
 from otafl_hw.build.parts import link_settings, make_part
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
-from otafl_hw.recordings.files import INDEX, digest, seal, segment_reader
+from otafl_hw.recordings.files import INDEX, MAY_DIFFER, digest, seal, segment_reader
 from otafl_hw.round.client import encoded
 from otafl_hw.round.radios import ClientRadios, Mixing
 from otafl_hw.round.server import Aggregate
@@ -36,6 +36,7 @@ from phy.schemes.transfer import Transfer
 from phy.seams.air import ap_name
 from phy.seams.grid import Arrival
 from phy.seams.phy import Band, BeamTarget, Burst, Overhead, Pilots, Transmission, Verdict
+from phy.settings import Faults
 from phy.units import to_db
 from phy.waveform.modem import demodulate_all
 from phy.waveform.ofdm import Waveform
@@ -86,7 +87,8 @@ class Recording:
         ):
             ours, theirs = getattr(config, section), getattr(self.config, section)
             for key in keys:
-                if key in ours.model_fields_set and getattr(ours, key) != getattr(theirs, key):
+                is_compared = key in ours.model_fields_set and f"{section}.{key}" not in MAY_DIFFER
+                if is_compared and getattr(ours, key) != getattr(theirs, key):
                     raise InputError(
                         f"{section}.{key} is {getattr(ours, key)}, but {folder} was recorded with "
                         f"{getattr(theirs, key)}"
@@ -154,6 +156,8 @@ class _RecordedSum:
     def receive(self, scheme: Scheme) -> Replayed:
         """Rebuild the clients' reports from the recorded updates, and run the scheme's receiver on the captures."""
         reader, settings, facts = self._recording.reader, link_settings(self._recording.config), self._facts
+        if "faults" in facts:  # a resumed run may have changed them since the index was written
+            settings = replace(settings, faults=validate(Faults, facts["faults"], self._path))
         weights, clients = np.array(facts["weights"]), np.array(facts["participants"])
         updates, model = self._arrays["updates"], self._arrays.get("model")
         everyone = np.arange(len(updates))

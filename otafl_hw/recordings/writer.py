@@ -32,6 +32,7 @@ class Recorder:
 
     def __init__(self, air: Air, config: Config, folder: Path, linear: bool) -> None:
         self._air, self._ofdm, self._folder = air, config.ofdm, folder
+        self._faults = config.faults
         self._round = self._exchanges = 0
         self._draft: SignalFiles | None = None
         self._ordered: dict[int, tuple[int, Mapping[str, Order]]] = {}
@@ -137,6 +138,7 @@ class Recorder:
             "scale": segmentation.unit,
             "band": asdict(segmentation.band),
             "sounds": segmentation.sounds,
+            "faults": self._faults.model_dump(mode="json"),
             "pieces": [records for records, _ in pieces],
         }
         stem = self._drafted().folder / (

@@ -32,8 +32,8 @@ def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
 
 
 def fingerprint_of(run: RunRecord) -> identity.Fingerprint:
-    """The digests of all that a run used, with its edge clients' data."""
-    return old_formats.run_fingerprint(run.manifest) | of_clients(run)
+    """The digests of all that a run used, with its edge clients' data and the settings that it changed midway."""
+    return old_formats.run_fingerprint(run.manifest) | of_clients(run) | identity.of_adjustments(run.manifest)
 
 
 def of_clients(run: RunRecord) -> identity.Fingerprint:
@@ -45,7 +45,10 @@ def of_clients(run: RunRecord) -> identity.Fingerprint:
 def by_content(
     labels: list[dict[str, Any]], fingerprints: list[identity.Fingerprint]
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """Add `data used` or `code used` to equal labels whose runs' fingerprints differ. Also returns a caution on why."""
+    """Add `data used`, `code used` or `settings used` to equal labels whose runs' fingerprints differ.
+
+    Also returns a caution on why.
+    """
     groups = defaultdict(list)
     for index, own in enumerate(labels):
         groups[tuple(own.items())].append(index)
@@ -54,14 +57,21 @@ def by_content(
     for members in groups.values():
         names = _differing([fingerprints[index] for index in members])
         found |= dict.fromkeys(names)
-        for kind in ("data", "code"):
-            if chosen := [name for name in names if name.startswith(_DATA) == (kind == "data")]:
+        for kind in ("data", "code", "settings"):
+            if chosen := [name for name in names if _kind(name) == kind]:
                 for index in members:
                     digests = [fingerprints[index].get(name) for name in chosen]
                     short = hashlib.sha256(repr(digests).encode()).hexdigest()[:6]
                     labels[index][f"{kind} used"] = f"{kind} {short}"
     why = f"Runs with equal settings are not pooled where they differ in: {', '.join(found)}."
     return labels, [why] if found else []
+
+
+def _kind(name: str) -> str:
+    """What a fingerprint's entry describes: `data`, `code` or `settings`."""
+    if name == identity.ADJUSTED:
+        return "settings"
+    return "data" if name.startswith(_DATA) else "code"
 
 
 def _differing(fingerprints: list[identity.Fingerprint]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from otafl_hw import old_formats
+from otafl_hw import identity, old_formats
 from otafl_hw.reports import labels as labelling
 from otafl_hw.reports.budgets import BudgetMetric, budget_metrics
 from otafl_hw.reports.settings import SUMMED, Chart, Tables
@@ -188,6 +188,7 @@ def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -
     cautions += old_formats.comparison_cautions(manifest)
     entry = Entry(labels, config["seed"], run.folder, setting_of(config), run.status, manifest.get("reason"))
     summary, used = numbers(run.summary()), manifest.get("fingerprint", {}) | labelling.of_clients(run)
+    used |= identity.of_adjustments(manifest)
     return replace(
         entry, summary=summary, rounds=rounds, cautions=cautions, fingerprint=used, logged=run.logged
     )

@@ -1,5 +1,6 @@
 """Whether the run in a folder may be resumed, and what the new start adds to its manifest."""
 
+import shlex
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,10 @@ from phy.errors import InputError
 
 Manifest = dict[str, Any]
 _ROUNDS = "training.rounds"
+_MAY_CHANGE = (
+    "A resumed run may change `hosts`, `faults`, `clock`, ofdm.burst_symbols, and the radios' gains, addresses and "
+    "timeouts. Another experiment needs a new folder"
+)
 
 
 def earlier_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
@@ -41,10 +46,22 @@ def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
         new = files.flatten(manifest["task"], "task.")
         found += identity.changes(old, {key: new.get(key, old[key]) for key in old}).values()
     if found:
-        raise InputError("\n  ".join([f"cannot resume {folder} as a different experiment:", *found]))
+        head = f"cannot resume {folder} as a different experiment:"
+        raise InputError("\n  ".join([head, *found]) + f"\n{_MAY_CHANGE}")
+    if adjusted := _adjustments(earlier, manifest):
+        if files.is_false_start(folder):
+            return {}  # no round was played under the old settings, so the run begins anew
+        if is_over(earlier, manifest):
+            head = f"the run in {folder} has ended, and no round is left to play under the changed settings:"
+            raise InputError("\n  ".join([head, *adjusted.values()]) + "\nChoose another folder")
     if "unkept" in earlier and not is_over(earlier, manifest):
         raise InputError(f"cannot resume {folder}: {explain_unsaved(earlier['unkept'])}")
     return earlier
+
+
+def how_to_resume(folder: Path) -> str:
+    """The advice that follows the message of a run whose link failed."""
+    return f"Continue it with: otafl run --resume --out {shlex.quote(str(folder))} [--set KEY=VALUE]\n{_MAY_CHANGE}"
 
 
 def is_over(earlier: Manifest, manifest: Manifest) -> bool:
@@ -64,14 +81,26 @@ def continued(earlier: Manifest, manifest: Manifest, done: int) -> Manifest:
     kept = {key: earlier[key] for key in ("started", "threads", "fingerprint") if key in earlier}
     changes += old_formats.resume_notes(earlier)
     noted = [{"after_round": done, "change": text} for text in changes]
+    noted += [
+        {"after_round": done, "change": text, "adjusted": key}
+        for key, text in _adjustments(earlier, manifest).items()
+    ]
     return manifest | kept | {"changes": earlier.get("changes", []) + noted}
 
 
 def _compared(earlier: Manifest, manifest: Manifest) -> identity.Differences:
-    """The differences between two starts of a run, apart from the number of rounds, which may grow."""
-    old = old_formats.stored_settings(earlier["config"], earlier["format_version"])
+    """The differences between two starts of a run, apart from the number of rounds and the adjustable settings."""
     fingerprints = earlier.get("fingerprint"), manifest.get("fingerprint")
-    return identity.compare(old, manifest["config"], *fingerprints, ignoring=[_ROUNDS])
+    ignoring = [_ROUNDS, *identity.ADJUSTABLE]
+    return identity.compare(_stored_settings(earlier), manifest["config"], *fingerprints, ignoring=ignoring)
+
+
+def _adjustments(earlier: Manifest, manifest: Manifest) -> dict[str, str]:
+    return identity.adjustments(_stored_settings(earlier), manifest["config"])
+
+
+def _stored_settings(earlier: Manifest) -> dict[str, Any]:
+    return old_formats.stored_settings(earlier["config"], earlier["format_version"])
 
 
 def _rounds(manifest: Manifest) -> int:

@@ -41,8 +41,8 @@ class Rounds:
     model: GlobalModel
     on_round: Callable[[dict[str, Any]], object] | None
 
-    def complete(self, earlier: dict[str, Any], progress: bool) -> LinkError | None:
-        """Play the rounds that are left. A link's failure is returned, so that the run gets its report."""
+    def complete(self, earlier: dict[str, Any], progress: bool) -> None:
+        """Play the rounds that are left. A link's failure only sets the status, so that the run gets its report."""
         metrics = read_run(self.folder).metrics if earlier else []
         done = self._restore(metrics)
         limits = StoppingRule(self.config.training.until, metrics[:done])
@@ -61,9 +61,6 @@ class Rounds:
             self._set_status("diverged", str(error))
         except LinkError as error:
             self._set_status("failed", str(error))
-            return LinkError(
-                f"{error}\nThe run in {self.folder} can be continued with --resume, as the same experiment."
-            )
         except KeyboardInterrupt:
             self._set_status("interrupted")
             if progress:
@@ -74,7 +71,6 @@ class Rounds:
             raise
         else:
             self._set_status("finished", limits.reason)
-        return None
 
     def _restore(self, metrics: list[dict[str, Any]]) -> int:
         """Load the checkpoint, if there is one, and drop later records. Returns the number of rounds that it covers."""

@@ -71,7 +71,8 @@ def train(
 ) -> RunRecord:
     """Train in `folder`, or in a new one, and return the record. `ota.run` describes the arguments.
 
-    parts: the objects, by the names in PART_KEYS. at_end: called with the record, even if the link failed.
+    A run whose link failed is returned too, with the status `failed`. parts: the objects, by the names in PART_KEYS.
+    at_end: called with the record, while the folder is still locked.
     """
     if resume and folder is None:
         raise InputError("resume needs `out`, the folder of the run to continue")
@@ -94,7 +95,7 @@ def train(
 
     with ExitStack() as stack:
         folder = stack.enter_context(files.claimed(folder, config.name))
-        earlier, error = resuming.earlier_run(folder, manifest, resume), None
+        earlier = resuming.earlier_run(folder, manifest, resume)
         if not earlier:
             stack.enter_context(_fresh_start(folder, config))
         if not resuming.is_over(earlier, manifest):
@@ -102,13 +103,10 @@ def train(
             stack.enter_context(deterministic(torch.device(config.device)))
             link, model = _open(config, task, folder, manifest, earlier, own)
             with link:
-                rounds = Rounds(config, folder, manifest, task, link, model, on_round)
-                error = rounds.complete(earlier, progress)
+                Rounds(config, folder, manifest, task, link, model, on_round).complete(earlier, progress)
         result = read_run(folder)
         if at_end:
             at_end(result)
-    if error:
-        raise error
     return result
 
 

@@ -70,6 +70,7 @@ class _Task(Stored):
 class _Change(Stored):
     after_round: int
     change: str
+    adjusted: str = ""
 
 
 class _SiteMap(Stored):

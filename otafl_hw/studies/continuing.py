@@ -91,6 +91,7 @@ def _stored_cases(folder: Path, record: dict[str, Any]) -> list[_StoredCase]:
     started = defaultdict(list)
     for entry in record["runs"]:
         run = folder / "runs" / entry["id"]
+        _refuse_if_adjusted(run)
         if (run / files.MANIFEST).exists() or (run / files.MEASUREMENT).exists():
             started[entry["id"].partition("-")[0]].append((entry, run))
     found, began = [], old_formats.first_version(folder / files.STUDY)
@@ -105,6 +106,15 @@ def _stored_cases(folder: Path, record: dict[str, Any]) -> list[_StoredCase]:
             _StoredCase(id, entry["labels"], config, settings, ended, fingerprint, record.get("trials"))
         )
     return found
+
+
+def _refuse_if_adjusted(run: Path) -> None:
+    """Refuse a study's run that was resumed by hand under other settings, since it is no result of its case."""
+    if (run / files.MANIFEST).exists() and (found := identity.of_adjustments(files.read_manifest(run))):
+        raise InputError(
+            f"{run} was resumed under other settings than the study's: {found[identity.ADJUSTED]}\n"
+            "Move it out of the study's folder, and the study makes that run again"
+        )
 
 
 def _compared(old: _StoredCase, new: Experiment) -> identity.Differences:

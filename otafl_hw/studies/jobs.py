@@ -62,7 +62,9 @@ def perform(job: StudyJob, folder: Path) -> JobResult:
             if job.trials is None:
                 if (folder / files.MANIFEST).exists() and "unkept" in files.read_manifest(folder):
                     shutil.rmtree(folder)  # a part's memory is in no checkpoint, so the run begins again
-                train(job.config, folder, {}, resume=True)
+                run = train(job.config, folder, {}, resume=True)
+                if run.status == "failed":
+                    return JobResult(run.manifest["reason"], {})
             else:
                 _measure(job.config, job.trials, folder)
     except (InputError, LinkError) as error:

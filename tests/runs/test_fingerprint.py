@@ -60,8 +60,8 @@ def test_operational_settings_may_change_and_the_report_says_so():
     said = "usrp.lead_time_s was 0.05, and is now 0.2"
     assert {"after_round": 1, "change": said} in run.manifest["changes"]
     assert f"Resumed after round 1: {said}" in ota.report(["a"]).read_text()
-    with pytest.raises(ota.InputError, match=r"radios\.ue0\.tx_gain_db"):
-        train(4, overrides={"radios.ue0.tx_gain_db": 3})
+    with pytest.raises(ota.InputError, match=r"uplink\.power_dbm"):
+        train(4, overrides={"uplink.power_dbm": 3})
 
 
 def test_codecs_and_downlinks_are_covered_with_their_files():
@@ -152,7 +152,7 @@ def test_objects_count_by_their_code_attributes_and_weights():
         ({"scheduler": scheduler(settings={"last": 3})}, "code of scheduler"),
         ({"scheduler": scheduler(first=1)}, "scheduler.table"),
     ]:
-        with pytest.raises(ota.InputError, match=f"experiment:\n  {named}: changed[^\n]*$"):
+        with pytest.raises(ota.InputError, match=f"experiment:\n  {named}: changed[^\n]*\nA resumed"):
             train(2, tiny(), **same | other)
     again = {"model": model(), "scheduler": scheduler(settings={"rounds": 2})}
     assert len(train(2, tiny(), **same | again).metrics) == 2
