@@ -9,6 +9,7 @@ TOO_OLD := otafl-hw needs Python 3.11 or newer: name one, as in make PYTHON=pyth
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
+	$(if $(wildcard .venv/conda-meta),$(error .venv holds an edge client's install: remove it first))
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("$(TOO_OLD)")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
