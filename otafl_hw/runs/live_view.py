@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -72,7 +73,7 @@ class LiveView:
         for note in record["notes"]:
             if note not in self._said:
                 self._say(note)
-        self._follow_radios(air.retries.absent, record["client_status"])
+        self._follow_radios(air.retries.absent, record["participants"])
         accuracy, errors = record["test_accuracy"], figures.in_words(record)
         learning = [] if accuracy is None else [f"accuracy {accuracy:.1%}"]
         if self._redraws:
@@ -84,14 +85,15 @@ class LiveView:
             learning += [f"{name} {loss:.3g}" for name, loss in losses.items() if loss is not None]
             self._write(", ".join([*learning, *errors, f"{wall_s:.2f} s"]))
 
-    def _follow_radios(self, absent: Mapping[str, str], client_status: list[str]) -> None:
+    def _follow_radios(self, absent: Mapping[str, str], participants: list[int]) -> None:
         """Name the radios that are back, and those whose node reports a fault that the round did not meet."""
         faults = {name: radio["fault"] for name, radio in self._radios().items() if radio.get("fault")}
         for name, why in faults.items():
             if name not in absent and name not in self._lost:
                 self._write(f"lost {name}: {why}")
-        untried = {client_name(client) for client, status in enumerate(client_status) if status != "sent"}
-        lost = {*absent, *faults, *(self._lost & untried)}
+        radio_of = self._link.radios.of_client
+        unheard = {client_name(radio) for radio in np.setdiff1d(radio_of, radio_of[participants])}
+        lost = {*absent, *faults, *(self._lost & unheard)}  # a client's radio is back once it has sent again
         for name in sorted(self._lost - lost):
             self._write(f"{name} is back")
         if lost != self._lost:

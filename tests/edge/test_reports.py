@@ -45,7 +45,7 @@ def edge(central, tmp_path):
 
 def test_the_terminal_shows_the_estimate_as_one_and_names_other_versions_once(edge, capsys):
     run = edge(torch="2.9.0")
-    with ota.open_link(tiny()) as link, LiveView(run.manifest, 0, link) as view:
+    with ota.open_link(tiny(network__clients=2)) as link, LiveView(run.manifest, 0, link) as view:
         for record in run.metrics:
             view.end_round(link.start_round(record["round"]).air, record, 1)
     shown = capsys.readouterr().err

@@ -57,14 +57,15 @@ def test_a_retry_is_shown_before_its_round_fails_and_its_reason_stays_text(capsy
     assert lines(capsys) == ["1/4: sent again: [bold]a[/x] :smile:  [2J" + "b" * 200]
 
 
-def test_a_client_that_is_not_scheduled_is_not_said_to_be_back(capsys):
+@pytest.mark.parametrize(("radios", "back_in"), [(None, 3), (2, 2)])
+def test_a_radio_is_back_only_once_one_of_its_clients_has_sent(radios, back_in, capsys):
     class SkipsOne(ota.Scheduler):
         def select(self, round, trained, updates):
             return [client for client in trained if (round.number, client) != (2, 1)]
 
-    config = tiny(training__rounds=3)
+    config = tiny(training__rounds=3, network__client_radios=radios)
     ota.run(config, scheme=Flaky(lost={0: 1}), scheduler=SkipsOne(), report=False, progress=True)
-    assert [line for line in lines(capsys) if "is back" in line] == ["3/3: ue1 is back"]
+    assert [line for line in lines(capsys) if "is back" in line] == [f"{back_in}/3: ue1 is back"]
 
 
 def test_without_progress_nothing_is_shown(capsys):
