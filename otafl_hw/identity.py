@@ -27,12 +27,14 @@ Fingerprint = dict[str, str]
 OPERATIONAL = (
     *("name", "training.on_round", "data.dir", "radios.*.address", "radios.*.key", "usrp.key"),
     *("usrp.lead_time_s", "usrp.*timeout_s", "usrp.rejoin_s", "usrp.virtual_air", "usrp.virtual_environment"),
+    *("usrp.nodes.*.limits", "usrp.nodes.*.log", "usrp.nodes.*.environment"),
     *("edge.deadline_s", "tensorboard"),
 )
 """The keys that only say how an experiment is reached, watched and named. They may change while it is under way."""
 ADJUSTABLE = (
     *("hosts", "faults", "clock", "ofdm.burst_symbols"),
     *("radios.*.?x_gain_db", "radios.*.*full_scale_dbm"),  # a calibration holds for one gain
+    *("radios.*.channels", "usrp.nodes.*.device", "usrp.nodes.*.?x_antenna"),
 )
 """The keys and sections that a failed link advises changing. A resumed run may change them, and records it.
 

@@ -37,7 +37,8 @@ class LiveView:
         self._job = self._bar.add_task("", total=self._rounds, completed=done)
         self._redraws = console.is_interactive or console.is_jupyter
         self._live = Live(self._bar, console=console)
-        self._lost: set[str] = set()
+        self._lost: dict[str, str] = {}
+        """The radios that are lost, with the reasons."""
         self._said: set[str] = set()
         """The rounds' notes that have had their line. One that comes round after round is shown once."""
         self._errors, self._table = "", ""
@@ -93,11 +94,14 @@ class LiveView:
                 self._write(f"lost {name}: {why}")
         radio_of = self._link.radios.of_client
         unheard = {client_name(radio) for radio in np.setdiff1d(radio_of, radio_of[participants])}
-        lost = {*absent, *faults, *(self._lost & unheard)}  # a client's radio is back once it has sent again
-        for name in sorted(self._lost - lost):
+        # A client's radio is back only once it has sent again.
+        lost = {name: why for name, why in self._lost.items() if name in unheard}
+        lost |= {name: _one_line(why) for name, why in {**faults, **absent}.items()}
+        for name in sorted(self._lost.keys() - lost.keys()):
             self._write(f"{name} is back")
-        if lost != self._lost:
-            self._lost, self._table_due = lost, 0.0
+        if lost.keys() != self._lost.keys():
+            self._table_due = 0.0
+        self._lost = lost
 
     def _radios(self) -> dict[str, dict[str, Any]]:
         """What a lab's nodes say of their radios. Simulators have no nodes."""
@@ -118,6 +122,12 @@ class LiveView:
         self._write(note)
 
     def _write(self, text: str) -> None:
-        """Write one line, and flush it. A reason may come from another host, so control characters are blanked."""
-        plain = "".join(each if each.isprintable() else " " for each in text)
-        self._console.out(f"{time.strftime('%H:%M:%S')} round {self._number}/{self._rounds}: {plain}")
+        """Write a line with the time and the round, and flush it."""
+        self._console.out(
+            f"{time.strftime('%H:%M:%S')} round {self._number}/{self._rounds}: {_one_line(text)}"
+        )
+
+
+def _one_line(text: str) -> str:
+    """Blank the control characters of a text, which may come from a user's part or from another host."""
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -1,7 +1,7 @@
 """The table of a link's radios that a run shows in the terminal. Light to import."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ class RadioStatus:
     """What one radio showed in the latest round. None: the backend or the radio does not measure it."""
 
     name: str
-    is_lost: bool
+    lost_for: str | None
+    """Why it is lost. None while it is present."""
     snr_db: float | None
     peak_dbfs: float | None
     """The peak of its last capture."""
@@ -29,25 +30,27 @@ class RadioStatus:
         """A sort key that puts the worst radios first: the lost, the unlocked, the late, and then the weakest."""
         is_late = self.timing_margin_s is not None and self.timing_margin_s <= 0
         snr_db = math.inf if self.snr_db is None else self.snr_db
-        return not self.is_lost, self.is_locked is not False, not is_late, snr_db
+        return self.lost_for is None, self.is_locked is not False, not is_late, snr_db
 
     def row(self) -> str:
+        if self.lost_for is not None:
+            return f"{_row(self.name)}lost: {self.lost_for}"
         margin_ms = None if self.timing_margin_s is None else 1e3 * self.timing_margin_s
         lock = {True: "yes", False: "NO", None: _UNKNOWN}[self.is_locked]
         signal = (self.snr_db, self.peak_dbfs, self.frequency_offset_hz)
-        return _row(self.name, *map(_number, signal), lock, _number(margin_ms)) + "  lost" * self.is_lost
+        return _row(self.name, *map(_number, signal), lock, _number(margin_ms))
 
 
 def radio_statuses(
-    facts: Mapping[str, Any], diagnostics: Mapping[str, Any], lost: Collection[str]
+    facts: Mapping[str, Any], diagnostics: Mapping[str, Any], lost: Mapping[str, str]
 ) -> list[RadioStatus]:
-    """Each radio's status, from a link's `describe()` and `diagnostics()`. A lost radio's old signals are left out."""
+    """Each radio's status, from a link's `describe()` and `diagnostics()`. lost: the reasons, by name."""
     statuses = []
     for name, radio in facts.get("radios", {}).items():
-        signals = {} if name in lost else diagnostics.get("radios", {}).get(name, {})
+        signals = diagnostics.get("radios", {}).get(name, {})
         status = RadioStatus(
             name,
-            is_lost=name in lost,
+            lost_for=lost.get(name),
             snr_db=signals.get("pilot_snr_db"),
             peak_dbfs=signals.get("capture_peak_dbfs"),
             frequency_offset_hz=signals.get("frequency_offset_hz"),

@@ -13,8 +13,8 @@ from phy.errors import InputError
 Manifest = dict[str, Any]
 _ROUNDS = "training.rounds"
 _MAY_CHANGE = (
-    "A resumed run may change `hosts`, `faults`, `clock`, ofdm.burst_symbols, and the radios' gains, addresses and "
-    "timeouts. Another experiment needs a new folder"
+    "A resumed run may change `hosts`, `faults`, `clock`, ofdm.burst_symbols, and the radios' gains, channels, "
+    "addresses, limits and timeouts. Another experiment needs a new folder"
 )
 
 

@@ -109,6 +109,18 @@ def test_for_a_study_they_make_another_experiment(key):
     assert identity.compare(old, new).essential and identity.outline(old) != identity.outline(new)
 
 
+def test_a_local_nodes_limit_may_be_raised_with_its_gain():
+    old, new = (
+        {
+            "usrp": {"nodes": {"b": {"limits": {"max_tx_gain_db": gain}}}},
+            "radios": {"ue0": {"tx_gain_db": gain}},
+        }
+        for gain in (40, 50)
+    )
+    found = identity.compare(old, new, ignoring=identity.ADJUSTABLE)
+    assert not found.essential and found.operational
+
+
 def test_a_study_keeps_its_cases_apart_and_reuses_no_run_for_other_settings(monkeypatch):
     study = {"seeds": 1, "vary": {"faults.retries": [1, 2]}}
     one, two = sweep(monkeypatch, **study).entries

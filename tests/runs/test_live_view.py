@@ -6,6 +6,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw.runs.radio_table import MAX_ROWS, radio_statuses, radio_table
+from otafl_hw.virtual_lab.air import SharedAir
 from tests.link.support import Flaky, bench, updates
 from tests.runs.parts import TINY, tiny
 
@@ -84,6 +85,20 @@ def test_a_terminal_shows_the_simulated_radios_and_changes_no_result(terminal):
     assert run.metrics == ota.run(config, report=False).metrics
 
 
+def test_a_terminal_shows_a_labs_locks_and_margins_and_why_a_radio_is_lost(terminal, monkeypatch):
+    def start_round(air, index, start=SharedAir.start_round):
+        start(air, index)
+        if index == 2:
+            air.faults["ue1"].add("no-reference")
+
+    monkeypatch.setattr(SharedAir, "start_round", start_round)
+    lab = {"network.clients": 2, "network.aps": 1, "faults.on_missing": "proceed", "usrp.timeout_s": 60}
+    ota.run(ota.load_config("virtual-lab", BENCH | lab), report=False, progress=True)
+    rows = terminal()
+    assert re.match("lost: .*10 MHz", " ".join(rows.pop("ue1"))) and sorted(rows) == ["ap0", "ue0"]
+    assert all(lock == "yes" and float(margin_ms) > 0 for *_, lock, margin_ms in rows.values())
+
+
 def test_the_snr_follows_the_channels():
     def snr_db(channel_db):
         with ota.open_link(bench({"channel.snr_db": channel_db, "uplink.scheme": "mmse"})) as link:
@@ -99,8 +114,8 @@ def test_of_many_radios_the_table_has_the_worst():
     facts = {name: {"reference_locked": True, "timing_margin_s": 0.02} for name in names}
     facts["ue150"]["reference_locked"], facts["ue160"]["timing_margin_s"] = False, -0.001
     signals = {name: {"pilot_snr_db": 5 + abs(index - 50.2)} for index, name in enumerate(names)}
-    table = radio_table(radio_statuses({"radios": facts}, {"radios": signals}, {"ue199"}))
+    table = radio_table(radio_statuses({"radios": facts}, {"radios": signals}, {"ue199": "no answer"}))
     _, *rows, last = map(str.split, table.splitlines())
     assert len(rows) == MAX_ROWS and last[-2:] == ["200", "radios"]
     assert [row[0] for row in rows[:5]] == ["ue199", "ue150", "ue160", "ue50", "ue51"]
-    assert rows[0] == ["ue199", "-", "-", "-", "yes", "20.0", "lost"]
+    assert rows[0] == ["ue199", "lost:", "no", "answer"] and rows[1][2:] == ["-", "-", "NO", "20.0"]
