@@ -140,8 +140,8 @@ SIMULATED = Condition(
     lambda use: use.config.simulated,
 )
 ON_AIR = Condition(
-    "clock network.* -network.clients -network.file -network.variable -network.axes channel.* ofdm.* faults.* "
-    "impairments.* hosts.* usrp.lead_time_s",
+    "clock network.* -network.clients -network.client_radios -network.file -network.variable -network.axes "
+    "channel.* ofdm.* faults.* impairments.* hosts.* usrp.lead_time_s",
     "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
     lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
 )

@@ -69,6 +69,14 @@ def unmet_needs(config: Config, uplink: Any, downlink: Any) -> list[str]:
         )
     if (too_loud := list(_over_full_scale(config, "downlink"))) and downlink.exact is False:
         found += too_loud
+    shares_radios = config.network.transmitters < config.network.clients
+    if shares_radios and uplink.linear is False and not uplink.averages:
+        found.append(
+            "network.client_radios: a radio sends the weighted sum of its clients, but uplink.scheme is not linear "
+            "in their values, and needs each client's own signal. Set it to null, or choose a linear scheme "
+            "(for a vote, with the codec `sign`). A scheme of your own that estimates the mean may declare "
+            "`averages = True`"
+        )
     if config.framed:
         return found
     if config.uplink.csi == "additive" and uplink.needs_mmse_csi:
@@ -138,6 +146,11 @@ def _network(config: Config) -> Iterator[str]:
     ):
         if asked and asked > network.clients:
             yield f"{key}: {asked} is more than network.clients ({network.clients})"
+    if config.at_edge and network.transmitters < network.clients:
+        yield (
+            "network.client_radios: an edge client keeps its update on its own host, so it cannot share a radio; "
+            "set it to null, or edge.enabled: false"
+        )
 
 
 def _schemes(config: Config) -> Iterator[str]:

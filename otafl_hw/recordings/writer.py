@@ -133,7 +133,7 @@ class Recorder:
             "round": self._round,
             "key": list(segmentation.key),
             "weights": summed.intended.tolist(),
-            "participants": segmentation.senders.tolist(),
+            "participants": np.flatnonzero(summed.target_weights).tolist(),
             "trained": truth.known.tolist(),
             "scale": segmentation.unit,
             "band": asdict(segmentation.band),

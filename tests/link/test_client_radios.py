@@ -150,6 +150,30 @@ def test_it_conforms():
     assert [each for each in findings if not each.passed] == []
 
 
+def test_a_recording_is_replayed_client_by_client(tmp_path):
+    with ota.open_link(bench(SEVEN_ON_THREE), record_dir=tmp_path) as link:
+        result = link.aggregate(updates(7), WEIGHTS)
+    [again] = ota.replay(ota.load_config(ota.Config(), {"backend": "replay", "replay.dir": tmp_path}))
+    torch.testing.assert_close(again.estimate, result.estimate, atol=1e-5, rtol=0)
+    assert_allclose(again.result.weights, result.weights, atol=1e-5)
+
+
+def test_what_needs_each_clients_own_signal_is_refused():
+    class Median(ota.schemes.Ideal):
+        def send(self, transfer):
+            return ota.Outcome(torch.view_as_complex(torch.view_as_real(transfer.symbols).median(0).values))
+
+    with pytest.raises(ota.InputError, match=r"client_radios.*not linear"):
+        small(SEVEN_ON_THREE, {"uplink.scheme": "fsk-vote"})
+    with pytest.raises(ota.InputError, match=r"client_radios.*not linear"):
+        ota.open_link(small(SEVEN_ON_THREE), scheme=Median())
+    with pytest.raises(ota.InputError, match=r"client_radios.*edge client"):
+        ota.load_config("virtual-lab", SEVEN_ON_THREE | {"edge.enabled": True})
+    with ota.open_link(small(SEVEN_ON_THREE)) as link, pytest.raises(ota.InputError, match="client_radios"):
+        ota.theory.mrc_uplink(link, 100)
+    small({"network.client_radios": 6, "uplink.scheme": "fsk-vote"})
+
+
 def test_positions_count_the_radios():
     config = ota.load_config(small(SEVEN_ON_THREE), {"network.client_positions_m": [[0, 0], [9, 9]]})
     assert (config.network.clients, config.network.client_radios) == (7, 2)
