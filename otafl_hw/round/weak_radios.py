@@ -30,7 +30,7 @@ WEAK_DB = 15
 EXPLAINS = 0.02
 """Noise from weak radios is the cause if their floors are this share of the error. Real receivers lie well above them."""
 UNDER_WEIGHTED = 0.9
-"""A radio that gets less than this share of its weight is said to."""
+"""The note also gives the share of its weight that a radio gets, if that is under this."""
 MOST_NAMED = 3
 _GIVEN = "weak radios named"
 

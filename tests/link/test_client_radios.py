@@ -11,7 +11,7 @@ from otafl_hw.reports.link import print_figures
 from phy.units import from_db
 from tests.link.support import Flaky, Half, bench, small, updates
 from tests.link.test_baselines import assert_agrees, fixed_channel
-from tests.runs.parts import tiny
+from tests.runs.parts import TINY, tiny
 
 SEVEN_ON_THREE = {"network.clients": 7, "network.client_radios": 3}
 WEIGHTS = np.array([1.0, 2, 3, 8, 5, 0, 4])
@@ -208,6 +208,18 @@ def test_a_run_resumes_exactly_and_its_reports_say_what_the_air_added(tmp_path):
         assert (
             "no more signals than network.client_radios: 3" in page and "Signals that the air added" in page
         )
+
+
+def test_20_clients_train_and_resume_on_3_virtual_usrps(tmp_path):
+    settings = TRAINING | {"data.name": TINY["data.name"], "network.client_radios": 3, "usrp.timeout_s": 30}
+    for rounds in (2, 4):
+        config = ota.load_config("virtual-lab", settings | {"training.rounds": rounds})
+        run = ota.run(config, tmp_path, resume=True, report=False)
+    ideal = ota.load_config(config, IDEAL | {"backend": "sionna", "downlink.scheme": "ideal"})
+    wanted = ota.run(ideal, tmp_path / "ideal", report=False)
+    assert run.column("participants") == wanted.column("participants")
+    assert run.column("test_loss") == pytest.approx(wanted.column("test_loss"), rel=0.15)
+    assert sorted(run.manifest["link"]["radios"]) == ["ap0", "ap1", "ue0", "ue1", "ue2"]
 
 
 def test_the_link_measurement_names_each_clients_radio(capsys):
