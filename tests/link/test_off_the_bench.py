@@ -163,11 +163,13 @@ def drowning(tmp_path, options=None):
 
 def test_a_client_that_would_drown_the_sum_gets_less_weight_and_is_named(tmp_path):
     sent, result = drowning(tmp_path)
-    assert result.metrics["notes"] == ["lowered the weight of ue0, who set the noise for all"]
+    lowered, cause = result.metrics["notes"]
+    assert lowered == "lowered the weight of ue0, who set the noise for all" and "% of its weight" in cause
     assert result.weights[0] < 0.5 / 8 and result.weights[1:] == pytest.approx((1 - result.weights[0]) / 7)
     assert np.linalg.lstsq(sent.T, result.estimate)[0] == pytest.approx(result.weights, abs=0.02)
     _, kept = drowning(tmp_path, {"noise_limit": None})
-    assert kept.weights == pytest.approx(1 / 8) and not kept.metrics["notes"]
+    [cause] = kept.metrics["notes"]
+    assert kept.weights == pytest.approx(1 / 8) and "ue0 is" in cause and "weight" not in cause
     assert result.metrics["uplink_noise"] < kept.metrics["uplink_noise"] / 4
 
 
