@@ -2,8 +2,8 @@
 
 A weak radio harms a linear receiver in two ways, whatever the scheme:
 
-- *Noise.* Giving it the gain g lets in noise of at least g^2 / SNR, where the SNR is summed over all antennas. Giving it
-  less than its weight w costs (w - g)^2 instead. The two together are its *floor*, the least NMSE that it causes.
+- *Noise.* Giving it the gain g lets in noise of at least g^2 / SNR, where the SNR is summed over all antennas. Giving
+  it less than its weight w costs (w - g)^2 instead. The two together are its *floor*, the least NMSE that it causes.
 - *Near-far.* If the strong radios do not send more softly, they leak into what the receiver must amplify for it.
 """
 
@@ -28,7 +28,7 @@ DROWNED_DB = 10
 WEAK_DB = 15
 """A radio is weak if its channel is this far under the strongest one's."""
 EXPLAINS = 0.02
-"""Noise from weak radios is the cause if their floors are this share of the error. Real receivers lie well above them."""
+"""Noise is the cause if the weak radios' floors are this share of the error. Real receivers lie well above them."""
 UNDER_WEIGHTED = 0.9
 """The note also gives the share of its weight that a radio gets, if that is under this."""
 MOST_NAMED = 3
