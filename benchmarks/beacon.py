@@ -24,14 +24,14 @@ from otafl_hw.hardware.node_file import NodeFile
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.hardware.labs import CARRIER, burst, send_order, watch_order
-from tests.hardware.timed_node import TimedDriver
+from tests.hardware.wall_clock import WallClockRadio
 
 BEACON, CYCLES = 496, 200
 
 
-class Stopwatch(TimedDriver):
+class Stopwatch(WallClockRadio):
     def __init__(self, antennas: int) -> None:
-        super().__init__()
+        super().__init__("", list(range(antennas)), True)
         self.capture = np.repeat(burst(BEACON + 4000), antennas, 0)
         self.queued = Event()
         self.seconds: list[float] = []

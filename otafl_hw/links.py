@@ -11,7 +11,7 @@ import torch
 
 from fl.clients import Trainers
 from fl.codecs.base import Codec
-from otafl_hw.build.backends import air_of, modem_over, scene_of, size_of, timing_budget_of
+from otafl_hw.build.backends import air_of, modem_over, ranging_over, scene_of, size_of, timing_budget_of
 from otafl_hw.build.parts import Parts, link_parts, link_settings
 from otafl_hw.build.tasks import payload_size
 from otafl_hw.config.load import load_config
@@ -92,12 +92,13 @@ def build_link(
     with ExitStack() as stack:
         air = air_of(config, scene, parts.channel)
         stack.callback(air.close)
+        ranging = ranging_over(air, config)
         shared.traffic = air.client_bytes if isinstance(air, Controller) else None
         if record_dir is not None:
             from otafl_hw.recordings.writer import Recorder
 
             air = shared.observer = Recorder(air, config, Path(record_dir), parts.scheme.linear)
-        link = Link(modem_over(air, config), settings, shared, facts)
+        link = Link(modem_over(air, config, ranging), settings, shared, facts)
         stack.pop_all()
         return link
 

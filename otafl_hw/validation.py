@@ -181,7 +181,7 @@ STEPS: dict[str, Sequence[Step]] = {
     "run": (*_TRAINING, _build_task, _fingerprint_parts, _try_codecs),
     "resume": (*_TRAINING, _build_task, _fingerprint_parts),
     "check simulation": (*_TRAINING, _build_task_without_download, _try_codecs, _try_round),
-    "check lab": (*_TRAINING, _try_codecs),
+    "check lab": (*_TRAINING, _build_task_without_download, _try_codecs),
     "check recording": (_replay_recording,),
     "sweep training": (
         *_TRAINING,

@@ -18,6 +18,7 @@ from phy.waveform.framed import FramedPhy
 from phy.waveform.headroom import planned_drives
 from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import check_headroom
+from phy.waveform.ranging import Ranging, range_radios
 from phy.waveform.timing import TimingBudget
 
 if TYPE_CHECKING:
@@ -77,11 +78,29 @@ def _latencies(config: Config) -> tuple[Hosts, float]:
     ), gap_s
 
 
-def modem_over(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None = None) -> FramedPhy:
-    """The `Phy` that sends OFDM frames over `air`. Raises `InputError` if the configured powers would clip.
+def modem_over(
+    air: Air, config: Config, ranging: Ranging, hosts: Mapping[str, ModemHost] | None = None
+) -> FramedPhy:
+    """The `Phy` that sends OFDM frames over `air`.
 
     hosts: one for every client, by radio name, if the clients' modems run on their own hosts.
     """
+    coordinator = _coordinator(air, config, hosts)
+    coordinator.correct(ranging.advances, ranging.notes)
+    return FramedPhy(coordinator, size_of(config), config.ofdm, timing_budget_of(config), config.device)
+
+
+def ranging_over(air: Air, config: Config, downlink: bool = False) -> Ranging:
+    """Probe the clients' radios, and the APs if they will send. downlink: probe the APs in any case."""
+    size = size_of(config)
+    aps_send = downlink or config.clock != "shared" or config.downlink.scheme != "ideal"
+    directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
+    roles = roles_of(size.clients, size.aps, size.antennas)
+    return range_radios(_coordinator(air, config), roles, config.ofdm, config.clock, directions)
+
+
+def _coordinator(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None = None) -> Coordinator:
+    """A coordinator with a modem for each radio. Raises `InputError` if the configured powers would clip."""
     size = size_of(config)
     links: dict[Direction, UplinkSettings | DownlinkSettings] = {
         "uplink": config.uplink,
@@ -90,9 +109,7 @@ def modem_over(air: Air, config: Config, hosts: Mapping[str, ModemHost] | None =
     for name, role in roles_of(size.clients, size.aps, size.antennas).items():
         check_headroom(name, planned_drives(role.sends, links[role.sends]), config.ofdm, air.levels[name])
     power_dbm = {direction: link.power_dbm for direction, link in links.items()}
-    timing = timing_budget_of(config)
-    coordinator = Coordinator(air, size, config.ofdm, config.clock, power_dbm, timing, hosts)
-    return FramedPhy(coordinator, size, config.ofdm, timing, config.device)
+    return Coordinator(air, size, config.ofdm, config.clock, power_dbm, timing_budget_of(config), hosts)
 
 
 def air_of(config: Config, scene: "Scene", channel: Any) -> Air:

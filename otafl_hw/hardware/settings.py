@@ -24,7 +24,7 @@ MAX_TIME_DOUBT_S = 0.1
 ModelName = Literal["b210", "x310", "n310"]
 VIRTUAL_CHANNELS: dict[ModelName, int] = {"b210": 2, "x310": 2, "n310": 4}
 SetUpFault = Literal[
-    "no-pps", "no-reference", "no-gps", "second-off", "clipping", "dead-antenna", "wrong-carrier"
+    "no-pps", "no-reference", "no-gps", "second-off", "clipping", "dead-antenna", "wrong-carrier", "long-echo"
 ]
 
 

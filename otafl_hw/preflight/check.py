@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from otafl_hw.build.backends import modem_over, open_lab, timing_budget_of
+from otafl_hw.build.backends import modem_over, open_lab, ranging_over, timing_budget_of
 from otafl_hw.build.parts import link_parts, link_settings
 from otafl_hw.config.load import load_config
 from otafl_hw.config.schema import Config
@@ -26,6 +26,7 @@ from otafl_hw.preflight.diagnosis import (
 from otafl_hw.preflight.figures import phase_figure, response_figure, snr_figure
 from otafl_hw.preflight.latency import measure_network, measure_turnaround
 from otafl_hw.preflight.result import Preflight
+from otafl_hw.preflight.self_test import self_test
 from otafl_hw.preflight.sounding import sound
 from otafl_hw.preflight.stability import HOLD_DEG, Stability, measure_stability
 from otafl_hw.preflight.survey import Prober, Survey, survey
@@ -37,8 +38,11 @@ from phy.errors import InputError, LinkError
 from phy.settings import Direction
 from phy.units import to_db
 from phy.waveform.framed import FramedPhy
+from phy.waveform.ranging import Ranging
 
-SIZE = 8000
+VALUES_IN_ALL = 10**6
+"""A large model is tried for fewer rounds, so that they carry about this many values. It gets at least two."""
+WORST_NMSE_DB = -10
 MAX_NOTES = 10
 PREDICTED = ("mrc", "mmse", "aligned")
 LEAD_MARGIN = 2
@@ -61,7 +65,8 @@ def check_lab(
     config = load_config(config)
     if config.backend != "usrp":
         raise InputError(f"backend: only `usrp` has a pre-flight test, not `{config.backend}`")
-    check_config(config, "check lab")
+    size = sum(map(math.prod, check_config(config, "check lab").shapes))
+    trials = min(rounds, max(2, VALUES_IN_ALL // size))
     folder = Path(out or f"runs/{Path(config.name).name}-check")
     twin_path = Path(twin) if twin else None
     _make_room(folder, twin_path)
@@ -73,22 +78,31 @@ def check_lab(
             if not lab.faults:
                 lab.start_round(1)
             prober = Prober(lab, config)
+            ranging = ranging_over(lab, config, downlink=all(map(prober.transmits, prober.aps)))
+            lab.correct_time(ranging.ahead)
             found = survey(prober)
-            result = _judge(prober, found)
+            result = _judge(prober, found, ranging)
+            result.values = size
             if result.links:
                 figures["Uplink SNR"] = snr_figure(result.links)
             try:
+                if not found.faults:
+                    result.devices = self_test(prober)
                 if result.ok:
-                    _measure(prober, found, result, figures, path, rounds)
+                    _measure_hosts(prober, result)
+                if result.ok:
+                    phy = modem_over(lab, config, ranging)
+                    _measure_link(prober, phy, found, result, figures, trials)
+                    _make_twin(prober, phy, result, figures, path, rounds)
             except LinkError as error:
                 result.problems.append(" ".join(str(error).split()))
             if clients:
                 clients.run(lab, result)
         if path.exists():
             result.twin = str(twin_path) if twin_path else None
-            _predict(config, load_config(path), result, rounds)
+            _predict(config, load_config(path), result, trials)
         else:
-            result.notes.append("Delays, predictions and the twin need a lab without faults.")
+            result.notes.append("Predictions and the twin need a lab without faults.")
     result.write(folder / "check.html", f"Pre-flight test of {config.name}", figures)
     return result
 
@@ -105,7 +119,7 @@ def _make_room(folder: Path, twin: Path | None) -> None:
         raise InputError(f"cannot write in {error.filename}: {error.strerror}") from error
 
 
-def _judge(prober: Prober, found: Survey) -> Preflight:
+def _judge(prober: Prober, found: Survey, ranging: Ranging) -> Preflight:
     lab, config = prober.lab, prober.config
     facts = lab.describe()["radios"]
     problems = diagnose(config, found) | {name: [fault.message] for name, fault in lab.faults.items()}
@@ -113,45 +127,44 @@ def _judge(prober: Prober, found: Survey) -> Preflight:
         "noise_dbfs": {name: [to_db(float(each)) for each in noise] for name, noise in found.noise.items()},
         "frequency_offset_hz": frequency_offsets(found),
         "proposed": propose_gains(config, found, facts),
+        "advance_samples": ranging.advances,
     }
     radios = {
         name: {"problems": problems.get(name, []), "reachable": "limits" in own, **own}
         | {key: values[name] for key, values in measured.items() if name in values}
         for name, own in facts.items()
     }
-    snr_db = link_snr_db(config, found)
+    snr_db, delays = link_snr_db(config, found), {link: own.first for link, own in ranging.profiles.items()}
     links = [
         {"client": client, "ap": ap, "uplink_snr_db": snr, "downlink_snr_db": snr_db.get((ap, client))}
-        | {"delay_samples": None}
+        | {"delay_samples": delays.get((client, ap))}
         for (client, ap), snr in snr_db.items()
         if client in prober.clients
     ]
-    return Preflight(config.usrp.virtual, radios, notes=bounded_gains(config, found, facts), links=links)
+    notes = ranging.notes + bounded_gains(config, found, facts)
+    return Preflight(config.usrp.virtual, radios, notes=notes, links=links)
 
 
-def _measure(
-    prober: Prober, found: Survey, result: Preflight, figures: dict[str, Figure], twin: Path, rounds: int
+def _measure_link(
+    prober: Prober, phy: FramedPhy, found: Survey, result: Preflight, figures: dict[str, Figure], trials: int
 ) -> None:
-    lab, config = prober.lab, prober.config
-    _measure_hosts(prober, result)
-    if not result.ok:
-        return
-    stability = measure_stability(prober, found)
+    """Measure the oscillators and the configured schemes, and judge whether they suit each other."""
+    config, stability = prober.config, measure_stability(prober, found)
     figures["Phase"] = phase_figure(stability)
     result.oscillator = oscillator_figures(config, found, stability.pooled)
-    phy = modem_over(lab, config)
-    delay_s = _try_the_link(prober, phy, result, rounds)
+    delay_s = _try_the_link(prober, phy, result, trials)
     _judge_phase(config, stability, delay_s, result)
+    _judge_lead_time(prober, result)
     _propose_hosts(config, result)
+
+
+def _make_twin(
+    prober: Prober, phy: FramedPhy, result: Preflight, figures: dict[str, Figure], twin: Path, rounds: int
+) -> None:
     aps_send = all(map(prober.transmits, prober.aps))
     directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
     soundings = [sound(phy, prober, direction, rounds) for direction in directions]
-    figures["Channels"] = response_figure(soundings[0], config.ofdm)
-    delays = soundings[0].delay_samples
-    for link in result.links:
-        link["delay_samples"] = float(
-            delays[prober.roles[link["client"]].index, prober.roles[link["ap"]].index]
-        )
+    figures["Channels"] = response_figure(soundings[0], prober.config.ofdm)
     if not aps_send:
         result.notes.append("An AP only listens, so the twin's downlink is not measured.")
     write_twin(twin, prober, soundings, result)
@@ -161,9 +174,10 @@ def _measure_hosts(prober: Prober, result: Preflight) -> None:
     planned, turnaround = prober.config.hosts, measure_turnaround(prober)
     network = {key: float(f"{value:.2g}") for key, value in measure_network(prober).items()}
     result.hosts = planned.model_dump() | network | {"turnaround_s": turnaround.seconds}
+    task = "begin an order" if prober.config.clock == "shared" else "follow a beacon"
     for name in sorted(turnaround.too_slow):
         result.radios[name]["problems"].append(
-            f"its node, with driver {result.radios[name]['driver']}, cannot follow a beacon within "
+            f"its node, with driver {result.radios[name]['driver']}, cannot {task} within "
             f"{1e3 * planned.turnaround_s:g} ms: set hosts.turnaround_s: {HOSTS_MARGIN * turnaround.seconds:.2g}"
         )
 
@@ -206,11 +220,11 @@ def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int
     """Measure the configured schemes on the radios. Returns the time from a sounding to its data, in seconds."""
     lab, config = prober.lab, prober.config
     parts, settings = link_parts(config), link_settings(config)
-    link = Link(phy, settings, LinkState(local_clients(phy.size.clients, parts, settings), parts))
+    link = Link(phy, settings, LinkState(local_clients(config.network.clients, parts, settings), parts))
     lab.longest_load_s, usual_s = 0.0, timing_budget_of(config).round_trip_s
     lab.plannings_s.clear()
     try:
-        figures = summarise(run_trials(link, rounds, SIZE))
+        figures = summarise(run_trials(link, rounds, result.values))
     except LinkError as error:
         result.problems.append(" ".join(str(error).split()))
         return usual_s
@@ -218,14 +232,26 @@ def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int
     result.notes += figures["notes"][:MAX_NOTES]
     if lab.plannings_s:
         result.hosts["planning_s"] = min(round(float(np.quantile(lab.plannings_s, 0.9)), 3), 2)
-    if lab.longest_load_s:
-        at_node_s = HOSTS_MARGIN * (result.hosts["message_s"] + result.hosts["turnaround_s"])
-        result.shortest_lead_time_s = math.ceil(1e3 * (LEAD_MARGIN * lab.longest_load_s + at_node_s)) / 1e3
-        result.notes.append(
-            f"The shortest safe usrp.lead_time_s on these hosts is {result.shortest_lead_time_s:g}; "
-            f"it is set to {config.usrp.lead_time_s:g}."
-        )
+    for scheme, nmse_db in result.measured_nmse_db.items():
+        if nmse_db > WORST_NMSE_DB and (parts.scheme.linear or scheme == config.downlink.scheme):
+            why = "see the notes above, take the proposed gains, or choose a scheme that is predicted to do better"
+            result.problems.append(
+                f"`{scheme}` has an NMSE of {nmse_db:.1f} dB, over {WORST_NMSE_DB} dB: {why}"
+            )
     return figures.get("sounding_delay_s", usual_s)
+
+
+def _judge_lead_time(prober: Prober, result: Preflight) -> None:
+    """Work out the shortest safe lead time, and compare. Virtual time does not pass while a burst is built."""
+    usrp = prober.config.usrp
+    building_s = 0 if usrp.virtual else LEAD_MARGIN * prober.lab.longest_load_s
+    at_node_s = HOSTS_MARGIN * (result.hosts["message_s"] + result.hosts["turnaround_s"])
+    result.shortest_lead_time_s = shortest_s = math.ceil(1e3 * (building_s + at_node_s)) / 1e3
+    words = f"The shortest safe usrp.lead_time_s on these hosts is {shortest_s:g}; it is set to {usrp.lead_time_s:g}"
+    if usrp.lead_time_s < shortest_s:
+        result.problems.append(f"{words}: raise it")
+    else:
+        result.notes.append(f"{words}.")
 
 
 def _errors(config: Config, figures: dict[str, float]) -> dict[str, float]:
@@ -242,6 +268,6 @@ def _predict(config: Config, twin: Config, result: Preflight, rounds: int) -> No
     ]
     for variant in variants:
         try:
-            result.predicted_nmse_db |= _errors(variant, measure_link(variant, rounds, size=SIZE))
+            result.predicted_nmse_db |= _errors(variant, measure_link(variant, rounds, size=result.values))
         except (InputError, LinkError) as error:
             result.notes.append(f"`{variant.uplink.scheme}` would fail: {' '.join(str(error).split())}")

@@ -15,7 +15,7 @@ LOCKED_WITHIN_HZ = {"shared": 2.0, "gpsdo": 5.0}
 DEAD_DB = 20
 BLIND_STEP_DB = -20
 """The proposed change of gain for a receiver that clips even with all senders silent."""
-TARGET_SNR_DB = 30
+LEAST_SNR_DB, TARGET_SNR_DB = 10, 30
 TARGET_DBFS = -15
 """The target level of all senders adding in phase. It leaves room for OFDM's peaks, far above the last bit."""
 
@@ -37,7 +37,7 @@ def frequency_offsets(found: Survey) -> dict[str, float]:
 
 
 def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
-    """The problems of each radio, in words: faults, a wrong carrier, and dead antennas or cables."""
+    """The problems of each radio, in words: faults, a wrong carrier, dead antennas or cables, and weak signals."""
     problems = defaultdict(list, {name: [fault.message] for name, fault in found.faults.items()})
     tolerance_hz = LOCKED_WITHIN_HZ.get(config.clock, SEARCH_PPM * 1e-6 * config.ofdm.carrier_hz)
     for name, offset_hz in frequency_offsets(found).items():
@@ -47,7 +47,7 @@ def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
                 f"wrong carrier: it is {offset_hz:+,.0f} Hz off the other radios: check its 10 MHz "
                 "reference, and that its daughterboard covers ofdm.carrier_hz"
             )
-    for name in found.noise:
+    for name in found.roles:
         sent = [level.sum(1) for link, level in found.signal.items() if link[0] == name]
         heard = [level.sum(0) for link, level in found.signal.items() if link[1] == name]
         silent = [
@@ -68,7 +68,25 @@ def diagnose(config: Config, found: Survey) -> dict[str, list[str]]:
             f"dead antenna: channel {antenna} is over {DEAD_DB} dB under its best: check the cable"
             for antenna in sorted(dead)
         ]
+    for name, line in _too_weak(config, found).items():
+        problems[name] = problems[name] or [line]
     return {name: lines for name, lines in problems.items() if lines}
+
+
+def _too_weak(config: Config, found: Survey) -> dict[str, str]:
+    """A line for each client whose best link, in a direction that the experiment uses, is under LEAST_SNR_DB."""
+    best_db: dict[tuple[str, bool], float] = {}
+    for (sender, listener), snr_db in link_snr_db(config, found).items():
+        uplink = found.roles[sender].is_client
+        if (sender, listener) in found.tones and (uplink or config.downlink.scheme != "ideal"):
+            key = sender if uplink else listener, uplink
+            best_db[key] = max(snr_db, best_db.get(key, snr_db))
+    return {
+        name: f"its best {'uplink' if uplink else 'downlink'} has an SNR of {snr_db:.1f} dB, and {LEAST_SNR_DB} dB "
+        "are needed: take the proposed gains, attenuate less, or move it closer"
+        for (name, uplink), snr_db in best_db.items()
+        if snr_db < LEAST_SNR_DB
+    }
 
 
 def link_snr_db(config: Config, found: Survey) -> dict[tuple[str, str], float]:

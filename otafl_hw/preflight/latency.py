@@ -19,7 +19,7 @@ SHORT, LONG = 16, 2**16
 
 @dataclass(frozen=True)
 class Turnaround:
-    """The time that a node needs between hearing a beacon and sending, as measured."""
+    """The time that a node needs between two orders, as measured."""
 
     seconds: float
     """The shortest turnaround that every radio met in every try."""
@@ -37,17 +37,20 @@ def measure_turnaround(prober: Prober) -> Turnaround:
     found = bisect_left(steps_s, True, low, high, key=lambda gap_s: not _try(prober, gap_s))
     if found == len(steps_s):
         lines = "; ".join(f"{name}: {why}" for name, why in faults.items())
-        raise LinkError(f"no turnaround up to {steps_s[-1]:g} s lets every node follow a beacon: {lines}")
+        raise LinkError(f"no turnaround up to {steps_s[-1]:g} s is enough for every node: {lines}")
     return Turnaround(steps_s[found], too_slow)
 
 
 def _try(prober: Prober, gap_s: float) -> dict[str, str]:
-    """Try one turnaround: all radios listen twice and send silence twice, `gap_s` apart. Returns the first faults."""
+    """Try one turnaround: all radios listen twice and send silence twice, `gap_s` apart. Returns the first faults.
+
+    Without a shared clock they listen for a beacon, which their bursts then follow.
+    """
+    follows = prober.config.clock != "shared"
     lab, gap, count = prober.lab, round(gap_s * prober.rate), round(BURST_S * prober.rate)
-    names = prober.aps + prober.clients
     silence = {
         name: np.zeros((prober.roles[name].antennas, count), np.complex64)
-        for name in names
+        for name in prober.aps + prober.clients
         if prober.transmits(name)
     }
     for _ in range(TRIES):
@@ -55,12 +58,11 @@ def _try(prober: Prober, gap_s: float) -> dict[str, str]:
         tick += round(prober.config.hosts.turnaround_s * prober.rate)
         exchanges: list[dict[str, Order]] = []
         for _ in range(2):
-            exchanges.append(
-                dict.fromkeys(names, BeaconWatch(tick, np.ones(BEACON, np.complex64), True, (0, 0)))
-            )
+            watch = BeaconWatch(tick, np.ones(BEACON, np.complex64), True, (0, 0))
+            exchanges.append(dict.fromkeys(prober.listeners, watch if follows else Window(tick, BEACON)))
             tick += BEACON + gap
         for _ in range(2):
-            exchanges.append({name: Emission(tick, samples, True) for name, samples in silence.items()})
+            exchanges.append({name: Emission(tick, samples, follows) for name, samples in silence.items()})
             tick += count + gap
         tickets = [lab.order(orders) for orders in exchanges]
         if faults := {name: why for ticket in tickets for name, why in lab.result(ticket).faults.items()}:
@@ -74,7 +76,7 @@ def measure_network(prober: Prober) -> dict[str, float]:
 
     The delay is the slowest radio's time for a short capture. The rate follows from the extra time for a long one.
     """
-    short_s = {name: _way_back_s(prober, name, SHORT) for name in prober.aps + prober.clients}
+    short_s = {name: _way_back_s(prober, name, SHORT) for name in prober.listeners}
     ap, long = prober.aps[0], min(LONG, round(0.1 * prober.rate))
     bits = (long - SHORT) * prober.roles[ap].antennas * SAMPLE_BITS
     extra_s = max(_way_back_s(prober, ap, long) - short_s[ap], bits / 1e12)

@@ -26,10 +26,14 @@ class Preflight:
     problems: list[str] = field(default_factory=list)
     """The problems that belong to no single radio."""
     notes: list[str] = field(default_factory=list)
+    devices: dict[str, Row] = field(default_factory=dict)
+    """The self-test of each device, by its first role's name: its counts, and its `problems`."""
     links: list[Row] = field(default_factory=list)
     oscillator: dict[str, float] = field(default_factory=dict)
     hosts: dict[str, float] = field(default_factory=dict)
     """The values of the config's `hosts` section as measured, with no margin."""
+    values: int = 0
+    """The length of the updates with which the schemes were tried: the model's."""
     shortest_lead_time_s: float | None = None
     predicted_nmse_db: dict[str, float] = field(default_factory=dict)
     """Each scheme's NMSE on the lab's simulated twin. `multicast` is the downlink's."""
@@ -49,7 +53,7 @@ class Preflight:
         return {"ok": self.ok, **asdict(self)}
 
     def _complaints(self) -> list[str]:
-        owners = [*self.radios.items(), *self.clients.items()]
+        owners = [*self.radios.items(), *self.devices.items(), *self.clients.items()]
         named = [f"{name:<5} {line}" for name, owner in owners for line in owner["problems"]]
         return named + self.problems
 
@@ -71,6 +75,18 @@ class Preflight:
             }
             for name, radio in self.radios.items()
         ]
+        devices = [
+            {
+                "Device": ", ".join(self.radios[name]["roles"]),
+                "Bursts acknowledged": f"{device['acknowledged']} of {device['bursts']}",
+                "Captures whole": f"{device['whole']} of {device['captures']}",
+                "Late": device["faults"].get("late", 0),
+                "Underflows": device["faults"].get("underflow", 0),
+                "Overflows": device["faults"].get("overflow", 0),
+                "Turnaround (ms)": 1e3 * self.hosts["turnaround_s"] if self.hosts else None,
+            }
+            for name, device in self.devices.items()
+        ]
         links = [
             {
                 "Client": link["client"],
@@ -78,6 +94,7 @@ class Preflight:
                 "Uplink SNR (dB)": _rounded(link["uplink_snr_db"], 1),
                 "Downlink SNR (dB)": _rounded(link["downlink_snr_db"], 1),
                 "Delay (samples)": link["delay_samples"],
+                "Sent early by": self.radios[link["client"]].get("advance_samples", 0),
             }
             for link in self.links
         ]
@@ -100,7 +117,13 @@ class Preflight:
             }
             for name, client in self.clients.items()
         ]
-        return {"Radios, with proposed gains": radios, "Links": links, "Schemes": schemes, "Clients": clients}
+        return {
+            "Radios, with proposed gains": radios,
+            "Self-test": devices,
+            "Links": links,
+            f"Schemes, on {self.values:,} values": schemes,
+            "Clients": clients,
+        }
 
     def _verdict(self) -> str:
         return "The lab is ready." if self.ok else "The lab is not ready:"

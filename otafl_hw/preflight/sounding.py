@@ -26,8 +26,6 @@ class Sounding:
     noise_mw: dict[str, float]
     """Each receiver's noise power on one subcarrier."""
     draws: list[Paths]
-    delay_samples: np.ndarray
-    """The delay of each link's strongest path, [clients, aps]."""
 
 
 def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> Sounding:
@@ -71,18 +69,17 @@ def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> 
         values = values.reshape(len(listeners), len(senders), rounds, size.antennas, -1)
         return values.transpose(2, 1, 0, 3, 4) if uplink else values.transpose(2, 0, 1, 3, 4)
 
-    gains, delays = by_client(np.array([fit[0] for fit in fits])), np.array([fit[1] for fit in fits])
+    gains = by_client(np.array(fits))
     delays_s = STEP * np.arange(gains.shape[-1]) / config.ofdm.sample_rate_hz
     return Sounding(
         by_client(by_link),
         dict(zip(listeners, noise.mean(1).tolist(), strict=True)),
         [Paths(draw, delays_s) for draw in gains],
-        delays.T if uplink else delays,
     )
 
 
-def _fit(links: np.ndarray, noise: float, ofdm: Ofdm, arrival: float) -> tuple[np.ndarray, np.ndarray]:
-    """Fit paths to one receiver's [senders, looks, tones]. Returns gains [senders, looks, paths], delays [senders].
+def _fit(links: np.ndarray, noise: float, ofdm: Ofdm, arrival: float) -> np.ndarray:
+    """Fit paths to one receiver's [senders, looks, tones]. Returns their gains, [senders, looks, paths].
 
     The paths lie in the one cyclic prefix that holds the most energy. Reweighted least squares finds each link's few
     paths: spreading energy over the whole prefix would add interference that the lab has not.
@@ -108,4 +105,4 @@ def _fit(links: np.ndarray, noise: float, ofdm: Ofdm, arrival: float) -> tuple[n
             fitted = root * np.linalg.solve(root * gram * root.T + level * np.eye(paths), root * matched)
             powers = (abs(fitted) ** 2).mean(1)
         gains.append(fitted.T)
-    return np.array(gains), candidates[profiles.argmax(1)]
+    return np.array(gains)

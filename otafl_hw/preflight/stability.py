@@ -76,7 +76,9 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
     period = max(
         round(PERIOD_S[prober.config.clock] * rate), prober.length + round(1.2 * hosts.turnaround_s * rate)
     )
-    ahead = math.ceil((AHEAD_S + hosts.planning_s + prober.config.usrp.lead_time_s) * rate / period)
+    ahead = math.ceil(
+        (AHEAD_S + hosts.planning_s + prober.config.usrp.lead_time_s + lab.time_doubt_s) * rate / period
+    )
     taper = np.hanning(prober.count).astype(np.float32)
     seen = {
         name: np.full((BURSTS, prober.roles[best[name][1]].antennas), np.nan, complex) for name in clients

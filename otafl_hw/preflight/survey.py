@@ -62,10 +62,15 @@ class Prober:
         ready = [name for name in self.roles if name not in lab.faults]
         self.clients = [name for name in ready if self.roles[name].is_client]
         self.aps = [name for name in ready if not self.roles[name].is_client]
+        self.listeners = [name for name in ready if self.listens(name)]
 
     def transmits(self, name: str) -> bool:
-        """Whether the radio has a TX gain, and so may send."""
-        return self.lab.settings.radios[name].tx_gain_db is not None
+        """Whether the radio was opened to send."""
+        return self.lab.settings.device_of[name].roles[name].tx_gain_db is not None
+
+    def listens(self, name: str) -> bool:
+        """Whether the radio was opened to listen."""
+        return self.lab.settings.device_of[name].roles[name].rx_gain_db is not None
 
     def power_dbm(self, name: str) -> float:
         """The radio's configured power, limited by its full scale less the back-off."""
@@ -87,7 +92,7 @@ class Prober:
 def survey(prober: Prober) -> Survey:
     """Measure each radio's noise, and then each link, with one sender at a time."""
     found, lab = Survey(prober.roles), prober.lab
-    quiet, found.faults = lab.fire({}, prober.windows(prober.aps + prober.clients, lab.next_tick({})))
+    quiet, found.faults = lab.fire({}, prober.windows(prober.listeners, lab.next_tick({})))
     found.noise = {name: np.maximum(capture.var(1), 1e-12) for name, capture in quiet.items()}
     waveform = Waveform(prober.config.ofdm)
     symbols = waveform.known_symbols("survey", prober.length)

@@ -51,7 +51,9 @@ def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: 
     data = config.model_dump(mode="json", exclude_defaults=True, exclude={"name", "usrp", "radios", "record"})
     data |= {
         "backend": "sionna-waveform",
-        "network": config.network.model_dump(include={"clients", "aps", "antennas"}),
+        "network": config.network.model_dump(
+            include={"clients", "client_radios", "aps", "antennas"}, exclude_none=True
+        ),
         "channel": {"model": "file", "file": channels_file(path).name},
         "impairments": impairments,
         "hosts": measured.hosts,

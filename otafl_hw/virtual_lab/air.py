@@ -26,6 +26,8 @@ CLIPPING_GAIN_DB = 36
 """The extra gain of a receiver with the fault `clipping`, as if its attenuator were missing."""
 INTERFERENCE = 0.1
 """The RMS level, relative to full scale, that the fault `interference` adds to the last third of a capture."""
+ECHO, ECHO_S = 0.4, 40e-6
+"""The amplitude and the delay of the echo that the fault `long-echo` adds to a radio's bursts."""
 TURN_WAIT_S = 0.02
 """How often a node that waits for its turn checks whether its order was dropped."""
 
@@ -191,6 +193,9 @@ class SharedAir:
     def _emit(self, name: str, tick: int, burst: np.ndarray, gain_db: float) -> None:
         dead = "dead-antenna" in self.faults[name]
         burst[-1] *= not dead
+        if "long-echo" in self.faults[name]:
+            late = round(ECHO_S * self._rate)
+            burst = np.pad(burst, ((0, 0), (0, late))) + ECHO * np.pad(burst, ((0, 0), (late, 0)))
         if len(burst) > dead:  # or its carrier would still leak
             self._medium.emit(name, tick, burst, gain_db)
 

@@ -72,7 +72,7 @@ class VirtualLab(Controller):
                 stack.callback(nodes.close)
                 path = nodes.folder / AIR
             self.air = SharedAir(settings, medium, path)
-            stack.callback(self.air.close)
+            (nodes.before_closing if nodes else stack.callback)(self.air.close)
             super().__init__(settings, self.air, nominal, nodes)
             self._lab = stack.pop_all()
 

@@ -135,18 +135,23 @@ def begin(part: Scheme | Downlink, transfer: Transfer) -> Callable[[], Any]:
 def _deliver(
     air: AirRound, direction: Direction, clients: np.ndarray, cut: Callable[[np.ndarray], Pieces[Receivers]]
 ) -> Receivers:
-    """Carry a payload and time it. If the link fails or loses a client in a changing channel, say what would help."""
+    """Carry a payload and time it. If the link fails or loses a client, say what would help."""
     absent = len(air.retries.absent)
     try:
         with air.timed(direction):
             receivers = _carry(air, direction, clients, cut)
     except LinkError as error:
-        if advice := air.burst_length.advice(direction) or ACCEPTING * isinstance(error, StaysSpoiled):
+        if advice := _advice(air, direction) or ACCEPTING * isinstance(error, StaysSpoiled):
             raise LinkError(f"{error}\n{advice}") from None
         raise
-    if len(air.retries.absent) > absent and (advice := air.burst_length.advice(direction)):
+    if len(air.retries.absent) > absent and (advice := _advice(air, direction)):
         air.costs.note(advice)
     return receivers
+
+
+def _advice(air: AirRound, direction: Direction) -> str:
+    """The faults that the radios showed when they opened, or else what helps in a changing channel."""
+    return "\n".join(air.phy.describe().get("notes", [])) or air.burst_length.advice(direction) or ""
 
 
 def _carry(

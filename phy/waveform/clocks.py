@@ -10,7 +10,7 @@ from phy.waveform.ofdm import Sync, Waveform
 
 BEACON_S = 5e-3
 """The long beacon's duration. It leaves a frequency error that two soundings can resolve without aliasing."""
-SEARCH_PPM = 10
+SEARCH_PPM = 50
 """The largest difference between two radios' references that a beacon is searched over."""
 SEARCH_SAMPLES = 480
 """The samples at the long beacon's start by which it is detected."""
@@ -68,17 +68,21 @@ class BeaconEstimate:
 class LongBeacon:
     """The known OFDM symbols from which a listener estimates its time and frequency offset."""
 
-    def __init__(self, waveform: Waveform) -> None:
-        self._waveform = waveform
+    def __init__(self, waveform: Waveform, symbols: np.ndarray | None = None) -> None:
+        """symbols: other known symbols [symbols, tones], to search for in the same way."""
+        self.waveform = waveform
         samples = max(BEACON_S * waveform.ofdm.sample_rate_hz, 8 * waveform.length, 2 * SEARCH_SAMPLES)
-        self.symbols = waveform.known_symbols("beacon", int(samples))
+        self.symbols = waveform.known_symbols("beacon", int(samples)) if symbols is None else symbols
         self._samples = waveform.modulate(self.symbols[None], Sync(0, 0, 0))[0]
 
-    def find(self, capture: np.ndarray, sync: Sync) -> BeaconEstimate | None:
-        """Search a capture [antennas, samples] for the beacon, after correcting by `sync`. None if it is not there."""
-        waveform, ofdm = self._waveform, self._waveform.ofdm
+    def find(self, capture: np.ndarray, sync: Sync, reach: float = 0.0) -> BeaconEstimate | None:
+        """Search a capture [antennas, samples] for the beacon, after correcting by `sync`. None if it is not there.
+
+        reach: the largest frequency offset to try, as a share of the sample rate. By default it is SEARCH_PPM.
+        """
+        waveform, ofdm = self.waveform, self.waveform.ofdm
         samples, length = waveform.derotate(capture, sync), len(self._samples)
-        reach = min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1)
+        reach = reach or min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1)
         starts = samples[:, : SEARCH_SAMPLES - length - waveform.length]
         if not (found := locate(starts, self._samples[:SEARCH_SAMPLES], reach)):
             return None

@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from phy.seams.air import MAX_QUEUED, Air, ExchangeResult, Order, client_name, guard_ticks, roles_of
+from phy.seams.air import MAX_QUEUED, Air, Emission, ExchangeResult, Order, client_name, guard_ticks, roles_of
 from phy.seams.grid import Arrival, FrameJob, PendingFrame
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
@@ -82,13 +82,31 @@ class Coordinator:
             for name, role in roles.items()
         }
         self._acquisition = Acquisition(self.modems, self._aps, self._long_beacon)
-        self._guard = guard_ticks(self._rate) + SLACK
-        self._turnaround = max(round(timing.turnaround_s * self._rate) + SLACK, self._guard)
+        self.correct({}, [])
         self._captures: dict[str, np.ndarray] = {}  # of the last uplink frame, for its spectrum
         self._overhead = Overhead(0, 0)  # since the last frame
         self._failed: set[str] = set()  # as sources of beacons, in this round
         self._exchanges = 0
         self._restart(set())
+
+    def correct(self, advances: Mapping[str, int], findings: list[str]) -> None:
+        """Take the result of ranging: how many samples early each radio must send, and the faults to report."""
+        self._advances, self._findings = advances, findings
+        self._earliest = max([0, *advances.values()])
+        # The roles of one device share its gaps, though each takes its time from its own strongest path.
+        slack = SLACK + self._ofdm.cyclic_prefix * (self._clock == "free")
+        slack += self._earliest - min([0, *advances.values()])
+        self._guard = guard_ticks(self._rate) + slack
+        self._turnaround = max(round(self._timing.turnaround_s * self._rate) + slack, self._guard)
+
+    def synchronise(self) -> set[str]:
+        """Give all radios their time and frequency, if their clocks run free. Returns those that have them."""
+        self._acquire([name for name in self.modems if name not in self._aps])
+        return set(self._acquisition.acquired_at if self._clock == "free" else self.modems)
+
+    def search_margin(self, known: bool) -> int:
+        """How early or late a long beacon may come, in samples. known: whether the radios have heard one before."""
+        return max(MARGIN, int((TRACKING_S if known else ACQUISITION_S + self.air.time_doubt_s) * self._rate))
 
     @property
     def preamble_symbols(self) -> int:
@@ -162,7 +180,9 @@ class Coordinator:
             name: asdict(levels) | facts.get("radios", {}).get(name, {})
             for name, levels in self.air.levels.items()
         }
-        return facts | {"radios": radios}
+        for name, advance in self._advances.items():
+            radios[name]["advance_samples"] = advance
+        return facts | {"radios": radios} | ({"notes": self._findings} if self._findings else {})
 
     def diagnostics(self) -> dict[str, Any]:
         """Each radio's clock and signal levels, and the spectrum of the last uplink captures."""
@@ -212,12 +232,12 @@ class Coordinator:
         following, sending = frame.following, dict.fromkeys(frame.senders, count)
         start = self._end + self._turnaround + MARGIN
         if following is None:
-            return max(self.air.next_tick(sending) + MARGIN, start)
+            return max(self._next_tick(sending) + MARGIN, start)
         source, symbols = following.source, len(self._signals.short_beacon)
         margin = WATCH_MARGIN if self._clock == "free" else MARGIN
         length = (symbols + 1) * self._signals.waveform.length + 2 * margin
         lag = max(0, *(self.modems[name].beacon_lag for name in (source, *frame.senders)))
-        tick = max(self.air.next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
+        tick = max(self._next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
         fresh, wander = following.add_senders(frame.senders), self._wander()
         paused = bool(fresh) or tick - self._end > self._turnaround
         for _ in range(WARM_UP if paused else 1):
@@ -284,9 +304,9 @@ class Coordinator:
         self, source: str, listeners: list[str], known: bool
     ) -> tuple[int, dict[str, BeaconEstimate], dict[str, str]]:
         symbols, length = len(self._signals.beacon.symbols), self._signals.waveform.length
-        margin = max(MARGIN, int((TRACKING_S if known else ACQUISITION_S) * self._rate))
+        margin = self.search_margin(known)
         self._charge(symbols, [source])
-        earliest = self.air.next_tick({source: symbols * length + 2 * PADDING})
+        earliest = self._next_tick({source: symbols * length + 2 * PADDING})
         tick = max(earliest, self._end + self._turnaround) + margin
         orders: dict[str, Order] = {source: self.modems[source].beacon(False, tick)}
         orders |= {name: self.modems[name].beacon_window(tick, margin) for name in listeners}
@@ -313,4 +333,10 @@ class Coordinator:
 
     def _order(self, orders: dict[str, Order]) -> int:
         self._exchanges += 1
+        for name, order in orders.items():
+            if isinstance(order, Emission) and name in self._advances:
+                orders[name] = replace(order, tick=order.tick - self._advances[name])
         return self.air.order(orders)
+
+    def _next_tick(self, sending: Mapping[str, int]) -> int:
+        return self.air.next_tick(sending) + self._earliest

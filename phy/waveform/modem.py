@@ -18,7 +18,7 @@ from phy.waveform.hosted import ModemHost
 from phy.waveform.ofdm import Sync, Waveform
 
 MARGIN = 384
-"""Samples captured before and after a burst: the largest delay that the radios' pipelines may add."""
+"""Samples captured before and after a burst: the largest delay that is left after ranging."""
 PADDING = 32
 """Silent samples at both ends of an emission, for the radio's start-up and its filters' tails."""
 PREAMBLE_SAMPLES, SHORT_BEACON_SAMPLES = 160, 240
@@ -93,6 +93,10 @@ class Modem:
             return self._placeholder(
                 len(symbols), tick, False, self.host.send_beacon(self.track.at(tick), short)
             )
+        return self.known_burst(symbols, tick)
+
+    def known_burst(self, symbols: np.ndarray, tick: int) -> Emission:
+        """The order to send unit symbols [symbols, tones] from the first antenna, at the link's power limit."""
         grid = np.zeros((self._antennas, *symbols.shape), np.complex64)
         grid[0] = symbols * np.sqrt(self.symbol_mw / symbols.shape[1])
         return self._modulate(grid, tick)

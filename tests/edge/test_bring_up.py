@@ -183,3 +183,16 @@ def test_a_lab_runs_from_its_folders_once_the_band_is_typed_and_only_a_client_re
         assert not admits_a_stranger(f"ipc://{root}/inner")
     assert run.metrics[0]["client_status"] == ["sent"] and run.metrics[0]["estimated_nmse_db"] < -15
     assert "Not audited" in " ".join(notices.of_run(run.manifest, run.metrics))
+
+
+def test_the_roles_of_one_device_get_one_node_one_client_and_one_key(tmp_path):
+    shared = at(ue0="192.0.2.11:5600", ue1="192.0.2.11:5600") | {"radios.ue1.tx_gain_db": 7}
+    channels = {"radios.ue0.channels": [0], "radios.ue1.channels": [1]}
+    made = deploy("lab-x310", EDGE | shared | channels, tmp_path / "lab", "~/a")
+    assert made == {"host-192.0.2.10": ["ap0-node"], "host-192.0.2.11": ["ue0-node", "ue0-client"]}
+    radios = ota.load_config(tmp_path / "lab/controller/lab.yaml").radios
+    assert radios["ue0"].key == radios["ue1"].key != radios["ap0"].key
+    assert typed(tmp_path / "lab/host-192.0.2.11/ue0-node.yaml").limits.max_tx_gain_db == 7
+    with pytest.raises(ota.InputError, match="starts its own nodes"):
+        local = {"usrp.nodes.b210.device": "serial=1", "usrp.nodes.b210.limits.bands_hz": [[902e6, 928e6]]}
+        deploy("lab-one-b210", local, tmp_path / "one", "~/a")

@@ -8,6 +8,7 @@ from otafl_hw.edge import recipes as r
 from otafl_hw.edge.control.radio import hosted_modem
 from phy.seams.air import ExchangeResult, Hosted, Levels
 from phy.seams.phy import Burst, PieceId, Pilots
+from phy.waveform.ranging import Ranging
 from tests.link.support import bench
 
 TONES = 52
@@ -36,7 +37,7 @@ class PreparedAir:
 
 def modem(air):
     network = {"network.clients": 3, "network.aps": 1, "network.antennas": 1}
-    return hosted_modem(air, bench(network))
+    return hosted_modem(air, bench(network), Ranging())
 
 
 def report(reading=GOOD, channel=CHANNEL):

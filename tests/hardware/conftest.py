@@ -37,3 +37,9 @@ def bench(make_bench):
 def lab():
     with closing(open_ready_lab(flat())) as lab:
         yield lab
+
+
+@pytest.fixture
+def driver():
+    """The settings of a driver. The tests under tests/radio replace them with each real library's."""
+    return {}

@@ -3,6 +3,7 @@
 import json
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from threading import Event, Thread
@@ -34,6 +35,7 @@ class Relay:
     def __init__(self, context: zmq.Context, address: str, node_address: str) -> None:
         self.cut, self.last_id = False, 0
         self.mishaps: deque[Mishap] = deque()
+        self.delay_s: Callable[[bool], float] = lambda reply: 0
         self._front, self._back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
         self._front.bind(address)
         self._back.immediate = True
@@ -48,7 +50,7 @@ class Relay:
 
     def _run(self) -> None:
         while not self._stop.is_set():
-            readable = zmq.select([self._front, self._back], [], [], 0.05)[0]
+            readable = zmq.select([self._front, self._back], [], [], 0.002 if self._held else 0.05)[0]
             if self._front in readable:
                 sender, *frames = self._front.recv_multipart()
                 header = json.loads(frames[edge := frames[0] == b"edge"])
@@ -69,7 +71,9 @@ class Relay:
         self.bytes[op] += sum(map(len, frames))
         due = self.mishaps and (self.mishaps[0].op, self.mishaps[0].reply) == (op, reply)
         kind = self.mishaps.popleft().kind if due else None
-        if kind in (None, "repeat"):
+        if delay_s := self.delay_s(reply):
+            self._held.append((time.monotonic() + delay_s, socket, frames))
+        elif kind in (None, "repeat"):
             self._send(socket, frames)
         if kind == "repeat":
             self._send(socket, frames)

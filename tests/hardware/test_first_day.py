@@ -14,11 +14,6 @@ from tests.hardware.rig import Rig
 X310 = {"usrp.virtual_model": "x310"}
 
 
-@pytest.fixture
-def driver():
-    return {}
-
-
 @pytest.mark.parametrize(
     ("overrides", "fault", "words"),
     [

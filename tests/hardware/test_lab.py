@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from otafl_hw import InputError, LinkError, load_config, measure_link, open_link, run
-from otafl_hw.build.backends import modem_over, open_ready_lab
+from otafl_hw.build.backends import modem_over, open_ready_lab, ranging_over
 from otafl_hw.build.parts import link_parts, link_settings
 from otafl_hw.conformance import check_link
 from otafl_hw.hardware.control.timing import LabTime
@@ -147,7 +147,7 @@ def link_over(lab, scheme, config=BENCH):
     config = load_config(config, {"uplink.scheme": scheme})
     parts, settings = link_parts(config), link_settings(config)
     clients = local_clients(config.network.clients, parts, settings)
-    return Link(modem_over(lab, config), settings, LinkState(clients, parts))
+    return Link(modem_over(lab, config, ranging_over(lab, config)), settings, LinkState(clients, parts))
 
 
 @pytest.mark.parametrize("scheme", ["mrc", "mmse", "aligned"])

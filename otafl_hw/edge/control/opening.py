@@ -15,7 +15,7 @@ from fl.logs import Log
 from fl.schedulers import Schedule, Scheduler
 from fl.task import Task
 from otafl_hw.build import tasks
-from otafl_hw.build.backends import open_ready_lab, scene_of
+from otafl_hw.build.backends import open_ready_lab, ranging_over, scene_of
 from otafl_hw.build.parts import Parts, link_settings
 from otafl_hw.config.schema import Config
 from otafl_hw.edge import agreement
@@ -93,7 +93,7 @@ def open_edge_link(
         recorder = None
         if config.record:
             air = recorder = Recorder(lab, config, folder / RECORDINGS, parts.scheme.linear)
-        phy = hosted_modem(air, config)
+        phy = hosted_modem(air, config, ranging_over(lab, config))
         hosts = ClientHosts(lab, clients)
         lab.before_closing(hosts.close)
         history = (*earlier.get("history", ()), secrets.token_hex(8))

@@ -12,16 +12,17 @@ from phy.seams.air import Air, Hosted, client_name
 from phy.seams.grid import FrameJob, HostReading
 from phy.waveform.clocks import BeaconEstimate, Track
 from phy.waveform.framed import FramedPhy
+from phy.waveform.ranging import Ranging
 
 NO_VALUES = np.zeros(0, np.complex64)
 MAX_CHANNEL_GAIN = 1e6
 """A report with a larger channel amplitude than this is malformed."""
 
 
-def hosted_modem(air: Air, config: Config) -> FramedPhy:
+def hosted_modem(air: Air, config: Config, ranging: Ranging) -> FramedPhy:
     """A `Phy` over `air` in which every client's modem runs on that client's host."""
     hosts = {client_name(client): RecipeHost(client) for client in range(config.network.clients)}
-    return modem_over(air, config, hosts)
+    return modem_over(air, config, ranging, hosts)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ REPEAT_S = 0.25
 """An unanswered request is sent again after this long, then ever less often. Nodes act on it only once."""
 CURVE_BYTES = 33
 RENEW_PERIOD_S = 0.25
+HEARTBEAT_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Peer:
         socket.linger, socket.immediate, socket.ipv6 = 0, True, "[" in self.address
         socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = 2 * MAX_QUEUED, 64, largest
         # A host that loses power closes no connection.
-        socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 20_000
+        socket.heartbeat_ivl, socket.heartbeat_timeout = HEARTBEAT_MS, 10 * HEARTBEAT_MS
         if self._keys:
             socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = self._keys
         if monitored:

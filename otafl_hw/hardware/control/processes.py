@@ -5,7 +5,7 @@ import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,6 +110,10 @@ class Nodes:
         """Kill a process, since a frozen one obeys only SIGKILL. A node has closed its radio when its lease ended."""
         with self.processes.pop(name) as process:
             process.kill()
+
+    def before_closing(self, callback: Callable[[], object]) -> None:
+        """Have `close` call this once the processes have ended, while their folder is still there."""
+        self._stack.callback(callback)
 
     def close(self) -> None:
         with self._stack:

@@ -29,6 +29,7 @@ PASSING_FAULTS = {
 }  # fmt: skip
 """The faults that spoil only one exchange. After any other, the radio is opened and synchronised again."""
 MAX_PAUSE_S = 60.0
+ROUGH_S = 0.002
 DUTY_SHARE = 0.98
 """The share of a node's duty cycle that is used, since the node counts it on another host's clock."""
 
@@ -190,6 +191,12 @@ class RadioPool:
     def _read_time(self) -> None:
         for peer in filter(self._keeps_lab_time, self._ready()[:1]):
             self.time.read(peer)
+
+    def correct_time(self, ahead: Mapping[str, int]) -> None:
+        """Take over how far a beacon showed each radio's clock to be ahead, where the network set it only roughly."""
+        if self.time_doubt_s > ROUGH_S:
+            for peer in self._devices:
+                peer.offset += ahead.get(peer.name, 0)
 
     def start_round(self, index: int) -> set[str]:
         for peer in self._devices:

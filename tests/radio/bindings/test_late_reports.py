@@ -18,7 +18,7 @@ def driver():
     uhd = SimpleNamespace(
         time_spec_t=None, stream_args=dict, usrp_source=lambda *_: None, usrp_sink=lambda *_: None
     )
-    driver = GnuRadioDriver(uhd, NodeFile(device="none"), 1, True, HostClock())
+    driver = GnuRadioDriver(uhd, NodeFile(device="none"), [0], True, HostClock())
     driver.rate_hz = 1e6
     with patch.object(driver, "_drains", lambda: True):
         yield driver
