@@ -6,7 +6,7 @@ allow: [keys/controller.key]
 # `uhd_find_devices` shows the serial. With two channels, the master clock is at most 30.72e6.
 device: serial=0000000,master_clock_rate=16e6
 tx_antenna: TX/RX
-rx_antenna: TX/RX  # a radio never sends and listens at once, so one antenna serves both
+# It listens on TX/RX too, so one antenna serves both ways. With both a client and an AP on it, it listens on RX2.
 limits:
   bands_hz: []  # where you may transmit, as [[902e6, 928e6]]; until then it only listens
   max_tx_gain_db: 60  # of 89.75; `otafl check` says if this leaves too little SNR

@@ -135,9 +135,9 @@ def test_after_a_run_a_hosted_order_gets_nothing_of_its_update(bench, monkeypatc
 
     monkeypatch.setattr(NodeCall, "send", noting)
     bench.run(rounds(1) | {"record": True, "edge.audit": True})
-    frames = [each for each in sent if len(each) == 3][-1]
-    order = wire.decode(wire.Request, frames[:2])[0]
-    assert order.command.op == "send" and b"piece" in frames[2]
+    frames = [each for each in sent if wire.is_hosted(each)][-1]
+    order = wire.decode_hosted(wire.Request, frames)[0]
+    assert order.command.op == "send" and b"piece" in frames[1]
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger, socket.rcvtimeo = 0, 60_000
         socket.connect(bench.nodes.addresses["ue0"])

@@ -80,7 +80,9 @@ def test_why_training_on_its_own_data_failed_stays_on_the_host(tmp_path, monkeyp
     monkeypatch.setattr(service, "_check_lease", lambda session: None)
 
     def ask(number, command, tensors):
-        frames = service._attempt(b"", m.CommandRequest(id=number, session="s", command=command), tensors)
+        frames = service._attempt(
+            b"", m.CommandRequest(id=number, session="s", client=1, command=command), tensors
+        )
         return m.decode(m.CommandReply, frames)[0]
 
     faults = [ask(0, setup_of({"model.name": HERE + "Choosy"}, None), {}).fault]

@@ -114,15 +114,21 @@ def test_a_recipe_and_its_values_arrive_as_they_were_sent(tick, track, job, valu
     sent = Hosted(
         recipe.model_dump_json(exclude_none=True).encode(), np.arange(values) * 1j, np.ones(samples)
     )
-    _, got = wire.decode_hosted(wire.encode_hosted(wire.Reply(id=1), sent))
+    _, (other, got) = wire.decode_hosted(
+        wire.Reply, wire.encode_hosted(wire.Reply(id=1), [Hosted(b"a"), sent])
+    )
+    assert other.text == b"a" and not other.values.size
     assert r.Recipe.model_validate_json(got.text) == recipe
     assert np.array_equal(got.values, sent.values) and np.array_equal(got.samples, sent.samples)
 
 
-@given(st.lists(st.binary(max_size=20), max_size=5))
+@given(st.lists(st.binary(max_size=16), max_size=7))
 def test_any_frames_after_a_header_are_a_report_or_a_fault(frames):
     with suppress(wire.RadioError):
-        assert wire.decode_hosted([wire.encode(wire.Reply(id=1))[0], *frames])[1].text == frames[1]
+        assert (
+            wire.decode_hosted(wire.Reply, [wire.encode(wire.Reply(id=1))[0], *frames])[1][0].text
+            == frames[0]
+        )
 
 
 def test_another_version_is_named_by_both_sides():

@@ -23,14 +23,14 @@ def test_two_clients_on_one_device_learn_what_the_controller_would(tmp_path):
 
 @pytest.mark.parametrize("apart", [True, False])
 def test_clients_of_one_host_train_on_its_own_data_only_if_each_has_its_own(tmp_path, apart):
-    own = {"name": PARTS + "toy"}
+    own = {"name": PARTS + "points", "options": {"count": 30, "seed": 0}}
     file = {"parts": ALLOWED, "folder": str(tmp_path / "host"), "data": own}
-    file["data_of"] = {"ue1": own | {"options": {"count": 24}}} if apart else {}
+    file["data_of"] = {"ue1": own | {"options": {"count": 24, "seed": 1}}} if apart else {}
     with Rig(ota.load_config("lab-one-b210", VIRTUAL), {"ap0": file}, lease_s=600) as rig:
         if apart:
             run = ota.run(rig.config, tmp_path / "run", report=False)
             sizes = [client["size"] for client in run.manifest["edge"]["clients"]]
-            assert run.status == "finished" and sizes[0] != sizes[1]
+            assert run.status == "finished" and sizes == [30, 24]
         else:
             with pytest.raises(ota.InputError, match="give each its own under `data_of`"):
                 ota.run(rig.config, tmp_path / "run", report=False)

@@ -118,6 +118,8 @@ class ClientService:
         command, reveal = request.command, False
         try:
             if isinstance(command, m.Setup):
+                if command.index != request.client:
+                    raise m.EdgeError("malformed", "its `index` is not the header's `client`")
                 return m.encode(
                     m.CommandReply(id=request.id, ready=self._set_up(sender, request.session, command))
                 )
