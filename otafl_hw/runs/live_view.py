@@ -76,6 +76,8 @@ class LiveView:
                 self._say(note)
         self._follow_radios(air.retries.absent, record["participants"])
         accuracy, errors = record["test_accuracy"], figures.in_words(record)
+        if hit := record.get("interfered_bursts"):  # their repairs are too many for a line each
+            errors.append(f"bursts hit by interference: {hit:.0f}")
         learning = [] if accuracy is None else [f"accuracy {accuracy:.1%}"]
         if self._redraws:
             self._bar.update(self._job, advance=1, description=learning[0] if learning else None)

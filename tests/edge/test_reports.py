@@ -47,8 +47,9 @@ def test_the_terminal_shows_the_estimate_as_one_and_names_other_versions_once(ed
     run = edge(torch="2.9.0")
     with ota.open_link(tiny(network__clients=2)) as link, LiveView(run.manifest, 0, link) as view:
         for record in run.metrics:
-            view.end_round(link.start_round(record["round"]).air, record, 1)
+            view.end_round(link.start_round(record["round"]).air, record | {"interfered_bursts": 3}, 1)
     shown = capsys.readouterr().err
+    assert shown.count("bursts hit by interference: 3") == 2
     assert shown.count("Versions differ: torch is") == shown.count("2.9.0 at ue1") == 1
     for text in (shown, run.outcome()):
         assert "uplink NMSE unknown, estimated NMSE -31.5 dB" in text and "NMSE exact" not in text
