@@ -32,7 +32,7 @@ from phy.units import from_db, ratio_db, to_db
 MAX_TRIALS = 1_000_000
 FIT_VALUES = 1 << 18
 _ERRORS = ("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "estimated_nmse_db")
-_COUNTED = ("spoiled_bursts", "unchecked_bursts")
+_COUNTED = ("spoiled_bursts", "unchecked_bursts", "interfered_bursts")
 _AVERAGED = (
     "missing_weight",
     "uplink_symbols",
@@ -45,6 +45,7 @@ _AVERAGED = (
     "link_time_s",
     "sounding_delay_s",
     "phase_drift_deg",
+    "interference_db",
 )
 
 

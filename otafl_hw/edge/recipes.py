@@ -11,6 +11,11 @@ from pydantic import Field, TypeAdapter
 from otafl_hw.hardware.wire import Id, Message, Tick
 from otafl_hw.round.messages import Index, Level, Logs
 
+Symbols = Annotated[tuple[Annotated[int, Field(ge=0, lt=4096)], ...], Field(max_length=4096)]
+"""Some of a piece's OFDM symbols, by their places in it."""
+Repeats = Annotated[int, Field(ge=1, le=4)]
+"""How many times a frame holds its pilots."""
+
 
 class NamedPiece(Message):
     """Names the piece of a payload that a burst carries."""
@@ -20,6 +25,8 @@ class NamedPiece(Message):
     index: Index
     energy: Level = 0
     """On the downlink, the piece's mean |x|^2."""
+    repaired: Symbols | None = Field(None, min_length=1)
+    """The symbols that the burst carries, if it is a repair and so does not carry all."""
 
 
 class Send(Message):
@@ -32,6 +39,7 @@ class Send(Message):
     """This client's index among them, which selects its pilots."""
     pilot: Level
     """The pilots' amplitude."""
+    repeats: Repeats = 1
     piece: NamedPiece | None = None
     """The data to send, or None for a sounding."""
 
@@ -41,6 +49,7 @@ class Read(Message):
 
     op: Literal["read"] = "read"
     pilot: Level
+    repeats: Repeats = 1
     piece: NamedPiece | None = None
 
 
@@ -91,6 +100,12 @@ class Reading(Message):
     spoiled: bool = False
     """Whether the frame's check values failed, and `faults.on_spoiled` accepted that."""
     logs: Logs = Field({})
+    interfered: bool = False
+    """Whether interference is the cause of `fault`."""
+    interference_db: float | None = Field(None, ge=-400, le=400)
+    """The level of the interference that hit the frame, over the noise, if any did."""
+    lacking: Symbols = ()
+    """The symbols of the frame's piece that the client still lacks, since interference hit them."""
 
 
 BeaconReport: TypeAdapter[tuple[float, float, float] | None] = TypeAdapter(

@@ -1,8 +1,10 @@
 """Running the uplink's receiver again, on recorded captures."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, reduce
+from itertools import groupby
 from operator import add
 from os import PathLike
 from pathlib import Path
@@ -27,6 +29,7 @@ from otafl_hw.storage.reading import validate
 from phy.errors import InputError, LinkError
 from phy.link.metrics import Truth, decoded_sum, errors_of
 from phy.link.reassembly import Reassembly
+from phy.link.repairs import Incomplete, load_burst
 from phy.link.segmentation import Piece, Segmentation
 from phy.link.senders import Symbols, loader
 from phy.schemes import SCHEMES
@@ -181,13 +184,17 @@ class _RecordedSum:
         recorded = filter(None, facts["pieces"])
         for index in range(len(segmentation.pieces)):
             piece = Piece(segmentation, index)
-            transfer = Transfer(context, senders, target_weights, *load(piece))
-            if not transfer.report.energy.any():
+            if not load(piece)[0].energy.any():
                 received.accept_silence(piece, target_weights)
-            elif bursts := next(recorded, None):
-                bursts = sorted(bursts, key=lambda burst: burst["clients"])
+                continue
+            for _, group in groupby(next(recorded, []), lambda burst: burst.get("repair", 0)):
+                bursts = sorted(group, key=lambda burst: burst["clients"])
+                piece = Piece(segmentation, index, bursts[0].get("repaired"))
+                transfer = Transfer(context, senders, target_weights, *load_burst(load, piece))
                 outcome = reduce(add, (self._combine(scheme, transfer, burst) for burst in bursts))
-                received.accept_sum(piece, transfer, outcome)
+                with suppress(Incomplete):  # a repair follows
+                    received.accept_sum(piece, transfer, outcome)
+                    break
             else:
                 raise InputError(f"{self._path} holds fewer bursts than its updates need")
         summed = mixing.by_client(
@@ -213,7 +220,7 @@ class _RecordedSum:
                     f"{self._path.parent}: {name}-captured is not the capture that {self._path.name} was written for"
                 )
         aps, waveform = [ap_name(ap) for ap in range(reader.size.aps)], Waveform(self._recording.config.ofdm)
-        grid = demodulate_all(waveform, record, captures, aps, reader.size.antennas)
+        grid, hits = demodulate_all(waveform, record, captures, aps, reader.size.antennas)
         precoder, beam, gains = (
             self._arrays.get(f"{name}-{exchange}") for name in ("precoder", "beam", "gains")
         )
@@ -222,6 +229,8 @@ class _RecordedSum:
         band, pilots = transfer.context.band, Pilots(**record["pilots"])
         burst = Burst("uplink", transfer.clients, band, pilots, transfer.size, precoder, target)
         transfer.spend(0, transfer.power_mw(precoder), 0)
-        trace = replace(reader.interpret(burst, Arrival(grid, 0)), verdict=Verdict())  # it was accepted
+        verdict = Verdict(lost={name: np.array(symbols) for name, symbols in record.get("lost", {}).items()})
+        trace = reader.interpret(burst, Arrival(grid, 0, hits=hits))
+        trace = replace(trace, verdict=verdict)  # it was accepted, but for the symbols that were sent again
         whole.history.append(Transmission(burst, Overhead(0, 0), lambda: trace))
         return scheme.combine(transfer, whole.history[-1])

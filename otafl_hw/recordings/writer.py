@@ -17,9 +17,9 @@ from otafl_hw.storage.folders import is_unused, read_json, write_json
 from otafl_hw.storage.tensors import as_bytes
 from phy.errors import InputError
 from phy.link.metrics import Sum, Truth
+from phy.link.repairs import KeptBurst
 from phy.link.segmentation import Segmentation
 from phy.seams.air import Air, Emission, ExchangeResult, Levels, Order
-from phy.seams.phy import Transmission
 
 RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults"}
 
@@ -98,11 +98,11 @@ class Recorder:
         finally:
             self.end_round()
 
-    def accepted(self, index: int, bursts: list[Transmission]) -> None:
+    def accepted(self, index: int, bursts: list[KeptBurst]) -> None:
         """Note the bursts, precoders and beams of piece `index`, for `summed` to write."""
         records, arrays = self._pieces[index] = [], {}
-        for sent in bursts:
-            burst, record = sent.burst, sent.trace().arrival.record
+        for kept in bursts:
+            burst, record = kept.sent.burst, kept.sent.trace().arrival.record
             number = record["exchange"]
             held = {"precoder": burst.precoder} | (vars(burst.target) if burst.target else {})
             arrays |= {f"{name}-{number}": value for name, value in held.items() if value is not None}
@@ -110,6 +110,10 @@ class Recorder:
                 name: self._drafted().segments[name, "captured"][number].crc32 for name in record["radios"]
             }
             facts = {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
+            if kept.lost:
+                facts["lost"] = {name: symbols.tolist() for name, symbols in kept.lost.items()}
+            if kept.repair:
+                facts |= {"repair": kept.repair, "repaired": kept.repaired}
             records.append(record | facts)
 
     def summed(

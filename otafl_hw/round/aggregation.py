@@ -21,11 +21,12 @@ from otafl_hw.round.weak_radios import Advice, Arrivals, weak_radios_note
 from phy.errors import LinkError
 from phy.link.delivery import deliver_sum
 from phy.link.metrics import CopyErrors, Sum, Truth, decoded_sum, errors_of
+from phy.link.repairs import KeptBurst
 from phy.link.round import Key
 from phy.link.segmentation import Segmentation
 from phy.link.senders import Load
 from phy.schemes.mmse import Mmse
-from phy.seams.phy import Phy, Transmission
+from phy.seams.phy import Phy
 
 NO_COPIES = "none of the clients with a weight holds a copy of the model"
 """The error for a round in which the downlink reached none of the scheduled clients."""
@@ -83,7 +84,7 @@ class Measured:
 class SumObserver(Protocol):
     """An observer of a round's sums of updates, such as the writer of a recording."""
 
-    def accepted(self, index: int, bursts: list[Transmission]) -> None:
+    def accepted(self, index: int, bursts: list[KeptBurst]) -> None:
         """Called when piece `index` of a sum is accepted, with the bursts that carried it."""
 
     def summed(
@@ -182,7 +183,8 @@ class _AcceptedBursts:
     arrivals: Arrivals | None = None
     """Those of the first piece that went on air."""
 
-    def accept(self, index: int, bursts: list[Transmission]) -> None:
+    def accept(self, index: int, kept: list[KeptBurst]) -> None:
+        bursts = [each.sent for each in kept if not each.repair]
         if index in self.signals:  # the sum has started over
             self.signals, self.arrivals = {}, None
         precoders = [sent.burst.precoder for sent in bursts if sent.burst.precoder is not None]
@@ -190,7 +192,7 @@ class _AcceptedBursts:
         if self.reads_arrivals and bursts and not self.arrivals:
             self.arrivals = Arrivals.of(self.phy, bursts)
         if self.observer:
-            self.observer.accepted(index, bursts)
+            self.observer.accepted(index, kept)
 
 
 @dataclass(frozen=True)

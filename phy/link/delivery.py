@@ -12,6 +12,7 @@ from torch import Tensor
 from phy.errors import LinkError
 from phy.link.burst_length import ACCEPTING, CoherenceExceeded
 from phy.link.reassembly import Reassembly
+from phy.link.repairs import KeptBurst, Repairs, keep_bursts, load_burst
 from phy.link.retries import StaysSpoiled
 from phy.link.round import AirRound, Key
 from phy.link.segmentation import Piece, Segmentation
@@ -20,13 +21,13 @@ from phy.schemes.base import Scheme
 from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import Transfer
-from phy.seams.phy import Phy, Transmission
+from phy.seams.phy import Phy
 from phy.settings import Direction
 
 Finish = Callable[[], None]
 """Waits for a piece's bursts, and receives them."""
 BurstFault = Spoiled | Missed | CoherenceExceeded
-OnAccepted = Callable[[int, list[Transmission]], None]
+OnAccepted = Callable[[int, list[KeptBurst]], None]
 """A callback for each accepted piece of a sum, with its bursts. It is called again if the sum starts over."""
 
 
@@ -50,6 +51,7 @@ class Pieces(Generic[Receivers]):
     launch: Callable[[int, np.ndarray], Finish]
     """Orders a piece's bursts, for these clients."""
     receivers: Receivers
+    repairs: Repairs
 
 
 def deliver_sum(
@@ -66,23 +68,27 @@ def deliver_sum(
         segmentation, context = air.segment(key, transmitters, clients, scheme)
         load, target_weights = transmitters.prepare(segmentation), weights[clients] / weights[clients].sum()
         received = Reassembly(segmentation, 1, air.settings.faults.error_floor_db)
+        repairs, kept = Repairs(air.costs), dict[int, list[KeptBurst]]()
 
         def launch(index: int, _: np.ndarray) -> Finish:
-            piece = Piece(segmentation, index)
-            transfer = Transfer(context, clients, target_weights, *load(piece))
+            piece = Piece(segmentation, index, repairs.lacking.get(index))
+            transfer = Transfer(context, clients, target_weights, *load_burst(load, piece))
             outcome = begin(scheme, transfer) if transfer.report.energy.any() else None
 
             def finish() -> None:
                 if outcome:
-                    received.accept_sum(piece, transfer, outcome())
+                    result = outcome()
+                    kept[index] = keep_bursts(kept.get(index, []), piece, transfer)
+                    received.accept_sum(piece, transfer, result)
                 else:
                     received.accept_silence(piece, target_weights)
+                bursts = kept.pop(index, [])
                 if on_accepted:
-                    on_accepted(index, transfer.history)
+                    on_accepted(index, bursts)
 
             return finish
 
-        return Pieces(deque(range(len(segmentation.pieces))), launch, received)
+        return Pieces(deque(range(len(segmentation.pieces))), launch, received, repairs)
 
     before = air.retries.repeats
     received = _deliver(air, "uplink", np.flatnonzero(weights), cut)
@@ -104,13 +110,14 @@ def deliver_copies(
     def cut(present: np.ndarray) -> Pieces[Listening]:
         segmentation, context = air.segment(key, server, SERVER, downlink)
         load, listeners = server.prepare(segmentation), listen(segmentation, present)
+        repairs = Repairs(air.costs)
 
         def launch(index: int, present: np.ndarray) -> Finish:
-            piece = Piece(segmentation, index)
-            transfer = Transfer(context, present, weights[present], *load(piece))
+            piece = Piece(segmentation, index, repairs.lacking.get(index))
+            transfer = Transfer(context, present, weights[present], *load_burst(load, piece))
             return listeners.launch(piece, transfer) if transfer.report.energy.any() else lambda: None
 
-        return Pieces(deque(range(len(segmentation.pieces))), launch, listeners)
+        return Pieces(deque(range(len(segmentation.pieces))), launch, listeners, repairs)
 
     listeners = _deliver(air, "downlink", clients, cut)
     air.reached = np.isin(np.arange(len(weights)), air.retries.present(clients))
@@ -188,7 +195,8 @@ def _carry(
 def _stream(phy: Phy, pieces: Pieces[Any], clients: np.ndarray, alone: bool) -> list[BurstFault]:
     """Send the waiting pieces, or the first of them `alone`, until one fails. Those on air are then still received.
 
-    Failed pieces go back to the head of the queue. Returns their faults, with the one to act on first.
+    Failed pieces go back to the head of the queue. Returns their faults, with the one to act on first. What
+    interference hit is no failure: it goes again at once, while the stream runs on.
     """
     flying: deque[tuple[int, Finish]] = deque()
     faults: dict[int, BurstFault] = {}
@@ -203,7 +211,11 @@ def _stream(phy: Phy, pieces: Pieces[Any], clients: np.ndarray, alone: bool) -> 
                 finish()
                 del finish
         except (Spoiled, Missed, CoherenceExceeded) as fault:
-            faults[index] = fault.with_traceback(None)
+            if pieces.repairs.sends_again(index, fault):
+                pieces.waiting.appendleft(index)
+                left += 1
+            else:
+                faults[index] = fault.with_traceback(None)
     pieces.waiting.extendleft(sorted(faults, reverse=True))
     return [
         faults[n] for n in sorted(faults, key=lambda n: (not isinstance(faults[n], CoherenceExceeded), n))

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from phy.errors import InputError, LinkError
+from phy.link.repairs import Incomplete, Patchwork
 from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.base import Outcome
 from phy.schemes.client_correlation import extremes, mean_square
 from phy.schemes.transfer import Transfer
+from phy.seams.air import client_name
 from phy.units import from_db, ratio_db
 
 CHECK_MARGIN = 4
@@ -41,14 +43,20 @@ class Reassembly:
         """On the uplink: which senders were in a burst. All count as in until a piece has needed one."""
         self._silent = True
         self.strength: np.ndarray | None = None
+        self._patchworks: dict[int, dict[int, Patchwork]] = {}  # of incomplete pieces, by piece and receiver
 
     def accept_sum(self, piece: Piece, transfer: Transfer, outcome: Outcome) -> None:
         """Check one piece of a sum, and keep it.
 
-        Raises Spoiled, and keeps nothing, if the check values show more error than the outcome predicts.
+        Raises Spoiled, and keeps nothing, if the check values show more error than the outcome predicts. Raises
+        Incomplete if interference has left gaps, which a repair must fill first.
         """
+        (outcome,) = _validated(transfer, [outcome])
         gains, transmitted = _senders_of(transfer, outcome)
-        data, checks = piece.unwrap(_estimates(transfer, [outcome]))
+        (outcome,) = self._completed(piece, transfer, [replace(outcome, gains=gains)], [0])
+        assert outcome.gains is not None
+        gains, transmitted = outcome.gains, transmitted | (outcome.gains != 0)
+        data, checks = piece.unwrap(outcome.estimate[None])
         if piece.checks:
             known, target_weights = piece.check_values(transfer.report.energy), transfer.weights
             aimed = np.where(np.isnan(gains), target_weights, gains)
@@ -76,13 +84,16 @@ class Reassembly:
     ) -> list[Outcome]:
         """Check each listener's copy of one piece, and keep them. Raises Missed for those whose checks fail.
 
-        rows: the listeners' places among the receivers. Returns the outcomes as the check values correct them.
+        rows: the listeners' places among the receivers. Returns the whole piece's outcomes, as the check values
+        correct them. Raises Incomplete if interference has left gaps, which a repair must fill first.
         """
         if not isinstance(outcomes, list | tuple) or len(outcomes) != len(rows):
             raise InputError(
                 f"the downlink's `send` must return a list of {len(rows)} outcomes, one a client"
             )
-        data, checks = piece.unwrap(_estimates(transfer, outcomes))
+        outcomes = self._completed(piece, transfer, _validated(transfer, outcomes), rows.tolist())
+        estimates = [outcome.estimate for outcome in outcomes]
+        data, checks = piece.unwrap(estimates[0][None] if len(estimates) == 1 else torch.stack(estimates))
         if piece.checks:
             errors = [mean_square(row) for row in checks - piece.check_values(transfer.report.energy)]
             wrong, why = self._excess(errors, outcomes, float(transfer.energy[0]))
@@ -101,6 +112,30 @@ class Reassembly:
                 "what was received is not finite: the link's error is beyond the range of float32"
             )
         return values
+
+    def _completed(
+        self, piece: Piece, transfer: Transfer, outcomes: list[Outcome], rows: list[int]
+    ) -> list[Outcome]:
+        """The whole piece's outcomes, from this burst's and from those before it. Raises Incomplete if gaps remain."""
+        lost, earlier = transfer.lost(*transfer.history), self._patchworks.pop(piece.index, {})
+        if piece.repaired is None and not lost:
+            return outcomes
+        # A sum needs a symbol at every AP. A copy needs it only at its own client.
+        uplink = transfer.context.direction == "uplink"
+        radios = [list(lost)] if uplink else [[client_name(client)] for client in transfer.clients]
+        patchworks, short = {}, []
+        for row, outcome, names in zip(rows, outcomes, radios, strict=True):
+            patchwork = patchworks[row] = (piece.repaired and earlier.get(row)) or Patchwork(piece)
+            patchwork.add(piece, outcome, [symbol for name in names for symbol in lost.get(name, ())])
+            if patchwork.lacking.any():
+                short += names
+        lacking = np.flatnonzero(np.any([each.lacking for each in patchworks.values()], 0))
+        if not lacking.size:
+            return [each.outcome() for each in patchworks.values()]
+        self._patchworks[piece.index] = patchworks
+        if transfer.damage:
+            transfer.context.costs.count("spoiled_bursts")
+        raise Incomplete(short, lacking)
 
     def _keep(self, piece: Piece, rows: list[int], data: Tensor, outcomes: list[Outcome]) -> None:
         if data.shape == self._received.shape:  # the whole payload, which then needs no second copy
@@ -141,7 +176,8 @@ def _corrected(outcome: Outcome, measured_mse: float, checks: int) -> Outcome:
     return outcome
 
 
-def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:
+def _validated(transfer: Transfer, outcomes: list[Outcome]) -> list[Outcome]:
+    """A scheme's outcomes, with their estimates as tensors on the link's device. Raises InputError for a bad one."""
     for outcome in outcomes:
         if not isinstance(outcome, Outcome):
             raise InputError(f"the scheme returned a {type(outcome).__name__}, not an ota.Outcome")
@@ -149,8 +185,7 @@ def _estimates(transfer: Transfer, outcomes: list[Outcome]) -> Tensor:
             raise InputError(f"the scheme returned an estimate of shape {shape} for {transfer.size} symbols")
         if any(each is not None and (np.ndim(each) or each < 0) for each in (outcome.mse, outcome.noise)):
             raise InputError("an outcome's `mse` and `noise` should each be one number, 0 or more")
-    estimates = [transfer.tensor(outcome.estimate) for outcome in outcomes]
-    return estimates[0][None] if len(estimates) == 1 else torch.stack(estimates)
+    return [replace(outcome, estimate=transfer.tensor(outcome.estimate)) for outcome in outcomes]
 
 
 def _senders_of(transfer: Transfer, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:

@@ -68,7 +68,8 @@ class RetryPolicy:
             self._note(f"sent again: {fault}")
             return failures + 1
         hopeless = all(isinstance(why, Lasting) for why in fault.faults.values())
-        if policy.on_missing == "retry" and failures < policy.retries and not hopeless:
+        waits = policy.on_missing == "retry" or fault.interfered  # the radio itself is not missing
+        if waits and failures < policy.retries and not hopeless:
             for name, why in fault.faults.items():
                 self._note(f"sent again for {name}: {why}")
             return failures + 1

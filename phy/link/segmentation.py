@@ -1,5 +1,6 @@
 """How a payload becomes pieces, a burst each, and how they become a payload again. Both sides follow it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -84,11 +85,13 @@ class Piece:
     burst's, whatever caused it, with no knowledge of the data.
     """
 
-    def __init__(self, segmentation: Segmentation, index: int) -> None:
-        self.index = index
+    def __init__(self, segmentation: Segmentation, index: int, repaired: Iterable[int] | None = None) -> None:
+        self.index, self.tones = index, segmentation.band.tones
+        self.repaired = None if repaired is None else tuple(map(int, repaired))
+        """The piece's OFDM symbols that this burst carries, if it is a repair and so does not carry all."""
         self.part = part = segmentation.pieces[index]
         self.share = (part.stop - part.start) / segmentation.size
-        rng, self._device = segmentation.shared_rng(f"piece {part.start}"), segmentation.device
+        rng, self.device = segmentation.shared_rng(f"piece {part.start}"), segmentation.device
         self.checks = segmentation.band.checks * segmentation.linear
         self.size = part.stop - part.start + self.checks
         self._phases = np.exp(2j * np.pi * rng.random((len(segmentation.senders), self.checks)))
@@ -100,10 +103,30 @@ class Piece:
         elif not segmentation.scrambles and self.size > segmentation.band.tones:
             self._places = by_subcarrier(self.size, segmentation.band.tones).to(segmentation.device)
 
+    @property
+    def symbols(self) -> int:
+        """The number of OFDM symbols that the whole piece fills."""
+        return -(-self.size // self.tones)
+
+    @property
+    def burst_size(self) -> int:
+        """The number of complex symbols in this burst."""
+        return self.size if self.repaired is None else len(self.repaired) * self.tones
+
+    def pick(self, wrapped: Tensor) -> Tensor:
+        """This burst's part of what `wrap` gave: [rows, size] -> [rows, burst_size].
+
+        In a repair, the piece's first values fill up its last OFDM symbol, so that every subcarrier is in use.
+        """
+        if self.repaired is None:
+            return wrapped
+        places = np.array(self.repaired)[:, None] * self.tones + np.arange(self.tones)
+        return wrapped[:, places.ravel() % self.size]
+
     def check_values(self, energy: np.ndarray, rows: np.ndarray | slice = slice(None)) -> Tensor:
         """The senders' check values [rows, checks], each as strong as its data. rows: places among the senders."""
         return torch.from_numpy(np.sqrt(energy)[:, None] * self._phases[rows]).to(
-            self._device, torch.complex64
+            self.device, torch.complex64
         )
 
     def wrap(self, symbols: Tensor, checks: Tensor) -> Tensor:

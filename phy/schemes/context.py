@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from phy.beams import Beams
-from phy.seams.phy import Band, Burst, Receiver
+from phy.seams.phy import Band, Burst, Interfered, Receiver
 from phy.settings import Csi, Direction
 from phy.units import to_db
 
@@ -25,6 +25,11 @@ class Missed(Exception):
     def __init__(self, faults: dict[str, str]) -> None:
         super().__init__(faults)
         self.faults = faults
+
+    @property
+    def interfered(self) -> bool:
+        """Whether interference is the only cause."""
+        return all(isinstance(why, Interfered) for why in self.faults.values())
 
 
 class Spoiled(Exception):

@@ -255,7 +255,11 @@ class Transfer:
             yield chunk
 
     def gather(self, sent: Transmission, receiver: Callable[[Chunk], Tensor]) -> Tensor:
-        """Run `receiver`, from a chunk to [blocks, ..., elements], over a burst. Returns [..., n]."""
+        """Run `receiver`, from a chunk to [blocks, ..., elements], over a burst. Returns [..., n].
+
+        On the uplink, values that interference spoiled are replaced by others, so that a mean over the result holds.
+        The link drops them, and has them sent again.
+        """
         gathered = None
         for chunk in self.receive(sent):
             values = receiver(chunk).movedim(0, -2)
@@ -263,7 +267,21 @@ class Transfer:
                 gathered = values.new_empty(*values.shape[:-2], sent.burst.size + 1)
             gathered[..., chunk.where] = values
         assert gathered is not None
+        if self._uplink and (lost := self.lost(sent)):
+            symbol = np.arange(sent.burst.size) // sent.burst.band.tones
+            spoiled = np.isin(symbol, np.concatenate(list(lost.values())))
+            stand_ins = np.resize(np.flatnonzero(~spoiled), spoiled.sum())
+            gathered[..., np.flatnonzero(spoiled)] = gathered[..., stand_ins]
         return gathered[..., :-1]
+
+    def lost(self, *bursts: Transmission) -> dict[str, np.ndarray]:
+        """The OFDM symbols that interference spoiled in any of these bursts, for each radio that lost some."""
+        lost: dict[str, np.ndarray] = {}
+        for sent in bursts:
+            for name, symbols in self.context.phy.wait_for(sent).lost.items():
+                if name not in self.context.absent:
+                    lost[name] = np.union1d(lost.get(name, symbols), symbols)
+        return lost
 
     def log(self, /, **values: float | Tensor) -> None:
         """Add each number to the round's metrics. One that is logged several times gets its mean."""

@@ -9,12 +9,17 @@ import numpy as np
 
 from phy.seams.air import BeaconWatch
 
-FOUND = 12
-"""The detection threshold. A correlation scores under 1 by chance, and the beacon's length if perfect."""
+FOUND = 20
+"""The detection threshold. A correlation scores about 1 by chance, and the beacon's length if perfect."""
 TAPS = np.arange(-16, 17)
 """The delays around the strongest one that are compared from beacon to beacon."""
 UNLIKE = 1.0
 """The largest ratio of unexplained to explained energy between two beacons' impulse responses."""
+DISTURBED = 2
+"""A beacon whose clarity is under the last one's by this factor was hit by interference, and is not used.
+
+Its clarity is its score over all TAPS. That does not depend on the link's gain, while it is well over the noise.
+"""
 FIRST_RATE = 2e-4
 """The standard deviation of the phase's rate before the second beacon, in rad a tick."""
 MAX_RATE = 2e-3 * np.pi
@@ -28,23 +33,34 @@ class Follower:
 
     def __init__(self) -> None:
         self._response: np.ndarray | None = None
-        self._tick = 0.0
+        self._tick = self._clarity = 0.0
+        self._delay = 0
+        self._beacons = 0  # that were used since the first
 
     def watch(self, order: BeaconWatch, capture: np.ndarray) -> bool:
-        """Update the filter from a capture [antennas, count]. Returns whether the beacon was found in it."""
+        """Update the filter from a capture [antennas, count]. Returns whether it held a usable beacon."""
         if order.fresh:
             self._response = None
-        response = np.fft.ifft(np.fft.fft(capture) * np.fft.fft(order.pattern).conj())
+        response = _correlated(capture, order.pattern)
         power, weights = (abs(response) ** 2).sum(0), abs(order.pattern) ** 2
-        chance = float((abs(capture) ** 2).sum()) * weights.sum() / max(1, np.count_nonzero(weights))
-        if not power.max() > FOUND * chance:
+        # Each delay is judged against the energy under the beacon, so that interference beside it does no harm.
+        under = _correlated((abs(capture) ** 2).sum(0, dtype=float), weights > 0).real
+        chance = (under + 1e-6 * under.max()) * weights.sum() / max(1, np.count_nonzero(weights)) + 1e-300
+        delay = int((power / chance).argmax())
+        if not power[delay] > FOUND * chance[delay]:
             return False
         tick = order.tick + float(weights @ np.arange(order.count) / weights.sum())
+        clarity = float(power[(delay + TAPS) % order.count].sum() / chance[delay])
+        if self._response is not None and DISTURBED * clarity < self._clarity:
+            return False
+        if self._beacons == 1 and clarity > DISTURBED * self._clarity:  # the first one was hit
+            self._response = None
         if self._response is None or self._response.shape != response.shape:
+            self._beacons = 0
             self._measured, self._state = 0.0, np.zeros(2)
             self._covariance = np.diag([0, FIRST_RATE**2])
         else:
-            taps = (abs(self._response).sum(0).argmax() + TAPS) % order.count
+            taps = (self._delay + TAPS) % order.count
             now, before = response[:, taps], self._response[:, taps]
             overlap = np.vdot(before, now)
             unlike = (
@@ -54,7 +70,8 @@ class Follower:
                 return False
             self._measured += float(np.angle(overlap))
             self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)
-        self._response, self._tick = response, tick
+        self._response, self._delay, self._tick, self._clarity = response, delay, tick, clarity
+        self._beacons += 1
         return True
 
     def line(self, tick: int) -> tuple[float, float]:
@@ -80,3 +97,8 @@ class Follower:
         surprise = (self._measured - state[0] + np.pi) % (2 * np.pi) - np.pi
         gain = covariance[0] / (covariance[0, 0] + noise)
         self._state, self._covariance = state + gain * surprise, covariance - np.outer(gain, covariance[0])
+
+
+def _correlated(signal: np.ndarray, pattern: np.ndarray) -> np.ndarray:
+    """The cyclic correlation of a signal [..., count] with a pattern [count], at each delay."""
+    return np.fft.ifft(np.fft.fft(signal) * np.fft.fft(pattern).conj())

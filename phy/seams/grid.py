@@ -1,6 +1,6 @@
 """The seam between a frame of resource elements and what carries it: the modem, or a simulated channel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -14,6 +14,51 @@ def used_bins(ofdm: Ofdm) -> np.ndarray:
     """The subcarriers' signed indices, in rising order: half on each side of the empty ones at DC."""
     upper = np.arange(int(ofdm.tones) // 2) + (ofdm.dc_tones + 1) // 2
     return np.concatenate([-upper[::-1], upper])
+
+
+def guard_bins(ofdm: Ofdm) -> np.ndarray:
+    """The FFT's bins beyond both edges of the band, which no sender uses."""
+    edge = used_bins(ofdm)[-1]
+    return np.arange(edge + 1, ofdm.fft_size - edge)
+
+
+@dataclass(frozen=True)
+class Hits:
+    """The interference in each symbol of a frame, at one radio or, along a first axis, at several."""
+
+    power: np.ndarray
+    """Its power per subcarrier, in the grid's units, and 0 where none stands out: [..., symbols]."""
+    strong: np.ndarray
+    """Where it is too strong to be the senders' own leak: [..., symbols] bool."""
+    doubtful: np.ndarray
+    """Where there may be some, if only too little to stand out: [..., symbols] bool."""
+    floor: np.ndarray
+    """The power per guard subcarrier in the other symbols: [...]."""
+
+    @classmethod
+    def none(cls, *shape: int) -> "Hits":
+        """No hits in [..., symbols]."""
+        return cls(np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape[:-1]))
+
+    @classmethod
+    def stack(cls, radios: Sequence["Hits"]) -> "Hits":
+        """Join several radios' hits along a new first axis."""
+        return cls(
+            np.stack([each.power for each in radios]),
+            np.stack([each.strong for each in radios]),
+            np.stack([each.doubtful for each in radios]),
+            np.stack([each.floor for each in radios]),
+        )
+
+    def after(self, symbols: int, gain: float) -> "Hits":
+        """The hits without their first symbols, and with their powers multiplied by `gain`."""
+        rest = np.s_[..., symbols:]
+        return Hits(gain * self.power[rest], self.strong[rest], self.doubtful[rest], gain * self.floor)
+
+    @property
+    def raised(self) -> np.ndarray:
+        """Where any interference stands out, strong or weak: [..., symbols] bool."""
+        return self.power > 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +90,12 @@ class HostReading:
     """Whether the check values failed, and `faults.on_spoiled` accepted that."""
     logs: dict[str, float]
     """What the downlink scheme logged at the client."""
+    interfered: bool
+    """Whether interference is the cause of `fault`."""
+    interference_db: float | None
+    """The level of the interference that hit the frame, over the noise, if any did."""
+    lacking: tuple[int, ...]
+    """The OFDM symbols of the frame's piece that the client still lacks, since interference hit them."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +114,17 @@ class Arrival:
     notes: list[str] = field(default_factory=list)
     reports: dict[str, HostReading | None] | None = None
     """Each listener's report, in place of the grid, if they read the frame on their own hosts. None if malformed."""
+    hits: Hits | None = None
+    """The interference at each listener, [radios, symbols], from a channel that carries samples."""
+    bridged: bool = False
+    """Whether a sender missed a beacon before the frame, amid interference. Its phase may then drift further."""
+
+    @property
+    def interfered(self) -> bool:
+        """Whether any listener saw interference in the frame."""
+        if self.reports is not None:
+            return any(each and each.interference_db is not None for each in self.reports.values())
+        return self.hits is not None and bool(self.hits.strong.any())
 
 
 @dataclass(frozen=True)

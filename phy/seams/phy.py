@@ -22,6 +22,10 @@ UNUSABLE_GAIN = 1e-22
 """A client with less mean power gain than this has no channel."""
 
 
+class Interfered(str):
+    """A radio's fault whose cause is another system's signal. The radio itself is in order."""
+
+
 @dataclass(frozen=True)
 class Size:
     """The numbers of clients, APs and antennas in the network."""
@@ -73,6 +77,8 @@ class Pilots:
     """Whether clients share pilots, if the network has fewer pilots than clients."""
     precoded: bool = False
     """Whether downlink pilots pass through the beam, so that they show one gain a client."""
+    repeats: int = 1
+    """How many times a frame holds its pilots. The `Phy` raises this where interference destroys them."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,8 @@ class PieceId:
     index: int
     energy: float = 0.0
     """On the downlink, the piece's mean |x|^2, which the listeners need to equalise it."""
+    repaired: tuple[int, ...] | None = None
+    """The piece's OFDM symbols that the burst carries, if it is a repair and so does not carry all."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +174,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     coherence: float = np.inf
     """The coherence time in OFDM symbols, if the burst's pilots show that the channel changes."""
+    lost: dict[str, np.ndarray] = field(default_factory=dict)
+    """The data symbols that interference spoiled, counted within the burst, for each radio that lost any."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,12 @@ from phy.waveform.modem import Modem
 
 ACQUISITION_AGE_S = 2.0
 """A radio's time and frequency are measured again by a long beacon after this long."""
-LOST = 4
-"""The number of short beacons, missed in a row, at which a radio's phase counts as lost."""
+LOST = 2
+"""A radio's phase counts as lost once it has missed, in a row, this many times the beacons of a warm-up."""
 WARM_UP = 2
 """Short beacons sent before the first burst after a pause. Two give the phase's rate of change."""
+LONG_WARM_UP = 4
+"""The same, for the rest of a round in which interference has been seen."""
 
 SendLongBeacon = Callable[[str, list[str], bool], tuple[int, dict[str, BeaconEstimate], dict[str, str]]]
 """Sends a long beacon: (source, listeners, whether all are roughly in time) -> (tick, estimates, faults)."""
@@ -93,13 +95,15 @@ class BeaconFollowers:
         self.source = source
         self._missed: dict[str, int] = {}
 
-    def add_senders(self, senders: list[str]) -> set[str]:
-        """Register the senders, and return the new ones. These must hear one of the warm-up beacons."""
+    def add_senders(self, senders: list[str], warm_up: int) -> set[str]:
+        """Register the senders, and return the new ones. These must hear one of the `warm_up` beacons."""
         new = set(senders) - self._missed.keys()
-        self._missed |= dict.fromkeys(new, LOST - WARM_UP)
+        self._missed |= dict.fromkeys(new, (LOST - 1) * warm_up)
         return new
 
-    def judge(self, senders: list[str], exchanges: list[ExchangeResult]) -> tuple[dict[str, str], list[str]]:
+    def judge(
+        self, senders: list[str], exchanges: list[ExchangeResult], warm_up: int
+    ) -> tuple[dict[str, str], list[str]]:
         """Count the misses among the beacons before a burst.
 
         Returns a fault for each sender that has lost the phase, and a note for each that only missed a beacon.
@@ -107,7 +111,9 @@ class BeaconFollowers:
         for exchange in exchanges:
             self._missed |= {name: (self._missed[name] + 1) * (name in exchange.missed) for name in senders}
         lost = {
-            name: f"it lost the beacon of {self.source}" for name in senders if self._missed[name] >= LOST
+            name: f"it lost the beacon of {self.source}"
+            for name in senders
+            if self._missed[name] >= LOST * warm_up
         }
         bridged = {name for exchange in exchanges for name in exchange.missed} - lost.keys()
         return lost, [f"{name} missed a beacon of {self.source}, and bridged it" for name in sorted(bridged)]

@@ -12,8 +12,8 @@ BEACON_S = 5e-3
 """The long beacon's duration. It leaves a frequency error that two soundings can resolve without aliasing."""
 SEARCH_PPM = 50
 """The largest difference between two radios' references that a beacon is searched over."""
-SEARCH_SAMPLES = 480
-"""The samples at the long beacon's start by which it is detected."""
+SEARCH_SAMPLES, SEARCH_TRIES = 480, 4
+"""The long beacon is detected by so many samples at its start, or by later stretches if interference hides those."""
 FOUND = 25
 """The detection threshold. A correlation scores about 1 by chance, and the template's length if perfect."""
 CERTAIN = 100
@@ -83,20 +83,27 @@ class LongBeacon:
         waveform, ofdm = self.waveform, self.waveform.ofdm
         samples, length = waveform.derotate(capture, sync), len(self._samples)
         reach = reach or min(SEARCH_PPM * 1e-6 * ofdm.carrier_hz / ofdm.sample_rate_hz, 0.1)
-        starts = samples[:, : SEARCH_SAMPLES - length - waveform.length]
-        if not (found := locate(starts, self._samples[:SEARCH_SAMPLES], reach)):
+        span = samples.shape[1] + SEARCH_SAMPLES - length - waveform.length
+        for skip in np.linspace(0, length - SEARCH_SAMPLES, SEARCH_TRIES, dtype=int):
+            template = self._samples[skip : skip + SEARCH_SAMPLES]
+            if found := locate(samples[:, skip : skip + span], template, reach):
+                break
+        else:
             return None
         peak = found[0]
         # With the beacon's own modulation taken off, a tone at minus the offset is left.
         size = fft.next_fast_len(4 * length)
         tone = (abs(fft.fft(samples[:, peak : peak + length] * self._samples.conj(), size)) ** 2).sum(0)
+        if not tone.max() > FOUND * tone.mean():  # the stretch matched by chance
+            return None
         hz = -float(fft.fftfreq(size, 1 / ofdm.sample_rate_hz)[tone.argmax()])
         # That is a fraction of a turn from the truth; the subcarriers' phases from symbol to symbol give the rest.
         coarse = replace(sync, offset_hz=sync.offset_hz + hz)
-        grid = waveform.demodulate(waveform.derotate(capture, coarse), len(self.symbols), peak, coarse)
-        channel = grid * self.symbols.conj()
+        grid, hits = waveform.demodulate(waveform.derotate(capture, coarse), len(self.symbols), peak, coarse)
+        clean = np.flatnonzero(~hits.strong)
+        channel = (grid * self.symbols.conj())[:, clean]
         phases = np.angle((channel * channel.mean(1, keepdims=True).conj()).sum((0, 2)))
-        slope = np.polyfit(np.arange(len(phases)), np.unwrap(phases), 1)[0]
+        slope = np.polyfit(clean, np.unwrap(phases), 1)[0]
         return BeaconEstimate(
             peak - sync.delay,
             hz - float(slope) / (2 * np.pi * ofdm.symbol_s),

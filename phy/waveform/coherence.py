@@ -13,25 +13,31 @@ SIGMAS = 4
 
 
 def coherent_symbols(
-    frame: Frame, tracking: np.ndarray, channel: np.ndarray, noise: np.ndarray, drift: float, used: np.ndarray
+    frame: Frame,
+    tracking: np.ndarray,
+    channel: np.ndarray,
+    noise: np.ndarray,
+    drift: float,
+    used: np.ndarray,
+    clean: np.ndarray,
 ) -> float:
     """The number of symbols for which one channel estimate stays valid. Infinite if no change is seen.
 
     tracking: [radios, antennas, groups, symbols, tones]. channel: [radios, antennas, streams, tones], from the
     first pilots. noise: [radios, antennas], in the same units. drift: the change that the burst was planned to bear.
-    used: [clients] bool, whose pilots count.
+    used: [clients] bool, whose pilots count. clean: [groups] bool, the tracking groups that no interference hit.
 
     The change over a time t is |h(t) - h(0)|^2 / |h|^2, with each link's phase taken out. Motion makes it a t^2,
     whose mean over a burst of T is a T^2 / 3. Noise and distortion add the same to a stretch of time as to its first
     half, so their difference gives a. Motion also shows in both halves, and a radio that stops in only one.
     """
-    groups = len(frame.tracking_rows)
+    groups = int(clean.sum())
     if groups < 2:
         return np.inf
     radios, streams = (used, slice(None)) if frame.precoded else (slice(None), used)
     noise = noise[radios]
-    points = np.stack([frame.expected_tracking(channel[radios]), *np.moveaxis(tracking[radios], 2, 0)])
-    times = [frame.estimate_row, *frame.tracking_rows.mean(1)]
+    points = np.stack([frame.expected_tracking(channel[radios]), *np.moveaxis(tracking[radios], 2, 0)[clean]])
+    times = [frame.estimate_row, *frame.tracking_rows[clean].mean(1)]
     teeth = frame.sum_combs(np.ones(points.shape[-2:]))[streams]
     # The listeners of a beam are judged one by one. The clients of a sum count equally, over all APs.
     pooled = () if frame.precoded else -2

@@ -13,7 +13,7 @@ from phy.seams.grid import Arrival, FrameJob, PendingFrame
 from phy.seams.phy import Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.beacons import ACQUISITION_AGE_S, WARM_UP, Acquisition, BeaconFollowers
+from phy.waveform.beacons import ACQUISITION_AGE_S, LONG_WARM_UP, WARM_UP, Acquisition, BeaconFollowers
 from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
@@ -38,6 +38,8 @@ class OrderedFrame:
     symbols: int
     faults: dict[str, str]
     following: BeaconFollowers | None
+    warm_up: int
+    """The number of short beacons that followed a pause, when the frame was ordered."""
     beacons: list[int] = field(default_factory=list)
     """The `Air` tickets of the short beacons that precede it."""
     ticket: int = 0
@@ -86,7 +88,7 @@ class Coordinator:
         self._captures: dict[str, np.ndarray] = {}  # of the last uplink frame, for its spectrum
         self._overhead = Overhead(0, 0)  # since the last frame
         self._failed: set[str] = set()  # as sources of beacons, in this round
-        self._exchanges = 0
+        self._exchanges, self._warm_up = 0, WARM_UP
         self._restart(set())
 
     def correct(self, advances: Mapping[str, int], findings: list[str]) -> None:
@@ -119,7 +121,7 @@ class Coordinator:
         """Whether the queue would run dry before the oldest frame's result could refill it."""
         if (
             not (self._queue and self._timing.pipelined)
-            or len(self._queue) >= MAX_QUEUED // (WARM_UP + 1) - 1
+            or len(self._queue) >= MAX_QUEUED // (self._warm_up + 1) - 1
         ):
             return False
         oldest = self._queue[0]
@@ -132,7 +134,7 @@ class Coordinator:
         return direction in self._slipped
 
     def start_round(self, index: int) -> None:
-        self._exchanges, self._failed = 0, set()
+        self._exchanges, self._failed, self._warm_up = 0, set(), WARM_UP
         self._restart(self.air.start_round(index))
 
     def recover(self) -> None:
@@ -160,7 +162,9 @@ class Coordinator:
             if self._clock != "free" or name in self._acquisition.acquired_at
         }
         symbols, following = self.preamble_symbols + grid.shape[1], self._following.get(direction)
-        frame = OrderedFrame(direction, list(grids), listeners, grid.shape[1], faults, following)
+        frame = OrderedFrame(
+            direction, list(grids), listeners, grid.shape[1], faults, following, self._warm_up
+        )
         self._charge(self.preamble_symbols, frame.senders)
         frame.tick = self._slot(frame, symbols * self._signals.waveform.length + 2 * PADDING)
         orders: dict[str, Order] = {
@@ -237,10 +241,11 @@ class Coordinator:
         margin = WATCH_MARGIN if self._clock == "free" else MARGIN
         length = (symbols + 1) * self._signals.waveform.length + 2 * margin
         lag = max(0, *(self.modems[name].beacon_lag for name in (source, *frame.senders)))
-        tick = max(self._next_tick(sending | {source: WARM_UP * length}), self._end + self._guard) + margin
-        fresh, wander = following.add_senders(frame.senders), self._wander()
+        earliest = self._next_tick(sending | {source: self._warm_up * length})
+        tick = max(earliest, self._end + self._guard) + margin
+        fresh, wander = following.add_senders(frame.senders, self._warm_up), self._wander()
         paused = bool(fresh) or tick - self._end > self._turnaround
-        for _ in range(WARM_UP if paused else 1):
+        for _ in range(self._warm_up if paused else 1):
             orders: dict[str, Order] = {source: self.modems[source].beacon(True, tick)}
             orders |= {
                 name: self.modems[name].watch(tick, margin, name in fresh, wander) for name in frame.senders
@@ -270,7 +275,7 @@ class Coordinator:
             name: why for each in (*beacons, exchange) for name, why in each.faults.items()
         } | frame.faults
         if frame.following:
-            lost, notes = frame.following.judge(frame.senders, beacons)
+            lost, notes = frame.following.judge(frame.senders, beacons, frame.warm_up)
             if lost or frame.following.source in faults:
                 self._failed.add(frame.following.source)
             if self._clock == "free" and frame.direction == "uplink":
@@ -279,10 +284,14 @@ class Coordinator:
                 notes += [f"{name}: {why}" for name, why in lost.items()]
         if self._hosts and frame.direction == "downlink":
             reports = {name: self._hosts[name].reading(report) for name, report in exchange.reports.items()}
-            return Arrival(
+            arrival = Arrival(
                 np.zeros(0, np.complex64), frame.tick / self._rate, faults, notes=notes, reports=reports
             )
-        return self._demodulate(frame, exchange, faults, notes)
+        else:
+            arrival = self._demodulate(frame, exchange, faults, notes)
+        if arrival.interfered:
+            self._warm_up = LONG_WARM_UP
+        return replace(arrival, bridged=self._warm_up > WARM_UP and any(each.missed for each in beacons))
 
     def _demodulate(
         self, frame: OrderedFrame, exchange: ExchangeResult, faults: dict[str, str], notes: list[str]
@@ -297,8 +306,10 @@ class Coordinator:
         }
         record = {"exchange": frame.number, "symbols": frame.symbols, "radios": found}
         antennas = self._size.antennas if frame.direction == "uplink" else 1
-        grid = demodulate_all(self._signals.waveform, record, exchange.captures, frame.listeners, antennas)
-        return Arrival(grid, frame.tick / self._rate, faults, None, record, notes)
+        grid, hits = demodulate_all(
+            self._signals.waveform, record, exchange.captures, frame.listeners, antennas
+        )
+        return Arrival(grid, frame.tick / self._rate, faults, None, record, notes, hits=hits)
 
     def _long_beacon(
         self, source: str, listeners: list[str], known: bool

@@ -4,6 +4,7 @@
 
 Each input sends two full-band pilots alone, in mirrored order, so that all estimates refer to one instant.
 The blanks show the noise. In a tracking symbol, each input has a comb of subcarriers to itself.
+Under interference, the pilots are repeated: 1..P 1..P P..1 P..1.
 """
 
 from dataclasses import dataclass
@@ -29,11 +30,19 @@ class Frame:
     tracking_period: int
     precoded: bool
     """Whether the pilots pass through the downlink's beam, as the data does."""
+    repeats: int = 1
+    """How many times the frame holds its full-band pilots."""
 
     @property
     def slots(self) -> int:
         """The number of full-band pilot symbols before their mirror images."""
-        return BEAM_PILOTS if self.precoded else self.streams
+        return (BEAM_PILOTS if self.precoded else self.streams) * self.repeats
+
+    @cached_property
+    def pilot_rows(self) -> np.ndarray:
+        """The rows of the full-band pilots: [first or mirrored, copies, streams]."""
+        first = np.arange(self.slots).reshape(-1, self.streams)
+        return np.stack([first, 2 * self.slots - 1 - first])
 
     @property
     def blanks(self) -> slice:
@@ -110,8 +119,7 @@ class Frame:
     def pilot_grid(self) -> np.ndarray:
         """The grid [streams, symbols, tones] with pilots at unit power, and with the data left empty."""
         grid = np.zeros((self.streams, self.symbols, self.tones), np.complex64)
-        slot = np.arange(self.slots)
-        grid[slot % self.streams, slot], grid[slot % self.streams, 2 * self.slots - 1 - slot] = self.chirps
+        grid[np.arange(self.streams), self.pilot_rows] = self.chirps[:, None, None]
         grid[:, self.tracking_rows] = self.combs[:, None]
         return grid
 
@@ -128,9 +136,3 @@ class Frame:
         grid = pilots * factors if self.precoded else pilots
         grid[:, self.data_rows] = data.reshape(len(data), -1, self.tones) * factors
         return grid
-
-    def pilot_pairs(self, grid: np.ndarray) -> np.ndarray:
-        """Least-squares estimates from the first and the second pilots: [2, outputs, streams, tones]."""
-        pairs = np.stack([grid[:, : self.slots], grid[:, self.slots : 2 * self.slots][:, ::-1]])
-        pairs = pairs * self.chirps.conj()[:, None, None]
-        return pairs.mean(2, keepdims=True) if self.precoded else pairs

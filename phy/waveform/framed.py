@@ -9,7 +9,7 @@ from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
 from phy.seams.grid import FrameJob, GridChannel, PendingFrame, RadioControl, used_bins
-from phy.seams.phy import Band, Burst, Overhead, Size, Transmission, Verdict
+from phy.seams.phy import Band, Burst, Interfered, Overhead, Size, Transmission, Verdict
 from phy.settings import Direction, Ofdm
 from phy.units import to_db
 from phy.waveform.reader import FrameReader, Trace
@@ -22,6 +22,8 @@ STILL, SMOOTHING = 0.05, 0.3
 """Two figures for a still channel: the relative change under which estimates are averaged, and the new one's weight."""
 ON_BEAM = 0.1
 """The share of a client's precoded pilots that the sounding may leave unexplained before it counts as stale."""
+PILOT_REPEATS = 2
+"""How many times a frame holds its pilots, for the rest of a round in which interference has destroyed a frame."""
 
 
 @dataclass
@@ -44,6 +46,7 @@ class FramedPhy(FrameReader):
         self.channel, self.timing = channel, timing
         self._radios = channel if isinstance(channel, RadioControl) else None
         self._known: dict[Direction, _LatestCsi] = {}
+        self._repeating: set[Direction] = set()
         self._uplink: tuple[Burst, FrameReading] | None = None
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
@@ -52,7 +55,7 @@ class FramedPhy(FrameReader):
         )
 
     def start_round(self, index: int) -> None:
-        self._known = {}
+        self._known, self._repeating = {}, set()
         self.channel.start_round(index)
 
     def recover(self) -> None:
@@ -78,6 +81,8 @@ class FramedPhy(FrameReader):
         ):
             trace = known.trace
             return Transmission(burst, Overhead(0, 0), lambda: trace)
+        if burst.direction in self._repeating:
+            burst = replace(burst, pilots=replace(burst.pilots, repeats=PILOT_REPEATS))
         job = FrameJob(burst, self._pilot_amplitude(burst))
         pending = self.channel.carry(
             burst.direction, burst.clients, self._grid(burst, symbols), not burst.size, job
@@ -162,16 +167,23 @@ class FramedPhy(FrameReader):
         known, planned_from_s: the estimate that the burst was planned from, and its time.
         """
         trace = self.interpret(burst, pending.arrival())
+        if burst.direction == "downlink" and trace.arrival.bridged:  # APs that drift apart look like motion
+            trace = replace(trace, verdict=replace(trace.verdict, coherence=np.inf))
         time_s = trace.arrival.time_s
-        if not burst.size:
+        interfered = any(isinstance(why, Interfered) for why in trace.verdict.faults.values())
+        if interfered:
+            self._repeating.add(burst.direction)
+        if not burst.size and interfered:
+            self._known.pop(burst.direction, None)
+        elif not burst.size:
             self._known[burst.direction] = _LatestCsi(burst, trace, time_s)
-        elif known and burst.direction == "downlink":
+        elif known and burst.direction == "downlink" and not interfered:
             known.time_s = time_s if _on_beam(burst, trace.reading, known.trace.reading) else -np.inf
-        elif known:
+        elif known and burst.direction == "uplink":
             trace = self._refresh(known, trace)
         if known and burst.size and self._radios and np.isfinite(planned_from_s):
             trace.verdict.metrics["sounding_delay_s"] = time_s - planned_from_s
-        if burst.direction == "uplink":
+        if burst.direction == "uplink" and not (interfered and self._uplink):
             self._uplink = burst, trace.reading
         return trace
 

@@ -9,7 +9,7 @@ from scipy import fft
 
 from phy.errors import InputError
 from phy.seams.air import BeaconWatch, Emission, Hosted, Levels, Window
-from phy.seams.grid import FrameJob
+from phy.seams.grid import FrameJob, Hits
 from phy.settings import Ofdm
 from phy.units import from_db, to_db
 from phy.waveform.clocks import BeaconEstimate, LongBeacon, Track, locate
@@ -194,11 +194,16 @@ def check_headroom(name: str, drives: Iterable[Drive], ofdm: Ofdm, levels: Level
         raise InputError("\n".join(found))
 
 
-def demodulate(waveform: Waveform, capture: np.ndarray, found: Mapping[str, Any], symbols: int) -> np.ndarray:
-    """A capture's resource grid in sqrt(mW), without the preamble. found: from `Modem.detect`."""
+def demodulate(
+    waveform: Waveform, capture: np.ndarray, found: Mapping[str, Any], symbols: int
+) -> tuple[np.ndarray, Hits]:
+    """A capture's resource grid in sqrt(mW) and its interference, without the preamble. found: from `Modem.detect`."""
     preamble, sync = -(-PREAMBLE_SAMPLES // waveform.length), Sync(**found["sync"])
-    whole = waveform.demodulate(waveform.derotate(capture, sync), preamble + symbols, found["peak"], sync)
-    return whole[:, preamble:] * np.float32(from_db(found["full_scale_dbm"] / 2))
+    whole, hits = waveform.demodulate(
+        waveform.derotate(capture, sync), preamble + symbols, found["peak"], sync
+    )
+    full_scale_mw = from_db(found["full_scale_dbm"])
+    return whole[:, preamble:] * np.float32(full_scale_mw**0.5), hits.after(preamble, full_scale_mw)
 
 
 def demodulate_all(
@@ -207,13 +212,14 @@ def demodulate_all(
     captures: Mapping[str, np.ndarray],
     listeners: list[str],
     antennas: int,
-) -> np.ndarray:
-    """The frame at all listeners: [outputs, symbols, tones], and zero for those that `record` lacks."""
+) -> tuple[np.ndarray, Hits]:
+    """The frame at all listeners, [outputs, symbols, tones], and its interference. Zero where `record` lacks one."""
     grid = np.zeros((len(listeners), antennas, record["symbols"], int(waveform.ofdm.tones)), np.complex64)
+    hits = [Hits.none(record["symbols"])] * len(listeners)
     for place, name in enumerate(listeners):
         if found := record["radios"].get(name):
-            grid[place] = demodulate(waveform, captures[name], found, record["symbols"])
-    return grid.reshape(-1, *grid.shape[2:])
+            grid[place], hits[place] = demodulate(waveform, captures[name], found, record["symbols"])
+    return grid.reshape(-1, *grid.shape[2:]), Hits.stack(hits)
 
 
 def spectrum(capture: np.ndarray, size: int) -> np.ndarray:

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from phy.seams.grid import used_bins
+from phy.seams.grid import Hits, guard_bins, used_bins
 from phy.settings import Ofdm
 from phy.streams import stream
+from phy.waveform.interference import find_hits
 
 STRIDE = 128
 
@@ -29,7 +30,7 @@ class Waveform:
     """The OFDM modulator and demodulator for one FFT size, cyclic prefix and set of subcarriers."""
 
     def __init__(self, ofdm: Ofdm) -> None:
-        self.ofdm, self._bins = ofdm, used_bins(ofdm)
+        self.ofdm, self._bins, self._guards = ofdm, used_bins(ofdm), guard_bins(ofdm)
         self.length = ofdm.fft_size + ofdm.cyclic_prefix
         """The samples in a symbol, with its cyclic prefix."""
         self._halves = [slice(half[0], half[-1] + 1) for half in np.split(self._bins % ofdm.fft_size, 2)]
@@ -60,31 +61,43 @@ class Waveform:
         """Undo the oscillator's phase and frequency offset in a capture."""
         return capture * self._rotation(capture.shape[1], sync)
 
-    def demodulate(self, samples: np.ndarray, symbols: int, peak: int, sync: Sync) -> np.ndarray:
-        """Turn derotated [antennas, samples] into a grid [antennas, symbols, tones].
+    def demodulate(self, samples: np.ndarray, symbols: int, peak: int, sync: Sync) -> tuple[np.ndarray, Hits]:
+        """Turn derotated [antennas, samples] into a grid [antennas, symbols, tones], and find its interference.
 
         peak: the sample at which the strongest path starts. The result's delays are measured from `sync.delay`,
         wherever the FFT window is put.
         """
-        start = self._window(samples, symbols, peak)
+        start = self._window(samples, symbols, peak, slice(None))
+        grid, hits = self._transform(samples, start, symbols)
+        if hits.strong.any() and not hits.doubtful.all():  # interference hides where the prefixes repeat
+            first, start = start, self._window(samples, symbols, peak, ~hits.doubtful)
+            if start != first:
+                grid, hits = self._transform(samples, start, symbols)
+        return grid * self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync), hits
+
+    def _transform(self, samples: np.ndarray, start: int, symbols: int) -> tuple[np.ndarray, Hits]:
+        """The used subcarriers and the interference of each symbol, with the first FFT window at `start`."""
         spectrum = fft.fft(self._rows(samples, start, symbols, self.ofdm.fft_size), norm="forward")
         grid = np.concatenate([spectrum[..., bins] for bins in self._halves], axis=2)
-        return grid * self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync)
+        return grid, find_hits(grid, spectrum[..., self._guards])
 
     def _rows(self, samples: np.ndarray, start: int, symbols: int, width: int) -> np.ndarray:
         """A view, [antennas, symbols, width], of the same stretch of each symbol."""
         return sliding_window_view(samples, width, axis=1)[:, start :: self.length][:, :symbols]
 
-    def _window(self, samples: np.ndarray, symbols: int, peak: int) -> int:
-        """The FFT window's start: the middle of the stretch where every sender's cyclic prefix repeats cleanly."""
+    def _window(self, samples: np.ndarray, symbols: int, peak: int, used: np.ndarray | slice) -> int:
+        """The FFT window's start: the middle of the stretch where every sender's cyclic prefix repeats cleanly.
+
+        used: the symbols to judge by.
+        """
         heads, tails = (
-            self._rows(samples, peak - 1 + shift, symbols, self.ofdm.cyclic_prefix + 2)
+            self._rows(samples, peak - 1 + shift, symbols, self.ofdm.cyclic_prefix + 2)[:, used]
             for shift in (0, self.ofdm.fft_size)
         )
         parts = (heads - tails).reshape(-1, heads.shape[2]).view(np.float32)
         mismatch = np.einsum("sp,sp->p", parts, parts).reshape(-1, 2).sum(1)
         mismatch = np.convolve(mismatch, np.ones(3), "valid")
-        clean = np.flatnonzero(mismatch <= mismatch.min() * (1 + 3 / np.sqrt(symbols * len(samples))))
+        clean = np.flatnonzero(mismatch <= mismatch.min() * (1 + 3 / np.sqrt(len(parts))))
         return peak + int(np.ceil((clean[len(clean) // 2] + clean[(len(clean) - 1) // 2]) / 2))
 
     def _ramp(self, symbols: int, delay: float, sync: Sync) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import Arrival, HostReading
-from phy.seams.phy import Burst, Chunk, Overhead, Size, Transmission, Verdict
+from phy.seams.grid import Arrival, Hits, HostReading
+from phy.seams.phy import Burst, Chunk, Interfered, Overhead, Size, Transmission, Verdict
 from phy.settings import Ofdm
 from phy.units import to_db
 from phy.waveform.frame import Frame
-from phy.waveform.receiver import FrameReading, read_frame
+from phy.waveform.receiver import FrameReading, mean_where, read_frame
 from phy.waveform.smoothing import Smoother
 
 CHUNK_ENTRIES = 1 << 20
 INTERFERENCE_FACTOR = 10
-"""A noise floor this far over a radio's usual one is interference."""
+"""A noise floor this far over a radio's usual one is interference that covers the whole frame."""
 OWN_LEAK = 1e-3
 """Up to this share of a frame's power, a noise floor may be the senders' own leak into the blanks, which fades."""
 STREAMS_A_STEP = 8
@@ -30,6 +30,8 @@ The symbols differ only by their tracked phases, and each costs the square of th
 """
 MERGED_RAD2 = 3e-5
 """Symbols share a block if that leaves no more than this variance in their tracked phases: -45 dB."""
+HIT_PILOTS = Interfered("interference hit the pilots")
+HIT_ALL = Interfered("interference left none of the data")
 
 _shared_frame = lru_cache(maxsize=8)(Frame)
 """A cache of frames. A payload's bursts share a layout, whose tables are then computed once."""
@@ -59,32 +61,43 @@ class FrameReader:
         """Run the receiver on a frame that has arrived, or collect the reports of the hosts that ran it."""
         if arrival.reports is not None:
             return self._from_reports(burst, arrival, arrival.reports)
-        frame, uplink = self.frame(burst), burst.direction == "uplink"
-        names = self._receivers(burst)
+        frame, names = self.frame(burst), self._receivers(burst)
+        hits = arrival.hits or Hits.none(len(names), frame.symbols)
         reading = read_frame(
-            frame, arrival.grid, self._pilot_amplitude(burst), self._smoother, len(names), burst.band
+            frame, arrival.grid, hits, self._pilot_amplitude(burst), self._smoother, burst.band
         )
-        heard = np.ravel(reading.heard.any(0 if uplink else 1))
-        faults = {}
-        perfect = (
-            burst.pilots.csi == "perfect"
-        )  # then it needs no pilots, and its simulated radios cannot fail
-        for place, client in enumerate(() if perfect else burst.clients):
-            if not heard[place]:
-                faults[client_name(client)] = "its pilots were not heard" if uplink else "it heard no pilots"
-            elif burst.size and reading.stopped[place]:
-                faults[client_name(client)] = "the signal stopped part way through the burst"
-        by_radio = arrival.grid.reshape(len(names), -1)
-        leaks = OWN_LEAK * np.vecdot(by_radio, by_radio).real / by_radio.shape[1]
-        for name, noise, leak in zip(names, reading.noise.mean(1), leaks, strict=True):
-            if name not in arrival.faults:
-                usual = self._floors[name]
-                if usual and noise > max(leak, INTERFERENCE_FACTOR * np.median(usual)):
-                    faults[name] = (
-                        f"interference raised its noise floor by {to_db(noise / np.median(usual)):.0f} dB"
-                    )
-                usual.append(noise)
-        return Trace(frame, arrival, reading, self._verdict(faults, arrival, reading.coherence))
+        faults, levels_db = _client_faults(burst, frame, reading, hits), []
+        lost = {name: np.flatnonzero(row) for name, row in zip(names, reading.lost, strict=True) if row.any()}
+        grids = arrival.grid.reshape(len(names), -1, *arrival.grid.shape[1:])
+        for place, name in enumerate(names):
+            if name in arrival.faults:
+                continue
+            noise = reading.noise[place].mean()
+            if rise_db := self._floor_rise_db(name, frame, grids[place], noise):
+                levels_db.append(rise_db)
+                faults[name] = Interfered(f"interference raised its noise floor by {rise_db:.0f} dB")
+            elif name in lost or hits.strong[place].any():
+                levels_db.append(to_db(np.median(hits.power[place, hits.raised[place]]) / noise))
+                if hits.strong[place, frame.pilot_rows].all((0, 1)).any():
+                    faults[name] = HIT_PILOTS
+                elif burst.size and reading.lost[place].all():
+                    faults[name] = HIT_ALL
+        verdict = self._verdict(faults, arrival, reading.coherence, levels_db)
+        return Trace(frame, arrival, reading, replace(verdict, lost=lost))
+
+    def _floor_rise_db(self, name: str, frame: Frame, grid: np.ndarray, noise: float) -> float | None:
+        """How far interference that covers a whole frame has raised a radio's noise, or None if there is none.
+
+        No symbol then stands out, so only the radio's earlier frames show it. grid: [antennas, symbols, tones].
+        """
+        usual, leak = self._floors[name], OWN_LEAK * np.vdot(grid, grid).real / grid.size
+        quieter = (
+            (abs(grid[:, frame.blanks]) ** 2).mean((0, 2)).min()
+        )  # a late echo fills only the first blank
+        if usual and min(noise, quieter) > max(leak, INTERFERENCE_FACTOR * np.median(usual)):
+            return to_db(noise / np.median(usual))
+        usual.append(noise)
+        return None
 
     def wait_for(self, sent: Transmission) -> Verdict:
         return sent.trace().verdict
@@ -98,7 +111,7 @@ class FrameReader:
         radios, antennas, streams, tones = reading.channel.shape
         perfect = burst.pilots.csi == "perfect"
         heard_mw = (
-            np.vecdot(reading.data, reading.data).real.mean(2) / tones
+            mean_where(np.vecdot(reading.data, reading.data).real, ~reading.lost) / tones
             if burst.size and burst.band.distortion
             else 0
         )
@@ -149,17 +162,27 @@ class FrameReader:
             channel[place, 0] = report.channel.reshape(frame.streams, frame.tones)
             error[place, 0], noise[place], readings[client] = report.error, report.noise, report
             if report.fault:
-                faults[name] = report.fault
+                faults[name] = Interfered(report.fault) if report.interfered else report.fault
         coherence = min((report.coherence or np.inf for report in readings.values()), default=np.inf)
         unseen = np.zeros(0)
-        reading = FrameReading(unseen, channel, error, noise, unseen, unseen, unseen, coherence)
-        return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence), readings)
+        reading = FrameReading(unseen, channel, error, noise, unseen, unseen, unseen, unseen, coherence)
+        levels_db = [each.interference_db for each in readings.values() if each.interference_db is not None]
+        return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence, levels_db), readings)
 
-    def _verdict(self, faults: dict[str, str], arrival: Arrival, coherence: float) -> Verdict:
-        """Join the receiver's `faults` with the radios'. If every AP failed, the clients are not blamed."""
-        if all(ap_name(ap) in arrival.faults for ap in range(self.size.aps)):
-            faults = {}
-        return Verdict(faults | arrival.faults, {}, arrival.notes, coherence)
+    def _verdict(
+        self, faults: dict[str, str], arrival: Arrival, coherence: float, levels_db: list[float]
+    ) -> Verdict:
+        """Join the receiver's `faults` with the radios'. If every AP failed, the clients are not blamed.
+
+        levels_db: of the interference at each radio that was hit.
+        """
+        faults, aps = faults | arrival.faults, list(map(ap_name, range(self.size.aps)))
+        if all(name in faults for name in aps):
+            faults = {name: faults[name] for name in aps} | arrival.faults
+        if any(isinstance(why, Interfered) for why in faults.values()):
+            coherence = np.inf  # what such a frame shows of motion may be false
+        metrics = {"interference_db": max(levels_db)} if levels_db else {}
+        return Verdict(faults, metrics, arrival.notes, coherence)
 
     def _pilots(self, burst: Burst) -> Overhead:
         """The airtime and energy of a burst's pilots and blank symbols."""
@@ -173,8 +196,9 @@ class FrameReader:
         """The layout of a burst's frame."""
         tones, precoded = burst.band.tones, burst.pilots.precoded
         inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
+        streams, symbols = 1 if precoded else inputs, -(-burst.size // tones)
         return _shared_frame(
-            tones, 1 if precoded else inputs, -(-burst.size // tones), burst.band.tracking_period, precoded
+            tones, streams, symbols, burst.band.tracking_period, precoded, burst.pilots.repeats
         )
 
     def _pilot_amplitude(self, burst: Burst) -> float:
@@ -198,6 +222,24 @@ class FrameReader:
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values, np.complex64)).to(self._device)
+
+
+def _client_faults(burst: Burst, frame: Frame, reading: FrameReading, hits: Hits) -> dict[str, str]:
+    """The clients whose pilots were not heard, or whose signal stopped, with the reasons."""
+    if burst.pilots.csi == "perfect":  # then it needs no pilots, and its simulated radios cannot fail
+        return {}
+    uplink, faults = burst.direction == "uplink", dict[str, str]()
+    hit = np.asarray(hits.strong[:, frame.pilot_rows].any((1, 2)))  # [radios, streams]
+    heard = np.ravel(reading.heard.any(0 if uplink else 1))
+    excused = np.ravel(hit.all(0) if uplink else hit.any(1))
+    for place, name in enumerate(map(client_name, burst.clients)):
+        if not heard[place] and excused[place]:
+            faults[name] = HIT_PILOTS
+        elif not heard[place]:
+            faults[name] = "its pilots were not heard" if uplink else "it heard no pilots"
+        elif burst.size and reading.stopped[place]:
+            faults[name] = "the signal stopped part way through the burst"
+    return faults
 
 
 def _merged(reading: FrameReading) -> tuple[np.ndarray, np.ndarray, int]:

@@ -41,10 +41,10 @@ class Smoother:
     def __call__(self, estimates: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Smooth least-squares estimates [radios, antennas, inputs, tones] over the band.
 
-        noise: their error's variance, [radios, antennas]. Returns the smoothed estimates, and their error's
-        variance [radios, antennas, inputs].
+        noise: their error's variance, [radios, antennas, inputs]. Returns the smoothed estimates, and their
+        error's variance in the same shape.
         """
-        deviation = np.sqrt(noise)[..., None, None]
+        deviation = np.sqrt(noise)[..., None]
         whitened = estimates / deviation
         ramp = np.exp(-2j * np.pi * self._centres(whitened)[:, None, :, None] * self.bins / self.fft_size)
         flat = whitened * ramp.conj()
@@ -56,7 +56,7 @@ class Smoother:
             (shrink * each) @ vectors.T
             for shrink, each, vectors in zip(shrinks, coefficients, self._vectors, strict=True)
         )
-        return smoothed * ramp * deviation, shrinks.sum(0).mean(-1) * noise[..., None]
+        return smoothed * ramp * deviation, shrinks.sum(0).mean(-1) * noise
 
     def _centres(self, whitened: np.ndarray) -> np.ndarray:
         """The delay of each link's strongest path, or that of the radio's other links if noise hides it."""

@@ -34,6 +34,22 @@ def correlate(
     return frame.sum_combs(products), frame.sum_combs((weighted * expected).real.sum(1))
 
 
+def bridge(frame: Frame, products: np.ndarray, snr: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """Replace the products of the groups that interference hit, by interpolating the others' angles and magnitudes.
+
+    products, snr: from `correlate`. usable: [radios, groups] bool.
+    """
+    products, times = products.copy(), frame.tracking_rows.mean(1)
+    for radio in np.flatnonzero(~usable.all(1)):
+        kept = usable[radio]
+        knots = np.concatenate([[frame.estimate_row], times[kept]])
+        known = np.concatenate([snr[radio][None], products[kept, radio]])
+        weights = np.stack([np.interp(times[~kept], knots, unit) for unit in np.eye(len(knots))], axis=1)
+        angles = weights @ np.unwrap(np.angle(known), axis=0)
+        products[~kept, radio] = weights @ abs(known) * np.exp(1j * angles)
+    return products
+
+
 def track_phases(frame: Frame, products: np.ndarray, snr: np.ndarray) -> np.ndarray:
     """Each link's phase change, as unit phasors [data symbols, radios, streams], from `correlate`'s results."""
     if frame.precoded:  # each listener has only its own pilots

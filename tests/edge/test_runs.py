@@ -94,6 +94,14 @@ def test_with_the_same_noise_an_edge_run_without_an_audit_equals_the_central_one
     assert column(edge, "link_time_s") == pytest.approx(column(central, "link_time_s"))
 
 
+def test_amid_interference_the_hosts_send_and_receive_repairs(tmp_path):
+    noisy = {"impairments.interference.share": 0.2, "data.name": "mnist-5k", "data.test_samples": 20}
+    records = ota.run(load_config("virtual-lab", SMALL | noisy | AUDIT), tmp_path, report=False).metrics
+    for record in records:
+        assert record["participants"] == [0, 1] and record["interfered_bursts"] >= 2
+        assert record["uplink_nmse_db"] < -22 and record["downlink_nmse_db"] < -18
+
+
 def test_the_hosts_follow_shorter_bursts_and_report_damaged_copies(tmp_path):
     moving = {
         "channel.speed_m_s": 20,

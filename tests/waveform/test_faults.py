@@ -55,6 +55,18 @@ def interfere(start, count):
     return capture
 
 
+def hum(start, count):
+    """A narrowband interferer, which leaves the guard subcarriers alone. Only the check values can show it."""
+
+    def capture(exchange):
+        tone = np.hanning(count) * np.exp(2j * np.pi * 5 / 64 * np.arange(count))
+        for samples in exchange.captures.values():
+            samples[:, start : start + count] += 4 * abs(samples).mean() * tone
+        return exchange
+
+    return capture
+
+
 @pytest.mark.parametrize("scheme", ["mrc", "mmse", "aligned"])
 @pytest.mark.parametrize(("share", "reason"), [(0, "not heard"), (0.5, "part way"), (0.97, "part way")])
 def test_a_client_that_stays_away_is_named_and_the_rest_are_averaged(scheme, share, reason):
@@ -94,23 +106,23 @@ def test_a_burst_of_interference_is_never_passed_on(scheme, start):
         link.aggregate(updates(4, SIZE))
         tamper(link, 1, capture=interfere(start, 300))
         metrics = link.aggregate(updates(4, SIZE)).metrics
-    assert metrics["attempts"] == 2
+    assert metrics["attempts"] == 1 and metrics["interference_db"] > 25
     assert metrics["participants"] == [0, 1, 2, 3] and metrics["uplink_nmse_db"] < -14
 
 
-def test_lasting_interference_stops_the_link():
+def test_lasting_narrowband_interference_stops_the_link():
     with (
         ota.open_link(bench()) as link,
         pytest.raises(ota.LinkError, match=r"4 attempts failed.*interference"),
     ):
-        tamper(link, 99, capture=interfere(3000, 800))
+        tamper(link, 99, capture=hum(3000, 800))
         link.aggregate(updates(4, SIZE))
 
 
 def test_a_spoiled_copy_of_the_model_is_sent_again():
     model = updates(1, SIZE)[0]
     with ota.open_link(bench({"downlink.scheme": "multicast"})) as link:
-        tamper(link, 1, capture=interfere(3000, 500))
+        tamper(link, 1, capture=hum(3000, 800))
         copies = link.broadcast(model)
     assert ((copies - model).norm(dim=1) < 0.1 * model.norm()).all()
 

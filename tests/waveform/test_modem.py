@@ -116,7 +116,7 @@ def test_one_radios_modem_works_alone():
     emission, window = modem.send(sent, 5000), modem.window(5000, 8, MARGIN)
     before = emission.tick - window.tick
     capture = np.pad(emission.samples, ((0, 0), (before, window.count - before - emission.samples.shape[1])))
-    assert error_db(demodulate(signals.waveform, capture, modem.detect(capture, 5000), 6), sent) < -80
+    assert error_db(demodulate(signals.waveform, capture, modem.detect(capture, 5000), 6)[0], sent) < -80
 
 
 def test_a_peak_over_full_scale_is_clipped_and_counted():

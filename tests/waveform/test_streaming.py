@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import otafl_hw as ota
 from phy.link.delivery import Pieces, _carry
+from phy.link.repairs import Repairs
 from phy.link.retries import RetryPolicy
 from phy.schemes.context import RoundCosts, Spoiled
 from phy.seams.air import BeaconWatch, Emission, Window
@@ -23,7 +24,7 @@ from sim_backend.settings import Impairments
 from sim_backend.waveform.medium import Medium
 from tests.channels.bench import Wire, air_of, only, scene
 from tests.link.support import bench, updates
-from tests.waveform.test_faults import interfere, tamper
+from tests.waveform.test_faults import hum, tamper
 
 FREE = {"clock": "free", "ofdm.carrier_hz": 2.45e9}
 PATTERN = np.pad(complex_normal(stream(0, "pattern"), 240), 50)
@@ -147,7 +148,7 @@ def test_a_spoiled_burst_in_mid_stream_costs_one_more():
         tamper(
             link,
             4,
-            capture=lambda exchange, spoil=interfere(3000, 500), seen=[]: (  # noqa: B008
+            capture=lambda exchange, spoil=hum(3000, 800), seen=[]: (  # noqa: B008
                 spoil(exchange) if seen.append(0) or len(seen) == 4 else exchange
             ),
         )
@@ -244,5 +245,10 @@ def test_every_piece_arrives_once_whichever_of_those_in_flight_fail(count, depth
 
         return finish
 
-    _carry(now, "uplink", np.arange(1), lambda clients: Pieces(deque(range(count)), launch, None))
+    _carry(
+        now,
+        "uplink",
+        np.arange(1),
+        lambda clients: Pieces(deque(range(count)), launch, None, Repairs(now.retries.costs)),
+    )
     assert sorted(arrived) == list(range(count))

@@ -16,14 +16,15 @@ from otafl_hw.edge import recipes as r
 from otafl_hw.edge.messages import ENERGY, SUBBANDS, Cutting, EdgeError, Setup
 from otafl_hw.recordings.files import SignalFiles
 from phy.link.reassembly import Reassembly
+from phy.link.repairs import Incomplete
 from phy.link.segmentation import Piece, Segmentation
 from phy.link.senders import Symbols, subband_energy
 from phy.schemes.context import Missed, RoundCosts
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import PieceReport, Transfer
 from phy.seams.air import Hosted, client_name
-from phy.seams.grid import Arrival
-from phy.seams.phy import Band, Burst, Overhead, Pilots, Size, Transmission
+from phy.seams.grid import Arrival, Hits
+from phy.seams.phy import Band, Burst, Interfered, Overhead, Pilots, Size, Transmission
 from phy.waveform.clocks import Track
 from phy.waveform.frame import Frame
 from phy.waveform.modem import Modem, Signals, demodulate
@@ -76,7 +77,7 @@ class Transceiver:
     def prepare(self, segmentation: Segmentation, symbols: Symbols) -> dict[str, Tensor]:
         """Get each piece ready to send. Returns their energies, whole and by sub-band."""
         pieces = [symbols.piece(Piece(segmentation, index)) for index in range(len(segmentation.pieces))]
-        self._pieces = [wrapped.numpy(force=True) for _, wrapped in pieces]
+        self._segmentation, self._pieces = segmentation, [wrapped for _, wrapped in pieces]
         subbands = [subband_energy(wrapped[0], segmentation.band) for _, wrapped in pieces]
         return {
             ENERGY: torch.tensor([energy[0] for energy, _ in pieces], dtype=torch.float64),
@@ -88,6 +89,8 @@ class Transceiver:
         self._reassembly = Reassembly(
             self.segmentation(number, cutting), 1, self._config.faults.error_floor_db
         )
+        self._segmentation = self._reassembly.segmentation
+        self._accepted: dict[int, dict[str, Any]] = {}  # what was reported of each piece that is whole
         self._timing = object()
         return self._reassembly
 
@@ -125,30 +128,46 @@ class Transceiver:
         if isinstance(job, r.Send | r.Read) and job.piece and job.piece.payload != self._payload:
             raise EdgeError("lost", "its client does not hold this payload")
 
+    def _piece(self, named: r.NamedPiece) -> Piece:
+        piece = Piece(self._segmentation, named.index, named.repaired)
+        if piece.repaired and (len(piece.repaired) > piece.symbols or max(piece.repaired) >= piece.symbols):
+            raise EdgeError("malformed", "the repair names symbols that its piece does not have")
+        return piece
+
     def _grid(self, job: r.Send, precoder: np.ndarray) -> np.ndarray:
-        band, symbols = self._band, self._pieces[job.piece.index] if job.piece else None
+        band, symbols = self._band, None
+        if job.piece:
+            whole = self._pieces[job.piece.index]
+            symbols = (self._piece(job.piece).pick(whole) if job.piece.repaired else whole).numpy(force=True)
         data_symbols = 0 if symbols is None else -(-symbols.size // band.tones)
-        frame = Frame(band.tones, job.streams, data_symbols, band.tracking_period, False)
+        frame = Frame(band.tones, job.streams, data_symbols, band.tracking_period, False, job.repeats)
         grid = frame.pilot_grid()[[job.place]] * np.float32(job.pilot)
         return grid if symbols is None else frame.carrying(grid, symbols, precoder[:, None])
 
     def _read(self, job: r.Read, tick: int, capture: np.ndarray) -> tuple[r.Reading, np.ndarray]:
-        piece = Piece(self._reassembly.segmentation, job.piece.index) if job.piece else None
+        piece = self._piece(job.piece) if job.piece else None
         if piece is None:
             self._timing = object()
-        pilots, me = Pilots(job.pilot**2, precoded=bool(piece)), np.array([self._setup.index])
-        burst = Burst("downlink", me, self._band, pilots, piece.size if piece else 0)
+        pilots, me = (
+            Pilots(job.pilot**2, precoded=bool(piece), repeats=job.repeats),
+            np.array([self._setup.index]),
+        )
+        burst = Burst("downlink", me, self._band, pilots, piece.burst_size if piece else 0)
         found = self._modem.detect(capture, tick, self._timing)
-        grid = demodulate(self._signals.waveform, capture, found, self._reader.frame(burst).symbols)
-        trace = self._reader.interpret(burst, Arrival(grid, 0.0))
-        facts: dict[str, Any] = {"fault": trace.verdict.faults.get(self._name)}
-        if piece and job.piece and not facts["fault"]:
+        grid, hits = demodulate(self._signals.waveform, capture, found, self._reader.frame(burst).symbols)
+        trace = self._reader.interpret(burst, Arrival(grid, 0.0, hits=Hits.stack([hits])))
+        fault = trace.verdict.faults.get(self._name)
+        facts: dict[str, Any] = {"fault": fault and str(fault), "interfered": isinstance(fault, Interfered)}
+        if piece and piece.repaired and piece.index in self._accepted:  # the repair is for other clients
+            facts = dict(self._accepted[piece.index])
+        elif piece and job.piece and not fault:
             facts |= self._equalise(
                 piece, job.piece.energy, Transmission(burst, Overhead(0, 0), lambda: trace)
             )
         seen = trace.reading
-        if seen.coherence < np.inf:
-            facts["coherence"] = seen.coherence
+        if trace.verdict.coherence < np.inf:
+            facts["coherence"] = trace.verdict.coherence
+        facts["interference_db"] = trace.verdict.metrics.get("interference_db")
         error = tuple(seen.error.ravel().tolist())
         return r.Reading(noise=seen.noise.item(), error=error, **facts), seen.channel.ravel()
 
@@ -161,16 +180,21 @@ class Transceiver:
             self._reader, segmentation.band, segmentation.key, costs, segmentation.unit
         )
         transfer = Transfer(
-            context, sent.burst.clients, np.ones(1), PieceReport(piece.size, np.array([energy]))
+            context, sent.burst.clients, np.ones(1), PieceReport(piece.burst_size, np.array([energy]))
         )
+        transfer.history.append(sent)
+        self._accepted.pop(piece.index, None)
         try:
             outcomes = self._downlink.finish(transfer, sent)
             outcomes = self._reassembly.accept_copies(piece, transfer, outcomes, np.zeros(1, int))
+        except Incomplete as incomplete:
+            return {"lacking": tuple(incomplete.symbols.tolist())}
         except Missed as missed:
             return {"fault": missed.faults[self._name]}
         logs = {name: float(value) for each in costs.logged for name, value in each.items()}
         mse = None if outcomes[0].mse is None else float(outcomes[0].mse)
-        return {"mse": mse, "logs": logs, "spoiled": bool(transfer.damage)}
+        self._accepted[piece.index] = {"mse": mse, "logs": logs, "spoiled": bool(transfer.damage)}
+        return self._accepted[piece.index]
 
     def _record(self, kind: str, number: int, tick: int, samples: np.ndarray) -> np.ndarray:
         """Record samples on this host if the run asks for it.

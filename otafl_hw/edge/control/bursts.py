@@ -16,10 +16,14 @@ from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError
 from phy.link.delivery import Finish
 from phy.link.reassembly import count_doubts
+from phy.link.repairs import Incomplete
 from phy.link.segmentation import Piece, Segmentation
 from phy.link.senders import Load, Symbols
+from phy.schemes.context import Missed
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import PieceReport, PieceSource, Transfer
+from phy.seams.air import client_name
+from phy.seams.grid import HostReading
 from phy.seams.phy import PieceId
 
 
@@ -109,12 +113,14 @@ class HostedListeners:
         self._mse = np.zeros((len(segmentation.pieces), clients))
 
     def launch(self, piece: Piece, transfer: Transfer) -> Finish:
-        transfer.piece = PieceId(self._number, piece.index, float(transfer.report.energy[0]))
+        transfer.piece = PieceId(self._number, piece.index, float(transfer.report.energy[0]), piece.repaired)
         sent = self._downlink.launch(transfer)
 
         def finish() -> None:
             transfer.wait_for(sent)
-            for client, told in sent.trace().readings.items():
+            readings = sent.trace().readings
+            _require_whole(piece, transfer, readings)
+            for client, told in readings.items():
                 self._mse[piece.index, client] = (
                     np.nan if told.mse is None else self._unit**2 * piece.share * told.mse
                 )
@@ -128,3 +134,16 @@ class HostedListeners:
         handle, mse = self._handle_for(clients), np.zeros(self._mse.shape[1])
         mse[handle.clients] = self._mse.sum(0)[handle.clients]
         return handle, mse
+
+
+def _require_whole(piece: Piece, transfer: Transfer, readings: dict[int, HostReading]) -> None:
+    """Raise Incomplete if any client that is still in the round reports that it lacks symbols of the piece."""
+    lacking = {
+        name: told.lacking
+        for client, told in readings.items()
+        if told.lacking and (name := client_name(client)) not in transfer.context.absent
+    }
+    if malformed := [name for name, symbols in lacking.items() if max(symbols) >= piece.symbols]:
+        raise Missed(dict.fromkeys(malformed, "its client's report is malformed"))
+    if lacking:
+        raise Incomplete(list(lacking), np.unique(np.concatenate(list(lacking.values()))))

@@ -34,10 +34,11 @@ class RecipeHost:
     def frame(self, track: Track, job: FrameJob) -> Hosted:
         burst = job.burst
         piece = r.NamedPiece(**vars(burst.piece)) if burst.piece else None
+        pilot, repeats = job.pilot_amplitude, burst.pilots.repeats
         if burst.direction == "downlink":
-            return _recipe(track, r.Read(pilot=job.pilot_amplitude, piece=piece))
+            return _recipe(track, r.Read(pilot=pilot, repeats=repeats, piece=piece))
         place = burst.clients.tolist().index(self.client)
-        send = r.Send(streams=len(burst.clients), place=place, pilot=job.pilot_amplitude, piece=piece)
+        send = r.Send(streams=len(burst.clients), place=place, pilot=pilot, repeats=repeats, piece=piece)
         precoder = NO_VALUES if burst.precoder is None else burst.precoder[:, place].numpy(force=True)
         return _recipe(track, send, precoder)
 
