@@ -104,13 +104,6 @@ def _reach(lab: LabSettings, device: Device) -> Iterator[str]:
         yield f"{key}.address: with usrp.virtual_air you start the nodes, so say where this one listens"
     elif name not in usrp.nodes:
         yield f"{key}.address: usrp.nodes has no entry {name!r}"
-    else:
-        if not (usrp.nodes[name].device or usrp.nodes[name].driver):
-            yield f"usrp.nodes.{name}.device: type it as `uhd_find_devices` shows it, such as serial=31A2B3C"
-        if not usrp.nodes[name].limits.bands_hz and any(
-            role.tx_gain_db is not None for role in device.roles.values()
-        ):
-            yield f"usrp.nodes.{name}.limits.bands_hz: type where you may transmit, as [[lowest, highest]] in Hz"
 
 
 def _gains(sections: Sections, lab: LabSettings) -> Iterator[str]:

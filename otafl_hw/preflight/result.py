@@ -78,8 +78,8 @@ class Preflight:
         devices = [
             {
                 "Device": ", ".join(self.radios[name]["roles"]),
-                "Bursts acknowledged": f"{device['acknowledged']} of {device['bursts']}",
-                "Captures whole": f"{device['whole']} of {device['captures']}",
+                "Acked": f"{device['acknowledged']} of {device['bursts']}",
+                "Captured": f"{device['whole']} of {device['captures']}",
                 "Late": device["faults"].get("late", 0),
                 "Underflows": device["faults"].get("underflow", 0),
                 "Overflows": device["faults"].get("overflow", 0),

@@ -111,6 +111,7 @@ OTHER = by_key(
         "radios": {
             "ue0": {"address": "tcp://127.0.0.1:1", "key": "b.key", "driver": "uhd", "tx_gain_db": 1}
             | {"rx_gain_db": 1, "full_scale_dbm": 1, "rx_full_scale_dbm": 1}
+            | {"channels": [1], "virtual_model": "x310"}
         },
         "edge": {"enabled": True, "audit": True, "deadline_s": 9},
         "replay": {"dir": "recorded", "combiner": "mmse", "options": {"group_size": 1}},

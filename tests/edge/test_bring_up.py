@@ -194,5 +194,4 @@ def test_the_roles_of_one_device_get_one_node_one_client_and_one_key(tmp_path):
     assert radios["ue0"].key == radios["ue1"].key != radios["ap0"].key
     assert typed(tmp_path / "lab/host-192.0.2.11/ue0-node.yaml").limits.max_tx_gain_db == 7
     with pytest.raises(ota.InputError, match="starts its own nodes"):
-        local = {"usrp.nodes.b210.device": "serial=1", "usrp.nodes.b210.limits.bands_hz": [[902e6, 928e6]]}
-        deploy("lab-one-b210", local, tmp_path / "one", "~/a")
+        deploy("lab-one-b210", {}, tmp_path / "one", "~/a")

@@ -27,10 +27,14 @@ def test_clients_of_one_host_train_on_its_own_data_only_if_each_has_its_own(tmp_
     file = {"parts": ALLOWED, "folder": str(tmp_path / "host"), "data": own}
     file["data_of"] = {"ue1": own | {"options": {"count": 24, "seed": 1}}} if apart else {}
     with Rig(ota.load_config("lab-one-b210", VIRTUAL), {"ap0": file}, lease_s=600) as rig:
+        direct = {f"radios.{name}.address": rig.nodes.addresses["ap0"] for name in rig.config.radios}
+        config = ota.load_config(
+            rig.config, direct
+        )  # The rig's relay would merge the two clients' connections.
         if apart:
-            run = ota.run(rig.config, tmp_path / "run", report=False)
+            run = ota.run(config, tmp_path / "run", report=False)
             sizes = [client["size"] for client in run.manifest["edge"]["clients"]]
             assert run.status == "finished" and sizes == [30, 24]
         else:
             with pytest.raises(ota.InputError, match="give each its own under `data_of`"):
-                ota.run(rig.config, tmp_path / "run", report=False)
+                ota.run(config, tmp_path / "run", report=False)

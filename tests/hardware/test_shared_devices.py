@@ -39,13 +39,17 @@ VIRTUAL = {"usrp.virtual": True, "usrp.timeout_s": 30}
         ({"downlink.scheme": "multicast"}, "ap0 can only listen"),
         ({"clock": "free"}, "ap0 can only listen"),
         ({"radios.ue0.driver": "uhd", "radios.ue1.driver": "gnuradio"}, "ue0 is on the same device"),
-        ({"usrp.virtual": False}, r"usrp.nodes.b210.device: type it(?s:.*)bands_hz: type where"),
         ({"usrp.virtual": False, "radios.ue1.address": "local://other"}, "no entry 'other'"),
     ],
 )
 def test_wiring_that_cannot_work_is_refused(changes, words):
     with pytest.raises(ota.InputError, match=words):
         ota.load_config("lab-one-b210", VIRTUAL | changes)
+
+
+def test_a_preset_that_was_not_filled_in_says_what_to_type_and_starts_nothing():
+    with pytest.raises(ota.InputError, match=r"usrp.nodes.b210.device: type it(?s:.*)bands_hz: type where"):
+        ota.open_link("lab-one-b210")
 
 
 @pytest.mark.parametrize("wiring", [ONE, FOUR])

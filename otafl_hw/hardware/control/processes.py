@@ -5,13 +5,13 @@ import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from otafl_hw.hardware.settings import LabSettings
+from otafl_hw.hardware.settings import Device, LabSettings
 from otafl_hw.storage.reading import write_yaml
 from phy.errors import InputError, LinkError
 
@@ -129,6 +129,8 @@ def local_nodes(settings: LabSettings, clients: Files) -> Nodes | None:
     devices = {name: device.local_node for name, device in settings.devices.items() if device.local_node}
     if not devices:
         return None
+    if untyped := [line for name in devices for line in _untyped(settings, settings.devices[name])]:
+        raise InputError("\n  ".join(["this lab's file is not filled in yet", *untyped]))
     nodes = Nodes(settings.usrp.setup_timeout_s)
     for name, entry in devices.items():
         node = settings.usrp.nodes[entry]
@@ -136,3 +138,12 @@ def local_nodes(settings: LabSettings, clients: Files) -> Nodes | None:
         file["log"] = str(node.log or Path(f"{entry}.emissions.jsonl").absolute())
         nodes.add(name, Launch(file, ("otafl_hw", "node"), node.environment), clients.get(name))
     return nodes
+
+
+def _untyped(settings: LabSettings, device: Device) -> Iterator[str]:
+    """What the operator has still to type for a local device. A preset cannot know it."""
+    key, node = f"usrp.nodes.{device.local_node}", settings.usrp.nodes[device.local_node or ""]
+    if not (node.device or node.driver):
+        yield f"{key}.device: type it as `uhd_find_devices` shows it, such as serial=31A2B3C"
+    if not node.limits.bands_hz and any(role.tx_gain_db is not None for role in device.roles.values()):
+        yield f"{key}.limits.bands_hz: type where you may transmit, as [[lowest, highest]] in Hz"
