@@ -122,12 +122,20 @@ def test_free_clocks_are_found_over_a_network_with_100_ms_of_jitter(folder):
 
 
 def test_a_node_survives_an_opening_that_outlasts_the_heartbeats(folder, monkeypatch):
-    """An opening of 60 s with the usual renewals and heartbeats, twenty times as fast."""
-    monkeypatch.setattr(peer, "RENEW_PERIOD_S", peer.RENEW_PERIOD_S / 20)
-    monkeypatch.setattr(peer, "HEARTBEAT_MS", peer.HEARTBEAT_MS // 20)
-    with closing(open_ready_lab(pair(folder, {"usrp.setup_timeout_s": 30}, ",opens_s=3"))) as lab:
+    """An opening of 60 s with the usual renewals and heartbeats, ten times as fast."""
+    monkeypatch.setattr(peer, "RENEW_PERIOD_S", peer.RENEW_PERIOD_S / 10)
+    monkeypatch.setattr(peer, "HEARTBEAT_MS", peer.HEARTBEAT_MS // 10)
+    connect, monitors = peer.Peer.connect, []
+
+    def monitored(self):
+        socket = connect(self)
+        monitors.append(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED))
+        return socket
+
+    monkeypatch.setattr(peer.Peer, "connect", monitored)
+    with closing(open_ready_lab(pair(folder, {"usrp.setup_timeout_s": 30}, ",opens_s=6"))) as lab:
         assert not lab.result(stream_bursts(lab, 1)[0]).faults
-        assert lab.nodes.processes["ue0"].poll() is None
+        assert lab.nodes.processes["ue0"].poll() is None and not any(each.poll(0) for each in monitors)
 
 
 class Hasty(WallClockRadio):
