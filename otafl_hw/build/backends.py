@@ -58,6 +58,8 @@ def timing_budget_of(config: Config) -> TimingBudget:
     )
     if config.clock == "shared":
         return timing
+    if config.backend == "usrp":
+        timing = replace(timing, duplex=any(each.duplex for each in LabSettings.of(config).devices.values()))
     figures = radios.model_copy(update={"enabled": True}).oscillator(config.clock, config.ofdm.carrier_hz)
     phase_walk = math.radians(figures.phase_walk_deg_sqrt_s) ** 2
     return replace(
@@ -151,6 +153,9 @@ def open_ready_lab(
     lab = open_lab(config, scene, channel, clients)
     if faults := lab.faults:
         lab.close()
-        reasons = {name: fault.message for name, fault in faults.items()}
+        devices = lab.settings.devices
+        reasons = {
+            ", ".join(devices[name].roles): fault.message for name, fault in faults.items() if name in devices
+        }
         raise LinkError(with_faults(f"{len(faults)} of {len(lab.levels)} radios are not ready", reasons))
     return lab

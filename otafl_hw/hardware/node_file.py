@@ -3,13 +3,19 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from otafl_hw.hardware.addresses import Address, is_local
 from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
 from phy.settings import Decibels, Section
+
+
+def _pair(band: object) -> object:
+    if not isinstance(band, list | tuple):
+        raise ValueError("each band is a pair, so one band is written [[lowest, highest]]")
+    return band
 
 
 def _ascending(band: tuple[float, float]) -> tuple[float, float]:
@@ -24,7 +30,7 @@ def _local(address: str) -> str:
     return address
 
 
-Band = Annotated[tuple[float, float], AfterValidator(_ascending)]
+Band = Annotated[tuple[float, float], BeforeValidator(_pair), AfterValidator(_ascending)]
 Tap = Annotated[Address, AfterValidator(_local)]
 
 

@@ -49,6 +49,10 @@ def _names(sections: Sections, lab: LabSettings) -> Iterator[str]:
     missing = [name for name in lab.roles if name not in sections.radios]
     if missing and (not usrp.virtual or usrp.virtual_air):
         hint = "" if usrp.virtual else ", or set usrp.virtual: true"
+        if all(lab.roles[name].is_client for name in missing) and "ue0" not in missing:
+            hint = (
+                f", or set network.client_radios: {lab.roles[missing[0]].index}, so that clients share radios"
+            )
         yield f"radios: the network needs {', '.join(missing)}: list each with its address{hint}"
 
 
@@ -112,4 +116,5 @@ def _gains(sections: Sections, lab: LabSettings) -> Iterator[str]:
         if radio.tx_gain_db is None and (is_client or (_aps_send(sections) and not one_way)):
             yield f"radios.{name}.tx_gain_db: this radio transmits, so give it a gain; start low"
         if radio.rx_gain_db is None and not (is_client and one_way):
-            yield f"radios.{name}.rx_gain_db: give it a gain; `otafl check` proposes a better one"
+            why = "its channel is no AP's, so it listens: " * (is_client and lab.device_of[name].duplex)
+            yield f"radios.{name}.rx_gain_db: {why}give it a gain; `otafl check` proposes a better one"

@@ -115,8 +115,10 @@ def survey(prober: Prober) -> Survey:
                 )
             levels = [level.sum(1) for (name, _), level in found.signal.items() if name == sender]
             loudest = int(np.sum(levels, axis=0).argmax())
-            for name, (capture, _) in _hear(prober, found, sender, loudest, tone, listeners).items():
-                if seen := _find_tone(capture, quiet[name], prober.rate):
+            # While a device sends, its carrier leaks, also from the channels of its other roles.
+            leaks = _hear(prober, found, sender, loudest, 0 * tone, listeners)
+            for name, (capture, _) in _hear(prober, found, sender, loudest, tone, list(leaks)).items():
+                if seen := _find_tone(capture, leaks[name][0], prober.rate):
                     found.tones[sender, name] = seen
     return found
 

@@ -49,7 +49,8 @@ class Acquisition:
             tick, estimates, failed = self._beacon(source, clients)
             if estimates:
                 break
-            faults[source] = failed.get(source, "no client heard its beacon")
+            why = "; ".join(f"{name}: {failed[name]}" for name in clients[:2])
+            faults[source] = failed.get(source, f"no client heard its beacon ({why})")
         else:
             return faults
         faults = {name: why for name, why in failed.items() if name in clients}

@@ -100,6 +100,8 @@ class Coordinator:
         slack += self._earliest - min([0, *advances.values()])
         self._guard = guard_ticks(self._rate) + slack
         self._turnaround = max(round(self._timing.turnaround_s * self._rate) + slack, self._guard)
+        if self._timing.duplex:  # it sends and captures in every exchange, so each must wait a turnaround
+            self._guard = self._turnaround
 
     def synchronise(self) -> set[str]:
         """Give all radios their time and frequency, if their clocks run free. Returns those that have them."""
@@ -244,7 +246,7 @@ class Coordinator:
         earliest = self._next_tick(sending | {source: self._warm_up * length})
         tick = max(earliest, self._end + self._guard) + margin
         fresh, wander = following.add_senders(frame.senders, self._warm_up), self._wander()
-        paused = bool(fresh) or tick - self._end > self._turnaround
+        paused = bool(fresh) or tick - margin - self._end > self._turnaround
         for _ in range(self._warm_up if paused else 1):
             orders: dict[str, Order] = {source: self.modems[source].beacon(True, tick)}
             orders |= {

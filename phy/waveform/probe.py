@@ -13,8 +13,8 @@ OVER_NOISE, UNDER_PEAK = 25, 1e-4
 """A delay holds a path if its power is so many times the noise's, and at least this share of the strongest."""
 MAIN_PATH = 0.03
 """The main paths have at least this share of the strongest one's power."""
-TAPER, PULSE_SAMPLES = 6, 6
-"""The shape of the Kaiser window over the band, and the width that it gives to one path."""
+TAPER, PULSE = 6, 5
+"""The shape of the Kaiser window over the band, and the width that it gives to one path, over the bandwidth."""
 RIDGE = 0.01
 """The regularisation of the division by the burst's spectrum, as a share of its mean power."""
 CERTAIN = 5
@@ -34,13 +34,15 @@ class LinkProfile:
     """The delays of the first and of the last main path."""
     distortion: float
     """The share of the power that is third-order distortion, or 0 if that cannot be told from noise."""
+    pulse: int
+    """The width of a single path."""
 
     def span(self, lost: float) -> int:
         """The shortest cyclic prefix that leaves at most the share `lost` of the energy outside."""
         before = np.concatenate([[0], self.powers.cumsum()]) / self.powers.sum()
         ends = np.searchsorted(before, before[:-1] + 1 - lost)
         whole = ends < len(before)
-        return max(int((self.delays[ends[whole] - 1] - self.delays[whole]).min()) - PULSE_SAMPLES, 0)
+        return max(int((self.delays[ends[whole] - 1] - self.delays[whole]).min()) - self.pulse, 0)
 
 
 class Probe:
@@ -71,7 +73,8 @@ class Probe:
         main = paths[peaks[paths] & (power[paths] >= MAIN_PATH * power.max())] - round(start)
         channel = fft.fft(fft.ifft(response) * np.isin(np.arange(size), paths)) * (taper > 0)
         distortion = _distortion(heard * (taper > 0), channel * burst, channel * cubed)
-        return LinkProfile(paths - round(start), power[paths], int(main[0]), int(main[-1]), distortion)
+        pulse = round(PULSE * self._ofdm.fft_size / int(self._ofdm.tones))
+        return LinkProfile(paths - round(start), power[paths], int(main[0]), int(main[-1]), distortion, pulse)
 
     def _spectra_of(self, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The spectra of the burst x and of x (|x|^2 - 2), which is uncorrelated with it, and the band's window."""

@@ -6,7 +6,7 @@ probes also show the faults that no correction mends, so that these are named by
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import numpy as np
@@ -30,6 +30,8 @@ CROWDED = 0.75
 """Senders are moved against each other only if their paths fill this share of the cyclic prefix."""
 ECHO_DB, DISTORTION_DB = -25, -35
 """The shares of a signal from which late echoes, and an amplifier's distortion, are named."""
+TRIES = 3
+"""How often a probe or the first beacon is sent, until it is heard. A radio's first bursts are often spoiled."""
 MAX_NOTES = 8
 
 Link = tuple[str, str]
@@ -63,16 +65,25 @@ def range_radios(
     """Probe each sender of these directions. coordinator: one that serves nothing else, and has no advances."""
     found, waveform = Ranging(), Waveform(ofdm)
     probe = Probe(waveform)
-    finder, in_time = LongBeacon(waveform, probe.symbols), coordinator.synchronise()
+    finder = LongBeacon(waveform, probe.symbols)
+    for _ in range(TRIES):
+        if (in_time := coordinator.synchronise()) == roles.keys():
+            break
     found.ahead = {name: round(coordinator.modems[name].track.ahead) for name in in_time}
     for direction in directions:
         senders = [name for name, role in roles.items() if role.sends == direction]
         listeners = [name for name in roles if name not in senders]
         profiles: dict[Link, LinkProfile] = {}
         for sender in senders:
-            offset, own = _hear(coordinator, probe, finder, sender, listeners, in_time)
+            for _ in range(TRIES):
+                offset, own, fault = _hear(coordinator, probe, finder, sender, listeners, in_time)
+                if own or offset:
+                    break
             profiles |= {(sender, name): profile for name, profile in own.items()}
-            if lines := [*_wrong_frequency(offset, ofdm, clock), *_spoiled(own, direction, ofdm)]:
+            lines = [*_wrong_frequency(offset, ofdm, clock), *_spoiled(own, direction, ofdm)]
+            if fault:
+                lines.append(f"its delay could not be measured, and is taken to be like the others': {fault}")
+            if lines:
                 found.findings[sender] = lines
         found.profiles |= profiles
         found.advances |= advances(profiles, senders, ofdm.cyclic_prefix)
@@ -95,8 +106,8 @@ def _hear(
     sender: str,
     listeners: list[str],
     in_time: set[str],
-) -> tuple[Offset | None, dict[str, LinkProfile]]:
-    """Send one probe. Returns its frequency offset, and its profile at each listener that is in time with it."""
+) -> tuple[Offset | None, dict[str, LinkProfile], str]:
+    """Send one probe. Returns its frequency offset, its profile at each listener in time with it, and any fault."""
     air, modems, waveform = coordinator.air, coordinator.modems, finder.waveform
     timed = [name for name in listeners if {sender, name} <= in_time]
     margin = SEARCH if timed else max(SEARCH, coordinator.search_margin(known=False))
@@ -105,7 +116,8 @@ def _hear(
     orders |= {name: modems[name].window(tick, len(probe.symbols), margin) for name in listeners}
     result = air.result(air.order(orders))
     if sender in result.faults or not result.captures:
-        return None, {}
+        name = sender if sender in result.faults else min(result.faults)
+        return None, {}, f"{name}: {result.faults[name]}"
     captures, syncs = result.captures, {name: modems[name].track.place(tick, margin)[1] for name in listeners}
     loudest = max(captures, key=lambda name: (name in timed, captures[name].var()))
     offset = None
@@ -113,14 +125,13 @@ def _hear(
         # The Cramer-Rao bound of a tone, with its peak over the spectrum's mean for the SNR of all its samples
         error_hz = np.sqrt(6 / seen.quality) / (2 * np.pi * len(probe.symbols) * waveform.ofdm.symbol_s)
         offset = Offset(loudest, -seen.hz, 5 * float(error_hz))
+        syncs = {name: replace(sync, offset_hz=sync.offset_hz + seen.hz) for name, sync in syncs.items()}
     profiles = {
         name: probe.profile(waveform.derotate(captures[name], syncs[name]), syncs[name].delay)
         for name in timed
         if name in captures
     }
-    if offset and abs(offset.hz) > max(offset.error_hz, 0.1 / (len(probe.symbols) * waveform.ofdm.symbol_s)):
-        return offset, {}  # it turns too far within the probe
-    return offset, {name: profile for name, profile in profiles.items() if profile}
+    return offset, {name: profile for name, profile in profiles.items() if profile}, ""
 
 
 def advances(profiles: dict[Link, LinkProfile], senders: list[str], prefix: int) -> dict[str, int]:

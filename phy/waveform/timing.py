@@ -42,6 +42,8 @@ class TimingBudget:
     """The random walk of a free oscillator's frequency, in rad^2 / s^3."""
     distortion: float = 0.0
     """The share of a signal's power that two radios' mixers turn into error."""
+    duplex: bool = False
+    """Whether any device holds both a client and an AP."""
 
     def phase_variance(self, age_s: np.ndarray) -> np.ndarray:
         """The variance of a sender's phase error `age_s` after the last beacon that it followed, in rad^2."""

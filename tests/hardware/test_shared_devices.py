@@ -8,6 +8,7 @@ import pytest
 import otafl_hw as ota
 from otafl_hw.build.backends import open_ready_lab
 from otafl_hw.hardware import wire
+from otafl_hw.preflight import check_lab
 from phy.seams.air import Emission, Window
 from tests.hardware.labs import MARGIN, burst, bursts_in, fit, flat, send, small
 
@@ -139,3 +140,26 @@ def test_echoes_that_outlast_the_prefix_are_named_and_the_proposal_cures_them():
 def read_settings(note):
     pairs = (pair.split(": ") for pair in note.partition("{")[2].rstrip("}").split(", "))
     return {f"ofdm.{key}": float(value) if "." in value else int(value) for key, value in pairs}
+
+
+@pytest.mark.parametrize("clock", ["free", "gpsdo"])
+def test_a_device_with_a_client_and_an_ap_keeps_up_with_the_beacons(clock):
+    radios = {name: {"address": "local://one", "channels": [n]} for n, name in enumerate(("ap0", "ue0"))}
+    config = small({"clock": clock, "network.antennas": 1, "radios": radios, "ofdm.burst_symbols": 32})
+    figures = ota.measure_link(config, 1, size=8000)
+    assert figures["uplink_nmse_db"] < -15 and not figures["notes"]
+
+
+def test_a_dead_cable_on_a_shared_device_is_not_taken_for_a_wrong_carrier(tmp_path):
+    dead = {"usrp.virtual_faults.ue1": ["dead-antenna"], "model.name": "linear"}
+    result = check_lab(ota.load_config("lab-one-b210", VIRTUAL | dead), tmp_path)
+    assert result.radios["ue1"]["problems"] == [
+        "no radio hears it: a dead antenna or cable, or too little gain"
+    ]
+
+
+def test_a_client_that_clips_is_named_when_no_client_hears_the_beacon():
+    with pytest.raises(ota.LinkError, match=r"lower radios\.ue0\.rx_gain_db"):
+        ota.measure_link(
+            ota.load_config("lab-two-b210", VIRTUAL | {"radios.ue0.rx_gain_db": 70}), 1, size=500
+        )

@@ -1,5 +1,7 @@
 """The probes at a link's opening: delays are corrected, and what cannot be corrected is named."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from phy.settings import Ofdm
 from phy.streams import complex_normal, stream
 from phy.waveform.ofdm import Sync, Waveform
 from phy.waveform.probe import Probe
+from sim_backend.waveform.air import WaveformAir
 
 UNEVEN = {"ue0": 200, "ue1": 150, "ue2": 20, "ap1": 60}
 
@@ -102,3 +105,36 @@ def test_the_distortion_of_a_cubic_meets_its_closed_form():
     cubic = -0.05
     expected = 2 / 3 * 2 * cubic**2 / (1 + 2 * cubic) ** 2
     assert 10 * np.log10(heard({0: 1, 3: 0.5j}, cubic).distortion / expected) == pytest.approx(0, abs=1.5)
+
+
+def test_a_spoiled_probe_is_sent_again_and_one_that_stays_spoiled_is_named(monkeypatch):
+    result, spoil = WaveformAir.result, [1]
+
+    def flaky(air, ticket):
+        late = ticket < spoil[0]
+        return replace(result(air, ticket), faults={"ue0": "it came late"} if late else {})
+
+    monkeypatch.setattr(WaveformAir, "result", flaky)
+    figures = measured({"impairments.pipeline_samples": {"ue0": 40}})
+    assert figures["uplink_nmse_db"] < -28 and "notes" not in figures["link"]
+    spoil[0] = 3
+    assert measured({})["link"]["notes"] == [
+        "ue0: its delay could not be measured, and is taken to be like the others': ue0: it came late"
+    ]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_free_clocks_that_drift_within_the_probe_keep_their_delays(seed):
+    drifting = {
+        "clock": "free",
+        "ofdm.carrier_hz": 2.45e9,
+        "ofdm.subcarrier_spacing_hz": 3906.25,
+        "seed": seed,
+    }
+    figures = measured(drifting | {"impairments.pipeline_samples": {"ue1": 150}})
+    advances = [figures["link"]["radios"][f"ue{n}"]["advance_samples"] for n in range(4)]
+    assert advances == pytest.approx([0, 300, 0, 0], abs=5)
+
+
+def test_a_narrow_band_shows_no_false_echoes():
+    assert "notes" not in measured({"ofdm.tones": 8})["link"]

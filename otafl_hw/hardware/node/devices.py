@@ -14,6 +14,7 @@ from otafl_hw.hardware.node.uhd_driver import UhdDriver
 from otafl_hw.hardware.node_file import Flowgraph, NodeFile
 from otafl_hw.hardware.wire import Open, RadioError
 from otafl_hw.plugins import find
+from phy.errors import InputError
 
 UBX_CLOCK_HZ, UBX_LOW_BAND_HZ = 20e6, 1e9
 """The daughterboard clock that UHD's manual asks for with a UBX in an X3x0, and the carrier under which it does."""
@@ -47,7 +48,11 @@ class InstalledLibraries:
 def open_driver(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
     """Open the device with the node file's own driver, or else with the one that was asked for."""
     if file.driver:
-        return find("driver", file.driver)(file.device, asked.channels, bool(asked.users("tx")))
+        try:
+            make = find("driver", file.driver)
+        except InputError as error:
+            raise RadioError("no_driver", str(error)) from error
+        return make(file.device, asked.channels, bool(asked.users("tx")))
     # UHD's discovery claims every free B2x0 of a host, so two nodes that open at once would spoil each other's.
     with nullcontext() if libraries.virtual else FileLock(DISCOVERY_LOCK, mode=0o666):
         return _open_usrp(libraries, file, asked)

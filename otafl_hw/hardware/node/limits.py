@@ -63,7 +63,7 @@ class Guard:
             raise RadioError(
                 "limit",
                 f"{low / 1e6:g} to {high / 1e6:g} MHz is outside its limits.bands_hz ({bands}): "
-                "change ofdm.carrier_hz, or the node file",
+                "change ofdm.carrier_hz, or that key in its node file or under usrp.nodes",
             )
         if gain_db > self.limits.max_tx_gain_db:
             raise RadioError(
