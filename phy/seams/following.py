@@ -35,7 +35,7 @@ class Follower:
         self._response: np.ndarray | None = None
         self._tick = self._clarity = 0.0
         self._delay = 0
-        self._beacons = 0  # that were used since the first
+        self._beacons = 0  # used since the filter started
 
     def watch(self, order: BeaconWatch, capture: np.ndarray) -> bool:
         """Update the filter from a capture [antennas, count]. Returns whether it held a usable beacon."""
@@ -53,12 +53,8 @@ class Follower:
         clarity = float(power[(delay + TAPS) % order.count].sum() / chance[delay])
         if self._response is not None and DISTURBED * clarity < self._clarity:
             return False
-        if self._beacons == 1 and clarity > DISTURBED * self._clarity:  # the first one was hit
-            self._response = None
         if self._response is None or self._response.shape != response.shape:
-            self._beacons = 0
-            self._measured, self._state = 0.0, np.zeros(2)
-            self._covariance = np.diag([0, FIRST_RATE**2])
+            self._start(0.0)
         else:
             taps = (self._delay + TAPS) % order.count
             now, before = response[:, taps], self._response[:, taps]
@@ -66,10 +62,15 @@ class Follower:
             unlike = (
                 np.vdot(now, now).real * np.vdot(before, before).real / max(abs(overlap) ** 2, 1e-300) - 1
             )
-            if not unlike < UNLIKE:
+            if self._beacons == 1 and clarity > DISTURBED * self._clarity:
+                self._start(
+                    float(np.angle(overlap))
+                )  # the first beacon was hit, and is too rough to give a rate
+            elif unlike < UNLIKE:
+                self._measured += float(np.angle(overlap))
+                self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)
+            else:
                 return False
-            self._measured += float(np.angle(overlap))
-            self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)
         self._response, self._delay, self._tick, self._clarity = response, delay, tick, clarity
         self._beacons += 1
         return True
@@ -86,6 +87,11 @@ class Follower:
         phase, rate = self.line(tick)
         angles = np.float32(phase) + np.float32(rate) * np.arange(samples.shape[1], dtype=np.float32)
         return samples * (np.cos(angles) + 1j * np.sin(angles))
+
+    def _start(self, phase: float) -> None:
+        """Start the filter at this phase, with its rate unknown."""
+        self._measured, self._state, self._beacons = phase, np.array([phase, 0.0]), 0
+        self._covariance = np.diag([0, FIRST_RATE**2])
 
     def _update(self, ticks: float, wander: tuple[float, float], noise: float) -> None:
         step = np.array([[1, ticks], [0, 1]])

@@ -24,6 +24,10 @@ SendLongBeacon = Callable[[str, list[str], bool], tuple[int, dict[str, BeaconEst
 """Sends a long beacon: (source, listeners, whether all are roughly in time) -> (tick, estimates, faults)."""
 
 
+class NoBeacon(str):
+    """The fault of a radio that listened for a beacon, and did not hear it."""
+
+
 class Acquisition:
     """Measures free-running radios' time and frequency offsets by long beacons, and corrects their modems."""
 
@@ -79,7 +83,7 @@ class Acquisition:
         tick, estimates, faults = self._send(source, listeners, known)
         for name in listeners:
             if name not in estimates:
-                faults.setdefault(name, f"it did not hear the beacon of {source}")
+                faults.setdefault(name, NoBeacon(f"it did not hear the beacon of {source}"))
                 self.acquired_at.pop(name, None)
         return tick, estimates, faults
 
@@ -111,8 +115,8 @@ class BeaconFollowers:
         """
         for exchange in exchanges:
             self._missed |= {name: (self._missed[name] + 1) * (name in exchange.missed) for name in senders}
-        lost = {
-            name: f"it lost the beacon of {self.source}"
+        lost: dict[str, str] = {
+            name: NoBeacon(f"it lost the beacon of {self.source}")
             for name in senders
             if self._missed[name] >= LOST * warm_up
         }

@@ -10,10 +10,17 @@ import numpy as np
 
 from phy.seams.air import MAX_QUEUED, Air, Emission, ExchangeResult, Order, client_name, guard_ticks, roles_of
 from phy.seams.grid import Arrival, FrameJob, PendingFrame
-from phy.seams.phy import Overhead, Size
+from phy.seams.phy import Interfered, Overhead, Size
 from phy.settings import Clock, Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.beacons import ACQUISITION_AGE_S, LONG_WARM_UP, WARM_UP, Acquisition, BeaconFollowers
+from phy.waveform.beacons import (
+    ACQUISITION_AGE_S,
+    LONG_WARM_UP,
+    WARM_UP,
+    Acquisition,
+    BeaconFollowers,
+    NoBeacon,
+)
 from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
@@ -293,7 +300,20 @@ class Coordinator:
             arrival = self._demodulate(frame, exchange, faults, notes)
         if arrival.interfered:
             self._warm_up = LONG_WARM_UP
-        return replace(arrival, bridged=self._warm_up > WARM_UP and any(each.missed for each in beacons))
+        return self._amid_interference(frame, beacons, arrival) if self._warm_up > WARM_UP else arrival
+
+    def _amid_interference(
+        self, frame: OrderedFrame, beacons: list[ExchangeResult], arrival: Arrival
+    ) -> Arrival:
+        """Put the beacons that were not heard down to the interference that this round has shown.
+
+        A free client that missed a whole warm-up has had none since the pause, so its frame had better go again.
+        """
+        unheard = {name for name, why in arrival.faults.items() if isinstance(why, NoBeacon)}
+        if self._clock == "free" and frame.direction == "uplink" and len(beacons) > 1 and not arrival.faults:
+            unheard = {name for name in frame.senders if all(name in each.missed for each in beacons)}
+        faults = arrival.faults | dict.fromkeys(sorted(unheard), Interfered("interference hit its beacons"))
+        return replace(arrival, faults=faults, bridged=any(each.missed for each in beacons))
 
     def _demodulate(
         self, frame: OrderedFrame, exchange: ExchangeResult, faults: dict[str, str], notes: list[str]

@@ -21,6 +21,9 @@ USUAL_LEAK, LARGEST_LEAK = 1e-3, 0.1
 FAINT_RISE = 2
 """The factor over the floor from which a symbol is doubtful."""
 FLOOR_QUANTILE = 1 / 3
+"""The quantile of a frame's symbols that gives its floor and its leak. It is low, since many may be hit."""
+STRETCH_SAMPLES = 32
+"""The length of the stretches in which a capture is blanked."""
 
 
 def find_hits(grid: np.ndarray, guards: np.ndarray) -> Hits:
@@ -36,9 +39,8 @@ def find_hits(grid: np.ndarray, guards: np.ndarray) -> Hits:
     floor = np.quantile(level[~suspect], FLOOR_QUANTILE)
     leak = np.quantile((level / in_band.clip(1e-300))[~suspect], FLOOR_QUANTILE)
     raised = level > _rise(terms, FLOOR_QUANTILE) * floor
-    senders = _spread(
-        in_band * ~(raised & beyond_leak)
-    )  # the power that may leak, without the interference's own
+    # Only the senders' power can leak, so the symbols that are clearly hit do not count towards it.
+    senders = _spread(in_band * ~(raised & beyond_leak))
     strong = raised & (level > LARGEST_LEAK * senders)
     weak = raised & (level > max(USUAL_LEAK, LEAST_RISE * leak) * senders)
     # Distortion strikes single symbols, and interference lasts. So a weak hit needs company.
@@ -66,6 +68,17 @@ def pilot_interference(hits: Hits, pilot_rows: np.ndarray) -> np.ndarray:
     """
     shown = hits.strong.any(1) | np.delete(hits.raised, pilot_rows.ravel(), axis=1).any(1)
     return (hits.power * np.reshape(shown, (-1, 1)))[:, pilot_rows]
+
+
+def blanked(capture: np.ndarray) -> np.ndarray:
+    """Silence the stretches of a capture [antennas, samples] that are far louder than its median stretch.
+
+    It is for a known signal of even power that fills most of the capture, where a gap does less harm than a hit.
+    """
+    starts = np.arange(0, capture.shape[1], STRETCH_SAMPLES)
+    energy = np.add.reduceat((abs(capture) ** 2).sum(0), starts)
+    loud = _spread(energy > LEAST_RISE * np.median(energy))
+    return capture * ~np.repeat(loud, STRETCH_SAMPLES)[: capture.shape[1]]
 
 
 def _rise(terms: int, quantile: float) -> float:

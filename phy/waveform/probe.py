@@ -6,6 +6,7 @@ import numpy as np
 from scipy import fft
 
 from phy.seams.grid import used_bins
+from phy.waveform.interference import blanked
 from phy.waveform.ofdm import Sync, Waveform
 
 SAMPLES = 5120
@@ -62,7 +63,7 @@ class Probe:
         """
         size = fft.next_fast_len(capture.shape[1])
         burst, cubed, taper = self._spectra_of(size)
-        heard, energy = fft.fft(capture, size), abs(burst) ** 2
+        heard, energy = fft.fft(blanked(capture), size), abs(burst) ** 2
         response = heard * burst.conj() / (energy + RIDGE * energy.mean())
         power = (abs(fft.ifft(response * taper)) ** 2).sum(0)
         power /= np.median(power) / np.log(2) + 1e-30

@@ -19,7 +19,7 @@ from phy.waveform.ofdm import Sync, Waveform
 from tests.link.support import bench, updates
 from tests.waveform import test_recordings as recordings
 from tests.waveform.test_faults import interfere, stop, tamper
-from tests.waveform.test_streaming import PATTERN
+from tests.waveform.test_streaming import PATTERN, deafen
 
 SIZE = 13_610
 BOTH_WAYS = {"downlink.scheme": "multicast"}
@@ -175,12 +175,12 @@ def test_repairs_end_when_they_bring_nothing():
 
 
 @pytest.mark.parametrize("hit", [0, 3])
-def test_a_short_beacon_that_was_hit_does_not_turn_the_phase(hit):
+def test_a_short_beacon_that_was_hit_does_not_steer_the_rate(hit):
     follower = Follower()
     for number in range(5):
         noise = (2 if number == hit else 0.01) * complex_normal(stream(0, "noise", number), 1, len(PATTERN))
         follower.watch(BeaconWatch(number * 5000, PATTERN, False, (1e-8, 1e-15)), PATTERN + noise)
-        assert np.exp(1j * follower.line(number * 5000 + 10_000)[0]) == pytest.approx(1, abs=0.01)
+        assert abs(follower.line(0)[1]) * 10_000 < 0.01
 
 
 def test_a_long_beacon_is_measured_on_the_symbols_that_were_not_hit():
@@ -193,3 +193,17 @@ def test_a_long_beacon_is_measured_on_the_symbols_that_were_not_hit():
         (sent + level * complex_normal(rng, *sent.shape)).astype(np.complex64), Sync(500, 0, 0)
     )
     assert found.samples == 0 and abs(found.hz) == pytest.approx(700, abs=0.5)
+
+
+def test_a_late_radio_is_ranged_amid_interference():
+    late = {"seed": 5, "impairments.pipeline_samples": {"ue1": 150}, "downlink.scheme": "ideal"}
+    (record,) = play(room(0.2), late, rounds=1, size=4000)
+    assert record["participants"] == [0, 1, 2, 3] and record["uplink_nmse_db"] < -27
+
+
+def test_a_client_whose_beacons_were_hit_is_not_given_up():
+    """It misses ten in a row, after the two before the sounding."""
+    with ota.open_link(bench(room(0.2), {"clock": "free", "faults.on_missing": "proceed"})) as link:
+        deafen(link, "ue2", range(2, 12))
+        metrics = link.aggregate(updates(4, SIZE)).metrics
+    assert metrics["participants"] == [0, 1, 2, 3] and metrics["uplink_nmse_db"] < -27
