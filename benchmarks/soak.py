@@ -13,6 +13,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from threading import Timer
@@ -28,6 +29,7 @@ from otafl_hw.measure import probe_updates
 from phy.seams.air import MAX_QUEUED, BeaconWatch, Emission, Window
 from phy.streams import stream
 from phy.units import ratio_db
+from sim_backend.settings import Interference
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.hardware.labs import stream_bursts, until
@@ -35,7 +37,7 @@ from tests.hardware.rig import Mishap, Rig
 
 FAULTS = (
     "killed", "frozen", "cut", "unlocked", "lose", "delay", "repeat", "late", "underflow", "overflow", "interference",
-    "lost-beacon",
+    "busy-air", "lost-beacon",
 )  # fmt: skip
 MISHAPS = ("lose", "delay", "repeat")
 VICTIMS = {"underflow": Emission, "overflow": Window, "interference": Window, "lost-beacon": BeaconWatch}
@@ -49,6 +51,8 @@ WRONG_DB = -17
 """Under a client's share: leaving out one of four, unnoticed, gives -13 dB or worse."""
 LIMITS = {"max_burst_s": 0.1, "lease_s": 5}
 """With these, all of a node's limits are the defaults."""
+BUSY_AIR = Interference(share=0.2)
+"""The fault `busy-air`: bursts like Wi-Fi's at every radio, for some exchanges. `interference` strikes one capture."""
 GROWTH_MB = 30
 HANG_S = 300
 
@@ -65,7 +69,8 @@ class Saboteur:
         self._order, lab.order = lab.order, self._ordered
         self._result, lab.result = lab.result, self._carried_out
         self._orders: dict[int, Mapping[str, Any]] = {}
-        self._lost_beacons = 0
+        self._lost_beacons = self._busy_exchanges = 0
+        self._usual_interferer = lab.medium.interferer
         self._plan: tuple[int, str, np.random.Generator] | None = None
         self._healing: dict[str, Timer] = {}
         self.struck: Counter[str] = Counter()
@@ -88,6 +93,9 @@ class Saboteur:
         try:
             return self._result(ticket)
         finally:
+            self._busy_exchanges -= 1
+            if self._busy_exchanges == 0:
+                self._lab.medium.interferer = self._usual_interferer
             self._lost_beacons -= any(isinstance(order, BeaconWatch) for order in orders.values())
             for faults in self._lab.air.faults.values():
                 faults -= set(FAULTS) - ({"lost-beacon"} if self._lost_beacons > 0 else set())
@@ -129,6 +137,9 @@ class Saboteur:
             case "lost-beacon":
                 planted.add(fault)
                 self._lost_beacons = int(rng.integers(1, 8))
+            case "busy-air":
+                self._lab.medium.interferer = replace(self._usual_interferer, settings=BUSY_AIR)
+                self._busy_exchanges = int(rng.integers(10, 100))
             case _:
                 planted.add(fault)
         return None
@@ -183,6 +194,7 @@ def soak(
     config = ota.load_config("virtual-lab", settings | dict(overrides))
     possible = faults_under(config.clock)
     errors_db, seconds, memory, short, refused = [], [], [], 0, []
+    repaired = 0
     faults = cycle(schedule)
     with Rig(config, **LIMITS) as rig, ota.open_link(rig.config) as link:
         lab = link.phy.channel.air
@@ -206,6 +218,7 @@ def soak(
                     errors_db.append(
                         ratio_db(float((result.estimate - mean).square().sum()), float(mean @ mean))
                     )
+                    repaired += "interfered_bursts" in result.metrics
                     short += len(present) < config.network.clients
                 seconds.append(time.monotonic() - began)
                 if index in (rounds // 5, rounds):
@@ -222,6 +235,7 @@ def soak(
         "faults": dict(saboteur.struck),
         "accepted": len(errors_db),
         "accepted_with_fewer_clients": short,
+        "accepted_after_interference": repaired,
         "refused": refused,
         **error_figures(errors_db),
         "bursts": emitted.total(),

@@ -73,6 +73,7 @@ def soak(rounds: int, overrides: Mapping[str, Any], folder: Path) -> dict[str, A
         "faults": dict(sum((each.struck for each in saboteurs), Counter())),
         "resumed_after": dict(stops),
         "accepted_with_fewer_clients": sum(len(record["participants"]) < len(names) for record in metrics),
+        "accepted_after_interference": sum("interfered_bursts" in record for record in metrics),
         **error_figures([record["senders_nmse_db"] for record in metrics]),
         "bursts_sent_twice": twice,
     }

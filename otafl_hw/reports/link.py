@@ -33,6 +33,8 @@ _LABELS = {
     "phase_drift_deg": "Clients' phase drift in that time (degrees)",
     "spoiled_bursts": "Damaged bursts that were accepted",
     "unchecked_bursts": "Bursts that were not checked",
+    "interference_db": "Interference over the noise (dB)",
+    "interfered_bursts": "Bursts repaired or repeated after interference",
     "trials": "Trials",
 }
 
