@@ -36,8 +36,8 @@ def find_hits(grid: np.ndarray, guards: np.ndarray) -> Hits:
     beyond_leak = level > LARGEST_LEAK * _spread(in_band)  # an echo also leaks into the next symbol
     # Most of a short frame may be hit, so the quietest symbols first show which others can give the floor.
     suspect = beyond_leak & (level > _rise(terms, 2 / (symbols + 1)) * np.partition(level, 1)[1])
-    floor = np.quantile(level[~suspect], FLOOR_QUANTILE)
-    leak = np.quantile((level / in_band.clip(1e-300))[~suspect], FLOOR_QUANTILE)
+    floor = _low_quantile(level[~suspect])
+    leak = _low_quantile((level / in_band.clip(1e-300))[~suspect])
     raised = level > _rise(terms, FLOOR_QUANTILE) * floor
     # Only the senders' power can leak, so the symbols that are clearly hit do not count towards it.
     senders = _spread(in_band * ~(raised & beyond_leak))
@@ -86,6 +86,11 @@ def _rise(terms: int, quantile: float) -> float:
     return max(LEAST_RISE, gammainccinv(terms, FALSE_ALARM) / gammaincinv(terms, quantile))
 
 
+def _low_quantile(values: np.ndarray) -> float:
+    """The value at FLOOR_QUANTILE. `np.quantile` would take as long as the rest of the detection."""
+    return float(np.sort(values)[int(FLOOR_QUANTILE * len(values))])
+
+
 def _mean_power(values: np.ndarray) -> np.ndarray:
     """The mean power in each symbol: [antennas, symbols, subcarriers] -> [symbols]."""
     return np.vecdot(values, values).real.mean(0, dtype=float) / values.shape[2]
@@ -93,7 +98,7 @@ def _mean_power(values: np.ndarray) -> np.ndarray:
 
 def _spread(values: np.ndarray) -> np.ndarray:
     """The largest of each value and its two neighbours."""
-    return np.maximum.reduce([values, *_neighbours(values)])
+    return np.maximum(values, np.maximum(*_neighbours(values)))
 
 
 def _neighbours(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
