@@ -8,6 +8,9 @@ Clock = Literal["shared", "gpsdo", "free"]
 Csi = Literal["perfect", "additive", "mmse"]
 Direction = Literal["uplink", "downlink"]
 Decibels = Annotated[float, Field(ge=-200, le=200)]
+MAX_FRAMED_INPUTS = 512
+"""The most pilots in a frame. Its size grows with their square."""
+UNBIASED_DESIGNS = ("unbiased", "reciprocal")
 PILOT_BACKOFF_DB = 3
 """Pilots have low peaks, and need only this much room under full scale."""
 
@@ -123,8 +126,9 @@ class DownlinkSettings(Section):
 class BeamSettings(Section):
     """The section `beams`: how the beams of both links are designed."""
 
-    design: Literal["unbiased", "joint", "separate", "random"] = Field(
-        "unbiased", description="Only `unbiased` keeps the clients' weights."
+    design: Literal["unbiased", "reciprocal", "joint", "separate", "random"] = Field(
+        "unbiased",
+        description="`unbiased` keeps the clients' weights, as does `reciprocal`, which learns its beams over the air.",
     )
     drift_weight: float = Field(0.25, ge=0, le=1e6, description="c in H: x / (1 - x), x = 2 eta J L.")
     smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")

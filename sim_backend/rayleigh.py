@@ -1,7 +1,7 @@
 """The frequency-domain simulator for correlated Rayleigh fading, whose statistics the receiver knows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phy import association
 from phy.estimation import Estimator
 from phy.schemes.combining import combiner_beams
 from phy.schemes.context import NO_CHANNEL
@@ -25,10 +26,10 @@ from phy.seams.phy import (
     Transmission,
     Verdict,
 )
+from phy.seams.sharing import random_shape
 from phy.settings import Direction
 from phy.streams import stream
 from phy.units import from_db, to_db
-from sim_backend import association
 from sim_backend.fading import TILE_ENTRIES, Blocks, Fading, PerLink, Tile
 from sim_backend.layout import square_root
 from sim_backend.scene import Scene
@@ -109,6 +110,9 @@ class RayleighPhy:
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
         direction, band, pilots = burst.direction, burst.band, burst.pilots
+        if burst.shape and burst.precoder is not None:
+            phases = torch.from_numpy(random_shape(burst.shape.key, burst.clients, band.subbands))
+            burst = replace(burst, precoder=burst.precoder * phases.to(burst.precoder))
         blocks = Blocks(burst, self._time[direction])
         estimator = None if pilots.precoded else self.estimator(burst.clients, pilots, band, direction)
         sounding = (blocks.first, burst.clients.tobytes(), pilots)
@@ -238,7 +242,8 @@ class RayleighPhy:
             key = (trace.pilot_noise, burst.direction, trace.round, tile.index)
             if observe is None:
                 subband = trace.blocks.where(tile, range(0), self._scene.device)[0]
-                yield tile, channel.mT, *self._through_beam(sent, channel.mT, subband, (*key, trace.serial))
+                channel = channel if uplink else channel.mT
+                yield tile, channel, *self._through_beam(sent, channel, subband, (*key, trace.serial))
             elif uplink:
                 yield tile, channel, observe(channel, tile, key), observe.error
             else:
@@ -248,17 +253,22 @@ class RayleighPhy:
     def _through_beam(
         self, sent: Transmission, channel: Tensor, subband: Tensor, key: tuple[str | int, ...]
     ) -> tuple[Tensor, Tensor]:
-        """Least squares on a beamformed pilot: one gain a client, and its error."""
+        """Least squares on one precoded pilot: one gain an output, and its error."""
         burst = sent.burst
         assert burst.precoder is not None
         gain = (channel * burst.precoder_at(subband)).sum(2, keepdim=True)
         boost = float((burst.pilot_beam(self.size.aps).norm() / burst.precoder.norm()).square())
-        variance = self._noise_mw("downlink") / (boost * SOUNDING_SYMBOLS * burst.band.subband_tones)
+        length = self._pilot_length(burst.direction, len(burst.clients), burst.pilots, burst.band)
+        variance = self._noise_mw(burst.direction) / (boost * length)
         variance *= burst.pilots.csi != "perfect"
-        return self._fading.add_noise(gain, variance, *key), gain.new_full((1, gain.shape[1], 1, 1), variance)
+        antennas = self.size.antennas if burst.direction == "uplink" else 1
+        error = variance * torch.eye(antennas).to(gain).expand(1, gain.shape[1] // antennas, -1, -1)
+        return self._fading.add_noise(gain, variance, *key), error
 
     def _pilot_length(self, direction: Direction, clients: int, pilots: Pilots, band: Band) -> int:
         """The resource elements that pilots take in each coherence block."""
+        if pilots.precoded and direction == "uplink":
+            return 1
         if pilots.shared:
             return self._scene.network.pilots or clients
         inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
@@ -283,16 +293,13 @@ class RayleighPhy:
 
     def _associate(self, pilots: int) -> association.Association:
         network, uplink, noise_mw = self._scene.network, self._scene.uplink, self._noise_mw("uplink")
-        threshold, usable = from_db(network.threshold_db), min(pilots, network.clients)
-        if network.association == "interference":
-            boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
-            pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
-            load = association.OperatingPoint(
-                self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, self._unbiased
-            )
-            return association.by_interference(self._gain, usable, threshold, load)
-        chosen = association.scalable(self._gain, usable, threshold)
-        return association.Association(chosen.pilot, chosen.serve | (network.association == "all"))
+        boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
+        pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
+        load = association.OperatingPoint(
+            self._tone_mw / noise_mw, pilots * pilot_mw / noise_mw, network.antennas, self._unbiased
+        )
+        usable, threshold = min(pilots, network.clients), from_db(network.threshold_db)
+        return association.associate(network.association, self._gain, usable, threshold, load)
 
 
 class _Observer:

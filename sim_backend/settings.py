@@ -47,7 +47,10 @@ class Network(Section):
     aps: int = Field(25, ge=1, le=10_000, description="Access points. A single one stands at the centre.")
     antennas: int = Field(4, ge=1, le=1024, description="At each AP: a half-wavelength linear array.")
     pilots: int | None = Field(
-        None, ge=1, le=10_000, description="Orthogonal pilots; one a client unless set. Fewer are shared."
+        None,
+        ge=1,
+        le=10_000,
+        description="Orthogonal pilots, which the clients share. Default: one each, or one for all of more than 24.",
     )
     side_m: float = Field(500, gt=0, le=1e6, description="Side of the square.")
     wrap: bool = Field(True, description="Join the square's opposite edges, so that it has no border.")

@@ -22,6 +22,7 @@ from phy.errors import InputError
 from phy.link.round import LinkSettings
 from phy.schemes import DOWNLINKS, SCHEMES
 from phy.schemes.base import Scheme
+from phy.schemes.context import PilotSettings
 from phy.schemes.downlink import Downlink
 from phy.settings import Section
 
@@ -97,8 +98,16 @@ def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
 def link_settings(config: Config) -> LinkSettings:
     """The parts of a config that the link reads."""
     interval_s = config.channel.round_interval_s if config.simulated else None
+    pilots = PilotSettings(config.network.pilots, config.network.association, config.network.threshold_db)
     return LinkSettings(
-        config.seed, config.uplink, config.downlink, config.beams, config.faults, config.device, interval_s
+        config.seed,
+        config.uplink,
+        config.downlink,
+        config.beams,
+        config.faults,
+        config.device,
+        interval_s,
+        pilots,
     )
 
 

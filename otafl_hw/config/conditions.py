@@ -40,8 +40,12 @@ class Use:
 
     @property
     def aps_send(self) -> bool:
-        """Whether the APs transmit anything: the model, or the beacon that free clocks follow."""
-        return (self.config.sample_level and self.config.clock == "free") or self.sends_down
+        """Whether the APs transmit anything: the model, beam pilots, or the beacon that free clocks follow."""
+        return (
+            (self.config.sample_level and self.config.clock == "free")
+            or self.sends_down
+            or self.config.beams.design == "reciprocal"
+        )
 
     @property
     def combines(self) -> bool:
@@ -119,7 +123,7 @@ _PATH_LOSS = _of("network", "gain_at_1m_db path_loss_exponent shadowing_db angul
 _GEOMETRY = f"{_PATH_LOSS} {_of('network', 'side_m wrap ap_layout ring_m *_positions_m height_m')}"
 _ARRAY = "variable axes level_db"
 _GAINS = f"{_GEOMETRY} network.client_gain_db network.file {_of('network', _ARRAY)}"
-_ASSOCIATION = _of("network", "pilots association threshold_db")
+_ASSOCIATION = _of("network", "association threshold_db")
 _EXPECTED = "-*_walk_* -*.iq_*"
 """Key patterns that exclude some impairments from a condition: on real radios too, the link plans by them."""
 _STATISTICAL = "`backend: sionna` with `channel.model: rayleigh` and `channel.round_interval_s: null`"
@@ -266,8 +270,18 @@ CONDITIONS = (
         lambda use: not use.noise_follows,
         otherwise="the noise follows it, and the error stays flat",
     ),
-    Condition(f"{_ASSOCIATION} channel.coherence_*", _STATISTICAL, lambda use: not use.config.framed),
+    Condition("channel.coherence_*", _STATISTICAL, lambda use: not use.config.framed),
+    Condition(
+        "network.pilots",
+        "an `uplink.scheme` that only combines, such as `mrc`, or `aligned` on frames",
+        lambda use: use.combines or (use.config.framed and use.uplink.steers),
+    ),
     Condition(_ASSOCIATION, "an `uplink.scheme` that only combines, such as `mrc`", lambda use: use.combines),
+    Condition(
+        _ASSOCIATION,
+        f"`network.pilots`, or {_STATISTICAL}",
+        lambda use: use.network.pilots or not use.config.framed,
+    ),
     Condition(
         "network.threshold_db",
         "a `network.association` other than `all`",

@@ -8,9 +8,10 @@ from pydantic import BaseModel
 
 from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, Condition, conditions_of
 from otafl_hw.config.load import MAX_EXTENDS
-from otafl_hw.config.rules import MAX_CORRELATION_ENTRIES, MAX_FRAMED_INPUTS
+from otafl_hw.config.rules import MAX_CORRELATION_ENTRIES
 from otafl_hw.config.schema import Config
 from otafl_hw.storage.reading import MAX_BYTES, MAX_DEPTH, MAX_VALUES, section_in
+from phy.settings import MAX_FRAMED_INPUTS
 
 INTRODUCTION = f"""# Config reference
 
@@ -28,7 +29,8 @@ changes one key. `otafl presets` lists the presets, `otafl presets NAME` prints 
 - `module:name` is imported from the working folder or the environment, so a config is as trusted as a script.
 - A file may have {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels, {MAX_VALUES:,} values and {MAX_EXTENDS} files of `extends`.
   Clients x APs x antennas^2 may reach {MAX_CORRELATION_ENTRIES:,}. Multipath models and sample-level backends take
-  {MAX_FRAMED_INPUTS} clients and as many AP antennas, since their frames grow with the square of these.
+  {MAX_FRAMED_INPUTS} AP antennas, and as many clients with pilots of their own,
+  since a frame grows with the square of these.
 
 ## When a key has an effect
 

@@ -10,12 +10,11 @@ from otafl_hw.config.schema import Config
 from otafl_hw.hardware import rules as hardware
 from otafl_hw.storage.reading import suggestion
 from phy.schemes import DOWNLINKS, SCHEMES
-from phy.settings import Direction
+from phy.settings import MAX_FRAMED_INPUTS, Direction
 from phy.waveform.headroom import headroom_problems, planned_drives
 from sim_backend import limits
 
 MAX_CORRELATION_ENTRIES = 10**8
-MAX_FRAMED_INPUTS = 512
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,10 @@ def unmet_needs(config: Config, uplink: Any, downlink: Any) -> list[str]:
             "(for a vote, with the codec `sign`). A scheme of your own that estimates the mean may declare "
             "`averages = True`"
         )
+    if config.beams.design == "reciprocal" and (uplink.steers or downlink.steers):
+        found += _reciprocity(config)
     if config.framed:
-        return found
+        return found + list(_too_many_pilots(config, uplink))
     if config.uplink.csi == "additive" and uplink.needs_mmse_csi:
         found.append(
             f"uplink.csi: `additive` estimates would shrink the weights under `{config.uplink.scheme}`; use `mmse`"
@@ -91,6 +92,30 @@ def unmet_needs(config: Config, uplink: Any, downlink: Any) -> list[str]:
     elif channel.coherence_symbols and joint and uplink.steers:
         found.append("channel.coherence_symbols: `joint` is designed once a round, so this must be null")
     return found
+
+
+def _too_many_pilots(config: Config, uplink: Any) -> Iterator[str]:
+    """Refuse more clients at once than a frame has pilots for, under a built-in scheme that gives each its own."""
+    network, scheme = config.network, config.uplink.scheme
+    together = min(network.transmitters, config.training.participants or network.transmitters)
+    pilots = {"mrc": network.pilots or 1, "paper-mrc": network.pilots, "local-mmse": network.pilots}.get(
+        scheme
+    )
+    if uplink.steers and config.beams.design == "reciprocal":
+        pilots = 1
+    all_at_once = not uplink.oracle and (uplink.sounds or scheme in ("mrc", "paper-mrc", "local-mmse"))
+    if all_at_once and min(together, pilots or together) > MAX_FRAMED_INPUTS:
+        yield (
+            f"network: a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, and `{scheme}` needs one for "
+            "each: use `mrc` with network.pilots unset, or `aligned` with beams.design: reciprocal"
+        )
+
+
+def _reciprocity(config: Config) -> Iterator[str]:
+    if not config.framed:
+        yield "beams.design: `reciprocal` needs frames, which the Rayleigh model lacks: set channel.model: taps"
+    if config.simulated and not config.channel.reciprocal:
+        yield "beams.design: `reciprocal` needs a channel that is the same both ways: set channel.reciprocal: true"
 
 
 def unread_folder(config: Config) -> list[str]:
@@ -180,8 +205,8 @@ def _waveform(config: Config) -> Iterator[str]:
     )
     if not config.sample_level and config.channel.model == "rayleigh":
         where = "a channel with `channel.round_interval_s`"
-    if max(network.clients, network.aps * network.antennas) > MAX_FRAMED_INPUTS:
-        yield f"network: on {where}, a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, or AP antennas"
+    if network.aps * network.antennas > MAX_FRAMED_INPUTS:
+        yield f"network: on {where}, a frame has pilots for at most {MAX_FRAMED_INPUTS} AP antennas"
     if ofdm.dc_tones % 2 == 0:
         yield "ofdm.dc_tones: should be odd"
     if ofdm.tones == "model" or ofdm.tones % 2 or not 8 <= ofdm.tones < ofdm.fft_size - ofdm.dc_tones + 1:
@@ -190,8 +215,6 @@ def _waveform(config: Config) -> Iterator[str]:
         yield f"ofdm.cyclic_prefix: {where} needs 1 to half of fft_size"
     if ofdm.downlink_tones:
         yield f"ofdm.downlink_tones: {where} uses the same subcarriers on both links; set it to null"
-    if network.pilots and network.pilots < network.clients:
-        yield f"network.pilots: on {where}, shared pilots would hide a missing client; set it to null"
     for key, csi in (("uplink.csi", config.uplink.csi), ("downlink.csi", config.downlink.csi)):
         if csi == "additive" or (csi == "perfect" and config.sample_level):
             yield f"{key}: `{csi}` is not possible on {where}, which estimates from pilots; use `mmse`"

@@ -10,6 +10,7 @@ from pydantic import Field, TypeAdapter
 
 from otafl_hw.hardware.wire import Id, Message, Tick
 from otafl_hw.round.messages import Index, Level, Logs
+from phy.seams.sharing import ShapeKind
 
 Symbols = Annotated[tuple[Annotated[int, Field(ge=0, lt=4096)], ...], Field(max_length=4096)]
 """Some of a piece's OFDM symbols, by their places in it."""
@@ -29,11 +30,29 @@ class NamedPiece(Message):
     """The symbols that the burst carries, if it is a repair and so does not carry all."""
 
 
+class SharedPilot(Message):
+    """A client's pilot and mark, in a frame whose clients share pilots. The fields are those of `Sharing`."""
+
+    pilots: int = Field(ge=1, le=512)
+    pilot: Index
+    mark_tones: int = Field(ge=0, le=64)
+    hop: Index
+    precoded: bool
+
+
+class OwnShape(Message):
+    """The part of its precoder that a client makes itself. The fields are those of `Shape`."""
+
+    kind: ShapeKind
+    key: Id = 0
+    delay: float = Field(0, ge=-1e6, le=1e6)
+
+
 class Send(Message):
     """The job to send an uplink frame. The order's values are the precoder: one for the band, or one a tone."""
 
     op: Literal["send"] = "send"
-    streams: int = Field(ge=1, le=4096)
+    streams: int = Field(ge=1, le=10_000)
     """The number of clients in the burst."""
     place: Index
     """This client's index among them, which selects its pilots."""
@@ -42,6 +61,8 @@ class Send(Message):
     repeats: Repeats = 1
     piece: NamedPiece | None = None
     """The data to send, or None for a sounding."""
+    sharing: SharedPilot | None = None
+    shape: OwnShape | None = None
 
 
 class Read(Message):
@@ -51,6 +72,9 @@ class Read(Message):
     pilot: Level
     repeats: Repeats = 1
     piece: NamedPiece | None = None
+    precoded: bool = False
+    """Whether the pilots come through the beam. Without a piece, the client keeps what it hears, to precode by."""
+    reports_channel: bool = True
 
 
 class Beacon(Message):
@@ -106,6 +130,7 @@ class Reading(Message):
     """The level of the interference that hit the frame, over the noise, if any did."""
     lacking: Symbols = ()
     """The symbols of the frame's piece that the client still lacks, since interference hit them."""
+    beam_level: Level = 0
 
 
 BeaconReport: TypeAdapter[tuple[float, float, float] | None] = TypeAdapter(

@@ -39,6 +39,7 @@ from phy.schemes.transfer import Transfer
 from phy.seams.air import ap_name
 from phy.seams.grid import Arrival
 from phy.seams.phy import Band, BeamTarget, Burst, Overhead, Pilots, Transmission, Verdict
+from phy.seams.sharing import Shape, Sharing
 from phy.settings import Faults
 from phy.units import to_db
 from phy.waveform.modem import demodulate_all
@@ -228,9 +229,20 @@ class _RecordedSum:
         target = None if beam is None or gains is None else BeamTarget(beam, gains)
         band, pilots = transfer.context.band, Pilots(**record["pilots"])
         burst = Burst("uplink", transfer.clients, band, pilots, transfer.size, precoder, target)
+        if "sharing" in record:
+            burst = replace(
+                burst, sharing=self._sharing(record), shape=record["shape"] and Shape(record["shape"])
+            )
         transfer.spend(0, transfer.power_mw(precoder), 0)
         verdict = Verdict(lost={name: np.array(symbols) for name, symbols in record.get("lost", {}).items()})
         trace = reader.interpret(burst, Arrival(grid, 0, hits=hits))
-        trace = replace(trace, verdict=verdict)  # it was accepted, but for the symbols that were sent again
+        # It was accepted, but for the symbols that were sent again.
+        trace = replace(trace, verdict=replace(verdict, marks=trace.verdict.marks))
         whole.history.append(Transmission(burst, Overhead(0, 0), lambda: trace))
-        return scheme.combine(transfer, whole.history[-1])
+        return scheme.combine(transfer.of(whole.history[-1]), whole.history[-1])
+
+    def _sharing(self, record: dict[str, Any]) -> Sharing:
+        held = (self._arrays.get(f"{name}-{record['exchange']}") for name in ("pilot", "mean_gains", "serve"))
+        pilot, gains, serve = (None if each is None else each.numpy() for each in held)
+        assert pilot is not None
+        return Sharing(pilot, gains=gains, serve=serve, **record["sharing"])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fl.vectors import Rows
@@ -20,6 +21,7 @@ from phy.link.metrics import Sum, Truth
 from phy.link.repairs import KeptBurst
 from phy.link.segmentation import Segmentation
 from phy.seams.air import Air, Emission, ExchangeResult, Levels, Order
+from phy.seams.phy import Burst
 
 RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "downlink", "beams", "faults"}
 
@@ -105,11 +107,21 @@ class Recorder:
             burst, record = kept.sent.burst, kept.sent.trace().arrival.record
             number = record["exchange"]
             held = {"precoder": burst.precoder} | (vars(burst.target) if burst.target else {})
+            held |= _shared_arrays(burst)
             arrays |= {f"{name}-{number}": value for name, value in held.items() if value is not None}
             crc32 = {
                 name: self._drafted().segments[name, "captured"][number].crc32 for name in record["radios"]
             }
-            facts = {"clients": burst.clients.tolist(), "pilots": asdict(burst.pilots), "crc32": crc32}
+            facts: dict[str, Any] = {
+                "clients": burst.clients.tolist(),
+                "pilots": asdict(burst.pilots),
+                "crc32": crc32,
+            }
+            if sharing := burst.sharing:
+                facts["sharing"] = {
+                    name: getattr(sharing, name) for name in ("mark_tones", "hop", "noise_mw")
+                }
+                facts["shape"] = burst.shape and burst.shape.kind
             if kept.lost:
                 facts["lost"] = {name: symbols.tolist() for name, symbols in kept.lost.items()}
             if kept.repair:
@@ -175,3 +187,11 @@ class Recorder:
             draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self._folder))
             self._draft = SignalFiles(draft, self._ofdm, self._round, self.levels)
         return self._draft
+
+
+def _shared_arrays(burst: Burst) -> dict[str, Tensor]:
+    """Who shared which pilot in a burst, with the mean gains and the serving APs that the receiver went by."""
+    if (sharing := burst.sharing) is None:
+        return {}
+    arrays = {"pilot": sharing.pilot, "mean_gains": sharing.gains, "serve": sharing.serve}
+    return {name: torch.tensor(values) for name, values in arrays.items() if values is not None}

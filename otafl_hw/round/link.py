@@ -27,6 +27,7 @@ from phy.link.round import AirRound, LinkSettings
 from phy.seams.phy import Phy
 from phy.streams import stream
 
+_KEPT = "kept/"
 _STATE = "state/"
 _FIRST_CODEC = ("codec 0", "")
 
@@ -74,6 +75,7 @@ class Link:
         self.shapes: Sequence[tuple[int, ...]] | None = None
         """The shapes of the model's tensors, for the codecs in `aggregate`. By default an update is one vector."""
         self._burst_length = BurstLengthControl(phy)
+        self._kept: dict[str, np.ndarray] = {}
         self._round: Round | None = None
         self._index, self._is_open = 0, False
         self._origin: Origin | None = None
@@ -123,7 +125,9 @@ class Link:
                 same.cohort.invite(given)
             return same
         self.end_round()
-        air = AirRound(self.phy, self.settings, index, self.radios.total(given), self._burst_length)
+        air = AirRound(
+            self.phy, self.settings, index, self.radios.total(given), self._burst_length, self._kept
+        )
         self._burst_length.relax()
         if same:
             air.before = same.air.before + same.air.counts
@@ -200,17 +204,20 @@ class Link:
     # State
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The round's number, the burst lengths, and the states of the link's parts."""
+        """The round's number, what the link has measured, and the states of its parts."""
         with as_input_errors():
             packed = {_STATE + name: value for name, value in state.pack(self._states()).items()}
         clients = self.shared.clients
         own = self._burst_length.state_dict() | self.shared.changes.state_dict(clients) | clients.state_dict()
+        own |= {_KEPT + name: torch.tensor(values) for name, values in self._kept.items()}
         return {"round": torch.tensor(self._index)} | own | self.shared.advice.state_dict() | packed
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         """Restore the link from a `state_dict`. The privacy that this link has spent stays spent."""
         self._round, self._index, self._is_open = None, int(tensors["round"]), False
         self._burst_length.load_state_dict(tensors)
+        kept = {name: each for name, each in tensors.items() if name.startswith(_KEPT)}
+        self._kept = {name.removeprefix(_KEPT): each.cpu().numpy().copy() for name, each in kept.items()}
         self.shared.advice.load_state_dict(tensors)
         self.shared.clients.load_state_dict(tensors)
         self.shared.changes.load_state_dict(tensors, self.shared.clients, self.settings.device)

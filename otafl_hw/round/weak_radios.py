@@ -123,10 +123,16 @@ def _far_under_the_largest(powers: np.ndarray) -> np.ndarray:
 def _channel_snr(phy: Phy, sent: Transmission) -> np.ndarray:
     """Each sender's SNR over all antennas for 1 mW, from the channel's statistics or the burst's pilots: [senders]."""
     burst = sent.burst
+    if burst.sharing and burst.sharing.gains is not None:
+        return phy.size.antennas * burst.sharing.gains.sum(1) / burst.sharing.noise_mw
     if hasattr(phy, "estimator"):  # `isinstance` of a protocol is slow
         estimator = cast(KnownStatistics, phy).estimator(burst.clients, burst.pilots, burst.band)
         return trace(estimator.correlation).sum(1) / estimator.noise_mw
     chunk = next(phy.receive(replace(sent, burst=replace(burst, size=0))))
+    if burst.pilots.precoded:  # aligned clients on one pilot, whose precoders undo their channels
+        aim = burst.aimed()
+        noise = float((aim.beam.abs().double().square() * chunk.noise_mw).sum(1).mean())
+        return aim.gains.abs().double().square().mean(0).numpy(force=True) / (burst.mark_power * noise)
     missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T  # an MMSE estimate shrinks a weak channel
     gain = chunk.channel.abs().double().square().mean(0) + missed
     return (gain / chunk.noise_mw[:, None]).nansum(0).numpy(force=True)

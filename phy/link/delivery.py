@@ -80,6 +80,8 @@ def deliver_sum(
                     result = outcome()
                     kept[index] = keep_bursts(kept.get(index, []), piece, transfer)
                     received.accept_sum(piece, transfer, result)
+                    if index == 0:  # later pieces see the same fading
+                        transfer.update_mean_gains()
                 else:
                     received.accept_silence(piece, target_weights)
                 bursts = kept.pop(index, [])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,12 @@ from phy.link.retries import RetryPolicy
 from phy.link.segmentation import Segmentation, unit_for
 from phy.link.senders import Transmitters
 from phy.schemes.base import Scheme
-from phy.schemes.context import LinkContext, Power, RoundCosts
+from phy.schemes.context import LinkContext, PilotSettings, Power, RoundCosts
 from phy.schemes.downlink import Downlink
 from phy.schemes.transfer import PieceReport, Transfer
 from phy.seams.air import client_name
 from phy.seams.phy import Band, Phy, Receiver
-from phy.settings import BeamSettings, Direction, DownlinkSettings, Faults, UplinkSettings
+from phy.settings import UNBIASED_DESIGNS, BeamSettings, Direction, DownlinkSettings, Faults, UplinkSettings
 from phy.streams import stream
 from phy.units import from_db
 
@@ -38,10 +39,11 @@ class LinkSettings:
     device: str = "cpu"
     round_interval_s: float | None = None
     """The time from one round's start to the next, where a simulated channel goes on in time."""
+    network: PilotSettings = field(default_factory=PilotSettings)
 
     def sends_models(self, scheme: Scheme) -> bool:
         """Whether the clients send their whole models up, and not only their changes."""
-        slides = scheme.steers and self.beams.design != "unbiased"
+        slides = scheme.steers and self.beams.design not in UNBIASED_DESIGNS
         return (self.uplink.payload or ("models" if slides else "differences")) == "models"
 
     def context(
@@ -58,6 +60,7 @@ class LinkSettings:
             power = Power(from_db(down.power_dbm), down.pilot_boost_db)
             csi = down.csi or ("perfect" if up.csi == "perfect" else "mmse")
         shared |= {"design": self.beams.design, "accepts": self.faults.on_spoiled == "accept"}
+        shared["network"] = self.network
         return LinkContext(phy, direction, band, power, csi, costs, rng, self.device, unit, **shared)
 
 
@@ -74,6 +77,8 @@ class AirRound:
     weights: np.ndarray
     """The transmitters' weights, in any unit, with 0 for those that sit the round out: [transmitters]."""
     burst_length: BurstLengthControl
+    kept: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the link has measured of its radios and channels in earlier rounds."""
     counts: Counter[str] = field(default_factory=Counter)
     """How many aggregations, and payloads of each name, this round has had."""
     before: Counter[str] = field(default_factory=Counter)
@@ -179,7 +184,8 @@ class AirRound:
         if burst_length and (shortened := burst_length.band(direction, -(-length // 2))) != band:
             self.costs.note(f"the {direction}'s bursts were shortened, since the channel changes")
             band = shortened
-        shared = {"plan": self.plan, "absent": self.retries.absent, "learnt": self._learnt}
+        shared = {"plan": self.plan, "absent": self.retries.absent, "learnt": self._learnt, "kept": self.kept}
+        other = "downlink" if direction == "uplink" else "uplink"
         return self.settings.context(
             self.phy,
             band,
@@ -187,5 +193,7 @@ class AirRound:
             self.costs,
             unit,
             update_coherence=burst_length and burst_length.update_coherence,
+            reverse=cache(lambda: self._context((other, self.index, "pilots"), length)),
+            repeats=lambda: self.retries.repeats,
             **shared,
         )

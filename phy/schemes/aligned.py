@@ -5,14 +5,17 @@ from torch import Tensor
 
 from phy.beams import beam_gains, uplink_beam
 from phy.errors import InputError
+from phy.schemes import common_beam
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.client_correlation import client_correlation, extremes
-from phy.schemes.combining import Reception, unseen_share
+from phy.schemes.combining import Reception, common_pilots, unseen_share
 from phy.schemes.context import Spoiled
 from phy.schemes.mmse import mmse_beams
+from phy.schemes.reciprocal import Reciprocity
 from phy.schemes.transfer import Transfer
 from phy.seams.air import client_name
 from phy.seams.phy import BeamTarget, Chunk, Transmission
+from phy.seams.sharing import Sharing
 from phy.units import from_db, ratio_db
 
 LOST_ALIGNMENT_DB = -15
@@ -20,6 +23,10 @@ LOST_ALIGNMENT_DB = -15
 CHANGE, MORE_POWER = 0.1, 1.25
 """A beam is designed again once a channel has changed by the first share, or the power by the second factor."""
 NOISE_LIMIT = 0.5
+DRIFTED = 0.02
+"""Reciprocal precoders are trimmed again once their phases have drifted by this much, in rad^2."""
+SHAPE_ROOM = 0.95
+"""The share of its amplitude limit at which a client is set, where its own shape decides its exact power."""
 OUTLIER = 10
 """A client's weight is lowered only if it needs this many times the power that the median client needs."""
 
@@ -41,6 +48,8 @@ class Aligned(Scheme):
             self.noise_limit = noise_limit
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
+        if transfer.context.design == "reciprocal":
+            return [_launch_reciprocal(transfer)]
         channel, noise_mw = transfer.sound()
         if (plan := transfer.context.plan) is None:
             beam, powers = _refreshed(transfer, channel) or self._designed(transfer, channel, noise_mw)
@@ -54,13 +63,21 @@ class Aligned(Scheme):
         if not total.all():
             raise Spoiled("the joint design silenced all of this round's clients in a sub-band")
         aim = BeamTarget(transfer.tensor(beam / total), transfer.tensor(amplitude / total))
-        return [transfer.transmit(precoder, aim)]
+        may_share = transfer.context.design == "unbiased" and type(self).combine is Aligned.combine
+        shares = may_share and transfer.context.band.checks and common_pilots(transfer) == 1
+        return [transfer.transmit(precoder, aim, sharing=_one_pilot(transfer) if shares else None)]
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         """Correct the beam by what the burst's own pilots show of the drift since the sounding.
 
         v = w + (H E H^H + Z)^-1 H E conj(rho - w^H H), which is w itself if nothing has changed.
         """
+        if sent.burst.pilots.precoded and not (sent.burst.shape and sent.burst.shape.kind == "random"):
+            outcome, alignment = common_beam.combine(transfer, sent)
+            _require_alignment(transfer, alignment.misalignment, alignment.signal, alignment.noise)
+            if alignment.drift > DRIFTED:
+                transfer.context.designed.clear()
+            return outcome
         aim, energy = sent.burst.aimed(), transfer.energy
         mean_gain = np.zeros(len(transfer.clients))
         totals = {name: np.zeros(2) for name in ("signal", "bias", "misalignment", "disturbance", "noise")}
@@ -86,13 +103,7 @@ class Aligned(Scheme):
         total = {name: max(float(both @ mix), 0) for name, both in totals.items()}
         wanted = extremes(transfer.weights, energy)
         signal = float(max(wanted[0], wanted @ mix))
-        if total["misalignment"] > from_db(LOST_ALIGNMENT_DB) * signal + 4 * total["disturbance"]:
-            transfer.spoil(
-                f"phase alignment did not hold from sounding to data ({ratio_db(total['misalignment'], signal):.0f}"
-                " dB of error). For drifting oscillators, shorten ofdm.burst_symbols or hosts.turnaround_s, or share "
-                "a clock. For moving clients, shorten hosts.planning_s and usrp.lead_time_s. Or set uplink.scheme: "
-                "mmse, which needs no alignment and lets groups take turns"
-            )
+        _require_alignment(transfer, total["misalignment"], signal, total["disturbance"])
         return Outcome(estimate, mean_gain, total["bias"] + total["disturbance"], total["noise"])
 
     def _designed(
@@ -120,6 +131,37 @@ class Aligned(Scheme):
             return False
         energy = max(np.median(transfer.energy[sending]), transfer.weights**2 @ transfer.energy)
         return noise > self.noise_limit * energy
+
+
+def _launch_reciprocal(transfer: Transfer) -> Transmission:
+    """Order a burst whose clients make their own precoders. One alignment serves a payload, until a repeat."""
+    context = transfer.context
+    key = f"precoding {context.repeats()} {transfer.clients.tobytes().hex()}"
+    if key not in context.designed:
+        context.designed[key] = Reciprocity(transfer).precoding()
+    precoding = context.designed[key]
+    scale = SHAPE_ROOM * transfer.headroom(precoding.precoder)
+    aim = BeamTarget(transfer.tensor(precoding.beam / scale), transfer.tensor(transfer.weights[None]))
+    sharing = _one_pilot(transfer)
+    return transfer.transmit(
+        scale * precoding.precoder, aim, sharing=sharing, shape=precoding.shape, held=True
+    )
+
+
+def _one_pilot(transfer: Transfer) -> Sharing:
+    hop = int(transfer.context.rng.integers(2**16))
+    return Sharing(np.zeros(len(transfer.clients), int), common_beam.MARK_TONES, hop)
+
+
+def _require_alignment(transfer: Transfer, misalignment: float, signal: float, disturbance: float) -> None:
+    """Declare a burst spoiled whose clients were out of phase by more than noise explains."""
+    if misalignment > from_db(LOST_ALIGNMENT_DB) * signal + 4 * disturbance:
+        transfer.spoil(
+            f"phase alignment did not hold from sounding to data ({ratio_db(misalignment, signal):.0f}"
+            " dB of error). For drifting oscillators, shorten ofdm.burst_symbols or hosts.turnaround_s, or share "
+            "a clock. For moving clients, shorten hosts.planning_s and usrp.lead_time_s. Or set uplink.scheme: "
+            "mmse, which needs no alignment and lets groups take turns"
+        )
 
 
 def _affordable_weights(transfer: Transfer, channel: np.ndarray) -> np.ndarray:

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phy.errors import InputError
 from phy.schemes.base import Outcome
 from phy.schemes.client_correlation import client_correlation, extremes
 from phy.schemes.context import NO_CHANNEL, Spoiled
 from phy.schemes.mrc_design import solve_scaled
 from phy.schemes.transfer import Transfer
-from phy.seams.phy import Chunk, Combiner, Transmission
+from phy.seams.phy import OWN_PILOTS, Chunk, Combiner, Transmission
 
 EXACT_WEIGHTS_COST = 1.5
 """The factor by which exact weights may raise the estimate's energy, when clients outnumber antennas.
@@ -26,6 +27,11 @@ class Reception:
     def __init__(self, transfer: Transfer, sent: Transmission, chunk: Chunk) -> None:
         precoder = sent.burst.precoder
         assert precoder is not None
+        if sent.burst.pilots.precoded:
+            raise InputError(
+                "this receiver needs each client's channel, and the clients of this burst sent one pilot together: "
+                "set network.pilots to their number"
+            )
         self.chunk = chunk
         self.channel = chunk.channel * sent.burst.precoder_at(chunk.subband)
         """The channel estimate times the precoder: [blocks, antennas, clients]."""
@@ -77,6 +83,20 @@ def unseen_share(transfer: Transfer, chunk: Chunk) -> Tensor | float:
     return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
 
 
+def common_pilots(transfer: Transfer) -> int | None:
+    """The number of pilots that the clients share, or None if each has its own.
+
+    Unless `network.pilots` says otherwise, many clients send one together, and the round's notes say so.
+    """
+    clients, pilots = len(transfer.clients), transfer.context.network.pilots
+    if pilots is None and clients > OWN_PILOTS:
+        transfer.context.costs.note(
+            f"over {OWN_PILOTS} clients sent one pilot together; network.pilots sets another number"
+        )
+        return 1
+    return pilots if pilots and pilots < clients else None
+
+
 def is_crowded(transfer: Transfer) -> bool:
     """Whether more clients send together than the antennas can tell apart."""
     return len(transfer.clients) > transfer.antennas
@@ -98,12 +118,12 @@ def weigh_over_band(
     transfer: Transfer,
     sent: Transmission,
     beams: Callable[[Reception], Tensor],
-    fixed: np.ndarray | None = None,
+    fixed: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Outcome:
     """Form z_n = v_n^H y for each client, and add them up with weights u that hold for the whole burst.
 
     beams gives V: [blocks, antennas, clients]. With G the mean of V^H H over the burst, G^T u = q makes every
-    client's mean gain its weight; `fixed` asks for u = fixed / diag(G) instead.
+    client's mean gain its weight; `fixed` gives u from the diagonal of G instead.
     """
     count, amplitude = len(transfer.clients), np.sqrt(transfer.energy)
     # The mean of V^H H, and the covariances of z for independent symbols and for identical ones.
@@ -137,7 +157,7 @@ def weigh_over_band(
     gain, wanted = sums[0].cpu().numpy().T, transfer.weights
     transfer.blame(~(abs(gain.diagonal()) > 0), NO_CHANNEL)
     covariances = sums[1:].cpu().numpy()
-    weights = _unbiased_weights(transfer, gain, covariances[0]) if fixed is None else fixed / gain.diagonal()
+    weights = _unbiased_weights(transfer, gain, covariances[0]) if fixed is None else fixed(gain.diagonal())
     estimate, gains = transfer.tensor(weights) @ outputs, gain @ weights
     received = (weights @ covariances @ weights.conj()).real
     errors = received - extremes(gains, transfer.energy) + extremes(gains - wanted, transfer.energy)

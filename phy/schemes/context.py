@@ -48,6 +48,15 @@ class Power:
     pilot_mw: float | None = None
 
 
+@dataclass(frozen=True)
+class PilotSettings:
+    """The keys of the config's `network` that say how clients share pilots."""
+
+    pilots: int | None = None
+    association: str = "scalable"
+    threshold_db: float = -40
+
+
 @dataclass
 class LinkCosts:
     """The resource elements, airtime and energy that one direction has used in a round, pilots included."""
@@ -146,6 +155,13 @@ class LinkContext:
     """A dict in which a scheme may note what it finds out about the round's channel. Each round starts empty."""
     designed: dict[str, Any] = field(default_factory=dict)
     """A dict in which a scheme may keep beams that serve several pieces. Each payload starts empty."""
+    network: PilotSettings = PilotSettings()
+    kept: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the link has measured of its radios and channels. It lasts from round to round, and is checkpointed."""
+    reverse: Callable[[], "LinkContext"] | None = None
+    """Gives a context for pilots in the other direction."""
+    repeats: Callable[[], int] = int
+    """Counts the round's repeated attempts. Each ends what earlier pilots have shown."""
 
     def charge(self, symbols: float, energy_mj: float, pilots: bool = False) -> None:
         """Bill the airtime of so many OFDM symbols, and their energy."""

@@ -8,6 +8,7 @@ from phy.beams import downlink_beam
 from phy.errors import InputError
 from phy.schemes.base import Outcome, Stateful, declare
 from phy.schemes.context import NO_CHANNEL
+from phy.schemes.reciprocal import Reciprocity
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Chunk, Transmission
 
@@ -47,7 +48,8 @@ class Downlink(Stateful):
     def launch(self, transfer: Transfer) -> Transmission:
         """Order a piece's burst through `beam`, brought to the APs' power limit."""
         beam = transfer.tensor(self.beam(transfer))
-        return transfer.transmit(beam * transfer.headroom(beam))
+        learnt = transfer.context.design == "reciprocal" and type(self).beam is Multicast.beam
+        return transfer.transmit(beam * transfer.headroom(beam), held=learnt)
 
     def finish(self, transfer: Transfer, sent: Transmission) -> list[Outcome]:
         """Receive what `launch` ordered, at the clients."""
@@ -83,7 +85,7 @@ class IdealDownlink(Downlink):
 
 
 class Multicast(Downlink):
-    """A downlink with one beam in each sub-band for all clients, designed from a sounding."""
+    """A downlink with one beam in each sub-band for all clients, designed from a sounding or learnt over the air."""
 
     sounds = steers = True
 
@@ -91,6 +93,8 @@ class Multicast(Downlink):
         context = transfer.context
         if context.plan is not None:
             return context.plan.downlink
+        if context.design == "reciprocal":
+            return Reciprocity(transfer).beam()
         channel, designed = transfer.sound()[0], context.designed
         if not np.array_equal(channel, designed.get("channel", ())):  # a sounding may serve several pieces
             budget, aps = float(transfer.budgets[0]), context.phy.size.aps

@@ -6,10 +6,17 @@ from torch import Tensor
 
 from phy.errors import InputError
 from phy.estimation import Estimator
-from phy.schemes import mrc_design
+from phy.schemes import common_mrc, mrc_design
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.client_correlation import client_correlation, extremes
-from phy.schemes.combining import Reception, apply_combiner, is_crowded, random_phases, weigh_over_band
+from phy.schemes.combining import (
+    Reception,
+    apply_combiner,
+    common_pilots,
+    is_crowded,
+    random_phases,
+    weigh_over_band,
+)
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Combiner, KnownStatistics, Transmission
 from phy.theory.closed_form import predict, served_gain
@@ -31,9 +38,13 @@ class PaperMrc(Scheme):
         count = len(transfer.clients)
         estimator = transfer.estimator()
         if estimator is None:
-            return weigh_over_band(transfer, sent, lambda seen: seen.channel, fixed=np.full(count, 1 / count))
+            return weigh_over_band(transfer, sent, lambda seen: seen.channel, lambda own: 1 / (count * own))
         weights = estimator.serve / (count * transfer.scale * served_gain(estimator))[:, None]
-        return _combine(transfer, sent, estimator, Combiner(weights))
+        if sent.burst.sharing is None:
+            return _combine(transfer, sent, estimator, Combiner(weights))
+        # A frame's few paths do not average out to the statistics, so its own estimates predict the error.
+        served = transfer.tensor(weights.T.repeat(transfer.context.phy.size.antennas, 0))
+        return weigh_over_band(transfer, sent, lambda seen: served * seen.chunk.channel, np.ones_like)
 
 
 class Mrc(Scheme):
@@ -43,6 +54,10 @@ class Mrc(Scheme):
         self.whiten, self.power_control = whiten, power_control
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
+        pilots = common_pilots(transfer) if self.power_control and type(self).combine is Mrc.combine else None
+        # Known statistics can tell the clients of a pilot apart, if there are few on each.
+        if pilots == 1 or (pilots and transfer.estimator() is None):
+            return [common_mrc.launch(transfer, pilots, self.whiten)]
         estimator = choose_pilots(transfer, self.whiten)
         controls = self.power_control and not transfer.context.power.alpha
         if estimator is None and controls and is_crowded(transfer):
@@ -65,6 +80,8 @@ class Mrc(Scheme):
 
     def combine(self, transfer: Transfer, sent: Transmission) -> Outcome:
         """Apply the designed combiner. Without one, remove the bias of the cross terms by weights over the band."""
+        if sent.burst.pilots.precoded and sent.burst.shape and sent.burst.shape.kind == "random":
+            return common_mrc.combine(transfer, sent)
         if "designed" in transfer.memo:
             return _combine(transfer, sent, *transfer.memo.pop("designed"))
         return weigh_over_band(transfer, sent, self._beams)

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phy import association
 from phy.errors import InputError
 from phy.estimation import Estimator, trace
 from phy.schemes.context import NO_CHANNEL, LinkContext, Missed, Spoiled
+from phy.schemes.mean_gains import MeanGains
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import (
+    OWN_PILOTS,
     UNUSABLE_GAIN,
     BeamTarget,
     Burst,
@@ -25,9 +28,13 @@ from phy.seams.phy import (
     Pilots,
     Transmission,
 )
+from phy.seams.sharing import Marks, Shape, Sharing
+from phy.settings import Direction
 from phy.units import from_db
 
 MAX_SOUNDING_ENTRIES = 5 * 10**7
+MARK_TERMS = 8
+"""A mark has enough subcarriers to be heard this often, over all antennas, or four."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,7 @@ class Transfer:
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
     """The places of this transfer's senders in `report` and `source`."""
     shared_pilots: bool = False
+    """Whether its clients share plain pilots as `network.pilots` says."""
     history: list[Transmission] = field(default_factory=list)
     """The data bursts that the estimate is made of."""
     strength: np.ndarray | None = None
@@ -76,6 +84,7 @@ class Transfer:
     """A dict in which a scheme may pass values from `launch` to `finish`."""
     damage: list[str] = field(default_factory=list)
     """Why what arrived is spoiled, where `faults.on_spoiled` accepts it."""
+    _sharing: Sharing | None = None
 
     @property
     def size(self) -> int:
@@ -131,7 +140,12 @@ class Transfer:
             raise InputError("`transfer.among` needs at least one client: skip a group that is empty")
         rows = np.arange(len(self.report.energy))[self.rows][members] if self._uplink else self.rows
         return replace(
-            self, clients=self.clients[members], weights=self.weights[members], rows=rows, strength=None
+            self,
+            clients=self.clients[members],
+            weights=self.weights[members],
+            rows=rows,
+            strength=None,
+            _sharing=None,
         )
 
     def of(self, sent: Transmission) -> "Transfer":
@@ -140,19 +154,91 @@ class Transfer:
         share = (
             self if len(clients) == len(self.clients) else self.among(np.searchsorted(self.clients, clients))
         )
-        share.shared_pilots = sent.burst.pilots.shared
+        share.shared_pilots, share._sharing = sent.burst.pilots.shared, sent.burst.sharing
         return share
 
     def estimator(self) -> Estimator | None:
         """The channel's statistics and the estimator that follows from them, where they are known."""
-        if not hasattr(self.context.phy, "estimator"):  # `isinstance` of a protocol is slow
-            return None
+        if not self._has_statistics:
+            return self._measured_estimator()
         estimator = cast(KnownStatistics, self.context.phy).estimator(
             self.clients, self.pilots, self.context.band
         )
         self.strength = trace(estimator.correlation).mean(1) / estimator.correlation.shape[-1]
         self.blame(self.strength < UNUSABLE_GAIN, NO_CHANNEL)
         return estimator
+
+    def towards(self, direction: Direction) -> "Transfer":
+        """A transfer for the same clients that sends only pilots, in this direction."""
+        if direction == self.context.direction:
+            return replace(self, history=[], shared_pilots=False, _sharing=None)
+        assert self.context.reverse is not None
+        energy = np.full(len(self.clients) if direction == "uplink" else 1, self.energy.mean())
+        return Transfer(self.context.reverse(), self.clients, self.weights, PieceReport(self.size, energy))
+
+    def mean_gains(self) -> tuple[np.ndarray, float]:
+        """Each client's mean power gain to one antenna of each AP, [clients, aps], and the noise in mW.
+
+        Where no statistics are given, clients that are new to the link are sounded first, a few at a time.
+        """
+        context, size = self.context, self.context.phy.size
+        if self._has_statistics:
+            estimator = self.estimator()
+            assert estimator is not None
+            return trace(estimator.correlation) / size.antennas, estimator.noise_mw
+        known = MeanGains(context.kept)
+        unknown = known.unknown(self.clients)
+        for start in range(0, len(unknown), OWN_PILOTS):
+            few = self.towards("uplink").among(unknown[start : start + OWN_PILOTS])
+            (chunk,) = few.sounding()
+            error = chunk.error.diagonal(dim1=2, dim2=3).real.mean(2)[..., None]
+            power = chunk.channel.abs().square().unflatten(1, (size.aps, -1)).mean(2).permute(2, 1, 0) + error
+            known.take_sounding(few.clients, power.cpu().numpy(), float(chunk.noise_mw.mean()), size.clients)
+        self.strength = known.of(self.clients).mean(1)
+        return known.of(self.clients), known.noise_mw
+
+    def share(self, pilots: int) -> Sharing:
+        """Deal the clients to so many pilots, and to the APs that serve them, by their mean gains."""
+        context, (gains, noise_mw) = self.context, self.mean_gains()
+        mark_tones, hop = min(4, -(-MARK_TERMS // self.antennas)), int(context.rng.integers(2**16))
+        if pilots == 1:
+            return Sharing(np.zeros(len(gains), int), mark_tones, hop, gains, noise_mw)
+        key = f"association {self.clients.tobytes().hex()}"
+        if key not in context.learnt:
+            data, pilot = context.power.limit_mw / context.band.tones, self.pilots.power_mw
+            load = association.OperatingPoint(
+                data / noise_mw, pilot / noise_mw, context.phy.size.antennas, True
+            )
+            rule, threshold = context.network.association, from_db(context.network.threshold_db)
+            context.learnt[key] = association.associate(rule, gains.clip(1e-30), pilots, threshold, load)
+        chosen = context.learnt[key]
+        return Sharing(
+            np.unique(chosen.pilot, return_inverse=True)[1], mark_tones, hop, gains, noise_mw, chosen.serve
+        )
+
+    def marks(self, sent: Transmission) -> Marks | None:
+        """Wait for a burst with shared pilots, and return its clients' marks. None where a channel has no frames."""
+        self.wait_for(sent)
+        return self.context.phy.wait_for(sent).marks
+
+    def update_mean_gains(self) -> None:
+        """Average the marks of this transfer's bursts into the clients' mean gains."""
+        present = np.array(
+            [ap_name(ap) not in self.context.absent for ap in range(self.context.phy.size.aps)]
+        )
+        for sent in self.history:
+            burst = sent.burst
+            if burst.sharing and burst.sharing.gains is not None and (marks := self.marks(sent)):
+                MeanGains(self.context.kept).take_marks(burst.clients, marks, burst.mark_power, present)
+
+    def send_pilots(
+        self, precoder: np.ndarray, sharing: Sharing | None = None, shape: Shape | None = None
+    ) -> Transmission:
+        """Have pilots sent through a precoder of any scale, without data. They are billed."""
+        factors, pilots = self._factors(precoder), self._precoded_pilots()
+        return self._send(
+            replace(self._order(), pilots=pilots, precoder=factors, sharing=sharing, shape=shape), None
+        )
 
     def sounding(self) -> Iterator[Chunk]:
         """Send pilots without data, which are billed, and yield the channel estimates in chunks."""
@@ -198,8 +284,20 @@ class Transfer:
             )
         return torch.as_tensor(values).to(self.context.device, torch.complex64)
 
-    def transmit(self, precoder: np.ndarray | Tensor | float, aim: BeamTarget | None = None) -> Transmission:
-        """Have `precoder * symbols` sent. precoder: one amplitude, [inputs] or [subbands, inputs]."""
+    def transmit(
+        self,
+        precoder: np.ndarray | Tensor | float,
+        aim: BeamTarget | None = None,
+        *,
+        sharing: Sharing | None = None,
+        shape: Shape | None = None,
+        held: bool = False,
+    ) -> Transmission:
+        """Have `precoder * symbols` sent. precoder: one amplitude, [inputs] or [subbands, inputs].
+
+        sharing, shape: for clients that send their pilots together, through their precoders. held: whether the
+        senders have the precoder already, so that only its scale goes by cable.
+        """
         context, factors = self.context, self._factors(precoder)
         power_mw = self.power_mw(factors)
         if not context.power.alpha and not power_mw.max() <= context.power.limit_mw * (1 + 1e-4):
@@ -208,13 +306,15 @@ class Transfer:
                 f"{context.power.limit_mw:.4g} mW: scale its precoder by `transfer.headroom(precoder)`"
             )
         self.spend(-(-self.size // context.band.tones), power_mw, self.size / self._width)
-        context.costs.side_channel_bytes += 4 * len(self.energy) + 8 * factors.numel()
+        context.costs.side_channel_bytes += 4 * len(self.energy) + (4 if held else 8 * factors.numel())
         if self._uplink and len(factors) > 1:  # the energies by sub-band
             context.costs.side_channel_bytes += 4 * factors.numel()
-        pilots = replace(self.pilots, precoded=not self._uplink)
+        pilots = self.pilots if self._uplink and sharing is None else self._precoded_pilots()
         order = replace(
             self._order(), pilots=pilots, size=self.size, precoder=factors, target=aim, piece=self.piece
         )
+        if sharing:
+            order = replace(order, sharing=sharing, shape=shape)
         self.history.append(self._send(order, self._source.radiate(self.rows)))
         return self.history[-1]
 
@@ -250,7 +350,7 @@ class Transfer:
         """Wait for a burst, and yield its data and channel estimates in chunks of bounded size."""
         self.wait_for(sent)
         for chunk in self.context.phy.receive(sent):
-            if self.strength is None and self._uplink:
+            if self.strength is None and self._uplink and not sent.burst.pilots.precoded:
                 self.strength = chunk.channel.abs().square().mean((0, 1)).cpu().numpy()
             yield chunk
 
@@ -336,7 +436,46 @@ class Transfer:
         return factors.expand(-1, shape[1])
 
     def _order(self) -> Burst:
-        return Burst(self.context.direction, self.clients, self.context.band, self.pilots)
+        return Burst(
+            self.context.direction,
+            self.clients,
+            self.context.band,
+            self.pilots,
+            sharing=self._plain_sharing(),
+        )
+
+    @property
+    def _has_statistics(self) -> bool:
+        return hasattr(self.context.phy, "estimator")  # `isinstance` of a protocol is slow
+
+    def _precoded_pilots(self) -> Pilots:
+        """Pilots through the precoder. A client's then have the peaks of data, and so get no boost."""
+        pilots, power = replace(self.pilots, precoded=True), self.context.power
+        if not self._uplink or power.pilot_mw:
+            return pilots
+        return replace(pilots, power_mw=pilots.power_mw / from_db(max(power.pilot_boost_db, 0)))
+
+    def _plain_sharing(self) -> Sharing | None:
+        """How the clients share pilots that are not precoded, in a frame. None if each has its own."""
+        pilots = self.context.network.pilots or len(self.clients)
+        if not self.shared_pilots or self._has_statistics:
+            return None
+        if self._sharing is None and pilots < len(self.clients):
+            self._sharing = self.share(pilots)
+        return self._sharing
+
+    def _measured_estimator(self) -> Estimator | None:
+        """The estimator of a frame's shared pilots, for uncorrelated antennas with the measured mean gains."""
+        if (sharing := self._plain_sharing()) is None or sharing.gains is None:
+            return None
+        correlation = sharing.gains.clip(1e-30)[..., None, None] * np.eye(
+            self.context.phy.size.antennas, dtype=complex
+        )
+        serve = np.ones(sharing.gains.shape, bool) if sharing.serve is None else sharing.serve
+        pilot_noise = sharing.noise_mw / (2 * self.pilots.power_mw)
+        return Estimator(
+            correlation, serve, sharing.pilot, sharing.noise_mw, pilot_noise, self.context.csi, True
+        )
 
     def _charge(self, overhead: Overhead) -> None:
         self.context.charge(overhead.symbols, self.context.band.symbol_s * overhead.energy, pilots=True)
@@ -345,7 +484,7 @@ class Transfer:
         sent = self._phy.transmit(order, symbols)
         self._charge(sent.overhead)
         # After a downlink sounding, the clients report their estimates.
-        if not self._uplink and not order.size and sent.overhead.symbols:
+        if not self._uplink and order.is_sounding and sent.overhead.symbols:
             self.context.costs.side_channel_bytes += (
                 8 * order.band.subbands * len(self.clients) * self.antennas
             )

@@ -68,6 +68,8 @@ class FrameJob:
     burst: Burst
     pilot_amplitude: float
     """The factor on the frame's unit-power pilots."""
+    wants_channel: bool = True
+    """Whether a listener is to report its channel estimate, and not only its level through a beam."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class HostReading:
     """The level of the interference that hit the frame, over the noise, if any did."""
     lacking: tuple[int, ...]
     """The OFDM symbols of the frame's piece that the client still lacks, since interference hit them."""
+    beam_level: float
+    """Its gain through a beam pilot, or 0 for any other frame."""
 
 
 @dataclass(frozen=True)
@@ -159,8 +163,7 @@ class GridChannel(Protocol):
     ) -> PendingFrame:
         """Order one frame, [inputs, symbols, tones]. It may return before the frame is on air.
 
-        From a sounding on, the senders of its direction keep their phases. `job` is needed only for clients whose
-        modems run on their own hosts.
+        From a sounding on, or a frame with shared pilots, the senders of its direction keep their phases.
         """
 
     def describe(self) -> dict[str, Any]:
@@ -178,6 +181,9 @@ class RadioControl(Protocol):
 
     def has_slipped(self, direction: Direction) -> bool:
         """Whether a direction's senders were synchronised again since its last sounding, changing their phases."""
+
+    def take_restart(self) -> bool:
+        """Whether any radio's phase has started afresh since the last call."""
 
     def recover(self) -> None:
         """Drop the queued frames, and bring back the radios that can be."""

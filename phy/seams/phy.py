@@ -16,10 +16,13 @@ from torch import Tensor
 
 from phy.errors import InputError
 from phy.estimation import Estimator
+from phy.seams.sharing import Marks, Shape, Sharing
 from phy.settings import Csi, Direction
 
 UNUSABLE_GAIN = 1e-22
 """A client with less mean power gain than this has no channel."""
+OWN_PILOTS = 24
+"""With more clients than this, the schemes that can use one common pilot do so, unless `network.pilots` is set."""
 
 
 class Interfered(str):
@@ -76,7 +79,7 @@ class Pilots:
     shared: bool = False
     """Whether clients share pilots, if the network has fewer pilots than clients."""
     precoded: bool = False
-    """Whether downlink pilots pass through the beam, so that they show one gain a client."""
+    """Whether the pilots pass through the precoder: one gain a client on the downlink, and a pilot on the uplink."""
     repeats: int = 1
     """How many times a frame holds its pilots. The `Phy` raises this where interference destroys them."""
 
@@ -105,7 +108,7 @@ class PieceId:
 
 @dataclass(frozen=True)
 class Burst:
-    """The order to send data with its pilots. A burst without data is a sounding: it measures the channel."""
+    """The order to send data with its pilots. A burst without data only measures the channel."""
 
     direction: Direction
     clients: np.ndarray
@@ -119,6 +122,22 @@ class Burst:
     target: BeamTarget | None = None
     piece: PieceId | None = None
     """The piece of a payload that the burst carries."""
+    sharing: Sharing | None = None
+    """Which clients share a pilot, in an uplink frame or on precoded pilots. None if each has its own."""
+    shape: Shape | None = None
+    """What the clients multiply `precoder` by, on each subcarrier."""
+
+    @property
+    def is_sounding(self) -> bool:
+        """Whether it measures each input's channel, and carries no data."""
+        return not (self.size or self.pilots.precoded)
+
+    @property
+    def mark_power(self) -> np.ndarray:
+        """The power gain of each client's precoder in its mark: [clients]."""
+        if self.precoder is None or not self.pilots.precoded:
+            return np.ones(len(self.clients))
+        return self.precoder.abs().double().square().mean(0).cpu().numpy()
 
     def precoder_at(self, subband: Tensor) -> Tensor:
         """The precoder of each block's sub-band, ready to multiply a channel: [blocks] -> [blocks or 1, 1, inputs]."""
@@ -132,9 +151,10 @@ class Burst:
         return self.target
 
     def pilot_beam(self, aps: int) -> Tensor:
-        """The downlink's precoder, scaled so that its most loaded AP sends at the pilots' power."""
+        """The precoder, scaled so that its most loaded radio sends at the pilots' power."""
         assert self.precoder is not None
-        loaded = self.precoder.abs().square().mean(0).view(aps, -1).sum(1).max()
+        radios = len(self.clients) if self.direction == "uplink" else aps
+        loaded = self.precoder.abs().square().mean(0).view(radios, -1).sum(1).max()
         return self.precoder * (self.pilots.power_mw / loaded).sqrt()
 
 
@@ -176,6 +196,9 @@ class Verdict:
     """The coherence time in OFDM symbols, if the burst's pilots show that the channel changes."""
     lost: dict[str, np.ndarray] = field(default_factory=dict)
     """The data symbols that interference spoiled, counted within the burst, for each radio that lost any."""
+    marks: Marks | None = None
+    beam_levels: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """After a beam pilot, which is a precoded downlink burst without data: each client's `beam_level`."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +208,10 @@ class Chunk:
     received: Tensor
     """The received data: [blocks, outputs, elements]."""
     channel: Tensor
-    """The channel estimate: [blocks, outputs, inputs]. It includes the precoder only if the pilots were precoded."""
+    """The channel estimate: [blocks, outputs, inputs].
+
+    Precoded pilots include the precoder, and their inputs are the pilots.
+    """
     error: Tensor
     """The covariance of the channel estimate's error: [inputs, receiving radios, antennas, antennas]."""
     noise_mw: Tensor
@@ -267,3 +293,14 @@ class KnownStatistics(Protocol):
 
     def shortcut(self, sent: Transmission, combiner: Combiner) -> Tensor | None:
         """Draw the combiner's output [n] directly, distributed exactly as by `receive`. None if shortcuts are off."""
+
+
+class FramedLink(Protocol):
+    """The further methods of a `Phy` that sends frames, which a calibration needs."""
+
+    @property
+    def frequencies(self) -> np.ndarray:
+        """Each subcarrier's frequency, in cycles a sample."""
+
+    def take_restart(self) -> bool:
+        """Whether any radio's phase has started afresh since the last call."""

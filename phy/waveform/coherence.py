@@ -34,13 +34,13 @@ def coherent_symbols(
     groups = int(clean.sum())
     if groups < 2:
         return np.inf
-    radios, streams = (used, slice(None)) if frame.precoded else (slice(None), used)
+    radios, streams = (used, slice(None)) if frame.is_broadcast else (slice(None), used)
     noise = noise[radios]
     points = np.stack([frame.expected_tracking(channel[radios]), *np.moveaxis(tracking[radios], 2, 0)[clean]])
     times = [frame.estimate_row, *frame.tracking_rows[clean].mean(1)]
     teeth = frame.sum_combs(np.ones(points.shape[-2:]))[streams]
     # The listeners of a beam are judged one by one. The clients of a sum count equally, over all APs.
-    pooled = () if frame.precoded else -2
+    pooled = () if frame.is_broadcast else -2
 
     def product(a: int | slice, b: int | slice) -> np.ndarray:
         """The correlation |a^H b| of the pilots at two points in time, over each stream's comb: [..., radios,
@@ -60,7 +60,7 @@ def coherent_symbols(
     noisy, rate = share(noise.sum(1)[:, None] * teeth), 0.0
     # One stretch shows the noise only roughly. All the steps from a group to the next show it well.
     step = np.median(change(slice(1, -1), slice(2, None)), 0)
-    margin = np.exp(SIGMAS / (teeth.min() * (1 if frame.precoded else noise.size)) ** 0.5)
+    margin = np.exp(SIGMAS / (teeth.min() * (1 if frame.is_broadcast else noise.size)) ** 0.5)
     for end in {groups, *(2**power for power in range(1, groups.bit_length()))}:
         half = end // 2
         early, late, whole = change(0, half), change(half, end), change(0, end)

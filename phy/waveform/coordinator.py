@@ -96,6 +96,7 @@ class Coordinator:
         self._overhead = Overhead(0, 0)  # since the last frame
         self._failed: set[str] = set()  # as sources of beacons, in this round
         self._exchanges, self._warm_up = 0, WARM_UP
+        self._restarted = False
         self._restart(set())
 
     def correct(self, advances: Mapping[str, int], findings: list[str]) -> None:
@@ -142,6 +143,10 @@ class Coordinator:
     def has_slipped(self, direction: Direction) -> bool:
         return direction in self._slipped
 
+    def take_restart(self) -> bool:
+        restarted, self._restarted = self._restarted, False
+        return restarted
+
     def start_round(self, index: int) -> None:
         self._exchanges, self._failed, self._warm_up = 0, set(), WARM_UP
         self._restart(self.air.start_round(index))
@@ -163,7 +168,8 @@ class Coordinator:
         faults = self._acquire(names) if sounding or direction not in self._following else {}
         if sounding:
             self._slipped.discard(direction)
-        if sounding and self._clock != "shared" and len(senders) > 1:
+        shares = job is not None and job.burst.sharing is not None and direction not in self._following
+        if (sounding or shares) and self._clock != "shared" and len(senders) > 1:
             self._choose_source(direction, [name for name in listeners if name not in faults] or listeners)
         grids = {
             name: own
@@ -219,6 +225,8 @@ class Coordinator:
         self._following: dict[Direction, BeaconFollowers] = {}
         self._slipped: set[Direction] = set()
         self._end = -(2**62)  # of the last order
+        # Without a shared clock, only the beacons since the last restart hold the phases.
+        self._restarted |= bool(reset) or self._clock != "shared"
         for name in reset:
             self.modems[name].reset()
             self._acquisition.acquired_at.pop(name, None)

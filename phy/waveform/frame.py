@@ -5,6 +5,7 @@
 Each input sends two full-band pilots alone, in mirrored order, so that all estimates refer to one instant.
 The blanks show the noise. In a tracking symbol, each input has a comb of subcarriers to itself.
 Under interference, the pilots are repeated: 1..P 1..P P..1 P..1.
+Clients that share a pilot count as one input, and the frame ends with their marks.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ BLANKS = 2
 COMB_TONES = 4
 """The fewest subcarriers that an input has in a tracking symbol."""
 BEAM_PILOTS = 3
-"""Pairs of pilots in a precoded frame. These cannot be smoothed over the band, so they are repeated."""
+"""Pairs of pilots in a frame with one precoded pilot. It cannot be smoothed over the band, so it is repeated."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,22 @@ class Frame:
     data_symbols: int
     tracking_period: int
     precoded: bool
-    """Whether the pilots pass through the downlink's beam, as the data does."""
+    """Whether the pilots pass through the precoder, as the data does."""
     repeats: int = 1
     """How many times the frame holds its full-band pilots."""
+    uplink: bool = False
+    marks: int = 0
+    """The number of symbols that hold the clients' marks."""
+
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether the clients listen to one beam, each by itself."""
+        return self.precoded and not self.uplink
 
     @property
     def slots(self) -> int:
         """The number of full-band pilot symbols before their mirror images."""
-        return (BEAM_PILOTS if self.precoded else self.streams) * self.repeats
+        return (BEAM_PILOTS if self.precoded and self.streams == 1 else self.streams) * self.repeats
 
     @cached_property
     def pilot_rows(self) -> np.ndarray:
@@ -108,13 +117,17 @@ class Frame:
 
     @property
     def symbols(self) -> int:
-        """All of the frame's symbols: pilots, blanks, data and tracking."""
-        return self.blanks.stop + self.data_symbols + self.tracking_rows.size
+        """All of the frame's symbols: pilots, blanks, data, tracking and marks."""
+        return self.blanks.stop + self.data_symbols + self.tracking_rows.size + self.marks
+
+    @property
+    def mark_rows(self) -> slice:
+        return slice(self.symbols - self.marks, self.symbols)
 
     @property
     def pilot_energy(self) -> int:
-        """The energy of all streams' pilots, at unit power per subcarrier."""
-        return (2 * self.slots + len(self.tracking_rows) * self.streams) * self.tones
+        """The energy of one input's pilots and mark, at unit power per subcarrier."""
+        return (2 * self.slots // self.streams + len(self.tracking_rows) + bool(self.marks)) * self.tones
 
     def pilot_grid(self) -> np.ndarray:
         """The grid [streams, symbols, tones] with pilots at unit power, and with the data left empty."""
@@ -123,16 +136,28 @@ class Frame:
         grid[:, self.tracking_rows] = self.combs[:, None]
         return grid
 
-    def carrying(self, pilots: np.ndarray, symbols: np.ndarray, precoder: np.ndarray) -> np.ndarray:
+    def shared_grid(self, pilot: np.ndarray, marks: np.ndarray) -> np.ndarray:
+        """The same for clients on these pilots, with their marks [clients, mark symbols, tones]."""
+        grid = self.pilot_grid()[pilot]
+        grid[:, self.mark_rows] = marks * self.chirps[0]
+        return grid
+
+    def carrying(
+        self, pilots: np.ndarray, symbols: np.ndarray | None, precoder: np.ndarray, limit_mw: float = np.inf
+    ) -> np.ndarray:
         """Fill a grid of pilots with precoded data. `pilots` may be overwritten.
 
-        pilots: rows of `pilot_grid`, scaled. symbols: [rows or 1, n]. precoder: [tones or 1, inputs].
+        pilots: rows of `pilot_grid`, scaled. symbols: [rows or 1, n], if there is data. precoder: [tones or 1, inputs].
+        limit_mw: an input whose data would pass this mean power sends its whole frame more softly.
         """
-        factors, data = (
-            precoder.T[:, None],
-            np.zeros((len(symbols), self.data_symbols * self.tones), np.complex64),
-        )
-        data[:, : symbols.shape[1]] = symbols
+        factors = precoder.T[:, None].astype(np.complex64, copy=False)
         grid = pilots * factors if self.precoded else pilots
-        grid[:, self.data_rows] = data.reshape(len(data), -1, self.tones) * factors
+        if symbols is None:
+            return grid
+        data = np.zeros((len(symbols), self.data_symbols * self.tones), np.complex64)
+        data[:, : symbols.shape[1]] = symbols
+        grid[:, self.data_rows] = sent = data.reshape(len(data), -1, self.tones) * factors
+        if limit_mw < np.inf:
+            power_mw = np.vecdot(sent, sent).real.sum(1) * min(self.tones / symbols.shape[1], 1)
+            grid *= np.sqrt(limit_mw / np.maximum(power_mw, limit_mw))[:, None, None]
         return grid

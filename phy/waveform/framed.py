@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from phy.errors import InputError
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import FrameJob, GridChannel, PendingFrame, RadioControl, used_bins
-from phy.seams.phy import Band, Burst, Interfered, Overhead, Size, Transmission, Verdict
-from phy.settings import Direction, Ofdm
+from phy.seams.grid import Arrival, FrameJob, GridChannel, PendingFrame, RadioControl, used_bins
+from phy.seams.phy import OWN_PILOTS, Band, Burst, Interfered, Overhead, Size, Transmission, Verdict
+from phy.seams.sharing import Marks, heard_shape, random_shape
+from phy.settings import MAX_FRAMED_INPUTS, Direction, Ofdm
 from phy.units import to_db
-from phy.waveform.reader import FrameReader, Trace
+from phy.waveform.reader import FrameReader, Trace, mark_layout
 from phy.waveform.receiver import FrameReading
 from phy.waveform.timing import TimingBudget
 
@@ -22,6 +24,8 @@ STILL, SMOOTHING = 0.05, 0.3
 """Two figures for a still channel: the relative change under which estimates are averaged, and the new one's weight."""
 ON_BEAM = 0.1
 """The share of a client's precoded pilots that the sounding may leave unexplained before it counts as stale."""
+ON_MARK = 0.02
+"""The same share, for all the marks of a burst together."""
 PILOT_REPEATS = 2
 """How many times a frame holds its pilots, for the rest of a round in which interference has destroyed a frame."""
 
@@ -47,11 +51,16 @@ class FramedPhy(FrameReader):
         self._radios = channel if isinstance(channel, RadioControl) else None
         self._known: dict[Direction, _LatestCsi] = {}
         self._repeating: set[Direction] = set()
+        self._heard: dict[int, np.ndarray] = {}
+        """What each client heard of the latest beam pilot, unless it keeps that on its own host."""
         self._uplink: tuple[Burst, FrameReading] | None = None
 
     def band(self, direction: Direction, payload: int, coherence: float = np.inf) -> Band:
         return self.timing.band(
-            self._ofdm, direction, coherence, self.size.clients if direction == "uplink" else 1
+            self._ofdm,
+            direction,
+            coherence,
+            min(self.size.clients, OWN_PILOTS) if direction == "uplink" else 1,
         )
 
     def start_round(self, index: int) -> None:
@@ -62,6 +71,9 @@ class FramedPhy(FrameReader):
         self._known = {}
         if self._radios:
             self._radios.recover()
+
+    def take_restart(self) -> bool:
+        return self._radios is not None and self._radios.take_restart()
 
     def has_room(self) -> bool:
         return self._radios is not None and self._radios.has_room()
@@ -76,17 +88,19 @@ class FramedPhy(FrameReader):
             known = None
         if (
             known
-            and not burst.size
+            and burst.is_sounding
             and self.channel.now_s() - known.time_s < FRESH_S + self.timing.round_trip_s
         ):
             trace = known.trace
             return Transmission(burst, Overhead(0, 0), lambda: trace)
         if burst.direction in self._repeating:
             burst = replace(burst, pilots=replace(burst.pilots, repeats=PILOT_REPEATS))
-        job = FrameJob(burst, self._pilot_amplitude(burst))
-        pending = self.channel.carry(
-            burst.direction, burst.clients, self._grid(burst, symbols), not burst.size, job
-        )
+        wants_channel = burst.is_sounding or bool(burst.size and known)
+        job, factors = FrameJob(burst, self._pilot_amplitude(burst), wants_channel), self._factors(burst)
+        grid = self._grid(burst, symbols, factors)
+        pending = self.channel.carry(burst.direction, burst.clients, grid, burst.is_sounding, job)
+        if burst.sharing and burst.pilots.precoded and burst.pilots.csi == "perfect" and factors is not None:
+            pending = replace(pending, arrival=partial(_with_pilots_truth, pending, burst, factors))
         arrived = partial(self._arrived, burst, pending, known, known.time_s if known else 0.0)
         return Transmission(burst, self._pilots(burst) + pending.overhead, cache(arrived))
 
@@ -152,12 +166,39 @@ class FramedPhy(FrameReader):
     def close(self) -> None:
         self.channel.close()
 
-    def _grid(self, burst: Burst, symbols: Tensor | None) -> np.ndarray:
+    def _factors(self, burst: Burst) -> np.ndarray | None:
+        """The whole precoder, [tones or 1, inputs]. None if there is none, or if its shape is made on other hosts."""
+        if burst.precoder is None:
+            return None
+        precoder, shape = burst.precoder.numpy(force=True), burst.shape
+        if shape is None:
+            return precoder
+        if shape.kind == "random":
+            return precoder * random_shape(shape.key, burst.clients, burst.band.tones)
+        if not self._heard:
+            return None
+        assert shape.delays is not None
+        heard = np.stack([self._heard[client] for client in burst.clients.tolist()], axis=1)
+        return precoder * heard_shape(shape.kind, heard, shape.delays, self.frequencies)
+
+    def _grid(self, burst: Burst, symbols: Tensor | None, factors: np.ndarray | None) -> np.ndarray:
         frame = self.frame(burst)
-        grid = frame.pilot_grid() * np.float32(self._pilot_amplitude(burst))
-        if symbols is None or burst.precoder is None:
+        if frame.streams > MAX_FRAMED_INPUTS:
+            raise InputError(
+                f"a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, and {frame.streams} were to send their "
+                "own at once: let them take turns, or share pilots"
+            )
+        if burst.sharing:
+            grid = frame.shared_grid(
+                burst.sharing.pilot, mark_layout(burst).grid(np.arange(len(burst.clients)))
+            )
+        else:
+            grid = frame.pilot_grid()
+        grid *= np.float32(self._pilot_amplitude(burst))
+        if factors is None:
             return grid
-        return frame.carrying(grid, symbols.numpy(force=True), burst.precoder.numpy(force=True))
+        data = None if symbols is None else symbols.numpy(force=True)
+        return frame.carrying(grid, data, factors, burst.shape.limit_mw if burst.shape else np.inf)
 
     def _arrived(
         self, burst: Burst, pending: PendingFrame, known: _LatestCsi | None, planned_from_s: float
@@ -173,17 +214,27 @@ class FramedPhy(FrameReader):
         interfered = any(isinstance(why, Interfered) for why in trace.verdict.faults.values())
         if interfered:
             self._repeating.add(burst.direction)
-        if not burst.size and interfered:
+        if burst.is_sounding and interfered:
             self._known.pop(burst.direction, None)
-        elif not burst.size:
+        elif burst.is_sounding:
             self._known[burst.direction] = _LatestCsi(burst, trace, time_s)
+        elif burst.direction == "downlink" and not burst.size:
+            hosted = trace.arrival.reports is not None
+            self._heard = (
+                {}
+                if hosted
+                else dict(zip(burst.clients.tolist(), trace.reading.channel[:, 0, 0], strict=True))
+            )
+        elif burst.sharing:
+            if known and not burst.shape and (marks := trace.verdict.marks) and not interfered:
+                known.time_s = time_s if _as_sounded(burst, marks, known.trace.reading) else -np.inf
         elif known and burst.direction == "downlink" and not interfered:
             known.time_s = time_s if _on_beam(burst, trace.reading, known.trace.reading) else -np.inf
         elif known and burst.direction == "uplink":
             trace = self._refresh(known, trace)
         if known and burst.size and self._radios and np.isfinite(planned_from_s):
             trace.verdict.metrics["sounding_delay_s"] = time_s - planned_from_s
-        if burst.direction == "uplink" and not (interfered and self._uplink):
+        if burst.direction == "uplink" and not (burst.pilots.precoded or (interfered and self._uplink)):
             self._uplink = burst, trace.reading
         return trace
 
@@ -220,3 +271,23 @@ def _on_beam(burst: Burst, seen: FrameReading, sounded: FrameReading) -> bool:
     energy = (abs(gains) ** 2).sum(1)
     explained = abs((gains * promised.conj()).sum(1)) ** 2 / (abs(promised) ** 2).sum(1).clip(1e-300)
     return bool((energy - explained < ON_BEAM * energy + 2 * noise).all())
+
+
+def _as_sounded(burst: Burst, marks: Marks, sounded: FrameReading) -> bool:
+    """Whether the marks of precoded clients are what their sounding predicts, up to each AP's phase."""
+    assert burst.precoder is not None
+    precoder = np.broadcast_to(burst.precoder.numpy(force=True), (burst.band.tones, len(burst.clients)))
+    promised = sounded.channel[:, :, marks.owner, marks.tone] * precoder[marks.tone, marks.owner]
+    energy = (abs(promised) ** 2).sum()
+    wrong = (
+        energy + (abs(marks.values) ** 2).sum() - 2 * abs((marks.values * promised.conj()).sum((1, 2))).sum()
+    )
+    return bool(wrong <= ON_MARK * energy + 2 * promised.shape[1] * marks.noise.sum())
+
+
+def _with_pilots_truth(pending: PendingFrame, burst: Burst, factors: np.ndarray) -> Arrival:
+    """Wait for a frame, and turn the simulator's true channel of each client into that of each precoded pilot."""
+    arrival = pending.arrival()
+    assert arrival.channel is not None and burst.sharing is not None
+    members = np.eye(burst.sharing.pilots, dtype=np.complex64)[burst.sharing.pilot]
+    return replace(arrival, channel=arrival.channel @ (factors[..., None] * members))

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from phy.seams.air import ap_name, client_name
-from phy.seams.grid import Arrival, Hits, HostReading
+from phy.seams.grid import Arrival, Hits, HostReading, used_bins
 from phy.seams.phy import Burst, Chunk, Interfered, Overhead, Size, Transmission, Verdict
+from phy.seams.sharing import MarkLayout, Marks, beam_level
 from phy.settings import Ofdm
 from phy.units import to_db
 from phy.waveform.frame import Frame
+from phy.waveform.marks import by_client, missing_marks, read_marks
 from phy.waveform.receiver import FrameReading, mean_where, read_frame
 from phy.waveform.smoothing import Smoother
 
@@ -55,6 +57,7 @@ class FrameReader:
     def __init__(self, size: Size, ofdm: Ofdm, device: str = "cpu") -> None:
         self.size, self._ofdm, self._device = size, ofdm, device
         self._smoother = Smoother(ofdm)
+        self.frequencies = used_bins(ofdm) / ofdm.fft_size
         self._floors: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=15))
 
     def interpret(self, burst: Burst, arrival: Arrival) -> Trace:
@@ -66,7 +69,15 @@ class FrameReader:
         reading = read_frame(
             frame, arrival.grid, hits, self._pilot_amplitude(burst), self._smoother, burst.band
         )
-        faults, levels_db = _client_faults(burst, frame, reading, hits), []
+        marks, levels_db = None, []
+        if sharing := burst.sharing:
+            if sharing.mark_tones:
+                amplitude = self._pilot_amplitude(burst)
+                marks = read_marks(frame, mark_layout(burst), arrival.grid, reading, hits, amplitude)
+            faults = _missing_clients(burst, marks, [name in arrival.faults for name in names])
+            reading = reading if frame.precoded else by_client(reading, sharing)
+        else:
+            faults = _client_faults(burst, frame, reading, hits)
         lost = {name: np.flatnonzero(row) for name, row in zip(names, reading.lost, strict=True) if row.any()}
         grids = arrival.grid.reshape(len(names), -1, *arrival.grid.shape[1:])
         for place, name in enumerate(names):
@@ -83,7 +94,11 @@ class FrameReader:
                 elif burst.size and reading.lost[place].all():
                     faults[name] = HIT_ALL
         verdict = self._verdict(faults, arrival, reading.coherence, levels_db)
-        return Trace(frame, arrival, reading, replace(verdict, lost=lost))
+        if frame.is_broadcast and not burst.size:
+            verdict = replace(
+                verdict, beam_levels=beam_level(reading.channel[:, 0, 0].T, reading.error.ravel())
+            )
+        return Trace(frame, arrival, reading, replace(verdict, lost=lost, marks=marks))
 
     def _floor_rise_db(self, name: str, frame: Frame, grid: np.ndarray, noise: float) -> float | None:
         """How far interference that covers a whole frame has raised a radio's noise, or None if there is none.
@@ -124,9 +139,8 @@ class FrameReader:
             share = torch.ones_like(subband) / tones
             yield Chunk(channel[..., :0], channel, error, noise, subband, subband[:, None][:, :0], share)
             return
-        data, turn, merged = (
-            _merged(reading) if burst.band.merges and not perfect else (reading.data, reading.turn, 1)
-        )
+        merges = burst.band.merges or (burst.sharing is not None and streams == 1)
+        data, turn, merged = _merged(reading) if merges and not perfect else (reading.data, reading.turn, 1)
         places = torch.arange(len(turn) * merged * tones, device=self._device).view(-1, merged, tones).mT
         skip = min(max(1, streams // STREAMS_A_STEP // merged), len(turn))
         counted = (places < burst.size).sum(2)
@@ -156,10 +170,12 @@ class FrameReader:
             if (name := client_name(client)) in arrival.faults:
                 continue
             report = reports.get(name)
-            if not report or len(report.error) != frame.streams or report.channel.size != channel[place].size:
+            sizes = (0, channel[place].size) if frame.precoded else (channel[place].size,)
+            if not report or len(report.error) != frame.streams or report.channel.size not in sizes:
                 faults[name] = "its client's report is malformed"
                 continue
-            channel[place, 0] = report.channel.reshape(frame.streams, frame.tones)
+            if report.channel.size:
+                channel[place, 0] = report.channel.reshape(frame.streams, frame.tones)
             error[place, 0], noise[place], readings[client] = report.error, report.noise, report
             if report.fault:
                 faults[name] = Interfered(report.fault) if report.interfered else report.fault
@@ -167,7 +183,11 @@ class FrameReader:
         unseen = np.zeros(0)
         reading = FrameReading(unseen, channel, error, noise, unseen, unseen, unseen, unseen, coherence)
         levels_db = [each.interference_db for each in readings.values() if each.interference_db is not None]
-        return Trace(frame, arrival, reading, self._verdict(faults, arrival, coherence, levels_db), readings)
+        levels = np.array(
+            [readings[each].beam_level if each in readings else 0 for each in burst.clients.tolist()]
+        )
+        verdict = replace(self._verdict(faults, arrival, coherence, levels_db), beam_levels=levels)
+        return Trace(frame, arrival, reading, verdict, readings)
 
     def _verdict(
         self, faults: dict[str, str], arrival: Arrival, coherence: float, levels_db: list[float]
@@ -186,7 +206,8 @@ class FrameReader:
 
     def _pilots(self, burst: Burst) -> Overhead:
         """The airtime and energy of a burst's pilots and blank symbols."""
-        frame, power_mw = self.frame(burst), burst.pilots.power_mw
+        frame = self.frame(burst)
+        power_mw = burst.pilots.power_mw * (len(burst.clients) if frame.uplink else frame.streams)
         if frame.precoded:
             power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
         energy = frame.pilot_energy * power_mw
@@ -195,10 +216,16 @@ class FrameReader:
     def frame(self, burst: Burst) -> Frame:
         """The layout of a burst's frame."""
         tones, precoded = burst.band.tones, burst.pilots.precoded
-        inputs = len(burst.clients) if burst.direction == "uplink" else self.size.aps * self.size.antennas
-        streams, symbols = 1 if precoded else inputs, -(-burst.size // tones)
+        uplink, symbols = burst.direction == "uplink", -(-burst.size // tones)
+        if burst.sharing:
+            streams, marks = burst.sharing.pilots, mark_layout(burst).symbols
+        else:
+            streams, marks = (
+                len(burst.clients) if uplink else 1 if precoded else self.size.aps * self.size.antennas,
+                0,
+            )
         return _shared_frame(
-            tones, streams, symbols, burst.band.tracking_period, precoded, burst.pilots.repeats
+            tones, streams, symbols, burst.band.tracking_period, precoded, burst.pilots.repeats, uplink, marks
         )
 
     def _pilot_amplitude(self, burst: Burst) -> float:
@@ -216,12 +243,30 @@ class FrameReader:
         channel = self._tensor(truth[np.minimum(rows, len(truth) - 1)])
         return (
             (channel * precoder[:, None]).sum(3, keepdim=True)
-            if sent.trace().frame.precoded and precoder is not None
+            if sent.trace().frame.is_broadcast and precoder is not None
             else channel
         )
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values, np.complex64)).to(self._device)
+
+
+def mark_layout(burst: Burst) -> MarkLayout:
+    """Where the marks of a burst with shared pilots lie."""
+    assert burst.sharing is not None
+    return MarkLayout(burst.band.tones, len(burst.clients), burst.sharing.mark_tones, burst.sharing.hop)
+
+
+def _missing_clients(burst: Burst, marks: Marks | None, failed_aps: list[bool]) -> dict[str, str]:
+    """The clients on shared pilots whose marks are missing, if the burst says how strong they should be."""
+    assert burst.sharing is not None
+    if marks is None or burst.sharing.gains is None:
+        return {}
+    expected = burst.sharing.gains * burst.mark_power[:, None] * np.logical_not(failed_aps)
+    return {
+        client_name(client): "its mark was not heard"
+        for client in burst.clients[missing_marks(marks, expected)]
+    }
 
 
 def _client_faults(burst: Burst, frame: Frame, reading: FrameReading, hits: Hits) -> dict[str, str]:

@@ -20,6 +20,8 @@ FALSE_ALARM = 1e-6
 OVERSAMPLING = 2
 ECHO_SAMPLES = 4
 STOP_SIGMAS = 4.5
+SHARED_DRIFT = 0.01
+"""The change of a shared pilot within a burst that is borne. Its clients' oscillators each add to it."""
 LONE_PILOT_RISE = 3
 """The factor over the noise at which a single pilot shows its sender."""
 
@@ -79,12 +81,18 @@ def read_frame(
     pilot_noise = noise / amplitude**2
     products, snr = correlate(frame, tracking, channel, pilot_noise + leak)
     products = bridge(frame, products, snr, usable)
-    others = -1 if frame.precoded else -2  # the axis that is not the clients'
+    others = -1 if frame.is_broadcast else -2  # the axis that is not the clients'
     stopped = senders_stopped(abs(products).sum(others), snr.sum(others))
     # A stop can look like motion, so the others' pilots tell which it was.
     clean = np.logical_not(hits.doubtful[:, frame.tracking_rows].any((0, 2)))
     coherence = coherent_symbols(
-        frame, tracking, channel, pilot_noise, band.drift, ~stopped | stopped.all(), clean
+        frame,
+        tracking,
+        channel,
+        pilot_noise,
+        band.drift + SHARED_DRIFT * bool(frame.marks),
+        ~stopped | stopped.all(),
+        clean,
     )
     if frame.data_symbols > FADES * coherence:
         stopped = np.zeros_like(stopped)

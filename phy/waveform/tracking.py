@@ -52,7 +52,7 @@ def bridge(frame: Frame, products: np.ndarray, snr: np.ndarray, usable: np.ndarr
 
 def track_phases(frame: Frame, products: np.ndarray, snr: np.ndarray) -> np.ndarray:
     """Each link's phase change, as unit phasors [data symbols, radios, streams], from `correlate`'s results."""
-    if frame.precoded:  # each listener has only its own pilots
+    if frame.is_broadcast:  # each listener has only its own pilots
         phases = _likeliest_phases(frame, products.swapaxes(0, 1)[..., None], snr[..., None]).swapaxes(0, 1)
     else:
         phases = _likeliest_phases(frame, products[None], snr[None])[0]

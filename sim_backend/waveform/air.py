@@ -18,7 +18,10 @@ ROUND_START_S = 0.1
 
 
 class WaveformAir:
-    """The simulated `Air`. Each round restarts its time, oscillators and noise, so it depends on no earlier round."""
+    """The simulated `Air`. Each round restarts its time, oscillators and noise, so it depends on no earlier round.
+
+    Only on a shared clock do the synthesisers keep their phases from round to round.
+    """
 
     time_doubt_s = 0.0
 
@@ -36,6 +39,7 @@ class WaveformAir:
             "clock": clock,
             "oscillator": impairments.oscillator(clock, scene.ofdm.carrier_hz)._asdict(),
         }
+        self._shared = clock == "shared"
         self._hosts, self._lead_s, self._tickets = hosts, lead_time_s, count()
         self._turnaround, self._guard = round(hosts.turnaround_s * self._rate), guard_ticks(self._rate)
         self.start_round(0)
@@ -51,7 +55,7 @@ class WaveformAir:
         self._followers = {name: Follower() for name in self.levels}
         self._ends: dict[str, dict[type, int]] = {name: {} for name in self.levels}
         self._results: dict[int, tuple[int, ExchangeResult]] = {}
-        return set(self.levels)
+        return set() if self._shared else set(self.levels)
 
     def recover(self) -> set[str]:
         self._now = max([self._now, *(known for known, _ in self._results.values())])

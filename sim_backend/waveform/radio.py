@@ -136,7 +136,7 @@ class SimulatedRadio:
         device: another radio of the same device, whose clock and synthesisers this one uses.
         """
         self.port, self._scene, self._free = port, scene, clock == "free"
-        self.device = device or self
+        self.device, self._shared = device or self, clock == "shared"
         self._impairments = impairments = impairments if impairments.enabled else PERFECT
         self._figures = impairments.oscillator(clock, scene.ofdm.carrier_hz)
         jitter_turns = self._figures.jitter_deg / 360 / JITTER_KEPT**0.5
@@ -153,10 +153,12 @@ class SimulatedRadio:
         self._steps = np.float32(2 ** (impairments.converter_bits - 1) if impairments.converter_bits else 0)
 
     def power_on(self, index: int) -> None:
-        """Draw the oscillator and the noise keys of round `index`."""
+        """Draw the oscillator and the noise keys of round `index`. A shared clock keeps the phases."""
         self._rng = rng = stream(self._scene.seed, "radio", self.port.name, index)
         self._keys = rng.bit_generator.random_raw(self.port.antennas + 1)
         self._reference = Reference(self._figures, self._scene.ofdm, self._timing_samples, self._free, rng)
+        if self._shared:
+            self._rng = stream(self._scene.seed, "synthesisers", self.port.name)
         self.restart()
 
     @property

@@ -8,12 +8,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import otafl_hw as ota
+from phy.association import scalable
 from phy.estimation import Estimator, trace
 from phy.schemes import mrc_design
 from phy.seams.phy import Combiner
 from phy.theory import closed_form
 from phy.units import from_db, to_db
-from sim_backend.association import scalable
 from sim_backend.layout import correlation_of
 from sim_backend.settings import Network
 from tests.link.support import mean_and_error

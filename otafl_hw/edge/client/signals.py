@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from phy.schemes.transfer import PieceReport, Transfer
 from phy.seams.air import Hosted, client_name
 from phy.seams.grid import Arrival, Hits
 from phy.seams.phy import Band, Burst, Interfered, Overhead, Pilots, Size, Transmission
+from phy.seams.sharing import MarkLayout, heard_shape, random_shape
+from phy.units import from_db
 from phy.waveform.clocks import Track
 from phy.waveform.frame import Frame
 from phy.waveform.modem import Modem, Signals, demodulate
@@ -51,6 +54,8 @@ class Transceiver:
         """The band of the latest payload. Any band will do for a sounding."""
         self._timing = object()  # a new one has the next burst searched for
         self._recorded: SignalFiles | None = None
+        self._heard: np.ndarray | None = None
+        """Its channel through the latest beam pilot, [tones, 1], which never leaves this host."""
 
     def begin(self, round: int) -> None:
         """Start a round: drop the last one's payload, and open this one's recording if the run keeps one here."""
@@ -140,16 +145,38 @@ class Transceiver:
             whole = self._pieces[job.piece.index]
             symbols = (self._piece(job.piece).pick(whole) if job.piece.repaired else whole).numpy(force=True)
         data_symbols = 0 if symbols is None else -(-symbols.size // band.tones)
-        frame = Frame(band.tones, job.streams, data_symbols, band.tracking_period, False, job.repeats)
-        grid = frame.pilot_grid()[[job.place]] * np.float32(job.pilot)
-        return grid if symbols is None else frame.carrying(grid, symbols, precoder[:, None])
+        frame = Frame(
+            band.tones, job.streams, data_symbols, band.tracking_period, False, job.repeats, uplink=True
+        )
+        if sharing := job.sharing:
+            marks = MarkLayout(band.tones, job.streams, sharing.mark_tones, sharing.hop)
+            frame = replace(frame, streams=sharing.pilots, precoded=sharing.precoded, marks=marks.symbols)
+            grid = frame.shared_grid(np.array([sharing.pilot]), marks.grid(np.array([job.place])))
+        else:
+            grid = frame.pilot_grid()[[job.place]]
+        grid *= np.float32(job.pilot)
+        if not precoder.size:
+            return grid
+        if job.shape is None:
+            return frame.carrying(grid, symbols, precoder[:, None])
+        uplink = self._config.uplink
+        limit_mw = np.inf if uplink.alpha or job.shape.kind == "random" else from_db(uplink.power_dbm)
+        return frame.carrying(grid, symbols, precoder[:, None] * self._shape(job.shape), limit_mw)
+
+    def _shape(self, shape: r.OwnShape) -> np.ndarray:
+        """This client's own part of its precoder: [tones, 1]."""
+        if shape.kind == "random":
+            return random_shape(shape.key, np.array([self._setup.index]), self._band.tones)
+        if self._heard is None:
+            raise EdgeError("lost", "its client has heard no beam pilot to precode by")
+        return heard_shape(shape.kind, self._heard, np.array([shape.delay]), self._reader.frequencies)
 
     def _read(self, job: r.Read, tick: int, capture: np.ndarray) -> tuple[r.Reading, np.ndarray]:
         piece = self._piece(job.piece) if job.piece else None
         if piece is None:
             self._timing = object()
         pilots, me = (
-            Pilots(job.pilot**2, precoded=bool(piece), repeats=job.repeats),
+            Pilots(job.pilot**2, precoded=job.precoded, repeats=job.repeats),
             np.array([self._setup.index]),
         )
         burst = Burst("downlink", me, self._band, pilots, piece.burst_size if piece else 0)
@@ -168,8 +195,13 @@ class Transceiver:
         if trace.verdict.coherence < np.inf:
             facts["coherence"] = trace.verdict.coherence
         facts["interference_db"] = trace.verdict.metrics.get("interference_db")
-        error = tuple(seen.error.ravel().tolist())
-        return r.Reading(noise=seen.noise.item(), error=error, **facts), seen.channel.ravel()
+        if job.precoded and piece is None:
+            self._heard, facts["beam_level"] = seen.channel[0, 0].T, trace.verdict.beam_levels.item()
+        error, channel = (
+            tuple(seen.error.ravel().tolist()),
+            seen.channel.ravel() if job.reports_channel else np.zeros(0),
+        )
+        return r.Reading(noise=seen.noise.item(), error=error, **facts), channel
 
     def _equalise(self, piece: Piece, energy: float, sent: Transmission) -> dict[str, Any]:
         segmentation, costs = (

@@ -1,6 +1,7 @@
 """The controller's modem for edge clients: it orders their bursts by recipe, and never sees their samples."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.edge import recipes as r
 from phy.seams.air import Air, Hosted, client_name
 from phy.seams.grid import FrameJob, HostReading
+from phy.seams.phy import Burst
 from phy.waveform.clocks import BeaconEstimate, Track
 from phy.waveform.framed import FramedPhy
 from phy.waveform.ranging import Ranging
@@ -36,9 +38,15 @@ class RecipeHost:
         piece = r.NamedPiece(**vars(burst.piece)) if burst.piece else None
         pilot, repeats = job.pilot_amplitude, burst.pilots.repeats
         if burst.direction == "downlink":
-            return _recipe(track, r.Read(pilot=pilot, repeats=repeats, piece=piece))
+            how: dict[str, Any] = {"precoded": burst.pilots.precoded, "reports_channel": job.wants_channel}
+            return _recipe(track, r.Read(pilot=pilot, repeats=repeats, piece=piece, **how))
         place = burst.clients.tolist().index(self.client)
-        send = r.Send(streams=len(burst.clients), place=place, pilot=pilot, repeats=repeats, piece=piece)
+        own: dict[str, Any] = {
+            "place": place,
+            "sharing": _shared_pilot(burst, place),
+            "shape": _own_shape(burst, place),
+        }
+        send = r.Send(streams=len(burst.clients), pilot=pilot, repeats=repeats, piece=piece, **own)
         precoder = NO_VALUES if burst.precoder is None else burst.precoder[:, place].numpy(force=True)
         return _recipe(track, send, precoder)
 
@@ -63,6 +71,26 @@ class RecipeHost:
         if not (abs(report.values) < MAX_CHANNEL_GAIN).all():
             return None
         return HostReading(channel=report.values, **dict(reading))
+
+
+def _shared_pilot(burst: Burst, place: int) -> r.SharedPilot | None:
+    if (sharing := burst.sharing) is None:
+        return None
+    return r.SharedPilot(
+        pilots=sharing.pilots,
+        pilot=int(sharing.pilot[place]),
+        mark_tones=sharing.mark_tones,
+        hop=sharing.hop,
+        precoded=burst.pilots.precoded,
+    )
+
+
+def _own_shape(burst: Burst, place: int) -> r.OwnShape | None:
+    if (shape := burst.shape) is None:
+        return None
+    return r.OwnShape(
+        kind=shape.kind, key=shape.key, delay=0 if shape.delays is None else float(shape.delays[place])
+    )
 
 
 def _recipe(track: Track, job: r.Job, values: np.ndarray = NO_VALUES) -> Hosted:

@@ -115,3 +115,13 @@ def _error(
     filters = weights @ shapes
     bias = load.antennas * gain @ filters - 1
     return float(bias @ bias + load.antennas * (filters**2 * observed * received).sum() / load.data)
+
+
+def associate(
+    rule: str, gain: np.ndarray, pilots: int, threshold: float, load: OperatingPoint
+) -> Association:
+    """Assign pilots and APs by the rule that `network.association` names."""
+    if rule == "interference":
+        return by_interference(gain, pilots, threshold, load)
+    chosen = scalable(gain, pilots, threshold)
+    return Association(chosen.pilot, chosen.serve | (rule == "all"))
