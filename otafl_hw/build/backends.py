@@ -95,8 +95,7 @@ def modem_over(
 def ranging_over(air: Air, config: Config, downlink: bool = False) -> Ranging:
     """Probe the clients' radios, and the APs if they will send. downlink: probe the APs in any case."""
     size = size_of(config)
-    aps_send = downlink or config.clock != "shared" or config.downlink.scheme != "ideal"
-    directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
+    directions: list[Direction] = ["uplink", "downlink"] if downlink or config.aps_send else ["uplink"]
     roles = roles_of(size.clients, size.aps, size.antennas)
     return range_radios(_coordinator(air, config), roles, config.ofdm, config.clock, directions)
 

@@ -84,6 +84,11 @@ class Config(Section):
         return self.backend == "usrp" and self.edge.enabled
 
     @property
+    def aps_send(self) -> bool:
+        """Whether the APs' radios transmit: the model, beacons, or the pilots of a reciprocal design."""
+        return self.clock != "shared" or self.downlink.scheme != "ideal" or self.beams.design == "reciprocal"
+
+    @property
     def framed(self) -> bool:
         """Whether pilots and estimates come from a frame, as on radios, and not from known statistics."""
         return self.sample_level or self.channel.model != "rayleigh" or bool(self.channel.round_interval_s)

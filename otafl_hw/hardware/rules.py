@@ -71,19 +71,14 @@ def _sharing(sections: Sections, lab: LabSettings, device: Device) -> Iterator[s
             yield f"radios.{second}.address: {first} has it too. To share a device, each role names its `channels`"
         elif common and lab.roles[first].sends == lab.roles[second].sends:
             yield f"radios.{second}.channels: {first} has channel {common[0]} of the same device"
-        elif common and _aps_send(sections):
+        elif common and sections.aps_send:
             yield (
                 f"radios.{first}.channels: {second} sends on channel {common[0]}, so {first} can only listen. "
-                "Set downlink.scheme: ideal and clock: shared, or give it channels of its own"
+                "Set downlink.scheme: ideal, clock: shared and beams.design: unbiased, or give it channels of its own"
             )
         for key in ("key", "driver", "virtual_model"):
             if len({getattr(radio, key) for radio in radios} - {None}) > 1:
                 yield f"radios.{second}.{key}: {first} is on the same device, and has another"
-
-
-def _aps_send(sections: Sections) -> bool:
-    """Whether the APs send a downlink or beacons."""
-    return sections.clock != "shared" or sections.downlink.scheme != "ideal"
 
 
 def _virtual(lab: LabSettings, device: Device) -> Iterator[str]:
@@ -113,7 +108,7 @@ def _reach(lab: LabSettings, device: Device) -> Iterator[str]:
 def _gains(sections: Sections, lab: LabSettings) -> Iterator[str]:
     for name in filter(sections.radios.__contains__, lab.roles):
         radio, is_client, one_way = lab.radios[name], lab.roles[name].is_client, lab.is_one_way(name)
-        if radio.tx_gain_db is None and (is_client or (_aps_send(sections) and not one_way)):
+        if radio.tx_gain_db is None and (is_client or (sections.aps_send and not one_way)):
             yield f"radios.{name}.tx_gain_db: this radio transmits, so give it a gain; start low"
         if radio.rx_gain_db is None and not (is_client and one_way):
             why = "its channel is no AP's, so it listens: " * (is_client and lab.device_of[name].duplex)

@@ -13,7 +13,7 @@ from otafl_hw.hardware.addresses import checked_address
 from otafl_hw.hardware.node_file import DeviceSettings
 from otafl_hw.hardware.wire import Channel, DriverName, RoleChannels
 from phy.seams.air import Role, roles_of
-from phy.settings import Clock, Decibels, DownlinkSettings, Faults, Hosts, Ofdm, Section
+from phy.settings import Clock, Decibels, Faults, Hosts, Ofdm, Section
 from sim_backend.settings import Network
 
 LOCAL = "local://"
@@ -126,7 +126,7 @@ class Sections(Protocol):
     @property
     def clock(self) -> Clock: ...
     @property
-    def downlink(self) -> DownlinkSettings: ...
+    def aps_send(self) -> bool: ...
     @property
     def faults(self) -> Faults: ...
     @property

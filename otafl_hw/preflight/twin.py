@@ -58,6 +58,8 @@ def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: 
         "impairments": impairments,
         "hosts": measured.hosts,
     }
+    if config.beams.design == "reciprocal":
+        data["channel"]["reciprocal"] = True
     if lead := config.usrp.model_dump(include={"lead_time_s"}, exclude_defaults=True):
         data["usrp"] = lead
     kind = "virtual lab" if config.usrp.virtual else "lab"

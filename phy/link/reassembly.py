@@ -64,10 +64,16 @@ class Reassembly:
                 mean_square(checks[0] - transfer.tensor(each) @ known) for each in (aimed, target_weights)
             )
             apart, alike = extremes(target_weights, transfer.energy)
-            if why := self._excess([error], [outcome], max(apart, min(mean_square(data) - miss, alike)))[1]:
+            at_checks = replace(outcome, mse=outcome.independent_mse or outcome.mse)
+            if why := self._excess([error], [at_checks], max(apart, min(mean_square(data) - miss, alike)))[1]:
                 transfer.spoil(why)
+            corrected = _corrected(at_checks, error, piece.checks)
+            if outcome.independent_mse and outcome.mse is not None and corrected.mse is not None:
+                excess = corrected.mse - outcome.independent_mse  # damage, which harms the data as much
+                miss = (miss - excess) * outcome.mse / outcome.independent_mse + excess
+                corrected = replace(outcome, mse=outcome.mse + excess)
             self.checked_mse += piece.share * self.segmentation.unit**2 * miss
-            outcome = _corrected(outcome, error, piece.checks)
+            outcome = corrected
         count_doubts(piece, transfer, outcome.mse)
         self._keep(piece, [0], data, [outcome])
         self.gains += piece.share * gains

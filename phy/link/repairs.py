@@ -149,4 +149,5 @@ class Patchwork:
             mean([part.gains for part in parts]),
             mean([part.mse for part in parts]),
             mean([part.noise for part in parts]),
+            independent_mse=mean([part.independent_mse for part in parts]),
         )

@@ -27,6 +27,8 @@ class Outcome:
     """The part of `mse` that is receiver noise."""
     in_turns: bool = field(default=False, repr=False)
     """Whether this is a sum of outcomes, whose gains are in the order in which the clients were sent."""
+    independent_mse: float | None = field(default=None, repr=False)
+    """The error for symbols that are independent among the clients, as check values are, if `mse` is far from it."""
 
     def __add__(self, other: "Outcome") -> "Outcome":
         """Add the outcomes of two groups of clients that took turns, the earlier one first."""

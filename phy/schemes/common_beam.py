@@ -70,7 +70,8 @@ def combine(transfer: Transfer, sent: Transmission) -> tuple[Outcome, Alignment]
     misalignment, wanted = max(float(stray @ energy), 0), extremes(transfer.weights, energy)
     mix = client_correlation(estimate, extremes(gains, energy) + noise[0], len(gains))
     bias = max(float(extremes(gains - transfer.weights, energy) @ mix), 0)
-    outcome = Outcome(estimate, gains, bias + noise[0] + max(mix[0], 0) * misalignment, float(noise[0]))
+    mse = bias + noise[0] + max(mix[0], 0) * misalignment
+    outcome = Outcome(estimate, gains, mse, float(noise[0]), independent_mse=bias + noise[0] + misalignment)
     signal = float(max(wanted[0], wanted @ mix))
     return outcome, Alignment(signal, misalignment, float(noise[0]), float(drift @ energy / wanted[0]))
 

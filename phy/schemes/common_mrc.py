@@ -82,7 +82,7 @@ def combine(transfer: Transfer, sent: Transmission) -> Outcome:
     errors = noise + np.array([level * scale**2 * sums[3], 0.0])
     errors[1] += (wanted @ np.sqrt(energy) / wanted.sum()) ** 2 * (scale**2 * sums[1] - wanted.sum() ** 2)
     mix = client_correlation(estimate, np.array([apart, extremes(wanted, energy)[1]]) + errors, len(wanted))
-    return Outcome(estimate, wanted, max(float(errors @ mix), 0), noise)
+    return Outcome(estimate, wanted, max(float(errors @ mix), noise), noise, independent_mse=float(errors[0]))
 
 
 def _mean_power(chunk: Chunk, errors: Tensor) -> Tensor:

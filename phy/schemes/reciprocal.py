@@ -102,12 +102,13 @@ class Reciprocity:
         self._keep_clients(self._clients[places], chains)
 
     def _sound(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Sound some clients both ways. Returns uplink and downlink, [tones, clients, antennas], and their `balance`."""
-        ups, downs, noise = [], [], 0.0
+        """Sound some clients both ways. Returns both channels, [tones, clients, antennas], and their `balance`."""
+        ups, downs = list[np.ndarray](), list[np.ndarray]()
         for batch in np.array_split(places, -(-len(places) // BATCH)):
             (up, up_mw), (down, down_mw) = self._up.among(batch).sound(), self._down.among(batch).sound()
-            ups, downs = [*ups, up], [*downs, down.conj()]
-            noise = max(up_mw / self._up.pilots.power_mw, down_mw / self._down.pilots.power_mw)
+            ups.append(up)
+            downs.append(down.conj())
+        noise = max(up_mw / self._up.pilots.power_mw, down_mw / self._down.pilots.power_mw)
         self._context.costs.count("calibrations")
         self._bill(3 * len(places))
         up, down = np.concatenate(ups, axis=1), np.concatenate(downs, axis=1)
