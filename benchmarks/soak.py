@@ -47,6 +47,7 @@ EXCHANGES = 9
 SIZE = 4000
 BURST_SYMBOLS = 12
 """So that each link streams four bursts."""
+OVER_PREDICTED_DB = 6
 WRONG_DB = -17
 """Under a client's share: leaving out one of four, unnoticed, gives -13 dB or worse."""
 LIMITS = {"max_burst_s": 0.1, "lease_s": 5}
@@ -153,9 +154,11 @@ def faults_under(clock: str) -> list[str]:
     return [fault for fault in FAULTS if fault != "lost-beacon" or clock != "shared"]
 
 
-def error_figures(errors_db: list[float]) -> dict[str, Any]:
+def error_figures(errors_db: list[float], records: list[dict[str, Any]], scheme: str) -> dict[str, Any]:
+    """records: the metrics of the same sums. MRC on few antennas is never under WRONG_DB, so it is held to its word."""
+    limits_db = [each["predicted_nmse_db"] + OVER_PREDICTED_DB if scheme == "mrc" else WRONG_DB for each in records]
     return {
-        "wrong": sum(error > WRONG_DB for error in errors_db),
+        "wrong": sum(error > max(limit, WRONG_DB) for error, limit in zip(errors_db, limits_db, strict=True)),
         "median_nmse_db": float(np.median(errors_db)),
         "worst_nmse_db": max(errors_db),
     }
@@ -194,7 +197,7 @@ def soak(
     config = ota.load_config("virtual-lab", settings | dict(overrides))
     possible = faults_under(config.clock)
     errors_db, seconds, memory, short, refused = [], [], [], 0, []
-    repaired = 0
+    records: list[dict[str, Any]] = []
     faults = cycle(schedule)
     with Rig(config, **LIMITS) as rig, ota.open_link(rig.config) as link:
         lab = link.phy.channel.air
@@ -218,7 +221,7 @@ def soak(
                     errors_db.append(
                         ratio_db(float((result.estimate - mean).square().sum()), float(mean @ mean))
                     )
-                    repaired += "interfered_bursts" in result.metrics
+                    records.append({key: result.metrics.get(key) for key in ("predicted_nmse_db", "interfered_bursts")})
                     short += len(present) < config.network.clients
                 seconds.append(time.monotonic() - began)
                 if index in (rounds // 5, rounds):
@@ -235,9 +238,9 @@ def soak(
         "faults": dict(saboteur.struck),
         "accepted": len(errors_db),
         "accepted_with_fewer_clients": short,
-        "accepted_after_interference": repaired,
+        "accepted_after_interference": sum(bool(each["interfered_bursts"]) for each in records),
         "refused": refused,
-        **error_figures(errors_db),
+        **error_figures(errors_db, records, config.uplink.scheme),
         "bursts": emitted.total(),
         "bursts_sent_twice": twice + emitted.total() - len(emitted),
         "bursts_after_the_lease": after_lease,

@@ -74,7 +74,7 @@ def soak(rounds: int, overrides: Mapping[str, Any], folder: Path) -> dict[str, A
         "resumed_after": dict(stops),
         "accepted_with_fewer_clients": sum(len(record["participants"]) < len(names) for record in metrics),
         "accepted_after_interference": sum("interfered_bursts" in record for record in metrics),
-        **error_figures([record["senders_nmse_db"] for record in metrics]),
+        **error_figures([record["senders_nmse_db"] for record in metrics], metrics, config.uplink.scheme),
         "bursts_sent_twice": twice,
     }
 
