@@ -156,7 +156,9 @@ def faults_under(clock: str) -> list[str]:
 
 def error_figures(errors_db: list[float], records: list[dict[str, Any]], scheme: str) -> dict[str, Any]:
     """records: the metrics of the same sums. MRC on few antennas is never under WRONG_DB, so it is held to its word."""
-    limits_db = [each["predicted_nmse_db"] + OVER_PREDICTED_DB if scheme == "mrc" else WRONG_DB for each in records]
+    limits_db = [
+        each["predicted_nmse_db"] + OVER_PREDICTED_DB if scheme == "mrc" else WRONG_DB for each in records
+    ]
     return {
         "wrong": sum(error > max(limit, WRONG_DB) for error, limit in zip(errors_db, limits_db, strict=True)),
         "median_nmse_db": float(np.median(errors_db)),
@@ -221,7 +223,9 @@ def soak(
                     errors_db.append(
                         ratio_db(float((result.estimate - mean).square().sum()), float(mean @ mean))
                     )
-                    records.append({key: result.metrics.get(key) for key in ("predicted_nmse_db", "interfered_bursts")})
+                    records.append(
+                        {key: result.metrics.get(key) for key in ("predicted_nmse_db", "interfered_bursts")}
+                    )
                     short += len(present) < config.network.clients
                 seconds.append(time.monotonic() - began)
                 if index in (rounds // 5, rounds):
