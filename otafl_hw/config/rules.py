@@ -101,10 +101,11 @@ def _too_many_pilots(config: Config, uplink: Any) -> Iterator[str]:
     pilots = {"mrc": network.pilots or 1, "paper-mrc": network.pilots, "local-mmse": network.pilots}.get(
         scheme
     )
-    if uplink.steers and config.beams.design == "reciprocal":
-        pilots = 1
-    all_at_once = not uplink.oracle and (uplink.sounds or scheme in ("mrc", "paper-mrc", "local-mmse"))
-    if all_at_once and min(together, pilots or together) > MAX_FRAMED_INPUTS:
+    if min(together, pilots or together) <= MAX_FRAMED_INPUTS:
+        return
+    if config.beams.design == "reciprocal" and uplink.steers:
+        return
+    if not uplink.oracle and (uplink.sounds or scheme in ("mrc", "paper-mrc", "local-mmse")):
         yield (
             f"network: a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, and `{scheme}` needs one for "
             "each: use `mrc` with network.pilots unset, or `aligned` with beams.design: reciprocal"

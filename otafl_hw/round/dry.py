@@ -54,6 +54,9 @@ class _NoRadios:
     def start_round(self, index: int) -> None:
         pass
 
+    def describe(self) -> dict[str, object]:
+        return {}
+
     def recover(self) -> None:
         pass
 

@@ -19,6 +19,7 @@ from phy.schemes.combining import (
 )
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Combiner, KnownStatistics, Transmission
+from phy.settings import MAX_FRAMED_INPUTS
 from phy.theory.closed_form import predict, served_gain
 
 
@@ -54,7 +55,7 @@ class Mrc(Scheme):
         self.whiten, self.power_control = whiten, power_control
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
-        pilots = common_pilots(transfer) if self.power_control and type(self).combine is Mrc.combine else None
+        pilots = common_pilots(transfer) if self._may_share_pilots(transfer) else None
         # Known statistics can tell the clients of a pilot apart, if there are few on each.
         if pilots == 1 or (pilots and transfer.estimator() is None):
             return [common_mrc.launch(transfer, pilots, self.whiten)]
@@ -85,6 +86,13 @@ class Mrc(Scheme):
         if "designed" in transfer.memo:
             return _combine(transfer, sent, *transfer.memo.pop("designed"))
         return weigh_over_band(transfer, sent, self._beams)
+
+    def _may_share_pilots(self, transfer: Transfer) -> bool:
+        """On one antenna a common pilot hides how large the error is, so it is used only if asked for or needed."""
+        avoidable = transfer.context.network.pilots is None and len(transfer.clients) <= MAX_FRAMED_INPUTS
+        if transfer.antennas == 1 and avoidable:
+            return False
+        return self.power_control and type(self).combine is Mrc.combine
 
     def _beams(self, seen: Reception) -> Tensor:
         if not self.whiten:

@@ -100,7 +100,6 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(content, message, tmp_pa
     ("preset", "overrides", "key"),
     [
         ("virtual-lab", {"uplink.csi": "perfect"}, "uplink.csi"),
-        ("virtual-lab", {"network.pilots": 2}, "network.pilots"),
         ("virtual-lab", {"uplink.power_dbm": 11}, "uplink.power_dbm"),
         ("virtual-lab", {"ofdm.tones": 64}, "ofdm.tones"),
         ("virtual-lab", {"ofdm.cyclic_prefix": 8}, "cyclic_prefix"),

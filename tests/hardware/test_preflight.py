@@ -86,7 +86,8 @@ def test_a_healthy_labs_twin_predicts_it_and_shows_its_oscillators(tmp_path):
 def test_oscillators_too_unsteady_to_align_are_named_with_the_way_out(tmp_path):
     config = small({"clock": "free", "impairments.phase_walk_deg_sqrt_s": 150, "downlink.scheme": "ideal"})
     result = check_lab(config, tmp_path, rounds=1)
-    assert not result.ok and "uplink.scheme: mmse" in result.radios["ue0"]["problems"][0]
+    problems = result.radios["ue0"]["problems"] + result.radios["ue1"]["problems"]
+    assert not result.ok and all("uplink.scheme: mmse" in problem for problem in problems) and problems
 
 
 def test_a_phase_that_beacons_hold_is_no_problem_and_the_walks_keep_their_meaning(tmp_path):

@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -39,9 +40,9 @@ def run(config, out="a", **changed):
 def test_a_failed_run_is_resumed_as_its_error_advises_and_still_replays(monkeypatch):
     def result(air, ticket, result=WaveformAir.result):
         exchange = result(air, ticket)
-        if Path("a/checkpoint.safetensors").exists():  # from round 2 on, every capture is damaged
+        if Path("a/checkpoint.safetensors").exists():  # from round 2 on, every burst's data fades
             for samples in exchange.captures.values():
-                samples[:, samples.shape[1] // 2 :: 7] *= -1
+                samples *= 1 - 0.9 * np.hanning(samples.shape[1]).astype(np.float32) ** 8
         return exchange
 
     monkeypatch.setattr(WaveformAir, "result", result)

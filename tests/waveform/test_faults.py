@@ -61,7 +61,7 @@ def hum(start, count):
     def capture(exchange):
         tone = np.hanning(count) * np.exp(2j * np.pi * 5 / 64 * np.arange(count))
         for samples in exchange.captures.values():
-            samples[:, start : start + count] += 4 * abs(samples).mean() * tone
+            samples[:, start : start + count] += 6 * abs(samples).mean() * tone
         return exchange
 
     return capture

@@ -68,7 +68,8 @@ def test_no_beacon_can_move_a_burst_out_of_its_band():
 @pytest.mark.parametrize(("clients", "limit_db"), [(8, plus_jitter(-27)), (32, -26)], ids=["8", "32"])
 def test_beacons_hold_free_clocks_together(clients, limit_db):
     figures = ota.measure_link(bench(FREE, {"network.clients": clients}), 5, size=13_610)
-    assert np.median(figures["trial_nmse_db"]) < limit_db and not figures["notes"]
+    assert np.median(figures["trial_nmse_db"]) < limit_db
+    assert all("one pilot together" in note for note in figures["notes"])
     gains, reported, errors = (
         np.array(figures[key]) for key in ("client_gains", "predicted_client_gains", "client_gain_errors")
     )

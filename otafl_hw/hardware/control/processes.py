@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,7 @@ class Nodes:
 
     def __init__(self, timeout_s: float) -> None:
         """timeout_s: the longest wait for a process to listen."""
-        if os.name != "posix":
+        if not hasattr(socket, "AF_UNIX"):
             raise InputError(
                 "virtual and `local://` nodes need Unix sockets, which Python lacks on Windows. Use WSL, or "
                 "simulate the same radios with `backend: sionna-waveform`"
