@@ -31,7 +31,7 @@ COUNTING_SCHEDULERS = ("random", "largest", "best-channel")
 """The schedulers that take `training.participants`, and no options."""
 COSTS = (
     *("uplink_symbols", "downlink_symbols", "airtime_s", "uplink_airtime_s", "downlink_airtime_s"),
-    *("energy_mj", "uplink_energy_mj", "downlink_energy_mj"),
+    *("energy_mj", "uplink_energy_mj", "downlink_energy_mj", "channel_uses"),
 )
 """The metrics of a round that a budget can limit."""
 TARGET = "test_accuracy"

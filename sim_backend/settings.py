@@ -88,6 +88,9 @@ class Network(Section):
         "scalable", description="How APs and pilots are assigned."
     )
     threshold_db: Decibels = Field(-40, description="An AP serves no client this far under its best AP.")
+    control_bits_per_symbol: float = Field(
+        4, ge=1e-3, le=1e6, description="The rate at which `channel_uses` counts the side channel."
+    )
 
     @property
     def transmitters(self) -> int:

@@ -108,6 +108,7 @@ def link_settings(config: Config) -> LinkSettings:
         config.device,
         interval_s,
         pilots,
+        config.network.control_bits_per_symbol,
     )
 
 

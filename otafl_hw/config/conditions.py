@@ -145,7 +145,7 @@ SIMULATED = Condition(
 )
 ON_AIR = Condition(
     "clock network.* -network.clients -network.client_radios -network.file -network.variable -network.axes "
-    "channel.* ofdm.* faults.* impairments.* hosts.* usrp.lead_time_s",
+    "-network.control_bits_per_symbol channel.* ofdm.* faults.* impairments.* hosts.* usrp.lead_time_s",
     "an `uplink.scheme` or a `downlink.scheme` other than `ideal`",
     lambda use: use.sends_up or use.config.backend in ("usrp", "replay") or use.sends_down,
 )

@@ -40,6 +40,7 @@ TITLES = {
     "pilot_energy_mj": "Pilots' energy (mJ)",
     "uplink_symbols": "Uplink symbols",
     "downlink_symbols": "Downlink symbols",
+    "channel_uses": "Channel uses",
     "side_channel_bytes": "Side channel (bytes)",
     "client_network_bytes": "Clients' cable traffic (bytes)",
     "wall_s": "Wall time (s)",

@@ -32,6 +32,7 @@ DECIMALS = {
     "energy_mj": None,
     "uplink_symbols": 0,
     "downlink_symbols": 0,
+    "channel_uses": 0,
     "wall_s": 1,
 }
 """The summary's metrics, each with its number of decimals. None shows three digits of the mean."""

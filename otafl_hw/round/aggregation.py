@@ -254,9 +254,14 @@ class Aggregation:
         """Which clients were in every stage's sum: [clients] bool."""
         return np.logical_and.reduce([stage.sum.transmitted for stage in self.stages])
 
+    @property
+    def sent(self) -> list[Measured]:
+        """The stages' sums, without those of zeros alone. A codec that must broadcast first begins with such a sum."""
+        return [stage for stage in self.stages if stage.sum.estimate.any()] or self.stages
+
     def worst(self) -> dict[str, Any]:
         """Each error's highest value over the stages. It is unknown if any stage's is."""
-        levels = [each.errors | {"estimated_nmse_db": each.sum.estimated_nmse_db} for each in self.stages]
+        levels = [each.errors | {"estimated_nmse_db": each.sum.estimated_nmse_db} for each in self.sent]
         columns: dict[str, list[Any]] = {name: [each[name] for each in levels] for name in levels[0]}
         return {name: None if None in column else max(column) for name, column in columns.items()}
 

@@ -64,6 +64,7 @@ def send_down(
     if air.needs_plan(parts.scheme):
         air.plan_jointly(cohort.call_on(invited), len(values), float(energy(values)))
     if parts.downlink.exact:
+        air.costs.ideal_symbols += -(-len(values) // 2)
         # A user's loop may yet give a weight to a client that sits out, whose whole model must then go up.
         receivers = np.flatnonzero(invited | senders | air.settings.sends_models(parts.scheme))
         return Broadcast(values, clients.ask(receivers, m.Give(), {m.VALUES: values}).vectors[m.VALUES], None)

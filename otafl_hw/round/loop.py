@@ -10,7 +10,7 @@ from fl.algorithms import UPDATE, Server
 from fl.clients import MODEL, TrainingReport
 from fl.learner import Evaluation
 from fl.limits import OVER_BUDGET, StoppingRule
-from fl.logs import bytes_of, over_clients
+from fl.logs import over_clients
 from fl.server import GlobalModel
 from fl.settings import LOGGED
 from otafl_hw.round.server import Aggregate, Round, Updates
@@ -69,9 +69,6 @@ def _record(
     losses = [report.loss for report in reports.values() if report.loss is not None]
     sizes, link = server.sizes[list(reports)], dict(result.metrics)
     logged_on_link = {name: link.pop(name) for name in link.pop(LOGGED, ())}
-    link["side_channel_bytes"] += sum(report.bytes for report in reports.values()) + bytes_of(
-        round.client_logs
-    )
     record = {
         "round": round.number,
         "test_accuracy": evaluation and evaluation.accuracy,

@@ -150,6 +150,7 @@ class Round:
             )
             for client, (report, tensors) in answers.reports.items()
         }
+        self.air.costs.side_channel_bytes += sum(report.bytes for report in reports.values())
         known = np.isin(np.arange(len(self.cohort.weights)), list(reports))
         statistics = len(copies[STATISTICS].values) if STATISTICS in copies else 0
         return Updates(
@@ -229,7 +230,11 @@ class Round:
         noise = None if mse is None or not np.isfinite(mse).all() else mse.tolist()
         figures = {"downlink_nmse_db": None, "downlink_noise": noise, "attempts": self.air.attempts}
         carried = traffic() - self._traffic_before if traffic else None
-        return figures | self.air.costs.metrics() | {"client_network_bytes": carried}
+        costs = self.air.costs
+        side_bytes = costs.side_channel_bytes + bytes_of(self.client_logs) + bytes_of(self._codec_logs)
+        uses = costs.channel_uses(8 * side_bytes / self.air.settings.control_bits_per_symbol)
+        totals = {"side_channel_bytes": side_bytes, "channel_uses": uses, "client_network_bytes": carried}
+        return figures | costs.metrics() | totals
 
     def with_logs(self, record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
         """A record with what the parts logged. A name that is taken is an error, unless a host may have sent it."""
@@ -289,7 +294,7 @@ class Round:
     def _result(
         self, aggregation: Aggregation, estimate: Tensor, decoded: Log, truth: Truth | None
     ) -> Aggregate:
-        first, heard, worst = aggregation.stages[0].sum, aggregation.heard, aggregation.worst()
+        first, heard, worst = aggregation.sent[0].sum, aggregation.heard, aggregation.worst()
         has_codecs, weights = bool(self._link.parts.codecs), aggregation.first.weights
         update_db = worst["uplink_nmse_db"]
         if has_codecs:
@@ -301,7 +306,7 @@ class Round:
             | {"update_nmse_db": update_db}
             | first.figures
             | worst
-            | {"client_status": status, "signals_added": aggregation.stages[0].signals}
+            | {"client_status": status, "signals_added": aggregation.sent[0].signals}
             | self.bill()
         )
         for name, measured in aggregation.beside.items():
@@ -310,7 +315,6 @@ class Round:
                     f"a further sum cannot be named {name!r}: {name}_nmse_db is the link's own metric"
                 )
             metrics[f"{name}_nmse_db"] = measured.errors["senders_nmse_db"]
-        metrics["side_channel_bytes"] += bytes_of(self._codec_logs)
         on_air = Log()
         for values in self.air.costs.logged:
             on_air(**values)

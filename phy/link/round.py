@@ -40,6 +40,7 @@ class LinkSettings:
     round_interval_s: float | None = None
     """The time from one round's start to the next, where a simulated channel goes on in time."""
     network: PilotSettings = field(default_factory=PilotSettings)
+    control_bits_per_symbol: float = 4
 
     def sends_models(self, scheme: Scheme) -> bool:
         """Whether the clients send their whole models up, and not only their changes."""

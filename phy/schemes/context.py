@@ -79,6 +79,8 @@ class RoundCosts:
     downlink: LinkCosts = field(default_factory=LinkCosts)
     pilot_energy_mj: float = 0.0
     side_channel_bytes: int = 0
+    ideal_symbols: int = 0
+    """What the ideal downlink's broadcasts would have taken, at two values a symbol."""
     notes: list[str] = field(default_factory=list)
     measured: dict[str, float] = field(default_factory=dict)
     """The worst of each figure that is taken more than once a round, and counts that are not 0."""
@@ -97,6 +99,10 @@ class RoundCosts:
         """Add a note for the user to the round's record, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
+
+    def channel_uses(self, control_symbols: float) -> int:
+        """All that the round has taken of the channel: both links, ideal broadcasts, and the side channel's symbols."""
+        return round(self.uplink.symbols + self.downlink.symbols + self.ideal_symbols + control_symbols)
 
     def metrics(self) -> dict[str, Any]:
         """The costs, figures and notes so far, under their names in a round's record."""

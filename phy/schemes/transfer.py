@@ -327,9 +327,13 @@ class Transfer:
 
     def spend_pilots(self, symbols: float) -> None:
         """Bill the pilots that so many OFDM symbols of data need, beyond those of the sounding before them."""
+        self._charge(self.further_pilots(symbols))
+
+    def further_pilots(self, symbols: float) -> Overhead:
+        """What `spend_pilots` would bill."""
         order = self._order()
         data = replace(order, size=int(np.ceil(symbols * self.context.band.tones)))
-        self._charge(self._phy.overhead(data) + self._phy.overhead(order) * -1)
+        return self._phy.overhead(data) + self._phy.overhead(order) * -1
 
     def wait_for(self, *bursts: Transmission) -> None:
         """Wait until these bursts have arrived. Raises Missed for all radios that were not heard whole in them."""

@@ -25,6 +25,11 @@ OWN_PILOTS = 24
 """With more clients than this, the schemes that can use one common pilot do so, unless `network.pilots` is set."""
 
 
+def allowed_change(pilot_noise: np.ndarray) -> np.ndarray:
+    """The channel's mean change over a burst that is as long as its coherence. Both are shares of a link's power."""
+    return 2e-4 + 0.5 * pilot_noise
+
+
 class Interfered(str):
     """A radio's fault whose cause is another system's signal. The radio itself is in order."""
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
+from phy.seams.phy import allowed_change
 from phy.waveform.frame import Frame
 
-BUDGET, OF_NOISE = 2e-4, 0.5
-"""The channel change allowed as a mean over a burst: a share of the link's power, plus one of the pilots' noise."""
 UNSEEN_NOISE = 1e-2
 """The most noise, relative to the signal, that radios are taken to add to pilots and not to blank symbols."""
 SIGMAS = 4
@@ -71,5 +70,5 @@ def coherent_symbols(
         floor = np.minimum(np.maximum(early, step), 2 * (noisy + interference) + distortion + UNSEEN_NOISE)
         growth = (whole - margin * floor) / ((early_span + late_span) ** 2 - early_span**2)
         rates = np.min([growth, early / early_span**2, late / late_span**2], 0)
-        rate = max(rate, float((rates / (3 * (BUDGET + drift + OF_NOISE * noisy))).max()))
+        rate = max(rate, float((rates / (3 * (allowed_change(noisy) + drift))).max()))
     return rate**-0.5 if rate else np.inf

@@ -192,3 +192,15 @@ def test_an_object_is_refused_where_its_name_would_be():
 def test_nothing_beside_the_updates_takes_their_place_or_their_figure(given):
     with ota.open_link(small()) as link, pytest.raises(ota.InputError, match=next(iter(given))):
         link.aggregate(updates(6), **given)
+
+
+@pytest.mark.parametrize("downlink", ["ideal", "multicast"])
+def test_channel_uses_count_both_links_and_the_side_channel(downlink):
+    config = small({"downlink.scheme": downlink, "network.control_bits_per_symbol": 2})
+    with ota.open_link(config) as link:
+        link.broadcast(updates(1, 2001)[0])
+        link.broadcast(updates(1, 100)[0])
+        bill = link.aggregate(updates(6)).metrics
+    down = 1001 + 50 if downlink == "ideal" else bill["downlink_symbols"]
+    assert bill["channel_uses"] == bill["uplink_symbols"] + down + 4 * bill["side_channel_bytes"]
+    assert bill["side_channel_bytes"] > 0 and (bill["downlink_symbols"] == 0) == (downlink == "ideal")

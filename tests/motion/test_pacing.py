@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import otafl_hw as ota
+from phy.seams.phy import allowed_change
 from phy.waveform import coherence, receiver
 
 BENCH = {"backend": "sionna", "uplink.scheme": "mmse", "downlink.scheme": "ideal"}
@@ -52,7 +53,7 @@ def test_the_measured_coherence_is_clarkes(speed_m_s, measured):
     }
     rounds(bench(speed_m_s, settings | ACCEPT), 1, 6000)
     rate = (2 * np.pi * speed_m_s * 915e6 / 299_792_458 * 80e-6) ** 2 / 2
-    wanted = (3 * coherence.BUDGET / rate) ** 0.5
+    wanted = (3 * allowed_change(np.zeros(())) / rate) ** 0.5
     assert measured[0][2] == pytest.approx(wanted, rel=4 / (2 * 4 * 32 * 3) ** 0.5)
 
 

@@ -32,7 +32,9 @@ def three(tmp_path_factory):
     return run(tmp_path_factory.mktemp("three"), {}, rounds=3)
 
 
-@pytest.mark.parametrize(("cost", "share"), [("uplink_symbols", 1), ("airtime_s", 1), ("energy_mj", 1.1)])
+@pytest.mark.parametrize(
+    ("cost", "share"), [("uplink_symbols", 1), ("channel_uses", 1), ("airtime_s", 1), ("energy_mj", 1.1)]
+)
 def test_a_budget_gives_the_run_of_the_rounds_that_fit(three, tmp_path, cost, share):
     stopped = run(tmp_path, {cost: share * three.summary()[cost]})
     assert stopped.status == "finished" and stopped.metrics == three.metrics and same_model(stopped, three)
