@@ -17,6 +17,7 @@ ALGORITHMS = {
 CODECS = {
     "sign": "fl.codecs.sign:Sign",
     "sparse-projection": "fl.codecs.sparse:SparseProjection",
+    "top-k": "fl.codecs.top_k:TopK",
     "low-rank": "fl.codecs.low_rank:LowRank",
     "private": "fl.codecs.private:Private",
 }

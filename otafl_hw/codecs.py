@@ -5,5 +5,6 @@ from fl.codecs.low_rank import LowRank
 from fl.codecs.private import Private
 from fl.codecs.sign import Sign
 from fl.codecs.sparse import SparseProjection
+from fl.codecs.top_k import TopK
 
-__all__ = ["Client", "Codec", "LowRank", "Private", "Server", "Sign", "SparseProjection"]
+__all__ = ["Client", "Codec", "LowRank", "Private", "Server", "Sign", "SparseProjection", "TopK"]

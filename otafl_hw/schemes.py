@@ -2,8 +2,9 @@
 
 from phy.schemes.aligned import Aligned
 from phy.schemes.base import Outcome, Scheme
-from phy.schemes.baselines import Digital, Ideal, TruncatedInversion
+from phy.schemes.baselines import Ideal, TruncatedInversion
 from phy.schemes.context import Spoiled
+from phy.schemes.digital.scheme import Digital
 from phy.schemes.downlink import Downlink, IdealDownlink, Multicast
 from phy.schemes.fsk_vote import FskVote
 from phy.schemes.mmse import LocalMmse, Mmse

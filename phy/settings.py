@@ -64,7 +64,7 @@ class CodecSettings(Section):
     """One entry of `uplink.codecs`: a codec's name and its options."""
 
     name: str = Field(
-        description="`sign`, `sparse-projection`, `low-rank`, `private`, or `module:name` of an `ota.Codec`."
+        description="`sign`, `sparse-projection`, `top-k`, `low-rank`, `private`, or `module:name` of an `ota.Codec`."
     )
     options: dict[str, Any] = Field({}, description="Its keyword arguments.")
 

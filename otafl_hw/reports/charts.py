@@ -80,7 +80,7 @@ def draw(chart: Chart, results: ResultSet) -> Figure | None:
     """Draw one chart of the results. Returns None if no run has its quantities."""
     panels, ignored = _panels(chart, results), (chart.panels, *_joined(chart, results))
     series = grouped(results.entries, ignored)
-    styles, names = _styles(list(series)), _names(list(series))
+    styles, names = line_styles(list(series)), line_names(list(series))
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
     rows = -(-len(panels) // columns)
     figure = Figure(figsize=(0.6 + 3.8 * columns, 3.1 * rows), layout="constrained")
@@ -161,12 +161,13 @@ def _varying(keys: list[Key]) -> dict[str, list[object]]:
     return {axis: each for axis, each in values.items() if len(each) > 1}
 
 
-def _names(keys: list[Key]) -> dict[Key, str]:
+def line_names(keys: list[Key]) -> dict[Key, str]:
+    """Each line's name in a legend, from the labels in which the lines differ."""
     shown = _varying(keys)
     return {key: ", ".join(_name(*item) for item in key if item[0] in shown or not shown) for key in keys}
 
 
-def _styles(keys: list[Key]) -> dict[Key, dict[str, str]]:
+def line_styles(keys: list[Key]) -> dict[Key, dict[str, str]]:
     """The colour, dashes and marker of each line. With two axes, the one with more values picks the colour."""
     axes = sorted(_varying(keys).items(), key=lambda item: -len(item[1]))
     crossed = len(axes) == 2 and len(axes[0][1]) <= len(COLOURS) and len(axes[1][1]) <= len(DASHES)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from otafl_hw.reports import charts, tables
+from otafl_hw.reports import around, charts, tables
 from otafl_hw.reports.budgets import AccuracyAt
 from otafl_hw.reports.page import notebook_html, rendered, write_page
 from otafl_hw.reports.results import ResultSet, read_results
@@ -110,6 +110,8 @@ def _figures(results: ResultSet) -> tuple[dict[str, Figure], dict[str, str], lis
     """Draw the charts. Returns the figures and their file names by title, and a reason for each that is left out."""
     figures: dict[str, Figure] = {}
     names, undrawn = {}, []
+    if overview := around.draw(results):
+        figures[f"1. {around.TITLE}"], names[f"1. {around.TITLE}"] = overview, "figure-1-around"
     for chart in results.charts or charts.usual_charts(results):
         title = f"{len(figures) + 1}. {charts.chart_title(chart)}"
         if charts.too_crowded(chart, results):

@@ -41,8 +41,11 @@ class Chart(Section):
 
 
 class Tables(Section):
-    """The settings of a study's tables: the reference case, the budgets and the target accuracies."""
+    """The settings of a study's tables: the reference case, the centre, the budgets and the target accuracies."""
 
+    around: dict[str, Any] = Field(
+        {}, description="A label for some axes, which then leave it one at a time."
+    )
     reference: dict[str, Any] = Field({}, description="A label for one axis or more: the case to subtract.")
     accuracy_at: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=20)]] = Field(
         {}, description="Budgets, by cost."

@@ -30,6 +30,8 @@ TITLES = {
     "power_dbm": "Mean power P (dBm)",
     "tx_power_dbm": "Transmit power (dBm)",
     "uplink.power_dbm": "Power limit (dBm)",
+    "network.clients": "Clients",
+    "network.antennas": "Antennas at each AP",
     "effective_clients": "Effective clients",
     "signals_added": "Signals that the air added",
     "objective_h": "Objective H",

@@ -36,9 +36,11 @@ MAX_CASES = 10_000
 MAX_RUNS = 100_000
 COLUMNS = {*RESERVED, *PROGRESS, *LINK_METRICS, *RUN_METRICS, *ROUND_METRICS}
 """The built-in columns of a study's results. No axis may take one of these names."""
-FACTOR = "search factor"
-"""The name of the axis that a search adds."""
+FACTOR, ALTERNATIVE = "search factor", "best of"
+"""The names of the axes that a search adds."""
 
+_BY_LABEL = ("reference", "around")
+"""The study's keys that name a label for some axes."""
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})(\.0|\.[0-9]*[1-9])?([eE][-+]?[0-9]{1,2})?")
 
 Labels = dict[str, Any]
@@ -47,11 +49,22 @@ Points = list[tuple[Any, Overrides]]
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """One value that a search tries for a case, with the config that has it."""
+class Alternative:
+    """One way to play a case, whose settings a search tunes. A case without `best_of` has one, with no name."""
 
-    value: float
-    config: Config
+    name: str | None
+    base: str
+    settings: Overrides
+    searched: dict[str, float] = field(default_factory=dict)
+    """The keys that are searched, in order, each with the value that the factors multiply."""
+
+    def config(self, values: Mapping[str, float]) -> Config:
+        """The alternative's config, with these values for its searched keys."""
+        settings = dict(self.settings)
+        for key, value in values.items():
+            dumped = load_case(self.base, settings, alone=False).model_dump(mode="json")
+            settings |= _setting(dumped, key.split("."), value)
+        return load_case(self.base, settings, alone=False)
 
 
 @dataclass(frozen=True)
@@ -60,10 +73,8 @@ class Case:
 
     labels: Labels
     config: Config
-    searched: str | None = None
-    """The key whose value the study's search chooses."""
-    candidates: dict[float, Candidate] = field(default_factory=dict)
-    """The values that the search tries, by their factors."""
+    alternatives: list[Alternative] = field(default_factory=list)
+    """What the study's search chooses among. Until it has, `config` is the first one's."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,8 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         study = study.model_copy(update=changes | {key: getattr(study.quick, key) for key in given})
         typed_axes = typed_axes | typed["quick"].get("vary", {})
     seeds = list(range(study.seeds)) if isinstance(study.seeds, int) else study.seeds
-    count = math.prod(map(len, study.vary.values()))
+    count = math.prod(len(values) for axis, values in study.vary.items() if axis not in study.around)
+    count *= 1 + sum(len(values) - 1 for axis, values in study.vary.items() if axis in study.around)
     tried = count * len(study.search.factors) if study.search else 0
     runs = count * len(seeds) + (tried * len(study.search.seeds) if study.search else 0)
     if max(count, tried) > MAX_CASES or runs > MAX_RUNS:
@@ -117,10 +129,10 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
         cautions.append(f"Changed from the study file: {describe_labels(extra)}.")
     axes = {axis: _points(axis, values, typed_axes[axis], folder) for axis, values in study.vary.items()}
     shared = {"base": _base(study.base, folder)} | _anchored(study.set, folder) | extra
-    study = study.model_copy(update={"reference": _as_labels(study.reference, axes)})
+    study = study.model_copy(update={key: _as_labels(getattr(study, key), axes) for key in _BY_LABEL})
     problems = [*_axis_problems(axes, shared, extra, seeds), *_table_problems(study, axes)]
     cases, found = [], dict.fromkeys(problems, "")
-    for points in itertools.product(*axes.values()) if not problems else ():
+    for points in _combinations(axes, study.around) if not problems else ():
         labels = {axis: label for axis, (label, _) in zip(axes, points, strict=True)}
         settings = shared | {key: value for _, layer in points for key, value in layer.items()}
         settings["name"] = ": ".join(filter(None, [name, describe_labels(labels)]))[:200]
@@ -153,23 +165,50 @@ def load_plan(source: str | Path, quick: bool = False, overrides: Mapping[str, A
     return Plan(name, study, cases, seeds, cautions)
 
 
+def _combinations(axes: dict[str, Points], centre: Labels) -> Iterator[tuple[tuple[Any, Overrides], ...]]:
+    """Every combination of the axes' values in which at most one of the centre's axes is off it."""
+    seen = set()
+    for free in centre or [None]:
+        held = {axis: label for axis, label in centre.items() if axis != free}
+        choices = [
+            [each for each in points if held.get(axis, each[0]) == each[0]] for axis, points in axes.items()
+        ]
+        for points in itertools.product(*choices):
+            if (labels := tuple(label for label, _ in points)) not in seen:
+                seen.add(labels)
+                yield points
+
+
 def _case(labels: Labels, settings: Overrides, search: SearchSettings | None) -> Case:
-    base, own_key = settings.pop("base"), settings.pop("search", None)
-    config = load_case(base, settings, alone=False)
     if not search:
-        return Case(labels, config)
-    key, dumped = str(own_key or search.key), config.model_dump(mode="json")
-    value = dict(leaves(dumped)).get(key)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value:
-        raise InputError(f"search: {key} should be set to a number other than 0, which the factors multiply")
-    if condition := unmet_condition(config, key):
-        raise InputError(f"search: {key} needs {condition.text}")
-    candidates = {}
-    for factor in search.factors:
-        tried = float(f"{value * factor:.12g}")
-        changed = load_case(base, settings | _setting(dumped, key.split("."), tried), alone=False)
-        candidates[factor] = Candidate(tried, changed)
-    return Case(labels, config, key, candidates)
+        if "best_of" in settings:
+            raise InputError("best_of: needs the study's `search`, whose seeds choose among them")
+        settings.pop("search", None)
+        return Case(labels, load_case(settings.pop("base"), settings, alone=False))
+    layers = settings.pop("best_of", [{}])
+    alternatives = [
+        _alternative(layer.get("name"), settings | layer | {"name": settings["name"]}, search)
+        for layer in layers
+    ]
+    return Case(labels, alternatives[0].config({}), alternatives)
+
+
+def _alternative(name: str | None, settings: Overrides, search: SearchSettings) -> Alternative:
+    base, keys = settings.pop("base"), settings.pop("search", None)
+    config = load_case(base, settings, alone=False)
+    if search.cost and "test_accuracy" not in config.training.until:
+        raise InputError("search.cost: needs a target, training.until.test_accuracy")
+    values, searched = dict(leaves(config.model_dump(mode="json"))), {}
+    for key in map(str, keys if isinstance(keys, list) else [keys or search.key]):
+        value = values.get(key)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value:
+            raise InputError(
+                f"search: {key} should be set to a number other than 0, which the factors multiply"
+            )
+        if condition := unmet_condition(config, key):
+            raise InputError(f"search: {key} needs {condition.text}")
+        searched[key] = value
+    return Alternative(name, base, settings, searched)
 
 
 def _setting(dumped: dict[str, Any], path: list[str], value: float) -> Overrides:
@@ -187,7 +226,7 @@ def _setting(dumped: dict[str, Any], path: list[str], value: float) -> Overrides
 
 
 def _as_labels(reference: Labels, axes: dict[str, Points]) -> Labels:
-    """Match the `reference` to the axes' labels. A label such as `true` or `007` is text, however YAML read it here."""
+    """Match a `reference` or a centre to the axes' labels. One such as `true` or `007` is text, however it was read."""
     found = dict(reference)
     for axis in reference.keys() & axes.keys():
         for label, layer in axes[axis]:
@@ -197,11 +236,12 @@ def _as_labels(reference: Labels, axes: dict[str, Points]) -> Labels:
 
 
 def _table_problems(study: Study, axes: dict[str, Points]) -> Iterator[str]:
-    for axis, label in study.reference.items():
-        if axis not in axes:
-            yield f"reference.{axis}: is no axis of `vary`; {suggestion(axis, axes)}"
-        elif label not in (labels := [each for each, _ in axes[axis]]):
-            yield f"reference.{axis}: has no case {label!r}; {suggestion(str(label), map(str, labels))}"
+    for key in _BY_LABEL:
+        for axis, label in getattr(study, key).items():
+            if axis not in axes:
+                yield f"{key}.{axis}: is no axis of `vary`; {suggestion(axis, axes)}"
+            elif label not in (labels := [each for each, _ in axes[axis]]):
+                yield f"{key}.{axis}: has no case {label!r}; {suggestion(str(label), map(str, labels))}"
     for key in ("accuracy_at", "cost_to_reach", "search"):
         if getattr(study, key) and study.measure != "training":
             yield f"{key}: needs `measure: training`"
@@ -269,10 +309,23 @@ def _anchored(settings: Overrides, folder: Path) -> Overrides:
     for key, value in flatten(settings).items():
         if key == "base":
             value = _base(str(value), folder)
+        if key == "best_of":
+            value = _named_alternatives(value, folder)
         for part in reversed(key.split(".")):
             value = {part: value}
         anchored |= flatten(anchor_paths(Config, value, folder))
     return anchored
+
+
+def _named_alternatives(given: Any, folder: Path) -> list[Overrides]:
+    """A case's `best_of`, each entry as dotted keys."""
+    entries = given if isinstance(given, list) else []
+    names = {
+        each.get("name") for each in entries if isinstance(each, dict) and isinstance(each.get("name"), str)
+    }
+    if not entries or len(names - {""}) < len(entries):
+        raise InputError("best_of: should be a list of settings, each with a `name` of its own")
+    return [_anchored(each, folder) for each in entries]
 
 
 def _base(name: str, folder: Path) -> str:
@@ -286,11 +339,12 @@ def _axis_problems(
         yield "seeds: a seed is given twice"
     owners = dict.fromkeys(extra, "--set")
     for axis, points in axes.items():
-        if axis in (*COLUMNS, FACTOR):
+        if axis in (*COLUMNS, FACTOR, ALTERNATIVE):
             yield f"vary.{axis}: this name is taken by a column of the results"
         if len({label for label, _ in points}) < len(points):
             yield f"vary.{axis}: a value is given twice"
-        for key in {key for _, layer in points for key in layer}:
+        inner = {key for _, layer in points for each in layer.get("best_of", ()) for key in each} - {"name"}
+        for key in inner.union(*(layer for _, layer in points)):
             if key in owners:
                 yield f"vary.{axis}: {key} is also set by {owners[key]}"
             owners[key] = f"vary.{axis}"

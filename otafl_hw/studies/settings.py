@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fl.settings import COSTS
 from otafl_hw.config.load import PRESETS
@@ -35,15 +35,33 @@ Seeds = (
 
 
 class SearchSettings(Section):
-    """A study's `search` section: which key to tune, by which factors, and on which seeds."""
+    """A study's `search` section: which key to tune, by which factors, for what, and on which seeds."""
 
-    key: str = Field("training.learning_rate", description="A case may name another, as its own `search`.")
+    key: str = Field("training.learning_rate", description="A case may name others, as its own `search`.")
     factors: list[Annotated[float, Field(gt=0)]] = Field(
         min_length=2, max_length=100, description="Each case's own value is tried times each of these."
     )
     seeds: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(
         min_length=1, description="On which the best is chosen. None of the study's own."
     )
+    beyond: int = Field(4, ge=0, le=100, description="The most further tries, while the best is at an edge.")
+    cost: str | None = Field(
+        None, description="Choose by the least of this cost to reach `training.until.test_accuracy`."
+    )
+
+    @field_validator("factors")
+    @classmethod
+    def _factors_differ(cls, factors: list[float]) -> list[float]:
+        if len(set(factors)) < len(factors):
+            raise ValueError("a factor is given twice")
+        return factors
+
+    @field_validator("cost")
+    @classmethod
+    def _cost_is_known(cls, cost: str | None) -> str | None:
+        if cost not in (None, "rounds", *COSTS):
+            raise ValueError(f"{cost!r} is none of rounds, {', '.join(COSTS)}")
+        return cost
 
 
 class Quick(Tables):
@@ -75,7 +93,7 @@ class Study(Tables):
     threads: int = Field(1, ge=1, le=1024, description="Of each run.")
     figures: list[Chart] = Field([], max_length=100, description="Default: all the usual ones that apply.")
     search: SearchSettings | None = Field(
-        None, description="Choose a setting for each case, such as its step size."
+        None, description="Choose settings for each case, such as its step size."
     )
     quick: Quick | None = Field(None, description="A smaller form of the study.")
 

@@ -52,8 +52,9 @@ def sweep(
         raise InputError(f"{folder} is not empty and holds no study; choose another folder")
     searched: list[dict[str, Any]] = []
     if plan.study.search:
-        trials = _sweep(searching.trials_of(plan), inner, workers, scheduler, progress, [])
-        plan, searched = searching.chosen(plan, trials)
+        plan, searched = searching.search(
+            plan, lambda trials, name: _sweep(trials, folder / name, workers, scheduler, progress, [])
+        )
     return _sweep(plan, folder, workers, scheduler, progress, searched)
 
 

@@ -10,7 +10,7 @@ SCHEMES = {
     "truncated-inversion": "phy.schemes.baselines:TruncatedInversion",
     "power-control": "phy.schemes.power_control:PowerControl",
     "fsk-vote": "phy.schemes.fsk_vote:FskVote",
-    "digital": "phy.schemes.baselines:Digital",
+    "digital": "phy.schemes.digital.scheme:Digital",
 }
 DOWNLINKS = {
     "ideal": "phy.schemes.downlink:IdealDownlink",

@@ -29,3 +29,9 @@ def test_a_radio_that_rejoins_is_calibrated_again(bench):
     run = bench.run(RECIPROCAL | {"edge.audit": True, "training.rounds": 4}, on_round=restart)
     assert [bool(record.get("calibrations")) for record in run.metrics] == [True, False, True, False]
     assert max(run.column("uplink_nmse_db")) < -15
+
+
+def test_the_digital_link_is_billed_alike_on_hosts(bench):
+    settings = {"uplink.scheme": "digital", "downlink.scheme": "ideal", "training.rounds": 1}
+    edge, central = (bench.run(settings | each) for each in ({"edge.audit": True}, {"edge.enabled": False}))
+    assert edge.column("uplink_symbols") == pytest.approx(central.column("uplink_symbols"), rel=0.1)

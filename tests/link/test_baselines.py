@@ -58,7 +58,7 @@ def assert_agrees(samples, wanted):
     assert error < 0.03 * abs(wanted)
 
 
-@pytest.mark.parametrize("name", ["sign", "sparse-projection", "low-rank", "private"])
+@pytest.mark.parametrize("name", ["sign", "sparse-projection", "top-k", "low-rank", "private"])
 def test_each_codec_conforms(name):
     findings = ota.check_conformance(small({"uplink.codecs": [name]}))
     assert [finding for finding in findings if not finding.passed] == []
@@ -179,7 +179,10 @@ def test_message_passing_does_not_take_noise_for_entries():
         assert link.aggregate(updates(6, 10_000)).metrics["update_nmse_db"] < 0.2
 
 
-@pytest.mark.parametrize("codec", [ota.codecs.SparseProjection(0.1, 1), ota.codecs.LowRank(2)])
+@pytest.mark.parametrize(
+    "codec",
+    [ota.codecs.SparseProjection(0.1, 1), ota.codecs.TopK(0.1), ota.codecs.LowRank(2, alternate=False)],
+)
 def test_what_a_codec_holds_back_arrives_later(codec):
     sent = gaussian(6, 240)
     with ota.open_link(small(IDEAL), codecs=[codec]) as link:
@@ -193,7 +196,9 @@ def test_low_rank_is_one_step_of_power_iteration_whoever_is_lost():
     """Client 0 sits the first round out, and client 5 is lost in the second one's last sum."""
     sent = gaussian(2, 6, 240).double()
     with ota.open_link(
-        small(), scheme=Flaky(lost=dict.fromkeys(range(5, 9), 5)), codecs=[ota.codecs.LowRank(2)]
+        small(),
+        scheme=Flaky(lost=dict.fromkeys(range(3, 9), 5)),
+        codecs=[ota.codecs.LowRank(2, alternate=False)],
     ) as link:
         link.shapes = SHAPES
         first, second = link.aggregate(sent[0], [0, 1, 1, 1, 1, 1]), link.aggregate(sent[1])
@@ -206,6 +211,40 @@ def test_low_rank_is_one_step_of_power_iteration_whoever_is_lost():
         mean = (now[:5].sum(0) + residuals[1:5].sum(0)) / 5
         basis = torch.linalg.qr(mean @ right[:2].T).Q
         assert torch.allclose(second.estimate[part].double(), (basis @ basis.T @ mean).flatten(), atol=1e-4)
+
+
+def test_alternating_low_rank_finds_one_factor_in_one_sum_also_from_a_client_that_sat_out():
+    sent = gaussian(2, 6, 240).double()
+    with ota.open_link(small(), scheme=Flaky(), codecs=[ota.codecs.LowRank(2)]) as link:
+        link.shapes = SHAPES
+        first, second = link.aggregate(sent[0], [0, 1, 1, 1, 1, 1]), link.aggregate(sent[1])
+        assert link.parts.scheme.state == {"attempts": 1}
+    assert torch.allclose(second.estimate[120:132].double(), sent[1, :, 120:132].mean(0), atol=1e-5)
+    for part, rows in ((slice(120), 12), (slice(132, None), 9)):
+        before, now = sent[:, :, part].unflatten(2, (rows, -1))
+        left, _, right = torch.linalg.svd(first.estimate[part].double().view(rows, -1))
+        residuals = before - left[:, :2] @ left[:, :2].T @ before
+        mean = (now.sum(0) + residuals[1:].sum(0)) / 6
+        assert torch.allclose(
+            second.estimate[part].double(), (mean @ right[:2].T @ right[:2]).flatten(), atol=1e-4
+        )
+
+
+def test_low_rank_reports_the_sum_that_went_on_air():
+    with ota.open_link(small(), codecs=[ota.codecs.LowRank(2)]) as link:
+        link.shapes = SHAPES
+        metrics = link.aggregate(gaussian(6, 240)).metrics
+    assert metrics["signals_added"] == 6 and -40 < metrics["predicted_nmse_db"] < 10
+
+
+@pytest.mark.parametrize(("antennas", "cutoff"), [(1, 0.2), (16, 0.05)])
+def test_truncated_inversions_cutoff_follows_its_antennas(antennas, cutoff):
+    config = small({"network.aps": 1, "network.antennas": antennas})
+    usual, same, other = (
+        ota.measure_link(config, 1, size=200, scheme=ota.schemes.TruncatedInversion(each))["uplink_nmse_db"]
+        for each in (None, cutoff, 4 * cutoff)
+    )
+    assert usual == same != other
 
 
 def test_best_channel_invites_the_strongest(tmp_path):

@@ -97,7 +97,9 @@ def test_each_turn_has_its_own_pilot_noise():
     ],
 )
 def test_digital_upload_pays_for_pilots_as_long_as_it_sends(backend, settings, share):
-    figures = ota.measure_link(backend(settings, {"uplink.scheme": "digital"}), 1, size=3000)
+    figures = ota.measure_link(
+        backend(settings, {"uplink.scheme": "digital", "uplink.options.access": "turns"}), 1, size=3000
+    )
     data_s = figures["airtime_s"] - figures["pilot_airtime_s"]
     assert figures["pilot_airtime_s"] == pytest.approx(share * data_s, rel=0.05)
 

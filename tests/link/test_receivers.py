@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 import otafl_hw as ota
 from otafl_hw.measure import run_trials, summarise
 from phy.link.metrics import energy
-from phy.units import from_db
 from tests.link.support import EVERY_SYMBOL, mean_and_error, small, updates
 
 UNEQUAL = np.array([5, 1, 0, 2, 3, 1.0])
@@ -135,23 +134,6 @@ def test_truncated_inversion_loses_the_share_that_rayleigh_fading_predicts():
     assert (
         abs(np.array(figures["client_gains"]) - np.exp(-0.5)) < 4 * np.array(figures["client_gain_errors"])
     ).all()
-
-
-def test_digital_upload_takes_the_airtime_of_the_ergodic_rate_and_rounds_without_bias():
-    single = {
-        "network.aps": 1,
-        "network.antennas": 1,
-        "network.client_gain_db": [-100, -100],
-        "ofdm.tones": 2000,
-    }
-    scheme = {"uplink.scheme": "digital", "uplink.options": {"bits": 4}, "uplink.csi": "perfect"}
-    config = small(single, scheme, {"channel.coherence_tones": 1, "channel.snr_db": 10 + 10 * np.log10(6)})
-    figures, _ = measure(config, trials=5)
-    bits = np.log2(1 + from_db(10) * np.random.default_rng(0).exponential(size=10**6)).mean()
-    expected_s = 6 * 2000 * 4 / (2000 * bits) * config.ofdm.symbol_s
-    assert figures["airtime_s"] - figures["pilot_airtime_s"] == pytest.approx(expected_s, rel=0.01)
-    assert -30 < figures["uplink_nmse_db"] < -15
-    assert (abs(np.array(figures["client_gains"]) - 1) < 4 * np.array(figures["client_gain_errors"])).all()
 
 
 def test_the_second_association_lowers_the_closed_form_error_and_stays_scalable():

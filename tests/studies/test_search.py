@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 
 import pandas as pd
@@ -5,7 +6,10 @@ import pytest
 
 import otafl_hw as ota
 from fl.settings import CODECS
+from otafl_hw.reports import around
+from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.storage.reading import write_yaml
+from otafl_hw.studies import searching
 from otafl_hw.studies.plan import load_plan
 from phy.schemes import SCHEMES
 from tests.runs.parts import TINY
@@ -14,7 +18,7 @@ STUDY = {
     "set": TINY | {"training.rounds": 2},
     "vary": {"link": {"exact": {"uplink.scheme": "ideal"}, "slow": {"training.learning_rate": 1e-4}}},
     "seeds": 2,
-    "search": {"factors": [1e-3, 1, 1e3], "seeds": [7]},
+    "search": {"factors": [1e-3, 1, 1e3], "seeds": [7], "beyond": 0},
     "reference": {"link": "exact"},
     "accuracy_at": {"rounds": 1},
     "cost_to_reach": {"uplink_symbols": 1.0},
@@ -59,9 +63,107 @@ def test_a_case_may_search_an_option_of_its_codec():
     codecs = [{"name": "mine:First"}, {"name": "mine:Second", "options": {"step": 0.5, "other": 1}}]
     own = {"uplink.codecs": codecs, "search": "uplink.codecs.1.options.step"}
     case = load_plan(study(STUDY | {"vary": {"link": {"exact": {}, "own": own}}})).cases[1]
-    found = [each.config.uplink.codecs[1].options for each in case.candidates.values()]
-    assert found == [{"step": step, "other": 1} for step in (0.0005, 0.5, 500)]
-    assert {each.config.training.learning_rate for each in case.candidates.values()} == {0.1}
+    (alternative,) = case.alternatives
+    assert alternative.searched == {"uplink.codecs.1.options.step": 0.5}
+    config = alternative.config({"uplink.codecs.1.options.step": 500, "training.learning_rate": 0.3})
+    assert (
+        config.uplink.codecs[1].options == {"step": 500, "other": 1} and config.training.learning_rate == 0.3
+    )
+
+
+def searched(case, figures, **settings):
+    """Search one case, whose runs are not made: `figures` gives each one's summary from its config."""
+    content = {"set": TINY | {"training.until": {"test_accuracy": 0.9}}, "vary": {"link": {"own": case}}}
+    plan = load_plan(study(content | {"search": {"factors": [0.5, 1, 2], "seeds": [7]} | settings}))
+    tried = []
+
+    def sweep(trials, folder):
+        tried.extend(each.config for each in trials.cases)
+        entries = [
+            Entry(each.labels, 7, Path(folder), "simulation", "finished", summary=figures(each.config))
+            for each in trials.cases
+        ]
+        return ResultSet([], entries, "")
+
+    plan, rows = searching.search(plan, sweep)
+    assert len({each.model_dump_json() for each in tried}) == len(tried)
+    return plan.cases[0].config, rows
+
+
+def peak_at(rate):
+    return lambda config: {"test_accuracy": -abs(math.log(config.training.learning_rate / rate))}
+
+
+@pytest.mark.parametrize(
+    ("peak", "tried", "chosen"),
+    [
+        (0.1, [0.05, 0.1, 0.2], 0.1),
+        (0.4, [0.05, 0.1, 0.2, 0.4, 0.8], 0.4),
+        (0.025, [0.0125, 0.025, 0.05, 0.1, 0.2], 0.025),
+        (100, [0.05, 0.1, 0.2, 0.4, 0.8, 1.6], 1.6),
+    ],
+)
+def test_the_search_goes_on_past_an_edge_until_the_best_is_inside(peak, tried, chosen):
+    config, (row,) = searched({}, peak_at(peak), beyond=3)
+    assert row["Tried"] == tried and config.training.learning_rate == row["Chosen"] == chosen
+    assert ("edge" in row["Remark"]) == (peak == 100)
+
+
+def test_each_key_is_searched_in_whole_numbers_if_it_must_be_and_within_its_range():
+    case = {
+        "uplink": {"scheme": "digital", "options": {"bits": 3, "gap_db": 1}},
+        "uplink.codecs": [{"name": "top-k", "options": {"keep": 0.2}}],
+        "search": ["uplink.options.bits", "uplink.codecs.0.options.keep", "uplink.options.gap_db"],
+    }
+
+    def figures(config):
+        options = config.uplink.options
+        return {
+            "test_accuracy": config.uplink.codecs[0].options["keep"]
+            - options["bits"]
+            - abs(options["gap_db"] - 0.5)
+        }
+
+    config, rows = searched(case, figures)
+    assert [row["Tried"] for row in rows] == [[1, 2, 3, 6], [0.1, 0.2, 0.4, 0.8], [0.25, 0.5, 1, 2]]
+    assert config.uplink.options == {"bits": 1, "gap_db": 0.5} and config.uplink.codecs[0].options == {
+        "keep": 0.8
+    }
+    assert not any(row["Remark"] for row in rows)
+
+
+def test_the_cheapest_alternative_that_reaches_the_target_wins():
+    outcomes = {"ideal": (0.89, 1), "mmse": (0.9, 20), "mrc": (0.99, 30)}
+
+    def figures(config):
+        accuracy, cost = outcomes[config.uplink.scheme]
+        return {"test_accuracy": accuracy, "channel_uses": cost + abs(config.training.learning_rate - 0.2)}
+
+    case = {"best_of": [{"name": name, "uplink": {"scheme": name}} for name in outcomes]}
+    config, rows = searched(case, figures, cost="channel_uses")
+    assert (config.uplink.scheme, config.training.learning_rate) == ("mmse", 0.2)
+    assert [row["Won"] for row in rows] == ["no", "yes", "no"]
+
+
+def test_axes_leave_their_centre_one_at_a_time_and_the_figure_follows_each(in_process):
+    content = {
+        "set": TINY | {"training.rounds": 1},
+        "vary": {
+            "uplink.power_dbm": [0, 10],
+            "training.local_steps": [1, 2],
+            "uplink.scheme": ["mrc", "mmse"],
+        },
+        "around": {"uplink.power_dbm": 10, "training.local_steps": 1},
+        "cost_to_reach": {"uplink_energy_mj": [0.01, 1.0]},
+        "figures": [{"x": "round"}],
+    }
+    results = ota.sweep(study(content), "out")
+    runs = results.runs[results.runs["uplink.scheme"] == "mrc"].set_index(list(content["around"]))
+    assert sorted(runs.index) == [(0, 1), (10, 1), (10, 2)] and Path("out/figure-1-around.pdf").exists()
+    by_power, by_steps, unreached, _ = around.draw(results).axes
+    for axes, points in ((by_power, [(0, 1), (10, 1)]), (by_steps, [(10, 1), (10, 2)])):
+        assert list(axes.lines[0].get_ydata()) == pytest.approx(list(runs.uplink_energy_mj[points]))
+    assert [line.get_marker() for line in unreached.lines].count("x") == 4
 
 
 @pytest.mark.parametrize(
@@ -72,6 +174,15 @@ def test_a_case_may_search_an_option_of_its_codec():
             {"search": {"factors": [1, 2], "seeds": [7], "key": "training.clip_norm"}},
             "should be set to a number",
         ),
+        ({"search": {"factors": [1, 1], "seeds": [7]}}, "given twice"),
+        ({"search": {"factors": [1, 2], "seeds": [7], "cost": "symbols"}}, "none of rounds"),
+        ({"search": {"factors": [1, 2], "seeds": [7], "cost": "rounds"}}, "needs a target"),
+        ({"vary": {"link": {"exact": {"best_of": [{}]}}}}, "a `name` of its own"),
+        (
+            {"vary": {"link": {"exact": {"best_of": [{"name": "a"}]}}}, "search": None},
+            "needs the study's `search`",
+        ),
+        ({"around": {"link": "slo"}}, "around.link: .*did you mean `slow`"),
         ({"reference": {"link": "exakt"}}, "did you mean `exact`"),
         ({"reference": {"lnk": "exact"}}, "did you mean `link`"),
         ({"accuracy_at": {"symbols": 5}}, "none of rounds, uplink_symbols"),
@@ -107,4 +218,4 @@ def test_a_users_part_meets_every_baseline_on_equal_terms(quick):
     assert {codec.name for c in configs for codec in c.uplink.codecs} == CODECS.keys()
     assert {c.training.scheduler for c in configs} == {"all", "best-channel", "error-target"}
     terms = {(c.training.until["uplink_symbols"], c.uplink.power_dbm, c.uplink.alpha) for c in configs}
-    assert len(terms) == 1 and {len(case.candidates) for case in cases} == {5}
+    assert len(terms) == 1 and all(case.alternatives[0].searched for case in cases)

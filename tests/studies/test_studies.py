@@ -245,6 +245,16 @@ def test_the_shipped_studies_are_valid_in_both_sizes(name):
     assert quick.cautions and not full.cautions
 
 
+def test_crossover_holds_both_links_against_each_other_along_three_axes():
+    full, quick = load_plan("crossover"), load_plan("crossover", quick=True)
+    ranges = {axis: (values[0], values[-1]) for axis, values in full.study.vary.items() if axis != "link"}
+    assert list(ranges.values()) == [(10, 1000), (-30, 10), (1, 100)] and len(full.seeds) >= 5
+    assert len(quick.cases) < len(full.cases) and all(case.config.framed for case in full.cases)
+    for case in full.cases:
+        schemes = {each.config({}).uplink.scheme for each in case.alternatives}
+        assert schemes == ({"digital"} if case.labels["link"] == "digital" else {"mrc", "aligned"})
+
+
 def test_a_run_that_kills_every_worker_takes_no_other_with_it():
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 1}),

@@ -1,0 +1,47 @@
+"""Turns a client's values into bits: how many they take, and what the server gets back from them."""
+
+import math
+
+import numpy as np
+from scipy.fft import dct, idct
+from scipy.special import ndtr, ndtri
+
+EXACT_BITS = 32
+"""The bits of a float32. They are also what a message's scale takes."""
+COMPANDER_WIDTH = 3**0.5
+"""The best levels for many bits are the quantiles of a Gaussian that is this much wider than the values."""
+
+
+def describe(values: np.ndarray, bits: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """The server's copy of values [n], and the bits that it takes at so many `bits` a value.
+
+    Zeros are left out where it is cheaper to name the places of the k other values, by log2 (n choose k) bits. If those
+    all have one magnitude, they take one bit each, and arrive exactly.
+    """
+    places = np.flatnonzero(values)
+    kept, total = len(places), len(values)
+    naming = (math.lgamma(total + 1) - math.lgamma(kept + 1) - math.lgamma(total - kept + 1)) / math.log(2)
+    magnitudes = abs(values[places])
+    if (magnitudes == magnitudes[:1]).all():
+        return values, EXACT_BITS + naming + kept
+    if naming + kept * bits >= total * bits:
+        return quantise(values, bits, rng), EXACT_BITS + total * bits
+    copy = np.zeros_like(values)
+    copy[places] = quantise(values[places], bits, rng)
+    return copy, EXACT_BITS + naming + kept * bits
+
+
+def quantise(values: np.ndarray, bits: int, rng: np.random.Generator) -> np.ndarray:
+    """Quantise values [n] without bias, after a random rotation that makes them look Gaussian.
+
+    The rotation is random signs and a cosine transform. The levels are scaled so that the error is orthogonal to the
+    values. Each client has another rotation, so that the clients' errors average out in their mean.
+    """
+    if bits == EXACT_BITS:
+        return values
+    signs = 2 * rng.integers(2, size=len(values)) - 1
+    rotated = dct(values * signs, norm="ortho")
+    energy, cells = rotated @ rotated, 2**bits
+    cell = np.floor(cells * ndtr(rotated / (COMPANDER_WIDTH * math.sqrt(energy / len(values)))))
+    levels = ndtri((cell.clip(max=cells - 1) + 0.5) / cells)
+    return signs * idct(levels * energy / (levels @ rotated), norm="ortho")
