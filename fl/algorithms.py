@@ -11,19 +11,19 @@ from torch import Tensor
 
 from fl.errors import TaskError
 from fl.local import Client, Trainer
-from fl.logs import Log
+from fl.logs import Charging, Log
 from fl.state import State
 
 UPDATE = "update"
 
 
 @dataclass
-class Server:
+class Server(Charging):
     """What an algorithm sees of the server."""
 
     round: int
     parameters: Tensor
-    """The global model's trainable values, [d]. Read only."""
+    """The trainable values of the model that is broadcast or moved, [d]. Read only."""
     sizes: np.ndarray
     """Each client's number of samples, [clients]."""
     shapes: Sequence[tuple[int, ...]]

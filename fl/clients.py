@@ -1,6 +1,6 @@
 """The clients' side of learning: from copies of the model to updates, by the algorithm's steps."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from fl.logs import Log
 from fl.optimizers import OptimizerSpec
 from fl.seeding import Streams, reseed, restored
 from fl.settings import Training
-from fl.state import Memory
+from fl.state import PERSISTENT, Memory
 from fl.vectors import Rows, as_vector, by_name, stacked
 
 LARGEST = 1e12
@@ -91,6 +91,7 @@ class Trainers:
         self._logs.clear()
         self._trained: dict[int, Client] = {}
         self._statistics: dict[int, Tensor] = {}
+        self._trainings: Counter[int] = Counter()
 
     def answer(self, name: str, clients: np.ndarray) -> Rows | None:
         """Each client's part of a sum that the algorithm collects. It changes no state."""
@@ -138,9 +139,9 @@ class Trainers:
         }
         return {name: each for name, each in rows.items() if each is not None}
 
-    def logs(self, client: int) -> dict[str, float]:
-        """What the algorithm has logged at this client in this round, unless a codec conceals it."""
-        return {} if self._method.conceals else self._logs[client].means()
+    def log(self, client: int) -> Log:
+        """What the algorithm has logged and charged at this client in this round, unless a codec conceals it."""
+        return Log() if self._method.conceals else self._logs[client]
 
     def settle(self, heard: Container[int]) -> None:
         """Keep the changed states of the clients whose signal was in the sum."""
@@ -148,10 +149,10 @@ class Trainers:
         self.pending.states = {key: each for key, each in self.pending.states.items() if key[0] not in heard}
 
     def _client(self, index: int, memory: Memory, method: str) -> Client:
-        state, log = memory.state(index, "algorithm"), self._logs[index]
-        streams = partial(self._streams, "algorithm", self._round)
+        states = memory.state(index, "algorithm"), self._kept.state(index, PERSISTENT)
+        log, streams = self._logs[index], partial(self._streams, "algorithm", self._round)
         return Client(
-            index, self._round, self.sizes[index], self._clients, self.shapes, state, log, streams, method
+            index, self._round, self.sizes[index], self._clients, self.shapes, *states, log, streams, method
         )
 
     def _seeded(self, client: Client) -> Client:
@@ -168,13 +169,17 @@ class Trainers:
             check_range(values, f"the broadcast {name}")
         parameters = received.pop(MODEL)
         statistics = payload.scaling(order.scales).decode(received.pop(STATISTICS, parameters[:0]))
-        client = self._trained[index] = self._client(index, self.pending, "train")
+        # A further training in the same round draws afresh.
+        again = [f"again {count}"] if (count := self._trainings[index]) else []
+        self._trainings[index] += 1
+        client = self._trained[index] = self._client(index, self.pending, " ".join(["train", *again]))
         client.learning_rate, client.received = order.learning_rate, received
         start = torch.cat([parameters, statistics])
         start = payload.repaired(start, start.abs()) if payload.statistics else start
         payload.write(start)
         payload.set_counters(order.counters)
-        rng, kept = self._streams("training", self._round, index), self.pending.state(index, "optimizer")
+        rng = self._streams("training", self._round, index, *again)
+        kept = self.pending.state(index, "optimizer")
         work = Work(learner, self._samples, self._shares[index], method.settings, method.optimizer, kept, rng)
         trainer = Trainer(client, work, parameters)
         reseed(rng, learner.device)

@@ -34,8 +34,9 @@ class StoppingRule:
     def charge(self, costs: Mapping[str, Any]) -> None:
         """Add one round's costs to the totals."""
         for cost in self._budgets:
-            self._spent[cost] += costs[cost]
-            self._cheapest[cost] = min(self._cheapest[cost], costs[cost])
+            spent = costs.get(cost) or 0
+            self._spent[cost] += spent
+            self._cheapest[cost] = min(self._cheapest[cost], spent)
 
     def judge(self, accuracy: float | None, evaluated: bool = False) -> None:
         """Compare a round's accuracy with the target. evaluated: the round was evaluated, so it must have one."""

@@ -13,7 +13,7 @@ from fl import optimizers
 from fl.data.samples import Batch, Samples
 from fl.errors import TaskError
 from fl.learner import Learner
-from fl.logs import Log
+from fl.logs import Charging, Log
 from fl.optimizers import OptimizerSpec
 from fl.seeding import Streams
 from fl.settings import Training
@@ -21,7 +21,7 @@ from fl.state import State
 
 
 @dataclass
-class Client:
+class Client(Charging):
     """What an algorithm sees of a client."""
 
     index: int
@@ -34,6 +34,8 @@ class Client:
     """The shapes of the model's trainable tensors, in the update's order."""
     state: State
     """The client's memory from round to round. Changes are kept only if its signal was in the accepted sum."""
+    persistent: State
+    """A second memory, whose changes are kept whether or not the client was heard."""
     log: Log
     streams: Streams = field(repr=False)
     """The source of this round's random generators, by purpose."""

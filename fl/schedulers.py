@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fl.errors import TaskError
-from fl.logs import Log
+from fl.logs import Charging, Log
 from fl.seeding import Streams
 from fl.state import State
 
@@ -18,9 +20,20 @@ Sound = Callable[[], tuple[np.ndarray, float, float | None]]
 """Measures the uplink. Returns the channel, and a subcarrier's noise and power limit in mW."""
 
 
-@dataclass(frozen=True)
-class Round:
-    """What a scheduler sees of a round."""
+@dataclass
+class LinkAccess:
+    """How a scheduler or a loop looks at the uplink, and steers it. One sounding serves until a steer."""
+
+    sound: Sound
+    steer: Callable[..., None] | None = None
+    radios: np.ndarray | None = None
+    """Each client's transmitter, [clients]. By default each has its own."""
+    sounded: tuple[np.ndarray, float, float | None] | None = None
+
+
+@dataclass
+class RoundView(Charging):
+    """What both a scheduler and a loop see of a round."""
 
     number: int
     """The round's number, from 1."""
@@ -28,16 +41,27 @@ class Round:
     """Each client's number of samples, [clients]."""
     rng: np.random.Generator
     """A generator keyed by seed and round. Draw from it alone, and a resumed run equals an unbroken one."""
-    norms: np.ndarray
-    """The reported norm of each update, [clients]. Zero for a client that has not trained in this round."""
     log: Log
-    sound: Sound = field(repr=False)
-    _radios: np.ndarray | None = field(default=None, repr=False)
+    """`log(name=number)` adds a metric to the round. It also takes a vector with a value for each client."""
+    _access: LinkAccess = field(repr=False)
+    previous: dict[str, Any] | None = field(default=None, repr=False)
+    """The last round's record of metrics. None in the first round."""
+
+    def steer(self, /, **settings: Any) -> None:
+        """Call the channel model's `steer`. The fading stays, and the next look at `channel` sounds it again."""
+        if self._access.steer:
+            self._access.steer(**settings)
+        self._access.sounded = None
+
+    def _sounding(self) -> tuple[np.ndarray, float, float | None]:
+        self._access.sounded = self._access.sounded or self._access.sound()
+        return self._access.sounded
 
     @property
     def radios(self) -> np.ndarray:
         """The number of each client's transmitter, [clients]. Clients that share one share its channel and power."""
-        return np.arange(len(self.sizes)) if self._radios is None else self._radios.copy()
+        radios = self._access.radios
+        return np.arange(len(self.sizes)) if radios is None else radios.copy()
 
     @property
     def channel(self) -> np.ndarray:
@@ -45,7 +69,7 @@ class Round:
 
         The round's first look at it, or at the figures below, has all clients send pilots, which are billed.
         """
-        return self.sound()[0]
+        return self._sounding()[0]
 
     @property
     def gains(self) -> np.ndarray:
@@ -55,12 +79,20 @@ class Round:
     @property
     def noise_mw(self) -> float:
         """The noise power at an antenna, on one subcarrier."""
-        return self.sound()[1]
+        return self._sounding()[1]
 
     @property
     def power_mw(self) -> float | None:
         """A client's power limit on one subcarrier. None under a fixed `uplink.alpha`."""
-        return self.sound()[2]
+        return self._sounding()[2]
+
+
+@dataclass
+class Round(RoundView):
+    """What a scheduler sees of a round."""
+
+    norms: np.ndarray = field(kw_only=True)
+    """The reported norm of each update, [clients]. Zero for a client that has not trained in this round."""
 
 
 class Scheduler:
@@ -80,7 +112,7 @@ class Scheduler:
         return {}
 
     def invite(self, round: Round) -> Clients:
-        """The indices of the clients who train."""
+        """The indices of the clients who train. With none, the round passes without a sum."""
         return np.arange(len(round.sizes))
 
     def select(self, round: Round, trained: np.ndarray, updates: Tensor) -> Clients:
@@ -132,16 +164,14 @@ class Schedule:
         number: int,
         sizes: np.ndarray,
         streams: Streams,
-        sound: Sound,
         log: Log,
-        radios: np.ndarray | None = None,
+        access: LinkAccess,
+        previous: dict[str, Any] | None = None,
     ) -> None:
-        """radios: each client's transmitter, [clients]. By default each has its own."""
-        self._scheduler, self._sizes = scheduler, sizes
-        self._round = Round(
-            number, sizes.copy(), streams("schedule", number), np.zeros(len(sizes)), log, cache(sound), radios
-        )
-        self.invited = sizes * _mask(scheduler.invite(self._round), np.ones(len(sizes), bool), "invite")
+        self._scheduler, rng, everyone = scheduler, streams("schedule", number), np.ones(len(sizes), bool)
+        self._round = Round(number, sizes.copy(), rng, log, access, previous, norms=np.zeros(len(sizes)))
+        invited = scheduler.invite(self._round)
+        self.invited = sizes * as_mask(invited, everyone, "training.scheduler: invite() must return")
 
     def selected(
         self, trained: np.ndarray, norms: np.ndarray, reveal: Callable[[], Tensor | None]
@@ -155,7 +185,9 @@ class Schedule:
         updates = reveal() if self._scheduler.reads_updates else None
         updates = torch.empty(0).as_subclass(_Withheld) if updates is None else updates
         chosen = self._scheduler.select(replace(self._round, norms=norms), np.flatnonzero(trained), updates)
-        return self.invited * (_mask(chosen, trained, "select") | ~trained)
+        return self.invited * (
+            as_mask(chosen, trained, "training.scheduler: select() must return") | ~trained
+        )
 
 
 class _Withheld(Tensor):
@@ -169,12 +201,10 @@ class _Withheld(Tensor):
         )
 
 
-def _mask(clients: Clients, allowed: np.ndarray, step: str) -> np.ndarray:
-    indices = np.asarray(clients.tolist() if isinstance(clients, Tensor) else clients)
-    valid = indices.ndim == 1 and indices.dtype.kind in "iu" and len(indices) > 0
-    if not valid or not np.isin(indices, np.flatnonzero(allowed)).all():
-        raise TaskError(
-            f"training.scheduler: {step}() must return one or more of the client indices "
-            f"{np.flatnonzero(allowed)}, not {indices}"
-        )
-    return np.isin(np.arange(len(allowed)), indices)
+def as_mask(given: Clients, allowed: np.ndarray, demand: str) -> np.ndarray:
+    """Convert a list of indices to a bool for each. demand: how the error begins, if one is not among `allowed`."""
+    indices = np.array(given.tolist() if isinstance(given, Tensor) else given, dtype=object)
+    whole = all(isinstance(each, Integral) and not isinstance(each, bool) for each in indices.flat)
+    if indices.ndim != 1 or not whole or not set(indices) <= set(np.flatnonzero(allowed)):
+        raise TaskError(f"{demand} a list of some of the indices {np.flatnonzero(allowed)}, not {indices}")
+    return np.isin(np.arange(len(allowed)), indices.astype(int))

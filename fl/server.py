@@ -1,8 +1,10 @@
 """The server's side of learning: the global model, what is broadcast of it, and how a mean moves it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from fl.learner import Evaluation, Learner, Metrics
 from fl.logs import Log
 from fl.optimizers import OptimizerSpec
 from fl.scaling import scales_for
-from fl.schedulers import Schedule, Scheduler, Sound
+from fl.schedulers import LinkAccess, Schedule, Scheduler
 from fl.seeding import Streams, seeded
 from fl.settings import Training
 from fl.state import SERVER
@@ -35,6 +37,8 @@ class Policy:
     """The clients' learning rate in each round."""
     optimizer: OptimizerSpec | None
     metrics: Metrics
+    loop: Callable[[Any], object] | None = None
+    """A user's function that plays a round."""
 
 
 class GlobalModel:
@@ -45,23 +49,27 @@ class GlobalModel:
     ) -> None:
         """sizes: [clients], how many samples each holds."""
         self.learner, self.sizes, self._test, self._policy = learner, sizes, test, policy
-        self._streams, self._memory = streams, state.Memory()
+        self.streams, self._memory = streams, state.Memory()
+        self._moved_buffers: list[tuple[Tensor, dict[str, Tensor], float]] = []
+        """For each of the round's sums: the change in the statistics, a client's counters, and the sum's weight."""
 
-    def begin(self, number: int) -> Server:
+    def begin(self, number: int, log: Log) -> Server:
         """Start round `number`, counted from 1. The later steps take the result, which is the algorithm's view."""
         payload = self.learner.payload
-        own, rng = self._memory.state(SERVER, "algorithm"), self._streams("algorithm", number, "shared")
-        parameters = payload.read()[: payload.trainable]
-        return Server(number, parameters, self.sizes.copy(), payload.shapes, own, rng, Log())
+        own, rng = self._memory.state(SERVER, "algorithm"), self.streams("algorithm", number, "shared")
+        parameters, self._moved_buffers = payload.read()[: payload.trainable], []
+        return Server(number, parameters, self.sizes.copy(), payload.shapes, own, rng, log)
 
-    def schedule(self, server: Server, sound: Sound, radios: np.ndarray) -> Schedule:
-        """Ask the scheduler who trains in this round. sound: measures the uplink, if the scheduler looks at it.
+    def loop_state(self) -> state.State:
+        """The loop's state for a new round. It is copied, so that its values share no memory, as after a resume."""
+        kept = self._memory.states[SERVER, "loop"] = state.copied(self._memory.state(SERVER, "loop"))
+        return kept
 
-        radios: each client's transmitter, [clients].
-        """
-        return Schedule(
-            self._policy.scheduler, server.round, self.sizes, self._streams, sound, server.log, radios
-        )
+    def schedule(
+        self, number: int, log: Log, access: LinkAccess, previous: dict[str, Any] | None
+    ) -> Schedule:
+        """Ask the scheduler who trains in this round."""
+        return Schedule(self._policy.scheduler, number, self.sizes, self.streams, log, access, previous)
 
     def to_broadcast(
         self, server: Server, collect: Callable[[str], tuple[Tensor, np.ndarray]]
@@ -72,7 +80,7 @@ class GlobalModel:
         """
         payload, algorithm = self.learner.payload, self._policy.algorithm
         server.collector = collect
-        with seeded(self._streams("algorithm", server.round, "broadcast"), self.learner.device):
+        with seeded(self.streams("algorithm", server.round, "broadcast"), self.learner.device):
             others = by_name(algorithm.broadcast(server), algorithm, "broadcast", server.parameters)
         server.collector = None
         if taken := {MODEL, STATISTICS} & others.keys():
@@ -96,38 +104,69 @@ class GlobalModel:
         level = max(report.norm for report in reports) / self.learner.payload.trainable**0.5
         return scales_for(strongest, level)
 
-    def apply(
-        self, server: Server, means: Mapping[str, Tensor], scales: Tensor, counters: dict[str, Tensor]
-    ) -> None:
-        """Move the model by the means of what was sent. scales: from `uplink_scales`. counters: a client's."""
-        payload, policy = self.learner.payload, self._policy
-        means, model = dict(means), payload.read()
-        statistics = payload.scaling(scales).decode(means.pop(STATISTICS, model[:0]))
+    def apply(self, server: Server, means: Mapping[str, Tensor]) -> Tensor:
+        """The trainable values [d] that follow from `server.parameters` and the means of what was sent."""
+        payload, policy, start = self.learner.payload, self._policy, server.parameters
+        means = {name: each for name, each in means.items() if name != STATISTICS}
         check_range(means[UPDATE], "the global model")
-        with seeded(self._streams("algorithm", server.round, "apply"), self.learner.device):
-            change = as_vector(policy.algorithm.apply(means, server), policy.algorithm, "apply", model)
+        with seeded(self.streams("algorithm", server.round, "apply"), self.learner.device):
+            change = as_vector(policy.algorithm.apply(means, server), policy.algorithm, "apply", start)
         if len(change) != payload.trainable:
             raise TaskError(
                 f"{type(policy.algorithm).__name__}.apply gave {len(change)} values, not {payload.trainable}"
             )
-        moved = model + torch.cat([change, statistics.to(model)])
+        moved = start + change
         if policy.optimizer:
-            descend(self.learner, policy.optimizer, self._memory.state(SERVER, "optimizer"), -change)
-            moved[: payload.trainable] = payload.read()[: payload.trainable]
+            with self._holding(start):
+                descend(self.learner, policy.optimizer, self._memory.state(SERVER, "optimizer"), -change)
+                moved = payload.read()[: payload.trainable]
+        check_range(moved, "the global model")
+        return moved
+
+    def note_buffers(
+        self, statistics: Tensor | None, scales: Tensor, counters: dict[str, Tensor], weight: float
+    ) -> None:
+        """Note how a sum moves the model's buffers. statistics: their mean as received, or each group's."""
+        scaling = self.learner.payload.scaling(scales)
+        mean = scales[:0] if statistics is None else torch.atleast_2d(statistics).mean(0)
+        self._moved_buffers.append((scaling.decode(mean), counters, weight))
+
+    def keep(self, parameters: Tensor) -> None:
+        """End a round with these trainable values. The statistics move by the weighted mean of its sums."""
+        payload, model = self.learner.payload, self.learner.payload.read()
+        moved = torch.cat([parameters, model[payload.trainable :]])
+        total = sum(weight for _, _, weight in self._moved_buffers)
+        for change, _, weight in self._moved_buffers:
+            moved[payload.trainable :] += weight / total * change.to(model)
         moved = payload.repaired(moved, model)
         check_range(moved, "the global model")
         payload.write(moved)
-        payload.set_counters(counters)
+        if self._moved_buffers:
+            payload.set_counters(self._moved_buffers[-1][1])
 
-    def evaluate(self, number: int, is_last: bool) -> Evaluation | None:
-        """Evaluate the model on the test set. None if round `number` is not one of those that are evaluated."""
+    def is_evaluated(self, number: int) -> bool:
+        """Whether the model is evaluated after round `number`."""
         settings = self._policy.settings
-        if number % settings.evaluate_every and number != settings.rounds and not is_last:
-            return None
-        evaluation = self.learner.evaluate(self._test, self._streams("evaluation"), self._policy.metrics)
+        return not number % settings.evaluate_every or number == settings.rounds
+
+    def evaluate(self, parameters: Tensor | None = None) -> Evaluation:
+        """Evaluate the model on the test set, with these trainable values in place of its own if they are given."""
+        with nullcontext() if parameters is None else self._holding(parameters):
+            evaluation = self.learner.evaluate(self._test, self.streams("evaluation"), self._policy.metrics)
         if not math.isfinite(evaluation.loss):
             raise Diverged("the test loss is not finite")
         return evaluation
+
+    @contextmanager
+    def _holding(self, parameters: Tensor) -> Iterator[None]:
+        """Put these trainable values into the working model for the block."""
+        payload = self.learner.payload
+        before = payload.read()
+        payload.write(torch.cat([parameters, before[payload.trainable :]]))
+        try:
+            yield
+        finally:
+            payload.write(before)
 
     def states(self) -> state.States:
         """The server's states for a checkpoint: the scheduler's, the algorithm's and the optimiser's."""

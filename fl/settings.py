@@ -32,14 +32,28 @@ COUNTING_SCHEDULERS = ("random", "largest", "best-channel")
 """The schedulers that take `training.participants`, and no options."""
 COSTS = (
     *("uplink_symbols", "downlink_symbols", "airtime_s", "uplink_airtime_s", "downlink_airtime_s"),
-    *("energy_mj", "uplink_energy_mj", "downlink_energy_mj", "channel_uses"),
+    *("energy_mj", "uplink_energy_mj", "downlink_energy_mj", "channel_uses", "elapsed_s"),
 )
 """The metrics of a round that a budget can limit."""
 TARGET = "test_accuracy"
-LOGGED = "logged"
-"""The key, in a round's record, of the list of metrics that parts added. It is absent if there are none."""
+LOGGED, CHARGED = "logged", "charged"
+"""The keys, in a round's record, of the names that parts logged and charged. Each is absent if there are none."""
 RESERVED = {
-    *(LOGGED, "status", "rounds", "seed", "on", "reason", "folder", "runs", "left_out", "source", "cdf"),
+    *(
+        LOGGED,
+        CHARGED,
+        "sums_nmse_db",
+        "status",
+        "rounds",
+        "seed",
+        "on",
+        "reason",
+        "folder",
+        "runs",
+        "left_out",
+        "source",
+        "cdf",
+    ),
     *("wall_s", "power_dbm", "gain_deviation", "over_budget", "pairs", "seeds", "accuracy_is"),
     *(f"total_{cost}" for cost in (*COSTS, "link_time_s", "wall_s")),
     *("statistics_nmse_db", "payload_nmse_db"),
@@ -153,8 +167,12 @@ class Training(Section):
         {},
         description="Stop before `rounds`, at a `test_accuracy` from 0 to 1, or at a budget for all rounds: "
         + ", ".join(f"`{cost}`" for cost in COSTS)
-        + ".",
+        + ", or a cost that a part charges.",
     )
+    loop: str | None = Field(
+        None, description="`module:name` of a function that plays a round, in place of `ota.play`."
+    )
+    loop_options: dict[str, Any] = Field({}, description="Its keyword arguments.")
     local_steps: int = Field(5, ge=1, le=10**5, description="Steps that a client takes in a round.")
     local_epochs: int | None = Field(
         None,
@@ -217,11 +235,9 @@ class Training(Section):
 
     @field_validator("until")
     @classmethod
-    def _limits_are_known(cls, until: dict[str, float | None]) -> dict[str, float | None]:
+    def _limits_are_in_range(cls, until: dict[str, float | None]) -> dict[str, float | None]:
         """Validate `until`, and drop its null entries, which lift an inherited limit."""
         for name, limit in until.items():
-            if name not in (*COSTS, TARGET):
-                raise ValueError(f"{name!r} is none of {', '.join(COSTS)} or {TARGET}")
             if limit is not None and limit <= 0:
                 raise ValueError(f"{name} should be above 0")
             if limit is not None and name == TARGET and limit > 1:

@@ -1,7 +1,7 @@
 """What parts remember from round to round, and how it goes into a checkpoint."""
 
 import json
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,16 @@ from fl.errors import TaskError
 
 SERVER = "server"
 """The owner of the states that are no client's."""
+PERSISTENT = "persistent"
+"""The end of the part's name for a client's state that is kept even if the client was not heard."""
+MAX_DEPTH = 32
+_CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 State = dict[Any, Any]
-"""What one part remembers for one owner: tensors, arrays and numbers, by name or by number."""
+"""What one part remembers for one owner: tensors, arrays, numbers and text, in dicts and lists that may nest."""
 States = dict[tuple[Hashable, str], State]
 """Several states, each under (owner, part). An owner is a client's index or SERVER."""
+_Entry = tuple[Any, str, Tensor]
+"""A value in a checkpoint: its key, its type, and its content."""
 
 
 class Memory:
@@ -32,7 +38,7 @@ class Memory:
             while memory and (owner, part) not in memory.states:
                 memory = memory._parent
             kept = memory.states[owner, part] if memory else {}
-            self.states[owner, part] = {name: _copied(name, value) for name, value in kept.items()}
+            self.states[owner, part] = copied(kept)
         return self.states[owner, part]
 
     def whole(self) -> States:
@@ -55,20 +61,21 @@ def pack(states: Mapping[tuple[Hashable, str], State]) -> dict[str, Tensor]:
     for (owner, part), state in states.items():
         if not isinstance(state, dict):
             raise TaskError(f"{owner}: its `state` should be a dict, not a {type(state).__name__}")
-        for place, (name, value) in enumerate(state.items()):
-            name, value = name.item() if isinstance(name, np.generic) else name, _copied(name, value)
-            kind = str(value.device) if isinstance(value, Tensor) else _kind(value)
-            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        for place, (name, kind, tensor) in enumerate(_entries(copied(state))):
             tensors[json.dumps([place, owner, part, name, kind])] = tensor
     return tensors
 
 
 def unpack(tensors: Mapping[str, Tensor]) -> States:
     """Rebuild the states from the tensors of `pack`."""
-    states: States = {}
+    entries: dict[tuple[Hashable, str], list[_Entry]] = {}
     for label in sorted(tensors, key=lambda label: json.loads(label)[0]):
         _, owner, part, name, kind = json.loads(label)
-        states.setdefault((owner, part), {})[name] = _restored(tensors[label], kind)
+        entries.setdefault((owner, part), []).append((name, kind, tensors[label]))
+    states = {}
+    for key, listed in entries.items():
+        rest = iter(listed)
+        states[key] = dict(_restored(entry, rest) for entry in rest)
     return states
 
 
@@ -85,26 +92,57 @@ def maximum(first: States, second: States) -> States:
     return merged
 
 
-def _restored(tensor: Tensor, kind: str) -> Any:
+def copied(value: Any, name: str = "state", depth: int = 0) -> Any:
+    """A copy of a state that shares nothing with it. Refuses what no checkpoint can hold."""
+    if depth > MAX_DEPTH:
+        raise TaskError(f"state: it is nested over the limit of {MAX_DEPTH} levels, or holds itself")
+    if isinstance(value, dict):
+        if odd := [key for key in value if not isinstance(key, str | int | np.integer)]:
+            raise TaskError(f"state: its keys are text or whole numbers, not {odd[0]!r}")
+        return {key: copied(each, f"{name}[{key!r}]", depth + 1) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copied(each, f"{name}[{place}]", depth + 1) for place, each in enumerate(value))
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | np.generic | int | float) and np.asarray(value).dtype.kind in "biufc":
+        return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(value, str | None):
+        return value
+    raise TaskError(
+        f"{name} is a {type(value).__name__}, which no checkpoint can hold: "
+        "keep tensors, arrays, numbers and text, in dicts and lists"
+    )
+
+
+def _entries(container: Any) -> Iterator[_Entry]:
+    """A container's items, depth first. An inner container's own entry holds the number of its items."""
+    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        name = key.item() if isinstance(key, np.generic) else key
+        if type(value) in _CONTAINERS.values():
+            yield name, type(value).__name__, torch.tensor(len(value))
+            yield from _entries(value)
+        elif isinstance(value, Tensor):
+            yield name, str(value.device), value
+        elif isinstance(value, str | None):
+            yield name, "json", torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+        else:
+            yield name, _kind(value), torch.from_numpy(np.array(value, order="C"))
+
+
+def _restored(entry: _Entry, rest: Iterator[_Entry]) -> tuple[Any, Any]:
+    """An entry's key and value. A container takes its items from `rest`."""
+    name, kind, tensor = entry
+    if kind in _CONTAINERS:
+        items = [_restored(next(rest), rest) for _ in range(int(tensor))]
+        return name, _CONTAINERS[kind](items if kind == "dict" else [value for _, value in items])
+    if kind == "json":
+        return name, json.loads(bytes(tensor.tolist()))
     if kind in ("array", "scalar"):
-        return tensor.numpy() if kind == "array" else tensor.numpy()[()]
-    return tensor.item() if kind == "number" else tensor.to(kind)
+        return name, tensor.numpy() if kind == "array" else tensor.numpy()[()]
+    return name, tensor.item() if kind == "number" else tensor.to(kind)
 
 
 def _kind(value: Any) -> str:
     return (
         "array" if isinstance(value, np.ndarray) else "scalar" if isinstance(value, np.generic) else "number"
-    )
-
-
-def _copied(name: Any, value: Any) -> Any:
-    if not isinstance(name, str | int | np.integer):
-        raise TaskError(f"state: its keys are text or whole numbers, not {name!r}")
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, np.ndarray | np.generic | int | float) and np.asarray(value).dtype.kind in "biufc":
-        return value.copy() if isinstance(value, np.ndarray) else value
-    raise TaskError(
-        f"state[{name!r}] is a {type(value).__name__}, which no checkpoint can hold: "
-        "keep tensors, arrays and numbers, each under a key of its own"
     )

@@ -11,7 +11,7 @@ from fl.clients import Method, Trainers
 from fl.data.samples import Samples
 from fl.learner import Learner
 from fl.local import Client, Trainer, Work
-from fl.logs import Log, with_logged
+from fl.logs import Log, with_added
 from fl.optimizers import refused_under
 from fl.seeding import Streams, seeded
 from fl.server import GlobalModel, Policy, descend
@@ -44,7 +44,7 @@ class Task:
         learner, rng, settings = self.learner.twin(), streams("rehearsal"), self.method.settings
         payload, share = learner.payload, min(self.shares or [np.arange(len(self.train))], key=len)[:4]
         work = Work(learner, self.train, share, settings, self.method.optimizer, {}, rng)
-        client = Client(0, 1, len(share), len(self.shares) or 1, payload.shapes, {}, Log(), streams)
+        client = Client(0, 1, len(share), len(self.shares) or 1, payload.shapes, {}, {}, Log(), streams)
         client.learning_rate = settings.learning_rate
         trainer = Trainer(client, work, payload.read())
         learner.set_training_mode()
@@ -58,4 +58,4 @@ class Task:
                 descend(learner, self.policy.optimizer, {}, trainer.start[: payload.trainable])
         if self.policy.metrics:
             own = dict.fromkeys(("round", "test_accuracy", "test_loss", "train_loss"))
-            with_logged(own, self.learner.evaluate(self.test, rng, self.policy.metrics).metrics)
+            with_added(own, self.learner.evaluate(self.test, rng, self.policy.metrics).metrics)

@@ -1,5 +1,6 @@
 from . import algorithms, codecs, schedulers, schemes, theory
 from .algorithms import Algorithm
+from .bare_channel import open_channel
 from .channels import ChannelModel, Paths, save_channel
 from .codecs import Codec
 from .config.load import load_config
@@ -13,6 +14,7 @@ from .recordings.replay import replay
 from .reports.compare import load_results, report
 from .reports.single import Run, load_run
 from .round.link import Link
+from .round.loop import Round, play
 from .schedulers import Scheduler
 from .schemes import Chunk, Downlink, Outcome, Scheme, Transfer, Transmission
 from .studies.sweeping import sweep
@@ -40,6 +42,7 @@ __all__ = [
     "MrcUplink",
     "Outcome",
     "Paths",
+    "Round",
     "Run",
     "Scheduler",
     "Scheme",
@@ -59,7 +62,9 @@ __all__ = [
     "mrc_error_bound",
     "mrc_loss_bound",
     "mrc_uplink",
+    "open_channel",
     "open_link",
+    "play",
     "replay",
     "report",
     "run",

@@ -30,6 +30,7 @@ def run(
     data: tuple[Any, Any] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     partition: Any = None,
+    loop: Callable[[Any], object] | None = None,
     algorithm: Any = None,
     loss: Callable[[Any, Any], Any] | None = None,
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
@@ -48,12 +49,19 @@ def run(
 
     out: a new or empty folder; by default a new one under ./runs. With `resume`, a run there is continued.
     model to channel: objects to use in place of those that the config names; see docs/learning.md. The model,
-    the loss and the parts are copied, and left as they are. data: (train, test), each a data set or (inputs, targets);
-    a list in the training set's place has one for each client. on_round: gets each round's record, once it is saved.
+    the loss and the parts are copied together, and left as they are.
+    data: (train, test), each a data set or (inputs, targets); a list in the training set's place has one for each
+    client. on_round: gets each round's record, once it is saved.
     """
     given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
     given |= {"downlink": downlink, "codecs": codecs, "collate": collate, "partition": partition}
-    given |= {"algorithm": algorithm, "loss": loss, "metrics": metrics, "lr_schedule": lr_schedule}
+    given |= {
+        "algorithm": algorithm,
+        "loss": loss,
+        "metrics": metrics,
+        "lr_schedule": lr_schedule,
+        "loop": loop,
+    }
     with sigterm_as_interrupt():
         record = train(
             load_config(config),

@@ -188,7 +188,7 @@ def of_objects(parts: Mapping[str, Any]) -> Fingerprint:
     for role, part in parts.items():
         if role == "model":
             found["code of model"], found[WEIGHTS] = fingerprint.code_and_weights(part)
-        elif role in ("loss", "metrics", "lr_schedule", "partition"):
+        elif role in ("loss", "metrics", "lr_schedule", "partition", "loop"):
             found[role] = fingerprint.digest(part)
         elif role in ("data", "collate"):
             continue

@@ -27,7 +27,7 @@ from phy.schemes.base import Scheme
 from phy.schemes.downlink import Downlink
 from phy.seams.phy import Phy
 from phy.waveform.framed import FramedPhy
-from sim_backend.channels.propagation import Propagation, describe_network
+from sim_backend.channels.propagation import Propagation, describe_network, steering_of
 
 if TYPE_CHECKING:
     from sim_backend.scene import Scene
@@ -87,6 +87,7 @@ def build_link(
     facts = facts_of(config, scene, parts)
     secret_seed = None if config.backend == "usrp" else secret_seed
     shared = LinkState(local_clients(config.network.clients, parts, settings, trainers, secret_seed), parts)
+    shared.steer = steering_of(scene, parts.channel)
     if not config.sample_level:
         return Link(_frequency_domain(config, scene, parts, size), settings, shared, facts)
     with ExitStack() as stack:

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl.logs import Log
-from fl.schedulers import Schedule, Scheduler
+from fl.schedulers import LinkAccess, Schedule, Scheduler
 from otafl_hw.build.parts import as_input_errors
 from otafl_hw.build.task_data import client_sizes
 from otafl_hw.build.tasks import make_scheduler, payload_shapes
@@ -22,6 +21,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.links import open_link
 from otafl_hw.recordings.replay import Recording, replay
 from otafl_hw.round.aggregation import Broadcast, Origin
+from otafl_hw.round.figures import merged
 from otafl_hw.round.link import Link
 from otafl_hw.round.server import Aggregate, Round, Shapes, Updates
 from phy.errors import InputError
@@ -120,14 +120,16 @@ def run_trials(
     )
     shapes = [(shapes,)] if isinstance(shapes, int) else shapes
     size, everyone = sum(map(math.prod, shapes)), np.ones(clients, bool)
+    shares, previous = np.ones(clients) if sizes is None else sizes, None
     for index in range(1, count + 1):
         rng, round = streams("probe", index), link.start_round(index)
         probes, origin, copy_errors = probe_updates(rng, clients, size), Origin(), None
         with as_input_errors():
-            shares, sound = np.ones(clients) if sizes is None else sizes, partial(round.sound, probes[0])
-            schedule = Schedule(
-                scheduler or Scheduler(), index, shares, streams, sound, Log(), link.radios.of_client
-            )
+            access = LinkAccess(partial(round.sound, probes[0]), round.air.steer, link.radios.of_client)
+            schedule = Schedule(scheduler or Scheduler(), index, shares, streams, round.log, access, previous)
+            if not schedule.invited.any():
+                previous = round.metrics(merged([], clients))
+                continue
             round.cohort.invite(schedule.invited.astype(float))
             if not link.downlink.exact:
                 model = round.broadcast(probe_updates(rng, 1, size)[0].to(device), is_model=True)
@@ -135,9 +137,13 @@ def run_trials(
             trained = (schedule.invited > 0) & round.cohort.reached
             seen = probes if trained.all() else probes * torch.from_numpy(trained)[:, None]
             weights = schedule.selected(trained, seen.norm(dim=1).numpy(), partial(torch.as_tensor, seen))
+            if not weights.any():
+                previous = round.metrics(merged([], clients))
+                continue
             updates = Updates(round.give(probes.to(device)), shapes, everyone, origin)
             result = round.aggregate(updates, weights.astype(float))
         link.end_round()
+        previous = result.metrics
         yield Trial(probes, result.to(probes.device), copy_errors)
 
 
@@ -185,7 +191,8 @@ def mean_and_error(values: np.ndarray, variances: np.ndarray) -> tuple[np.ndarra
 
 def summarise(trials: Iterable[Trial]) -> dict[str, Any]:
     """Average the trials into a link's figures. A client's gain is its mean over the trials that scheduled it."""
-    rows = [_score(trial) for trial in trials]
+    if not (rows := [_score(trial) for trial in trials]):
+        raise InputError("training.scheduler: it let nobody send in any trial, so there is no sum to measure")
     column: dict[str, Any] = {key: [row.get(key) for row in rows] for row in rows for key in row}
     gains, errors = mean_and_error(np.array(column["gains"]), np.array(column["gain_variances"]))
     predicted = np.ma.masked_invalid(column["predicted_gains"]).mean(0).filled(np.nan)

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from fl.data.datasets import SOURCES
+from fl.settings import COSTS, TARGET
 from fl.task import Task
 from otafl_hw import identity
 from otafl_hw.build.parts import link_parts, make_part
@@ -25,6 +26,7 @@ from otafl_hw.links import check_device, open_link
 from otafl_hw.measure import run_trials
 from otafl_hw.recordings.replay import replay
 from otafl_hw.rehearsal import rehearse_codecs
+from otafl_hw.storage.reading import suggestion
 from phy.errors import InputError, LinkError
 from phy.schemes.base import Scheme
 
@@ -64,6 +66,15 @@ def _check_edge_parts(validation: Validation) -> None:
     """Edge clients must be able to import each part by its name."""
     if validation.config.at_edge:
         refuse_objects(validation.config)
+
+
+def _check_budgets(validation: Validation) -> None:
+    """A budget must be on a built-in cost, unless a user's code could charge it."""
+    config, known = validation.config, (*COSTS, TARGET)
+    for name in config.training.until.keys() - known if not config.has_own_code else ():
+        raise InputError(
+            f"training.until: {name!r} is no cost that this run charges; {suggestion(name, known)}"
+        )
 
 
 def _check_machine(validation: Validation) -> None:
@@ -176,7 +187,7 @@ def _replay_recording(validation: Validation) -> None:
 
 
 Step = Callable[[Validation], None]
-_TRAINING = (_check_edge_parts, _check_machine)
+_TRAINING = (_check_edge_parts, _check_budgets, _check_machine)
 STEPS: dict[str, Sequence[Step]] = {
     "run": (*_TRAINING, _build_task, _fingerprint_parts, _try_codecs),
     "resume": (*_TRAINING, _build_task, _fingerprint_parts),

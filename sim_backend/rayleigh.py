@@ -79,8 +79,11 @@ class RayleighPhy:
         self._pilot_sets = {"uplink": 0, "downlink": 0}
         self._sounded: dict[str, object] = {}
 
-    def recover(self) -> None:
+    def forget_soundings(self) -> None:
         self._sounded = {}
+
+    def recover(self) -> None:
+        self.forget_soundings()
 
     def estimator(
         self, clients: np.ndarray, pilots: Pilots, band: Band, direction: Direction = "uplink"
@@ -91,7 +94,7 @@ class RayleighPhy:
         if self._estimator is None or self._estimator[0] != key:
             self._estimator = None  # frees the old matrices before the new ones are made
             chosen = self._shared if shared else self._own
-            correlation, noise_mw = self._scene.layout.correlation, self._noise_mw(direction)
+            correlation, noise_mw = self._scene.layout.correlation, self.noise_mw(direction)
             if len(clients) < len(correlation):
                 correlation = correlation[clients]
             antennas = self.size.antennas if direction == "downlink" else 1  # which share their radio's power
@@ -149,7 +152,7 @@ class RayleighPhy:
     def receive(self, sent: Transmission) -> Iterator[Chunk]:
         burst, trace, fading = sent.burst, sent.trace, self._fading
         outputs = self.size.aps * self.size.antennas if burst.direction == "uplink" else len(burst.clients)
-        noise_mw = torch.full((outputs,), self._noise_mw(burst.direction), device=self._scene.device)
+        noise_mw = torch.full((outputs,), self.noise_mw(burst.direction), device=self._scene.device)
         for tile, channel, estimate, error in self._channels(sent):
             if not burst.size:
                 subband, where = trace.blocks.where(tile, range(0), self._scene.device)
@@ -186,12 +189,23 @@ class RayleighPhy:
             gains, length = beams.conj() @ channel * burst.precoder, beams.norm(dim=2, keepdim=True)
             for _, where, symbols, key in self._parts(sent, tile, 1):
                 summed = gains @ symbols.mT
-                noise = self._fading.add_noise(torch.zeros_like(summed), self._noise_mw("uplink"), *key)
+                noise = self._fading.add_noise(torch.zeros_like(summed), self.noise_mw("uplink"), *key)
                 estimates[where] = (summed + length * noise)[:, 0]
         return estimates[:-1]
 
+    def true_uplink(self, tones: int, symbols: int) -> Tensor:
+        """The round's channel over so many OFDM symbols: [coherence times, tones, antennas, clients]."""
+        band, everyone = self.band("uplink", tones), np.arange(self.size.clients)
+        blocks = Blocks(Burst("uplink", everyone, band, Pilots(0), symbols * tones), 0)
+        tiles, drawn_in = (
+            blocks.tiles(self._fading.coefficients),
+            0 if self._scene.channel.static else self._round,
+        )
+        drawn = torch.cat([channel for _, channel in self._fading.draws(tiles, everyone, "uplink", drawn_in)])
+        return drawn.unflatten(0, (blocks.times, -1))[:, torch.arange(tones) // band.subband_tones]
+
     def describe(self) -> dict[str, Any]:
-        serve, noise_mw = self._shared.serve, self._noise_mw("uplink")
+        serve, noise_mw = self._shared.serve, self.noise_mw("uplink")
         rows = [
             {
                 "client": client_name(client),
@@ -259,7 +273,7 @@ class RayleighPhy:
         gain = (channel * burst.precoder_at(subband)).sum(2, keepdim=True)
         boost = float((burst.pilot_beam(self.size.aps).norm() / burst.precoder.norm()).square())
         length = self._pilot_length(burst.direction, len(burst.clients), burst.pilots, burst.band)
-        variance = self._noise_mw(burst.direction) / (boost * length)
+        variance = self.noise_mw(burst.direction) / (boost * length)
         variance *= burst.pilots.csi != "perfect"
         antennas = self.size.antennas if burst.direction == "uplink" else 1
         error = variance * torch.eye(antennas).to(gain).expand(1, gain.shape[1] // antennas, -1, -1)
@@ -274,7 +288,8 @@ class RayleighPhy:
         inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
         return max(1 if pilots.precoded else inputs, SOUNDING_SYMBOLS * band.subband_tones)
 
-    def _noise_mw(self, direction: Direction) -> float:
+    def noise_mw(self, direction: Direction) -> float:
+        """The noise power per subcarrier, at one antenna."""
         return self._scene.noise_mw(direction, float(self._gain.sum(0).mean()))
 
     @property
@@ -292,7 +307,7 @@ class RayleighPhy:
         return self._shared if self._pilots >= self.size.clients else self._associate(self.size.clients)
 
     def _associate(self, pilots: int) -> association.Association:
-        network, uplink, noise_mw = self._scene.network, self._scene.uplink, self._noise_mw("uplink")
+        network, uplink, noise_mw = self._scene.network, self._scene.uplink, self.noise_mw("uplink")
         boosted_mw = self._tone_mw * from_db(uplink.pilot_boost_db)
         pilot_mw = boosted_mw if uplink.pilot_power_dbm is None else from_db(uplink.pilot_power_dbm)
         load = association.OperatingPoint(

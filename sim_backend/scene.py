@@ -16,6 +16,13 @@ ON_THE_LAYOUT = ("rayleigh", "taps", "tdl")
 """The channel models whose mean gains are the layout's."""
 
 
+@dataclass
+class Steering:
+    """Counts the calls of a channel model's `steer`, so that a simulator knows when to draw its paths again."""
+
+    count: int = 0
+
+
 @dataclass(frozen=True)
 class Scene:
     """A simulated network at one time: its config sections, its seed, and the layout that follows from them."""
@@ -31,6 +38,7 @@ class Scene:
     """When the round begins. It stays 0 without `channel.round_interval_s`."""
     start: "Scene | None" = field(default=None, repr=False)
     """The scene at time 0, if this is a later one."""
+    steering: Steering = field(default_factory=Steering, repr=False, compare=False)
 
     def at(self, time_s: float) -> "Scene":
         """The same scene `time_s` after its start."""

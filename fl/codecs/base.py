@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from fl.logs import Log
+from fl.logs import Charging, Log
 from fl.state import State
 
 
 @dataclass
-class Client:
+class Client(Charging):
     """What a codec's `encode` and `answer` see of their client."""
 
     index: int
@@ -35,10 +35,12 @@ class Client:
 
     In a simulated run, or on a simulated link that was given a `secret_seed`, it follows from the seed instead.
     """
+    persistent: State
+    """A second memory for this codec, whose changes are kept whether or not the client was heard."""
 
 
 @dataclass
-class Server:
+class Server(Charging):
     """What a codec's `reply` and `decode` see of the server, after a sum."""
 
     round: int

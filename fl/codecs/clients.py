@@ -10,7 +10,7 @@ from torch import Tensor
 from fl.codecs.base import Client, Codec
 from fl.logs import Log
 from fl.seeding import Streams
-from fl.state import Memory
+from fl.state import PERSISTENT, Memory
 from fl.vectors import Rows, as_vector, stacked
 
 PART = "codec"
@@ -115,9 +115,9 @@ class Encoders:
 
         return stacked(clients, map(answered, clients.tolist()), "uplink.codecs")
 
-    def logs(self, client: int) -> dict[str, float]:
-        """What the codecs have logged at this client in this aggregation."""
-        return self._logs[client].means()
+    def log(self, client: int) -> Log:
+        """What the codecs have logged and charged at this client in this aggregation."""
+        return self._logs[client]
 
     def settle(self, heard: Container[int]) -> None:
         """Keep the changed states of the clients whose signal was in the sum."""
@@ -144,6 +144,7 @@ class Encoders:
             secret = step.rng(terms, f"{index} again {again} under {self._secret_seed}")
         else:
             secret = rngs[0]
+        log, persistent = self._logs[index], self._kept.state(index, f"{step.part(terms)} {PERSISTENT}")
         return Client(
-            index, terms.round, step.stage, size, state, *rngs, terms.shapes, self._logs[index], secret
+            index, terms.round, step.stage, size, state, *rngs, terms.shapes, log, secret, persistent
         )

@@ -101,7 +101,8 @@ def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
     metrics = {name: function(f"training.metrics.{name}", each) for name, each in named.items()}
     scheduler = make_scheduler(config, parts.get("scheduler"))
     at_server = _recipe(config, "server_optimizer") if settings.server_optimizer else None
-    return method, Policy(settings, method.algorithm, scheduler, rates, at_server, metrics)
+    loop = function("training.loop", parts.get("loop", settings.loop), settings.loop_options)
+    return method, Policy(settings, method.algorithm, scheduler, rates, at_server, metrics, loop)
 
 
 def _recipe(config: Config, key: str) -> OptimizerSpec:

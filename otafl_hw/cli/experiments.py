@@ -44,9 +44,10 @@ def run(
         config = load_config(source or "demo", overrides)
 
     from otafl_hw import experiment
+    from otafl_hw.runs.notices import of_budgets
 
     result = experiment.run(config, out, resume=resume, progress=True)
-    for note in result.manifest["link"].get("notes", []):
+    for note in result.manifest["link"].get("notes", []) + of_budgets(result.manifest, result.metrics):
         typer.echo(f"Note: {note}", err=True)
     typer.echo(result.outcome())
     typer.echo(f"Report: {result.report}")

@@ -31,7 +31,12 @@ class Use:
     @property
     def sends_up(self) -> bool:
         """Whether clients transmit anything: their updates, or the pilots that a scheduler may ask for."""
-        return not self.uplink.exact or self.config.training.scheduler not in ("all", "random", "largest")
+        training = self.config.training
+        return (
+            not self.uplink.exact
+            or bool(training.loop)
+            or training.scheduler not in ("all", "random", "largest")
+        )
 
     @property
     def sends_down(self) -> bool:
@@ -172,7 +177,7 @@ CONDITIONS = (
     Condition("hosts.turnaround_s hosts.network_bits_s", _SAMPLES, lambda use: use.config.sample_level),
     Condition(
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
-        + " training.*optimizer* training.lr_* training.algorithm* training.until* "
+        + " training.*optimizer* training.lr_* training.algorithm* training.until* training.loop* "
         + _of("training", "local_epochs clip_norm metrics on_round")
         + " tensorboard edge.* data.augment data.test_samples beams.smoothness",
         "training: `otafl run`, or `measure: training` in a study",

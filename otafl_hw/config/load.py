@@ -41,6 +41,7 @@ _OPTIONS_OF = dict.fromkeys(("scheme", "name", "model"), "options") | {
         "lr_schedule",
         "algorithm",
         "loss",
+        "loop",
     )
 }
 

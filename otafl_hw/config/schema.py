@@ -79,6 +79,13 @@ class Config(Section):
         return self.backend != "usrp" or self.usrp.virtual
 
     @property
+    def has_own_code(self) -> bool:
+        """Whether a user's code runs in each round, and so may log and charge under names of its own."""
+        training, uplink = self.training, self.uplink
+        names = [training.loop, training.scheduler, training.algorithm, uplink.scheme, self.downlink.scheme]
+        return any(":" in (name or "") for name in [*names, *(codec.name for codec in uplink.codecs)])
+
+    @property
     def at_edge(self) -> bool:
         """Whether a run's clients train on their own hosts."""
         return self.backend == "usrp" and self.edge.enabled

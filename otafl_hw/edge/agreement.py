@@ -25,7 +25,7 @@ _NOT_SENT = {
     "data": {"dir"},
     "training": {
         *("lr_schedule", "lr_schedule_options", "server_optimizer", "server_optimizer_options", "metrics"),
-        *("on_round", "scheduler", "scheduler_options", "participants"),
+        *("on_round", "scheduler", "scheduler_options", "participants", "loop", "loop_options", "until"),
     },
 }
 _OWN_CODE = fingerprint.of_bytes(

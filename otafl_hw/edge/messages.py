@@ -20,6 +20,7 @@ from otafl_hw.round.messages import (
     Collect,
     Give,
     Index,
+    Join,
     Length,
     Name,
     Offer,
@@ -92,13 +93,20 @@ class Ready(Message):
 class Begin(Message):
     """The command to start a round from the state that round `kept` left, or from none if that is 0.
 
-    The client drops all its vectors but the one labelled `retain`.
+    heard: whether the client was in that round's last sum. It drops all its vectors but the one labelled `retain`.
     """
 
     op: Literal["begin"] = "begin"
     round: Index
     kept: Index
+    heard: bool = True
     retain: Name | None
+
+
+class Settle(Message):
+    """The command to keep the changed states, since the client was heard. It comes only if the round goes on."""
+
+    op: Literal["settle"] = "settle"
 
 
 class Cutting(Message):
@@ -150,13 +158,30 @@ class Done(Report):
 
     stateful: bool = False
     """Whether the client has stored a state for this round."""
+    persists: bool = False
+    """Whether it has also stored the state that counts if it is not heard."""
     retained: bool = False
     """After `Begin`: whether the client still holds the vector `retain`."""
     busy_s: float = Field(0, ge=0, le=1e9)
     """After `Train`: how long the training took."""
 
 
-Command = Setup | Begin | Expect | Reveal | Prepare | Poll | Give | Collect | Train | Offer | Answer | Rewind
+Command = (
+    Setup
+    | Begin
+    | Settle
+    | Expect
+    | Reveal
+    | Prepare
+    | Poll
+    | Give
+    | Collect
+    | Train
+    | Join
+    | Offer
+    | Answer
+    | Rewind
+)
 
 
 class CommandRequest(Message):

@@ -21,7 +21,7 @@ from otafl_hw.hardware.control.controller import Controller
 from otafl_hw.links import checked_parts
 from otafl_hw.preflight.result import Preflight
 from otafl_hw.round.dry import DrySum, dry_link
-from otafl_hw.round.loop import train
+from otafl_hw.round.loop import Round
 from otafl_hw.runs import notices
 from phy.errors import LinkError
 from phy.seams.air import client_name
@@ -81,7 +81,8 @@ class ClientCheck:
         model = self._task.global_model(sizes, partial(stream, config.seed))
         with as_input_errors(), suppress(LinkError, Diverged):
             if clients:
-                train(link.start_round(1, sizes), model, model.begin(1))
+                round = Round(link.start_round(1, sizes), model)
+                round.train(round.broadcast(round.model))
         return {client: f"it did not train a round: {why}" for client, why in pool.faults.items()}
 
 

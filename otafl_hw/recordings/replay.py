@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import groupby
 from operator import add
 from os import PathLike
@@ -28,12 +28,12 @@ from otafl_hw.storage.folders import read_json
 from otafl_hw.storage.reading import validate
 from phy.errors import InputError, LinkError
 from phy.link.metrics import Truth, decoded_sum, errors_of
-from phy.link.reassembly import Reassembly
+from phy.link.reassembly import Reassembly, accept_sums
 from phy.link.repairs import Incomplete, load_burst
 from phy.link.segmentation import Piece, Segmentation
 from phy.link.senders import Symbols, loader
 from phy.schemes import SCHEMES
-from phy.schemes.base import Outcome, Scheme
+from phy.schemes.base import Outcome, Scheme, with_fronthaul
 from phy.schemes.context import Missed, RoundCosts, Spoiled
 from phy.schemes.transfer import Transfer
 from phy.seams.air import ap_name
@@ -194,7 +194,7 @@ class _RecordedSum:
                 transfer = Transfer(context, senders, target_weights, *load_burst(load, piece))
                 outcome = reduce(add, (self._combine(scheme, transfer, burst) for burst in bursts))
                 with suppress(Incomplete):  # a repair follows
-                    received.accept_sum(piece, transfer, outcome)
+                    accept_sums(piece, [(received, transfer, outcome)])
                     break
             else:
                 raise InputError(f"{self._path} holds fewer bursts than its updates need")
@@ -239,7 +239,8 @@ class _RecordedSum:
         # It was accepted, but for the symbols that were sent again.
         trace = replace(trace, verdict=replace(verdict, marks=trace.verdict.marks))
         whole.history.append(Transmission(burst, Overhead(0, 0), lambda: trace))
-        return scheme.combine(transfer.of(whole.history[-1]), whole.history[-1])
+        transfer = transfer.of(whole.history[-1])
+        return with_fronthaul(scheme, transfer, partial(scheme.combine, transfer, whole.history[-1]))
 
     def _sharing(self, record: dict[str, Any]) -> Sharing:
         held = (self._arrays.get(f"{name}-{record['exchange']}") for name in ("pilot", "mean_gains", "serve"))

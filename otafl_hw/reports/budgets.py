@@ -70,7 +70,7 @@ class CostToReach:
 
     @property
     def title(self) -> str:
-        return f"{TITLES[self.cost]} to reach {100 * self.accuracy:.10g}%"
+        return f"{TITLES.get(self.cost, self.cost)} to reach {100 * self.accuracy:.10g}%"
 
     def of(self, rounds: Rounds, finished: bool) -> float | None:
         """The total cost at the first evaluation that reaches the accuracy, or None if none does."""

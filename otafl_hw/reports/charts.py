@@ -56,17 +56,22 @@ def chart_title(chart: Chart) -> str:
 
 def _joined(chart: Chart, results: ResultSet) -> tuple[str, ...]:
     """The study's axes whose values one line of the chart joins."""
-    if chart.y == "cdf" or chart.x in PROGRESS:
+    if chart.y == "cdf" or chart.x in results.progress:
         return ()
     if chart.x in results.axes:
         return (chart.x,)
     return (chart.along,) if chart.along else POWER_AXES
 
 
-def too_crowded(chart: Chart, results: ResultSet) -> bool:
-    """Whether the chart would have more lines or panels than can be read."""
+def too_crowded(chart: Chart, results: ResultSet) -> str | None:
+    """The notice that a chart is not drawn, if it would have more lines or panels than can be read."""
     lines = grouped(results.entries, (chart.panels, *_joined(chart, results)))
-    return len(lines) > MAX_LINES or len(_panels(chart, results)) > MAX_PANELS
+    if len(lines) <= MAX_LINES and len(_panels(chart, results)) <= MAX_PANELS:
+        return None
+    return (
+        f"Not drawn: {chart_title(chart)}. A figure takes {MAX_LINES} lines in each of {MAX_PANELS} panels at most; "
+        "the CSV files have all the data."
+    )
 
 
 def _panels(chart: Chart, results: ResultSet) -> dict[Any, list[Entry]]:
@@ -85,14 +90,14 @@ def draw(chart: Chart, results: ResultSet) -> Figure | None:
     rows = -(-len(panels) // columns)
     figure = Figure(figsize=(0.6 + 3.8 * columns, 3.1 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
-    handles = {}
+    handles, is_curve = {}, chart.x in results.progress
     for axes, (value, entries) in zip(grid, panels.items(), strict=False):
         label_axes(axes, chart.x, chart.y)
         if chart.compute_s:
             axes.set_xlabel(TITLES[chart.x].replace(" (", f" + {chart.compute_s:g} s of computing a round ("))
         if chart.panels:
             axes.set_title(literal(_name(chart.panels, value)), fontsize=10)
-        plot = _distribution if chart.y == "cdf" else _curve if chart.x in PROGRESS else _points
+        plot = _distribution if chart.y == "cdf" else _curve if is_curve else _points
         for key, members in grouped(entries, ignored).items():
             if handle := plot(axes, chart, members, styles[key]):
                 handles[key] = handle
@@ -102,9 +107,9 @@ def draw(chart: Chart, results: ResultSet) -> Figure | None:
         axes.remove()
     if not handles:
         return None
-    remarks = {key: _remarks(chart, members) for key, members in series.items()}
+    remarks = {key: _remarks(chart, members, is_curve) for key, members in series.items()}
     for key in series:
-        if key not in handles and _remarks(chart, finished(series[key])):  # say why it has no line
+        if key not in handles and _remarks(chart, finished(series[key]), is_curve):  # say why it has no line
             handles[key] = Line2D([], [], linestyle="none")
     labels = [names[key] + (f" ({remarks[key]})" if remarks[key] else "") for key in handles]
     if any(labels):
@@ -116,17 +121,17 @@ def draw(chart: Chart, results: ResultSet) -> Figure | None:
     return figure
 
 
-def _remarks(chart: Chart, entries: list[Entry]) -> str:
+def _remarks(chart: Chart, entries: list[Entry], is_curve: bool) -> str:
     """A legend's remarks on what its line hides: unfinished runs, and errors that are exact, unknown or partial."""
     found, done = [shortfall(entries)], finished(entries)
-    records = [r for entry in done for r in (entry.rounds if chart.x in PROGRESS else [entry.summary])]
-    if chart.x in PROGRESS and any(len({len(e.rounds) for e in each}) > 1 for each in grouped(done).values()):
+    records = [r for entry in done for r in (entry.rounds if is_curve else [entry.summary])]
+    if is_curve and any(len({len(e.rounds) for e in each}) > 1 for each in grouped(done).values()):
         found.append("until the first seed stopped")
     for metric in NMSE_NAMES.keys() & {chart.x, chart.y} if records else ():
         values = [record.get(metric) for record in records]
         unknown = values.count(None) if metric == "uplink_nmse_db" or any(values) else 0
         for word, count in (("exact", sum(is_exact(metric, x) for x in values)), ("unknown", unknown)):
-            share = f" in {count} of {len(values)} {'rounds' if chart.x in PROGRESS else 'runs'}"
+            share = f" in {count} of {len(values)} {'rounds' if is_curve else 'runs'}"
             found.append(word + share * (count < len(values)) if count else "")
         if metric != "downlink_nmse_db" and (most := max(r.get("missing_weight") or 0 for r in records)):
             found.append(f"up to {100 * most:.3g}% of the weight missing")

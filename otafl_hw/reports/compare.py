@@ -1,7 +1,7 @@
 """The report that compares runs and studies: one page, with its figures as PDF and its tables as CSV and LaTeX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from otafl_hw.reports import around, charts, tables
 from otafl_hw.reports.budgets import AccuracyAt
 from otafl_hw.reports.page import notebook_html, rendered, write_page
 from otafl_hw.reports.results import ResultSet, read_results
+from otafl_hw.reports.settings import SUMMED
 from otafl_hw.reports.single import write_run_report
 from otafl_hw.runs.record import read_run
 from otafl_hw.storage import folders as files
@@ -20,10 +21,10 @@ from phy.errors import InputError
 Table = list[dict[str, Any]]
 METHOD = (
     "Figures are means over the seeds whose runs finished; bands, bars and ± are 95% Student intervals of "
-    "those means. A run's accuracy is its last, and its NMSE the mean over its rounds; levels in dB are "
-    "averaged over seeds in dB, unless one of them is exact. A figure that is unknown in one round or seed has "
-    "no mean. The uplink NMSE counts a lost client as error; the senders' NMSE does not. An error-free link "
-    "has no NMSE, power or airtime to draw."
+    "those means. A run's accuracy is its last, its costs are totals, and its NMSE is the mean over its rounds; "
+    "levels in dB are averaged over seeds in dB, unless one of them is exact. A figure that is unknown in one round "
+    "or seed has no mean. The uplink NMSE counts a lost client as error; the senders' NMSE does not. An error-free "
+    "link has no NMSE, power or airtime to draw."
 )
 PAIRING = (
     "A paired difference is a case's figure less the reference's under the same seed, averaged over the seeds "
@@ -61,10 +62,15 @@ def report(folders: Sequence[str | Path], out: str | Path | None = None) -> Path
         return write_comparison(results, folder)
 
 
-def write_comparison(results: ResultSet, folder: Path) -> Path:
-    """Write the page with its PDF, CSV and LaTeX files into `folder`, and return the page's path."""
+def write_comparison(results: ResultSet, folder: Path, say: Callable[[str], object] = str) -> Path:
+    """Write the page with its PDF, CSV and LaTeX files into `folder`, and return the page's path.
+
+    say: gets a line for each figure or column that was asked for, and has no data.
+    """
     summary, paired = tables.summary(results), tables.paired(results)
     worded, (figures, names, undrawn) = _worded(results, summary, paired), _figures(results)
+    for text in undrawn + _uncharged(results):
+        say(text)
     beside: dict[str, str | bytes] = {}
     for name, rows, table in zip(
         ("summary", "differences"), (summary, paired), worded.values(), strict=False
@@ -99,10 +105,10 @@ def _introduction(results: ResultSet, paired: Table) -> list[str]:
 
 
 def _worded(results: ResultSet, summary: Table, paired: Table) -> dict[str, Table]:
-    worded = {"Summary": tables.in_words(summary, results.budget_metrics)}
+    worded = {"Summary": tables.in_words(summary, results)}
     if paired:
         reference = ", ".join(f"{axis}={label}" for axis, label in results.tables.reference.items())
-        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results.budget_metrics)
+        worded[f"Paired differences from {reference}"] = tables.in_words(paired, results)
     return worded
 
 
@@ -114,11 +120,8 @@ def _figures(results: ResultSet) -> tuple[dict[str, Figure], dict[str, str], lis
         figures[f"1. {around.TITLE}"], names[f"1. {around.TITLE}"] = overview, "figure-1-around"
     for chart in results.charts or charts.usual_charts(results):
         title = f"{len(figures) + 1}. {charts.chart_title(chart)}"
-        if charts.too_crowded(chart, results):
-            undrawn.append(
-                f"Not drawn: {charts.chart_title(chart)}. A figure takes {charts.MAX_LINES} lines in each of "
-                f"{charts.MAX_PANELS} panels at most; the CSV files have all the data."
-            )
+        if why := charts.too_crowded(chart, results):
+            undrawn.append(why)
         elif figure := charts.draw(chart, results):
             figures[title] = figure
             names[title] = files.file_name(f"figure-{len(figures)}-{chart.y}-{chart.x}")
@@ -135,8 +138,14 @@ def _earlier_files(folder: Path) -> set[str]:
     return set(re.findall(r'<a href="\./([\w-]+\.(?:pdf|csv|tex))">', page))
 
 
+def _uncharged(results: ResultSet) -> list[str]:
+    """A caution for each cost in the tables' budgets and targets that no run has charged."""
+    costs = {each.cost for each in results.budget_metrics.values()} - {"rounds", *SUMMED, *results.charged}
+    return [f"No run charged the cost {cost}, so its columns are empty." for cost in sorted(costs)]
+
+
 def _cautions(results: ResultSet) -> list[str]:
-    cautions = dict.fromkeys(results.cautions)
+    cautions = dict.fromkeys(results.cautions + _uncharged(results))
     for entry in results.entries:
         source = f"{entry.labels['source']}: " if "source" in entry.labels else ""
         cautions |= dict.fromkeys(source + text for text in entry.cautions)

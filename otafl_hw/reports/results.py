@@ -12,7 +12,7 @@ import pandas as pd
 from otafl_hw import identity, old_formats
 from otafl_hw.reports import labels as labelling
 from otafl_hw.reports.budgets import BudgetMetric, budget_metrics
-from otafl_hw.reports.settings import SUMMED, Chart, Tables
+from otafl_hw.reports.settings import PROGRESS, SUMMED, Chart, Tables, total_of
 from otafl_hw.runs import notices
 from otafl_hw.runs.figures import numbers
 from otafl_hw.runs.record import RunRecord, read_run
@@ -39,7 +39,9 @@ class Entry:
     cautions: list[str] = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)
     logged: list[str] = field(default_factory=list)
-    """The names of the metrics that the run's parts added."""
+    """The names of the metrics that the run's parts logged."""
+    charged: list[str] = field(default_factory=list)
+    """The names of the costs that they charged."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,18 @@ class ResultSet:
 
     @cached_property
     def logged(self) -> list[str]:
-        """The names of the metrics that parts added, except any that is also the name of an axis."""
+        """The names of the metrics that parts logged, except any that is also the name of an axis."""
         return list({name: None for entry in self.entries for name in entry.logged if name not in self.axes})
+
+    @cached_property
+    def charged(self) -> list[str]:
+        """The names of the costs that parts charged, except any that is also the name of an axis."""
+        return list({name: None for entry in self.entries for name in entry.charged if name not in self.axes})
+
+    @cached_property
+    def progress(self) -> list[str]:
+        """The quantities that a training curve can have on its x axis."""
+        return [*PROGRESS, *map(total_of, self.charged)]
 
     def _key(self, entry: Entry) -> dict[str, Any]:
         return dict.fromkeys(self.axes) | entry.labels | {"seed": entry.seed, "status": entry.status}
@@ -176,9 +188,10 @@ def _loose_entries(runs: list[RunRecord]) -> tuple[list[Entry], list[str]]:
 def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -> Entry:
     """The entry of one run, with running totals of its costs. A total ends at the first round that lacks its cost."""
     rounds = []
-    totals: dict[str, Any] = dict.fromkeys(SUMMED, 0)
+    totals: dict[str, Any] = dict.fromkeys([*SUMMED, *run.charged], 0)
     for index, metrics in enumerate(run.metrics):
-        record = numbers(metrics) | {"wall_s": run.wall_s[index] if index < len(run.wall_s) else None}
+        record = dict.fromkeys(run.charged, 0) | numbers(metrics)
+        record |= {"wall_s": run.wall_s[index] if index < len(run.wall_s) else None}
         costs = record | {"wall_s": record["wall_s"] or 0}
         totals = {key: total + costs[key] for key, total in totals.items() if costs.get(key) is not None}
         rounds.append(record | {f"total_{key}": total for key, total in totals.items()})
@@ -190,7 +203,13 @@ def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -
     summary, used = numbers(run.summary()), manifest.get("fingerprint", {}) | labelling.of_clients(run)
     used |= identity.of_adjustments(manifest)
     return replace(
-        entry, summary=summary, rounds=rounds, cautions=cautions, fingerprint=used, logged=run.logged
+        entry,
+        summary=summary,
+        rounds=rounds,
+        cautions=cautions,
+        fingerprint=used,
+        logged=run.logged,
+        charged=run.charged,
     )
 
 

@@ -48,7 +48,7 @@ class Tables(Section):
     )
     reference: dict[str, Any] = Field({}, description="A label for one axis or more: the case to subtract.")
     accuracy_at: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=20)]] = Field(
-        {}, description="Budgets, by cost."
+        {}, description="Budgets, by cost: `rounds`, a built-in one, or one that a part charges."
     )
     cost_to_reach: dict[str, Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(max_length=20)]] = (
         Field({}, description="Accuracies from 0 to 1, by cost.")
@@ -59,6 +59,4 @@ class Tables(Section):
     def _one_is_a_list(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for cost in given.keys() - {"rounds", *SUMMED}:
-            raise ValueError(f"{cost!r} is none of rounds, {', '.join(SUMMED)}")
         return {cost: each if isinstance(each, list) else [each] for cost, each in given.items()}

@@ -67,7 +67,12 @@ def _summary(run: RunRecord) -> dict[str, Rows]:
     logged: dict[str, Any] = {key: summary[key] for key in run.logged}
     if notices.of_privacy(run.manifest, run.metrics):
         logged["epsilon does not cover"] = "this report, whose figures use the true updates"
-    return {"Summary": [summary_row(summary)], "Logged, as last given": [logged] if logged else []}
+    charged = {key: summary[key] for key in run.charged}
+    return {
+        "Summary": [summary_row(summary)],
+        "Logged, as last given": [logged] if logged else [],
+        "Charged, in total": [charged] if charged else [],
+    }
 
 
 def _figures(run: RunRecord) -> dict[str, Figure]:
@@ -92,7 +97,7 @@ def _cautions(run: RunRecord) -> list[str]:
 
 def _coverage(run: RunRecord) -> list[str]:
     """The cautions about metrics that cover fewer clients than were scheduled, or fewer rounds than were played."""
-    rounds, found = len(run.metrics), []
+    rounds, found = len(run.with_sums), []
     if missing := [weight for weight in run.column("missing_weight") if weight]:
         found.append(
             f"In {len(missing)} of {rounds} rounds, up to {100 * max(missing):.3g}% of the scheduled weight was "

@@ -36,6 +36,7 @@ TITLES = {
     "signals_added": "Signals that the air added",
     "objective_h": "Objective H",
     "airtime_s": "Airtime (s)",
+    "elapsed_s": "Elapsed time (s)",
     "link_time_s": "Link time (s)",
     "pilot_airtime_s": "Pilots' airtime (s)",
     "energy_mj": "Energy (mJ)",

@@ -1,12 +1,10 @@
 """A comparison's tables, the summary over seeds and the paired differences, for the page, CSV and LaTeX."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from otafl_hw.reports.budgets import BudgetMetric
 from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.statistics import Key, counted, finished, grouped, interval, pooled, shortfall
 from otafl_hw.reports.style import TITLES, scale
@@ -29,6 +27,7 @@ DECIMALS = {
     "effective_clients": 1,
     "signals_added": 1,
     "airtime_s": None,
+    "elapsed_s": None,
     "energy_mj": None,
     "uplink_symbols": 0,
     "downlink_symbols": 0,
@@ -55,7 +54,7 @@ def summary(results: ResultSet) -> list[dict[str, Any]]:
     """
     summaries = [entry.summary for entry in finished(results.entries)]
     rows, metrics = [], [metric for metric in DECIMALS if not repeats_another(metric, summaries)]
-    metrics += results.logged
+    metrics += results.logged + results.charged
     for key, entries in grouped(results.entries).items():
         done = finished(entries)
         row = dict.fromkeys(results.axes, "") | dict(key)
@@ -115,11 +114,11 @@ def _verdict(row: dict[str, Any]) -> str:
     return verdict if row["pairs"] == row["seeds"] else f"{verdict} where both finished"
 
 
-def in_words(
-    rows: list[dict[str, Any]], budget_metrics: Mapping[str, BudgetMetric] | None = None
-) -> list[dict[str, str]]:
+def in_words(rows: list[dict[str, Any]], results: ResultSet) -> list[dict[str, str]]:
     """Format the rows of `summary` or `paired` for reading: titled columns, and each metric as `mean ± half-width`."""
-    budget_metrics = budget_metrics or {}
+    budget_metrics = results.budget_metrics
+    headings = TITLES | {name: f"{name} (last value)" for name in results.logged}
+    headings |= {name: f"{name} (total)" for name in results.charged}
     found = {key: None for row in rows for key in row if f"{key}_ci95" in row}
     columns = {key: None for row in rows for key in row}
     labels = [key for key in columns if key.removesuffix("_ci95").removesuffix("_lacking") not in found]
@@ -132,7 +131,7 @@ def in_words(
     return [
         {titles.get(key, key): str(row.get(key, "")) for key in labels}
         | {
-            budget_metrics[key].title if key in budget_metrics else TITLES.get(key, key): (
+            budget_metrics[key].title if key in budget_metrics else headings.get(key, key): (
                 f"{budget_metrics[key].lacking} in {count} runs"
                 if key in budget_metrics and (count := row.get(f"{key}_lacking"))
                 else _with_interval(row, key)
@@ -177,7 +176,8 @@ def as_latex(rows: list[dict[str, str]]) -> str:
         return " & ".join(f"$-${cell[1:]}" if cell.startswith("-") else cell for cell in escaped) + r" \\"
 
     alignment = "".join(
-        "r" if title in TITLES.values() or title.endswith(("%", "(%)")) else "l" for title in rows[0]
+        "r" if title in TITLES.values() or title.endswith(("%", "(%)", "(last value)", "(total)")) else "l"
+        for title in rows[0]
     )
     body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]
     head = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]

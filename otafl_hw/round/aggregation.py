@@ -1,13 +1,14 @@
 """The server's side of the uplink: the sums of one aggregation, all over the same clients, and their metrics."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
+from fl.algorithms import UPDATE
 from fl.codecs.clients import Step, Terms
 from fl.codecs.server import Decoding, Receive, StageMean
 from fl.state import Memory
@@ -19,12 +20,13 @@ from otafl_hw.round.pool import Answers, ClientPool, Handle
 from otafl_hw.round.radios import Mixing
 from otafl_hw.round.weak_radios import Advice, Arrivals, weak_radios_note
 from phy.errors import LinkError
-from phy.link.delivery import deliver_sum
+from phy.link.delivery import deliver_sums
 from phy.link.metrics import CopyErrors, Sum, Truth, decoded_sum, errors_of
 from phy.link.repairs import KeptBurst
 from phy.link.round import Key
 from phy.link.segmentation import Segmentation
 from phy.link.senders import Load
+from phy.schemes.groups import Groups
 from phy.schemes.mmse import Mmse
 from phy.seams.phy import Phy
 
@@ -69,6 +71,8 @@ class Payload:
     auxiliary: bool = False
     """Whether this is an auxiliary vector and no update. The scheme does not encode it, and it is not recorded."""
     origin: Origin = field(default_factory=Origin)
+    groups: Groups | None = None
+    """The groups of clients, if each is to have a sum of its own."""
 
 
 @dataclass(frozen=True)
@@ -107,38 +111,48 @@ class Uplink:
 
     def sum(self, payload: Payload) -> Measured:
         """The weighted mean of a payload, over the clients that are still in the round."""
+        return self.sums(payload)[0]
+
+    def sums(self, payload: Payload) -> list[Measured]:
+        """The weighted mean of each of a payload's groups, from the same bursts. Without groups, that of all."""
         air, scheme, echo = self.cohort.air, self.parts.scheme, payload.origin.echo
-        model = echo.values if echo else None
-        observer = None if payload.auxiliary else self.observer
-        mixing = self._mixing(payload)
+        model, groups = echo.values if echo else None, payload.groups
+        is_the_update = not (payload.auxiliary or groups)
+        observer, mixing = self.observer if is_the_update else None, self._mixing(payload)
+        if groups and self.observer:
+            air.costs.note("the signals of sums for groups are recorded, but cannot be replayed")
         if payload.auxiliary and not (scheme.linear or scheme.oracle):
             air.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
             scheme = Mmse()
         # Only where the estimate is the sum itself can its error be traced to the radios.
-        traces = scheme.linear and not (scheme.encodes or payload.auxiliary or self.advice.given)
-        bursts = _AcceptedBursts(air.phy, observer, traces)
+        traces = is_the_update and scheme.linear and not (scheme.encodes or self.advice.given)
+        bursts, on_air = _AcceptedBursts(air.phy, observer, traces), groups and mixing.on_air(groups)
         transmitters = _Transmitters(self.clients, payload.on_air, mixing)
-        received = deliver_sum(air, scheme, payload.key, transmitters, mixing.sent_weights, bursts.accept)
-        by_transmitter = decoded_sum(
-            None if payload.auxiliary else scheme,
-            received,
-            payload.values.length,
-            mixing.scheduled_weights,
-            model,
-            payload.origin.errors,
-            air.settings.beams,
+        arrived = deliver_sums(
+            air, scheme, payload.key, transmitters, mixing.sent_weights, bursts.accept, on_air
         )
-        summed = mixing.by_client(by_transmitter)
-        truth = self.truth(payload.values, payload.known, model)
-        errors = errors_of(summed, truth)
-        if bursts.arrivals:
-            self._name_weak_radios(bursts.arrivals, by_transmitter, errors, received.segmentation.unit)
-        if observer and truth:
-            copies = self.clients.rows(echo.copies) if echo else None
-            observer.summed(
-                received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None
+        truth, measured = self.truth(payload.values, payload.known, model), []
+        for group, received in enumerate(arrived):
+            by_transmitter = decoded_sum(
+                None if payload.auxiliary else scheme,
+                received,
+                payload.values.length,
+                on_air.weights[group] if on_air else mixing.scheduled_weights,
+                model,
+                payload.origin.errors,
+                air.settings.beams,
             )
-        return Measured(summed, errors, max(bursts.signals.values(), default=0))
+            summed = mixing.by_client(by_transmitter, groups.weights[group] if groups else None)
+            errors = errors_of(summed, truth)
+            if bursts.arrivals:
+                self._name_weak_radios(bursts.arrivals, by_transmitter, errors, received.segmentation.unit)
+            if observer and truth:
+                copies = self.clients.rows(echo.copies) if echo else None
+                observer.summed(
+                    received.segmentation, summed, truth, (echo.values, copies) if echo and copies else None
+                )
+            measured.append(Measured(summed, errors, max(bursts.signals.values(), default=0)))
+        return measured
 
     def truth(self, values: Handle, known: np.ndarray, model: Tensor | None = None) -> Truth | None:
         """The clients' true vectors, if an observer may see them."""
@@ -197,7 +211,7 @@ class _AcceptedBursts:
 
 @dataclass(frozen=True)
 class _Transmitters:
-    """The transmitters of a payload, in the form that `deliver_sum` takes: its length, its peak and its symbols."""
+    """The transmitters of a payload, in the form that `deliver_sums` takes: its length, its peak and its symbols."""
 
     clients: ClientPool
     payload: Handle
@@ -248,6 +262,16 @@ class Aggregation:
                 estimate = decoding.decode(partial(self._receive, self.first), length)
             else:
                 return estimate, decoding
+
+    def run_groups(self) -> list["Aggregation"]:
+        """Make all the sums for groups, which have no codecs. Returns each group's, as an aggregation of its own."""
+        payloads, made = {**self.auxiliary, UPDATE: self.first}, dict[str, list[Measured]]()
+        while due := [name for name in payloads if name not in made or any(map(self._is_stale, made[name]))]:
+            made[due[0]] = self.uplink.sums(payloads[due[0]])
+        return [
+            replace(self, stages=[measured], beside={name: made[name][group] for name in self.auxiliary})
+            for group, measured in enumerate(made[UPDATE])
+        ]
 
     @property
     def heard(self) -> np.ndarray:

@@ -1,15 +1,17 @@
 """Checks on what callers hand to a link."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fl import schedulers
 from phy.errors import InputError
+from phy.schemes.groups import Groups
 
-_TAKEN = ("uplink", "downlink", "senders", "update", "predicted", "estimated")
+_TAKEN = ("uplink", "downlink", "senders", "update", "predicted", "estimated", "sums")
 
 
 def as_values(given: Any, name: str, rows: int | None, device: str) -> Tensor:
@@ -62,3 +64,36 @@ def as_weights(given: Any, clients: int) -> np.ndarray:
     if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
         raise InputError("weights: should be finite, none negative, and not all zero")
     return weights
+
+
+def as_groups(groups: Any, aps: Any, weights: np.ndarray, ap_count: int) -> Groups | None:
+    """Convert a caller's lists of each group's clients and APs. weights: [clients]. None if there are no groups."""
+    if groups is None:
+        if aps is not None:
+            raise InputError("aps: it says who may receive each of `groups`, which is missing")
+        return None
+    members = _as_masks(groups, "groups", len(weights))
+    heard_at = np.ones((len(members), ap_count), bool) if aps is None else _as_masks(aps, "aps", ap_count)
+    if len(heard_at) != len(members):
+        raise InputError(f"aps: has {len(heard_at)} lists, for {len(members)} groups")
+    for name, rows in (("client with a weight", members * weights), ("AP", heard_at)):
+        if (empty := np.flatnonzero(~rows.any(1))).size:
+            raise InputError(f"groups: group {empty[0]} has no {name}")
+    return Groups(members * weights, heard_at)
+
+
+def _as_masks(given: Any, name: str, count: int) -> np.ndarray:
+    if not isinstance(given, Sequence | np.ndarray | Tensor) or not len(given):
+        raise InputError(f"{name}: should be a list of lists of indices, such as [[0, 1], [2, 3]]")
+    return np.array(
+        [schedulers.as_mask(each, np.ones(count, bool), f"{name}: each should be") for each in given]
+    )
+
+
+def with_gradient(value: Tensor, rows: Any, weights: np.ndarray) -> Tensor:
+    """The same value, through which gradients pass as through `weights @ rows`, if the caller's rows need them."""
+    if isinstance(rows, list | tuple) and isinstance(rows[0], Tensor):
+        rows = torch.stack(list(rows))
+    if not (isinstance(rows, Tensor) and rows.requires_grad):
+        return value
+    return value + (torch.from_numpy(weights).to(rows) @ (rows - rows.detach())).to(value)

@@ -11,9 +11,10 @@ from fl.algorithms import UPDATE
 from fl.clients import Trainers, TrainingOrder
 from fl.codecs.clients import Encoders, Step, Terms
 from fl.errors import TaskError
+from fl.logs import Log
 from fl.seeding import Streams
 from fl.state import Memory, States
-from fl.vectors import Rows
+from fl.vectors import Rows, stacked
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.arguments import as_values
@@ -69,6 +70,8 @@ class ClientGroup:
                 made = {m.PAYLOAD: self._training().answer(order.name, clients)}
             case m.Train():
                 return self._train(number, order, clients, given)
+            case m.Join():
+                made = {UPDATE: self._joined(order.labels, clients)}
             case m.Offer():
                 trainers, senders = self._training(), np.array(order.senders)
                 auxiliary = trainers.send(self._held[order.update], clients, senders, given[m.SCALES])
@@ -156,6 +159,11 @@ class ClientGroup:
             for client, each in told.items()
         }
 
+    def _joined(self, labels: Sequence[str], clients: np.ndarray) -> Rows | None:
+        held = [self._held[label] for label in labels if label in self._held]
+        holder = {client: rows for rows in held for client in rows.clients.tolist()}
+        return stacked(clients, (holder[client][client] for client in clients.tolist()), "train")
+
     def _encode(
         self,
         order: m.Offer | m.Encode,
@@ -187,10 +195,13 @@ class ClientGroup:
         self, client: int, vectors: dict[str, m.VectorReport], loss: float | None = None, norm: float = 0.0
     ) -> m.Report:
         """One client's report on the vectors that an order made. It is not validated here: an edge host does that."""
+        log, codec_log = self._trainers.log(client) if self._trainers else Log(), self._encoders.log(client)
+        log.charge(**codec_log.take_charges())
         return m.Report.model_construct(
             vectors=vectors,
-            logs=self._trainers.logs(client) if self._trainers else {},
-            codec_logs=self._encoders.logs(client),
+            logs=log.means(),
+            codec_logs=codec_log.means(),
+            charges=log.take_charges(),
             loss=loss,
             norm=norm,
         )

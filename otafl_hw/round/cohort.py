@@ -1,10 +1,24 @@
 """The clients of one round: who is invited, and who is still in, given what has become of their transmitters."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from otafl_hw.round.radios import ClientRadios
+from phy.beams import Beams
 from phy.link.round import AirRound
 from phy.seams.air import client_name
+
+SENT, NOT_SCHEDULED = "sent", "not scheduled"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Who takes part in one strand of a round, from a broadcast to its sum. A round may have several."""
+
+    weights: np.ndarray
+    reached: np.ndarray
+    plan: Beams | None
 
 
 class Cohort:
@@ -19,6 +33,16 @@ class Cohort:
         """Set the clients' `weights`, in any unit, with 0 for those who sit the round out."""
         self.weights = weights
         self.air.weights = self.radios.total(weights)
+
+    def standing(self) -> Standing:
+        """Who is invited and reached now, and under which joint design."""
+        return Standing(self.weights, self.reached, self.air.plan)
+
+    def resume(self, standing: Standing) -> None:
+        """Go back to an earlier standing. A radio that was lost since then stays out."""
+        self.invite(standing.weights)
+        self._kept, self.air.plan = standing.reached.copy(), standing.plan
+        self.air.reached = np.ones_like(self.air.reached)
 
     def keep_only(self, clients: np.ndarray) -> None:
         """Leave all but these clients out of the rest of the round. clients: bool."""
@@ -53,11 +77,11 @@ class Cohort:
             if why := self.air.retries.absent.get(client_name(self.radios.of_client[client])):
                 return f"absent: {why}"
             if heard[client]:
-                return "sent"
+                return SENT
             if self.weights[client] and not planned[client]:
                 return "silenced by the joint design"
             if not weights[client]:
-                return "not scheduled"
+                return NOT_SCHEDULED
             return "silenced by the scheme" if reached[client] else "had no copy of the model"
 
         return [status(client) for client in range(self.radios.clients)]

@@ -57,6 +57,9 @@ class _NoRadios:
     def describe(self) -> dict[str, object]:
         return {}
 
+    def forget_soundings(self) -> None:
+        pass
+
     def recover(self) -> None:
         pass
 

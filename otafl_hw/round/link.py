@@ -16,9 +16,9 @@ from fl.codecs.clients import PART, Step
 from fl.state import SERVER, Memory, States
 from otafl_hw.build.parts import Parts, as_input_errors
 from otafl_hw.round.aggregation import Origin
-from otafl_hw.round.arguments import as_mask, as_named, as_values, as_weights
+from otafl_hw.round.arguments import as_groups, as_mask, as_named, as_values, as_weights, with_gradient
 from otafl_hw.round.client import ClientGroup, Membership
-from otafl_hw.round.cohort import Cohort
+from otafl_hw.round.cohort import SENT, Cohort
 from otafl_hw.round.pool import LocalPool
 from otafl_hw.round.radios import ClientRadios
 from otafl_hw.round.server import Aggregate, LinkState, Round, Updates
@@ -27,6 +27,8 @@ from phy.link.round import AirRound, LinkSettings
 from phy.seams.phy import Phy
 from phy.streams import stream
 
+SOUNDED_VALUES = 10_000
+"""The length of the payload that the pilots of `sound` are made to suit."""
 _KEPT = "kept/"
 _STATE = "state/"
 _FIRST_CODEC = ("codec 0", "")
@@ -126,7 +128,13 @@ class Link:
             return same
         self.end_round()
         air = AirRound(
-            self.phy, self.settings, index, self.radios.total(given), self._burst_length, self._kept
+            self.phy,
+            self.settings,
+            index,
+            self.radios.total(given),
+            self._burst_length,
+            self._kept,
+            self.shared.steer,
         )
         self._burst_length.relax()
         if same:
@@ -166,11 +174,15 @@ class Link:
         last: bool = True,
         beside: Mapping[str, Any] | None = None,
         trained: np.ndarray | None = None,
+        groups: Sequence[Sequence[int]] | None = None,
+        aps: Sequence[Sequence[int]] | None = None,
     ) -> Aggregate:
         """The weighted mean of updates [clients, d], each a trained model less that client's copy.
 
         last: end the round. beside: further [clients, n] by name, which skip the codecs. Each is a sum of its own,
         over the same clients. trained: [clients] bool, whose rows are real; by default those that were `reached`.
+        groups: lists of clients, whose means are all taken from the same resource elements. aps: for each group,
+        the APs that may receive it; by default all. Gradients pass to `updates` by the clients' actual weights.
         """
         count, device = self.radios.clients, self.settings.device
         rows = as_values(updates, "updates", count, device)
@@ -186,13 +198,36 @@ class Link:
                 known = round.cohort.reached if known is None else known
                 held = Updates(round.give(rows), self.shapes or [rows.shape[1:]], known, origin)
                 handles = {name: round.give(each) for name, each in others.items()}
-                result = round.aggregate(
-                    held, round.cohort.weights if given is None else given, beside=handles
-                )
+                given = round.cohort.weights if given is None else given
+                parted = as_groups(groups, aps, given, self.phy.size.aps)
+                result = round.aggregate(held, given, beside=handles, groups=parted)
         finally:
             if last:
                 self.end_round()
-        return result.to(self._device_of(updates))
+        result = result.to(self._device_of(updates))
+        intended = (parted.weights if parted else given) * (np.array(result.status) == SENT)
+        intended = intended / intended.sum(-1, keepdims=True).clip(1e-300)
+        actual = np.where(np.isnan(result.weights), intended, result.weights)
+        return replace(
+            result,
+            estimate=with_gradient(result.estimate, updates, actual),
+            target=with_gradient(result.target, updates, intended),
+            beside={
+                name: with_gradient(result.beside[name], each, actual)
+                for name, each in (beside or {}).items()
+            },
+        )
+
+    def steer(self, /, **settings: Any) -> None:
+        """Call the channel model's `steer`, in the round in progress or else the next. It drops earlier soundings."""
+        self._current_round().air.steer(**settings)
+
+    def sound(self) -> tuple[np.ndarray, float]:
+        """Measure the uplink by pilots, which are billed to the round in progress or else the next.
+
+        Returns h [subbands, clients, antennas], with y = h x, and the noise on a subcarrier in mW.
+        """
+        return self._current_round().sound(torch.ones(SOUNDED_VALUES))[:2]
 
     def _current_round(self) -> Round:
         """The round in progress, or else the next one."""

@@ -1,83 +1,198 @@
-"""The built-in round of training, and its record."""
+"""A round of training: the `Round` that a loop is written with, and the built-in loop, `play`."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from fl.algorithms import UPDATE, Server
-from fl.clients import MODEL, TrainingReport
+from fl.algorithms import UPDATE
+from fl.clients import MODEL, STATISTICS, TrainingOrder, TrainingReport
 from fl.learner import Evaluation
 from fl.limits import OVER_BUDGET, StoppingRule
 from fl.logs import over_clients
+from fl.schedulers import Clients, LinkAccess, RoundView, Schedule, as_mask
 from fl.server import GlobalModel
-from fl.settings import LOGGED
-from otafl_hw.round.server import Aggregate, Round, Updates
+from fl.state import State
+from otafl_hw.round import server
+from otafl_hw.round.aggregation import Broadcast
+from otafl_hw.round.arguments import as_groups, as_values, as_weights
+from otafl_hw.round.cohort import SENT, Standing
+from otafl_hw.round.figures import merged
+from otafl_hw.round.server import Aggregate, Updates
+from phy.errors import InputError
 
 
-def play(round: Round, model: GlobalModel, limits: StoppingRule) -> dict[str, Any]:
-    """Schedule, broadcast, train, aggregate and evaluate. Returns the round's metrics, which count against `limits`."""
-    server = model.begin(round.number)
-    schedule = model.schedule(server, partial(round.sound, server.parameters), round.cohort.radios.of_client)
-    round.cohort.invite(schedule.invited.astype(float))
-
-    updates = train(round, model, server)
-    reports = list(updates.reports.values())
-    weights = schedule.selected(updates.known, _norms(updates), partial(round.reveal, updates.handle))
-    scales = model.uplink_scales(reports)
-    result = round.aggregate(updates, weights.astype(float), scales)
-
-    limits.charge(result.metrics)
-    if not limits.passed:  # a round that goes over a budget does not count
-        _tell_algorithm(server, result)
-        model.apply(server, {UPDATE: result.estimate, **result.beside}, scales, reports[-1].counters)
-    evaluation = model.evaluate(round.number, is_last=bool(limits.reason))
-    limits.judge(evaluation.accuracy if evaluation else None, evaluated=bool(evaluation))
-    return _record(round, server, updates.reports, result, evaluation, limits)
+def play(round: "Round") -> None:
+    """The built-in loop: the scheduler's clients train from the model, and the mean of their updates moves it."""
+    if not len(invited := round.invite()):
+        return
+    updates = round.train(round.broadcast(round.model, clients=invited))
+    if (weights := round.select(updates)).any():
+        round.apply(round.aggregate(updates, weights))
 
 
-def train(round: Round, model: GlobalModel, server: Server) -> Updates:
-    """Broadcast the model and the algorithm's vectors, and have the clients train from their copies."""
-    vectors, order = model.to_broadcast(server, partial(round.collect, weights=model.sizes.astype(float)))
-    copies = {name: round.broadcast(values, is_model=name == MODEL) for name, values in vectors.items()}
-    return round.train(copies, order, server.shapes)
+Loop = Callable[["Round"], object]
 
 
-def _norms(updates: Updates) -> np.ndarray:
-    norms = np.zeros(len(updates.known))
-    norms[updates.known] = [report.norm for report in updates.reports.values()]
-    return norms
+@dataclass(frozen=True)
+class Copies:
+    """The handle of a broadcast model's copies, which stay with the clients. It serves for one round."""
+
+    vectors: dict[str, Broadcast]
+    order: TrainingOrder
+    standing: Standing
 
 
-def _tell_algorithm(server: Server, result: Aggregate) -> None:
-    """Give the algorithm's view of the server the sum's senders, gains and noise, for its `apply`."""
-    server.senders = np.flatnonzero(np.array(result.status) == "sent")
-    server.gains = result.weights if np.isfinite(result.weights).all() else None
-    server.noise_variance = result.predicted_error and result.predicted_error / len(result.estimate)
+class Round(RoundView):
+    """What a loop sees of a round of training, and the steps that it is made of."""
 
+    model: Tensor
+    """The global model's trainable values, [d]. Whatever a loop leaves here is evaluated and saved."""
 
-def _record(
-    round: Round,
-    server: Server,
-    reports: Mapping[int, TrainingReport],
-    result: Aggregate,
-    evaluation: Evaluation | None,
-    limits: StoppingRule,
-) -> dict[str, Any]:
-    """The round's line of metrics: the learning's, the link's, and then all that the parts logged."""
-    losses = [report.loss for report in reports.values() if report.loss is not None]
-    sizes, link = server.sizes[list(reports)], dict(result.metrics)
-    logged_on_link = {name: link.pop(name) for name in link.pop(LOGGED, ())}
-    record = {
-        "round": round.number,
-        "test_accuracy": evaluation and evaluation.accuracy,
-        "test_loss": evaluation and evaluation.loss,
-        "train_loss": float(np.average(losses, weights=sizes)) if len(losses) == len(reports) else None,
-        "trained": list(reports),
-        **link,
-        **({OVER_BUDGET: True} if limits.passed else {}),
-    }
-    at_clients = over_clients(round.client_logs, server.sizes)
-    tested = evaluation.metrics if evaluation else {}
-    return round.with_logs(record, logged_on_link, server.log.means(), at_clients, tested)
+    def __init__(
+        self, link: server.Round, model: GlobalModel, previous: dict[str, Any] | None = None
+    ) -> None:
+        self._link, self._global, self._server = link, model, model.begin(link.number, link.log)
+        self._everyone, self._state = link.cohort.standing(), model.loop_state()
+        self._reports: list[tuple[int, TrainingReport]] = []
+        self.model = self._server.parameters.clone()
+        access = LinkAccess(
+            partial(link.sound, self._server.parameters), link.air.steer, link.cohort.radios.of_client
+        )
+        super().__init__(
+            link.number, model.sizes.copy(), model.streams("loop", link.number), link.log, access, previous
+        )
+
+    @property
+    def state(self) -> State:
+        """The loop's memory from round to round, which is checkpointed."""
+        return self._state
+
+    def invite(self) -> np.ndarray:
+        """The indices of the clients that `training.scheduler` invites to train. There may be none."""
+        return np.flatnonzero(self._schedule.invited)
+
+    def broadcast(self, values: Tensor, clients: Clients | None = None) -> Copies:
+        """Send a model [d] to these clients, or to all. The algorithm's vectors and any statistics go with it."""
+        link, everyone = self._link, np.ones(len(self.sizes), bool)
+        invited = (
+            everyone if clients is None else as_mask(clients, everyone, "broadcast: `clients` should be")
+        )
+        if not invited.any():
+            raise InputError("broadcast: `clients` is empty; skip a step in which nobody takes part")
+        link.cohort.resume(replace(self._everyone, weights=self._sizes * invited))
+        self._server.parameters = self._checked(values, "broadcast")
+        vectors, order = self._global.to_broadcast(self._server, partial(link.collect, weights=self._sizes))
+        sent = {name: link.broadcast(each, is_model=name == MODEL) for name, each in vectors.items()}
+        return Copies(sent, order, link.cohort.standing())
+
+    def train(self, *copies: Copies) -> Updates:
+        """Have the clients train from their copies. Give those of several broadcasts to sum their updates at once."""
+        if not copies or not all(isinstance(each, Copies) for each in copies):
+            raise InputError("train: it takes what `round.broadcast` returned")
+        trained = []
+        for each in copies:
+            self._link.cohort.resume(each.standing)
+            trained.append(self._link.train(each.vectors, each.order, self._server.shapes))
+            self._reports += trained[-1].reports.items()
+        return self._link.join(trained)
+
+    def select(self, updates: Updates) -> np.ndarray:
+        """The weights [clients] under `training.scheduler`: each sender's number of samples, and 0 for the others."""
+        reveal = partial(self._link.reveal, updates.handle)
+        return self._schedule.selected(updates.known, updates.norms, reveal).astype(float)
+
+    def aggregate(
+        self,
+        updates: Updates,
+        weights: Any = None,
+        *,
+        groups: Sequence[Clients] | None = None,
+        aps: Sequence[Clients] | None = None,
+    ) -> Aggregate:
+        """The weighted mean of the updates, through the codecs and over the air.
+
+        weights: [clients], in any unit, with 0 for one that is not to send; by default the numbers of samples.
+        groups, aps: several sums at once, as for `link.aggregate`.
+        """
+        if not isinstance(updates, Updates) or updates.standing is None:
+            raise InputError("aggregate: it takes what `round.train` returned")
+        link, invited = self._link, updates.standing.weights
+        weights = invited if weights is None else as_weights(weights, len(invited))
+        if (strangers := np.flatnonzero((weights > 0) & (invited == 0))).size:
+            raise InputError(f"weights: client {strangers[0]} has a weight, but was not asked to train")
+        link.cohort.resume(updates.standing)
+        reports = list(updates.reports.values())
+        scales, parted = (
+            self._global.uplink_scales(reports),
+            as_groups(groups, aps, weights, link.air.phy.size.aps),
+        )
+        result = link.aggregate(updates, weights, scales, groups=parted)
+        statistics = result.beside.get(STATISTICS)
+        self._global.note_buffers(statistics, scales, reports[-1].counters, float(weights.sum()))
+        return result
+
+    def apply(self, result: Aggregate) -> None:
+        """Move `model` by a sum, through the algorithm's `apply` and any server optimiser."""
+        if result.estimate.ndim != 1:
+            raise InputError(
+                "apply: it takes one sum. With `groups`, add each row of `estimate` to its own model"
+            )
+        view, error = self._server, result.predicted_error
+        view.parameters = self._checked(self.model, "round.model")
+        view.senders = np.flatnonzero(np.array(result.status) == SENT)
+        view.gains = result.weights if np.isfinite(result.weights).all() else None
+        view.noise_variance = error and error / len(result.estimate)
+        self.model = self._global.apply(view, {UPDATE: result.estimate, **result.beside})
+
+    def evaluate(self, values: Tensor) -> Evaluation:
+        """Test a model [d], which leaves `model` as it is. The result has `accuracy`, `loss` and `metrics`."""
+        return self._global.evaluate(self._checked(values, "evaluate"))
+
+    def finish(self, limits: StoppingRule) -> dict[str, Any]:
+        """End the round once its loop has returned. Returns its metrics, which count against `limits`."""
+        link, model = self._link, self._checked(self.model, "round.model")
+        figures = merged(link.figures, len(self.sizes))
+        limits.charge(link.bill() | link.charges())
+        if not limits.passed:  # a round that goes over a budget does not count
+            self._global.keep(model)
+        evaluation = (
+            self._global.evaluate() if self._global.is_evaluated(self.number) or limits.reason else None
+        )
+        limits.judge(evaluation.accuracy if evaluation else None, evaluated=bool(evaluation))
+        record = {
+            "round": self.number,
+            "test_accuracy": evaluation and evaluation.accuracy,
+            "test_loss": evaluation and evaluation.loss,
+            "train_loss": self._train_loss(),
+            "trained": sorted({client for client, _ in self._reports}),
+            **figures,
+            **({OVER_BUDGET: True} if limits.passed else {}),
+        }
+        at_clients = over_clients(link.client_logs, self._sizes)
+        return link.metrics(record, at_clients, evaluation.metrics if evaluation else {})
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return self._global.schedule(self.number, self.log, self._access, self.previous)
+
+    @property
+    def _sizes(self) -> np.ndarray:
+        return self._global.sizes.astype(float)
+
+    def _checked(self, values: Any, name: str) -> Tensor:
+        """A copy of a model that the loop gave."""
+        like = self._server.parameters
+        checked = as_values(values, name, None, str(like.device))
+        if len(checked) != len(like):
+            raise InputError(f"{name}: has {len(checked)} values, but the model has {len(like)}")
+        return checked.clone()
+
+    def _train_loss(self) -> float | None:
+        losses = [report.loss for _, report in self._reports if report.loss is not None]
+        if not losses or len(losses) < len(self._reports):
+            return None
+        return float(np.average(losses, weights=[self._sizes[client] for client, _ in self._reports]))

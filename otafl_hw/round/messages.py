@@ -61,6 +61,13 @@ class Train(Message):
     """The label of each broadcast vector, by its name."""
 
 
+class Join(Message):
+    """The order to hold, as `update`, the one of these vectors that the client has."""
+
+    op: Literal["join"] = "join"
+    labels: tuple[Name, ...]
+
+
 class _ToAir(Message):
     """The fields that `Offer` and `Encode` share."""
 
@@ -115,7 +122,7 @@ class Rewind(Message):
     op: Literal["rewind"] = "rewind"
 
 
-Order = Give | Collect | Train | Offer | Encode | Answer | Rewind
+Order = Give | Collect | Train | Join | Offer | Encode | Answer | Rewind
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,8 @@ class Report(Message):
     """What the algorithm has logged in this round."""
     codec_logs: Logs = Field({})
     """What the codecs have logged in this aggregation."""
+    charges: dict[Name, Annotated[float, Field(ge=0, le=1e100)]] = Field({}, max_length=MAX_NAMES)
+    """The costs that the algorithm and the codecs have charged since the last report."""
     loss: float | None = Field(None, ge=-(LARGEST**2), le=LARGEST**2)
     norm: Level = 0
     """The update's norm, after `Train`."""

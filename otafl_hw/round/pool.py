@@ -17,7 +17,7 @@ from otafl_hw.round.client import ClientGroup
 from otafl_hw.round.radios import ClientRadios, Mixing
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError
-from phy.link.delivery import Finish, Listeners, begin
+from phy.link.delivery import Finish, Listeners, begin_copies
 from phy.link.reassembly import Reassembly
 from phy.link.round import AirRound
 from phy.link.segmentation import Piece, Segmentation
@@ -206,7 +206,10 @@ class _LocalListeners:
     received: Reassembly
 
     def launch(self, piece: Piece, transfer: Transfer) -> Finish:
-        outcomes, places = begin(self.downlink, transfer), self.transmitters.searchsorted(transfer.clients)
+        outcomes, places = (
+            begin_copies(self.downlink, transfer),
+            self.transmitters.searchsorted(transfer.clients),
+        )
 
         def finish() -> None:
             self.received.accept_copies(piece, transfer, outcomes(), places)

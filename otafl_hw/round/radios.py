@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from fl.vectors import Rows
+from phy.errors import InputError
 from phy.link.metrics import Sum
+from phy.schemes.groups import Groups
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,27 @@ class Mixing:
             signal.add_(rows[client], alpha=self.shares[client])
         return signal.to(rows.values.dtype)
 
-    def by_client(self, summed: Sum) -> Sum:
-        """Restate a sum over transmitters as one over clients. A client's gain is its share of its transmitter's."""
+    def on_air(self, groups: Groups) -> Groups:
+        """Restate groups of clients as groups of transmitters."""
+        members = groups.weights > 0
+        carries = np.array([self.radios.total(each) > 0 for each in members])
+        if (carries[:, self.radios.of_client] != members)[:, self.weights > 0].any():
+            raise InputError(
+                "groups: clients that share a radio are added up in it, so they must share their groups"
+            )
+        return replace(groups, weights=carries * self.scheduled_weights)
+
+    def by_client(self, summed: Sum, weights: np.ndarray | None = None) -> Sum:
+        """Restate a sum over transmitters as one over clients. A client's gain is its share of its transmitter's.
+
+        weights: [clients], those of its group if it is one of several sums.
+        """
         transmitter, has_share = self.radios.of_client, self.shares > 0
+        weights = self.weights if weights is None else weights
         return replace(
             summed,
-            intended=self.weights / self.weights.sum(),
+            intended=weights / weights.sum(),
             target_weights=summed.target_weights[transmitter] * self.shares,
-            transmitted=summed.transmitted[transmitter] & has_share,
+            transmitted=summed.transmitted[transmitter] & has_share & (weights > 0),
             gains=np.where(has_share, summed.gains[transmitter] * self.shares, 0),
         )

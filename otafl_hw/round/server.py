@@ -12,29 +12,35 @@ from torch import Tensor
 from fl.algorithms import UPDATE
 from fl.clients import LARGEST, MODEL, STATISTICS, TrainingOrder, TrainingReport
 from fl.codecs.clients import Terms
-from fl.logs import Log, bytes_of, over_clients, with_logged
-from fl.settings import RESERVED
+from fl.logs import Log, bytes_of, over_clients, with_added
+from fl.settings import CHARGED, LOGGED, RESERVED
 from fl.state import SERVER, Memory
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin, Payload, SumObserver, Uplink
-from otafl_hw.round.cohort import Cohort
+from otafl_hw.round.cohort import Cohort, Standing
 from otafl_hw.round.downlink import ModelChanges, send_down
+from otafl_hw.round.figures import Figures, merged
 from otafl_hw.round.pool import Answers, ClientPool, Handle
 from otafl_hw.round.weak_radios import Advice
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError, LinkError
 from phy.link.metrics import CopyErrors, Truth
+from phy.schemes.groups import Groups
 from phy.streams import stream
 from phy.waveform.framed import FramedPhy
 
 SAMPLED_VALUES = 500
+COMPUTE = "compute_s"
 Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Aggregate:
-    """The result of `link.aggregate`: the estimated mean of the updates, and how it came about."""
+    """The result of `aggregate`: the estimated mean of the updates, and how it came about.
+
+    With `groups`, the arrays have a first axis of groups.
+    """
 
     estimate: Tensor
     """[d]: the weighted mean of the updates, as received."""
@@ -45,7 +51,7 @@ class Aggregate:
     status: list[str]
     """For each client, `sent` or the reason why it is not in the sum."""
     predicted_error: float | None
-    """The squared norm of the error that the receiver expects."""
+    """The squared norm of the error that the receiver expects in `estimate`."""
     metrics: dict[str, Any]
     beside: dict[str, Tensor]
     """The weighted means of what was sent beside the updates."""
@@ -58,7 +64,7 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Updates:
-    """The clients' updates, which stay with them, and what they reported of their training."""
+    """The handle of the clients' updates, which stay with them. It serves for one round."""
 
     handle: Handle
     shapes: Shapes
@@ -70,6 +76,26 @@ class Updates:
     """Each client's report on its training. Empty for updates that a caller gave."""
     statistics: int = 0
     """How many values of BatchNorm's statistics, and their like, go with each trained update."""
+    standing: Standing | None = None
+    """Who was invited to train, and reached."""
+
+    @property
+    def clients(self) -> np.ndarray:
+        """The indices of the clients that trained."""
+        return np.flatnonzero(self.known)
+
+    @property
+    def norms(self) -> np.ndarray:
+        """The reported norm of each update, [clients]. Zero for a client that did not train."""
+        return self._each_client({client: report.norm for client, report in self.reports.items()})
+
+    @property
+    def losses(self) -> np.ndarray:
+        """Each client's reported training loss, [clients]. Zero for one that gave none."""
+        return self._each_client({client: report.loss or 0 for client, report in self.reports.items()})
+
+    def _each_client(self, values: Mapping[int, float]) -> np.ndarray:
+        return np.array([values.get(client, 0.0) for client in range(len(self.known))])
 
 
 @dataclass
@@ -79,6 +105,8 @@ class LinkState:
     clients: ClientPool
     parts: Parts
     observer: SumObserver | None = None
+    steer: Callable[..., None] | None = None
+    """The channel model's `steer`, if it has one."""
     traffic: Callable[[], int] | None = None
     """On radios, the bytes that have gone to and from the clients' hosts so far."""
     codec_states: Memory = field(default_factory=Memory)
@@ -100,6 +128,14 @@ class Round:
         self.client_logs: dict[int, dict[str, float]] = {}
         """What the algorithm has logged at each client."""
         self._codec_logs: dict[int, dict[str, float]] = {}
+        self.log = Log(link.clients.count)
+        """What the loop, the scheduler and the algorithm have logged at the server, and all the charges."""
+        self.figures: list[Figures] = []
+        """The figures of each mean of updates so far."""
+        self._decoded: dict[str, Any] = {}
+        self._encoded: dict[str, Any] = {}
+        """The latest figures that the codecs have logged at the server, and at the clients."""
+        self._compute_s = np.zeros(link.clients.count)
         retaining = link.clients.begin(self.air, link.changes.last.copies if link.changes.last else None)
         link.changes.held_by = link.changes.held_by & retaining
 
@@ -153,8 +189,39 @@ class Round:
         self.air.costs.side_channel_bytes += sum(report.bytes for report in reports.values())
         known = np.isin(np.arange(len(self.cohort.weights)), list(reports))
         statistics = len(copies[STATISTICS].values) if STATISTICS in copies else 0
-        return Updates(
-            answers.vectors[UPDATE], shapes, known, self.origin(copies[MODEL]), reports, statistics
+        origin, standing = self.origin(copies[MODEL]), self.cohort.standing()
+        return Updates(answers.vectors[UPDATE], shapes, known, origin, reports, statistics, standing)
+
+    def join(self, parts: Sequence[Updates]) -> Updates:
+        """One handle for the updates of several trainings, each of other clients."""
+        if len(parts) == 1:
+            return parts[0]
+        standings = [each.standing for each in parts if each.standing]
+        invited = np.array([each.weights > 0 for each in standings])
+        if (twice := np.flatnonzero(invited.sum(0) > 1)).size:
+            raise InputError(f"train: client {twice[0]} is in more than one of the broadcasts")
+        if parts[0].origin.echo:
+            raise InputError(
+                "train: several models' updates can share a sum only under uplink.payload: differences"
+            )
+        reached = (invited & [each.reached for each in standings]).any(0)
+        standing = Standing(np.sum([each.weights for each in standings], 0), reached, None)
+        known, order = (
+            np.any([each.known for each in parts], 0),
+            m.Join(labels=tuple(each.handle.label for each in parts)),
+        )
+        answers = self._ask(
+            np.flatnonzero(known), order, None, m.Expected(lengths={UPDATE: parts[0].handle.length})
+        )
+        reports = {client: report for each in parts for client, report in each.reports.items()}
+        errors = [each.origin.errors.mse for each in parts if each.origin.errors]
+        return replace(
+            parts[0],
+            handle=answers.vectors[UPDATE],
+            known=np.isin(np.arange(len(known)), list(answers.reports)),
+            origin=Origin(CopyErrors(np.max(errors, 0), False) if errors else None),
+            reports=dict(sorted(reports.items())),
+            standing=standing,
         )
 
     def give(self, rows: Tensor) -> Handle:
@@ -183,13 +250,17 @@ class Round:
         weights: np.ndarray,
         scales: Tensor | None = None,
         beside: Mapping[str, Handle] | None = None,
+        groups: Groups | None = None,
     ) -> Aggregate:
         """The weighted mean of the updates, through the codecs and over the air. weights: [clients], in any unit.
 
         scales: for trained updates, what to divide the change in each buffer of statistics by. beside: for given
-        ones, further vectors to average over the same clients.
+        ones, further vectors to average over the same clients. groups: each gets a mean of its own.
         """
         air, link = self.air, self._link
+        if groups:
+            _require_separable(link.parts)
+            weights = groups.weights.max(0)
         slot, serial = air.count("aggregation")
         made = self._have_ready(updates, weights, slot, serial, scales, beside or {})
         auxiliary = {
@@ -207,22 +278,36 @@ class Round:
                 weights,
                 updates.known,
                 origin=updates.origin,
+                groups=groups,
             ),
             {
-                name: Payload(air.key("uplink", name), each, each, weights, updates.known, auxiliary=True)
+                name: Payload(
+                    air.key("uplink", name), each, each, weights, updates.known, auxiliary=True, groups=groups
+                )
                 for name, each in auxiliary.items()
             },
             partial(send_down, self.cohort, self.clients, link.parts, changes=None, senders=weights > 0),
             self._ask,
         )
-        estimate, decoding = aggregation.run(link.codec_states, updates.handle.length)
+        if groups:
+            sums = [(each, each.stages[0].sum.estimate) for each in aggregation.run_groups()]
+        else:
+            estimate, decoding = aggregation.run(link.codec_states, updates.handle.length)
+            sums, self._decoded = [(aggregation, estimate)], self._decoded | decoding.log.means()
+            self.log.charge(**decoding.log.charges)
         self._check_interval()
-        result = self._result(
-            aggregation, estimate, decoding.log, self._uplink.truth(made[UPDATE], updates.known)
+        self._encoded |= over_clients(self._codec_logs, weights)
+        truth = self._uplink.truth(made[UPDATE], updates.known)
+        results = [self._result(*each, truth) for each in sums]
+        self.figures += [each.metrics for each in results]
+        figures = merged([each.metrics for each in results], len(weights))
+        result = replace(_stacked(results) if groups else results[0], metrics=self.metrics(figures))
+        if not groups:
+            decoding.memory.keep([SERVER])
+        self.clients.settle(
+            set(figures["participants"] if groups else np.flatnonzero(aggregation.heard).tolist())
         )
-        decoding.memory.keep([SERVER])
-        self.clients.settle(set(np.flatnonzero(aggregation.heard).tolist()))
-        return result
+        return replace(result, status=figures["client_status"])
 
     def bill(self) -> dict[str, Any]:
         """The metrics that belong to the round so far, and to no single sum."""
@@ -234,17 +319,38 @@ class Round:
         side_bytes = costs.side_channel_bytes + bytes_of(self.client_logs) + bytes_of(self._codec_logs)
         uses = costs.channel_uses(8 * side_bytes / self.air.settings.control_bits_per_symbol)
         totals = {"side_channel_bytes": side_bytes, "channel_uses": uses, "client_network_bytes": carried}
-        return figures | costs.metrics() | totals
+        billed = figures | costs.metrics() | totals
+        senders = [client for each in self.figures for client in each["participants"]]
+        at_server_s = max(self.charges().get(COMPUTE, 0) - self._compute_s.sum(), 0)
+        computing_s = self._compute_s[senders].max(initial=0) + at_server_s
+        return billed | {
+            "client_energy_mj": costs.client_energy_mj[self.cohort.radios.of_client].tolist(),
+            "elapsed_s": float(computing_s + (billed["link_time_s"] or billed["airtime_s"])),
+        }
 
-    def with_logs(self, record: dict[str, Any], *logs: Mapping[str, float]) -> dict[str, Any]:
-        """A record with what the parts logged. A name that is taken is an error, unless a host may have sent it."""
-        for log in logs:
-            if not self.clients.in_process and (taken := sorted(log.keys() & (record.keys() | RESERVED))):
-                note = f"a log under {', '.join(taken)} was dropped, since another metric has that name"
-                log = {name: value for name, value in log.items() if name not in taken}
-                record = record | {"notes": [*record["notes"], note]}
-            record = with_logged(record, log)
-        return record
+    def charges(self) -> dict[str, float]:
+        """The costs that all parts have charged in this round so far."""
+        while self.air.costs.charged:
+            self.log.charge(**self.air.costs.charged.pop(0))
+        return self.log.charges
+
+    def metrics(self, figures: Figures, *logs: Mapping[str, Any]) -> dict[str, Any]:
+        """These figures, with the bill and all that the parts have logged and charged. logs: further logged values."""
+        on_air = Log(self.clients.count)
+        for values in self.air.costs.logged:
+            on_air(**values)
+        record = figures | self.bill()
+        for log in (self._decoded, self._encoded, on_air.means(), self.log.means(), *logs):
+            record = self._with_added(record, log, LOGGED)
+        return self._with_added(record, self.charges(), CHARGED)
+
+    def _with_added(self, record: dict[str, Any], added: Mapping[str, Any], kind: str) -> dict[str, Any]:
+        """A name that is taken is an error, unless a client's host may have sent it."""
+        if not self.clients.in_process and (taken := sorted(added.keys() & (record.keys() | RESERVED))):
+            note = f"a log under {', '.join(taken)} was dropped, since another metric has that name"
+            added = {name: value for name, value in added.items() if name not in taken}
+            record = record | {"notes": [*record["notes"], note]}
+        return with_added(record, added, kind)
 
     def _ask(
         self,
@@ -256,6 +362,9 @@ class Round:
         answers = self.clients.ask(clients, order, tensors, expected)
         for client, (report, _) in answers.reports.items():
             self.client_logs[client], self._codec_logs[client] = report.logs, report.codec_logs
+            self.log.charge(**report.charges)
+            self._compute_s[client] += report.charges.get(COMPUTE, 0)
+            self.air.costs.side_channel_bytes += 4 * len(report.charges)
         return answers
 
     def _have_ready(
@@ -277,6 +386,7 @@ class Round:
         echo, senders = updates.origin.echo, np.flatnonzero(sending)
         which: dict[str, Any] = {"update": updates.handle.label, "base": echo and echo.copies.label}
         which |= {"slot": slot, "serial": serial, "with_energy": self.air.needs_plan(parts.scheme)}
+        self.air.costs.side_channel_bytes += bytes_of(self._codec_logs)
         self._codec_logs = {}
         if scales is None:
             shapes = tuple(map(tuple, updates.shapes))
@@ -291,11 +401,10 @@ class Round:
         offer = m.Offer(senders=tuple(senders.tolist()), **which)
         return self._ask(senders, offer, {m.SCALES: scales}, m.Expected(lengths=lengths)).vectors
 
-    def _result(
-        self, aggregation: Aggregation, estimate: Tensor, decoded: Log, truth: Truth | None
-    ) -> Aggregate:
+    def _result(self, aggregation: Aggregation, estimate: Tensor, truth: Truth | None) -> Aggregate:
+        """One mean of updates, whose `metrics` are only its own figures."""
         first, heard, worst = aggregation.sent[0].sum, aggregation.heard, aggregation.worst()
-        has_codecs, weights = bool(self._link.parts.codecs), aggregation.first.weights
+        has_codecs = bool(self._link.parts.codecs)
         update_db = worst["uplink_nmse_db"]
         if has_codecs:
             update_db = truth.nmse_db(estimate, first.intended) if truth else None
@@ -307,17 +416,13 @@ class Round:
             | first.figures
             | worst
             | {"client_status": status, "signals_added": aggregation.sent[0].signals}
-            | self.bill()
         )
         for name, measured in aggregation.beside.items():
-            if f"{name}_nmse_db" in metrics:
+            if f"{name}_nmse_db" in (*metrics, "downlink_nmse_db", "sums_nmse_db"):
                 raise InputError(
                     f"a further sum cannot be named {name!r}: {name}_nmse_db is the link's own metric"
                 )
             metrics[f"{name}_nmse_db"] = measured.errors["senders_nmse_db"]
-        on_air = Log()
-        for values in self.air.costs.logged:
-            on_air(**values)
         target = (
             truth.mean(first.intended * heard) if truth else estimate.new_full((), np.nan).expand_as(estimate)
         )
@@ -330,7 +435,7 @@ class Round:
             first.gains,
             status,
             None if has_codecs else first.predicted_error,
-            self.with_logs(metrics, decoded.means(), over_clients(self._codec_logs, weights), on_air.means()),
+            metrics,
             {name: measured.sum.estimate for name, measured in aggregation.beside.items()},
         )
 
@@ -351,6 +456,30 @@ class Round:
                 f"after {interval_s:g} s; raise it, with room for retries"
             )
         self.air.costs.note("the link took longer than channel.round_interval_s")
+
+
+def _require_separable(parts: Parts) -> None:
+    scheme = parts.scheme
+    if not (scheme.exact or (scheme.separates and scheme.streams)):
+        raise InputError(
+            f"groups: {type(scheme).__name__} cannot take several sums from one burst. Use `mrc`, `local-mmse`, "
+            "`mmse` or `aligned`. A scheme of your own must declare `separates = True`, and have no `send`"
+        )
+    if parts.codecs:
+        raise InputError("groups: uplink.codecs decode one sum at a time; aggregate each group by itself")
+
+
+def _stacked(results: Sequence[Aggregate]) -> Aggregate:
+    """The groups' results as one, with a first axis of groups."""
+    first, errors = results[0], [each.predicted_error for each in results if each.predicted_error is not None]
+    return replace(
+        first,
+        estimate=torch.stack([each.estimate for each in results]),
+        target=torch.stack([each.target for each in results]),
+        weights=np.stack([each.weights for each in results]),
+        predicted_error=sum(errors) if len(errors) == len(results) else None,
+        beside={name: torch.stack([each.beside[name] for each in results]) for name in first.beside},
+    )
 
 
 def _has_levels(tensors: Tensors) -> bool:

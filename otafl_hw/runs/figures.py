@@ -55,8 +55,15 @@ def repeats_another(key: str, records: Sequence[Mapping[str, Any]]) -> bool:
     )
 
 
+def has_sum(record: Mapping[str, Any]) -> bool:
+    """Whether any client was to send in a round."""
+    return any(record.get("intended_weights", [1]))
+
+
 def in_words(record: Mapping[str, Any]) -> list[str]:
     """Describe the uplink's error in a round or a run: ["uplink NMSE -3.1 dB", "25% of the weight missing"]."""
+    if not has_sum(record):
+        return ["no sum"]
     keys = ["uplink_nmse_db", "update_nmse_db", "statistics_nmse_db", "payload_nmse_db"]
     words = []
     if record.get("uplink_nmse_db") is None:

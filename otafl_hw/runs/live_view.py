@@ -81,7 +81,7 @@ class LiveView:
         learning = [] if accuracy is None else [f"accuracy {accuracy:.1%}"]
         if self._redraws:
             self._bar.update(self._job, advance=1, description=learning[0] if learning else None)
-            self._errors = ", ".join(errors)
+            self._errors = "Last round: " + ", ".join(errors)
             self._redraw()
         else:
             losses = {"test loss": record["test_loss"], "train loss": record["train_loss"]}

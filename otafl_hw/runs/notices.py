@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fl.settings import TARGET
 from otafl_hw import old_formats
 from otafl_hw.storage.folders import flatten
 from phy.seams.air import client_name
@@ -91,10 +92,20 @@ def of_privacy(manifest: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]
     return [TRUE_UPDATES] if seen and any("epsilon" in record for record in metrics) else []
 
 
+def of_budgets(manifest: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A caution for each budget of `training.until` on a cost that no round has charged."""
+    budgets = manifest["config"]["training"].get("until", {}).keys() - {TARGET}
+    idle = [cost for cost in sorted(budgets) if metrics and not any(cost in record for record in metrics)]
+    return [
+        f"training.until.{cost}: nothing charged this cost, so its budget had no effect." for cost in idle
+    ]
+
+
 def of_run(manifest: Mapping[str, Any], metrics: list[dict[str, Any]]) -> list[str]:
     """All the notices of a run, apart from those of its link."""
     found = of_edge(manifest) + manifest.get("notes", []) + of_unused(manifest.get("unused", {}))
     found += of_edited(manifest.get("edited", []))
     found += of_checks(manifest["config"], metrics) + of_privacy(manifest, metrics)
+    found += of_budgets(manifest, metrics)
     found += [f"Resumed after round {c['after_round']}: {c['change']}" for c in manifest.get("changes", [])]
     return found + old_formats.round_cautions(metrics)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fl.settings import COSTS
+from fl.settings import CHARGED, COSTS, LOGGED
 from otafl_hw import old_formats
 from otafl_hw.runs import figures
 from otafl_hw.storage.folders import METRICS, REPORT, TIMING, read_manifest, read_rounds
@@ -50,8 +50,19 @@ class RunRecord:
 
     @property
     def logged(self) -> list[str]:
-        """The names of the metrics that parts added."""
-        return list({name: None for record in self.metrics for name in record.get("logged", ())})
+        """The names of the metrics that parts logged, but for vectors."""
+        names = {name: record[name] for record in self.metrics for name in record.get(LOGGED, ())}
+        return [name for name, value in names.items() if not isinstance(value, list)]
+
+    @property
+    def charged(self) -> list[str]:
+        """The names of the costs that parts charged."""
+        return list({name: None for record in self.metrics for name in record.get(CHARGED, ())})
+
+    @property
+    def with_sums(self) -> list[dict[str, Any]]:
+        """The records of the rounds in which any client was to send."""
+        return list(filter(figures.has_sum, self.metrics))
 
     def column(self, key: str) -> list[Any]:
         """A metric's values, from the rounds that have one."""
@@ -60,19 +71,21 @@ class RunRecord:
     def summary(self) -> dict[str, Any]:
         """The run in one row. `power_dbm` is the cell-free paper's P (eq. 5): the largest client's mean.
 
-        A mean or a total is None unless every round has the figure. A logged metric is its last value.
+        Errors are means over the rounds that had a sum, and costs are totals; each is None if a round lacks it. A
+        logged metric is its last value.
         """
         row: dict[str, Any] = {"status": self.status, "rounds": len(self.metrics)}
         for key in ("test_accuracy", "test_loss", *self.logged):
             row[key] = values[-1] if (values := self.column(key)) else None
         for key in figures.NMSE_NAMES:
             if key not in ("statistics_nmse_db", "payload_nmse_db") or self.column(key):
-                row[key] = figures.mean_nmse_db([record.get(key) for record in self.metrics])
+                row[key] = figures.mean_nmse_db([record.get(key) for record in self.with_sums])
         for key in ("missing_weight", "effective_clients", "signals_added"):
-            row[key] = None if (total := self._total(key)) is None else total / len(self.metrics)
+            total, sums = self._total(key), len(self.with_sums)
+            row[key] = total / sums if total is not None and sums else None
         powers = self.column("client_power_mw")
         row["power_dbm"] = to_db(float(np.mean(powers, axis=0).max())) if np.any(powers) else None
-        row |= {key: sum(self.column(key)) for key in _TOTALS}
+        row |= {key: sum(self.column(key)) for key in (*_TOTALS, *self.charged)}
         if self.column("client_network_bytes"):
             row["client_network_bytes"] = self._total("client_network_bytes")
         return row | {key: self._total(key) for key in _TOTALS_IF_KNOWN} | {"wall_s": sum(self.wall_s)}
@@ -94,10 +107,10 @@ class RunRecord:
             words.append(f"test accuracy {row['test_accuracy']:.1%}")
         elif row["test_loss"] is not None:
             words.append(f"test loss {row['test_loss']:.3g}")
-        words += figures.in_words(row) if self.metrics else []
+        means = figures.in_words(row) if self.with_sums else []
         if row["power_dbm"] is not None:
-            words.append(f"power {row['power_dbm']:.1f} dBm")
-        return ", ".join(words)
+            means.append(f"power {row['power_dbm']:.1f} dBm")
+        return ", ".join(words) + (f"; mean {', '.join(means)}" if means else "")
 
 
 def read_run(folder: str | Path) -> RunRecord:

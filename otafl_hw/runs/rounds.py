@@ -1,5 +1,6 @@
 """Plays a run's rounds, and saves the metrics and a checkpoint after each."""
 
+import inspect
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from otafl_hw.build.parts import as_input_errors
 from otafl_hw.config.load import dump_config
 from otafl_hw.config.schema import Config
 from otafl_hw.round.link import Link, is_of_codec
-from otafl_hw.round.loop import play
+from otafl_hw.round.loop import Round, play
 from otafl_hw.runs import resuming
 from otafl_hw.runs.checkpoint import Checkpoint, load_base, save_base
 from otafl_hw.runs.events import written_events
@@ -112,6 +113,8 @@ class Rounds:
             "algorithm": self.task.policy.algorithm,
         }
         parts |= {"loss": loss} if (loss := self.task.learner.objective.users_loss) else {}
+        loop, record = self.task.policy.loop or play, earlier[-1] if earlier else None
+        parts |= {"loop": owner} if not inspect.isfunction(owner := getattr(loop, "__self__", loop)) else {}
         watch = resuming.UnsavedStateCheck(parts | self.link.parts.by_role())
         with (
             written_events(self.config, self.folder, earlier) as write_events,
@@ -124,7 +127,9 @@ class Rounds:
                 round = self.link.start_round(number)
                 if view:
                     view.begin_round(round.air)
-                record = play(round, self.model, limits)
+                training = Round(round, self.model, files.json_ready(record))
+                loop(training)
+                record = training.finish(limits)
                 self.link.end_round()
                 if "unkept" not in self.manifest and (changed := watch.changed()):
                     self.manifest["unkept"] = changed

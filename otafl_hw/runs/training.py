@@ -1,5 +1,6 @@
 """Set a run up: its task, its link, its manifest and its folder."""
 
+import inspect
 import platform
 import shutil
 import zlib
@@ -10,6 +11,7 @@ from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,7 @@ PART_KEYS = {
     "data": "data.name",
     "collate": "data.collate",
     "partition": "data.partition",
+    "loop": "training.loop",
     "algorithm": "training.algorithm",
     "loss": "training.loss",
     "metrics": "training.metrics",
@@ -56,7 +59,7 @@ PART_KEYS = {
 }
 """For each part that can be given as an object, the key that it replaces."""
 _OF_THE_LINK = ("scheme", "downlink", "codecs", "channel")
-_COPIED = (*_OF_THE_LINK, "scheduler", "algorithm", "loss")
+_COPIED = (*_OF_THE_LINK, "scheduler", "algorithm", "loss", "loop")
 
 
 def train(
@@ -79,8 +82,8 @@ def train(
     config, manifest = _new_manifest(config, parts, folder if resume else None)
     # Settings are compared now, for a quick refusal, and everything again once the folder is locked.
     earlier = resuming.earlier_run(folder, manifest, resume) if folder else {}
-    on_round = function("training.on_round", on_round or config.training.on_round)
-    own = {role: _copied(role, part) if role in _COPIED else part for role, part in parts.items()}
+    own = _copied_together({**parts, "on_round": on_round})
+    on_round = function("training.on_round", own.pop("on_round") or config.training.on_round)
     purpose = "resume" if folder and (folder / files.CHECKPOINT).exists() else "run"
     keeps_settings = old_formats.keeps_layer_settings(earlier)
     checked = check_config(config, purpose, objects=parts, copies=own, keeps_settings=keeps_settings)
@@ -203,12 +206,26 @@ def _class_names(role: str, part: Any) -> str:
     return ", ".join(type(each).__qualname__ for each in (part if role == "codecs" else [part]))
 
 
-def _copied(role: str, part: Any) -> Any:
-    """A deep copy of a part, so that no state passes from one run to the next."""
-    try:
-        return deepcopy(part)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(f"{role}: a run works on a copy of it, and it cannot be copied: {error}") from error
+def _copied_together(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts as a run uses them. Most are deep copies, so that no state passes from one run to the next.
+
+    A part that holds another holds its copy. A function that is a method of a copied object becomes the copy's.
+    """
+    copies: dict[int, Any] = {}
+    for role in parts.keys() & _COPIED:
+        try:
+            deepcopy(parts[role], copies)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(
+                f"{role}: a run works on a copy of it, and it cannot be copied: {error}"
+            ) from error
+
+    def own(part: Any) -> Any:
+        if inspect.ismethod(part) and id(part.__self__) in copies:
+            return MethodType(part.__func__, copies[id(part.__self__)])
+        return copies.get(id(part), part)
+
+    return {role: own(part) for role, part in parts.items()}
 
 
 def _with_objects_marked(config: Config, parts: Mapping[str, Any]) -> Config:

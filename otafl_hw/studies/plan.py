@@ -17,7 +17,7 @@ from otafl_hw.config.load import anchor_paths, load_case, presets
 from otafl_hw.config.rules import unread_folder
 from otafl_hw.config.schema import Config
 from otafl_hw.identity import leaves
-from otafl_hw.reports.settings import PROGRESS, Tables
+from otafl_hw.reports.settings import PROGRESS, SUMMED, Tables
 from otafl_hw.storage.folders import flatten
 from otafl_hw.storage.reading import refusal, suggestion, validate
 from otafl_hw.studies.settings import (
@@ -354,9 +354,7 @@ def _axis_problems(
 
 
 def _may_log(config: Config) -> bool:
-    training = config.training
-    named = (training.scheduler, config.uplink.scheme, config.downlink.scheme)
-    return bool(config.uplink.codecs) or training.algorithm != "fedavg" or any(":" in name for name in named)
+    return config.has_own_code or bool(config.uplink.codecs) or config.training.algorithm != "fedavg"
 
 
 def _figure_problems(study: Study, cases: list[Case]) -> Iterator[str]:
@@ -364,9 +362,15 @@ def _figure_problems(study: Study, cases: list[Case]) -> Iterator[str]:
     own = {name for case in cases for name in case.config.training.metrics if trains}
     if trains and any(_may_log(case.config) for case in cases):  # only a run can tell under which names
         own |= {name for chart in study.figures for name in (chart.x, chart.y)} - COLUMNS
+    costs = ("rounds", *SUMMED)
+    if cases and not any(case.config.has_own_code for case in cases):
+        for key in ("accuracy_at", "cost_to_reach"):
+            for cost in getattr(study, key).keys() - costs:
+                yield f"{key}: {cost!r} is no cost that these runs charge; {suggestion(cost, costs)}"
     metrics = (*(RUN_METRICS if trains else LINK_METRICS), *own)
     for index, chart in enumerate(study.figures):
-        heights = (*ROUND_METRICS, *own) if chart.x in PROGRESS else metrics
+        is_curve = chart.x in PROGRESS or (chart.x in own and chart.x.startswith("total_"))
+        heights = (*ROUND_METRICS, *own) if is_curve else metrics
         allowed = {
             "x": metrics if chart.y == "cdf" else (*(PROGRESS if trains else ()), *study.vary, *metrics),
             "y": (*heights, "cdf"),

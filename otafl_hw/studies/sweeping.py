@@ -14,8 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from otafl_hw import identity, old_formats
 from otafl_hw.config.conditions import unused_settings
+from otafl_hw.reports.charts import too_crowded
 from otafl_hw.reports.compare import Results, load_results, write_comparison
-from otafl_hw.reports.results import setting_of
+from otafl_hw.reports.results import Entry, ResultSet, setting_of
 from otafl_hw.reports.settings import Tables
 from otafl_hw.runs import notices
 from otafl_hw.runs.stopping import sigterm_as_interrupt
@@ -82,7 +83,8 @@ def _sweep(
             old_formats.BEGAN: began,
         }
         files.write_json(folder / files.STUDY, record | {"searched": searched})
-        for text in unused + changes:
+        crowded = _crowded_figures(plan, folder)
+        for text in unused + changes + crowded:
             console.out(text)
         count = cluster.local_workers(workers, jobs)
         try:
@@ -91,8 +93,16 @@ def _sweep(
             console.out(f"The same command continues the study in {folder}.")
             raise
         results = load_results(folder)
-        write_comparison(results, folder)
+        write_comparison(results, folder, lambda text: None if text in crowded else console.out(text))
     return results
+
+
+def _crowded_figures(plan: Plan, folder: Path) -> list[str]:
+    """The notices of the study's figures that will have too many lines or panels, which its cases alone show."""
+    planned = ResultSet(
+        [folder], [Entry(case.labels, 0, folder, "", "pending") for case in plan.cases], plan.name
+    )
+    return [why for chart in plan.study.figures if (why := too_crowded(chart, planned))]
 
 
 def _complete(

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from phy.errors import LinkError
 from phy.link.burst_length import ACCEPTING, CoherenceExceeded
-from phy.link.reassembly import Reassembly
+from phy.link.reassembly import Reassembly, accept_sums
 from phy.link.repairs import KeptBurst, Repairs, keep_bursts, load_burst
 from phy.link.retries import StaysSpoiled
 from phy.link.round import AirRound, Key
 from phy.link.segmentation import Piece, Segmentation
 from phy.link.senders import SERVER, AtServer, Transmitters
-from phy.schemes.base import Scheme
+from phy.schemes.base import Outcome, Scheme, with_fronthaul
 from phy.schemes.context import Missed, Spoiled
 from phy.schemes.downlink import Downlink
+from phy.schemes.groups import Groups
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Phy
 from phy.settings import Direction
@@ -54,36 +55,43 @@ class Pieces(Generic[Receivers]):
     repairs: Repairs
 
 
-def deliver_sum(
+def deliver_sums(
     air: AirRound,
     scheme: Scheme,
     key: Key,
     transmitters: Transmitters,
     weights: np.ndarray,
     on_accepted: OnAccepted | None = None,
-) -> Reassembly:
-    """Add up, over the air, the payloads of the clients that have a weight. Returns what the server received."""
+    groups: Groups | None = None,
+) -> list[Reassembly]:
+    """Add up, over the air, the payloads of the clients that have a weight.
 
-    def cut(clients: np.ndarray) -> Pieces[Reassembly]:
+    Returns what the server received: one sum, or one for each of `groups`.
+    """
+
+    def cut(clients: np.ndarray) -> Pieces[list[Reassembly]]:
         segmentation, context = air.segment(key, transmitters, clients, scheme)
-        load, target_weights = transmitters.prepare(segmentation), weights[clients] / weights[clients].sum()
-        received = Reassembly(segmentation, 1, air.settings.faults.error_floor_db)
+        load, present = transmitters.prepare(segmentation), groups and _groups_among(groups, clients)
+        targets = present.weights if present else weights[None, clients] / weights[clients].sum()
+        received = [Reassembly(segmentation, 1, air.settings.faults.error_floor_db) for _ in targets]
         repairs, kept = Repairs(air.costs), dict[int, list[KeptBurst]]()
 
         def launch(index: int, _: np.ndarray) -> Finish:
             piece = Piece(segmentation, index, repairs.lacking.get(index))
-            transfer = Transfer(context, clients, target_weights, *load_burst(load, piece))
-            outcome = begin(scheme, transfer) if transfer.report.energy.any() else None
+            transfer = Transfer(context, clients, targets.max(0), *load_burst(load, piece), groups=present)
+            views = [transfer.for_group(group) for group in range(len(present))] if present else [transfer]
+            receive = _begin_sums(scheme, transfer, views) if transfer.report.energy.any() else None
 
             def finish() -> None:
-                if outcome:
-                    result = outcome()
+                if receive:
+                    outcomes = receive()
                     kept[index] = keep_bursts(kept.get(index, []), piece, transfer)
-                    received.accept_sum(piece, transfer, result)
+                    accept_sums(piece, list(zip(received, views, outcomes, strict=True)))
                     if index == 0:  # later pieces see the same fading
                         transfer.update_mean_gains()
                 else:
-                    received.accept_silence(piece, target_weights)
+                    for each, target_weights in zip(received, targets, strict=True):
+                        each.accept_silence(piece, target_weights)
                 bursts = kept.pop(index, [])
                 if on_accepted:
                     on_accepted(index, bursts)
@@ -96,6 +104,29 @@ def deliver_sum(
     received = _deliver(air, "uplink", np.flatnonzero(weights), cut)
     air.attempts += air.retries.repeats - before
     return received
+
+
+def _groups_among(groups: Groups, clients: np.ndarray) -> Groups:
+    """The groups with only these clients, and weights that add up to 1 in each."""
+    present = groups.among(clients)
+    if (empty := np.flatnonzero(~present.weights.any(1))).size:
+        raise LinkError(f"no client of group {empty[0]} is left to send")
+    return present.normalised()
+
+
+def _begin_sums(scheme: Scheme, transfer: Transfer, views: list[Transfer]) -> Callable[[], list[Outcome]]:
+    """Have a scheme order a piece's bursts. Returns a function that waits for the outcome of each sum's view."""
+    bursts = scheme.launch(transfer) if scheme.streams else None
+    sent = [with_fronthaul(scheme, view, partial(scheme.send, view)) for view in views if bursts is None]
+
+    def outcomes() -> list[Outcome]:
+        results = sent or [
+            with_fronthaul(scheme, view, partial(scheme.finish, view, bursts or [])) for view in views
+        ]
+        transfer.wait_for(*transfer.history)  # also those that the scheme did not look at
+        return results
+
+    return outcomes
 
 
 def deliver_copies(
@@ -126,19 +157,17 @@ def deliver_copies(
     return listeners
 
 
-def begin(part: Scheme | Downlink, transfer: Transfer) -> Callable[[], Any]:
-    """Have a scheme or a downlink order a piece's bursts. Returns a function that waits for its outcome."""
-    if part.streams:
-        finish = partial(part.finish, transfer, part.launch(transfer))  # type: ignore[arg-type]
-    else:
-        finish = partial(lambda outcome: outcome, part.send(transfer))
+def begin_copies(downlink: Downlink, transfer: Transfer) -> Callable[[], list[Outcome]]:
+    """Have a downlink order a piece's burst. Returns a function that waits for each listener's outcome."""
+    sent = downlink.launch(transfer) if downlink.streams else None
+    copies = [] if sent else downlink.send(transfer)
 
-    def outcome() -> Any:
-        result = finish()
-        transfer.wait_for(*transfer.history)  # also those that the part did not look at
-        return result
+    def outcomes() -> list[Outcome]:
+        results = downlink.finish(transfer, sent) if sent else copies
+        transfer.wait_for(*transfer.history)  # also those that the downlink did not look at
+        return results
 
-    return outcome
+    return outcomes
 
 
 def _deliver(

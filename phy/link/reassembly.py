@@ -1,5 +1,6 @@
 """The receiving side of a payload: each piece is checked as it arrives, and only its values are kept."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,13 +43,12 @@ class Reassembly:
         self.transmitted = np.ones(len(segmentation.senders), bool)
         """On the uplink: which senders were in a burst. All count as in until a piece has needed one."""
         self._silent = True
-        self.strength: np.ndarray | None = None
         self._patchworks: dict[int, dict[int, Patchwork]] = {}  # of incomplete pieces, by piece and receiver
 
-    def accept_sum(self, piece: Piece, transfer: Transfer, outcome: Outcome) -> None:
-        """Check one piece of a sum, and keep it.
+    def check_sum(self, piece: Piece, transfer: Transfer, outcome: Outcome) -> Callable[[], None]:
+        """Check one piece of a sum, and return a function that keeps it.
 
-        Raises Spoiled, and keeps nothing, if the check values show more error than the outcome predicts. Raises
+        Raises Spoiled if the check values show more error than the outcome predicts. Raises
         Incomplete if interference has left gaps, which a repair must fill first.
         """
         (outcome,) = _validated(transfer, [outcome])
@@ -56,7 +56,7 @@ class Reassembly:
         (outcome,) = self._completed(piece, transfer, [replace(outcome, gains=gains)], [0])
         assert outcome.gains is not None
         gains, transmitted = outcome.gains, transmitted | (outcome.gains != 0)
-        data, checks = piece.unwrap(outcome.estimate[None])
+        (data, checks), miss = piece.unwrap(outcome.estimate[None]), 0.0
         if piece.checks:
             known, target_weights = piece.check_values(transfer.report.energy), transfer.weights
             aimed = np.where(np.isnan(gains), target_weights, gains)
@@ -72,14 +72,16 @@ class Reassembly:
                 excess = corrected.mse - outcome.independent_mse  # damage, which harms the data as much
                 miss = (miss - excess) * outcome.mse / outcome.independent_mse + excess
                 corrected = replace(outcome, mse=outcome.mse + excess)
-            self.checked_mse += piece.share * self.segmentation.unit**2 * miss
             outcome = corrected
-        count_doubts(piece, transfer, outcome.mse)
-        self._keep(piece, [0], data, [outcome])
-        self.gains += piece.share * gains
-        self.transmitted, self._silent = transmitted | (self.transmitted & (not self._silent)), False
-        if self.strength is None:
-            self.strength = transfer.strength
+
+        def keep() -> None:
+            count_doubts(piece, transfer, outcome.mse)
+            self._keep(piece, [0], data, [outcome])
+            self.checked_mse += piece.share * self.segmentation.unit**2 * miss
+            self.gains += piece.share * gains
+            self.transmitted, self._silent = transmitted | (self.transmitted & (not self._silent)), False
+
+        return keep
 
     def accept_silence(self, piece: Piece, weights: np.ndarray) -> None:
         """Count a piece that is zero at every sender, and so was not sent."""
@@ -162,6 +164,20 @@ class Reassembly:
             f"known values arrived with {ratio_db(np.array(errors)[wrong].max(), signal):.0f} dB of error, far "
             "more than the pilots explain: interference, clipping, or a channel that changed within the burst"
         )
+
+
+def accept_sums(piece: Piece, sums: Sequence[tuple[Reassembly, Transfer, Outcome]]) -> None:
+    """Check one piece of each sum that shared a burst, and keep them all or none. Raises as `check_sum` does."""
+    checked, gaps = [], None
+    for received, transfer, outcome in sums:
+        try:
+            checked.append(received.check_sum(piece, transfer, outcome))
+        except Incomplete as incomplete:  # every sum must still note what it has
+            gaps = incomplete
+    if gaps:
+        raise gaps
+    for keep in checked:
+        keep()
 
 
 def count_doubts(piece: Piece, transfer: Transfer, mse: float | None) -> None:

@@ -1,7 +1,7 @@
 """What the sums and broadcasts of one round share: the fading, the radios that are present, and the bill."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from phy.beams import Beams, joint_beams
+from phy.errors import InputError
 from phy.link.burst_length import BurstLengthControl
 from phy.link.retries import RetryPolicy
 from phy.link.segmentation import Segmentation, unit_for
@@ -80,6 +81,8 @@ class AirRound:
     burst_length: BurstLengthControl
     kept: dict[str, np.ndarray] = field(default_factory=dict)
     """What the link has measured of its radios and channels in earlier rounds."""
+    steer_model: Callable[..., None] | None = None
+    """The channel model's `steer`, if it has one."""
     counts: Counter[str] = field(default_factory=Counter)
     """How many aggregations, and payloads of each name, this round has had."""
     before: Counter[str] = field(default_factory=Counter)
@@ -132,6 +135,16 @@ class AirRound:
         context = self._context(key, length, unit, self.burst_length if part.linear else None)
         handling = (part.sounds, part.linear, settings.uplink.scramble, settings.device)
         return Segmentation(settings.seed, key, senders, length, unit, context.band, *handling), context
+
+    def steer(self, /, **settings: Any) -> None:
+        """Steer the channel, and drop all that pilots have shown of it."""
+        if self.steer_model is None:
+            raise InputError("channel.model: `steer` needs a channel model of your own with a method `steer`")
+        self.steer_model(**settings)
+        self.phy.forget_soundings()
+        self._learnt.clear()
+        self.kept.clear()
+        self.plan = None
 
     def needs_plan(self, scheme: Scheme) -> bool:
         """Whether the round's joint design is still to be made. Its first payload fixes it."""
@@ -195,6 +208,7 @@ class AirRound:
             unit,
             update_coherence=burst_length and burst_length.update_coherence,
             reverse=cache(lambda: self._context((other, self.index, "pilots"), length)),
+            steer=self.steer,
             repeats=lambda: self.retries.repeats,
             **shared,
         )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from phy.beams import beam_gains, uplink_beam
 from phy.errors import InputError
-from phy.schemes import common_beam
+from phy.schemes import common_beam, group_beams
 from phy.schemes.base import Outcome, Scheme
 from phy.schemes.client_correlation import client_correlation, extremes
 from phy.schemes.combining import Reception, common_pilots, unseen_share
@@ -38,7 +38,7 @@ class Aligned(Scheme):
     times the median update's energy, the clients who need far more power than the rest get less weight.
     """
 
-    sounds = steers = needs_mmse_csi = True
+    sounds = steers = needs_mmse_csi = separates = True
     noise_limit: float | None = NOISE_LIMIT
 
     def __init__(self, noise_limit: float | None = NOISE_LIMIT) -> None:
@@ -48,6 +48,9 @@ class Aligned(Scheme):
             self.noise_limit = noise_limit
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
+        if transfer.groups:
+            precoder, transfer.memo["aims"] = group_beams.design(transfer)
+            return [transfer.transmit(precoder)]
         if transfer.context.design == "reciprocal":
             return [_launch_reciprocal(transfer)]
         channel, noise_mw = transfer.sound()
@@ -78,8 +81,8 @@ class Aligned(Scheme):
             if alignment.drift > DRIFTED:
                 transfer.context.designed.clear()
             return outcome
-        aim, energy = sent.burst.aimed(), transfer.energy
-        mean_gain = np.zeros(len(transfer.clients))
+        aim = sent.burst.aimed() if transfer.group is None else transfer.memo["aims"][transfer.group]
+        energy, mean_gain = transfer.energy, np.zeros(len(transfer.clients))
         totals = {name: np.zeros(2) for name in ("signal", "bias", "misalignment", "disturbance", "noise")}
 
         def receiver(chunk: Chunk) -> Tensor:
@@ -96,9 +99,9 @@ class Aligned(Scheme):
                 totals[name] += share @ extremes(actual - target, energy)
             for name, covariance in (("disturbance", seen.disturbance), ("noise", seen.noise)):
                 totals[name] += float(chunk.share @ (beam.mH @ seen.at_aps(covariance, beam)).real.flatten())
-            return (beam.mH @ chunk.received)[:, 0]
+            return transfer.ap_outputs(beam[..., 0], chunk)
 
-        estimate = transfer.gather(sent, receiver)
+        estimate = transfer.sum_aps(transfer.gather(sent, receiver))
         mix = client_correlation(estimate, totals["signal"] + totals["disturbance"], len(energy))
         total = {name: max(float(both @ mix), 0) for name, both in totals.items()}
         wanted = extremes(transfer.weights, energy)

@@ -1,7 +1,8 @@
 """The base class of uplink schemes, and the `Outcome` that their receivers return."""
 
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from operator import add
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from phy.errors import InputError
+from phy.schemes.fronthaul import Fronthaul
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Transmission
 
@@ -91,6 +93,8 @@ class Scheme(Stateful):
     """Whether the scheme needs estimates that are independent of their errors, unlike `uplink.csi: additive`."""
     encodes = False
     """Whether the scheme has an `encode` to run at the clients. True by default if you write one."""
+    separates = False
+    """Whether its receiver can take several groups' sums from one burst. It runs for each, with its weights."""
     streams = True
     """Whether later pieces may be launched before a piece is finished. False by default if you write `send`."""
 
@@ -128,6 +132,28 @@ class Scheme(Stateful):
         """The receiver: from what the antennas got of one burst, to the weighted sum."""
         raise InputError(f"the scheme {type(self).__name__} has no `combine`, so it cannot receive a burst")
 
+    def fronthaul(self, transfer: Transfer, outputs: Tensor) -> Tensor:
+        """What the server gets of each AP's own output, [aps, n], which it then adds up. A quantiser goes here."""
+        return outputs
+
     def decode(self, values: Tensor) -> Tensor:
         """Turn the received sum of the encoded rows into the estimate of the mean update, [d]."""
         return values
+
+
+def with_fronthaul(scheme: Scheme, transfer: Transfer, receive: Callable[[], Outcome]) -> Outcome:
+    """Run a receiver with the scheme's own `fronthaul` step, if it has one, whose error joins the predicted one."""
+    if type(scheme).fronthaul is Scheme.fronthaul:
+        return receive()
+    transfer.fronthaul = fronthaul = Fronthaul(partial(scheme.fronthaul, transfer))
+    outcome = receive()
+    if (added := fronthaul.mse) is None:
+        raise InputError(
+            f"{type(scheme).__name__} has a `fronthaul` step, which its receiver never ran: subclass Mrc, PaperMrc, "
+            "LocalMmse, Mmse or Aligned, or use `transfer.ap_outputs` and `transfer.sum_aps` in your `combine`"
+        )
+    return replace(
+        outcome,
+        mse=None if outcome.mse is None else outcome.mse + added,
+        independent_mse=outcome.independent_mse and outcome.independent_mse + added,
+    )

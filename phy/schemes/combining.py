@@ -65,8 +65,8 @@ def combiner_beams(combiner: Combiner, like: Tensor) -> Callable[[Tensor], Tenso
 def apply_combiner(transfer: Transfer, sent: Transmission, combiner: Combiner) -> Tensor:
     """Combine a burst's antenna signals, z = v^H y. Returns [n]."""
     beams = combiner_beams(combiner, transfer.tensor(0.0))
-    return transfer.gather(
-        sent, lambda chunk: (beams(chunk.channel).conj()[..., None] * chunk.received).sum(1)
+    return transfer.sum_aps(
+        transfer.gather(sent, lambda chunk: transfer.ap_outputs(beams(chunk.channel), chunk))
     )
 
 
@@ -155,10 +155,17 @@ def weigh_over_band(
 
     outputs = transfer.gather(sent, receiver)
     gain, wanted = sums[0].cpu().numpy().T, transfer.weights
-    transfer.blame(~(abs(gain.diagonal()) > 0), NO_CHANNEL)
-    covariances = sums[1:].cpu().numpy()
-    weights = _unbiased_weights(transfer, gain, covariances[0]) if fixed is None else fixed(gain.diagonal())
+    transfer.blame(~(abs(gain.diagonal()) > 0) & (wanted > 0), NO_CHANNEL)
+    covariances, solve = sums[1:].cpu().numpy(), _unbiased_weights if wanted.all() else _weights_of_group
+    weights = solve(transfer, gain, covariances[0]) if fixed is None else fixed(gain.diagonal())
     estimate, gains = transfer.tensor(weights) @ outputs, gain @ weights
+    if transfer.fronthaul:  # now that u is known, each AP can form its own part of the sum
+
+        def at_aps(chunk: Chunk) -> Tensor:
+            vectors = beams(Reception(transfer, sent, chunk))
+            return transfer.ap_outputs(vectors @ transfer.tensor(weights.conj()), chunk)
+
+        estimate = transfer.sum_aps(transfer.gather(sent, at_aps))
     received = (weights @ covariances @ weights.conj()).real
     errors = received - extremes(gains, transfer.energy) + extremes(gains - wanted, transfer.energy)
     return Outcome(
@@ -187,3 +194,19 @@ def _unbiased_weights(transfer: Transfer, gain: np.ndarray, covariance: np.ndarr
             "channel: use `aligned`, or `mmse`, whose groups take turns"
         ) from None
     return in_the_mean if crowded and energy(exact) > EXACT_WEIGHTS_COST * energy(in_the_mean) else exact
+
+
+def _weights_of_group(transfer: Transfer, gain: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """The weights u for one group's sum. They give the other clients a mean gain of 0, unless that adds much error."""
+    own, heard = transfer.weights > 0, abs(gain.diagonal()) > 0
+    alone, nulling = np.zeros((2, len(own)), complex)
+    if not own.any():
+        return alone
+    alone[own] = _unbiased_weights(transfer.among(own), gain[own][:, own], covariance[own][:, own])
+    try:
+        nulling[heard] = solve_scaled(gain[heard][:, heard], transfer.weights[heard])
+    except np.linalg.LinAlgError:
+        return alone
+    signal = transfer.weights**2 @ transfer.energy
+    errors = [(each @ covariance @ each.conj()).real - signal for each in (nulling, alone)]
+    return nulling if errors[0] <= EXACT_WEIGHTS_COST * errors[1] else alone

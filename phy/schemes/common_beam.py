@@ -53,9 +53,9 @@ def combine(transfer: Transfer, sent: Transmission) -> tuple[Outcome, Alignment]
         level = 1 + (level - 1) * (1 - variance / gains.sum() ** 2 / spread.clamp(min=1e-20)).clamp(min=0)
         beam = beam * (level / level.abs().square().clamp(min=LOST))[:, None]
         noise[0] += float(chunk.share @ (beam.abs().square() @ chunk.noise_mw))
-        return (beam.conj()[..., None] * chunk.received).sum(1)
+        return transfer.ap_outputs(beam, chunk)
 
-    estimate = transfer.gather(sent, receiver)
+    estimate = transfer.sum_aps(transfer.gather(sent, receiver))
     stray = drift = np.zeros(len(gains))
     if marks := transfer.marks(sent):
         parts, variance = through_beam(marks, aim.beam.numpy(force=True).conj())

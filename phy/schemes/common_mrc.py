@@ -70,13 +70,13 @@ def combine(transfer: Transfer, sent: Transmission) -> Outcome:
             strength @ _mean_power(chunk, errors),
         ]
         sums[:] += (torch.stack(terms).double() @ chunk.share.double()).cpu().numpy()
-        return (beams.conj()[..., None] * chunk.received).sum(1)
+        return transfer.ap_outputs(beams, chunk)
 
     outputs = transfer.gather(sent, receiver)
     if not sums[0] > 0:
         transfer.blame(np.ones(len(wanted), bool), "its pilots were not heard")
     scale = wanted.sum() / sums[0]
-    estimate, noise = outputs * scale, scale**2 * sums[2]
+    estimate, noise = transfer.sum_aps(outputs * scale), scale**2 * sums[2]
     level = wanted @ energy / wanted.sum()
     # Identical symbols pass as the pilots did. Independent ones leak through each other's terms.
     errors = noise + np.array([level * scale**2 * sums[3], 0.0])

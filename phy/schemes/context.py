@@ -86,6 +86,11 @@ class RoundCosts:
     """The worst of each figure that is taken more than once a round, and counts that are not 0."""
     logged: list[dict[str, Any]] = field(default_factory=list)
     """What schemes and downlinks gave to `transfer.log`."""
+    charged: list[dict[str, Any]] = field(default_factory=list)
+    """What they gave to `transfer.charge`."""
+
+    def __post_init__(self) -> None:
+        self.client_energy_mj = np.zeros(len(self.client_power_mw))
 
     def measure(self, name: str, value: float) -> None:
         """Record a figure. If it is measured several times in a round, the highest value is kept."""
@@ -166,6 +171,8 @@ class LinkContext:
     """What the link has measured of its radios and channels. It lasts from round to round, and is checkpointed."""
     reverse: Callable[[], "LinkContext"] | None = None
     """Gives a context for pilots in the other direction."""
+    steer: Callable[..., None] | None = None
+    """Steers the channel, and drops what pilots have shown of it."""
     repeats: Callable[[], int] = int
     """Counts the round's repeated attempts. Each ends what earlier pilots have shown."""
 

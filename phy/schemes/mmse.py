@@ -24,7 +24,7 @@ SAMPLED_BLOCKS = 8
 class Mmse(Scheme):
     """MMSE combining over all antennas. Clients take turns if they outnumber `group_size`, or the channel's rank."""
 
-    needs_mmse_csi = True
+    needs_mmse_csi = separates = True
 
     def __init__(self, group_size: int | None = None) -> None:
         if group_size is not None and group_size < 1:
@@ -33,7 +33,8 @@ class Mmse(Scheme):
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         count, context = len(transfer.clients), transfer.context
-        most = self.group_size or min(transfer.antennas, context.learnt.get("separable", count))
+        separable = min(transfer.antennas, context.learnt.get("separable", count))
+        most = self.group_size or (count if transfer.groups else separable)
         groups = np.array_split(np.arange(count), -(-count // most))
         if len(groups) > 1:
             context.costs.note(f"{count} clients took turns in {len(groups)} groups")
@@ -48,7 +49,7 @@ class Mmse(Scheme):
 
     def _turn(self, transfer: Transfer, sent: Transmission) -> Outcome:
         count, context = len(transfer.clients), transfer.context
-        if self.group_size or (rank := separable(transfer, sent)) == count:
+        if self.group_size or transfer.groups or (rank := separable(transfer, sent)) == count:
             return self.combine(transfer, sent)
         context.costs.note(f"the channel separated only {rank} of {count} clients, so they were sent again")
         context.learnt["separable"] = rank
@@ -91,7 +92,7 @@ def mmse_beams(seen: Reception) -> Tensor:
 class LocalMmse(Scheme):
     """Local partial MMSE: an AP uses its estimates of the clients that it serves, and the rest's statistics."""
 
-    needs_mmse_csi = True
+    needs_mmse_csi = separates = True
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         choose_pilots(transfer)

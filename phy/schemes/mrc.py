@@ -42,7 +42,7 @@ class PaperMrc(Scheme):
             return weigh_over_band(transfer, sent, lambda seen: seen.channel, lambda own: 1 / (count * own))
         weights = estimator.serve / (count * transfer.scale * served_gain(estimator))[:, None]
         if sent.burst.sharing is None:
-            return _combine(transfer, sent, estimator, Combiner(weights))
+            return _combine(self, transfer, sent, estimator, Combiner(weights))
         # A frame's few paths do not average out to the statistics, so its own estimates predict the error.
         served = transfer.tensor(weights.T.repeat(transfer.context.phy.size.antennas, 0))
         return weigh_over_band(transfer, sent, lambda seen: served * seen.chunk.channel, np.ones_like)
@@ -51,10 +51,14 @@ class PaperMrc(Scheme):
 class Mrc(Scheme):
     """MRC that gives every client its target weight, with whitening at each AP and power control."""
 
+    separates = True
+
     def __init__(self, whiten: bool = True, power_control: bool = True) -> None:
         self.whiten, self.power_control = whiten, power_control
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
+        if transfer.groups:  # a design serves one sum, and a common pilot shows only that one
+            return [transfer.transmit(transfer.scale * random_phases(transfer))]
         pilots = common_pilots(transfer) if self._may_share_pilots(transfer) else None
         # Known statistics can tell the clients of a pilot apart, if there are few on each.
         if pilots == 1 or (pilots and transfer.estimator() is None):
@@ -84,7 +88,7 @@ class Mrc(Scheme):
         if sent.burst.pilots.precoded and sent.burst.shape and sent.burst.shape.kind == "random":
             return common_mrc.combine(transfer, sent)
         if "designed" in transfer.memo:
-            return _combine(transfer, sent, *transfer.memo.pop("designed"))
+            return _combine(self, transfer, sent, *transfer.memo.pop("designed"))
         return weigh_over_band(transfer, sent, self._beams)
 
     def _may_share_pilots(self, transfer: Transfer) -> bool:
@@ -142,11 +146,14 @@ def _sounded_statistics(transfer: Transfer) -> Estimator:
     return known[key]
 
 
-def _combine(transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner) -> Outcome:
+def _combine(
+    scheme: Scheme, transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner
+) -> Outcome:
+    """Apply a combiner whose error has a closed form. The simulator's shortcut stands for no subclass's receiver."""
     phy, precoder = transfer.context.phy, sent.burst.precoder
     assert isinstance(phy, KnownStatistics) and precoder is not None
     transfer.wait_for(sent)
-    estimate = phy.shortcut(sent, combiner)
+    estimate = phy.shortcut(sent, combiner) if type(scheme) in (Mrc, PaperMrc) else None
     if estimate is None:
         estimate = apply_combiner(transfer, sent, combiner)
     prediction = predict(estimator, combiner, precoder[0].real.double().cpu().numpy(), transfer.energy)

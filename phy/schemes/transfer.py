@@ -13,6 +13,8 @@ from phy import association
 from phy.errors import InputError
 from phy.estimation import Estimator, trace
 from phy.schemes.context import NO_CHANNEL, LinkContext, Missed, Spoiled
+from phy.schemes.fronthaul import Fronthaul
+from phy.schemes.groups import Groups
 from phy.schemes.mean_gains import MeanGains
 from phy.seams.air import ap_name, client_name
 from phy.seams.phy import (
@@ -84,6 +86,11 @@ class Transfer:
     """A dict in which a scheme may pass values from `launch` to `finish`."""
     damage: list[str] = field(default_factory=list)
     """Why what arrived is spoiled, where `faults.on_spoiled` accepts it."""
+    groups: Groups | None = None
+    """The groups of `clients`, if several sums share the burst. They have `weights` [groups, clients] and `aps`."""
+    group: int | None = None
+    """The number of the group whose sum is being received. `weights` is then that group's, with 0 for the others."""
+    fronthaul: Fronthaul | None = None
     _sharing: Sharing | None = None
 
     @property
@@ -130,9 +137,9 @@ class Transfer:
 
     @property
     def antennas(self) -> int:
-        """The total number of antennas at the APs that are present."""
-        size = self.context.phy.size
-        return size.antennas * sum(ap_name(ap) not in self.context.absent for ap in range(size.aps))
+        """The total number of antennas at the APs that are present. With `groups`, the fewest that any may use."""
+        present = self._present_aps & (self.groups.aps if self.groups else True)
+        return self.context.phy.size.antennas * int(present.sum(-1).min())
 
     def among(self, members: np.ndarray) -> "Transfer":
         """The same transfer for only some of its clients, given by their places in `clients`."""
@@ -145,8 +152,14 @@ class Transfer:
             weights=self.weights[members],
             rows=rows,
             strength=None,
+            groups=self.groups and self.groups.among(members),
             _sharing=None,
         )
+
+    def for_group(self, group: int) -> "Transfer":
+        """The same transfer, as the receiver of one group's sum sees it."""
+        assert self.groups is not None
+        return replace(self, weights=self.groups.weights[group], group=group)
 
     def of(self, sent: Transmission) -> "Transfer":
         """The same transfer for only the clients that took part in the burst `sent`."""
@@ -223,9 +236,7 @@ class Transfer:
 
     def update_mean_gains(self) -> None:
         """Average the marks of this transfer's bursts into the clients' mean gains."""
-        present = np.array(
-            [ap_name(ap) not in self.context.absent for ap in range(self.context.phy.size.aps)]
-        )
+        present = self._present_aps
         for sent in self.history:
             burst = sent.burst
             if burst.sharing and burst.sharing.gains is not None and (marks := self.marks(sent)):
@@ -247,7 +258,8 @@ class Transfer:
     def sound(self) -> tuple[np.ndarray, float]:
         """Measure the channel by pilots. Returns it as [subbands, clients, antennas], and the noise in mW.
 
-        A beam w has the gain conj(h) @ w. It is applied as w^H y on the uplink, and as w x on the downlink.
+        On the uplink y = h x: an antenna receives the sum over clients of h times what each sends, and a beam w
+        gives w^H y. On the downlink h is conjugated: a client receives conj(h) @ w from the antennas' weights w.
         """
         if self.context.band.subbands * len(self.clients) * self.antennas > MAX_SOUNDING_ENTRIES:
             raise InputError(
@@ -322,12 +334,15 @@ class Transfer:
         """Bill data that takes so many OFDM symbols. Each radio sends at `power_mw` for `sending` of them."""
         self.context.charge(symbols, self.context.band.symbol_s * float((power_mw * sending).sum()))
         if self._uplink:
+            self.context.costs.client_energy_mj[self.clients] += (
+                self.context.band.symbol_s * power_mw * sending
+            )
             highest = self.context.costs.client_power_mw
             highest[self.clients] = np.maximum(highest[self.clients], power_mw)
 
     def spend_pilots(self, symbols: float) -> None:
         """Bill the pilots that so many OFDM symbols of data need, beyond those of the sounding before them."""
-        self._charge(self.further_pilots(symbols))
+        self._bill_pilots(self.further_pilots(symbols))
 
     def further_pilots(self, symbols: float) -> Overhead:
         """What `spend_pilots` would bill."""
@@ -356,7 +371,7 @@ class Transfer:
         for chunk in self.context.phy.receive(sent):
             if self.strength is None and self._uplink and not sent.burst.pilots.precoded:
                 self.strength = chunk.channel.abs().square().mean((0, 1)).cpu().numpy()
-            yield chunk
+            yield self._at_own_aps(chunk)
 
     def gather(self, sent: Transmission, receiver: Callable[[Chunk], Tensor]) -> Tensor:
         """Run `receiver`, from a chunk to [blocks, ..., elements], over a burst. Returns [..., n].
@@ -378,6 +393,18 @@ class Transfer:
             gathered[..., np.flatnonzero(spoiled)] = gathered[..., stand_ins]
         return gathered[..., :-1]
 
+    def ap_outputs(self, beams: Tensor, chunk: Chunk) -> Tensor:
+        """Each AP's part of v^H y, for beams v [blocks, antennas]: [blocks, aps, elements].
+
+        Unless the scheme has a `fronthaul` step, the parts are added at once, to [blocks, 1, elements].
+        """
+        parts = self.context.phy.size.aps if self.fronthaul else 1
+        return (beams.conj()[..., None] * chunk.received).unflatten(1, (parts, -1)).sum(2)
+
+    def sum_aps(self, outputs: Tensor) -> Tensor:
+        """Carry the gathered `ap_outputs` to the server, through any `fronthaul` step, and add them: [n]."""
+        return self.fronthaul.carry(outputs) if self.fronthaul else outputs[0]
+
     def lost(self, *bursts: Transmission) -> dict[str, np.ndarray]:
         """The OFDM symbols that interference spoiled in any of these bursts, for each radio that lost some."""
         lost: dict[str, np.ndarray] = {}
@@ -390,6 +417,17 @@ class Transfer:
     def log(self, /, **values: float | Tensor) -> None:
         """Add each number to the round's metrics. One that is logged several times gets its mean."""
         self.context.costs.logged.append(values)
+
+    def charge(self, /, **costs: float | Tensor) -> None:
+        """Add each number to a cost of your own, which is summed over the round and totalled over the run."""
+        self.context.costs.charged.append(costs)
+
+    def steer(self, /, **settings: Any) -> None:
+        """Call the channel model's `steer`. The fading stays, and earlier soundings are dropped."""
+        if self.context.steer is None:
+            raise InputError("`steer` needs the radios, which neither a recording nor a client's host has")
+        self.context.steer(**settings)
+        self.context.designed.clear()
 
     def spoil(self, why: str, members: np.ndarray | None = None) -> None:
         """Declare what arrived damaged. It is sent again, unless `faults.on_spoiled` accepts it.
@@ -411,6 +449,18 @@ class Transfer:
     @property
     def _uplink(self) -> bool:
         return self.context.direction == "uplink"
+
+    @property
+    def _present_aps(self) -> np.ndarray:
+        return np.array([ap_name(ap) not in self.context.absent for ap in range(self.context.phy.size.aps)])
+
+    def _at_own_aps(self, chunk: Chunk) -> Chunk:
+        """The chunk with zeros at the APs that may not receive this group's sum."""
+        if self.groups is None or self.group is None or (aps := self.groups.aps[self.group]).all():
+            return chunk
+        mask = self.tensor(aps.repeat(self.context.phy.size.antennas)[:, None])
+        error = chunk.error * self.tensor(aps[:, None, None])
+        return replace(chunk, received=chunk.received * mask, channel=chunk.channel * mask, error=error)
 
     @property
     def _width(self) -> int:
@@ -481,12 +531,17 @@ class Transfer:
             correlation, serve, sharing.pilot, sharing.noise_mw, pilot_noise, self.context.csi, True
         )
 
-    def _charge(self, overhead: Overhead) -> None:
-        self.context.charge(overhead.symbols, self.context.band.symbol_s * overhead.energy, pilots=True)
+    def _bill_pilots(self, overhead: Overhead, shares: np.ndarray | None = None) -> None:
+        """Bill pilots. On the uplink, the clients bear their energy alike, or in the ratio of `shares` [clients]."""
+        energy_mj = self.context.band.symbol_s * overhead.energy
+        self.context.charge(overhead.symbols, energy_mj, pilots=True)
+        if self._uplink:
+            shares = np.ones(len(self.clients)) if shares is None or not shares.any() else shares
+            self.context.costs.client_energy_mj[self.clients] += energy_mj * shares / shares.sum()
 
     def _send(self, order: Burst, symbols: Tensor | None) -> Transmission:
         sent = self._phy.transmit(order, symbols)
-        self._charge(sent.overhead)
+        self._bill_pilots(sent.overhead, order.mark_power)
         # After a downlink sounding, the clients report their estimates.
         if not self._uplink and order.is_sounding and sent.overhead.symbols:
             self.context.costs.side_channel_bytes += (

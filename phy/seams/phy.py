@@ -261,6 +261,9 @@ class Phy(Receiver, Protocol):
     def start_round(self, index: int) -> None:
         """Begin a round: forget earlier soundings, and in a simulator take that round's channel."""
 
+    def forget_soundings(self) -> None:
+        """Let no earlier pilots stand in for a sounding, since the channel has been steered."""
+
     def recover(self) -> None:
         """Get ready for another attempt after a spoiled one."""
 

@@ -67,8 +67,11 @@ class FramedPhy(FrameReader):
         self._known, self._repeating = {}, set()
         self.channel.start_round(index)
 
-    def recover(self) -> None:
+    def forget_soundings(self) -> None:
         self._known = {}
+
+    def recover(self) -> None:
+        self.forget_soundings()
         if self._radios:
             self._radios.recover()
 

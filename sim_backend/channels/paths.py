@@ -54,7 +54,10 @@ class Paths:
 
 
 class ChannelModel(Protocol):
-    """A channel model of your own is any object with these two methods."""
+    """A channel model of your own is any object with these two methods.
+
+    It may also have `steer(**settings)`. The round's paths are then drawn again, with an `rng` that starts as before.
+    """
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         """The linear power gain to one antenna, averaged over the fading: [clients, aps]."""

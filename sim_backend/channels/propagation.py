@@ -1,7 +1,7 @@
 """One network's channel, round by round, whichever model draws it."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -71,12 +71,15 @@ class Propagation:
         self._index = 0 if channel.static else index
         self._now = self.scene.at(max(index - 1, 0) * (channel.round_interval_s or 0))
         self._drawn: dict[Direction, Paths] = {}
+        self._steered = self.scene.steering.count
         if isinstance(self._model, Site) and self._now.time_s:  # traced now, so that no radio waits for it
             self._check_prefix(self._spread(), f"In round {index}, the clients have moved. ")
 
     def paths(self, direction: Direction) -> Paths:
-        """This round's paths in one direction, drawn when first asked for."""
+        """This round's paths in one direction, drawn when first asked for, and again after a `steer`."""
         direction = self._source(direction)
+        if self._steered != self.scene.steering.count:
+            self._drawn, self._steered = {}, self.scene.steering.count
         if direction not in self._drawn:
             goes_on = self.scene.channel.round_interval_s
             rng = stream(self.scene.seed, "paths", direction, 0 if goes_on else self._index)
@@ -234,3 +237,13 @@ def _built_in(scene: Scene) -> ChannelModel:
 
         return tr38901.Tdl(scene) if channel.model == "tdl" else tr38901.SystemLevel(scene)
     raise InputError(f"channel.model: {channel.model!r} needs channel.file, or an object that implements it")
+
+
+def steering_of(scene: Scene, model: Any) -> Callable[..., None] | None:
+    """A function that calls the model's `steer`, and has the scene's simulator follow. None if it has no `steer`."""
+
+    def steer(**settings: Any) -> None:
+        model.steer(**settings)
+        scene.steering.count += 1
+
+    return steer if hasattr(model, "steer") else None

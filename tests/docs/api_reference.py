@@ -9,10 +9,11 @@ from itertools import pairwise
 
 import otafl_hw as ota
 from otafl_hw import flower
+from otafl_hw.bare_channel import BareChannel
 from otafl_hw.conformance import Finding
 from otafl_hw.recordings.replay import Replayed
 from otafl_hw.reports.compare import Results
-from otafl_hw.round.server import Aggregate
+from otafl_hw.round.server import Aggregate, Updates
 from phy.beams.design import Design
 
 INTRODUCTION = """# API reference
@@ -25,21 +26,24 @@ has a row for each client, of d values, the model's trainable parameters. Letter
 [bounds](bounds.md).
 """
 MODULES = ("codecs", "schemes", "algorithms", "schedulers", "theory")
-RETURNED = (Aggregate, Design, Finding, Replayed, Results)
+RETURNED = (Aggregate, BareChannel, Design, Finding, Replayed, Results, Updates)
 PARTS = (ota.Algorithm, ota.Codec, ota.Downlink, ota.Scheduler, ota.Scheme)
 MADE_BY_USERS = (ota.Outcome, ota.Paths, flower.OverTheAir)
 # Of these classes, only the named members are for users.
 MEMBERS = {
     "BeamTarget": "beam gains",
     "Config": "",
-    "Link": "broadcast aggregate start_round reached close",
+    "Link": "broadcast aggregate sound steer start_round reached close",
     "OverTheAir": "start",
     "Paths": "",
     "Results": "runs rounds",
+    "Round": "number model state sizes previous rng invite broadcast train select aggregate apply evaluate "
+    "channel gains noise_mw power_mw steer log charge",
     "Run": "folder manifest metrics wall_s status report state_dict column summary",
     "Trainer": "parameters batches loss step optimizer",
     "Transfer": "clients weights size energy unit symbols budgets scale antennas memo sound headroom transmit "
-    "gather among tensor log",
+    "gather ap_outputs sum_aps among groups group tensor log charge steer",
+    "Updates": "clients norms losses",
     "Transmission": "burst",
 }
 INTERNAL = {"collector", "encodes", "in_turns", "key", "method", "sound", "streams"}
@@ -64,7 +68,7 @@ def syntax(thing):
 
 def members(kind):
     """Each one's heading and docstring. A built-in part adds nothing to its base's."""
-    found, wanted = {}, MEMBERS.get(kind.__name__)
+    found, wanted = {}, None if kind is ota.schedulers.Round else MEMBERS.get(kind.__name__)
     if issubclass(kind, PARTS) and kind not in PARTS:
         return found
     owners = [each for each in kind.__mro__ if each.__module__.split(".")[0] in ("otafl_hw", "phy", "fl")]

@@ -18,7 +18,7 @@ from fl.task import Task
 from otafl_hw.build.parts import Parts, link_settings
 from otafl_hw.round.client import ClientGroup, Membership
 from otafl_hw.round.dry import dry_link
-from otafl_hw.round.loop import play
+from otafl_hw.round.loop import Round, play
 from otafl_hw.round.pool import LocalPool
 from phy.schemes.context import NO_CHANNEL
 from phy.streams import stream
@@ -43,7 +43,7 @@ class MeanLink(ota.schemes.Ideal):
         round.cohort.keep_only(self.reach)
         aggregate = round.aggregate
 
-        def watched(updates, weights, scales):
+        def watched(updates, weights, scales, groups):
             self.invited, self.weights, self.updates = (
                 round.cohort.weights,
                 weights,
@@ -76,7 +76,9 @@ class Federation:
 
     def play(self, number, scheme):
         link = dry_link(self.config, Parts(scheme, None, [], None), self.pool)
-        return play(scheme.join(link.start_round(number)), self.model, StoppingRule({}))
+        round = Round(scheme.join(link.start_round(number)), self.model)
+        play(round)
+        return round.finish(StoppingRule({}))
 
     def state_dict(self):
         return state.pack(self.model.states() | self.memory.states)

@@ -9,13 +9,24 @@ from typing import Any
 import numpy as np
 
 from fl.clients import Trainers
-from fl.state import Memory, State
+from fl.state import PERSISTENT, Memory, State
 from otafl_hw.edge import messages as m
 from otafl_hw.edge.client.admission import Admitted
 from otafl_hw.edge.client.signals import Transceiver
 from otafl_hw.edge.client.snapshots import Snapshots
 from otafl_hw.round.client import ClientGroup, Membership
-from otafl_hw.round.messages import VALUES, Answer, Offer, Order, Rewind, Train, VectorReport, label
+from otafl_hw.round.messages import (
+    VALUES,
+    Answer,
+    Give,
+    Join,
+    Offer,
+    Order,
+    Rewind,
+    Train,
+    VectorReport,
+    label,
+)
 from otafl_hw.storage.tensors import Tensors
 from phy.link.reassembly import Reassembly
 from phy.streams import stream
@@ -35,7 +46,7 @@ class Participant:
         self.transceiver = Transceiver(config, parts.downlink, setup, folder / setup.run)
         self._incoming: tuple[str, Reassembly, str | None] | None = None
         """The broadcast that is on air: its label, its receiver, and the label of any earlier copy that it adds to."""
-        self._round = 0
+        self._round, self._persists = 0, False
 
     def carry_out(self, number: int, command: m.Command, given: Tensors) -> tuple[m.Done, Tensors]:
         """Carry out command `number`. Returns the report, and the tensors that go with it."""
@@ -43,6 +54,10 @@ class Participant:
         match command:
             case m.Begin():
                 return m.Done(retained=self._begin(command)), {}
+            case m.Settle():
+                self._group.settle({self._index})
+                self._persists = True
+                return m.Done(persists=self._store_unheard()), {}
             case m.Expect():
                 self._incoming = label(number), self.transceiver.expect(number, command.cutting), command.base
                 return m.Done(), {}
@@ -71,12 +86,26 @@ class Participant:
             facts["stateful"] = self._snapshots.store(
                 self._round, self._group.pending_states() | self._own_states()
             )
+        if not isinstance(order, Give | Join):
+            facts["persists"] = self._store_unheard()
         rows = self._audited({name: label(number, name) for name in report.vectors})
         return m.Done.model_validate(facts, strict=False), tensors | rows
 
+    def _store_unheard(self) -> bool:
+        """Store the states that count if this client is not heard, unless they are those that the round began with."""
+        self._persists |= self._has_persistent()
+        states = self._group.memory.states | self._own_states()
+        return self._persists and self._snapshots.store(self._round, states, heard=False)
+
+    def _has_persistent(self) -> bool:
+        return any(
+            each and part.endswith(PERSISTENT) for (_, part), each in self._group.memory.states.items()
+        )
+
     def _begin(self, command: m.Begin) -> bool:
-        states = self._snapshots.go_on_from(command.kept)
+        states = self._snapshots.go_on_from(command.kept, command.heard)
         self._group.memory.restore(states, [self._index])
+        self._persists = self._has_persistent()
         for key, own in self._own_states().items():
             own.clear()
             own.update(states.get(key, {}))

@@ -16,6 +16,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.edge import recipes as r
 from otafl_hw.edge.messages import ENERGY, SUBBANDS, Cutting, EdgeError, Setup
 from otafl_hw.recordings.files import SignalFiles
+from phy.errors import InputError
 from phy.link.reassembly import Reassembly
 from phy.link.repairs import Incomplete
 from phy.link.segmentation import Piece, Segmentation
@@ -223,6 +224,10 @@ class Transceiver:
             return {"lacking": tuple(incomplete.symbols.tolist())}
         except Missed as missed:
             return {"fault": missed.faults[self._name]}
+        if costs.charged:
+            raise InputError(
+                "downlink.scheme: on a client's host, `charge` works in `launch`, not in `equalise`"
+            )
         logs = {name: float(value) for each in costs.logged for name, value in each.items()}
         mse = None if outcomes[0].mse is None else float(outcomes[0].mse)
         self._accepted[piece.index] = {"mse": mse, "logs": logs, "spoiled": bool(transfer.damage)}

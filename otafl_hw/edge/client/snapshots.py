@@ -65,18 +65,21 @@ class Snapshots:
         except OSError as error:
             raise Refusal(f"it cannot write to its `folder`: {error.strerror}") from error
 
-    def store(self, round: int, states: Mapping[tuple[Hashable, str], State]) -> bool:
-        """Write the round's states, and return whether it has a file. Empty states only replace earlier ones."""
-        tensors, path = state.pack(states), self._path(round)
-        if tensors or path.exists():
+    def store(self, round: int, states: Mapping[tuple[Hashable, str], State], heard: bool = True) -> bool:
+        """Write the states that count if the client is heard in this round, or if it is not.
+
+        Returns whether there is such a file. For a client that is heard, no file stands for empty states.
+        """
+        tensors, path = state.pack(states), self._path(round, heard)
+        if tensors or path.exists() or not heard:
             origin = json.dumps([self._setup.run, self._setup.index, self._history[-1]]).encode()
             self._folder.mkdir(PRIVATE, parents=True, exist_ok=True)
             write_tensors(path, tensors | {ORIGIN: torch.tensor(list(origin), dtype=torch.uint8)})
         return path.exists()
 
-    def go_on_from(self, round: int) -> States:
+    def go_on_from(self, round: int, heard: bool = True) -> States:
         """Read that round's states, or none for round 0, and delete this client's files of all other rounds."""
-        path = self._path(round)
+        path = self._path(round, heard)
         if not path.exists():
             path = self._folder / f"state-{round:06d}.safetensors"  # as format version 2 named it
         try:
@@ -106,8 +109,8 @@ class Snapshots:
             raise Refusal(_FOREIGN)
         return states
 
-    def _path(self, round: int) -> Path:
-        return self._folder / f"state-{self._name}-{round:06d}.safetensors"
+    def _path(self, round: int, heard: bool = True) -> Path:
+        return self._folder / f"state-{self._name}-{round:06d}{'' if heard else '-unheard'}.safetensors"
 
     def _files(self) -> set[Path]:
         """This client's state files, and those of format version 2, which bear no client's name."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from fl.errors import TaskError
 from fl.logs import Log
-from fl.schedulers import Schedule, Scheduler
+from fl.schedulers import LinkAccess, Schedule, Scheduler
 from fl.task import Task
 from otafl_hw.build import tasks
 from otafl_hw.build.backends import open_ready_lab, ranging_over, scene_of
@@ -34,6 +34,7 @@ from otafl_hw.storage.folders import CLIENTS, RECORDINGS
 from phy.errors import InputError, with_faults
 from phy.seams.air import Air, client_name
 from phy.streams import stream
+from sim_backend.channels.propagation import steering_of
 
 
 def refuse_objects(config: Config) -> None:
@@ -107,7 +108,7 @@ def open_edge_link(
         for client, (old, new) in enumerate(zip(earlier.get("clients", described), described, strict=True)):
             if any(old[key] != new[key] for key in ("data", "items", "size") if key in old):
                 raise InputError(f"cannot resume {folder}: the data of {client_name(client)} has changed")
-        shared = LinkState(pool, parts, recorder, lab.client_bytes)
+        shared = LinkState(pool, parts, recorder, steering_of(scene, parts.channel), lab.client_bytes)
         link = Link(phy, link_settings(config), shared, facts_of(config, scene, parts))
         stack.pop_all()
     return link, {"run": run, "history": list(history), "clients": described}
@@ -150,9 +151,8 @@ def _refuse_what_hosts_cannot_do(config: Config, parts: Parts, scheduler: Schedu
         (int(config.ofdm.tones), len(sizes), config.network.aps * config.network.antennas), complex
     )
     try:
-        trial = Schedule(
-            deepcopy(scheduler), 1, sizes, partial(stream, 0), lambda: (channel, 1e-3, 1.0), Log()
-        )
+        access = LinkAccess(lambda: (channel, 1e-3, 1.0))
+        trial = Schedule(deepcopy(scheduler), 1, sizes, partial(stream, 0), Log(len(sizes)), access)
         trial.selected(trial.invited > 0, sizes / 2, lambda: None)
     except TaskError as error:
         raise InputError(str(error)) from error

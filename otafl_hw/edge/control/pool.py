@@ -28,7 +28,7 @@ from phy.seams.air import client_name
 
 GROWTH, ANY_LENGTH = 64, 2**20
 """A client's vector may be this many times as long as the model, or this long."""
-KEPT = "edge/kept"
+KEPT, HEARD = "edge/kept", "edge/heard"
 
 
 class RemotePool:
@@ -59,6 +59,10 @@ class RemotePool:
         self._unfit: set[int] = set()
         self.kept = np.zeros(len(setups), int)
         """For each client, the round whose stored state counts; 0 for none."""
+        self.heard = np.ones(len(setups), bool)
+        """For each client, which of that round's two states counts: the one for being heard, or the other."""
+        self._untold: set[int] = set()
+        """The clients that were heard in this round, and do not know it yet."""
         self.memory = Memory()
         self.busy_s: dict[int, float] = {}
         """How long each client's latest training took."""
@@ -84,8 +88,14 @@ class RemotePool:
     def begin(self, air: AirRound, retain: Handle | None) -> np.ndarray:
         """Start a round, and set up again those that were restarted. Returns [clients] bool: who holds `retain`."""
         self._air, self._stateful, self.faults = air, set[int](), {}
+        self._untold.clear()
         commands = {
-            client: m.Begin(round=air.index, kept=int(self.kept[client]), retain=label_of(retain))
+            client: m.Begin(
+                round=air.index,
+                kept=int(self.kept[client]),
+                heard=bool(self.heard[client]),
+                retain=label_of(retain),
+            )
             for client in self.members.tolist()
         }
         replies = self._hosts.ask(commands, {}, self._config.edge.deadline_s)[1]
@@ -102,6 +112,9 @@ class RemotePool:
     def ask(
         self, clients: np.ndarray, order: Order, tensors: Tensors | None = None, expected: Expected = NOTHING
     ) -> Answers:
+        if untold := self._untold.intersection(clients.tolist()):
+            self._untold -= untold
+            self._command(np.array(sorted(untold)), m.Settle())
         return self._command(clients, order, tensors, expected)[1]  # type: ignore[arg-type]
 
     def prepare(self, payload: Handle, segmentation: Segmentation, mixing: Mixing) -> Load:
@@ -123,16 +136,18 @@ class RemotePool:
     def settle(self, heard: Container[int]) -> None:
         """Note that the new states of the clients in `heard` count.
 
-        The next `Begin` tells them, after the checkpoint.
+        The next `Begin` tells them, after the checkpoint; or a `Settle`, if they get another order in this round.
         """
         for client in filter(heard.__contains__, self.members.tolist()):
-            self.kept[client] = self._air.index * (client in self._stateful)
+            self.kept[client], self.heard[client] = self._air.index * (client in self._stateful), True
+            self._untold.add(client)
 
     def state_dict(self) -> Tensors:
-        return {KEPT: torch.tensor(self.kept)}
+        return {KEPT: torch.tensor(self.kept), HEARD: torch.tensor(self.heard)}
 
     def load_state_dict(self, tensors: Tensors) -> None:
         self.kept[:] = tensors[KEPT].numpy()
+        self.heard[:] = tensors[HEARD].numpy() if HEARD in tensors else True
 
     def _command(
         self,
@@ -158,6 +173,8 @@ class RemotePool:
         self._leave_out(faults, np.array(asked))
         done = {client: each for client, each in done.items() if client not in faults}
         self._stateful |= {client for client, each in done.items() if each.stateful}
+        persisting = [client for client, each in done.items() if each.persists]
+        self.kept[persisting], self.heard[persisting] = self._air.index, False
         self.busy_s |= {client: each.busy_s for client, each in done.items() if each.busy_s}
         answers = Answers.of(number, {client: (each, replies[client][1]) for client, each in done.items()})
         for name, handle in answers.vectors.items() if self._config.edge.audit else ():
