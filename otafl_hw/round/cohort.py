@@ -6,6 +6,7 @@ import numpy as np
 
 from otafl_hw.round.radios import ClientRadios
 from phy.beams import Beams
+from phy.errors import InputError
 from phy.link.round import AirRound
 from phy.seams.air import client_name
 
@@ -19,6 +20,7 @@ class Standing:
     weights: np.ndarray
     reached: np.ndarray
     plan: Beams | None
+    round: int
 
 
 class Cohort:
@@ -36,10 +38,15 @@ class Cohort:
 
     def standing(self) -> Standing:
         """Who is invited and reached now, and under which joint design."""
-        return Standing(self.weights, self.reached, self.air.plan)
+        return Standing(self.weights, self.reached, self.air.plan, self.air.index)
 
     def resume(self, standing: Standing) -> None:
         """Go back to an earlier standing. A radio that was lost since then stays out."""
+        if standing.round != self.air.index:
+            raise InputError(
+                "these copies or updates are from an earlier round. A handle serves for one round: to send an "
+                "update later, have an algorithm keep it in `client.persistent`"
+            )
         self.invite(standing.weights)
         self._kept, self.air.plan = standing.reached.copy(), standing.plan
         self.air.reached = np.ones_like(self.air.reached)

@@ -205,7 +205,7 @@ class Round:
                 "train: several models' updates can share a sum only under uplink.payload: differences"
             )
         reached = (invited & [each.reached for each in standings]).any(0)
-        standing = Standing(np.sum([each.weights for each in standings], 0), reached, None)
+        standing = Standing(np.sum([each.weights for each in standings], 0), reached, None, self.number)
         known, order = (
             np.any([each.known for each in parts], 0),
             m.Join(labels=tuple(each.handle.label for each in parts)),

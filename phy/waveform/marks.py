@@ -11,6 +11,11 @@ from phy.waveform.receiver import FrameReading
 
 FADED = 0.03
 """A mark with less than this share of its expected power counts as missing."""
+FEW_CLIENTS = 24
+"""Among more clients than this, some mark fades further by chance, so the share falls.
+
+On 4 antennas, the chance of a fade goes with the fourth power of its depth.
+"""
 SIGMAS = 3
 
 
@@ -46,7 +51,8 @@ def missing_marks(marks: Marks, expected: np.ndarray) -> np.ndarray:
     total, terms = (weights * expected).sum(1), marks.values.shape[1] * marks.counts.clip(1)
     seen = (weights * marks.mean(marks.energy)).sum(1)
     spread = np.sqrt(((weights * marks.mean(marks.noise)) ** 2).sum(1) / terms)
-    return (seen < FADED * total) & (SIGMAS * spread < FADED * total)
+    faded = FADED * min(1, FEW_CLIENTS / marks.clients) ** (1 / 4)
+    return (seen < faded * total) & (SIGMAS * spread < FADED * total)
 
 
 def by_client(reading: FrameReading, sharing: Sharing) -> FrameReading:

@@ -43,6 +43,7 @@ OTHER = by_key(
             **{"aps": 3, "antennas": 3, "pilots": 2, "side_m": 900, "wrap": False, "ap_layout": "grid"},
             **{"ring_m": [20, 40], "client_positions_m": [[1, 2], [30, 4], [5, 60]], "height_m": 30},
             **{"ap_positions_m": [[9, 9], [70, 70]], "gain_at_1m_db": -30, "path_loss_exponent": 3},
+            "control_bits_per_symbol": 2,
             **{"shadowing_db": 2, "client_gain_db": [-70, -60], "angular_spread_deg": 5, "file": "other.npz"},
             **{"association": "all", "threshold_db": -1, "variable": "correlation", "level_db": -3},
             "client_radios": 2,
@@ -121,6 +122,7 @@ OTHER = by_key(
 CHOOSE_A_PART = {
     *("data.collate", "data.partition_options", "training.lr_schedule", "training.server_optimizer"),
     *("training.algorithm_options", "training.loss", "training.metrics", "training.on_round"),
+    *("training.loop", "training.loop_options"),
     *("backend", "device", "record", "data.name", "data.options", "model.name", "model.options"),
     *(
         "training.scheduler",

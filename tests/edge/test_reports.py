@@ -70,7 +70,7 @@ def test_a_comparison_with_a_central_run_claims_no_other_data(central, edge):
     results = ota.load_results(*(run.folder for run in runs))
     assert results.axes == ["source", "edge.enabled", "edge.audit"] and not results.cautions
     assert "on shares of the experiment's data. Audited" in results.entries[3].cautions[0]
-    row = tables.in_words(tables.summary(results))[1]
+    row = tables.in_words(tables.summary(results), results)[1]
     assert (row["Runs"], row["Uplink NMSE (dB)"], row["Estimated NMSE (dB)"][:6]) == (
         "2",
         "unknown",

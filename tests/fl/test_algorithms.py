@@ -151,7 +151,6 @@ def test_on_the_ideal_link_it_equals_plain_torch(case, tmp_path):
         ({"optimizer_options": {"momentun": 0.9}}, "training.optimizer: .*momentun"),
         ({"optimizer_options": {"lr": 0.9}}, "training.learning_rate"),
         ({"optimizer": "sparseadam"}, "training.optimizer: .*dense gradients"),
-        ({"optimizer": "lbfgs", "keep_optimizer_state": True}, "keep_optimizer_state: .*no checkpoint"),
         ({"server_optimizer": "lbfgs"}, "training.server_optimizer: .*closure"),
         ({"lr_schedule": "StepLR"}, "training.lr_schedule: .*step_size"),
         ({"lr_schedule": f"{__name__}:decay", "lr_schedule_options": {"by": -1}}, "-0.1 in round 2"),

@@ -134,7 +134,7 @@ def test_the_largest_updates_are_sent_at_their_data_weights():
     assert link.weights.tolist() == (np.array([6, 10, 14, 30]) * (norms >= np.sort(norms)[2])).tolist()
 
 
-@pytest.mark.parametrize("choice", [[], [4], [-1], [0.5], [True, False, True, True], None])
+@pytest.mark.parametrize("choice", [[4], [-1], [0.5], [True, False, True, True], None])
 def test_a_schedulers_bad_choice_is_refused(choice):
     class Bad(Scheduler):
         def invite(self, round):

@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 from scipy.special import exp1, ndtr
 
 import otafl_hw as ota
+from fl.schedulers import LinkAccess
 from phy.schemes.power_control import receive_factor
 from tests.link.support import EVERY_SYMBOL, Flaky, bench, mean_and_error, small, updates
 
@@ -267,8 +268,9 @@ def test_error_target_invites_the_largest_set_that_meets_it(tmp_path, target_db,
         for index in range(1, 21):
             sent, logged = gaussian(4, 4000, seed=index).sign(), {}
             sounded = link.start_round(index).sound(sent[0])
+            access = LinkAccess(lambda s=sounded: s)
             now = ota.schedulers.Round(
-                index, np.ones(4), np.random.default_rng(0), np.zeros(4), logged.update, lambda s=sounded: s
+                index, np.ones(4), np.random.default_rng(0), logged.update, access, norms=np.zeros(4)
             )
             assert scheduler.invite(now).tolist() == chosen
             result = link.aggregate(sent, np.isin(range(4), chosen).astype(float))

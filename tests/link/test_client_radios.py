@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import otafl_hw as ota
+from fl.schedulers import LinkAccess
 from otafl_hw.measure import run_trials, summarise
 from otafl_hw.reports.link import print_figures
 from phy.units import from_db
@@ -139,7 +140,8 @@ def test_error_target_plans_for_the_radios(tmp_path):
     with ota.open_link(ota.load_config(config, SEVEN_ON_THREE)) as link:
         sounded, logged = link.start_round(1).sound(torch.ones(4000)), {}
     rng, radios = np.random.default_rng(0), link.radios.of_client
-    now = ota.schedulers.Round(1, np.ones(7), rng, np.zeros(7), logged.update, lambda: sounded, radios)
+    access = LinkAccess(lambda: sounded, radios=radios)
+    now = ota.schedulers.Round(1, np.ones(7), rng, logged.update, access, norms=np.zeros(7))
     assert ota.schedulers.ErrorTarget(-20).invite(now).tolist() == [0, 2, 3, 5, 6]
     snr = now.power_mw * now.gains[2] / now.noise_mw
     assert from_db(logged["planned_nmse_db"]) == pytest.approx(2 / 5 / snr, rel=1e-3)

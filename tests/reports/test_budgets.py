@@ -52,7 +52,7 @@ def test_no_seed_is_dropped_from_a_target_or_a_budget():
     found = results(entries, cost_to_reach={"airtime_s": [0.5, 0.9]}, accuracy_at={"airtime_s": [10, 30]})
     [row] = tables.summary(found)
     assert row["airtime_s_to_reach_0.5"] == 10 and row["airtime_s_to_reach_0.9"] is None
-    [words] = tables.in_words([row], found.budget_metrics)
+    [words] = tables.in_words([row], found)
     assert words["Airtime (s) to reach 90%"] == "not reached in 2 of 3 runs"
     assert words["Accuracy at 10 airtime_s (%)"].startswith("53.33")
     assert words["Accuracy at 30 airtime_s (%)"] == "unknown in 1 of 3 runs"

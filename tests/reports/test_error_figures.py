@@ -94,7 +94,7 @@ def test_no_mean_over_seeds_skips_an_unknown_or_an_exact_one():
             rounds = [figures | {"round": 1}]
             entries.append(Entry({"case": case}, seed, Path(), "", "finished", None, figures, rounds))
     results = ResultSet([], entries, "")
-    rows = tables.in_words(tables.summary(results))
+    rows = tables.in_words(tables.summary(results), results)
     assert [row["Uplink NMSE (dB)"] for row in rows] == ["unknown", "exact", "-23.01"]
     assert rows[0]["Senders' NMSE (dB)"].startswith("-30.00") and "Update NMSE (dB)" not in rows[0]
     assert rows[0]["Missing weight (%)"].startswith("25.0")

@@ -23,6 +23,7 @@ WAYS = {
     "momentum": SOME
     | {"optimizer_options": {"momentum": 0.9}, "keep_optimizer_state": True, "local_epochs": 1},
     "adam": {"optimizer": "adam", "learning_rate": 0.02, "keep_optimizer_state": True, "clip_norm": 1},
+    "lbfgs": {"optimizer": "lbfgs", "optimizer_options": {"max_iter": 2}, "keep_optimizer_state": True},
     "fedadam": {"server_optimizer": "adam", "server_optimizer_options": {"lr": 0.1, "eps": 1e-3}},
     "fedprox": {
         "algorithm": "fedprox",

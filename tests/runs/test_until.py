@@ -95,9 +95,10 @@ def test_a_target_needs_an_accuracy():
         ({"airtime_s": 0}, "above 0"),
     ],
 )
-def test_a_wrong_limit_is_refused(until, cause):
+def test_a_wrong_limit_is_refused(until, cause, tmp_path):
     with pytest.raises(ota.InputError, match=cause):
-        tiny(training__until=until)
+        run(tmp_path, until)
+    assert not any(tmp_path.iterdir())
 
 
 def test_null_lifts_an_inherited_limit():

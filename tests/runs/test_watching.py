@@ -90,7 +90,7 @@ def sweep(monkeypatch, **study):
         return ((job, perform(job, runs / job.id).error) for job in jobs)
 
     monkeypatch.setattr(cluster, "run_locally", run_locally)
-    monkeypatch.setattr(sweeping, "write_comparison", lambda results, folder: None)
+    monkeypatch.setattr(sweeping, "write_comparison", lambda *_: None)
     Path("mine.yaml").write_text(dump_config(tiny(training__rounds=2)))
     Path("study.yaml").write_text(write_yaml({"base": "mine.yaml"} | study))
     return ota.sweep("study.yaml", "out")

@@ -1,0 +1,181 @@
+"""A user's loop, costs and clock, and parts that work together."""
+
+import numpy as np
+import pytest
+import torch
+
+import otafl_hw as ota
+from otafl_hw.runs import notices
+from tests.runs import loops
+from tests.runs.parts import tiny
+
+LOOPS = "tests.runs.loops:"
+
+
+def run(folder, settings=None, **given):
+    return ota.run(ota.load_config(tiny(), settings or {}), folder, report=False, **given)
+
+
+def same_model(one, other):
+    return all(torch.equal(value, other.state_dict()[name]) for name, value in one.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"channel.model": "taps", "uplink.scheme": "aligned", "downlink.scheme": "multicast"},
+        {"training.algorithm": "scaffold", "training.scheduler": "random", "training.participants": 2},
+        {"uplink.codecs": [{"name": "low-rank"}], "training.server_optimizer": "adam"},
+    ],
+)
+def test_the_built_in_round_as_a_users_loop_gives_the_same_run(tmp_path, settings):
+    given, own = run(tmp_path / "a", settings), run(tmp_path / "b", settings, loop=loops.builtin)
+    assert own.metrics == given.metrics and same_model(own, given)
+
+
+def test_adding_the_estimate_by_hand_is_federated_averaging(tmp_path):
+    given, own = run(tmp_path / "a"), run(tmp_path / "b", {"training.loop": LOOPS + "by_hand"})
+    assert own.metrics == given.metrics and same_model(own, given)
+
+
+def test_a_loop_with_nested_state_resumes_exactly(tmp_path):
+    settings = {"training.loop": LOOPS + "two_models", "training.loop_options": {"every": 2}}
+
+    def interrupt(record):
+        if record["round"] == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "a", settings, on_round=interrupt)
+    resumed, whole = run(tmp_path / "a", settings, resume=True), run(tmp_path / "b", settings)
+    assert resumed.metrics == whole.metrics and same_model(resumed, whole)
+    assert [len(record["sums_nmse_db"]) for record in whole.metrics] == [2] * 4
+
+
+def test_a_charge_is_summed_over_the_round_and_serves_as_a_budget(tmp_path):
+    def loop(round):
+        for bits in (100, 300):
+            round.charge(bits=bits)
+            round.log(logged_bits=bits)
+        ota.play(round)
+
+    result = run(tmp_path, {"training.until": {"bits": 1200}, "training.rounds": 10}, loop=loop)
+    assert result.column("bits") == [400] * 3 and result.column("logged_bits") == [200] * 3
+    assert result.summary()["bits"] == 1200
+
+
+def test_a_budget_on_a_name_that_is_never_charged_is_reported(tmp_path):
+    result = run(tmp_path, {"training.until": {"bist": 5}}, loop=loops.by_hand)
+    assert any(
+        "until.bist: nothing charged" in each for each in notices.of_run(result.manifest, result.metrics)
+    )
+
+
+def test_a_round_lasts_as_long_as_its_slowest_sender_and_the_link(tmp_path):
+    everyone = run(tmp_path / "a", algorithm=loops.Counting()).metrics[-1]
+    first = run(tmp_path / "b", algorithm=loops.Counting(), loop=loops.first_is_heard).metrics[-1]
+    assert everyone["elapsed_s"] == pytest.approx(4 + everyone["airtime_s"])
+    assert first["elapsed_s"] == pytest.approx(1 + first["airtime_s"])
+    assert everyone["joules"] == first["joules"] == 8
+
+
+def test_persistent_is_kept_for_a_client_that_was_not_heard(tmp_path):
+    settings = {"training.algorithm": LOOPS + "Counting", "training.loop": LOOPS + "first_is_heard"}
+    run(tmp_path, settings | {"training.rounds": 2})
+    result = run(tmp_path, settings, resume=True)
+    assert result.column("trained_ever") == [1, 2, 3, 4] and result.column("heard") == [1] * 4
+
+
+class Thrifty(ota.Scheduler):
+    """Rests after each round in which a client spent energy."""
+
+    def invite(self, round):
+        spent = round.previous["client_energy_mj"] if round.previous else [0] * 4
+        round.log(spent=spent)
+        return [] if any(spent) else range(4)
+
+
+def test_a_scheduler_sees_each_clients_energy_and_may_invite_nobody(tmp_path):
+    result = run(tmp_path, scheduler=Thrifty())
+    busy, idle = result.metrics[:2]
+    assert sum(busy["client_energy_mj"]) == pytest.approx(busy["uplink_energy_mj"])
+    assert idle["spent"] == busy["client_energy_mj"] and idle["participants"] == []
+    assert idle["uplink_symbols"] == 0 and idle["test_loss"] == busy["test_loss"]
+    assert result.metrics[2]["participants"] == [0, 1, 2, 3]
+
+
+class Dimmer:
+    """A channel whose amplitude can be steered."""
+
+    level = 1.0
+
+    def mean_gain(self, scene, direction):
+        return scene.layout.gain
+
+    def steer(self, level):
+        self.level = level
+
+    def draw(self, scene, direction, index, rng):
+        phases = rng.random((*scene.layout.gain.shape, scene.network.antennas, 1))
+        gains = self.level * np.sqrt(scene.layout.gain[..., None, None]) * np.exp(2j * np.pi * phases)
+        return ota.Paths(gains, np.zeros(1))
+
+
+class Holding(ota.Scheduler):
+    def __init__(self, channel):
+        self.channel = channel
+
+    def invite(self, round):
+        round.steer(level=1.0)
+        before = round.gains
+        round.steer(level=0.5)
+        round.log(held=self.channel.level, ratio=round.gains / before, seen=self.state.get("seen", 0))
+        return range(4)
+
+    def watch(self, record):
+        self.state["seen"] = record["round"]
+
+
+def test_parts_that_are_passed_together_are_copied_together(tmp_path):
+    channel = Dimmer()
+    scheduler = Holding(channel)
+    result = run(
+        tmp_path, {"uplink.csi": "perfect"}, channel=channel, scheduler=scheduler, on_round=scheduler.watch
+    )
+    assert result.column("held") == [0.5] * 4 and result.column("seen") == [0, 1, 2, 3]
+    assert result.metrics[0]["ratio"] == pytest.approx([0.25] * 4)
+    assert channel.level == 1 and not scheduler.state
+
+
+@pytest.mark.parametrize(
+    ("loop", "cause"),
+    [
+        (lambda round: round.broadcast(round.model[1:]), "but the model has"),
+        (lambda round: round.broadcast(round.model, clients=[4]), "some of the indices"),
+        (lambda round: round.train(round.model), "what `round.broadcast` returned"),
+        (lambda round: round.aggregate(torch.ones(4, 9)), "what `round.train` returned"),
+        (
+            lambda round: round.aggregate(round.train(round.broadcast(round.model, [0])), [1, 1, 0, 0]),
+            "client 1 has a weight",
+        ),
+        (lambda round: round.steer(level=1), "a method `steer`"),
+        (lambda round: round.charge(bits=-1), "0 or more"),
+        (lambda round: round.charge(airtime_s=1), "another name"),
+        (lambda round: setattr(round, "model", round.model * np.nan), "round.model"),
+    ],
+)
+def test_a_loops_mistake_is_named(tmp_path, loop, cause):
+    with pytest.raises(ota.InputError, match=cause):
+        run(tmp_path, loop=loop)
+
+
+def test_a_handle_of_an_earlier_round_is_refused(tmp_path):
+    kept = []
+
+    def loop(round):
+        kept.append(round.train(round.broadcast(round.model)))
+        round.apply(round.aggregate(kept[0]))
+
+    with pytest.raises(ota.InputError, match="earlier round"):
+        run(tmp_path, loop=loop)
