@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from otafl_hw.config.conditions import CONDITIONS, NOT_REPLAYED, ON_AIR, SIMULATED, Condition, conditions_of
 from otafl_hw.config.load import MAX_EXTENDS
@@ -34,9 +35,10 @@ changes one key. `otafl presets` lists the presets, `otafl presets NAME` prints 
 
 ## When a key has an effect
 
-A key has an effect only if all that it *needs*, in the tables below, holds. Otherwise it is validated and left
-unused, so one file can serve several backends. If you set it yourself, in a file or with `--set`, the terminal and
-the report name it. A study's axis that affects no case is refused, and so is a `data.dir` that would not be read.
+A key has an effect only if all that it *needs*, above its table and in its row, holds. Otherwise it is validated
+and left unused, so one file can serve several backends. If you set it yourself, in a file or with `--set`, the
+terminal and the report name it. A study's axis that affects no case is refused, and so is a `data.dir` that would
+not be read.
 
 Three needs are common to many keys, and the tables leave them out:
 
@@ -56,8 +58,12 @@ def reference() -> str:
     return "\n".join([INTRODUCTION, *_tables("", Config, (NOT_REPLAYED, SIMULATED, ON_AIR))])
 
 
+Needs = list[str]
+"""The conditions of a key in words, from the general to the particular."""
+
+
 def _tables(prefix: str, model: type[BaseModel], stated: tuple[Condition, ...]) -> Iterator[str]:
-    """The Markdown table of a config section, then those of its subsections. stated: conditions already given."""
+    """The Markdown tables of a config section, then those of its subsections. stated: conditions already given."""
     sections = {name: section_in(field.annotation) for name, field in model.model_fields.items()}
     rows = {
         name: [each for each in conditions_of(prefix + name) if each not in stated]
@@ -67,33 +73,71 @@ def _tables(prefix: str, model: type[BaseModel], stated: tuple[Condition, ...]) 
     shared = [each for each in CONDITIONS if all(each in row for row in rows.values())]
     yield f"## `{prefix[:-1]}`\n" if prefix else "## Top level\n"
     if shared:
-        yield f"Every key here needs {_needs(shared)}.\n"
-    yield "| Key | Default | Values | Meaning | Needs |\n|---|---|---|---|---|"
-    for name, conditions in rows.items():
-        field = model.model_fields[name]
-        default = (
-            "" if field.is_required() else f"`{json.dumps(field.default, default=str)}`".replace('"', "")
-        )
-        bounds = {
-            kind: getattr(rule, kind) for rule in field.metadata for kind in _SIGNS if hasattr(rule, kind)
-        }
-        values = [
-            *_choices(field.annotation),
-            *(f"{_SIGNS[kind]} {bound:g}" for kind, bound in bounds.items()),
-        ]
-        needs = _needs([each for each in conditions if each not in shared])
-        yield f"| `{name}` | {default} | {', '.join(values)} | {field.description or ''} | {needs} |"
-    yield ""
+        yield f"Every key here needs {'; '.join(_needs(shared))}.\n"
+    needs = {name: _needs([each for each in row if each not in shared]) for name, row in rows.items()}
+    groups = sorted(_grouped(needs), key=lambda group: list(needs).index(group[1][0]))
+    for place, (common, keys) in enumerate(groups):
+        if common:
+            yield f"These keys need {'; '.join(common)}.\n"
+        elif place:
+            yield "The other keys do not.\n"
+        yield _table([_row(name, model.model_fields[name], needs[name][len(common) :]) for name in keys])
     for name, section in sections.items():
         if section:
             item = _ITEMS.get(get_origin(model.model_fields[name].annotation), "")
             yield from _tables(f"{prefix}{name}.{item}", section, (*stated, *shared))
 
 
-def _needs(conditions: list[Condition]) -> str:
-    return "; ".join(dict.fromkeys(each.text for each in conditions))
+def _needs(conditions: list[Condition]) -> Needs:
+    return list(dict.fromkeys(each.text for each in conditions))
 
 
+def _grouped(needs: dict[str, Needs]) -> list[tuple[Needs, list[str]]]:
+    """Split a section's keys into tables, each with the needs that it states once, if any."""
+
+    def sharing(common: Needs) -> list[str]:
+        return [name for name, row in needs.items() if row[: len(common)] == common]
+
+    def words_saved(common: Needs) -> int:
+        return (len(sharing(common)) - 1) * len(" ".join(common).split())
+
+    starts = [row[: end + 1] for row in needs.values() for end in range(len(row))]
+    common = max(starts, key=words_saved, default=[])
+    if words_saved(common) < _WORDS_WORTH_A_TABLE:
+        return [([], list(needs))] if needs else []
+    keys = sharing(common)
+    return [*_grouped({name: row for name, row in needs.items() if name not in keys}), (common, keys)]
+
+
+def _row(name: str, field: FieldInfo, needs: Needs) -> dict[str, str]:
+    default = json.dumps(field.default, default=str).replace('"', "") or '""'
+    return {
+        "Key": f"`{name}`",
+        "Default": "" if field.is_required() else f"`{default}`",
+        "Values": ", ".join([*_choices(field.annotation), *_range(field)]),
+        "Meaning": field.description or "",
+        "Needs": "; ".join(needs),
+    }
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    """A Markdown table, without the columns that are empty."""
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    head, *body = (
+        f"| {' | '.join(cells)} |" for cells in [titles, *(map(row.__getitem__, titles) for row in rows)]
+    )
+    return "\n".join([head, "|---" * len(titles) + "|", *body, ""])
+
+
+def _range(field: FieldInfo) -> list[str]:
+    bounds = {kind: getattr(rule, kind) for rule in field.metadata for kind in _SIGNS if hasattr(rule, kind)}
+    if bounds.keys() == {"ge", "le"}:
+        low, high = bounds["ge"], bounds["le"]
+        return [f"±{high:g}" if low == -high else f"{low:g} to {high:g}"]
+    return [f"{_SIGNS[kind]} {bound:g}" for kind, bound in bounds.items()]
+
+
+_WORDS_WORTH_A_TABLE = 40
 _ITEMS: dict[Any, str] = {dict: "NAME.", list: "N."}
 _SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 

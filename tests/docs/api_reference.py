@@ -46,6 +46,7 @@ MEMBERS = {
     "Updates": "clients norms losses",
     "Transmission": "burst",
 }
+WORDS_TO_REPEAT = 16  # members that take more are described once, and linked to
 INTERNAL = {"collector", "encodes", "in_turns", "key", "method", "sound", "streams"}
 
 
@@ -102,7 +103,23 @@ def markdown(docstring):
     return re.sub(r"(?<=\.)\n(?=[a-z][\w ,]*: )", "<br>\n", "\n".join(lines))
 
 
-def entry(name, thing):
+def member_lines(name, listed, described):
+    """A class's members. described: the entry that first had each (heading, docstring), to which later ones refer."""
+    texts, by_entry = {heading: text for heading, text in listed if text}, {}
+    for heading, text in texts.items():
+        by_entry.setdefault(described.setdefault((heading, text), name), []).append(heading)
+    references = []
+    for first, headings in by_entry.items():
+        if first != name and sum(len(texts[each].split()) for each in headings) > WORDS_TO_REPEAT:
+            link = f"[`{first}`](#{first.replace('.', '').lower()})"
+            references.append(f"- {', '.join(f'`{each}`' for each in headings)}: as for {link}.")
+            texts = {heading: text for heading, text in texts.items() if heading not in headings}
+    plain = ", ".join(f"`{heading}`" for heading, text in listed if not text)
+    own = [f"- `{heading}`: {markdown(' '.join(text.split()))}" for heading, text in texts.items()]
+    return [f"- {plain}"] * bool(plain) + own + references
+
+
+def entry(name, thing, described):
     short = name.rpartition(".")[2]
     lines = [f"### `{name}`", ""]
     if name.count(".") > 1 and getattr(ota, short, None) is thing:
@@ -117,17 +134,14 @@ def entry(name, thing):
         ]
     lines += [markdown(ast.get_docstring(syntax(thing)) or ""), ""]
     if inspect.isclass(thing) and (listed := members(thing).values()):
-        plain = ", ".join(f"`{heading}`" for heading, text in listed if not text)
-        lines += [f"- {plain}"] * bool(plain)
-        lines += [f"- `{heading}`: {markdown(' '.join(text.split()))}" for heading, text in listed if text]
-        lines.append("")
+        lines += [*member_lines(name, listed, described), ""]
     return "\n".join(lines)
 
 
 def reference():
-    parts = [INTRODUCTION]
+    parts, described = [INTRODUCTION], {}
     for title, names in public().items():
-        parts += [f"## {title}\n", *(entry(name, thing) for name, thing in names.items())]
+        parts += [f"## {title}\n", *(entry(name, thing, described) for name, thing in names.items())]
     return "\n".join(parts)
 
 
