@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from fl.algorithms import UPDATE, Algorithm
+from fl.batched import can_be_stacked, train_stacked
 from fl.data.samples import Samples
 from fl.errors import Diverged, TaskError
 from fl.learner import Learner
 from fl.local import Client, Trainer, Work
 from fl.logs import Log
 from fl.optimizers import OptimizerSpec
-from fl.seeding import Streams, reseed, restored
+from fl.seeding import Streams, draw_seed, reseed, restored
 from fl.settings import Training
 from fl.state import PERSISTENT, Memory
 from fl.vectors import Rows, as_vector, by_name, stacked
@@ -110,11 +111,27 @@ class Trainers:
         """Train each client from its copies of the broadcast vectors. Returns the updates, and the reports."""
         values = torch.empty(len(clients), self._learner.payload.trainable, device=self._learner.device)
         updates, reports = Rows(clients, values), {}
+        for name, rows in copies.items():
+            check_range(
+                rows.values[:1] if not rows.values.stride(0) else rows.values, f"the broadcast {name}"
+            )
         self._learner.set_training_mode()
         with restored(self._learner.device), torch.enable_grad():
+            stacked_steps = self._train_stacked(copies[MODEL], order, updates) if self._may_stack() else {}
             for index in clients.tolist():
-                received = {name: rows[index].clone() for name, rows in copies.items()}
-                reports[index] = self._train(index, received, order, updates[index])
+                client = self._trained[index] = self._client(
+                    index, self.pending, " ".join(["train", *self._again(index)])
+                )
+                client.learning_rate = order.learning_rate
+                client.received = {
+                    name: copies[name][index].clone() for name in copies.keys() - {MODEL, STATISTICS}
+                }
+                if index in stacked_steps:
+                    loss, client.steps = stacked_steps[index]
+                    reports[index] = self._report(index, loss, updates[index], values[0, :0])
+                else:
+                    reports[index] = self._train(client, copies, order, updates[index])
+                self._trainings[index] += 1
         return updates, reports
 
     def send(
@@ -157,40 +174,68 @@ class Trainers:
 
     def _seeded(self, client: Client) -> Client:
         """Keys torch's global generator by the client and its method, for an algorithm that draws from it."""
-        reseed(client.streams(client.method, client.index, "global"), self._learner.device)
+        reseed(draw_seed(client.streams(client.method, client.index, "global")), self._learner.device)
         return client
 
+    def _again(self, index: int) -> list[str]:
+        """A further key of a client's generators, so that a second training in one round draws afresh."""
+        return [f"again {count}"] if (count := self._trainings[index]) else []
+
+    def _work(self, index: int) -> tuple[Work, int]:
+        """What a client trains with, and the seed of the global generators meanwhile."""
+        method, kept = self._method, self.pending.state(index, "optimizer")
+        rng = self._streams("training", self._round, index, *self._again(index))
+        work = Work(
+            self._learner, self._samples, self._shares[index], method.settings, method.optimizer, kept, rng
+        )
+        return work, draw_seed(rng)
+
+    def _may_stack(self) -> bool:
+        """Whether the clients take plain steps of SGD on rows of held samples, with a model that can be stacked."""
+        method, settings = self._method, self._method.settings
+        return (
+            type(method.algorithm).train is Algorithm.train
+            and method.optimizer.is_plain_sgd
+            and not settings.clip_norm
+            and settings.precision == "float32"
+            and self._samples.in_memory
+            and can_be_stacked(self._learner)
+        )
+
+    def _train_stacked(
+        self, copies: Rows, order: TrainingOrder, updates: Rows
+    ) -> dict[int, tuple[float, int]]:
+        """Train as many of the clients as can be at once. Returns each one's mean loss and number of steps."""
+        draws = {index: list(self._work(index)[0].draws()) for index in updates.clients.tolist()}
+        losses = train_stacked(self._learner, self._samples, draws, copies, order.learning_rate, updates)
+        return {index: (loss, len(draws[index])) for index, loss in losses.items()}
+
     def _train(
-        self, index: int, received: dict[str, Tensor], order: TrainingOrder, update: Tensor
+        self, client: Client, copies: Mapping[str, Rows], order: TrainingOrder, update: Tensor
     ) -> TrainingReport:
         """One client's local training. Its change to the parameters goes into `update`."""
-        learner, payload, method = self._learner, self._learner.payload, self._method
-        for name, values in received.items():
-            check_range(values, f"the broadcast {name}")
-        parameters = received.pop(MODEL)
-        statistics = payload.scaling(order.scales).decode(received.pop(STATISTICS, parameters[:0]))
-        # A further training in the same round draws afresh.
-        again = [f"again {count}"] if (count := self._trainings[index]) else []
-        self._trainings[index] += 1
-        client = self._trained[index] = self._client(index, self.pending, " ".join(["train", *again]))
-        client.learning_rate, client.received = order.learning_rate, received
-        start = torch.cat([parameters, statistics])
+        payload, parameters = self._learner.payload, copies[MODEL][client.index].clone()
+        received = copies[STATISTICS][client.index] if STATISTICS in copies else parameters[:0]
+        start = torch.cat([parameters, payload.scaling(order.scales).decode(received)])
         start = payload.repaired(start, start.abs()) if payload.statistics else start
         payload.write(start)
         payload.set_counters(order.counters)
-        rng = self._streams("training", self._round, index, *again)
-        kept = self.pending.state(index, "optimizer")
-        work = Work(learner, self._samples, self._shares[index], method.settings, method.optimizer, kept, rng)
+        work, seed = self._work(client.index)
         trainer = Trainer(client, work, parameters)
-        reseed(rng, learner.device)
+        reseed(seed, self._learner.device)
         with payload.lent():
-            method.algorithm.train(trainer)
+            self._method.algorithm.train(trainer)
         loss, client.steps = trainer.finish(), trainer.steps
         change = payload.read().sub_(start)
-        check_range(change, f"client {index}'s update")
         update.copy_(change[: len(update)])
-        statistics = self._statistics[index] = change[len(update) :].clone()
-        told = (None, 0.0) if method.conceals else (loss, float(update.norm()))
+        return self._report(client.index, loss, update, change[len(update) :].clone())
+
+    def _report(self, index: int, loss: float | None, update: Tensor, statistics: Tensor) -> TrainingReport:
+        """Check the changes that a client's training made, and report on them."""
+        payload, norm, self._statistics[index] = self._learner.payload, float(update.norm()), statistics
+        if len(statistics) or not norm <= LARGEST:
+            check_range(torch.cat([update, statistics]), f"client {index}'s update")
+        told = (None, 0.0) if self._method.conceals else (loss, norm)
         return TrainingReport(*told, levels(statistics, payload.statistics), payload.counters())
 
     def _send(self, update: Tensor, index: int, senders: np.ndarray) -> dict[str, Tensor]:

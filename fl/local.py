@@ -73,6 +73,16 @@ class Work:
     rng: np.random.Generator
     """The generator that draws the client's batches."""
 
+    def draws(self) -> Iterator[np.ndarray]:
+        """The indices of the samples in each of the round's batches."""
+        share, rng, settings = self.share, self.rng, self.settings
+        size = min(settings.batch_size, len(share))
+        if settings.local_epochs is None:
+            yield from (rng.choice(share, size, False) for _ in range(settings.local_steps))
+        for _ in range(settings.local_epochs or 0):
+            # A last sample joins the batch before it, since BatchNorm cannot train on one.
+            yield from np.split(rng.permutation(share), range(size, len(share) - (size > 1), size))
+
 
 class Trainer(Client):
     """A `Client` while it trains its `model`. start: [d], its copy of the global model's parameters."""
@@ -89,7 +99,7 @@ class Trainer(Client):
 
     def batches(self) -> Iterator[Batch]:
         """The round's batches, each with `inputs` and `targets`."""
-        for indices in self._draws():
+        for indices in self._work.draws():
             yield self._work.samples.batch(torch.from_numpy(indices)).to(self._work.learner.device)
 
     def loss(self, batch: Batch) -> Tensor:
@@ -158,12 +168,3 @@ class Trainer(Client):
                     parameter.grad = parameter.grad.to_dense()
         if work.settings.clip_norm:
             nn.utils.clip_grad_norm_(parameters, work.settings.clip_norm)
-
-    def _draws(self) -> Iterator[np.ndarray]:
-        share, rng, settings = self._work.share, self._work.rng, self._work.settings
-        size = min(settings.batch_size, len(share))
-        if settings.local_epochs is None:
-            yield from (rng.choice(share, size, False) for _ in range(settings.local_steps))
-        for _ in range(settings.local_epochs or 0):
-            # A last sample joins the batch before it, since BatchNorm cannot train on one.
-            yield from np.split(rng.permutation(share), range(size, len(share) - (size > 1), size))

@@ -4,7 +4,6 @@ Shapes that fit only by chance are refused.
 """
 
 import inspect
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,12 +54,14 @@ class ScoreFormat:
         scores, targets = self.aligned(scores, targets)
         if self.kind == "values":
             return functional.mse_loss(scores, targets)
+        counted = targets != PADDING
         if self.kind == "classes":
-            loss = functional.cross_entropy(scores, targets, ignore_index=PADDING)
+            total = functional.cross_entropy(scores, targets, ignore_index=PADDING, reduction="sum")
         else:
-            counted = targets != PADDING
-            loss = functional.binary_cross_entropy_with_logits(scores[counted], targets[counted].float())
-        return scores.sum() * 0 if math.isnan(loss.item()) and (targets == PADDING).all() else loss
+            total = functional.binary_cross_entropy_with_logits(
+                scores.where(counted, 0), targets.float(), counted.float(), reduction="sum"
+            )
+        return total / counted.sum().clamp(min=1)
 
     def hits(self, scores: Tensor, targets: Tensor) -> tuple[int, int]:
         """The number of targets that are predicted correctly, and the number that are not padding."""

@@ -42,7 +42,7 @@ class Objective:
         """The arguments of `forward`, and whether each is required."""
         self._takes_any = len(self._named) < len(found)
 
-    def outputs(self, model: nn.Module, batch: Batch, autocast: torch.dtype | None = None) -> Any:
+    def outputs(self, model: Callable[..., Any], batch: Batch, autocast: torch.dtype | None = None) -> Any:
         """Run the model on a batch. It is given the targets too if its `forward` takes them."""
         arguments, keywords = self._arguments(batch.inputs)
         if name := self._targets_name(batch):

@@ -1,5 +1,6 @@
 """Keyed randomness for code that draws from global generators: initialisers, dropout, augmentation."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,9 +44,17 @@ def restored(device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-def reseed(rng: np.random.Generator, device: torch.device) -> None:
-    """Seed the global generators of torch, numpy and Python from `rng`."""
-    seed = int(rng.integers(2**63))
+def generator_states() -> bytes:
+    """The states of the global generators of torch on the CPU, numpy and Python. Any draw changes them."""
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**63))
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Seed the global generators of torch, numpy and Python."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -58,5 +67,5 @@ def reseed(rng: np.random.Generator, device: torch.device) -> None:
 def seeded(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
     """Seed the global generators from `rng`, and restore them afterwards."""
     with restored(device):
-        reseed(rng, device)
+        reseed(draw_seed(rng), device)
         yield

@@ -160,6 +160,7 @@ class _Reader:
             self._check.names,
             joined=targets is not None and len(targets) != len(self._rows),
             digest=self._content.hexdigest(),
+            in_memory=self._tables,
         )
 
     def _set(self, client: int | None) -> str:

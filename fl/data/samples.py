@@ -94,6 +94,8 @@ class Samples:
     """Whether a batch has several rows of targets for one sample, such as one for each node of a graph."""
     digest: str = ""
     """The digest of all of a user's samples, as they were first read."""
+    in_memory: bool = False
+    """Whether a batch is rows of arrays that are held, so that none of a user's code makes it."""
 
     def __len__(self) -> int:
         return self.size
@@ -147,7 +149,7 @@ def from_images(
         drawn = augment(drawn) if augment else drawn
         return Batch(drawn.float().sub_(255 * mean).div_(255 * deviation), targets.index_select(0, indices))
 
-    return Samples(read, len(targets), targets, notable=(int(targets.argmax()),))
+    return Samples(read, len(targets), targets, notable=(int(targets.argmax()),), in_memory=True)
 
 
 def crop_and_flip(images: Tensor, flips: bool) -> Tensor:

@@ -235,6 +235,6 @@ def test_a_planted_tensor_on_the_cpu_is_caught(tmp_path, monkeypatch):
 
 def test_a_gpu_that_is_left_unseeded_is_caught(tmp_path, monkeypatch):
     reseed = seeding.reseed
-    monkeypatch.setattr("fl.clients.reseed", lambda rng, _: reseed(rng, seeding.CPU))
+    monkeypatch.setattr("fl.clients.reseed", lambda seed, _: reseed(seed, seeding.CPU))
     with pytest.raises(AssertionError, match="not close"):
         compare(small(SHORT), tmp_path)

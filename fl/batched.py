@@ -1,0 +1,119 @@
+"""Local training of many clients as one batch, under `torch.func.vmap`.
+
+A small dense model spends its time in Python, not in arithmetic. So the clients' models are stacked, and each step is
+taken for all of them at once. The result is that of training them in turn, up to rounding.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from fl.data.samples import Batch, Samples, mapped
+from fl.learner import Learner
+from fl.seeding import generator_states
+from fl.vectors import Rows
+
+STACKED_VALUES = 1 << 21
+"""The most parameters in one stack of models. More would not stay in the processor's cache."""
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def can_be_stacked(learner: Learner) -> bool:
+    """Whether the model is small, dense and without state or hooks, and has the default loss."""
+    payload, layers = learner.payload, list(learner.model.modules())
+    weighted = [layer for layer in layers if list(layer.parameters(recurse=False))]
+    return (
+        4 * payload.trainable <= STACKED_VALUES
+        and all(type(layer) is nn.Linear for layer in weighted)
+        and not any(getattr(layer, hooks) for layer in layers for hooks in _HOOKS)
+        and not any(each._backward_hooks or each.is_complex() for each in payload.parameters)
+        and not list(learner.model.buffers())
+        and learner.objective.is_default(True)
+        and not learner.objective.autocast
+    )
+
+
+def train_stacked(
+    learner: Learner,
+    samples: Samples,
+    draws: Mapping[int, list[np.ndarray]],
+    starts: Rows,
+    learning_rate: float,
+    updates: Rows,
+) -> dict[int, float]:
+    """Train clients by plain SGD, from `starts` [d] into `updates` [d]. draws: the samples in each one's batches.
+
+    Returns the mean loss of each client that was trained. A model or a data set that draws random numbers, or that
+    `vmap` cannot run, leaves the clients to train in turn, each under its own seed.
+    """
+    alike = defaultdict(list)
+    for client, batches in draws.items():
+        alike[tuple(map(len, batches))].append(client)
+    most, losses, before = STACKED_VALUES // learner.payload.trainable, dict[int, float](), generator_states()
+    for clients in (
+        each[first : first + most] for each in alike.values() for first in range(0, len(each), most)
+    ):
+        stack = _Stack(learner, torch.stack([starts[client] for client in clients]))
+        try:
+            with learner.payload.lent():
+                steps = zip(*(draws[client] for client in clients), strict=True)
+                loss = [
+                    stack.step(samples.batch(torch.from_numpy(np.concatenate(each))), learning_rate)
+                    for each in steps
+                ]
+        except Exception:  # a user's code may raise anything, which training in turn explains
+            break
+        if generator_states() != before:
+            break
+        for client, trained in zip(clients, stack.values(), strict=True):
+            torch.sub(trained, starts[client], out=updates[client])
+        losses |= dict(zip(clients, torch.stack(loss).mean(0).tolist(), strict=True))
+    return losses
+
+
+class _Stack:
+    """Several clients' copies of a model's parameters, each with a first axis of clients."""
+
+    def __init__(self, learner: Learner, values: Tensor) -> None:
+        self._learner, self._count = learner, len(values)
+        named = {name: each for name, each in learner.model.named_parameters() if each.requires_grad}
+        parts = values.split([each.numel() for each in named.values()], dim=1)
+        self._parameters = {
+            name: _by_inputs(part.reshape(-1, *each.shape)).requires_grad_()
+            for (name, each), part in zip(named.items(), parts, strict=True)
+        }
+
+    def step(self, batch: Batch, learning_rate: float) -> Tensor:
+        """One step of each model, on its part of the batch. Returns their losses, [clients]."""
+        batch, parameters = batch.to(self._learner.device), list(self._parameters.values())
+        parts = mapped(lambda each: each.unflatten(0, (self._count, -1)), (batch.inputs, batch.targets))
+        losses = vmap(partial(self._loss, batch.key))(self._parameters, *parts)
+        gradients = torch.autograd.grad(losses.sum(), parameters, materialize_grads=True)
+        with torch.no_grad():
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.sub_(gradient, alpha=learning_rate)
+        return losses.detach()
+
+    def values(self) -> Tensor:
+        """The models as flat vectors, [clients, d]."""
+        return torch.cat([each.detach().flatten(1) for each in self._parameters.values()], dim=1)
+
+    def _loss(self, key: str, parameters: dict[str, Tensor], inputs: Any, targets: Any) -> Tensor:
+        def model(*arguments: Any, **keywords: Any) -> Any:
+            return functional_call(self._learner.model, parameters, arguments, keywords)
+
+        objective = self._learner.objective
+        return objective.loss(objective.outputs(model, Batch(inputs, targets, key)), targets, True)
+
+
+def _by_inputs(parameters: Tensor) -> Tensor:
+    """A copy of stacked parameters. Weights lie transposed in memory, as their gradients will."""
+    if parameters.ndim == 2:
+        return parameters.clone()
+    return parameters.mT.clone(memory_format=torch.contiguous_format).mT
