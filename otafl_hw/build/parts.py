@@ -1,10 +1,10 @@
 """Builds the parts of an experiment, such as schemes and codecs, from names in a config or from objects."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from pydantic import create_model
@@ -123,13 +123,19 @@ def make_part(
     if isinstance(given, str):
         factory = plugins.find(key, built_in.get(given, given))
         if given in built_in:
-            parameters = inspect.signature(factory).parameters.values()
-            fields: dict[str, Any] = {each.name: (each.annotation, each.default) for each in parameters}
-            options = dict(validate(create_model(given, __base__=Section, **fields), options, options_key))
+            options = dict(validate(_options_of(given, factory), options, options_key))
         given = plugins.build(options_key, factory, options) if callable(factory) else factory
     if not isinstance(given, kind):
         raise InputError(f"{key}: {given!r:.80} is not an instance of otafl_hw.{kind.__name__}")
     return given
+
+
+@cache
+def _options_of(name: str, factory: Callable[..., Any]) -> type[Section]:
+    """The schema of a built-in part's options, from its signature."""
+    parameters = inspect.signature(factory).parameters.values()
+    fields: dict[str, Any] = {each.name: (each.annotation, each.default) for each in parameters}
+    return create_model(name, __base__=Section, **fields)
 
 
 def function(key: str, given: Any, options: Mapping[str, Any] | None = None) -> Any:

@@ -17,7 +17,7 @@ from otafl_hw.runs import notices
 from otafl_hw.runs.figures import numbers
 from otafl_hw.runs.record import RunRecord, read_run
 from otafl_hw.storage import folders as files
-from otafl_hw.storage.reading import read_yaml, validate
+from otafl_hw.storage.reading import validate
 from phy.errors import InputError
 
 _OTHER_OUTPUTS = (files.COMPARISON, "check.html", "link.html")
@@ -214,8 +214,7 @@ def _run_entry(run: RunRecord, labels: dict[str, Any], in_study: bool = False) -
 
 
 def _link_entry(entry: Entry) -> Entry:
-    result = files.read_json(entry.folder / files.MEASUREMENT, "client_gains")
-    config = read_yaml(entry.folder / files.CONFIG)
+    result, config = files.read_measurement(entry.folder)
     cautions = notices.of_link(result.get("link", {})) + notices.of_checks(config, [result])
     result, of_format = old_formats.upgraded_measurement(result, config)
     summary = numbers(result)

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from otafl_hw.storage import records
-from otafl_hw.storage.reading import validate
+from otafl_hw.storage.reading import read_yaml, validate
 from phy.errors import InputError
 
 FORMAT_VERSION = 2
@@ -96,6 +96,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} holds no run: it has no {MANIFEST}")
     return read_json(folder / MANIFEST)
+
+
+def read_measurement(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The figures of a study's link measurement, and its config. An older one has that only as YAML, which is slow."""
+    figures = read_json(folder / MEASUREMENT, "client_gains")
+    return figures, figures.pop("config", None) or read_yaml(folder / CONFIG)
 
 
 def stored_config(folder: Path) -> Path:

@@ -6,6 +6,8 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -68,7 +70,7 @@ def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    data = parse_yaml(content, str(path), as_typed=as_typed)
+    data = deepcopy(_parsed(content, str(path), as_typed=as_typed))
     if not isinstance(data, dict):
         found = "nothing" if data is None else reprlib.repr(data)
         raise InputError(f"{path}: expected lines of `key: value`, found {found}")
@@ -95,6 +97,10 @@ def parse_yaml(content: bytes | str, source: str, in_options: bool = False, as_t
         ) from error
     except (ValueError, KeyError, TypeError, IndexError, AssertionError) as error:
         raise InputError(f"{source}: {error}") from error
+
+
+_parsed = lru_cache(maxsize=32)(parse_yaml)
+"""Each case of a study reads the same few files."""
 
 
 def write_yaml(data: Any) -> str:
@@ -196,6 +202,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"did you mean `{nearest[0]}`?" if nearest else "choose from " + ", ".join(names)
 
 
+@cache
 def section_in(annotation: Any) -> type[BaseModel] | None:
     """The pydantic model inside an annotation such as `dict[str, Radio]` or `Radio | None`, if there is one."""
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):

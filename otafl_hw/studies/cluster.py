@@ -27,6 +27,7 @@ from otafl_hw.studies.worker_files import WorkerFiles, perform_on_copies
 from phy.errors import InputError
 
 CONNECT_TIMEOUT_S = 10
+SUBMITTED_AHEAD = 500
 LOCAL_SETTINGS = {
     "distributed.worker.profile.enabled": False,
     "distributed.scheduler.http.routes": [],
@@ -35,6 +36,7 @@ LOCAL_SETTINGS = {
 SCHEDULER_GONE = "the Dask scheduler has gone; the same command continues the study"
 Finished = Generator[tuple[StudyJob, str | None], None, None]
 """Yields each job as it ends, with its error message if it failed."""
+Say = Callable[[str], object]
 
 
 def local_workers(asked: int | None, jobs: list[StudyJob]) -> int:
@@ -90,12 +92,12 @@ def connect(address: str) -> Client:
         raise InputError(f"--scheduler: no Dask scheduler at {address}: {error}") from error
 
 
-def run_remotely(jobs: list[StudyJob], runs: Path, client: Client) -> Finished:
+def run_remotely(jobs: list[StudyJob], runs: Path, client: Client, say: Say) -> Finished:
     """Run the jobs on a scheduler's workers. They get copies of the study's files, and send each run's folder back."""
     name = f"otafl-{uuid.uuid4().hex}"
     client.register_plugin(WorkerFiles(name, (job.config for job in jobs), jobs[0].trials is None))
     try:
-        for job, result in _results(client, jobs, partial(perform_on_copies, plugin=name)):
+        for job, result in _results(client, jobs, partial(perform_on_copies, plugin=name), say):
             if result.files:
                 _store(job, result.files, runs / job.id)
             yield job, result.error
@@ -112,40 +114,69 @@ def _perform_in(runs: Path, job: StudyJob) -> JobResult:
 
 
 def _results(
-    client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult]
+    client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult], say: Say = str
 ) -> Iterator[tuple[StudyJob, JobResult]]:
     """Submit the jobs, and yield each with its result as it ends.
 
-    Dask gives a dead worker's run to another, up to three times. It blames all the runs that the worker held, so
-    there are never more under way than there are workers.
+    Many are submitted ahead, so that a cluster that adapts sees the work. Dask gives a dead worker's runs to another,
+    up to three times, and blames them all. So those that it gives up on are tried again, one to a worker.
     """
-    waiting = deque(jobs)
+    suspects = []
+    for job, result in _submitted(client, jobs, task, SUBMITTED_AHEAD, say):
+        if isinstance(result, KilledWorker):
+            suspects.append(job)
+        else:
+            yield job, result
+    for job, result in _submitted(client, suspects, task, 0, say):
+        if isinstance(result, KilledWorker):
+            result = JobResult(f"{result.allowed_failures + 1} workers died in this run; out of memory?", {})
+        yield job, result
+
+
+def _submitted(
+    client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult], ahead: int, say: Say
+) -> Iterator[tuple[StudyJob, JobResult | KilledWorker]]:
+    """Keep a job for each worker under way, and so many more. Yields each job as it ends."""
+    waiting, workers = deque(enumerate(jobs)), None
     running: dict[Future, StudyJob] = {}
     ended: SimpleQueue[Future] = SimpleQueue()
-    while waiting or running:
-        if client.status != "running":
-            raise ConnectionError(SCHEDULER_GONE)
-        try:
-            while waiting and len(running) < max(1, len(client.nthreads())):
-                future = client.submit(task, waiting[0], pure=False)
-                running[future] = waiting.popleft()
-                future.add_done_callback(ended.put)
-            future = ended.get(timeout=1)
-        except Empty:
-            continue
-        except (OSError, RuntimeError) as error:
-            raise ConnectionError(SCHEDULER_GONE) from error
-        job = running.pop(future)
-        if future.cancelled():
-            raise ConnectionError(SCHEDULER_GONE)
-        try:
-            result = future.result()
-        except KilledWorker as error:
-            result = JobResult(f"{error.allowed_failures + 1} workers died in this run; out of memory?", {})
-        except Exception as error:  # as from a worker on which otafl-hw is not installed
-            result = JobResult(f"{type(error).__name__}: {error}", {})
+    try:
+        while waiting or running:
+            if client.status != "running":
+                raise ConnectionError(SCHEDULER_GONE)
+            try:
+                before, workers = workers, len(client.nthreads())
+                if not workers and before != 0:
+                    say(
+                        f"The scheduler has no workers; waiting for some, with {len(waiting) + len(running)} runs to do"
+                    )
+                while waiting and len(running) < max(1, workers) + ahead:
+                    place, job = waiting.popleft()
+                    future = client.submit(task, job, pure=False, priority=-place)
+                    running[future] = job
+                    future.add_done_callback(ended.put)
+                future = ended.get(timeout=1)
+            except Empty:
+                continue
+            except (OSError, RuntimeError) as error:
+                raise ConnectionError(SCHEDULER_GONE) from error
+            yield running.pop(future), _outcome(future)
+    finally:
+        for future in running:
+            future.release()
+
+
+def _outcome(future: Future) -> JobResult | KilledWorker:
+    if future.cancelled():
+        raise ConnectionError(SCHEDULER_GONE)
+    try:
+        return future.result()
+    except KilledWorker as error:
+        return error
+    except Exception as error:  # as from a worker on which otafl-hw is not installed
+        return JobResult(f"{type(error).__name__}: {error}", {})
+    finally:
         future.release()
-        yield job, result
 
 
 def _store(job: StudyJob, contents: dict[str, bytes], folder: Path) -> None:
@@ -157,9 +188,9 @@ def _store(job: StudyJob, contents: dict[str, bytes], folder: Path) -> None:
         files.replace(staged / name, content)
     if files.CONFIG in contents:
         files.replace(staged / files.CONFIG, dump_config(job.config))
-    if files.MANIFEST in contents:
-        manifest = files.read_manifest(staged) | {"config": job.config.model_dump(mode="json")}
-        files.write_json(staged / files.MANIFEST, manifest)
+    for name in contents.keys() & {files.MANIFEST, files.MEASUREMENT}:
+        config = job.config.model_dump(mode="json")
+        files.write_json(staged / name, files.read_json(staged / name) | {"config": config})
     shutil.rmtree(folder, ignore_errors=True)
     staged.rename(folder)
 

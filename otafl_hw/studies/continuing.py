@@ -9,7 +9,6 @@ from typing import Any
 
 from otafl_hw import identity, old_formats
 from otafl_hw.storage import folders as files
-from otafl_hw.storage.reading import read_yaml
 from otafl_hw.studies.jobs import is_done
 from otafl_hw.studies.plan import Case, describe_labels
 from phy.errors import InputError
@@ -98,7 +97,7 @@ def _stored_cases(folder: Path, record: dict[str, Any]) -> list[_StoredCase]:
     for id, runs in started.items():
         entry, run = runs[0]
         trains = (run / files.MANIFEST).exists()
-        config = files.read_manifest(run)["config"] if trains else read_yaml(run / files.CONFIG)
+        config = files.read_manifest(run)["config"] if trains else files.read_measurement(run)[1]
         ended = [entry["seed"] for entry, run in runs if is_done(run)]
         fingerprint = record.get("fingerprints", {}).get(id)
         settings = old_formats.stored_settings(config, began)

@@ -89,4 +89,5 @@ def _measure(config: Config, trials: int, folder: Path) -> None:
     result.pop("diagnostics", None)
     with files.sole_writer(folder):
         files.replace(folder / files.CONFIG, dump_config(config))
-        files.write_json(folder / files.MEASUREMENT, {"format_version": files.FORMAT_VERSION} | result)
+        stored = {"format_version": files.FORMAT_VERSION, "config": config.model_dump(mode="json")}
+        files.write_json(folder / files.MEASUREMENT, stored | result)

@@ -10,7 +10,7 @@ from typing import Any
 
 from distributed import Client
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, track
 
 from otafl_hw import identity, old_formats
 from otafl_hw.config.conditions import unused_settings
@@ -72,7 +72,8 @@ def _sweep(
     plan = replace(plan, cases=cases)
     console = Console(stderr=True, quiet=not progress, highlight=False)
     with sigterm_as_interrupt(), ExitStack() as stack:
-        experiments = list(_checked_cases(plan))
+        checked = _checked_cases(plan)
+        experiments = list(track(checked, "Checking", len(cases), console=console, transient=True))
         client = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
         stack.enter_context(files.sole_writer(folder))
         changes = adopt(folder, experiments, plan.seeds)
@@ -92,6 +93,7 @@ def _sweep(
         except KeyboardInterrupt:
             console.out(f"The same command continues the study in {folder}.")
             raise
+        console.out(f"Writing the report of {len(jobs)} runs")
         results = load_results(folder)
         write_comparison(results, folder, lambda text: None if text in crowded else console.out(text))
     return results
@@ -113,13 +115,11 @@ def _complete(
     files.write_json(folder / files.FAILURES, failures)
     where = "the scheduler's workers" if client else f"up to {workers} local worker(s)"
     console.out(f"{len(pending)} of {len(jobs)} runs to do, on {where}, in {folder}")
-    if client and not client.nthreads():
-        console.out("The scheduler has no workers yet; waiting for some")
     columns = ("Runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     try:
         with (
             Progress(*columns, console=console, disable=console.quiet) as bar,
-            closing(_carry_out(pending, folder / "runs", workers, client)) as ended,
+            closing(_carry_out(pending, folder / "runs", workers, client, console.out)) as ended,
         ):
             task = bar.add_task("", total=len(jobs), completed=len(jobs) - len(pending))
             for job, error in ended:
@@ -133,11 +133,13 @@ def _complete(
             mark_stopped(folder / "runs" / job.id, failures.get(job.id))
 
 
-def _carry_out(jobs: list[StudyJob], runs: Path, workers: int, client: Client | None) -> cluster.Finished:
+def _carry_out(
+    jobs: list[StudyJob], runs: Path, workers: int, client: Client | None, say: cluster.Say
+) -> cluster.Finished:
     """Run the jobs, and yield each as it ends. Those on radios come last, one at a time and in this process."""
     if simulated := [job for job in jobs if job.config.backend != "usrp"]:
         if client:
-            yield from cluster.run_remotely(simulated, runs, client)
+            yield from cluster.run_remotely(simulated, runs, client, say)
         else:
             yield from cluster.run_locally(simulated, runs, workers)
     for job in jobs:

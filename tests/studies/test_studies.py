@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -298,3 +300,23 @@ def test_a_scheduler_that_has_gone_is_no_fault_of_a_link():
         client.close()
     with pytest.raises(ConnectionError, match="same command continues"):
         next(cluster._results(client, [1], abs))
+
+
+def test_a_scheduler_without_workers_sees_all_the_work_and_the_wait_is_told():
+    with (
+        LocalCluster(
+            n_workers=0, processes=False, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as local,
+        Client(local, set_as_default=False) as client,
+    ):
+        said, seen = [], []
+
+        def grow():
+            while len(local.scheduler.tasks) < 6 and len(seen) < 3000:
+                seen.append(time.sleep(0.01))
+            seen.append(len(local.scheduler.tasks))
+            local.scale(1)
+
+        threading.Thread(target=grow).start()
+        assert dict(cluster._results(client, list(range(6)), abs, said.append)) == {n: n for n in range(6)}
+    assert seen[-1] == 6 and said == ["The scheduler has no workers; waiting for some, with 6 runs to do"]

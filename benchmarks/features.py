@@ -1,0 +1,219 @@
+"""Each feature through each interface, on a small input and on one ten times as large.
+
+python benchmarks/features.py [JOB...] [--against CHECKOUT]
+
+A figure is the processor time of this process and its children, on one thread, after a first call that loads
+everything. With --against, each job also runs on another checkout of the project, straight afterwards.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+import otafl_hw as ota
+from otafl_hw.measure import probe_updates
+
+HERE = Path(__file__).resolve().parent
+IDEAL, TAPS = {"uplink.scheme": "ideal"}, {"channel.model": "taps"}
+BENCH = {"backend": "sionna-waveform"}
+JOBS: dict[str, tuple[str, Callable[[int], float], int]] = {}
+"""By name: what is timed, the function from a size to its seconds, and the small size."""
+_folders = (f"folder-{number}" for number in itertools.count())
+
+
+def job(name: str, title: str, small: int, function: Callable[[int], float]) -> None:
+    JOBS[name] = title, function, small
+
+
+def processor_s() -> float:
+    """The time of this process, and of its children whether they have ended or not."""
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in [own, *own.children(recursive=True)])
+
+
+def timed(call: Callable[[], object]) -> float:
+    began = processor_s()
+    call()
+    return processor_s() - began
+
+
+def a_round(preset: str, settings: dict[str, Any], rounds: int = 6) -> float:
+    """The median round of a run, with its evaluation and checkpoint."""
+    ends: list[float] = []
+    config = ota.load_config(preset, settings | {"training.rounds": rounds})
+    ota.run(config, next(_folders), report=False, on_round=lambda _: ends.append(processor_s()))
+    return float(median(np.diff(ends)))
+
+
+def a_sum(preset: str, settings: dict[str, Any], size: int = 13_610) -> float:
+    """A broadcast and a sum, as the median of rounds 2 to 4."""
+    config = ota.load_config(preset, settings)
+    rows = probe_updates(np.random.default_rng(0), config.network.clients, size)
+    with ota.open_link(config) as link:
+        return median([timed(lambda: (link.broadcast(rows[0]), link.aggregate(rows))) for _ in range(4)][1:])
+
+
+def command(*words: str) -> float:
+    return timed(
+        lambda: subprocess.run([sys.executable, "-m", "otafl_hw", *words], check=True, capture_output=True)
+    )
+
+
+def study(runs: int, step: str) -> float:
+    """A study of tiny link measurements under 10 seeds, or the same command again, or its report."""
+    path, folder = Path(f"study-{runs}.yaml"), Path(f"study-{runs}")
+    tiny = {"model.name": "linear", "network.clients": 2, "network.aps": 1}
+    powers = np.linspace(-20, 20, runs // 10).round(2).tolist()
+    settings = {"base": "demo", "measure": "link", "trials": 1, "seeds": 10, "set": tiny}
+    path.write_text(json.dumps(settings | {"vary": {"uplink.power_dbm": powers}}))
+    first = 0.0 if folder.exists() else timed(lambda: ota.sweep(path, folder, workers=1))
+    again = {"repeat": lambda: ota.sweep(path, folder, workers=1), "report": lambda: ota.report([folder])}
+    return first if step == "run" else timed(again[step])
+
+
+def report(clients: int) -> float:
+    settings = {"model.name": "linear", "network.clients": clients, "training.rounds": 5}
+    run = ota.run(ota.load_config("demo", settings), next(_folders), report=False)
+    return timed(lambda: ota.report([run.folder]))
+
+
+def flower(size: int) -> float:
+    from flwr.serverapp.strategy import FedAvg
+
+    from otafl_hw.flower import OverTheAir
+    from tests.flower.apps import LocalGrid, client_app, experiment, record
+
+    step = np.random.default_rng(0).standard_normal(size, np.float32)
+    grid = LocalGrid(client_app(lambda index, arrays, _: {"w": arrays["w"] + np.roll(step, index)}))
+    strategy = OverTheAir(FedAvg(fraction_evaluate=0), experiment({}))
+    return timed(lambda: strategy.start(grid, record({"w": step}), 3)) / 3
+
+
+def bare_channel(size: int) -> float:
+    air, x = ota.open_channel("demo"), torch.ones(20, size, dtype=torch.complex64, requires_grad=True)
+    return timed(lambda: [air(x, round).abs().sum().backward() for round in range(1, 11)]) / 10
+
+
+def clients(count: int, **settings: Any) -> dict[str, Any]:
+    return {"network.clients": count} | {key.replace("__", "."): value for key, value in settings.items()}
+
+
+job(
+    "linear",
+    "`ota.run`, a round of `linear` on the ideal link; clients",
+    20,
+    lambda n: a_round("demo", IDEAL | clients(n, model__name="linear")),
+)
+job(
+    "dense",
+    "The same for a 784-128-10 network",
+    20,
+    lambda n: a_round("demo", IDEAL | clients(n, model__name="dense_model:network")),
+)
+job("demo", "A round of `demo`, with convolutions; clients", 20, lambda n: a_round("demo", clients(n), 4))
+job(
+    "low-rank",
+    "The same with `low-rank`",
+    4,
+    lambda n: a_round("demo", clients(n, uplink__codecs=[{"name": "low-rank"}])),
+)
+job(
+    "edge",
+    "A round of edge clients on virtual radios; local steps",
+    5,
+    lambda n: a_round("virtual-lab", {"edge.enabled": True, "training.local_steps": n}),
+)
+job(
+    "mrc",
+    "`open_link`, both links under `mrc` on `taps`; clients",
+    100,
+    lambda n: a_sum("demo", TAPS | clients(n)),
+)
+job("mrc-200", "The same", 20, lambda n: a_sum("demo", TAPS | clients(n)))
+job(
+    "mmse",
+    "Under `mmse` in Rayleigh fading; values",
+    20_000,
+    lambda n: a_sum("demo", {"uplink.scheme": "mmse"}, n),
+)
+job("digital", "Under `digital`; values", 20_000, lambda n: a_sum("demo", {"uplink.scheme": "digital"}, n))
+job("waveform", "The bench on `sionna-waveform`; values", 45_000, lambda n: a_sum("virtual-lab", BENCH, n))
+job("lab", "The bench on virtual radios; values", 45_000, lambda n: a_sum("virtual-lab", {}, n))
+job("channel", "`open_channel`, forward and backward; symbols", 1000, bare_channel)
+job("flower", "A round under Flower; values", 50_000, flower)
+job(
+    "command",
+    "`otafl run demo`, from start to report; rounds",
+    3,
+    lambda n: command("run", "demo", "--set", f"training.rounds={n}", "--out", next(_folders)),
+)
+job("link", "`otafl link demo`; trials", 10, lambda n: command("link", "demo", "--trials", str(n)))
+job("report", "`ota.report` of a run; clients", 100, report)
+job("study", "`ota.sweep` of tiny link measurements; runs", 200, lambda n: study(n, "run"))
+job("study-again", "The same command again", 200, lambda n: study(n, "repeat"))
+job("study-report", "Its report", 200, lambda n: study(n, "report"))
+
+
+def serve() -> None:
+    """Time each job and size that comes on standard input. `null` stands for one that this checkout cannot do."""
+    results, sys.stdout = sys.stdout, sys.stderr
+    a_round("demo", {}, 2)
+    for line in sys.stdin:
+        name, size = line.split()
+        try:
+            seconds = JOBS[name][1](int(size))
+        except (ota.InputError, ota.LinkError, AttributeError) as error:
+            print(f"{name}: {error}")
+            seconds = None
+        print(json.dumps(seconds), file=results, flush=True)
+
+
+def start(checkout: Path, folder: str) -> subprocess.Popen[str]:
+    paths = os.pathsep.join(map(str, (checkout.resolve(), HERE)))
+    return subprocess.Popen(
+        [sys.executable, "-c", "import features; features.serve()"],
+        cwd=tempfile.mkdtemp(dir=folder),
+        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "FLWR_TELEMETRY_ENABLED": "0"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def compare(names: list[str], checkouts: list[Path]) -> None:
+    with tempfile.TemporaryDirectory(prefix="otafl-") as folder:
+        timers = [start(checkout, folder) for checkout in checkouts]
+        for name in names:
+            title, _, small = JOBS[name]
+            cells = []
+            for size in (small, 10 * small):
+                found = []
+                for timer in timers:
+                    print(name, size, file=timer.stdin, flush=True)
+                    found.append(json.loads(timer.stdout.readline()))
+                own, *other = found
+                ratio = f" ({other[0] / own:.1f})" if own and any(other) else ""
+                cells.append(f"{size:,}: {own:.3g} s{ratio}" if own else f"{size:,}: refused")
+            print(f"| `{name}` | {title} | {' | '.join(cells)} |", flush=True)
+        for timer in timers:
+            timer.communicate()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--against", type=Path, help="another checkout; in brackets, its time over ours")
+    arguments = parser.parse_args()
+    compare(arguments.jobs, [HERE.parent, *filter(None, [arguments.against])])
