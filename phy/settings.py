@@ -48,7 +48,7 @@ class Ofdm(Section):
         None,
         ge=4,
         le=4096,
-        description="Most data symbols in a burst. Default: 20 ms, or as the oscillators need.",
+        description="Most data symbols in a burst. Default: about 25 ms, or as the oscillators need.",
     )
 
     @property

@@ -305,7 +305,7 @@ def test_a_scheduler_that_has_gone_is_no_fault_of_a_link():
 def test_a_scheduler_without_workers_sees_all_the_work_and_the_wait_is_told():
     with (
         LocalCluster(
-            n_workers=0, processes=False, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+            n_workers=0, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
         ) as local,
         Client(local, set_as_default=False) as client,
     ):
