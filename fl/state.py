@@ -16,6 +16,8 @@ PERSISTENT = "persistent"
 """The end of the part's name for a client's state that is kept even if the client was not heard."""
 MAX_DEPTH = 32
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
+_AS_PAIRS = " as pairs"
+"""Ends the type of a complex128 value, which safetensors can hold only as pairs of real numbers."""
 State = dict[Any, Any]
 """What one part remembers for one owner: tensors, arrays, numbers and text, in dicts and lists that may nest."""
 States = dict[tuple[Hashable, str], State]
@@ -62,6 +64,8 @@ def pack(states: Mapping[tuple[Hashable, str], State]) -> dict[str, Tensor]:
         if not isinstance(state, dict):
             raise TaskError(f"{owner}: its `state` should be a dict, not a {type(state).__name__}")
         for place, (name, kind, tensor) in enumerate(_entries(copied(state))):
+            if tensor.dtype == torch.complex128:
+                kind, tensor = kind + _AS_PAIRS, torch.view_as_real(tensor.resolve_conj())
             tensors[json.dumps([place, owner, part, name, kind])] = tensor
     return tensors
 
@@ -71,7 +75,8 @@ def unpack(tensors: Mapping[str, Tensor]) -> States:
     entries: dict[tuple[Hashable, str], list[_Entry]] = {}
     for label in sorted(tensors, key=lambda label: json.loads(label)[0]):
         _, owner, part, name, kind = json.loads(label)
-        entries.setdefault((owner, part), []).append((name, kind, tensors[label]))
+        tensor = torch.view_as_complex(tensors[label]) if kind.endswith(_AS_PAIRS) else tensors[label]
+        entries.setdefault((owner, part), []).append((name, kind.removesuffix(_AS_PAIRS), tensor))
     states = {}
     for key, listed in entries.items():
         rest = iter(listed)
@@ -104,7 +109,10 @@ def copied(value: Any, name: str = "state", depth: int = 0) -> Any:
         return type(value)(copied(each, f"{name}[{place}]", depth + 1) for place, each in enumerate(value))
     if isinstance(value, Tensor):
         return value.detach().clone()
-    if isinstance(value, np.ndarray | np.generic | int | float) and np.asarray(value).dtype.kind in "biufc":
+    if (
+        isinstance(value, np.ndarray | np.generic | int | float | complex)
+        and np.asarray(value).dtype.kind in "biufc"
+    ):
         return value.copy() if isinstance(value, np.ndarray) else value
     if isinstance(value, str | None):
         return value
