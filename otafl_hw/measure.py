@@ -1,7 +1,7 @@
 """Measuring a link without training: its error, and the weight that each client really gets."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fl.schedulers import LinkAccess, Schedule, Scheduler
+from fl.settings import CHARGED, LOGGED
 from otafl_hw.build.parts import as_input_errors
 from otafl_hw.build.task_data import client_sizes
 from otafl_hw.build.tasks import make_scheduler, payload_shapes
@@ -214,7 +215,19 @@ def summarise(trials: Iterable[Trial]) -> dict[str, Any]:
         if values := [each for each in column.get(key, ()) if each is not None]:
             figures[key] = float(np.mean(values))
     figures |= {key: sum(filter(None, column[key])) for key in _COUNTED if key in column}
-    return figures | {"notes": list(dict.fromkeys(note for notes in column["notes"] for note in notes))[:50]}
+    figures["notes"] = list(dict.fromkeys(note for notes in column["notes"] for note in notes))[:50]
+    return figures | _of_parts(column, figures.keys())
+
+
+def _of_parts(column: dict[str, Any], taken: Container[str]) -> dict[str, Any]:
+    """The mean of each number that parts logged or charged, and their names. A trial that charged none costs 0."""
+    figures: dict[str, Any] = {}
+    for kind in (LOGGED, CHARGED):
+        for name in {name: None for trial in column[kind] for name in trial if name not in taken}:
+            values = [trial.get(name, 0) for trial in column[kind] if name in trial or kind == CHARGED]
+            figures[name] = np.mean(values, axis=0).tolist()
+            figures.setdefault(kind, []).append(name)
+    return figures
 
 
 def _score(trial: Trial) -> dict[str, Any]:
@@ -231,6 +244,7 @@ def _score(trial: Trial) -> dict[str, Any]:
         "predicted_gains": trial.result.weights / target_weights,
         "gains_known": metrics["client_weights"] is not None,
         "copy_errors": trial.copy_errors,
+        **{kind: {name: metrics[name] for name in metrics.get(kind, ())} for kind in (LOGGED, CHARGED)},
     }
 
 

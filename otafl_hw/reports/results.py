@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from fl.settings import CHARGED, LOGGED
 from otafl_hw import identity, old_formats
 from otafl_hw.reports import labels as labelling
 from otafl_hw.reports.budgets import BudgetMetric, budget_metrics
@@ -221,4 +222,6 @@ def _link_entry(entry: Entry) -> Entry:
     deviations = [abs(gain - 1) for gain in result["client_gains"] if gain is not None]
     summary["power_dbm"] = summary.pop("tx_power_dbm", None)
     summary["gain_deviation"] = max(deviations, default=None)
+    logged, charged = result.get(LOGGED, []), result.get(CHARGED, [])
+    entry = replace(entry, logged=[name for name in logged if name in summary], charged=charged)
     return replace(entry, status="finished", summary=summary, cautions=cautions + of_format)

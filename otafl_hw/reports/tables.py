@@ -117,8 +117,9 @@ def _verdict(row: dict[str, Any]) -> str:
 def in_words(rows: list[dict[str, Any]], results: ResultSet) -> list[dict[str, str]]:
     """Format the rows of `summary` or `paired` for reading: titled columns, and each metric as `mean ± half-width`."""
     budget_metrics = results.budget_metrics
-    headings = TITLES | {name: f"{name} (last value)" for name in results.logged}
-    headings |= {name: f"{name} (total)" for name in results.charged}
+    trains = any(entry.rounds for entry in results.entries)  # a link measurement has means over its trials
+    headings = TITLES | {name: f"{name} ({'last value' if trains else 'mean'})" for name in results.logged}
+    headings |= {name: f"{name} ({'total' if trains else 'mean'})" for name in results.charged}
     found = {key: None for row in rows for key in row if f"{key}_ci95" in row}
     columns = {key: None for row in rows for key in row}
     labels = [key for key in columns if key.removesuffix("_ci95").removesuffix("_lacking") not in found]
@@ -176,7 +177,9 @@ def as_latex(rows: list[dict[str, str]]) -> str:
         return " & ".join(f"$-${cell[1:]}" if cell.startswith("-") else cell for cell in escaped) + r" \\"
 
     alignment = "".join(
-        "r" if title in TITLES.values() or title.endswith(("%", "(%)", "(last value)", "(total)")) else "l"
+        "r"
+        if title in TITLES.values() or title.endswith(("%", "(%)", "(last value)", "(total)", "(mean)"))
+        else "l"
         for title in rows[0]
     )
     body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]

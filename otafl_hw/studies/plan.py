@@ -360,7 +360,7 @@ def _may_log(config: Config) -> bool:
 def _figure_problems(study: Study, cases: list[Case]) -> Iterator[str]:
     trains = study.measure == "training"
     own = {name for case in cases for name in case.config.training.metrics if trains}
-    if trains and any(_may_log(case.config) for case in cases):  # only a run can tell under which names
+    if any(_may_log(case.config) for case in cases):  # only a run can tell under which names
         own |= {name for chart in study.figures for name in (chart.x, chart.y)} - COLUMNS
     costs = ("rounds", *SUMMED)
     if cases and not any(case.config.has_own_code for case in cases):
@@ -369,7 +369,7 @@ def _figure_problems(study: Study, cases: list[Case]) -> Iterator[str]:
                 yield f"{key}: {cost!r} is no cost that these runs charge; {suggestion(cost, costs)}"
     metrics = (*(RUN_METRICS if trains else LINK_METRICS), *own)
     for index, chart in enumerate(study.figures):
-        is_curve = chart.x in PROGRESS or (chart.x in own and chart.x.startswith("total_"))
+        is_curve = chart.x in PROGRESS or (trains and chart.x in own and chart.x.startswith("total_"))
         heights = (*ROUND_METRICS, *own) if is_curve else metrics
         allowed = {
             "x": metrics if chart.y == "cdf" else (*(PROGRESS if trains else ()), *study.vary, *metrics),

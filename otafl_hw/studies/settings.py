@@ -17,7 +17,8 @@ _ERRORS = (
     *("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "downlink_nmse_db"),
     "missing_weight",
 )
-LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation", "link_time_s")
+_LINK_COSTS = ("link_time_s", "airtime_s", "energy_mj", "uplink_symbols", "downlink_symbols")
+LINK_METRICS = (*_ERRORS, "power_dbm", "gain_deviation", *_LINK_COSTS)
 _TRAINING = (
     *("test_accuracy", "test_loss", *_ERRORS, "statistics_nmse_db", "estimated_nmse_db", "effective_clients"),
     *(*COSTS, "link_time_s", "signals_added"),
