@@ -104,6 +104,11 @@ class Transfer:
         return self.context.unit
 
     @property
+    def rng(self) -> np.random.Generator:
+        """A generator keyed by seed, round and payload. Draw from it alone, and a run repeats and resumes exactly."""
+        return self.context.rng
+
+    @property
     def symbols(self) -> Tensor:
         """The true symbols: [clients, n] on the uplink, [1, n] on the downlink. No real receiver has them."""
         return self._source.reveal()[self.rows]

@@ -41,7 +41,7 @@ MEMBERS = {
     "channel gains noise_mw power_mw steer log charge",
     "Run": "folder manifest metrics wall_s status report state_dict column summary",
     "Trainer": "parameters batches loss step optimizer",
-    "Transfer": "clients weights size energy unit symbols budgets scale antennas memo sound headroom transmit "
+    "Transfer": "clients weights size energy unit symbols budgets scale antennas memo rng sound headroom transmit "
     "gather ap_outputs sum_aps among groups group tensor log charge steer",
     "Updates": "clients norms losses",
     "Transmission": "burst",

@@ -63,3 +63,17 @@ def test_an_estimate_of_nans_is_refused_and_not_called_exact():
 
     with ota.open_link(small(), scheme=Divides()) as link, pytest.raises(ota.InputError, match="NaN"):
         link.aggregate(updates(6))
+
+
+def test_a_scheme_draws_by_seed_and_round():
+    class Drawing(ota.schemes.Mrc):
+        def launch(self, transfer):
+            transfer.log(drawn=transfer.rng.random())
+            return super().launch(transfer)
+
+    def draws():
+        with ota.open_link(small(), scheme=Drawing()) as link:
+            return [link.aggregate(updates(6)).metrics["drawn"] for _ in range(2)]
+
+    first = draws()
+    assert first == draws() and first[0] != first[1]
