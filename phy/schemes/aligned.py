@@ -6,7 +6,7 @@ from torch import Tensor
 from phy.beams import beam_gains, uplink_beam
 from phy.errors import InputError
 from phy.schemes import common_beam, group_beams
-from phy.schemes.base import Outcome, Scheme
+from phy.schemes.base import Outcome, Scheme, declare
 from phy.schemes.client_correlation import client_correlation, extremes
 from phy.schemes.combining import Reception, common_pilots, unseen_share
 from phy.schemes.context import Spoiled
@@ -40,6 +40,10 @@ class Aligned(Scheme):
 
     sounds = steers = needs_mmse_csi = separates = True
     noise_limit: float | None = NOISE_LIMIT
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        declare(cls, "separates", False, if_it_has="launch")  # it is `launch` that designs the groups' beams
 
     def __init__(self, noise_limit: float | None = NOISE_LIMIT) -> None:
         if noise_limit is not None and not noise_limit > 0:

@@ -77,3 +77,11 @@ def test_a_scheme_draws_by_seed_and_round():
 
     first = draws()
     assert first == draws() and first[0] != first[1]
+
+
+def test_aligned_with_another_launch_refuses_groups():
+    with (
+        ota.open_link(small({"uplink.scheme": "power-control"})) as link,
+        pytest.raises(ota.InputError, match="PowerControl cannot take several sums"),
+    ):
+        link.aggregate(updates(6), groups=[[0, 1, 2], [3, 4, 5]])
