@@ -121,7 +121,7 @@ class Uplink:
         observer, mixing = self.observer if is_the_update else None, self._mixing(payload)
         if groups and self.observer:
             air.costs.note("the signals of sums for groups are recorded, but cannot be replayed")
-        if payload.auxiliary and not (scheme.linear or scheme.oracle):
+        if payload.auxiliary and not (scheme.linear or (scheme.oracle and not scheme.encodes)):
             air.costs.note("values that are no update went by `mmse`, since the scheme is not linear")
             scheme = Mmse()
         # Only where the estimate is the sum itself can its error be traced to the radios.

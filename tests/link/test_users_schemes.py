@@ -85,3 +85,13 @@ def test_aligned_with_another_launch_refuses_groups():
         pytest.raises(ota.InputError, match="PowerControl cannot take several sums"),
     ):
         link.aggregate(updates(6), groups=[[0, 1, 2], [3, 4, 5]])
+
+
+def test_an_oracle_that_encodes_does_not_carry_what_it_has_not_encoded():
+    class Signs(ota.schemes.Ideal):
+        def encode(self, updates):
+            return updates.sign()
+
+    with ota.open_link(small(), scheme=Signs()) as link:
+        notes = link.aggregate(updates(6), beside={"counts": updates(6)}).metrics["notes"]
+    assert any("went by `mmse`" in note for note in notes)
