@@ -18,7 +18,7 @@ def play(round: ota.Round, clusters: int = 2, period: int = 5) -> None:
     members = np.array_split(np.arange(len(round.sizes)), clusters)
     models = round.state.setdefault("models", round.model.repeat(clusters, 1))
     for ap, clients in enumerate(members):
-        updates = round.train(round.broadcast(models[ap], clients=clients))
+        updates = round.train(round.broadcast(models[ap], clients=clients, model_id=ap))
         models[ap] += round.aggregate(updates, groups=[clients], aps=[[ap]]).estimate[0]
 
     if round.number % period == 0:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from fl.data.samples import Batch, Samples, mapped
+from fl.errors import TaskError
 from fl.learner import Learner
 from fl.seeding import generator_states
 from fl.vectors import Rows
@@ -26,11 +27,15 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 def can_be_stacked(learner: Learner) -> bool:
     """Whether the model is small, dense and without state or hooks, and has the default loss."""
-    payload, layers = learner.payload, list(learner.model.modules())
+    payload, layers = (
+        learner.payload,
+        [each for _, each in learner.model.named_modules(remove_duplicate=False)],
+    )
     weighted = [layer for layer in layers if list(layer.parameters(recurse=False))]
     return (
         4 * payload.trainable <= STACKED_VALUES
         and all(type(layer) is nn.Linear for layer in weighted)
+        and len(set(weighted)) == len(weighted)
         and not any(getattr(layer, hooks) for layer in layers for hooks in _HOOKS)
         and not any(each._backward_hooks or each.is_complex() for each in payload.parameters)
         and not list(learner.model.buffers())
@@ -94,10 +99,14 @@ class _Stack:
         batch, parameters = batch.to(self._learner.device), list(self._parameters.values())
         parts = mapped(lambda each: each.unflatten(0, (self._count, -1)), (batch.inputs, batch.targets))
         losses = vmap(partial(self._loss, batch.key))(self._parameters, *parts)
-        gradients = torch.autograd.grad(losses.sum(), parameters, materialize_grads=True)
+        own = self._learner.payload.parameters
+        gradients = torch.autograd.grad(losses.sum(), parameters + own, allow_unused=True)
+        if any(each is not None for each in gradients[len(parameters) :]):
+            raise TaskError("the model reaches a parameter in another way than through its layer")
         with torch.no_grad():
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.sub_(gradient, alpha=learning_rate)
+            for parameter, gradient in zip(parameters, gradients, strict=False):
+                if gradient is not None:
+                    parameter.sub_(gradient, alpha=learning_rate)
         return losses.detach()
 
     def values(self) -> Tensor:

@@ -93,6 +93,8 @@ class Trainers:
         self._trained: dict[int, Client] = {}
         self._statistics: dict[int, Tensor] = {}
         self._trainings: Counter[int] = Counter()
+        self._sent: dict[int, dict[str, Tensor]] = {}
+        """The auxiliary vectors that `send` gave for each client's latest training, for any further sum."""
 
     def answer(self, name: str, clients: np.ndarray) -> Rows | None:
         """Each client's part of a sum that the algorithm collects. It changes no state."""
@@ -132,6 +134,7 @@ class Trainers:
                 else:
                     reports[index] = self._train(client, copies, order, updates[index])
                 self._trainings[index] += 1
+                self._sent.pop(index, None)
         return updates, reports
 
     def send(
@@ -158,6 +161,10 @@ class Trainers:
 
     def log(self, client: int) -> Log:
         """What the algorithm has logged and charged at this client in this round, unless a codec conceals it."""
+        if self._method.conceals and self._logs[client].charges:
+            raise TaskError(
+                "charge: a client's costs would go round the codec that conceals its update; charge them at the server"
+            )
         return Log() if self._method.conceals else self._logs[client]
 
     def settle(self, heard: Container[int]) -> None:
@@ -242,11 +249,17 @@ class Trainers:
         algorithm = self._method.algorithm
         if not algorithm.sends:
             return {}
-        client = self._seeded(replace(self._trained[index], senders=senders, method="send"))
+        if index in self._sent:
+            return self._sent[index]
+        trained = self._trained[index]
+        client = self._seeded(
+            replace(trained, senders=senders, method=trained.method.replace("train", "send"))
+        )
         sent = by_name(algorithm.send(update.clone(), client), algorithm, "send", update)
         if {MODEL, STATISTICS} & sent.keys() or len(sent.get(UPDATE, ())) != len(update):
             raise self._bad_send()
         update.copy_(sent.pop(UPDATE))
+        self._sent[index] = sent
         return sent
 
     def _bad_send(self) -> TaskError:

@@ -56,9 +56,13 @@ class GlobalModel:
     def begin(self, number: int, log: Log) -> Server:
         """Start round `number`, counted from 1. The later steps take the result, which is the algorithm's view."""
         payload = self.learner.payload
-        own, rng = self._memory.state(SERVER, "algorithm"), self.streams("algorithm", number, "shared")
+        own, rng = self.state_of("algorithm", 0), self.streams("algorithm", number, "shared")
         parameters, self._moved_buffers = payload.read()[: payload.trainable], []
         return Server(number, parameters, self.sizes.copy(), payload.shapes, own, rng, log)
+
+    def state_of(self, part: str, model_id: int) -> state.State:
+        """What the algorithm or the optimiser remembers at the server, for one of a loop's models."""
+        return self._memory.state(SERVER, f"{part} {model_id}" if model_id else part)
 
     def loop_state(self) -> state.State:
         """The loop's state for a new round. It is copied, so that its values share no memory, as after a resume."""
@@ -104,7 +108,7 @@ class GlobalModel:
         level = max(report.norm for report in reports) / self.learner.payload.trainable**0.5
         return scales_for(strongest, level)
 
-    def apply(self, server: Server, means: Mapping[str, Tensor]) -> Tensor:
+    def apply(self, server: Server, means: Mapping[str, Tensor], model_id: int) -> Tensor:
         """The trainable values [d] that follow from `server.parameters` and the means of what was sent."""
         payload, policy, start = self.learner.payload, self._policy, server.parameters
         means = {name: each for name, each in means.items() if name != STATISTICS}
@@ -118,18 +122,19 @@ class GlobalModel:
         moved = start + change
         if policy.optimizer:
             with self._holding(start):
-                descend(self.learner, policy.optimizer, self._memory.state(SERVER, "optimizer"), -change)
+                descend(self.learner, policy.optimizer, self.state_of("optimizer", model_id), -change)
                 moved = payload.read()[: payload.trainable]
         check_range(moved, "the global model")
         return moved
 
     def note_buffers(
-        self, statistics: Tensor | None, scales: Tensor, counters: dict[str, Tensor], weight: float
+        self, statistics: Tensor | None, scales: Tensor, counters: dict[str, Tensor], weights: np.ndarray
     ) -> None:
-        """Note how a sum moves the model's buffers. statistics: their mean as received, or each group's."""
+        """Note how sums move the model's buffers. statistics: each sum's mean as received. weights: [sums]."""
         scaling = self.learner.payload.scaling(scales)
-        mean = scales[:0] if statistics is None else torch.atleast_2d(statistics).mean(0)
-        self._moved_buffers.append((scaling.decode(mean), counters, weight))
+        means = [scales[:0]] * len(weights) if statistics is None else torch.atleast_2d(statistics)
+        for mean, weight in zip(means, weights.tolist(), strict=True):
+            self._moved_buffers.append((scaling.decode(mean), counters, weight))
 
     def keep(self, parameters: Tensor) -> None:
         """End a round with these trainable values. The statistics move by the weighted mean of its sums."""
@@ -143,6 +148,15 @@ class GlobalModel:
         payload.write(moved)
         if self._moved_buffers:
             payload.set_counters(self._moved_buffers[-1][1])
+
+    @property
+    def sends(self) -> bool:
+        """Whether the algorithm has a `send`, which runs once for each training."""
+        return self._policy.algorithm.sends
+
+    def remembers(self) -> bool:
+        """Whether the server has an optimiser, or an algorithm with a state."""
+        return bool(self._policy.optimizer or self.state_of("algorithm", 0))
 
     def is_evaluated(self, number: int) -> bool:
         """Whether the model is evaluated after round `number`."""
@@ -169,14 +183,22 @@ class GlobalModel:
             payload.write(before)
 
     def states(self) -> state.States:
-        """The server's states for a checkpoint: the scheduler's, the algorithm's and the optimiser's."""
-        return {("scheduler", ""): self._policy.scheduler.state} | self._memory.states
+        """The server's states for a checkpoint: the scheduler's, the loop's, the algorithm's and the optimiser's."""
+        return self._own_states() | self._memory.states
 
     def restore(self, states: state.States) -> None:
         """Replace the server's states with those from `states`."""
-        self._policy.scheduler.state.clear()
-        self._policy.scheduler.state.update(states.get(("scheduler", ""), {}))
+        for key, own in self._own_states().items():
+            own.clear()
+            own.update(states.get(key, {}))
         self._memory.restore(states, [SERVER])
+
+    def _own_states(self) -> state.States:
+        """The `state` of the scheduler, and of a loop that is an object or a method."""
+        loop = self._policy.loop
+        of_loop = getattr(getattr(loop, "__self__", loop), "state", None)
+        states: state.States = {("scheduler", ""): self._policy.scheduler.state}
+        return states | {("loop", ""): of_loop} if isinstance(of_loop, dict) else states
 
 
 def descend(learner: Learner, recipe: OptimizerSpec, kept: state.State, gradient: Tensor) -> None:

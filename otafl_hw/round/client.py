@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fl.algorithms import UPDATE
-from fl.clients import Trainers, TrainingOrder
+from fl.clients import MODEL, Trainers, TrainingOrder
 from fl.codecs.clients import Encoders, Step, Terms
 from fl.errors import TaskError
 from fl.logs import Log
@@ -149,6 +149,8 @@ class ClientGroup:
         counters = {name.removeprefix(m.COUNTER): each for name, each in given.items() if name != m.SCALES}
         training = TrainingOrder(order.learning_rate, counters, given[m.SCALES])
         updates, told = self._training().train(clients, copies, training)
+        for client in clients.tolist() if order.whole else ():
+            updates[client].add_(copies[MODEL][client])
         self._held[m.label(number, UPDATE)] = updates
         vectors = {UPDATE: m.VectorReport(updates.values.shape[1])}
         return {

@@ -21,6 +21,8 @@ class Standing:
     reached: np.ndarray
     plan: Beams | None
     round: int
+    steers: int
+    """How often the channel had been steered in that round. A later steer outdates the plan."""
 
 
 class Cohort:
@@ -38,7 +40,7 @@ class Cohort:
 
     def standing(self) -> Standing:
         """Who is invited and reached now, and under which joint design."""
-        return Standing(self.weights, self.reached, self.air.plan, self.air.index)
+        return Standing(self.weights, self.reached, self.air.plan, self.air.index, self.air.counts["steer"])
 
     def resume(self, standing: Standing) -> None:
         """Go back to an earlier standing. A radio that was lost since then stays out."""
@@ -48,7 +50,8 @@ class Cohort:
                 "update later, have an algorithm keep it in `client.persistent`"
             )
         self.invite(standing.weights)
-        self._kept, self.air.plan = standing.reached.copy(), standing.plan
+        self._kept = standing.reached.copy()
+        self.air.plan = standing.plan if standing.steers == self.air.counts["steer"] else None
         self.air.reached = np.ones_like(self.air.reached)
 
     def keep_only(self, clients: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,10 @@ from otafl_hw.round.aggregation import Broadcast
 from otafl_hw.round.arguments import as_groups, as_values, as_weights
 from otafl_hw.round.cohort import SENT, Standing
 from otafl_hw.round.figures import merged
-from otafl_hw.round.server import Aggregate, Updates
+from otafl_hw.round.server import NAME_THE_MODEL, Aggregate, Updates
 from phy.errors import InputError
+
+MAX_MODELS = 100_000
 
 
 def play(round: "Round") -> None:
@@ -44,6 +47,7 @@ class Copies:
     vectors: dict[str, Broadcast]
     order: TrainingOrder
     standing: Standing
+    model_id: int | None
 
 
 class Round(RoundView):
@@ -58,6 +62,7 @@ class Round(RoundView):
         self._link, self._global, self._server = link, model, model.begin(link.number, link.log)
         self._everyone, self._state = link.cohort.standing(), model.loop_state()
         self._reports: list[tuple[int, TrainingReport]] = []
+        self._has_applied = False
         self.model = self._server.parameters.clone()
         access = LinkAccess(
             partial(link.sound, self._server.parameters), link.air.steer, link.cohort.radios.of_client
@@ -75,8 +80,18 @@ class Round(RoundView):
         """The indices of the clients that `training.scheduler` invites to train. There may be none."""
         return np.flatnonzero(self._schedule.invited)
 
-    def broadcast(self, values: Tensor, clients: Clients | None = None) -> Copies:
-        """Send a model [d] to these clients, or to all. The algorithm's vectors and any statistics go with it."""
+    def broadcast(
+        self, values: Tensor, clients: Clients | None = None, *, model_id: int | None = None
+    ) -> Copies:
+        """Send a model [d] to these clients, or to all. The algorithm's vectors and any statistics go with it.
+
+        model_id: numbers the loop's models from 0, so that the codecs, the server's optimiser and the algorithm at the
+        server keep a memory for each.
+        """
+        if model_id is not None and not (isinstance(model_id, Integral) and 0 <= model_id < MAX_MODELS):
+            raise InputError(f"broadcast: model_id should be a whole number from 0 to {MAX_MODELS - 1:,}")
+        model_id = None if model_id is None else int(model_id)
+        self._server.state = self._global.state_of("algorithm", model_id or 0)
         link, everyone = self._link, np.ones(len(self.sizes), bool)
         invited = (
             everyone if clients is None else as_mask(clients, everyone, "broadcast: `clients` should be")
@@ -87,18 +102,21 @@ class Round(RoundView):
         self._server.parameters = self._checked(values, "broadcast")
         vectors, order = self._global.to_broadcast(self._server, partial(link.collect, weights=self._sizes))
         sent = {name: link.broadcast(each, is_model=name == MODEL) for name, each in vectors.items()}
-        return Copies(sent, order, link.cohort.standing())
+        return Copies(sent, order, link.cohort.standing(), model_id)
 
-    def train(self, *copies: Copies) -> Updates:
-        """Have the clients train from their copies. Give those of several broadcasts to sum their updates at once."""
+    def train(self, *copies: Copies, models: bool = False) -> Updates:
+        """Have the clients train from their copies. Give those of several broadcasts to sum their updates at once.
+
+        models: each is to send its whole trained model, in place of its update.
+        """
         if not copies or not all(isinstance(each, Copies) for each in copies):
             raise InputError("train: it takes what `round.broadcast` returned")
         trained = []
         for each in copies:
             self._link.cohort.resume(each.standing)
-            trained.append(self._link.train(each.vectors, each.order, self._server.shapes))
+            trained.append(self._link.train(each.vectors, each.order, self._server.shapes, bool(models)))
             self._reports += trained[-1].reports.items()
-        return self._link.join(trained)
+        return replace(self._link.join(trained), model_id=copies[0].model_id)
 
     def select(self, updates: Updates) -> np.ndarray:
         """The weights [clients] under `training.scheduler`: each sender's number of samples, and 0 for the others."""
@@ -125,6 +143,7 @@ class Round(RoundView):
         if (strangers := np.flatnonzero((weights > 0) & (invited == 0))).size:
             raise InputError(f"weights: client {strangers[0]} has a weight, but was not asked to train")
         link.cohort.resume(updates.standing)
+        self._require_latest(updates, weights)
         reports = list(updates.reports.values())
         scales, parted = (
             self._global.uplink_scales(reports),
@@ -132,21 +151,31 @@ class Round(RoundView):
         )
         result = link.aggregate(updates, weights, scales, groups=parted)
         statistics = result.beside.get(STATISTICS)
-        self._global.note_buffers(statistics, scales, reports[-1].counters, float(weights.sum()))
+        self._global.note_buffers(
+            statistics,
+            scales,
+            reports[-1].counters,
+            np.atleast_2d(parted.weights if parted else weights).sum(1),
+        )
         return result
 
     def apply(self, result: Aggregate) -> None:
         """Move `model` by a sum, through the algorithm's `apply` and any server optimiser."""
         if result.estimate.ndim != 1:
             raise InputError(
-                "apply: it takes one sum. With `groups`, add each row of `estimate` to its own model"
+                "apply: it takes one sum. With `groups`, move each model by its row of `estimate` yourself"
             )
-        view, error = self._server, result.predicted_error
+        if result.model_id is None and self._has_applied and self._global.remembers():
+            raise InputError(
+                f"apply: this is the round's second step of a server with a memory. {NAME_THE_MODEL}"
+            )
+        view, error, model_id = self._server, result.predicted_error, result.model_id or 0
+        view.state, self._has_applied = self._global.state_of("algorithm", model_id), True
         view.parameters = self._checked(self.model, "round.model")
         view.senders = np.flatnonzero(np.array(result.status) == SENT)
         view.gains = result.weights if np.isfinite(result.weights).all() else None
         view.noise_variance = error and error / len(result.estimate)
-        self.model = self._global.apply(view, {UPDATE: result.estimate, **result.beside})
+        self.model = self._global.apply(view, {UPDATE: result.estimate, **result.beside}, model_id)
 
     def evaluate(self, values: Tensor) -> Evaluation:
         """Test a model [d], which leaves `model` as it is. The result has `accuracy`, `loss` and `metrics`."""
@@ -182,6 +211,18 @@ class Round(RoundView):
     @property
     def _sizes(self) -> np.ndarray:
         return self._global.sizes.astype(float)
+
+    def _require_latest(self, updates: Updates, weights: np.ndarray) -> None:
+        """A client holds the statistics, and what `send` needs, of its latest training only."""
+        if not (updates.statistics or self._global.sends):
+            return
+        latest = dict(self._reports)
+        for client, report in updates.reports.items():
+            if weights[client] and latest[client] is not report:
+                raise InputError(
+                    f"aggregate: client {client} has trained again since. With BatchNorm's statistics or an "
+                    "algorithm's `send`, aggregate each training before the next"
+                )
 
     def _checked(self, values: Any, name: str) -> Tensor:
         """A copy of a model that the loop gave."""

@@ -59,6 +59,8 @@ class Train(Message):
     learning_rate: float
     copies: dict[Name, Name]
     """The label of each broadcast vector, by its name."""
+    whole: bool = False
+    """Whether to hold the trained model, in place of its change."""
 
 
 class Join(Message):

@@ -32,6 +32,9 @@ from phy.waveform.framed import FramedPhy
 
 SAMPLED_VALUES = 500
 COMPUTE = "compute_s"
+NAME_THE_MODEL = (
+    "Say whose memory it is to use: give each model a number of its own, as `broadcast(..., model_id=0)`"
+)
 Shapes = Sequence[tuple[int, ...]]
 
 
@@ -55,6 +58,8 @@ class Aggregate:
     metrics: dict[str, Any]
     beside: dict[str, Tensor]
     """The weighted means of what was sent beside the updates."""
+    model_id: int | None = None
+    """In a loop: which model the updates are of, as given to `broadcast`."""
 
     def to(self, device: torch.device) -> "Aggregate":
         """A copy of this result, with its tensors on `device`."""
@@ -78,6 +83,8 @@ class Updates:
     """How many values of BatchNorm's statistics, and their like, go with each trained update."""
     standing: Standing | None = None
     """Who was invited to train, and reached."""
+    model_id: int | None = None
+    """Which of a loop's models was trained. The codecs keep a state for each."""
 
     @property
     def clients(self) -> np.ndarray:
@@ -157,7 +164,8 @@ class Round:
             self.cohort, self.clients, self._link.parts, values, self._link.changes if is_model else None
         )
         if is_model:
-            self._model_mse = sent.mse
+            earlier, mse = self._model_mse, sent.mse
+            self._model_mse = mse if earlier is None or mse is None else np.maximum(earlier, mse)
         return sent
 
     def origin(self, model: Broadcast) -> Origin:
@@ -166,8 +174,13 @@ class Round:
         errors = None if model.mse is None else CopyErrors(self.cohort.radios.largest(model.mse), echoed)
         return Origin(errors, model if echoed else None)
 
-    def train(self, copies: Mapping[str, Broadcast], order: TrainingOrder, shapes: Shapes) -> Updates:
-        """Have the clients train that the downlink reached. copies: by name, with the parameters under "model"."""
+    def train(
+        self, copies: Mapping[str, Broadcast], order: TrainingOrder, shapes: Shapes, whole: bool
+    ) -> Updates:
+        """Have the clients train that the downlink reached. copies: by name, with the parameters under "model".
+
+        whole: each holds its trained model as its update.
+        """
         if not (able := np.flatnonzero(self.cohort.weights * self.cohort.reached)).size:
             raise LinkError(NO_COPIES)
         labels = {name: each.copies.label for name, each in copies.items()}
@@ -175,7 +188,7 @@ class Round:
         expected = m.Expected(
             {m.LEVELS: order.scales} | counters, {UPDATE: len(copies[MODEL].values)}, _has_levels
         )
-        train = m.Train(learning_rate=float(order.learning_rate), copies=labels)
+        train = m.Train(learning_rate=float(order.learning_rate), copies=labels, whole=whole)
         answers = self._ask(able, train, {m.SCALES: order.scales} | counters, expected)
         reports = {
             client: TrainingReport(
@@ -205,7 +218,8 @@ class Round:
                 "train: several models' updates can share a sum only under uplink.payload: differences"
             )
         reached = (invited & [each.reached for each in standings]).any(0)
-        standing = Standing(np.sum([each.weights for each in standings], 0), reached, None, self.number)
+        weights = np.sum([each.weights for each in standings], 0)
+        standing = replace(standings[0], weights=weights, reached=reached, plan=None)
         known, order = (
             np.any([each.known for each in parts], 0),
             m.Join(labels=tuple(each.handle.label for each in parts)),
@@ -262,6 +276,12 @@ class Round:
             _require_separable(link.parts)
             weights = groups.weights.max(0)
         slot, serial = air.count("aggregation")
+        if updates.model_id is not None:
+            slot = updates.model_id
+        elif slot and updates.reports and link.parts.codecs:
+            raise InputError(
+                f"aggregate: this is the round's second sum through uplink.codecs. {NAME_THE_MODEL}"
+            )
         made = self._have_ready(updates, weights, slot, serial, scales, beside or {})
         auxiliary = {
             name.removeprefix(m.AUXILIARY): each
@@ -307,7 +327,7 @@ class Round:
         self.clients.settle(
             set(figures["participants"] if groups else np.flatnonzero(aggregation.heard).tolist())
         )
-        return replace(result, status=figures["client_status"])
+        return replace(result, status=figures["client_status"], model_id=updates.model_id)
 
     def bill(self) -> dict[str, Any]:
         """The metrics that belong to the round so far, and to no single sum."""

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from torch import Tensor
 
 from fl import state
 from fl.errors import Diverged
 from fl.limits import StoppingRule
+from fl.seeding import seeded
 from fl.server import GlobalModel
 from fl.task import Task
 from otafl_hw.build.parts import as_input_errors
@@ -128,7 +130,7 @@ class Rounds:
                 if view:
                     view.begin_round(round.air)
                 training = Round(round, self.model, files.json_ready(record))
-                loop(training)
+                self._run_loop(training)
                 record = training.finish(limits)
                 self.link.end_round()
                 if "unkept" not in self.manifest and (changed := watch.changed()):
@@ -144,4 +146,21 @@ class Rounds:
                 if view:
                     view.end_round(round.air, record, timing["wall_s"])
                 if self.on_round:
-                    self.on_round(files.json_ready(record))
+                    self._tell(self.on_round, record)
+
+    def _run_loop(self, training: Round) -> None:
+        if (loop := self.task.policy.loop) is None:
+            return play(training)
+        with seeded(self.model.streams("loop", training.number, "global"), self.task.learner.device):
+            if isinstance(loop(training), Tensor):
+                raise InputError(
+                    "training.loop: what it returns is not used; assign the model to `round.model`"
+                )
+
+    def _tell(self, on_round: Callable[[dict[str, Any]], object], record: dict[str, Any]) -> None:
+        """Call `on_round`. A part's method may change that part's state, which is then saved again."""
+        try:
+            on_round(files.json_ready(record))
+        finally:
+            if getattr(getattr(on_round, "__self__", None), "state", None):
+                self._save(record["round"])

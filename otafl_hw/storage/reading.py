@@ -202,9 +202,13 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"did you mean `{nearest[0]}`?" if nearest else "choose from " + ", ".join(names)
 
 
-@cache
 def section_in(annotation: Any) -> type[BaseModel] | None:
     """The pydantic model inside an annotation such as `dict[str, Radio]` or `Radio | None`, if there is one."""
+    return _section_in(annotation)
+
+
+@cache
+def _section_in(annotation: Any) -> type[BaseModel] | None:
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(section_in, get_args(annotation))), None)

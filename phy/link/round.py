@@ -141,6 +141,7 @@ class AirRound:
         if self.steer_model is None:
             raise InputError("channel.model: `steer` needs a channel model of your own with a method `steer`")
         self.steer_model(**settings)
+        self.count("steer")
         self.phy.forget_soundings()
         self._learnt.clear()
         self.kept.clear()

@@ -16,7 +16,7 @@ from phy.beams.calibration import Chains, balance, best_delays, calibrate, clien
 from phy.schemes.common_beam import ap_turns, through_beam
 from phy.schemes.context import NO_CHANNEL
 from phy.schemes.transfer import Transfer
-from phy.seams.phy import FramedLink
+from phy.seams.phy import OWN_PILOTS, FramedLink
 from phy.seams.sharing import Marks, Shape, ShapeKind, Sharing
 
 BATCH = 256
@@ -34,7 +34,7 @@ STARTS = 8
 NUMBER_BYTES = 4
 
 BEAM, STEPS, LEVELS, TRIMMED = "beam", "beam's steps", "beam's levels", "trimmed"
-ANTENNAS, CLIENTS = "antennas' chains", "clients' chains"
+ANTENNAS, CLIENTS, SERVED = "antennas' chains", "clients' chains", "beam's clients"
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,27 @@ class Reciprocity:
         self._up, self._down = transfer.towards("uplink"), transfer.towards("downlink")
 
     def beam(self) -> np.ndarray:
-        """The downlink's beam [tones, antennas]. The first call of a round improves it."""
+        """The downlink's beam [tones, antennas]. The first call of a round improves it, as does one for new clients.
+
+        The beam may hardly reach a client that it was not made for. A few clients are then sounded, and many start
+        again with large steps.
+        """
         kept, learnt = self._kept, self._context.learnt
-        if self._phy.take_restart():
-            kept.pop(BEAM, None)
-        if BEAM not in kept:
+        restarted = self._phy.take_restart() or BEAM not in kept
+        has_strangers = not restarted and not kept[SERVED][self._clients].all()
+        if restarted or (has_strangers and len(self._clients) <= OWN_PILOTS):
             self._calibrate()
-        elif (new := np.flatnonzero(self._chains(CLIENTS).gains[self._clients] == 0)).size:
-            self._calibrate_clients(new)
+        elif has_strangers:
+            if (new := np.flatnonzero(self._chains(CLIENTS).gains[self._clients] == 0)).size:
+                self._calibrate_clients(new)
+            kept |= {STEPS: np.array(0), TRIMMED: np.array(False)}
+            learnt.pop(BEAM, None)
         if BEAM not in learnt:
             if not kept[TRIMMED]:  # no sum has done it since the last round's steps
                 self._trimmed()
             for _ in range(EXCHANGES):
                 self._improve()
-            learnt[BEAM], kept[TRIMMED] = True, np.array(False)
+            learnt[BEAM], kept[TRIMMED], kept[SERVED] = True, np.array(False), self._members()
         return kept[BEAM].astype(complex)
 
     def precoding(self) -> Precoding:
@@ -86,6 +93,7 @@ class Reciprocity:
     def _calibrate(self) -> None:
         """Calibrate all chains afresh. The soundings also give the first beam."""
         kept, frequencies, everyone = self._kept, self._phy.frequencies, self._context.phy.size.clients
+        kept.pop(BEAM, None)  # a calibration that fails must be made again
         up, down, scale = self._sound(np.arange(len(self._clients)))
         antennas = calibrate(up * scale, down * scale, frequencies)
         self._keep(ANTENNAS, antennas)
@@ -94,6 +102,7 @@ class Reciprocity:
         beam, _ = uplink_beam("unbiased", up, self._up.weights, self._up.budgets, self._context.rng)
         kept[BEAM] = _unit(beam.conj() * _inverse(antennas.over(frequencies))).astype(np.complex64)
         kept |= {STEPS: np.array(MOST_STEPS), LEVELS: np.zeros(everyone), TRIMMED: np.array(True)}
+        kept[SERVED] = self._members()
         self._context.learnt.update({BEAM: True, "calibrated": True})
 
     def _calibrate_clients(self, places: np.ndarray) -> None:
@@ -197,6 +206,9 @@ class Reciprocity:
         power = self._up.context.power
         limit_mw = np.inf if power.alpha else power.limit_mw
         return Shape(kind, delays=self._chains(CLIENTS).delays[self._clients], limit_mw=limit_mw)
+
+    def _members(self) -> np.ndarray:
+        return np.isin(np.arange(self._context.phy.size.clients), self._clients)
 
     def _sharing(self, mark_tones: int) -> Sharing:
         return Sharing(np.zeros(len(self._clients), int), mark_tones, int(self._context.rng.integers(2**16)))

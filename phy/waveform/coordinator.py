@@ -150,6 +150,8 @@ class Coordinator:
     def start_round(self, index: int) -> None:
         self._exchanges, self._failed, self._warm_up = 0, set(), WARM_UP
         self._restart(self.air.start_round(index))
+        for modem in self.modems.values():
+            modem.forget_preamble()
 
     def recover(self) -> None:
         self._acquisition.expire()

@@ -147,6 +147,10 @@ class Modem:
         """Estimate the radio's time and frequency offset from the capture of a `beacon_window`."""
         return self._signals.beacon.find(capture, self.track.place(tick, margin)[1])
 
+    def forget_preamble(self) -> None:
+        """Expect the next preamble where it is due, and not where the last one was found."""
+        self._lag, self._found = 0, None
+
     def detect(self, capture: np.ndarray, tick: int, senders: object = None) -> dict[str, Any]:
         """Find a frame's preamble in a capture, and return what `demodulate` needs, JSON-ready.
 

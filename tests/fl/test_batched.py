@@ -33,6 +33,20 @@ class Branching(Tied):
         return super().forward(inputs if inputs.mean() > 0.5 else -inputs)
 
 
+class Aliased(Tied):
+    def __init__(self):
+        super().__init__()
+        self.weights = [self.first.weight]
+
+    def forward(self, inputs):
+        return super().forward(inputs @ self.weights[0])
+
+
+def repeated():
+    layer = nn.Linear(4, 4)
+    return nn.Sequential(layer, nn.ReLU(), layer, nn.Linear(4, 3))
+
+
 def hooked():
     model = Tied()
     model.first.weight.register_hook(lambda gradient: 0 * gradient)
@@ -48,6 +62,8 @@ def hooked():
         (lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 3)), {}, 0),
         (Jittery, {}, 0),
         (Branching, {}, 0),
+        (Aliased, {}, 0),
+        (repeated, {}, 0),
         (hooked, {}, 0),
         (Tied, {"training.clip_norm": 0.1}, 0),
         (Tied, {"training.algorithm": "fedprox"}, 0),

@@ -16,6 +16,10 @@ def run(folder, settings=None, **given):
     return ota.run(ota.load_config(tiny(), settings or {}), folder, report=False, **given)
 
 
+def trained(round):
+    return round.train(round.broadcast(round.model))
+
+
 def same_model(one, other):
     return all(torch.equal(value, other.state_dict()[name]) for name, value in one.state_dict().items())
 
@@ -159,6 +163,9 @@ def test_parts_that_are_passed_together_are_copied_together(tmp_path):
             lambda round: round.aggregate(round.train(round.broadcast(round.model, [0])), [1, 1, 0, 0]),
             "client 1 has a weight",
         ),
+        (lambda round: round.model + 1, "assign the model"),
+        (lambda round: round.broadcast(round.model, model_id="a"), "whole number"),
+        (lambda round: round.aggregate((trained(round), trained(round))[0]), "trained again"),
         (lambda round: round.steer(level=1), "a method `steer`"),
         (lambda round: round.charge(bits=-1), "0 or more"),
         (lambda round: round.charge(airtime_s=1), "another name"),
@@ -179,3 +186,118 @@ def test_a_handle_of_an_earlier_round_is_refused(tmp_path):
 
     with pytest.raises(ota.InputError, match="earlier round"):
         run(tmp_path, loop=loop)
+
+
+def clusters(named, swapped=False):
+    def loop(round):
+        models = round.state.setdefault("models", round.model.repeat(2, 1))
+        for half in (1, 0) if swapped and round.number % 2 else (0, 1):
+            copies = round.broadcast(models[half], [half, 2 + half], model_id=half if named else None)
+            round.model = models[half]
+            round.apply(round.aggregate(round.train(copies)))
+            models[half] = round.model
+        round.model = models[0]
+
+    return loop
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        {"uplink.codecs": [{"name": "top-k", "options": {"keep": 0.1}}]},
+        {"training.server_optimizer": "sgd", "training.server_optimizer_options": {"lr": 1, "momentum": 0.9}},
+    ],
+)
+def test_each_model_has_a_memory_of_its_own_or_is_refused(tmp_path, memory):
+    def first_alone(round):
+        round.apply(round.aggregate(round.train(round.broadcast(round.model, [0, 2]))))
+
+    settings, model = memory | {"uplink.scheme": "ideal"}, torch.nn.Linear(4, 3)
+    alone = run(tmp_path / "a", settings, model=model, loop=first_alone)
+    both = run(tmp_path / "b", settings, model=model, loop=clusters(True, swapped=True))
+    assert both.column("test_loss") == pytest.approx(alone.column("test_loss"), rel=1e-6)
+    with pytest.raises(ota.InputError, match="model_id=0"):
+        run(tmp_path / "c", settings, model=model, loop=clusters(False))
+
+
+class Watching(ota.Scheduler):
+    def invite(self, round):
+        return range(1 + self.state.get("seen", 0))
+
+    def watch(self, record):
+        self.state["seen"] = record["round"]
+
+
+class Jogging:
+    def __init__(self):
+        self.state = {"rounds": 0}
+
+    def __call__(self, round):
+        self.state["rounds"] += 1
+        ota.play(round)
+        round.model += 0.01 * self.state["rounds"] * torch.randn_like(round.model)
+
+
+WEAK = {"backend": "sionna-waveform", "channel.model": "taps", "channel.coherence_tones": None}
+
+
+@pytest.mark.parametrize(
+    ("settings", "parts"),
+    [
+        ({}, lambda: {"scheduler": (each := Watching()), "on_round": each.watch}),
+        ({}, lambda: {"loop": Jogging()}),
+        (WEAK | {"training.scheduler": "random", "training.participants": 2}, dict),
+    ],
+    ids=["on_round changes a state", "a loop's own state and torch's generator", "weak preambles"],
+)
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, settings, parts):
+    run(tmp_path / "a", settings | {"training.rounds": 2}, **parts())
+    resumed = run(tmp_path / "a", settings, resume=True, **parts())
+    assert resumed.metrics == run(tmp_path / "b", settings, **parts()).metrics
+
+
+def test_groups_move_the_statistics_by_their_weights(tmp_path):
+    def unequal(round):
+        means = round.aggregate(round.train(round.broadcast(round.model)), groups=[[0], [1, 2, 3]]).estimate
+        share = round.sizes[0] / round.sizes.sum()
+        round.model += share * means[0] + (1 - share) * means[1]
+
+    ideal = {"uplink.scheme": "ideal"}
+    torch.testing.assert_close(
+        run(tmp_path / "a", ideal, loop=unequal).state_dict(), run(tmp_path / "b", ideal).state_dict()
+    )
+
+
+def test_a_clients_charge_is_not_dropped_in_silence_under_private(tmp_path):
+    with pytest.raises(ota.InputError, match="charge them at the server"):
+        run(tmp_path, {"uplink.codecs": ["private"]}, model=torch.nn.Linear(4, 3), algorithm=loops.Counting())
+
+
+def test_send_runs_once_for_each_training_and_draws_afresh(tmp_path):
+    class Noisy(ota.Algorithm):
+        def send(self, update, client):
+            return {"update": 0.5 * update + client.rng.normal()}
+
+    def loop(round):
+        first = trained(round)
+        once, twice = round.aggregate(first).estimate, round.aggregate(first).estimate
+        other = round.aggregate(trained(round)).estimate
+        round.log(same=torch.equal(once, twice), apart=(other - once).mean().abs())
+
+    record = run(
+        tmp_path, {"uplink.scheme": "ideal", "training.rounds": 1}, loop=loop, algorithm=Noisy()
+    ).metrics[0]
+    assert record["same"] and record["apart"] > 0.05
+
+
+def test_clients_may_send_their_models_to_their_neighbours(tmp_path):
+    def loop(round):
+        starts = torch.arange(4.0)[:, None].expand(4, len(round.model))
+        copies = [round.broadcast(starts[client], [client]) for client in range(4)]
+        sent = round.train(*copies, models=True)
+        means = round.aggregate(sent, np.ones(4), groups=[[3, 0, 1], [0, 1, 2]]).estimate.mean(1)
+        round.log(first=means[0], second=means[1])
+
+    settings = {"uplink.scheme": "ideal", "training.rounds": 1, "training.learning_rate": 1e-6}
+    record = run(tmp_path, settings, model=torch.nn.Linear(4, 3), loop=loop).metrics[0]
+    assert (record["first"], record["second"]) == pytest.approx((4 / 3, 1), abs=1e-4)

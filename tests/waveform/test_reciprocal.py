@@ -9,6 +9,7 @@ from phy.beams.calibration import Chains, balance, calibrate, client_chains
 from phy.schemes import reciprocal
 from phy.streams import complex_normal, stream
 from phy.waveform.frame import Frame
+from tests.link.support import updates
 from tests.waveform.test_shared_pilots import SIZE, later
 
 RECIPROCAL = {"backend": "sionna-waveform", "beams.design": "reciprocal", "channel.reciprocal": True}
@@ -103,3 +104,13 @@ def test_a_client_keeps_its_limit_whatever_its_shape():
 def test_a_channel_that_cannot_serve_is_refused_with_the_key_to_set(settings, key):
     with pytest.raises(ota.InputError, match=key):
         bench(settings)
+
+
+@pytest.mark.parametrize("half", [2, 30])
+def test_clients_that_the_beam_was_not_made_for_are_served(half):
+    first = np.arange(2 * half) < half
+    with ota.open_link(bench({"channel.static": True, "network.clients": 2 * half})) as link:
+        for _ in range(2):
+            for members in (first, ~first):
+                result = link.aggregate(updates(2 * half), members.astype(float), last=members is not first)
+                assert result.metrics["uplink_nmse_db"] < -20 and result.metrics["attempts"] == 1
