@@ -9,6 +9,7 @@ from scipy.optimize import brentq
 from scipy.stats import gamma
 
 import otafl_hw as ota
+from phy.schemes.digital.access import Demand, in_groups, on_subcarriers
 from phy.schemes.digital.quantiser import describe, quantise
 from phy.schemes.digital.sounding import sound
 from phy.units import from_db, to_db
@@ -87,6 +88,33 @@ def test_at_once_on_one_antenna_the_strong_client_comes_down_to_the_weak_ones_le
     assert figures["client_power_mw"][1] == pytest.approx(figures["client_power_mw"][0] / 4, rel=1e-2)
     data_mj = sum(figures["client_power_mw"]) * figures["data"] / 52 * config.ofdm.symbol_s
     assert figures["energy_mj"] - figures["pilot_energy_mj"] == pytest.approx(data_mj, rel=1e-2)
+
+
+@pytest.mark.parametrize(("clients", "boost"), [(2, 2), (16, 4)])
+def test_power_is_gathered_on_one_subcarrier_at_most_and_raises_what_the_estimate_misses(clients, boost):
+    demand = Demand(np.full(clients, 100), np.ones((1, 1, clients)), np.full((1, clients), 0.5), 4, 1)
+    (slot,) = on_subcarriers(demand)
+    assert slot.symbols == pytest.approx(clients * 100 / (4 * np.log2(1 + boost / (1 + 0.5 * boost))))
+
+
+def test_the_slowest_client_sets_a_groups_time():
+    """Power control does not quite even out the times in a fading channel."""
+    channel = np.random.default_rng(0).standard_normal((4, 3, 6)).view(complex) * [1, 3, 30]
+    (slot,) = in_groups(Demand(np.array([100, 300, 50]), channel, np.zeros((3, 3)), 4, 1), 3)
+    arriving = channel * np.sqrt(slot.power[np.argsort(slot.members)])
+    errors = np.linalg.inv(np.eye(3) + arriving.conj().mT @ arriving).diagonal(0, 1, 2).real
+    times = [100, 300, 50] / (4 * -np.log2(errors).mean(0))
+    assert slot.symbols == pytest.approx(times.max()) and times.mean() < 0.9999 * times.max()
+
+
+def test_pilots_are_billed_for_each_coherence_block_and_the_side_channel_for_each_client():
+    def figures(symbols):
+        return bill(rayleigh(1, 1, 10, digital() | {"ofdm.tones": 52, "channel.coherence_symbols": symbols}))
+
+    once, often = figures(None), figures(10)
+    blocks = math.ceil(often["data"] / 52 / 10)
+    assert often["pilot_airtime_s"] / once["pilot_airtime_s"] == pytest.approx(blocks, rel=0.1)
+    assert once["side_channel_bytes"] == 12
 
 
 def test_the_estimates_error_counts_as_noise():
