@@ -3,8 +3,10 @@ BIN := .venv/bin
 CONDA ?= $(notdir $(shell command -v micromamba || command -v mamba || command -v conda))
 CONDA_OR_STOP = $(or $(CONDA),$(error this target needs micromamba, mamba or conda))
 TOO_OLD := otafl-hw needs Python 3.11 or newer: name one, as in make PYTHON=python3.11. A radio node needs only 3.10: see docs/lab.md
+PYTEST := $(BIN)/pytest -q -rfEs -n 2 --dist worksteal
+SLOW := $(addprefix tests/,cli devices docs edge examples flower hardware studies link/test_off_the_bench.py)
 
-.PHONY: install install-client demo test test-radio lint
+.PHONY: install install-client demo test test-slow test-radio lint
 
 install: .venv/installed
 
@@ -27,7 +29,10 @@ demo: install
 	$(BIN)/otafl run demo
 
 test: install
-	$(BIN)/pytest -q -rfEs -n 2 --dist worksteal
+	$(PYTEST) $(addprefix --ignore ,$(SLOW))
+
+test-slow: install
+	$(PYTEST) $(SLOW)
 
 # UHD and GNU Radio, from conda-forge.
 .venv-radio/installed: environment.yml

@@ -180,7 +180,7 @@ def test_a_state_comes_back_with_its_types_and_its_order(held):
         ({"encode": lambda self, update, client: update.view(2, -1)}, "real vector"),
         ({"encode": lambda self, update, client: update / 0}, "NaN or infinite"),
         ({"encode": lambda self, update, client: update[:3]}, "gave 3 values for updates of 50"),
-        ({"encode": lambda self, update, client: client.state.update(past=[]) or update}, "past.* is a list"),
+        ({"encode": lambda self, update, client: client.state.update(past={1}) or update}, "past.* is a set"),
         ({"decode": lambda self, mean, server: server.log(attempts=1) or mean}, "attempts is one of"),
         ({"decode": lambda self, mean, server: server.log(all=mean) or mean}, "one number"),
         (

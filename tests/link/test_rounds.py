@@ -81,7 +81,7 @@ def test_a_schemes_encode_gets_all_rows_of_the_updates_alone_once_and_on_a_copy(
         def decode(self, values):
             return -values
 
-    scheme, sent = Negates(spoiled=[1], lost={2: 3}), updates(6)
+    scheme, sent = Negates(spoiled=[0], lost={1: 3}), updates(6)
     with ota.open_link(small(), scheme=scheme) as link:
         result = link.aggregate(sent, [1, 0, 1, 1, 1, 1], beside={"other": sent[:, :5]})
     [seen] = scheme.seen
@@ -89,7 +89,7 @@ def test_a_schemes_encode_gets_all_rows_of_the_updates_alone_once_and_on_a_copy(
         seen, sent * torch.tensor([1, 0, 1, 1, 1, 1])[:, None]
     )
     assert_close(result.estimate, sent[[0, 2, 4, 5]].mean(0))
-    assert_close(result.beside["other"], result.estimate[:5])
+    assert_close(result.beside["other"], result.estimate[:5], atol=0.02, rtol=0)  # it went by mmse
 
 
 class Calibrates(ota.Scheme):

@@ -28,6 +28,12 @@ DATA = (X[:40], Y[:40]), (X[40:], Y[40:])
 NAMES = np.array(["ant", "bee", "cat"])
 
 
+@pytest.fixture
+def in_turn(monkeypatch):
+    """Only samples in memory are trained on as a batch, which rounds differently."""
+    monkeypatch.setattr("fl.clients.can_be_stacked", lambda learner: False)
+
+
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -162,7 +168,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_data_gives_the_same_run(form):
+def test_every_form_of_data_gives_the_same_run(form, in_turn):
     whole, apart = (FORMS[form](*each) for each in DATA), [(X[:10], Y[:10]), (X[10:40], Y[10:40])]
     assert train(None, tuple(whole)).metrics == train().metrics
     own = train(None, ([FORMS[form](*each) for each in apart], FORMS[form](*DATA[1])))
@@ -255,7 +261,7 @@ class Two(nn.Linear):
         super().train(mode)  # and returns nothing
 
 
-def test_inputs_go_by_position_or_by_name():
+def test_inputs_go_by_position_or_by_name(in_turn):
     model = Two(8, 3)
     by_place = [TensorDataset(x[:, :3], x[:, 3:], y) for x, y in DATA]
     by_name = [({"right": x[:, 3:], "left": x[:, :3]}, y) for x, y in DATA]

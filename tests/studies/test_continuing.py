@@ -12,7 +12,7 @@ import pytest
 
 import otafl_hw as ota
 from otafl_hw.storage.reading import write_yaml
-from otafl_hw.studies import cluster, sweeping
+from otafl_hw.studies import cluster, jobs, sweeping
 from phy.units import EXACT_DB
 from tests.runs import project
 
@@ -27,7 +27,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(sweeping, "write_comparison", lambda results, folder: None)
+    monkeypatch.setattr(sweeping, "write_comparison", lambda *_: None)
 
 
 def sweep(**study):
@@ -61,16 +61,13 @@ def test_a_moved_study_with_a_new_axis_keeps_its_runs(in_process, no_report, mon
 
 
 def test_a_longer_lead_time_continues_a_study_and_an_axis_of_them_keeps_its_cases(no_report, monkeypatch):
-    done, perform = [], sweeping.perform
+    done, measure_link = [], jobs.measure_link
 
-    def without_radios(job, folder):
-        done.append(job.config.usrp.lead_time_s)
-        simulated = job.config.model_copy(update={"backend": "sionna"})
-        result = perform(type(job)(job.id, simulated, job.trials, 1), folder)
-        (folder / "config.yaml").write_text(write_yaml(job.config.model_dump(mode="json")))
-        return result
+    def without_radios(config, trials, record_dir):
+        done.append(config.usrp.lead_time_s)
+        return measure_link(config.model_copy(update={"backend": "sionna"}), trials)
 
-    monkeypatch.setattr(sweeping, "perform", without_radios)
+    monkeypatch.setattr(jobs, "measure_link", without_radios)
     lab = {"base": "virtual-lab", "measure": "link", "trials": 1}
     small = {"model.name": "mine:model", "data.name": "mine:data", "data.options.path": "inputs.npy"}
     sweep(**lab, set=small | {"usrp.lead_time_s": 0.05})
@@ -85,10 +82,10 @@ def test_a_longer_lead_time_continues_a_study_and_an_axis_of_them_keeps_its_case
 def test_runs_made_after_an_edit_in_mid_study_are_told_apart(in_process, no_report, monkeypatch):
     run_locally = cluster.run_locally
 
-    def edited(jobs, runs, workers):
-        yield from run_locally(jobs[:1], runs, workers)
+    def edited(pending, runs, workers):
+        yield from run_locally(pending[:1], runs, workers)
         project.change("import")
-        yield from run_locally(jobs[1:], runs, workers)
+        yield from run_locally(pending[1:], runs, workers)
 
     monkeypatch.setattr(cluster, "run_locally", edited)
     results = sweep(seeds=2)

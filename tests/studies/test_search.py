@@ -185,7 +185,7 @@ def test_axes_leave_their_centre_one_at_a_time_and_the_figure_follows_each(in_pr
         ({"around": {"link": "slo"}}, "around.link: .*did you mean `slow`"),
         ({"reference": {"link": "exakt"}}, "did you mean `exact`"),
         ({"reference": {"lnk": "exact"}}, "did you mean `link`"),
-        ({"accuracy_at": {"symbols": 5}}, "none of rounds, uplink_symbols"),
+        ({"accuracy_at": {"symbols": 5}}, "no cost .* did you mean `uplink_symbols`"),
         ({"cost_to_reach": {"rounds": 90}}, "cost_to_reach.rounds"),
         ({"measure": "link", "figures": []}, "needs `measure: training`"),
         ({"figures": [{"compute_s": 1}]}, "compute_s needs a time"),
