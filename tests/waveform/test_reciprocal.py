@@ -94,6 +94,20 @@ def test_a_client_keeps_its_limit_whatever_its_shape():
     assert (abs(grid[:, frame.data_rows]) ** 2).sum(2).mean(1) == pytest.approx([2, 8])
 
 
+def test_a_precoder_that_is_twice_too_large_would_be_held_to_the_power_limit(monkeypatch):
+    carrying, powers = Frame.carrying, []
+
+    def measured(frame, pilots, symbols, precoder, *others):
+        grid = carrying(frame, pilots, symbols, 2 * precoder, *others)
+        if frame.uplink and symbols is not None:
+            powers.append((abs(grid[:, frame.data_rows]) ** 2).sum(2).mean(1).max())
+        return carrying(frame, pilots, symbols, precoder, *others)
+
+    monkeypatch.setattr(Frame, "carrying", measured)
+    later(bench(GRID | {"uplink.power_dbm": 10}), 1)
+    assert max(powers) == pytest.approx(10, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("settings", "key"),
     [

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 import otafl_hw as ota
 from otafl_hw.measure import probe_updates, run_trials, summarise
-from phy.seams.sharing import MarkLayout
+from phy.seams.sharing import MarkLayout, Marks, Sharing
 from phy.streams import stream
 from phy.units import to_db
+from phy.waveform.marks import by_client, missing_marks
+from phy.waveform.receiver import FrameReading
 from sim_backend.grid import SimulatedGrid
 
 SIZE = 4000
@@ -100,6 +102,20 @@ def test_a_client_that_falls_silent_is_noticed_and_the_others_keep_their_weights
     ] and "mark" in result.status[7]
     if scheme != "paper-mrc":
         assert float(result.estimate.mean()) == pytest.approx(1, abs=0.01)
+
+
+def test_a_mark_that_noise_could_hide_is_not_missing():
+    noise = np.array([[1e-4, 1.0]])
+    marks = Marks(np.zeros((1, 4, 2), complex), np.arange(2), np.arange(2), noise, noise, clients=2)
+    assert missing_marks(marks, expected=np.ones((2, 1))).tolist() == [True, False]
+
+
+def test_a_shared_pilots_estimate_is_shared_out_by_the_mean_gains():
+    """A client with the share s of its pilot's gain gets s of the estimate, and misses 1 - s of its own."""
+    ones, gains = np.ones((1, 1, 1)), np.array([[1.0], [3.0]])
+    reading = FrameReading(None, 8 * ones[..., None], 0 * ones, None, ones, None, None, None)
+    found = by_client(reading, Sharing(np.zeros(2, int), 1, gains=gains))
+    assert found.channel.ravel().tolist() == [2, 6] and found.error.ravel().tolist() == [0.75, 0.75]
 
 
 def test_aligned_clients_pay_for_their_own_pilots_only_in_the_sounding():
