@@ -97,7 +97,7 @@ if __name__ == "__main__":
     overrides, results = parse_settings(arguments.set), {case: {} for case in arguments.cases}
     for case in arguments.cases:
         for clients in arguments.clients:
-            if clients > MAX_FRAMED_INPUTS and case not in ("mrc", "reciprocal"):
+            if clients > MAX_FRAMED_INPUTS and case != "mrc":
                 continue
             if arguments.gains:
                 print(case, clients, gains(case, clients, arguments.gains, overrides), flush=True)
