@@ -81,14 +81,18 @@ class Reciprocity:
         return kept[BEAM].astype(complex)
 
     def precoding(self) -> Precoding:
-        """Align the clients to the beam. A calibration that no longer serves is made again."""
+        """Align the clients to the beam. A calibration that no longer serves is made again.
+
+        One frame of marks may be wrong by chance, and a second costs far less than a calibration.
+        """
         self.beam()
-        precoding, error = self._trimmed()
-        if error > AGED and "calibrated" not in self._context.learnt:
-            self._context.costs.note("calibrated the radios again, since the marks showed that it had aged")
-            self._calibrate()
-            precoding, _ = self._trimmed()
-        return precoding
+        for _ in range(2):
+            precoding, error = self._trimmed()
+            if error <= AGED or "calibrated" in self._context.learnt:
+                return precoding
+        self._context.costs.note("calibrated the radios again, since the marks showed that it had aged")
+        self._calibrate()
+        return self._trimmed()[0]
 
     def _calibrate(self) -> None:
         """Calibrate all chains afresh. The soundings also give the first beam."""

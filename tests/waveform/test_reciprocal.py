@@ -87,6 +87,19 @@ def test_a_calibration_that_has_aged_is_made_again():
     assert metrics["uplink_nmse_db"] < -25 and any("had aged" in note for note in metrics["notes"])
 
 
+def test_one_bad_frame_of_marks_does_not_cost_a_calibration(monkeypatch):
+    trimmed, chance = reciprocal.Reciprocity._trimmed, [1.0]
+
+    def once_wrong(self):
+        precoding, error = trimmed(self)
+        return precoding, chance.pop() if chance else error
+
+    with ota.open_link(bench()) as link:
+        link.aggregate(updates(4))
+        monkeypatch.setattr(reciprocal.Reciprocity, "_trimmed", once_wrong)
+        assert "calibrations" not in link.aggregate(updates(4)).metrics and not chance
+
+
 def test_a_client_keeps_its_limit_whatever_its_shape():
     frame = Frame(8, 1, 2, 16, True, uplink=True)
     symbols, shapes = np.ones((2, 16), np.complex64), np.array([[0.5, 3]] * 8)
