@@ -1,11 +1,13 @@
 # The field's baselines beside our schemes. docs/comparison.md has the result, and how to add your own.
 description: >-
   Each method has the same network, the same limit on a client's power, and the same number of uplink symbols,
-  pilots included, for at most 100 rounds. A second budget, of channel uses, also counts the broadcasts and the
+  pilots included, for at most 50 rounds. A second budget, of channel uses, also counts the broadcasts and the
   side channel. Each method's step size and own settings are searched.
 base: demo
 set:
-  training: {rounds: 100, evaluate_every: 2, until: {uplink_symbols: 2e5}}
+  network.clients: 10
+  # Without clipping, the best learning rate on shards collapses under one seed in four, which a search can miss.
+  training: {rounds: 50, learning_rate: 0.8, clip_norm: 2, until: {uplink_symbols: 1e5}}
 vary:
   data.partition: [iid, shards]
   method:
@@ -19,7 +21,7 @@ vary:
       search: [training.learning_rate, uplink.options.cutoff]
     best-channel:
       uplink.scheme: aligned
-      training: {scheduler: best-channel, participants: 10}
+      training: {scheduler: best-channel, participants: 5}
       search: [training.learning_rate, training.participants]
     error-target:
       uplink.scheme: aligned
@@ -51,17 +53,17 @@ vary:
 search: {key: training.learning_rate, factors: [0.5, 1, 2], seeds: [1000]}
 seeds: 5
 reference: {method: mrc (default)}
-accuracy_at: {channel_uses: [4e5]}
+accuracy_at: {channel_uses: [2e5]}
 cost_to_reach: {uplink_symbols: [0.8], channel_uses: [0.8]}
 figures:
   - {x: total_uplink_symbols, y: test_accuracy, panels: data.partition}
   - {x: total_channel_uses, y: test_accuracy, panels: data.partition}
   - {x: total_uplink_energy_mj, y: test_accuracy, panels: data.partition}
 quick:
-  note: "Quick form: a linear model, 10 clients, 4 APs, and a fifth of the symbols."
+  note: "Quick form: a linear model, 4 APs, and 40,000 symbols."
   set:
     model.name: linear
-    network: {clients: 10, aps: 4, side_m: 200}
-    training: {rounds: 50, local_steps: 2, evaluate_every: 1, until: {uplink_symbols: 4e4}}
+    network: {aps: 4, side_m: 200}
+    training: {local_steps: 2, learning_rate: 0.1, clip_norm: null, until: {uplink_symbols: 4e4}}
   accuracy_at: {channel_uses: [8e4]}
   cost_to_reach: {uplink_symbols: [0.75], channel_uses: [0.75]}
