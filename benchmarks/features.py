@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -40,7 +41,8 @@ def job(name: str, title: str, small: int, function: Callable[[int], float]) -> 
 def processor_s() -> float:
     """The time of this process, and of its children whether they have ended or not."""
     own = psutil.Process()
-    return sum(sum(each.cpu_times()[:4]) for each in [own, *own.children(recursive=True)])
+    running = sum(sum(each.cpu_times()[:4]) for each in own.children(recursive=True))
+    return time.process_time() + sum(own.cpu_times()[2:4]) + running
 
 
 def timed(call: Callable[[], object]) -> float:
@@ -91,10 +93,12 @@ def report(clients: int) -> float:
 
 def flower(size: int) -> float:
     from flwr.serverapp.strategy import FedAvg
+    from flwr.supercore.task_identity import TaskIdentity
 
     from otafl_hw.flower import OverTheAir
     from tests.flower.apps import LocalGrid, client_app, experiment, record
 
+    TaskIdentity._task_id = TaskIdentity._run_id = TaskIdentity._node_id = 1  # as in a ServerApp
     step = np.random.default_rng(0).standard_normal(size, np.float32)
     grid = LocalGrid(client_app(lambda index, arrays, _: {"w": arrays["w"] + np.roll(step, index)}))
     strategy = OverTheAir(FedAvg(fraction_evaluate=0), experiment({}))
