@@ -28,7 +28,7 @@ from phy.errors import InputError
 
 CONNECT_TIMEOUT_S = 10
 SUBMITTED_AHEAD = 500
-LOCAL_SETTINGS = {
+LOCAL_SETTINGS: dict[str, object] = {
     # Dask's default hands every freed tensor back to the system, and mapping it again takes a fifth of a run's time.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     "distributed.worker.profile.enabled": False,
