@@ -1,4 +1,4 @@
-"""Large models and many clients: the memory of a sum and of a run, and the time of a sum on a multipath channel.
+"""Large models and many clients: the memory of a sum and of a run.
 
 Each case runs in a process of its own.
 """
@@ -22,18 +22,15 @@ def peak_gb():
 
 
 def a_sum(preset, settings, parameters, warm=True):
-    """The seconds of the fastest sum, and the gigabytes beyond the updates."""
-    config, times = ota.load_config(preset, settings), []
+    """The gigabytes that a sum takes beyond the updates."""
+    config = ota.load_config(preset, settings)
     updates = torch.randn(config.network.clients, parameters, generator=torch.Generator().manual_seed(0))
     with ota.open_link(config) as link:
         if warm:
             link.aggregate(updates[:, :2000])
         before = peak_gb()
-        for _ in range(3 if parameters < 10**5 else 1):
-            began = time.perf_counter()
-            link.aggregate(updates)
-            times.append(time.perf_counter() - began)
-    return min(times), peak_gb() - before
+        link.aggregate(updates)
+    return peak_gb() - before
 
 
 def a_run():
@@ -68,7 +65,7 @@ def cohort(apart):
 
 
 def memory(apart):
-    beyond_gb = apart(a_sum, "demo", {}, PARAMETERS, False)[1]
+    beyond_gb = apart(a_sum, "demo", {}, PARAMETERS, False)
     print(f"aggregate, {CLIENTS} x {PARAMETERS:,}, from a cold start: {beyond_gb:.2f} GB beyond the updates")
     print(f"a run of that size: {apart(a_run):.2f} GB in all")
 
@@ -76,22 +73,14 @@ def memory(apart):
 def antennas(apart):
     for aps in (2, 16):
         settings = {"backend": "sionna-waveform", "network.aps": aps}
-        small, large = (apart(a_sum, "virtual-lab", settings, size)[1] for size in (200_000, 1_000_000))
+        small, large = (apart(a_sum, "virtual-lab", settings, size) for size in (200_000, 1_000_000))
         print(
             f"sionna-waveform, {2 * aps} antennas: {1e9 * (large - small) / 800_000:.0f} bytes a further parameter"
         )
 
 
-def clients(apart):
-    few, many = (
-        apart(a_sum, "demo", {"channel.model": "taps", "network.clients": count}, 13_610)[0]
-        for count in (20, 200)
-    )
-    print(f"mrc on taps: {few:.2f} s for 20 clients, and {many / few:.1f} times that for 200")
-
-
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (memory, cohort, antennas, clients)}
+    cases = {case.__name__: case for case in (memory, cohort, antennas)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
