@@ -148,6 +148,9 @@ class Hosts(Section):
     )
     message_s: float = Field(5e-4, ge=0, le=0.5, description="For a message between controller and node.")
     network_bits_s: float = Field(1e9, ge=1e6, le=1e12, description="Of the controller's cable, each way.")
+    processing_samples_s: float = Field(
+        8e6, ge=1e4, le=1e12, description="Captured samples that the controller processes, over all antennas."
+    )
 
 
 class Faults(Section):

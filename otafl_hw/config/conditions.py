@@ -174,7 +174,11 @@ CONDITIONS = (
             or (use.has_time and (use.impairments.gap_s is None or use.key == "hosts.turnaround_s"))
         ),
     ),
-    Condition("hosts.turnaround_s hosts.network_bits_s", _SAMPLES, lambda use: use.config.sample_level),
+    Condition(
+        "hosts.turnaround_s hosts.network_bits_s hosts.processing_samples_s",
+        _SAMPLES,
+        lambda use: use.config.sample_level,
+    ),
     Condition(
         _of("training", "rounds local_steps batch_size learning_rate evaluate_every precision")
         + " training.*optimizer* training.lr_* training.algorithm* training.until* training.loop* "

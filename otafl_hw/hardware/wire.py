@@ -1,4 +1,4 @@
-"""The messages between controller and node: a JSON header, then raw samples. See docs/protocol.md."""
+"""The messages between controller and node: a JSON header, then 16-bit samples. See docs/protocol.md."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -14,13 +14,15 @@ from phy.settings import Clock, Decibels
 VERSION = 3
 MAX_CHANNELS = 16
 PPS_WAIT_S = 1.5
-SAMPLE = np.dtype("<c8")
+PART, FULL_SCALE = np.dtype("<i2"), 32767
+"""A sample's I and Q travel as 16-bit integers, scaled as between a USRP and its host."""
+VALUE = np.dtype("<c8")
 MAX_HEADER_BYTES = 65536
 MAX_SAMPLES = 2**23
 """The most samples in one message, over all antennas."""
 MAX_QUEUED_SAMPLES = 4 * MAX_SAMPLES
 """The most samples in all the orders that a node holds, and in their replies."""
-MAX_FRAME_BYTES = 2 * MAX_SAMPLES * SAMPLE.itemsize
+MAX_FRAME_BYTES = 2 * MAX_SAMPLES * VALUE.itemsize
 """The largest ZeroMQ frame. A larger one is not read: ZeroMQ drops the connection."""
 
 Tick = Annotated[int, Field(gt=-(2**62), lt=2**62)]
@@ -236,17 +238,37 @@ _ID: TypeAdapter[int] = TypeAdapter(Id)
 
 def encode(header: Request | Reply, *samples: np.ndarray) -> list[bytes]:
     """A message's two ZeroMQ frames: the header as JSON, and all the samples."""
-    return [header.model_dump_json(exclude_none=isinstance(header, Reply)).encode(), _packed(*samples)]
+    text = header.model_dump_json(exclude_none=isinstance(header, Reply))
+    return [text.encode(), b"".join(_rounded(each).tobytes() for each in samples)]
 
 
-def _packed(*samples: np.ndarray) -> bytes:
-    return b"".join(np.asarray(each, SAMPLE).tobytes() for each in samples)
+def _rounded(samples: np.ndarray) -> np.ndarray:
+    """I and Q as integers. What is not finite, or is over full scale, becomes the one integer beyond full scale."""
+    parts = np.rint(np.ascontiguousarray(samples, np.complex64).view(np.float32) * np.float32(FULL_SCALE))
+    parts[~(abs(parts) <= FULL_SCALE)] = -FULL_SCALE - 1
+    return parts.astype(PART)
+
+
+def _samples(payload: bytes) -> np.ndarray:
+    if len(payload) % (2 * PART.itemsize):
+        raise RadioError("malformed", f"{len(payload)} bytes are no whole number of samples")
+    return (np.frombuffer(payload, PART) / np.float32(FULL_SCALE)).view(np.complex64)
+
+
+def is_within_full_scale(samples: np.ndarray) -> bool:
+    """Whether I and Q of all these complex64 samples are finite, and between -1 and 1."""
+    parts = samples.view(np.float32)
+    return bool(parts.min(initial=0) >= -1 and parts.max(initial=0) <= 1)
+
+
+def _packed(values: np.ndarray) -> bytes:
+    return np.asarray(values, VALUE).tobytes()
 
 
 def _unpacked(payload: bytes) -> np.ndarray:
-    if len(payload) % SAMPLE.itemsize:
-        raise RadioError("malformed", f"{len(payload)} bytes are no whole number of complex64 samples")
-    return np.frombuffer(payload, SAMPLE)
+    if len(payload) % VALUE.itemsize:
+        raise RadioError("malformed", f"{len(payload)} bytes are no whole number of complex64 values")
+    return np.frombuffer(payload, VALUE)
 
 
 def encode_hosted(header: Request | Reply, parts: Sequence[Hosted]) -> list[bytes]:
@@ -299,11 +321,11 @@ def _mismatch(kind: type[Header], version: object) -> RadioError:
 
 
 def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndarray]:
-    """Parse a message into its header and its samples, flat and read-only. Raises `RadioError` if it is malformed."""
+    """Parse a message into its header and its samples, flat. Raises `RadioError` if it is malformed."""
     if len(frames) != 2:
         raise RadioError("malformed", f"a message has 2 frames, not {len(frames)}")
     header, payload = frames
-    if len(header) > MAX_HEADER_BYTES or len(payload) > MAX_SAMPLES * SAMPLE.itemsize:
+    if len(header) > MAX_HEADER_BYTES or len(payload) > MAX_SAMPLES * 2 * PART.itemsize:
         raise RadioError("oversized", f"at most {MAX_HEADER_BYTES} header bytes and {MAX_SAMPLES} samples")
     try:
         if (version := _OBJECT.validate_json(header).get("version")) != VERSION:
@@ -312,4 +334,4 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndar
     except ValidationError as error:
         first = error.errors()[0]
         raise RadioError("malformed", f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-    return parsed, _unpacked(payload)
+    return parsed, _samples(payload)

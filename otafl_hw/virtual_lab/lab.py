@@ -12,6 +12,7 @@ from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.board import MODELS
 from phy.seams.air import BeaconWatch, Emission, Order, Window, guard_ticks
+from phy.seams.cable import size_in_samples
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments
 from sim_backend.waveform.medium import Medium
@@ -93,14 +94,12 @@ class VirtualLab(Controller):
                     call.expect_in(0)
                 answers |= self._collect(group, self._usrp.timeout_s)
         sizes = [
-            answer.samples.size + sum(each.values.size for each in answer.reports)
-            for answer in answers.values()
+            answer.samples.size + sum(map(size_in_samples, answer.reports)) for answer in answers.values()
         ]
         known = self._cable.known(queued.end, sizes)
-        if any(call.peer.missed for call in answers):
-            known += round(self._usrp.timeout_s * self._rate)
-        self.air.tick = max(self.air.tick, known - origin)
-        self.answered_at = known - round(self.settings.hosts.planning_s * self._rate)
+        waited = round(self._usrp.timeout_s * self._rate) * any(call.peer.missed for call in answers)
+        self.air.tick = max(self.air.tick, known + waited - origin)
+        self.answered_at = self._cable.arrived + waited
         return answers
 
     def _turn(self, queued: QueuedExchange, call: NodeCall, origin: int) -> Turn:

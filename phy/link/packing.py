@@ -53,13 +53,13 @@ class Scrambler:
         for start in sorted({0, size - span}):
             angles = torch.from_numpy(2 * np.pi * rng.random(span)).to(device, torch.float32)
             phases.append((slice(start, start + span), torch.complex(angles.cos(), angles.sin())))
-        return cls(phases, torch.from_numpy(rng.permutation(size)).to(device, torch.int32))
+        return cls(phases, torch.from_numpy(rng.permutation(size)).to(device))
 
     def apply(self, symbols: Tensor) -> Tensor:
         symbols = symbols.clone()
         for part, phases in self.phases:
             symbols[..., part] = torch.fft.fft(symbols[..., part].mul_(phases), norm="ortho")
-        return symbols.index_select(-1, self.order)
+        return symbols.gather(-1, self.order.expand_as(symbols))
 
     def undo(self, symbols: Tensor) -> Tensor:
         symbols = put_back(symbols, self.order)
@@ -70,6 +70,4 @@ class Scrambler:
 
 def put_back(symbols: Tensor, order: Tensor) -> Tensor:
     """The inverse of `symbols[..., order]`."""
-    restored = torch.empty_like(symbols)
-    restored[..., order] = symbols
-    return restored
+    return symbols.new_empty(symbols.shape).scatter_(-1, order.expand_as(symbols), symbols)

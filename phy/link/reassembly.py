@@ -115,7 +115,7 @@ class Reassembly:
     def values(self, receiver: int) -> Tensor:
         """One receiver's whole payload, unscrambled: [length]."""
         values = self.segmentation.gather(self._received[receiver])
-        if not values.isfinite().all():
+        if not torch.stack(values.aminmax()).isfinite().all():
             raise LinkError(
                 "what was received is not finite: the link's error is beyond the range of float32"
             )

@@ -67,7 +67,8 @@ class Segmentation:
 
     def gather(self, symbols: Tensor) -> Tensor:
         """Undo `spread`: [size] -> [length]."""
-        return self.unit * unpack(self._scrambler.undo(symbols) if self.scrambles else symbols, self.length)
+        values = unpack(self._scrambler.undo(symbols) if self.scrambles else symbols.clone(), self.length)
+        return values if self.unit == 1 else self.unit * values
 
     def shared_rng(self, purpose: str) -> np.random.Generator:
         """A generator that draws the same at all senders and receivers of this payload."""

@@ -101,7 +101,7 @@ class BeaconWatch:
 
     tick: int
     pattern: np.ndarray
-    """The samples [count] that the radio would capture of the beacon over a perfect link."""
+    """The samples [count] that the radio would capture of the beacon over a perfect link, within full scale."""
     fresh: bool
     """Whether to forget the beacons before this one."""
     wander: tuple[float, float]

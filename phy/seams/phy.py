@@ -9,6 +9,7 @@ the others. In both directions y = channel @ (precoder * symbols) + noise.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -142,7 +143,7 @@ class Burst:
         """The power gain of each client's precoder in its mark: [clients]."""
         if self.precoder is None or not self.pilots.precoded:
             return np.ones(len(self.clients))
-        return self.precoder.abs().double().square().mean(0).cpu().numpy()
+        return self.input_gains
 
     def precoder_at(self, subband: Tensor) -> Tensor:
         """The precoder of each block's sub-band, ready to multiply a channel: [blocks] -> [blocks or 1, 1, inputs]."""
@@ -154,6 +155,17 @@ class Burst:
         if self.target is None:
             raise InputError("this receiver needs a burst that was precoded for a beam, and this one was not")
         return self.target
+
+    @cached_property
+    def input_gains(self) -> np.ndarray:
+        """The precoder's power gain at each input, as a mean over the band: [inputs]."""
+        assert self.precoder is not None
+        return (abs(self.precoder.numpy(force=True).astype(complex)) ** 2).mean(0)
+
+    def pilot_gain(self, aps: int) -> float:
+        """The power gain on precoded pilots that makes the most loaded radio send at the pilots' power."""
+        radios = len(self.clients) if self.direction == "uplink" else aps
+        return self.pilots.power_mw / float(self.input_gains.reshape(radios, -1).sum(1).max())
 
     def pilot_beam(self, aps: int) -> Tensor:
         """The precoder, scaled so that its most loaded radio sends at the pilots' power."""

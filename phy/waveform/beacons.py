@@ -5,6 +5,7 @@ beacons, which each sender follows by itself, then hold the phase from a soundin
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from phy.seams.air import ExchangeResult
 from phy.settings import Direction
@@ -20,8 +21,20 @@ WARM_UP = 2
 LONG_WARM_UP = 4
 """The same, for the rest of a round in which interference has been seen."""
 
-SendLongBeacon = Callable[[str, list[str], bool], tuple[int, dict[str, BeaconEstimate], dict[str, str]]]
-"""Sends a long beacon: (source, listeners, whether all are roughly in time) -> (tick, estimates, faults)."""
+
+class HeardBeacon(NamedTuple):
+    """The result of one long beacon: when it was sent, each listener's estimate, and the faults of the others."""
+
+    tick: int
+    estimates: dict[str, BeaconEstimate]
+    faults: dict[str, str]
+
+
+SendLongBeacon = Callable[[str, list[str], bool], Callable[[], HeardBeacon]]
+"""Orders a long beacon, given its source, its listeners and whether all are roughly in time.
+
+Returns a function that waits for the beacon.
+"""
 
 
 class NoBeacon(str):
@@ -50,7 +63,14 @@ class Acquisition:
         """Synchronise the clients to an AP's beacon, and the other APs to a client's. Returns the faults."""
         faults: dict[str, str] = {}
         for source in sorted(self._aps, key=lambda name: name not in self.acquired_at):
-            tick, estimates, failed = self._beacon(source, clients)
+            relay = self.sources.get("downlink", "")
+            # The APs compare their estimates, so the relay's own offset cancels, and its beacon need not wait for it.
+            at_once = (
+                len(self._aps) > 1 and relay in clients and {relay, *self._aps} <= self.acquired_at.keys()
+            )
+            (tick, estimates, failed), *relayed = self._beacons(
+                (source, clients), *[(relay, self._aps)] * at_once
+            )
             if estimates:
                 break
             why = "; ".join(f"{name}: {failed[name]}" for name in clients[:2])
@@ -59,13 +79,19 @@ class Acquisition:
             return faults
         faults = {name: why for name, why in failed.items() if name in clients}
         self._follow(tick, estimates | {source: BeaconEstimate(0, 0, 0)})
-        relay = max(estimates, key=lambda name: estimates[name].quality)
-        self.sources = {"uplink": source, "downlink": relay}
+        best = max(estimates, key=lambda name: estimates[name].quality)
+        self.sources = {"uplink": source, "downlink": best}
         if len(self._aps) == 1:
             return faults
-        tick, estimates, failed = self._beacon(relay, self._aps)
+        if relayed and relay in estimates and not relayed[0].faults:
+            return faults | self._align_aps(source, relayed[0], estimates[relay].samples)
+        return faults | self._align_aps(source, self._beacons((best, self._aps))[0], 0)
+
+    def _align_aps(self, source: str, relayed: HeardBeacon, early: float) -> dict[str, str]:
+        """Set the other APs to `source`, by a client's beacon that was `early` samples early. Returns the faults."""
+        tick, estimates, failed = relayed
         if source not in estimates:
-            return faults | {name: why for name, why in failed.items() if name != source}
+            return {name: why for name, why in failed.items() if name != source}
         # What the source sees of its own beacon's echo is the radios' latency, which all APs share.
         echo = estimates[source]
         self._follow(
@@ -73,19 +99,22 @@ class Acquisition:
             {n: BeaconEstimate(s.samples - echo.samples, s.hz - echo.hz, 0) for n, s in estimates.items()},
         )
         for name in estimates:
-            self._modems[name].beacon_lag = round(echo.samples)
-        return faults | failed
+            self._modems[name].beacon_lag = round(echo.samples + early)
+        return failed
 
-    def _beacon(
-        self, source: str, listeners: list[str]
-    ) -> tuple[int, dict[str, BeaconEstimate], dict[str, str]]:
-        known = all(name in self.acquired_at for name in (source, *listeners))
-        tick, estimates, faults = self._send(source, listeners, known)
-        for name in listeners:
-            if name not in estimates:
-                faults.setdefault(name, NoBeacon(f"it did not hear the beacon of {source}"))
-                self.acquired_at.pop(name, None)
-        return tick, estimates, faults
+    def _beacons(self, *beacons: tuple[str, list[str]]) -> list[HeardBeacon]:
+        """Order long beacons, each from a source to its listeners, and then wait for them all."""
+        waiting = [
+            self._send(source, listeners, {source, *listeners} <= self.acquired_at.keys())
+            for source, listeners in beacons
+        ]
+        results = [wait() for wait in waiting]
+        for (source, listeners), heard in zip(beacons, results, strict=True):
+            for name in listeners:
+                if name not in heard.estimates:
+                    heard.faults.setdefault(name, NoBeacon(f"it did not hear the beacon of {source}"))
+                    self.acquired_at.pop(name, None)
+        return results
 
     def _follow(self, tick: int, estimates: dict[str, BeaconEstimate]) -> None:
         for name, estimate in estimates.items():

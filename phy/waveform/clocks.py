@@ -99,7 +99,7 @@ class LongBeacon:
         hz = -float(fft.fftfreq(size, 1 / ofdm.sample_rate_hz)[tone.argmax()])
         # That is a fraction of a turn from the truth; the subcarriers' phases from symbol to symbol give the rest.
         coarse = replace(sync, offset_hz=sync.offset_hz + hz)
-        grid, hits = waveform.demodulate(waveform.derotate(capture, coarse), len(self.symbols), peak, coarse)
+        grid, hits = waveform.demodulate(capture, len(self.symbols), peak, coarse)
         clean = np.flatnonzero(~hits.strong)
         channel = (grid * self.symbols.conj())[:, clean]
         phases = np.angle((channel * channel.mean(1, keepdims=True).conj()).sum((0, 2)))

@@ -1,7 +1,7 @@
 """Schedules frames and beacons over an `Air`, with one modem for each radio. Bursts are ordered ahead."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,9 +19,9 @@ from phy.waveform.beacons import (
     WARM_UP,
     Acquisition,
     BeaconFollowers,
+    HeardBeacon,
     NoBeacon,
 )
-from phy.waveform.clocks import BeaconEstimate
 from phy.waveform.hosted import ModemHost
 from phy.waveform.modem import MARGIN, PADDING, Modem, Signals, demodulate_all, spectrum
 from phy.waveform.timing import TimingBudget
@@ -343,9 +343,7 @@ class Coordinator:
         )
         return Arrival(grid, frame.tick / self._rate, faults, None, record, notes, hits=hits)
 
-    def _long_beacon(
-        self, source: str, listeners: list[str], known: bool
-    ) -> tuple[int, dict[str, BeaconEstimate], dict[str, str]]:
+    def _long_beacon(self, source: str, listeners: list[str], known: bool) -> Callable[[], HeardBeacon]:
         symbols, length = len(self._signals.beacon.symbols), self._signals.waveform.length
         margin = self.search_margin(known)
         self._charge(symbols, [source])
@@ -353,14 +351,12 @@ class Coordinator:
         tick = max(earliest, self._end + self._turnaround) + margin
         orders: dict[str, Order] = {source: self.modems[source].beacon(False, tick)}
         orders |= {name: self.modems[name].beacon_window(tick, margin) for name in listeners}
-        exchange, self._end = self.air.result(self._order(orders)), tick + (symbols + 1) * length + 2 * margin
-        return tick, self._beacon_estimates(exchange, tick, margin), dict(exchange.faults)
+        self._end = tick + (symbols + 1) * length + 2 * margin
+        return partial(self._heard_beacon, self._order(orders), tick, margin)
 
-    def _beacon_estimates(
-        self, exchange: ExchangeResult, tick: int, margin: int
-    ) -> dict[str, BeaconEstimate]:
-        """The estimates of the radios that found a long beacon, from their captures or their hosts' reports."""
-        estimates = {}
+    def _heard_beacon(self, ticket: int, tick: int, margin: int) -> HeardBeacon:
+        """Wait for a long beacon, and find it in the listeners' captures or their hosts' reports."""
+        exchange, estimates = self.air.result(ticket), {}
         for name, capture in exchange.captures.items():
             if estimate := self.modems[name].find_beacon(capture, tick, margin):
                 estimates[name] = estimate
@@ -368,7 +364,7 @@ class Coordinator:
             estimate = self._hosts[name].beacon_estimate(report)
             if estimate and abs(estimate.samples) <= 2 * margin:  # or it was outside the capture
                 estimates[name] = estimate
-        return estimates
+        return HeardBeacon(tick, estimates, dict(exchange.faults))
 
     def _charge(self, symbols: int, senders: list[str]) -> None:
         """Add a preamble's or a beacon's airtime and energy to the next frame's overhead."""

@@ -103,10 +103,9 @@ class Modem:
 
     def _modulate(self, grid: np.ndarray, tick: int, follows: bool = False) -> Emission:
         start, sync = self.track.place(tick)
-        samples = self._waveform.modulate(grid, sync)
-        samples *= np.float32(from_db(-self._levels.full_scale_dbm / 2))
-        self._sent = samples
-        padded = np.zeros((len(samples), samples.shape[1] + 2 * PADDING), np.complex64)
+        self._sent = samples = self._waveform.modulate(grid, sync, from_db(-self._levels.full_scale_dbm / 2))
+        padded = np.empty((len(samples), samples.shape[1] + 2 * PADDING), np.complex64)
+        padded[:, :PADDING] = padded[:, -PADDING:] = 0
         np.clip(samples.view(np.float32), -1, 1, out=padded[:, PADDING:-PADDING].view(np.float32))
         return Emission(start - PADDING, padded, follows)
 
@@ -139,7 +138,7 @@ class Modem:
         start, sync = self.track.place(tick)
         pattern = self._waveform.modulate(self._signals.short_beacon[None], sync)[0]
         padded = np.zeros(len(pattern) + 2 * margin + self._waveform.length, np.complex64)
-        padded[margin : margin + len(pattern)] = pattern
+        padded[margin : margin + len(pattern)] = pattern / abs(pattern).max()
         recipe = self.host.hear_beacon(self.track.at(tick), True, margin) if self.host else None
         return BeaconWatch(start + self.beacon_lag - margin, padded, fresh, wander, recipe)
 
@@ -203,11 +202,9 @@ def demodulate(
 ) -> tuple[np.ndarray, Hits]:
     """A capture's resource grid in sqrt(mW) and its interference, without the preamble. found: from `Modem.detect`."""
     preamble, sync = -(-PREAMBLE_SAMPLES // waveform.length), Sync(**found["sync"])
-    whole, hits = waveform.demodulate(
-        waveform.derotate(capture, sync), preamble + symbols, found["peak"], sync
-    )
     full_scale_mw = from_db(found["full_scale_dbm"])
-    return whole[:, preamble:] * np.float32(full_scale_mw**0.5), hits.after(preamble, full_scale_mw)
+    whole, hits = waveform.demodulate(capture, preamble + symbols, found["peak"], sync, full_scale_mw**0.5)
+    return whole[:, preamble:], hits.after(preamble, full_scale_mw)
 
 
 def demodulate_all(

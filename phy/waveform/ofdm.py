@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 from phy.seams.grid import Hits, guard_bins, used_bins
@@ -40,40 +39,43 @@ class Waveform:
         quadrant = stream(0, purpose).integers(4, size=(-(-samples // self.length), len(self._bins)))
         return np.exp(0.5j * np.pi * (quadrant + 0.5)).astype(np.complex64)
 
-    def modulate(self, grid: np.ndarray, sync: Sync) -> np.ndarray:
+    def modulate(self, grid: np.ndarray, sync: Sync, gain: float = 1.0) -> np.ndarray:
         """Turn a grid [antennas, symbols, tones] into [antennas, samples], pre-corrected by `sync`.
 
-        A sample's mean power is the sum of the subcarriers' powers.
+        A sample's mean power is the sum of the subcarriers' powers, times the square of `gain`.
         """
         size, prefix, half = self.ofdm.fft_size, self.ofdm.cyclic_prefix, len(self._bins) // 2
-        ramp, spectrum = (
-            self._ramp(grid.shape[1], sync.delay, sync).conj(),
-            np.zeros((*grid.shape[:2], size), np.complex64),
-        )
+        ramp = self._ramp(grid.shape[1], sync.delay, sync).conj() * np.float32(gain)
+        spectrum = np.zeros((*grid.shape[:2], size), np.complex64)
         for tones, bins in zip((slice(half), slice(half, None)), self._halves, strict=True):
             np.multiply(grid[..., tones], ramp[:, tones], out=spectrum[..., bins])
         body = fft.ifft(spectrum, norm="forward", overwrite_x=True)
         samples = np.concatenate([body[..., -prefix:], body], axis=2).reshape(len(grid), -1)
-        samples *= self._rotation(samples.shape[1], sync).conj()
+        if sync.offset_hz:
+            samples *= self._rotation(samples.shape[1], sync).conj()
         return samples
 
     def derotate(self, capture: np.ndarray, sync: Sync) -> np.ndarray:
-        """Undo the oscillator's phase and frequency offset in a capture."""
-        return capture * self._rotation(capture.shape[1], sync)
+        """Undo the oscillator's frequency offset in a capture. Its phase at the burst's start stays."""
+        return capture * self._rotation(capture.shape[1], sync) if sync.offset_hz else capture
 
-    def demodulate(self, samples: np.ndarray, symbols: int, peak: int, sync: Sync) -> tuple[np.ndarray, Hits]:
-        """Turn derotated [antennas, samples] into a grid [antennas, symbols, tones], and find its interference.
+    def demodulate(
+        self, capture: np.ndarray, symbols: int, peak: int, sync: Sync, gain: float = 1.0
+    ) -> tuple[np.ndarray, Hits]:
+        """Turn a capture [antennas, samples] into a grid [antennas, symbols, tones], and find its interference.
 
-        peak: the sample at which the strongest path starts. The result's delays are measured from `sync.delay`,
-        wherever the FFT window is put.
+        peak: the sample at which the strongest path starts. gain: a factor on the grid. The result's delays are
+        measured from `sync.delay`, wherever the FFT window is put.
         """
+        samples = self.derotate(capture, sync)
         start = self._window(samples, symbols, peak, slice(None))
         grid, hits = self._transform(samples, start, symbols)
         if hits.strong.any() and not hits.doubtful.all():  # interference hides where the prefixes repeat
             first, start = start, self._window(samples, symbols, peak, ~hits.doubtful)
             if start != first:
                 grid, hits = self._transform(samples, start, symbols)
-        return grid * self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync), hits
+        grid *= self._ramp(symbols, sync.delay + self.ofdm.cyclic_prefix - start, sync) * np.float32(gain)
+        return grid, hits
 
     def _transform(self, samples: np.ndarray, start: int, symbols: int) -> tuple[np.ndarray, Hits]:
         """The used subcarriers and the interference of each symbol, with the first FFT window at `start`."""
@@ -83,7 +85,9 @@ class Waveform:
 
     def _rows(self, samples: np.ndarray, start: int, symbols: int, width: int) -> np.ndarray:
         """A view, [antennas, symbols, width], of the same stretch of each symbol."""
-        return sliding_window_view(samples, width, axis=1)[:, start :: self.length][:, :symbols]
+        return samples[:, start : start + symbols * self.length].reshape(-1, symbols, self.length)[
+            ..., :width
+        ]
 
     def _window(self, samples: np.ndarray, symbols: int, peak: int, used: np.ndarray | slice) -> int:
         """The FFT window's start: the middle of the stretch where every sender's cyclic prefix repeats cleanly.
@@ -101,26 +105,25 @@ class Waveform:
         return peak + int(np.ceil((clean[len(clean) // 2] + clean[(len(clean) - 1) // 2]) / 2))
 
     def _ramp(self, symbols: int, delay: float, sync: Sync) -> np.ndarray:
-        """Phase ramps [symbols, tones] that advance each symbol by `delay` samples and the sample clock's drift."""
-        first = delay + (drift := sync.offset_hz / self.ofdm.carrier_hz * self.length) / 2
+        """Phasors [symbols or 1, tones] that undo the oscillator's phase, and advance each symbol.
+
+        The advance is `delay` samples, and what the sample clock has drifted by that symbol.
+        """
+        drift = sync.offset_hz / self.ofdm.carrier_hz * self.length
         turns = self._bins / self.ofdm.fft_size
-        ramp = _phasors(first * turns % 1)
-        return (
-            ramp
-            * _phasors(np.arange(symbols, dtype=np.float32)[:, None] * (drift * turns).astype(np.float32))
-            if drift
-            else ramp[None]
-        )
+        ramp = _phasors(((delay + drift / 2) * turns + sync.phase / (2 * np.pi)) % 1)
+        if not drift:
+            return ramp[None]
+        return ramp * _phasors(np.outer(np.arange(symbols, dtype=np.float32), np.float32(drift * turns)))
 
     def _rotation(self, count: int, sync: Sync) -> np.ndarray:
-        """The oscillator's phasor at each of `count` samples, or one phasor if it has no frequency offset.
+        """The phasor by which the frequency offset has turned each of `count` samples since the burst's start.
 
         For speed, it is a coarse phasor for every STRIDE samples, times a fine one.
         """
         step = sync.offset_hz / self.ofdm.sample_rate_hz
-        first = sync.phase / (2 * np.pi) - step * sync.delay
-        coarse = _phasors((first + step * np.arange(0, count if step else 1, STRIDE)) % 1)
-        return np.outer(coarse, _phasors(step * np.arange(STRIDE) % 1)).ravel()[:count] if step else coarse
+        coarse = _phasors(step * (np.arange(0, count, STRIDE) - sync.delay) % 1)
+        return np.outer(coarse, _phasors(step * np.arange(STRIDE) % 1)).ravel()[:count]
 
 
 def _phasors(turns: np.ndarray) -> np.ndarray:

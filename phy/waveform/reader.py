@@ -209,7 +209,7 @@ class FrameReader:
         frame = self.frame(burst)
         power_mw = burst.pilots.power_mw * (len(burst.clients) if frame.uplink else frame.streams)
         if frame.precoded:
-            power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
+            power_mw = burst.pilot_gain(self.size.aps) * float(burst.input_gains.sum())
         energy = frame.pilot_energy * power_mw
         return Overhead(frame.symbols - frame.data_symbols, energy)
 
@@ -230,7 +230,7 @@ class FrameReader:
 
     def _pilot_amplitude(self, burst: Burst) -> float:
         if burst.pilots.precoded and burst.precoder is not None:
-            return float(burst.pilot_beam(self.size.aps).norm() / burst.precoder.norm())
+            return burst.pilot_gain(self.size.aps) ** 0.5
         return burst.pilots.power_mw**0.5
 
     def _receivers(self, burst: Burst) -> list[str]:

@@ -80,7 +80,13 @@ OTHER = by_key(
             "error_floor_db": -200,
             "on_spoiled": "accept",
         },
-        "hosts": {"turnaround_s": 0.004, "planning_s": 0.02, "message_s": 0.002, "network_bits_s": 1e8},
+        "hosts": {
+            "turnaround_s": 0.004,
+            "planning_s": 0.02,
+            "message_s": 0.002,
+            "network_bits_s": 1e8,
+            "processing_samples_s": 1e5,
+        },
         "impairments": {
             "leakage_dbfs": -40,
             **{"enabled": False, "timing_offset_samples": 1, "latency_samples": 1, "clock_offset_s": 1e-7},

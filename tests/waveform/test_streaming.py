@@ -67,13 +67,14 @@ def test_no_beacon_can_move_a_burst_out_of_its_band():
 
 @pytest.mark.parametrize(("clients", "limit_db"), [(8, plus_jitter(-27)), (32, -26)], ids=["8", "32"])
 def test_beacons_hold_free_clocks_together(clients, limit_db):
-    figures = ota.measure_link(bench(FREE, {"network.clients": clients}), 5, size=13_610)
+    figures = ota.measure_link(bench(FREE, {"network.clients": clients}), 15, size=13_610)
     assert np.median(figures["trial_nmse_db"]) < limit_db
     assert all("one pilot together" in note for note in figures["notes"])
     gains, reported, errors = (
         np.array(figures[key]) for key in ("client_gains", "predicted_client_gains", "client_gain_errors")
     )
-    assert (abs(gains - reported) < 4 * errors).all() and gains.mean() == pytest.approx(1, abs=0.03)
+    chance = stats.t.isf(1e-3 / clients, 15 - 1)  # the standard errors come from the same few trials
+    assert (abs(gains - reported) < chance * errors).all() and gains.mean() == pytest.approx(1, abs=0.03)
 
 
 def test_the_error_does_not_grow_along_a_long_payload():
@@ -123,7 +124,13 @@ def test_each_latency_is_charged(settings, added_s):
 
 def test_a_slow_cable_bounds_the_rate():
     figures = ota.measure_link(bench({"hosts.network_bits_s": 1e8}), 1, size=100_000)
-    assert figures["link_time_s"] > 4 * 64e6 * figures["airtime_s"] / 1e8 and not figures["notes"]
+    assert figures["link_time_s"] > 4 * 32e6 * figures["airtime_s"] / 1e8 and not figures["notes"]
+
+
+def test_a_slow_controller_bounds_the_rate():
+    figures = ota.measure_link(bench({"hosts.processing_samples_s": 5e5}), 1, size=100_000)
+    needed_s = 4 * 1e6 * figures["airtime_s"] / 5e5
+    assert needed_s < figures["link_time_s"] < 1.2 * needed_s + 0.45 and not figures["notes"]
 
 
 def test_an_order_that_would_be_late_on_a_bench_is_late():

@@ -205,12 +205,12 @@ class Controller(RadioPool):
         return TypedResult(dict(sorted(captures.items())), faults, frozenset(missed), reports)
 
     def _captures(self, order: wire.CaptureOrder, samples: np.ndarray) -> dict[str, np.ndarray]:
-        """Each role's capture [antennas, count] in a reply's samples. Empty if they are too few, or not finite."""
+        """Each role's capture [antennas, count] in a reply's samples. Empty if they are too few, or not valid."""
         ends = np.cumsum([self._roles[part.role].antennas * part.count for part in order.parts])
-        if samples.size != ends[-1] or not np.isfinite(samples).all():
+        if samples.size != ends[-1] or not wire.is_within_full_scale(samples):
             return {}
         pieces = zip(order.parts, np.split(samples, ends[:-1]), strict=True)
-        return {part.role: own.reshape(-1, part.count).copy() for part, own in pieces}
+        return {part.role: own.reshape(-1, part.count) for part, own in pieces}
 
     def _await(self, queued: QueuedExchange, calls: list[NodeCall]) -> dict[NodeCall, NodeAnswer]:
         """Wait for the nodes' answers. The timeout counts from the exchange's end, however long the queue is."""

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from otafl_hw.hardware.node_file import NodeLimits
-from otafl_hw.hardware.wire import RadioError
+from otafl_hw.hardware.wire import RadioError, is_within_full_scale
 
 
 class Airtime:
@@ -75,9 +75,8 @@ class Guard:
     @staticmethod
     def check_samples(samples: np.ndarray) -> None:
         """Refuse samples that are not finite, or are over full scale."""
-        peak = np.abs(samples.view(np.float32)).max()
-        if not peak <= 1:
-            raise RadioError("bad_samples", f"I and Q must be finite and within full scale, but reach {peak}")
+        if not is_within_full_scale(samples):
+            raise RadioError("bad_samples", "I and Q must be finite and within full scale")
 
     def check_airtime(self, start_s: float, duration_s: float) -> None:
         """Refuse a burst that is too long, or would exceed the duty cycle."""

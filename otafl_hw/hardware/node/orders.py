@@ -5,7 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from otafl_hw.hardware.wire import MAX_SAMPLES, Open, Part, RadioError, SendOrder, TimedOrder, WatchOrder
+from otafl_hw.hardware.wire import (
+    MAX_SAMPLES,
+    Open,
+    Part,
+    RadioError,
+    SendOrder,
+    TimedOrder,
+    WatchOrder,
+    is_within_full_scale,
+)
 from phy.seams.air import guard_ticks
 from phy.seams.following import Follower
 
@@ -57,8 +66,8 @@ def load(order: TimedOrder, samples: np.ndarray, opened: Open) -> LoadedOrder:
     pad = guard_ticks(opened.sample_rate_hz) // 2
     tick, count = start - pad, span + 2 * pad
     if not sends:
-        if not np.isfinite(samples).all():
-            raise RadioError("bad_samples", "a beacon's pattern must be finite")
+        if not is_within_full_scale(samples):
+            raise RadioError("bad_samples", "a beacon's pattern must be finite and within full scale")
         return LoadedOrder(tick, count, rows, None)
     burst = np.zeros((len(opened.channels), count), np.complex64)
     for part, own in zip(order.parts, np.split(samples, np.cumsum(sizes[:-1], dtype=int)), strict=True):

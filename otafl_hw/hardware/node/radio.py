@@ -260,7 +260,8 @@ class OpenRadio:
             if (clipped := (np.abs(capture) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
                 advice = f"lower radios.{role}.rx_gain_db"
                 raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: {advice}")
-        return list(captures.values())
+        # A converter's lowest code is one step beyond full scale.
+        return [within_full_scale(capture) for capture in captures.values()]
 
 
 def _rx_antenna(file: NodeFile, asked: Open) -> str:
