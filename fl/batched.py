@@ -5,7 +5,7 @@ taken for all of them at once. The result is that of training them in turn, up t
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.overrides import TorchFunctionMode
 
 from fl.data.samples import Batch, Samples, mapped
 from fl.errors import TaskError
@@ -22,15 +23,15 @@ from fl.vectors import Rows
 
 STACKED_VALUES = 1 << 21
 """The most parameters in one stack of models. More would not stay in the processor's cache."""
+STACKED_CLIENTS = 100
+"""The most clients in one stack, so that their batches stay in the cache too."""
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def can_be_stacked(learner: Learner) -> bool:
     """Whether the model is small, dense and without state or hooks, and has the default loss."""
-    payload, layers = (
-        learner.payload,
-        [each for _, each in learner.model.named_modules(remove_duplicate=False)],
-    )
+    payload = learner.payload
+    layers = [each for _, each in learner.model.named_modules(remove_duplicate=False)]
     weighted = [layer for layer in layers if list(layer.parameters(recurse=False))]
     return (
         4 * payload.trainable <= STACKED_VALUES
@@ -60,23 +61,21 @@ def train_stacked(
     alike = defaultdict(list)
     for client, batches in draws.items():
         alike[tuple(map(len, batches))].append(client)
-    most, losses, before = STACKED_VALUES // learner.payload.trainable, dict[int, float](), generator_states()
-    for clients in (
-        each[first : first + most] for each in alike.values() for first in range(0, len(each), most)
-    ):
-        stack = _Stack(learner, torch.stack([starts[client] for client in clients]))
+    most = min(STACKED_CLIENTS, STACKED_VALUES // learner.payload.trainable)
+    stacks = [each[first : first + most] for each in alike.values() for first in range(0, len(each), most)]
+    losses, before = dict[int, float](), generator_states()
+    for clients in stacks:
+        models = torch.stack([starts[client] for client in clients])
+        stack, steps = _Stack(learner, models), zip(*(draws[client] for client in clients), strict=True)
+        batches = (samples.batch(torch.from_numpy(np.concatenate(each))) for each in steps)
         try:
             with learner.payload.lent():
-                steps = zip(*(draws[client] for client in clients), strict=True)
-                loss = [
-                    stack.step(samples.batch(torch.from_numpy(np.concatenate(each))), learning_rate)
-                    for each in steps
-                ]
+                loss = [stack.step(batch, learning_rate) for batch in batches]
         except Exception:  # a user's code may raise anything, which training in turn explains
             break
         if generator_states() != before:
             break
-        for client, trained in zip(clients, stack.values(), strict=True):
+        for client, trained in zip(clients, models, strict=True):
             torch.sub(trained, starts[client], out=updates[client])
         losses |= dict(zip(clients, torch.stack(loss).mean(0).tolist(), strict=True))
     return losses
@@ -86,11 +85,12 @@ class _Stack:
     """Several clients' copies of a model's parameters, each with a first axis of clients."""
 
     def __init__(self, learner: Learner, values: Tensor) -> None:
+        """values: the models as flat vectors, [clients, d]. Each step changes them in place."""
         self._learner, self._count = learner, len(values)
         named = {name: each for name, each in learner.model.named_parameters() if each.requires_grad}
         parts = values.split([each.numel() for each in named.values()], dim=1)
         self._parameters = {
-            name: _by_inputs(part.reshape(-1, *each.shape)).requires_grad_()
+            name: part.view(-1, *each.shape).detach().requires_grad_()
             for (name, each), part in zip(named.items(), parts, strict=True)
         }
 
@@ -109,20 +109,27 @@ class _Stack:
                     parameter.sub_(gradient, alpha=learning_rate)
         return losses.detach()
 
-    def values(self) -> Tensor:
-        """The models as flat vectors, [clients, d]."""
-        return torch.cat([each.detach().flatten(1) for each in self._parameters.values()], dim=1)
-
     def _loss(self, key: str, parameters: dict[str, Tensor], inputs: Any, targets: Any) -> Tensor:
         def model(*arguments: Any, **keywords: Any) -> Any:
-            return functional_call(self._learner.model, parameters, arguments, keywords)
+            with _WeightFirst():
+                return functional_call(self._learner.model, parameters, arguments, keywords)
 
         objective = self._learner.objective
         return objective.loss(objective.outputs(model, Batch(inputs, targets, key)), targets, True)
 
 
-def _by_inputs(parameters: Tensor) -> Tensor:
-    """A copy of stacked parameters. Weights lie transposed in memory, as their gradients will."""
-    if parameters.ndim == 2:
-        return parameters.clone()
-    return parameters.mT.clone(memory_format=torch.contiguous_format).mT
+class _WeightFirst(TorchFunctionMode):
+    """Computes each linear layer as (W x^T)^T + b, where torch takes x W^T + b.
+
+    A stack's gradient then has the weights' own layout in memory, and a narrow layer's is about three times as fast.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not nn.functional.linear or len(args) != 3 or args[1].ndim != 2:
+            return func(*args, **kwargs or {})
+        inputs, weight, bias = args
+        rows = (weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous()
+        outputs = rows.view(*inputs.shape[:-1], len(weight))
+        return outputs if bias is None else outputs + bias

@@ -42,6 +42,12 @@ class Aliased(Tied):
         return super().forward(inputs @ self.weights[0])
 
 
+def by_position():
+    """A layer without a bias on inputs of three axes, whose outputs are then changed in place."""
+    first = nn.Linear(2, 3, bias=False)
+    return nn.Sequential(nn.Unflatten(1, (2, 2)), first, nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(6, 3))
+
+
 def repeated():
     layer = nn.Linear(4, 4)
     return nn.Sequential(layer, nn.ReLU(), layer, nn.Linear(4, 3))
@@ -57,6 +63,7 @@ def hooked():
     ("make", "settings", "stacked"),
     [
         (Tied, {}, 4),
+        (by_position, {}, 4),
         (Tied, {"training.local_epochs": 2, "training.batch_size": 7}, 4),
         (Tied, {"downlink.scheme": "multicast", "data.partition": "iid"}, 4),
         (lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 3)), {}, 0),
@@ -78,6 +85,7 @@ def test_a_stack_trains_as_its_clients_do_in_turn(make, settings, stacked, tmp_p
         return losses
 
     config, model = ota.load_config(tiny(uplink__scheme="ideal"), settings), make()
+    monkeypatch.setattr(batched, "STACKED_CLIENTS", 3)
     monkeypatch.setattr(clients, "train_stacked", counting)
     at_once = ota.run(config, tmp_path / "a", model=model, report=False)
     monkeypatch.setattr(clients, "can_be_stacked", lambda learner: False)
