@@ -183,9 +183,9 @@ class Round(RoundView):
 
     def finish(self, limits: StoppingRule) -> dict[str, Any]:
         """End the round once its loop has returned. Returns its metrics, which count against `limits`."""
-        link, model = self._link, self._checked(self.model, "round.model")
-        figures = merged(link.figures, len(self.sizes))
-        limits.charge(link.bill() | link.charges())
+        ledger, model = self._link.ledger, self._checked(self.model, "round.model")
+        figures = merged(ledger.figures, len(self.sizes))
+        limits.charge(ledger.bill() | ledger.charges())
         if not limits.passed:  # a round that goes over a budget does not count
             self._global.keep(model)
         evaluation = (
@@ -201,8 +201,8 @@ class Round(RoundView):
             **figures,
             **({OVER_BUDGET: True} if limits.passed else {}),
         }
-        at_clients = over_clients(link.client_logs, self._sizes)
-        return link.metrics(record, at_clients, evaluation.metrics if evaluation else {})
+        at_clients = over_clients(ledger.client_logs, self._sizes)
+        return ledger.metrics(record, at_clients, evaluation.metrics if evaluation else {})
 
     @cached_property
     def _schedule(self) -> Schedule:

@@ -12,15 +12,14 @@ from torch import Tensor
 from fl.algorithms import UPDATE
 from fl.clients import LARGEST, MODEL, STATISTICS, TrainingOrder, TrainingReport
 from fl.codecs.clients import Terms
-from fl.logs import Log, bytes_of, over_clients, with_added
-from fl.settings import CHARGED, LOGGED, RESERVED
 from fl.state import SERVER, Memory
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin, Payload, SumObserver, Uplink
 from otafl_hw.round.cohort import Cohort, Standing
 from otafl_hw.round.downlink import ModelChanges, send_down
-from otafl_hw.round.figures import Figures, merged
+from otafl_hw.round.figures import merged
+from otafl_hw.round.ledger import Ledger, check_interval
 from otafl_hw.round.pool import Answers, ClientPool, Handle
 from otafl_hw.round.weak_radios import Advice
 from otafl_hw.storage.tensors import Tensors
@@ -28,10 +27,9 @@ from phy.errors import InputError, LinkError
 from phy.link.metrics import CopyErrors, Truth
 from phy.schemes.groups import Groups
 from phy.streams import stream
-from phy.waveform.framed import FramedPhy
 
 SAMPLED_VALUES = 500
-COMPUTE = "compute_s"
+"""About how many values of the latest sum are kept for reports."""
 NAME_THE_MODEL = (
     "Say whose memory it is to use: give each model a number of its own, as `broadcast(..., model_id=0)`"
 )
@@ -130,19 +128,8 @@ class Round:
     def __init__(self, cohort: Cohort, link: LinkState) -> None:
         self.number, self.cohort, self.air, self.clients = cohort.air.index, cohort, cohort.air, link.clients
         self._link, self._uplink = link, Uplink(cohort, link.clients, link.parts, link.observer, link.advice)
-        self._traffic_before = link.traffic() if link.traffic else 0
-        self._model_mse: np.ndarray | None = None
-        self.client_logs: dict[int, dict[str, float]] = {}
-        """What the algorithm has logged at each client."""
-        self._codec_logs: dict[int, dict[str, float]] = {}
-        self.log = Log(link.clients.count)
-        """What the loop, the scheduler and the algorithm have logged at the server, and all the charges."""
-        self.figures: list[Figures] = []
-        """The figures of each mean of updates so far."""
-        self._decoded: dict[str, Any] = {}
-        self._encoded: dict[str, Any] = {}
-        """The latest figures that the codecs have logged at the server, and at the clients."""
-        self._compute_s = np.zeros(link.clients.count)
+        self.ledger = Ledger(cohort, link.clients.in_process, link.traffic)
+        self.log, self.bill, self.metrics = self.ledger.log, self.ledger.bill, self.ledger.metrics
         retaining = link.clients.begin(self.air, link.changes.last.copies if link.changes.last else None)
         link.changes.held_by = link.changes.held_by & retaining
 
@@ -164,8 +151,7 @@ class Round:
             self.cohort, self.clients, self._link.parts, values, self._link.changes if is_model else None
         )
         if is_model:
-            earlier, mse = self._model_mse, sent.mse
-            self._model_mse = mse if earlier is None or mse is None else np.maximum(earlier, mse)
+            self.ledger.add_model_errors(sent.mse)
         return sent
 
     def origin(self, model: Broadcast) -> Origin:
@@ -313,13 +299,12 @@ class Round:
             sums = [(each, each.stages[0].sum.estimate) for each in aggregation.run_groups()]
         else:
             estimate, decoding = aggregation.run(link.codec_states, updates.handle.length)
-            sums, self._decoded = [(aggregation, estimate)], self._decoded | decoding.log.means()
-            self.log.charge(**decoding.log.charges)
-        self._check_interval()
-        self._encoded |= over_clients(self._codec_logs, weights)
+            sums = [(aggregation, estimate)]
+            self.ledger.add_codec_logs(decoding.log, weights)
+        check_interval(air)
         truth = self._uplink.truth(made[UPDATE], updates.known)
         results = [self._result(*each, truth) for each in sums]
-        self.figures += [each.metrics for each in results]
+        self.ledger.figures += [each.metrics for each in results]
         figures = merged([each.metrics for each in results], len(weights))
         result = replace(_stacked(results) if groups else results[0], metrics=self.metrics(figures))
         if not groups:
@@ -329,49 +314,6 @@ class Round:
         )
         return replace(result, status=figures["client_status"], model_id=updates.model_id)
 
-    def bill(self) -> dict[str, Any]:
-        """The metrics that belong to the round so far, and to no single sum."""
-        mse, traffic = self._model_mse, self._link.traffic
-        noise = None if mse is None or not np.isfinite(mse).all() else mse.tolist()
-        figures = {"downlink_nmse_db": None, "downlink_noise": noise, "attempts": self.air.attempts}
-        carried = traffic() - self._traffic_before if traffic else None
-        costs = self.air.costs
-        side_bytes = costs.side_channel_bytes + bytes_of(self.client_logs) + bytes_of(self._codec_logs)
-        uses = costs.channel_uses(8 * side_bytes / self.air.settings.control_bits_per_symbol)
-        totals = {"side_channel_bytes": side_bytes, "channel_uses": uses, "client_network_bytes": carried}
-        billed = figures | costs.metrics() | totals
-        senders = [client for each in self.figures for client in each["participants"]]
-        at_server_s = max(self.charges().get(COMPUTE, 0) - self._compute_s.sum(), 0)
-        computing_s = self._compute_s[senders].max(initial=0) + at_server_s
-        return billed | {
-            "client_energy_mj": costs.client_energy_mj[self.cohort.radios.of_client].tolist(),
-            "elapsed_s": float(computing_s + (billed["link_time_s"] or billed["airtime_s"])),
-        }
-
-    def charges(self) -> dict[str, float]:
-        """The costs that all parts have charged in this round so far."""
-        while self.air.costs.charged:
-            self.log.charge(**self.air.costs.charged.pop(0))
-        return self.log.charges
-
-    def metrics(self, figures: Figures, *logs: Mapping[str, Any]) -> dict[str, Any]:
-        """These figures, with the bill and all that the parts have logged and charged. logs: further logged values."""
-        on_air = Log(self.clients.count)
-        for values in self.air.costs.logged:
-            on_air(**values)
-        record = figures | self.bill()
-        for log in (self._decoded, self._encoded, on_air.means(), self.log.means(), *logs):
-            record = self._with_added(record, log, LOGGED)
-        return self._with_added(record, self.charges(), CHARGED)
-
-    def _with_added(self, record: dict[str, Any], added: Mapping[str, Any], kind: str) -> dict[str, Any]:
-        """A name that is taken is an error, unless a client's host may have sent it."""
-        if not self.clients.in_process and (taken := sorted(added.keys() & (record.keys() | RESERVED))):
-            note = f"a log under {', '.join(taken)} was dropped, since another metric has that name"
-            added = {name: value for name, value in added.items() if name not in taken}
-            record = record | {"notes": [*record["notes"], note]}
-        return with_added(record, added, kind)
-
     def _ask(
         self,
         clients: np.ndarray,
@@ -380,11 +322,7 @@ class Round:
         expected: m.Expected = m.NOTHING,
     ) -> Answers:
         answers = self.clients.ask(clients, order, tensors, expected)
-        for client, (report, _) in answers.reports.items():
-            self.client_logs[client], self._codec_logs[client] = report.logs, report.codec_logs
-            self.log.charge(**report.charges)
-            self._compute_s[client] += report.charges.get(COMPUTE, 0)
-            self.air.costs.side_channel_bytes += 4 * len(report.charges)
+        self.ledger.add_reports(answers.reports)
         return answers
 
     def _have_ready(
@@ -406,8 +344,7 @@ class Round:
         echo, senders = updates.origin.echo, np.flatnonzero(sending)
         which: dict[str, Any] = {"update": updates.handle.label, "base": echo and echo.copies.label}
         which |= {"slot": slot, "serial": serial, "with_energy": self.air.needs_plan(parts.scheme)}
-        self.air.costs.side_channel_bytes += bytes_of(self._codec_logs)
-        self._codec_logs = {}
+        self.ledger.begin_aggregation()
         if scales is None:
             shapes = tuple(map(tuple, updates.shapes))
             labels = {name: each.label for name, each in beside.items()}
@@ -458,24 +395,6 @@ class Round:
             metrics,
             {name: measured.sum.estimate for name, measured in aggregation.beside.items()},
         )
-
-    def _check_interval(self) -> None:
-        """A round must end before the next begins. Past round 1, where a retry may be the cause, it is only noted.
-
-        A link without clocks takes its airtime, and on frames the wait for its last result.
-        """
-        if not (interval_s := self.air.settings.round_interval_s):
-            return
-        costs, phy = self.air.costs.metrics(), self.air.phy
-        wait_s = phy.timing.round_trip_s if isinstance(phy, FramedPhy) else 0
-        if (took_s := costs["link_time_s"] or costs["airtime_s"] + wait_s) <= interval_s:
-            return
-        if self.number == 1:
-            raise InputError(
-                f"channel.round_interval_s: the link takes {took_s:.3g} s for a round, so the next cannot begin "
-                f"after {interval_s:g} s; raise it, with room for retries"
-            )
-        self.air.costs.note("the link took longer than channel.round_interval_s")
 
 
 def _require_separable(parts: Parts) -> None:
