@@ -13,6 +13,7 @@ from fl.errors import TaskError
 from fl.local import Client, Trainer
 from fl.logs import Charging, Log
 from fl.state import State
+from fl.vectors import length_of
 
 UPDATE = "update"
 
@@ -125,7 +126,7 @@ class Scaffold(Algorithm):
         return {"variate": server.state.setdefault("variate", torch.zeros_like(server.parameters))}
 
     def answer(self, name: str, client: Client) -> Tensor:
-        return client.state.get("variate", torch.zeros(sum(int(np.prod(each)) for each in client.shapes)))
+        return client.state.get("variate", torch.zeros(length_of(client.shapes)))
 
     def train(self, client: Trainer) -> None:
         own, gradients = client.state.get("variate", 0), 0

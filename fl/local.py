@@ -68,7 +68,7 @@ class Work:
     share: np.ndarray
     """The indices of the client's samples in `samples`."""
     settings: Training
-    recipe: OptimizerSpec
+    optimizer: OptimizerSpec
     optimizer_state: State
     rng: np.random.Generator
     """The generator that draws the client's batches."""
@@ -129,7 +129,7 @@ class Trainer(Client):
                     self._payload.set_gradient(adjust(self._payload.gradient()))
             return value
 
-        if self._work.recipe.is_plain_sgd:  # torch's SGD gives the same, and takes seconds to load
+        if self._work.optimizer.is_plain_sgd:  # torch's SGD gives the same, and takes seconds to load
             closure()
             with torch.no_grad():
                 for parameter in parameters:
@@ -142,7 +142,7 @@ class Trainer(Client):
     @cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         """The configured optimiser, at this round's learning rate."""
-        return self._work.recipe.make(
+        return self._work.optimizer.make(
             self._payload.parameters, self._work.optimizer_state, lr=self.learning_rate
         )
 
@@ -160,8 +160,8 @@ class Trainer(Client):
             loss.backward()
             if all(each.grad is None for each in parameters):
                 raise TaskError("its loss depends on none of its trainable parameters")
-        if work.recipe.kind is not torch.optim.SparseAdam and (
-            work.settings.clip_norm or not work.recipe.is_plain_sgd
+        if work.optimizer.kind is not torch.optim.SparseAdam and (
+            work.settings.clip_norm or not work.optimizer.is_plain_sgd
         ):
             for parameter in parameters:
                 if parameter.grad is not None and parameter.grad.is_sparse:

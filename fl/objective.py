@@ -75,11 +75,8 @@ class Objective:
 
     def learn(self, model: nn.Module, batch: Batch, training: bool) -> None:
         """Find how the model's outputs are to be read, or check them against the format that was found before."""
-        given_targets, needs_default_loss, calls = (
-            bool(self._targets_name(batch)),
-            not self.users_loss,
-            CrossEntropies(),
-        )
+        given_targets, needs_default_loss = bool(self._targets_name(batch)), not self.users_loss
+        calls = CrossEntropies()
         with calls if given_targets and needs_default_loss else nullcontext():
             outputs = self.outputs(model, batch.to(self.device, copy=True))
         with calls:

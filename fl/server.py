@@ -201,10 +201,10 @@ class GlobalModel:
         return states | {("loop", ""): of_loop} if isinstance(of_loop, dict) else states
 
 
-def descend(learner: Learner, recipe: OptimizerSpec, kept: state.State, gradient: Tensor) -> None:
+def descend(learner: Learner, spec: OptimizerSpec, kept: state.State, gradient: Tensor) -> None:
     """One step of the server's optimiser."""
     payload = learner.payload
-    optimizer = recipe.make(payload.parameters, kept)
+    optimizer = spec.make(payload.parameters, kept)
     payload.set_gradient(gradient)
     optimizer.step()
     payload.set_gradient(None)

@@ -39,21 +39,8 @@ TARGET = "test_accuracy"
 LOGGED, CHARGED = "logged", "charged"
 """The keys, in a round's record, of the names that parts logged and charged. Each is absent if there are none."""
 RESERVED = {
-    *(
-        LOGGED,
-        CHARGED,
-        "sums_nmse_db",
-        "status",
-        "rounds",
-        "seed",
-        "on",
-        "reason",
-        "folder",
-        "runs",
-        "left_out",
-        "source",
-        "cdf",
-    ),
+    *(LOGGED, CHARGED, "sums_nmse_db", "status", "rounds", "seed", "on", "reason", "folder", "runs"),
+    *("left_out", "source", "cdf"),
     *("wall_s", "power_dbm", "gain_deviation", "over_budget", "pairs", "seeds", "accuracy_is"),
     *(f"total_{cost}" for cost in (*COSTS, "link_time_s", "wall_s")),
     *("statistics_nmse_db", "payload_nmse_db"),

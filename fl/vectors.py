@@ -1,6 +1,7 @@
 """The clients' vectors: a row for each client that has one, and checks on those that users' parts return."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 from fl.errors import TaskError
+
+Shapes = Sequence[tuple[int, ...]]
+"""The shapes of the tensors that make up a flat vector, in their order."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,11 @@ class Rows:
         rows = self.values.new_zeros(len(everyone), self.values.shape[1])
         rows[everyone.searchsorted(self.clients).tolist()] = self.values
         return rows
+
+
+def length_of(shapes: Shapes) -> int:
+    """The length of the flat vector that holds tensors of these shapes."""
+    return sum(map(math.prod, shapes))
 
 
 def stacked(clients: np.ndarray, vectors: Iterable[Tensor | None], key: str) -> Rows | None:

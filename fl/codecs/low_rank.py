@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fl.codecs.base import Client, Codec, Server
 from fl.errors import TaskError
+from fl.vectors import Shapes, length_of
 
-Shapes = Sequence[tuple[int, ...]]
 LEFT, RIGHT = "left", "right"
 """The factors P and Q, by the names under which the server stores them."""
 
@@ -31,7 +31,7 @@ class LowRank(Codec):
 
     def encode(self, update: Tensor, client: Client) -> Tensor:
         """Send nothing yet: a zero takes no airtime. The server's reply then reaches clients who sat out, too."""
-        if len(update) != sum(map(math.prod, client.shapes)):
+        if len(update) != length_of(client.shapes):
             raise TaskError("uplink.codecs: `low-rank` cannot follow a codec that changes the length")
         if not any(map(self._shrinks, client.shapes)):
             return update
@@ -69,7 +69,7 @@ class LowRank(Codec):
         return sent
 
     def decode(self, mean: Tensor, server: Server) -> Tensor:
-        estimate = mean.new_empty(sum(map(math.prod, server.shapes)))
+        estimate = mean.new_empty(length_of(server.shapes))
         matrices, whole = self._split(estimate, server.shapes)
         if not matrices:
             return mean

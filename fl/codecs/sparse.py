@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad, softshrink
 
 from fl.codecs.base import Client, Codec, Server
+from fl.codecs.top_k import TopK
 from fl.errors import TaskError
+from fl.vectors import length_of
 
 ITERATIONS, SETTLED = 100, 1e-4
 """The most steps of sparse recovery, and the relative change of the estimate at which it ends early."""
@@ -50,19 +52,17 @@ class SparseProjection(Codec):
 
     def encode(self, update: Tensor, client: Client) -> Tensor:
         length = len(update)
-        if length != _length(client):
+        if length != length_of(client.shapes):
             raise TaskError(
                 "uplink.codecs: `sparse-projection` cannot follow a codec that changes the length"
             )
-        total = update + client.state.get("residual", 0)
-        largest = total.abs().topk(math.ceil(self.keep * length), sorted=False).indices
-        kept = torch.zeros_like(total).index_put((largest,), total[largest])
-        client.state["residual"] = total - kept
-        return Projection(client.shared_rng, length, math.ceil(self.ratio * length), total.device).apply(kept)
+        kept = TopK(self.keep).encode(update, client)
+        return Projection(client.shared_rng, length, math.ceil(self.ratio * length), kept.device).apply(kept)
 
     def decode(self, mean: Tensor, server: Server) -> Tensor:
-        projection = Projection(server.shared_rng, _length(server), len(mean), mean.device)
-        return recover(mean, projection, server.noise_variance or 0)[: _length(server)]
+        length = length_of(server.shapes)
+        projection = Projection(server.shared_rng, length, len(mean), mean.device)
+        return recover(mean, projection, server.noise_variance or 0)[:length]
 
 
 def recover(measured: Tensor, projection: Projection, noise_variance: float) -> Tensor:
@@ -106,7 +106,3 @@ def _hartley(values: Tensor) -> Tensor:
     """The discrete Hartley transform, which is real, orthonormal, and its own inverse."""
     spectrum = torch.fft.fft(values, norm="ortho")
     return spectrum.real - spectrum.imag
-
-
-def _length(side: Client | Server) -> int:
-    return sum(map(math.prod, side.shapes))

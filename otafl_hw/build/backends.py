@@ -75,9 +75,10 @@ def _latencies(config: Config) -> tuple[Hosts, float]:
     if config.sample_level:  # an order must be ahead on every radio's own clock
         offset_s = config.impairments.oscillator(config.clock, config.ofdm.carrier_hz).clock_offset_s
         gap_s = max(gap_s, turnaround_s + 2 * offset_s)
-    return Hosts.model_construct(
+    hosts = Hosts.model_construct(
         turnaround_s=turnaround_s, planning_s=0, message_s=0, network_bits_s=math.inf
-    ), gap_s
+    )
+    return hosts, gap_s
 
 
 def modem_over(

@@ -55,6 +55,11 @@ class Parts:
     channel: Any
     """A user's channel model, or None."""
 
+    @property
+    def conceals(self) -> bool:
+        """Whether a codec conceals the updates, for privacy."""
+        return any(codec.conceals for codec in self.codecs)
+
     def by_role(self) -> dict[str, Any]:
         """Each part under the name by which messages call it, such as `codec 0`."""
         codecs = {f"codec {place}": codec for place, codec in enumerate(self.codecs)}

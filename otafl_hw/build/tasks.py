@@ -1,7 +1,6 @@
 """Builds the learning task from a config or from given objects: model, loss, optimisers, algorithm, scheduler."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -25,11 +24,13 @@ from fl.optimizers import OptimizerSpec, learning_rates, refused_under
 from fl.schedulers import Scheduler
 from fl.seeding import CPU, seeded
 from fl.server import Policy
-from fl.settings import COUNTING_SCHEDULERS, MODELS, PARTITIONS, SCHEDULERS
+from fl.settings import COUNTING_SCHEDULERS, MODELS, SCHEDULERS
 from fl.task import Task
+from fl.vectors import length_of
 from otafl_hw import fingerprint, plugins
+from otafl_hw.build.data_digests import BATCH
 from otafl_hw.build.parts import as_input_errors, function, made, make_codecs, make_part
-from otafl_hw.build.task_data import BATCH, dealt, read_sets, tested
+from otafl_hw.build.task_data import deals_by_function, dealt, read_sets, tested
 from otafl_hw.config.schema import Config
 from phy.errors import InputError
 from phy.streams import stream
@@ -47,14 +48,14 @@ def build_task(config: Config, data: Any = None, keeps_settings: bool = True, **
     """
     streams, device = partial(stream, config.seed), torch.device(config.device)
     with as_input_errors():
-        method, policy = _ways(config, parts)
+        method, policy = _method_and_policy(config, parts)
         train, test = read_sets(config, data, parts.get("collate"))[1]
         learner = _learner(config, parts, train, test, device, keeps_settings)
         refuse_leaks(method, learner, policy.scheduler)
         with seeded(streams("check"), learner.device):
             learner.check(test)
             notes = assumptions(learner, train, test)
-        if train.sample_targets is None and _deals_by_function(config, parts.get("partition")):
+        if train.sample_targets is None and deals_by_function(config, parts.get("partition")):
             notes.append(
                 "The partition got the samples' numbers as `targets`, since no target is held for each sample."
             )
@@ -62,10 +63,6 @@ def build_task(config: Config, data: Any = None, keeps_settings: bool = True, **
         task = Task(learner, train, tested(config, test), shares, method, policy, notes)
         task.rehearse(streams)
     return task
-
-
-def _deals_by_function(config: Config, given: Any) -> bool:
-    return config.data.partition not in PARTITIONS and (given is None or callable(given))
 
 
 def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learner:
@@ -82,16 +79,13 @@ def method_of(config: Config, algorithm: Any = None, codecs: Any = None) -> Meth
         Algorithm, "training.algorithm", given, settings.algorithm_options, "training.algorithm_options"
     )
     conceals = any(codec.conceals for codec in make_codecs(config, codecs))
-    return Method(settings, algorithm, _recipe(config, "optimizer"), conceals)
+    return Method(settings, algorithm, _optimizer_spec(config, "optimizer"), conceals)
 
 
-def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
+def _method_and_policy(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
     """How the clients train, and how the server schedules them and applies their updates."""
-    settings, method, factor = (
-        config.training,
-        method_of(config, parts.get("algorithm"), parts.get("codecs")),
-        None,
-    )
+    settings, factor = config.training, None
+    method = method_of(config, parts.get("algorithm"), parts.get("codecs"))
     if "lr_schedule" in parts or ":" in (settings.lr_schedule or ""):
         given = parts.get("lr_schedule", settings.lr_schedule)
         factor = function("training.lr_schedule", given, settings.lr_schedule_options)
@@ -100,12 +94,12 @@ def _ways(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
     named = settings.metrics | parts.get("metrics", {})
     metrics = {name: function(f"training.metrics.{name}", each) for name, each in named.items()}
     scheduler = make_scheduler(config, parts.get("scheduler"))
-    at_server = _recipe(config, "server_optimizer") if settings.server_optimizer else None
+    at_server = _optimizer_spec(config, "server_optimizer") if settings.server_optimizer else None
     loop = function("training.loop", parts.get("loop", settings.loop), settings.loop_options)
     return method, Policy(settings, method.algorithm, scheduler, rates, at_server, metrics, loop)
 
 
-def _recipe(config: Config, key: str) -> OptimizerSpec:
+def _optimizer_spec(config: Config, key: str) -> OptimizerSpec:
     name, options = getattr(config.training, key), getattr(config.training, f"{key}_options")
     if ":" in name:
         return OptimizerSpec(plugins.find(f"training.{key}", name), options)
@@ -128,7 +122,7 @@ def loaded_weights(config: Config) -> dict[str, str]:
 
 def payload_size(config: Config) -> int:
     """The length of the configured model's updates."""
-    return sum(map(math.prod, payload_shapes(config)))
+    return length_of(payload_shapes(config))
 
 
 def payload_shapes(config: Config) -> list[tuple[int, ...]]:

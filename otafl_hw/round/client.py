@@ -47,7 +47,7 @@ class ClientGroup:
     ) -> None:
         """memory: the store of the clients' states. trainers: None if the updates are given, and not trained here."""
         self.members, self.memory, self._membership = membership.members, memory, membership
-        self._scheme, self._conceals = parts.scheme, any(codec.conceals for codec in parts.codecs)
+        self._scheme, self._conceals = parts.scheme, parts.conceals
         self._encoders, self._trainers = Encoders(parts.codecs, memory, membership.secret_seed), trainers
         self._held: dict[str, Rows] = {}
 

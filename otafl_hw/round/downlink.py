@@ -9,10 +9,9 @@ from torch import Tensor
 
 from fl.vectors import Rows
 from otafl_hw.build.parts import Parts
-from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import Broadcast
 from otafl_hw.round.cohort import Cohort
-from otafl_hw.round.pool import ClientPool
+from otafl_hw.round.pool import ClientPool, give
 from otafl_hw.storage.tensors import Tensors
 from phy.link.delivery import deliver_copies
 from phy.link.metrics import energy
@@ -43,7 +42,7 @@ class ModelChanges:
         self.last = None
         if "copies" in tensors:
             rows, self.held_by = tensors["copies"].to(device), tensors["reached"].numpy(force=True).copy()
-            copies = clients.ask(np.arange(len(rows)), m.Give(), {m.VALUES: rows}).vectors[m.VALUES]
+            copies = give(clients, np.arange(len(rows)), rows)
             self.last = Broadcast(tensors["model"].to(device), copies, tensors["mse"].numpy(force=True))
 
 
@@ -67,7 +66,7 @@ def send_down(
         air.costs.ideal_symbols += -(-len(values) // 2)
         # A user's loop may yet give a weight to a client that sits out, whose whole model must then go up.
         receivers = np.flatnonzero(invited | senders | air.settings.sends_models(parts.scheme))
-        return Broadcast(values, clients.ask(receivers, m.Give(), {m.VALUES: values}).vectors[m.VALUES], None)
+        return Broadcast(values, give(clients, receivers, values), None)
     if air.settings.downlink.full_model_every == 1:
         changes = None
     listening = (invited | (changes is not None)) & cohort.planned & cohort.reached

@@ -251,20 +251,16 @@ class Link:
         """Restore the link from a `state_dict`. The privacy that this link has spent stays spent."""
         self._round, self._index, self._is_open = None, int(tensors["round"]), False
         self._burst_length.load_state_dict(tensors)
-        kept = {name: each for name, each in tensors.items() if name.startswith(_KEPT)}
-        self._kept = {name.removeprefix(_KEPT): each.cpu().numpy().copy() for name, each in kept.items()}
+        self._kept = {name: each.cpu().numpy().copy() for name, each in _under(_KEPT, tensors).items()}
         self.shared.advice.load_state_dict(tensors)
         self.shared.clients.load_state_dict(tensors)
         self.shared.changes.load_state_dict(tensors, self.shared.clients, self.settings.device)
-        packed = {
-            name.removeprefix(_STATE): each for name, each in tensors.items() if name.startswith(_STATE)
-        }
-        self._restore(state.maximum(self.spent(), state.unpack(packed)))
+        self._restore(state.maximum(self.spent(), state.unpack(_under(_STATE, tensors))))
 
     @property
     def conceals(self) -> bool:
         """Whether a codec conceals the updates, for privacy."""
-        return any(codec.conceals for codec in self.codecs)
+        return self.parts.conceals
 
     def spent(self) -> States:
         """The privacy spent so far: the server's states of the codec that conceals, which is always the first."""
@@ -313,3 +309,8 @@ class Link:
 def is_of_codec(key: tuple[Any, str]) -> bool:
     """Whether a client's state is a codec's, which is saved with the link. The others are saved with the server's."""
     return key[1].startswith(PART)
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names begin with `prefix`, by the rest of their names."""
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}

@@ -1,6 +1,6 @@
 """A round of training: the `Round` that a loop is written with, and the built-in loop, `play`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Integral
@@ -35,9 +35,6 @@ def play(round: "Round") -> None:
     updates = round.train(round.broadcast(round.model, clients=invited))
     if (weights := round.select(updates)).any():
         round.apply(round.aggregate(updates, weights))
-
-
-Loop = Callable[["Round"], object]
 
 
 @dataclass(frozen=True)
@@ -145,10 +142,8 @@ class Round(RoundView):
         link.cohort.resume(updates.standing)
         self._require_latest(updates, weights)
         reports = list(updates.reports.values())
-        scales, parted = (
-            self._global.uplink_scales(reports),
-            as_groups(groups, aps, weights, link.air.phy.size.aps),
-        )
+        scales = self._global.uplink_scales(reports)
+        parted = as_groups(groups, aps, weights, link.air.phy.size.aps)
         result = link.aggregate(updates, weights, scales, groups=parted)
         statistics = result.beside.get(STATISTICS)
         self._global.note_buffers(

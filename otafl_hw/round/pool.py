@@ -112,6 +112,11 @@ class ClientPool(Protocol):
     def load_state_dict(self, tensors: Tensors) -> None: ...
 
 
+def give(pool: ClientPool, clients: np.ndarray, values: Tensor) -> Handle:
+    """Hand these clients exact values, with no radio: one vector [n] for all, or a row each of [clients, n]."""
+    return pool.ask(clients, m.Give(), {m.VALUES: values}).vectors[m.VALUES]
+
+
 class LocalPool:
     """A `ClientPool` of groups in this process. Orders reach them by a call, and nothing is copied."""
 
@@ -206,10 +211,8 @@ class _LocalListeners:
     received: Reassembly
 
     def launch(self, piece: Piece, transfer: Transfer) -> Finish:
-        outcomes, places = (
-            begin_copies(self.downlink, transfer),
-            self.transmitters.searchsorted(transfer.clients),
-        )
+        outcomes = begin_copies(self.downlink, transfer)
+        places = self.transmitters.searchsorted(transfer.clients)
 
         def finish() -> None:
             self.received.accept_copies(piece, transfer, outcomes(), places)

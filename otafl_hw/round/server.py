@@ -13,6 +13,7 @@ from fl.algorithms import UPDATE
 from fl.clients import LARGEST, MODEL, STATISTICS, TrainingOrder, TrainingReport
 from fl.codecs.clients import Terms
 from fl.state import SERVER, Memory
+from fl.vectors import Shapes
 from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.aggregation import NO_COPIES, Aggregation, Broadcast, Origin, Payload, SumObserver, Uplink
@@ -20,7 +21,7 @@ from otafl_hw.round.cohort import Cohort, Standing
 from otafl_hw.round.downlink import ModelChanges, send_down
 from otafl_hw.round.figures import merged
 from otafl_hw.round.ledger import Ledger, check_interval
-from otafl_hw.round.pool import Answers, ClientPool, Handle
+from otafl_hw.round.pool import Answers, ClientPool, Handle, give
 from otafl_hw.round.weak_radios import Advice
 from otafl_hw.storage.tensors import Tensors
 from phy.errors import InputError, LinkError
@@ -33,7 +34,6 @@ SAMPLED_VALUES = 500
 NAME_THE_MODEL = (
     "Say whose memory it is to use: give each model a number of its own, as `broadcast(..., model_id=0)`"
 )
-Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -206,10 +206,8 @@ class Round:
         reached = (invited & [each.reached for each in standings]).any(0)
         weights = np.sum([each.weights for each in standings], 0)
         standing = replace(standings[0], weights=weights, reached=reached, plan=None)
-        known, order = (
-            np.any([each.known for each in parts], 0),
-            m.Join(labels=tuple(each.handle.label for each in parts)),
-        )
+        known = np.any([each.known for each in parts], 0)
+        order = m.Join(labels=tuple(each.handle.label for each in parts))
         answers = self._ask(
             np.flatnonzero(known), order, None, m.Expected(lengths={UPDATE: parts[0].handle.length})
         )
@@ -226,7 +224,7 @@ class Round:
 
     def give(self, rows: Tensor) -> Handle:
         """Hand the first clients a row each of [clients, n], for a loop that does the training itself."""
-        return self.clients.ask(np.arange(len(rows)), m.Give(), {m.VALUES: rows}).vectors[m.VALUES]
+        return give(self.clients, np.arange(len(rows)), rows)
 
     def reveal(self, handle: Handle) -> Tensor | None:
         """The clients' vectors [clients, n], zero for those who have none. None if they stay on their hosts."""

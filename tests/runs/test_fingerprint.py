@@ -16,7 +16,7 @@ from torch import nn
 
 import otafl_hw as ota
 from otafl_hw import fingerprint, identity
-from otafl_hw.build import task_data
+from otafl_hw.build import data_digests, task_data
 from tests.runs import project
 from tests.runs.parts import blobs, network, tiny
 
@@ -255,7 +255,7 @@ class Augmented(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("noise", [lambda: torch.rand(4), np.random.rand, np.random.default_rng().random])
 def test_lazy_data_that_augments_has_one_fingerprint_at_a_bounded_cost(noise, monkeypatch):
-    monkeypatch.setattr(task_data, "MAX_ITEMS", 100)
+    monkeypatch.setattr(data_digests, "MAX_ITEMS", 100)
     config, (first, second, edited) = tiny(), (Augmented(1000, noise) for _ in range(3))
     edited.inputs[501, 2] += 1
     prints = [task_data.load_data(config, (each, Augmented(9, noise)))[1] for each in (first, second, edited)]
