@@ -1,1 +1,1 @@
-"""Federated learning rounds. Knows no radio."""
+"""Federated learning: data, models, local training, algorithms, schedulers and codecs. It imports no radio code."""

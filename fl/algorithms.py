@@ -16,11 +16,12 @@ from fl.state import State
 from fl.vectors import length_of
 
 UPDATE = "update"
+"""The name of a client's change to the model, among the vectors that it sends."""
 
 
 @dataclass
 class Server(Charging):
-    """What an algorithm sees of the server."""
+    """An algorithm's view of the server in one round: the model, the clients' sizes, and the latest sum."""
 
     round: int
     parameters: Tensor
@@ -60,7 +61,7 @@ class Algorithm:
     """
 
     sends = False
-    """Whether it has a `send` of its own, to run at each client. This follows from the class: do not set it."""
+    """Whether the algorithm overrides `send`. This follows from the class: do not set it."""
 
     def __init_subclass__(cls) -> None:
         cls.sends = cls.send is not Algorithm.send

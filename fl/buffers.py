@@ -17,6 +17,8 @@ _BASE = "otafl_base"
 
 
 class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` copy a tensor that is no leaf of autograd's graph, by detaching it."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -55,6 +57,7 @@ def copy_of(model: nn.Module, evaluating: bool = False, shared: Iterable[Tensor]
 
 
 def _uncopied(model: nn.Module) -> str:
+    """Name the model's attribute that `deepcopy` fails on, for a message."""
     for path, layer in model.named_modules():
         for name in sorted(vars(layer).keys() - vars(nn.Module()).keys()):
             try:

@@ -25,11 +25,12 @@ from fl.vectors import Rows, as_vector, by_name, stacked
 LARGEST = 1e12
 """A weight beyond this has diverged: not far above it, a model's energy overflows float32."""
 MODEL, STATISTICS = "model", "statistics"
+"""The names of a model's two vectors: its trainable parameters, and buffers such as BatchNorm's running means."""
 
 
 @dataclass(frozen=True)
 class TrainingOrder:
-    """What the server tells the clients that are to train."""
+    """The server's order to train: the learning rate, and what the clients need to restore the model's buffers."""
 
     learning_rate: float
     counters: dict[str, Tensor]
@@ -40,7 +41,7 @@ class TrainingOrder:
 
 @dataclass(frozen=True)
 class TrainingReport:
-    """All that the server hears of a client's training."""
+    """A client's report on its local training: its mean loss, the sizes of its changes, and its integer buffers."""
 
     loss: float | None
     norm: float
@@ -88,7 +89,7 @@ class Trainers:
         """Start a round. clients: how many there are in all. memory: the states that earlier rounds left."""
         self._round, self._clients, self._kept = round, clients, memory
         self.pending = Memory(memory)
-        """The states that `settle` would keep."""
+        """The clients' states as this round has changed them. `settle` keeps those of the clients that were heard."""
         self._logs.clear()
         self._trained: dict[int, Client] = {}
         self._statistics: dict[int, Tensor] = {}
@@ -114,9 +115,8 @@ class Trainers:
         values = torch.empty(len(clients), self._learner.payload.trainable, device=self._learner.device)
         updates, reports = Rows(clients, values), {}
         for name, rows in copies.items():
-            check_range(
-                rows.values[:1] if not rows.values.stride(0) else rows.values, f"the broadcast {name}"
-            )
+            distinct = rows.values if rows.values.stride(0) else rows.values[:1]  # exact copies share one row
+            check_range(distinct, f"the broadcast {name}")
         self._learner.set_training_mode()
         with restored(self._learner.device), torch.enable_grad():
             stacked_steps = self._train_stacked(copies[MODEL], order, updates) if self._may_stack() else {}
@@ -189,7 +189,7 @@ class Trainers:
         return [f"again {count}"] if (count := self._trainings[index]) else []
 
     def _work(self, index: int) -> tuple[Work, int]:
-        """What a client trains with, and the seed of the global generators meanwhile."""
+        """A client's `Work` for this training, and the seed of the global generators during it."""
         method, kept = self._method, self.pending.state(index, "optimizer")
         rng = self._streams("training", self._round, index, *self._again(index))
         work = Work(
@@ -246,6 +246,7 @@ class Trainers:
         return TrainingReport(*told, levels(statistics, payload.statistics), payload.counters())
 
     def _send(self, update: Tensor, index: int, senders: np.ndarray) -> dict[str, Tensor]:
+        """Run the algorithm's `send` at one client, once for each training. It changes `update` in place."""
         algorithm = self._method.algorithm
         if not algorithm.sends:
             return {}

@@ -224,6 +224,7 @@ class Learner:
 
     @torch.no_grad()
     def _try(self, model: nn.Module, samples: Samples, batch: Batch, training: bool) -> None:
+        """Run the model on trial batches in one mode, to find or to check how its outputs are read."""
         with self.blaming(samples, batch):
             self.objective.learn(model, batch, training)
         # Another size too, so that no other axis passes for the batch's.
@@ -232,12 +233,14 @@ class Learner:
             self.objective.learn(model, other, training)
 
     def _answer(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The model's outputs on a batch as one flat vector, for trial passes to compare."""
         outputs = self.objective.outputs(model, batch.to(self.device, copy=True))
         parts = [each.flatten() for each in parts_of(outputs).values()]
         return torch.cat(parts) if parts else self.objective.loss(outputs, batch.targets, True)
 
     @torch.no_grad()
     def _fails(self, samples: Samples, index: int) -> bool:
+        """Whether the model raises an exception, or gives a NaN loss, on this sample alone."""
         with suppress(Exception):
             batch = samples.batch(torch.tensor([index, index])).to(self.device)
             outputs = self.objective.outputs(copy_of(self.model, evaluating=True), batch)
@@ -261,6 +264,7 @@ def _described(tree: Any) -> str:
 
 
 def _measured(metrics: Metrics, batches: list[tuple[Any, Any]]) -> dict[str, float]:
+    """Apply the user's metrics to the whole test set. batches: each one's scores and targets."""
     log = Log()
     for name, metric in metrics.items():
         try:

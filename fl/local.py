@@ -1,4 +1,4 @@
-"""A client as an algorithm sees it, and the steps of its training."""
+"""An algorithm's view of a client, and the steps of that client's local training."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from fl.state import State
 
 @dataclass
 class Client(Charging):
-    """What an algorithm sees of a client."""
+    """An algorithm's view of one client in one round: its size, its memory, and what it has received."""
 
     index: int
     round: int
@@ -154,6 +154,7 @@ class Trainer(Client):
         return self._total.item() / self._losses if self._losses else None
 
     def _differentiate(self, loss: Tensor, batch: Batch) -> None:
+        """Backpropagate the loss. The gradients are made dense where that is needed, and clipped to `clip_norm`."""
         work, parameters = self._work, self._payload.parameters
         self._payload.set_gradient(None)
         with work.learner.blaming(work.samples, batch):

@@ -198,6 +198,7 @@ def find_output_format(
 def _scores(
     parts: dict[Hashable, Tensor], targets: Any, kind: str, cropped: Callable[[], list[Any]]
 ) -> tuple[Hashable, ScoreFormat]:
+    """The key and the format of the one output that fits the targets. kind: the outputs' type, for messages."""
     if not isinstance(targets, Tensor):
         raise TaskError(f"the samples have no single target: name it `labels`, return a `loss`, {OWN_LOSS}")
     if not parts:
@@ -226,6 +227,7 @@ def _scores(
 
 
 def _layout(scores: Tensor, targets: Tensor, cropped: Callable[[], list[Tensor]]) -> ScoreFormat:
+    """Find how scores match their targets, from the types and shapes of both."""
     got, wanted = list(scores.shape), list(targets.shape)
     shapes = f"it gives {scores.dtype} {got} for {targets.dtype} targets {wanted}"
     if are_classes(scores) or (scores.is_complex() and are_classes(targets)):

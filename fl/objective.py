@@ -162,6 +162,7 @@ class Objective:
         return "labels" if "labels" in self._named or (self._takes_any and batch.key == "labels") else ""
 
     def _arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and the keyword arguments with which `forward` takes a batch's inputs."""
         takes_one = len(self._named.keys() - {"labels"}) == 1 and not self._takes_any
         if not isinstance(inputs, Mapping):
             several = type(inputs) in (tuple, list) and not takes_one and not _is_text(inputs)

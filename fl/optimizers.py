@@ -39,7 +39,7 @@ def _find(module: Any, base: type, name: str) -> Any:
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """An optimiser's class and its options, from which one is made for each round."""
+    """An optimiser's class and its options, from which a fresh optimiser is made in each round."""
 
     kind: Callable[..., Optimizer]
     options: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""Which of a model's numbers go on the air, as one vector."""
+"""A model's payload: the parameters and buffers that go on the air, as one flat vector."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -113,9 +113,7 @@ class ModelVector:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Lend the model to one client. Afterwards, any change outside the vector and the counters is undone or
-        refused.
-        """
+        """Lend the model to one client. Any change outside the vector and the counters is then undone or refused."""
         attributes, buffers = Attributes(self._model), buffers_of(self._model)
         before = {name: each.clone() for name, each in buffers.items()}
         versions = {name: (each, each._version) for name, each in self._base.items()}

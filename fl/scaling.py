@@ -34,7 +34,7 @@ def outliers(levels: Sequence[float], sizes: Sequence[int]) -> np.ndarray:
 
 
 def scales_for(levels: Tensor, target: float = 1.0) -> Tensor:
-    """What to divide tensors of these RMS levels by, to bring each to within a factor of two under the level `target`.
+    """The divisors that bring tensors of these RMS levels to between half the level `target` and `target`.
 
     Each level is rounded up to a power of two, which a division leaves exact.
     """

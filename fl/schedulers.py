@@ -22,7 +22,7 @@ Sound = Callable[[], tuple[np.ndarray, float, float | None]]
 
 @dataclass
 class LinkAccess:
-    """How a scheduler or a loop looks at the uplink, and steers it. One sounding serves until a steer."""
+    """The calls by which a scheduler or a loop sounds the uplink and steers its channel. It caches the sounding."""
 
     sound: Sound
     steer: Callable[..., None] | None = None
@@ -33,7 +33,7 @@ class LinkAccess:
 
 @dataclass
 class RoundView(Charging):
-    """What both a scheduler and a loop see of a round."""
+    """The view of a round that schedulers and loops share: its number, the clients' sizes, and the uplink channel."""
 
     number: int
     """The round's number, from 1."""
@@ -89,7 +89,7 @@ class RoundView(Charging):
 
 @dataclass
 class Round(RoundView):
-    """What a scheduler sees of a round."""
+    """A scheduler's view of a round: its number, the clients' sizes and update norms, and the uplink channel."""
 
     norms: np.ndarray = field(kw_only=True)
     """The reported norm of each update, [clients]. Zero for a client that has not trained in this round."""
@@ -108,7 +108,7 @@ class Scheduler:
 
     @cached_property
     def state(self) -> State:
-        """Tensors and numbers that last from round to round. They are checkpointed, and attributes are not."""
+        """The scheduler's memory from round to round. It is checkpointed, and attributes are not."""
         return {}
 
     def invite(self, round: Round) -> Clients:
@@ -191,7 +191,7 @@ class Schedule:
 
 
 class _Withheld(Tensor):
-    """What `select` gets in place of updates that it may not read. Any use of it is an error that says why."""
+    """A stand-in for the updates, where `select` may not read them. Any use of it is an error that says why."""
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> None:

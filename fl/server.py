@@ -42,7 +42,7 @@ class Policy:
 
 
 class GlobalModel:
-    """The server's model, with its steps of a round in their order. The learner's working model holds it."""
+    """The global model, and the server's steps of a round in their order. Its values are in `learner.model`."""
 
     def __init__(
         self, learner: Learner, test: Samples, sizes: np.ndarray, policy: Policy, streams: Streams
@@ -98,7 +98,7 @@ class GlobalModel:
         return vectors | others, TrainingOrder(learning_rate, payload.counters(), scales)
 
     def uplink_scales(self, reports: Sequence[TrainingReport]) -> Tensor:
-        """What to divide the change in each buffer of statistics by, so that it is as strong as the updates.
+        """The divisor for each buffer of statistics, which brings its change to the updates' RMS level.
 
         A fixed alpha then gives both the same power.
         """
@@ -109,7 +109,7 @@ class GlobalModel:
         return scales_for(strongest, level)
 
     def apply(self, server: Server, means: Mapping[str, Tensor], model_id: int) -> Tensor:
-        """The trainable values [d] that follow from `server.parameters` and the means of what was sent."""
+        """The next parameters [d]: `server.parameters`, moved by the algorithm's `apply` and any server optimiser."""
         payload, policy, start = self.learner.payload, self._policy, server.parameters
         means = {name: each for name, each in means.items() if name != STATISTICS}
         check_range(means[UPDATE], "the global model")
@@ -202,7 +202,7 @@ class GlobalModel:
 
 
 def descend(learner: Learner, spec: OptimizerSpec, kept: state.State, gradient: Tensor) -> None:
-    """One step of the server's optimiser."""
+    """Move the learner's model by one step of the server's optimiser. kept: its state. gradient: [d]."""
     payload = learner.payload
     optimizer = spec.make(payload.parameters, kept)
     payload.set_gradient(gradient)

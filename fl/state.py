@@ -1,4 +1,4 @@
-"""What parts remember from round to round, and how it goes into a checkpoint."""
+"""The states that algorithms, codecs and other parts keep from round to round, and their form in a checkpoint."""
 
 import json
 from collections.abc import Container, Hashable, Iterator, Mapping
@@ -19,7 +19,7 @@ _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 _AS_PAIRS = " as pairs"
 """Ends the type of a complex128 value, which safetensors can hold only as pairs of real numbers."""
 State = dict[Any, Any]
-"""What one part remembers for one owner: tensors, arrays, numbers and text, in dicts and lists that may nest."""
+"""One part's memory for one owner: tensors, arrays, numbers and text, in dicts and lists that may nest."""
 States = dict[tuple[Hashable, str], State]
 """Several states, each under (owner, part). An owner is a client's index or SERVER."""
 _Entry = tuple[Any, str, Tensor]

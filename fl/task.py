@@ -1,4 +1,4 @@
-"""Both sides of a learning task in one process."""
+"""A learning task, from which the server's side and the clients' side of training are made."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from fl.server import GlobalModel, Policy, descend
 
 @dataclass(frozen=True)
 class Task:
-    """What is learnt, and how: the model, the data, and the methods of clients and server."""
+    """A learning task: the model, the data, and the methods of clients and server."""
 
     learner: Learner
     train: Samples
@@ -29,14 +29,14 @@ class Task:
     method: Method
     policy: Policy
     notes: Sequence[str] = ()
-    """What was assumed about the model and the data."""
+    """Notes for the user on what was assumed about the model and the data."""
 
     def global_model(self, sizes: np.ndarray, streams: Streams) -> GlobalModel:
         """Make the server's side of the task. sizes: [clients], how many samples each holds."""
         return GlobalModel(self.learner, self.test, sizes, self.policy, streams)
 
     def trainers(self, streams: Streams) -> Trainers:
-        """Make the side of all clients, with a working model of their own."""
+        """Make the clients' side of the task, with a working model of their own."""
         return Trainers(self.learner.twin(), self.train, dict(enumerate(self.shares)), self.method, streams)
 
     def rehearse(self, streams: Streams) -> None:

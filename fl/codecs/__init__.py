@@ -1,1 +1,1 @@
-"""Codecs change what is sent: a client's half beside the server's half."""
+"""Codecs, such as compression and privacy noise: clients encode their updates, and the server decodes the mean."""

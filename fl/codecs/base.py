@@ -1,4 +1,4 @@
-"""What a codec is, and what each of its halves can see."""
+"""The base class of codecs, and the views of a client and of the server that its methods get."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fl.state import State
 
 @dataclass
 class Client(Charging):
-    """What a codec's `encode` and `answer` see of their client."""
+    """A codec's view of one client, for `encode` and `answer`."""
 
     index: int
     round: int
@@ -41,7 +41,7 @@ class Client(Charging):
 
 @dataclass
 class Server(Charging):
-    """What a codec's `reply` and `decode` see of the server, after a sum."""
+    """A codec's view of the server after a sum, for `reply` and `decode`."""
 
     round: int
     stage: int

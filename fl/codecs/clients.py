@@ -19,11 +19,11 @@ PART = "codec"
 
 @dataclass(frozen=True)
 class Terms:
-    """What the clients' and the server's halves of the codecs both know of one aggregation."""
+    """The facts of one aggregation that the codecs share between clients and server: its round, shapes and seeds."""
 
     round: int
     slot: int
-    """How many aggregations came before this one in the round. Each has codec states of its own."""
+    """Which set of codec states to use: the loop's `model_id`, or else the aggregation's place in its round."""
     shapes: Sequence[tuple[int, ...]]
     streams: Streams
     serial: int
@@ -85,7 +85,7 @@ class Encoders:
         """Drop the logs, and the changes of state that were not settled."""
         self._encoded = Memory(self._kept)
         self.pending = self._encoded
-        """The states that `settle` would keep."""
+        """The codecs' states as this aggregation has changed them. `settle` keeps those of the clients heard."""
         self._logs: dict[int, Log] = defaultdict(Log)
 
     def encode(self, terms: Terms, updates: Rows, sizes: Mapping[int, float]) -> Rows:
@@ -133,6 +133,7 @@ class Encoders:
         return values
 
     def _client(self, step: Step, index: int) -> Client:
+        """The view of client `index` that this step's codec gets."""
         terms = self._terms
         state, size = self.pending.state(index, step.part(terms)), self._sizes[index]
         rngs = step.rng(terms, index), step.rng(terms, "all")

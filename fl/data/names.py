@@ -28,8 +28,9 @@ class NameCheck:
     def __init__(self) -> None:
         self._columns: dict[str, tuple[tuple[str, ...], str]] = {}
         self._numbers: dict[str, tuple[int, str]] = {}
+        """For each class's name, the first number seen, with the set in which it was seen."""
         self._classes: dict[int, tuple[str, str]] = {}
-        """For each class, the first number seen, with the set in which it was seen."""
+        """For each class's number, the first name seen, with the set in which it was seen."""
 
     @property
     def names(self) -> Names:

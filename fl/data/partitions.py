@@ -73,6 +73,7 @@ def _one_class(classes: list[np.ndarray], clients: int) -> list[np.ndarray]:
 
 
 def _shards(by_label: np.ndarray, clients: int, each: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """The `shards` partition: the samples, sorted by label, are cut into runs, and a client draws `each` of them."""
     if clients * each > len(by_label):
         raise TaskError(f"data.shards_per_client: {len(by_label)} samples make no {clients * each} shards")
     shards = np.array_split(by_label, clients * each)

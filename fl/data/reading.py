@@ -82,6 +82,7 @@ def _check_text(training: Sequence[str], test: Sequence[str]) -> None:
 
 @contextmanager
 def _named(what: Callable[[], str]) -> Iterator[None]:
+    """Turn an exception from a user's data into a TaskError. what: names the set or the sample, on failure."""
     try:
         yield
     except Exception as error:  # a user's data set may raise anything
@@ -227,6 +228,7 @@ class _Reader:
             self._held = None
 
     def _note_extremes(self, start: int, targets: Tensor) -> None:
+        """Record which samples hold the highest and the lowest target so far. targets: [samples, values]."""
         for key, values in (("highest", targets), ("lowest", -targets * (targets != PADDING))):
             value, place = values.amax(1).max(0)
             if key not in self._extremes or value > self._extremes[key][0]:
@@ -234,6 +236,7 @@ class _Reader:
 
 
 def _first_not_finite(values: Tensor) -> int | None:
+    """The index of the first row with a NaN or an infinity, or None."""
     if are_classes(values) or values.sum().isfinite() or (finite := values.isfinite()).all():
         return None
     return int((~finite).reshape(len(values), -1).any(1).int().argmax())

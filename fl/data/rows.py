@@ -108,6 +108,7 @@ def _is_data_set(given: Any) -> bool:
 
 
 def _depth(value: Any) -> int:
+    """How many levels of axes and containers lie between a value and its numbers."""
     if is_frame(value):  # with its targets, it is a whole data set
         return 3 if target_key(value.columns) else 2
     if hasattr(value, "ndim"):
@@ -122,6 +123,7 @@ def _depth(value: Any) -> int:
 
 
 def _holds_columns(given: Any) -> bool:
+    """Whether a data set is held as columns, such as (inputs, targets), and not as a sequence of samples."""
     if isinstance(given, Mapping):
         return isinstance(next(iter(given)), str)
     if not isinstance(given, tuple | list) or len(given) < 2:
@@ -196,7 +198,7 @@ def _is_nested_numbers(value: Any) -> bool:
 
 
 def collated(rows: Sequence[Any]) -> Any:
-    """The default collate function."""
+    """The default collate function: stack each field of the samples."""
     if isinstance(rows[0], tuple | list):
         return tuple(stacked(each) for each in zip(*rows, strict=True))
     return stacked(rows)
@@ -218,6 +220,7 @@ def as_batch(whole: Any) -> Batch:
 
 
 def _single(values: Any) -> Any:
+    """Convert an array to a tensor or a list of text, and real or complex values to single precision."""
     if isinstance(values, np.ndarray):
         values = values.tolist() if values.dtype.kind in "OU" else torch.from_numpy(values.copy())
     if not isinstance(values, Tensor):

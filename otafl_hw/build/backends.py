@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def scene_of(config: Config) -> "Scene":
-    """The parts of a config that a simulator needs."""
+    """The simulator's `Scene`, gathered from the config's sections."""
     from sim_backend.scene import Scene
 
     return Scene(
@@ -41,6 +41,7 @@ def scene_of(config: Config) -> "Scene":
 
 
 def size_of(config: Config) -> Size:
+    """The numbers of transmitters, APs and antennas that the radio code works with."""
     return Size(config.network.transmitters, config.network.aps, config.network.antennas)
 
 

@@ -101,7 +101,7 @@ def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
 
 
 def link_settings(config: Config) -> LinkSettings:
-    """The parts of a config that the link reads."""
+    """The link's settings, gathered from the config's sections."""
     interval_s = config.channel.round_interval_s if config.simulated else None
     pilots = PilotSettings(config.network.pilots, config.network.association, config.network.threshold_db)
     return LinkSettings(

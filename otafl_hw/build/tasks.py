@@ -72,7 +72,7 @@ def client_learner(config: Config, train: Samples, sizes: Sizes | None) -> Learn
 
 
 def method_of(config: Config, algorithm: Any = None, codecs: Any = None) -> Method:
-    """How the clients train: their settings, algorithm and optimiser."""
+    """Build the clients' `Method` of training: their settings, algorithm and optimiser."""
     settings = config.training
     given = settings.algorithm if algorithm is None else algorithm
     algorithm = make_part(
@@ -83,7 +83,7 @@ def method_of(config: Config, algorithm: Any = None, codecs: Any = None) -> Meth
 
 
 def _method_and_policy(config: Config, parts: Mapping[str, Any]) -> tuple[Method, Policy]:
-    """How the clients train, and how the server schedules them and applies their updates."""
+    """Build the clients' `Method` of training, and the server's `Policy` of scheduling and applying updates."""
     settings, factor = config.training, None
     method = method_of(config, parts.get("algorithm"), parts.get("codecs"))
     if "lr_schedule" in parts or ":" in (settings.lr_schedule or ""):
@@ -100,6 +100,7 @@ def _method_and_policy(config: Config, parts: Mapping[str, Any]) -> tuple[Method
 
 
 def _optimizer_spec(config: Config, key: str) -> OptimizerSpec:
+    """The optimiser that `training.<key>` names, with its options."""
     name, options = getattr(config.training, key), getattr(config.training, f"{key}_options")
     if ":" in name:
         return OptimizerSpec(plugins.find(f"training.{key}", name), options)
@@ -191,6 +192,7 @@ def _learner(
     device: torch.device,
     keeps_settings: bool = True,
 ) -> Learner:
+    """Build the model and the loss, or take those in `parts`, and check them against the training set."""
     model = parts.get("model")
     with seeded(stream(config.seed, "loss")):
         loss = function(

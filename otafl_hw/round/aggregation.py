@@ -187,7 +187,7 @@ class Uplink:
 
 @dataclass
 class _AcceptedBursts:
-    """Keeps the little that is wanted of a sum's bursts, which are too large to keep themselves."""
+    """Records how many sent in a sum's bursts, and how strongly. The bursts themselves are too large to keep."""
 
     phy: Phy
     observer: SumObserver | None
@@ -195,7 +195,7 @@ class _AcceptedBursts:
     signals: dict[int, int] = field(default_factory=dict)
     """For each piece, the most transmitters that sent in one burst."""
     arrivals: Arrivals | None = None
-    """Those of the first piece that went on air."""
+    """How strongly the radios arrived, in the first piece that went on air."""
 
     def accept(self, index: int, kept: list[KeptBurst]) -> None:
         bursts = [each.sent for each in kept if not each.repair]
@@ -222,7 +222,7 @@ class _Transmitters:
         return self.payload.length
 
     def peak(self, senders: np.ndarray) -> float:
-        """The largest peak that their clients report. No weighted mean exceeds it."""
+        """The largest magnitude that these transmitters' clients report. No weighted mean exceeds it."""
         clients = [client for sender in senders for client in self.mixing.clients_on(sender)]
         return max(self.payload.reported[client].peak for client in clients)
 
@@ -284,15 +284,17 @@ class Aggregation:
         return [stage for stage in self.stages if stage.sum.estimate.any()] or self.stages
 
     def worst(self) -> dict[str, Any]:
-        """Each error's highest value over the stages. It is unknown if any stage's is."""
+        """Each NMSE's highest value over the stages, by its metric's name. None if any stage's is unknown."""
         levels = [each.errors | {"estimated_nmse_db": each.sum.estimated_nmse_db} for each in self.sent]
         columns: dict[str, list[Any]] = {name: [each[name] for each in levels] for name in levels[0]}
         return {name: None if None in column else max(column) for name, column in columns.items()}
 
     def _is_stale(self, measured: Measured | None) -> bool:
+        """Whether a sum is still to be made, or holds a client who has since been lost."""
         return measured is None or bool(measured.sum.target_weights[~self.uplink.cohort.able].any())
 
     def _receive(self, payload: Payload) -> StageMean:
+        """Make one stage's over-the-air sum, and return it in the form that the codecs take."""
         self.stages.append(self.uplink.sum(payload))
         summed, scheme = self.stages[-1].sum, self.uplink.parts.scheme
         return StageMean(

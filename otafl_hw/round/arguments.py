@@ -1,4 +1,4 @@
-"""Checks on what callers hand to a link."""
+"""The arguments that callers hand to a link: their checks and conversions, and the gradients back to them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -15,7 +15,10 @@ SENT, NOT_SCHEDULED = "sent", "not scheduled"
 
 @dataclass(frozen=True)
 class Standing:
-    """Who takes part in one strand of a round, from a broadcast to its sum. A round may have several."""
+    """A snapshot of a `Cohort`: the clients' weights, whom the downlink reached, and the joint beam design.
+
+    A loop may interleave several broadcasts and their sums in one round, and each goes on from its own snapshot.
+    """
 
     weights: np.ndarray
     reached: np.ndarray
@@ -39,11 +42,11 @@ class Cohort:
         self.air.weights = self.radios.total(weights)
 
     def standing(self) -> Standing:
-        """Who is invited and reached now, and under which joint design."""
+        """Take a snapshot of who is invited and reached, and of the joint design."""
         return Standing(self.weights, self.reached, self.air.plan, self.air.index, self.air.counts["steer"])
 
     def resume(self, standing: Standing) -> None:
-        """Go back to an earlier standing. A radio that was lost since then stays out."""
+        """Go back to a snapshot from `standing`. A radio that was lost since then stays out."""
         if standing.round != self.air.index:
             raise InputError(
                 "these copies or updates are from an earlier round. A handle serves for one round: to send an "

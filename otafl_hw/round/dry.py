@@ -18,7 +18,7 @@ from phy.schemes.transfer import Transfer
 from phy.seams.phy import Band, Size
 
 NMSE = 1e-3
-"""The error that a codec is told to expect in a sum."""
+"""The normalised mean squared error that a codec is told to expect in a dry sum."""
 
 
 class DrySum(Scheme):

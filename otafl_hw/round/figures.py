@@ -1,4 +1,4 @@
-"""The figures of a round that has several sums, or none."""
+"""Merges the metrics of a round's over-the-air sums into one set, also for a round with no sum."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from otafl_hw.round.cohort import NOT_SCHEDULED, SENT
 
 Figures = dict[str, Any]
-"""What is known of one sum, under the names in a round's record."""
+"""The metrics of one sum, such as its NMSE and the clients' weights, under their names in a round's record."""
 _AVERAGED = ("intended_weights", "client_weights", "effective_clients", "missing_weight")
 
 

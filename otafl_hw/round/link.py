@@ -115,10 +115,10 @@ class Link:
     # Rounds
 
     def start_round(self, index: int, weights: Any = None) -> Round:
-        """Start round `index`, which keys its randomness. weights: [clients], in any unit; 0 for those who sit it
-        out.
+        """Start round `index`, which keys its randomness. weights: [clients], in any unit; 0 for those who sit out.
 
-        The latest round's index keeps its fading, with fresh noise. If that round has not ended, it goes on.
+        Given the latest round's index again, the link keeps that round's fading, with fresh noise. If that round has
+        not ended, it goes on.
         """
         given = as_weights(weights, self.radios.clients)
         same = self._round if self._round and self._round.number == index else None
@@ -239,7 +239,7 @@ class Link:
     # State
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The round's number, what the link has measured, and the states of its parts."""
+        """The link's state for a checkpoint: the round's number, what it has measured, and its parts' states."""
         with as_input_errors():
             packed = {_STATE + name: value for name, value in state.pack(self._states()).items()}
         clients = self.shared.clients

@@ -48,7 +48,7 @@ class Copies:
 
 
 class Round(RoundView):
-    """What a loop sees of a round of training, and the steps that it is made of."""
+    """A training loop's view of one round, with its steps: broadcast, train, aggregate and apply."""
 
     model: Tensor
     """The global model's trainable values, [d]. Whatever a loop leaves here is evaluated and saved."""
@@ -208,7 +208,7 @@ class Round(RoundView):
         return self._global.sizes.astype(float)
 
     def _require_latest(self, updates: Updates, weights: np.ndarray) -> None:
-        """A client holds the statistics, and what `send` needs, of its latest training only."""
+        """Refuse updates of a client that has trained again, and so lost their statistics and what `send` needs."""
         if not (updates.statistics or self._global.sends):
             return
         latest = dict(self._reports)
@@ -220,7 +220,7 @@ class Round(RoundView):
                 )
 
     def _checked(self, values: Any, name: str) -> Tensor:
-        """A copy of a model that the loop gave."""
+        """Check a model [d] that the loop gave, and return a copy. name: what errors call it."""
         like = self._server.parameters
         checked = as_values(values, name, None, str(like.device))
         if len(checked) != len(like):

@@ -78,7 +78,7 @@ class _ToAir(Message):
     base: Name | None
     """The label of the model's copy to add to the update, where whole models go up."""
     slot: Index
-    """How many aggregations came before this one in the round. Each has codec states of its own."""
+    """Which set of codec states to use: the loop's `model_id`, or else the aggregation's place in its round."""
     serial: Index
     """With the round's number, the key of the aggregation's randomness."""
     with_energy: bool = False
@@ -129,7 +129,7 @@ Order = Give | Collect | Train | Join | Offer | Encode | Answer | Rewind
 
 @dataclass(frozen=True)
 class VectorReport:
-    """What a client tells of a vector that it holds. Only one that is to go on air has a peak, or an energy."""
+    """A client's report on a vector that it holds. Only one that is to go on air has a peak, or an energy."""
 
     length: Length
     peak: Annotated[float, Field(ge=0, le=LARGEST**2)] = 0
@@ -157,7 +157,7 @@ Reports = dict[int, tuple[Report, Tensors]]
 
 @dataclass(frozen=True)
 class Expected:
-    """What the report on an order must contain. Edge clients' reports are checked against it."""
+    """The tensors and vectors that a report on an order must contain. Edge clients' reports are checked against it."""
 
     tensors: Tensors = field(default_factory=dict)
     """An example of the shape and type of each tensor in the report."""

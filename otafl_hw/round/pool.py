@@ -1,4 +1,4 @@
-"""How the server reaches its clients. It holds handles to their vectors, and never the values."""
+"""`ClientPool`, by which the server sends orders to its clients. It holds handles to their vectors, never values."""
 
 import itertools
 import weakref
@@ -107,7 +107,7 @@ class ClientPool(Protocol):
         """Tell the clients whose signal was in the accepted sum. Only they keep their changed states."""
 
     def state_dict(self) -> Tensors:
-        """What a checkpoint must hold beside `memory`."""
+        """The pool's own state for a checkpoint, beside the clients' states in `memory`."""
 
     def load_state_dict(self, tensors: Tensors) -> None: ...
 

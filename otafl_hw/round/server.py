@@ -78,9 +78,9 @@ class Updates:
     reports: Mapping[int, TrainingReport] = field(default_factory=dict)
     """Each client's report on its training. Empty for updates that a caller gave."""
     statistics: int = 0
-    """How many values of BatchNorm's statistics, and their like, go with each trained update."""
+    """How many values of statistics, such as BatchNorm's running means, go with each trained update."""
     standing: Standing | None = None
-    """Who was invited to train, and reached."""
+    """Which clients were invited to train, and which of them the downlink reached."""
     model_id: int | None = None
     """Which of a loop's models was trained. The codecs keep a state for each."""
 
@@ -155,7 +155,7 @@ class Round:
         return sent
 
     def origin(self, model: Broadcast) -> Origin:
-        """What a sum must know of the model's broadcast: the copies' errors, and the copies if whole models go up."""
+        """The `Origin` of updates trained from this broadcast: the copies' errors, and the copies if models go up."""
         echoed = self.air.settings.sends_models(self._link.parts.scheme)
         errors = None if model.mse is None else CopyErrors(self.cohort.radios.largest(model.mse), echoed)
         return Origin(errors, model if echoed else None)
@@ -165,7 +165,7 @@ class Round:
     ) -> Updates:
         """Have the clients train that the downlink reached. copies: by name, with the parameters under "model".
 
-        whole: each holds its trained model as its update.
+        whole: each client is to hold its trained model, in place of its change.
         """
         if not (able := np.flatnonzero(self.cohort.weights * self.cohort.reached)).size:
             raise LinkError(NO_COPIES)
@@ -319,6 +319,7 @@ class Round:
         tensors: Tensors | None = None,
         expected: m.Expected = m.NOTHING,
     ) -> Answers:
+        """Have these clients carry out an order, and enter their logs and charges in the ledger."""
         answers = self.clients.ask(clients, order, tensors, expected)
         self.ledger.add_reports(answers.reports)
         return answers
@@ -396,6 +397,7 @@ class Round:
 
 
 def _require_separable(parts: Parts) -> None:
+    """Refuse `groups` unless the scheme can take several sums from one burst, and there are no codecs."""
     scheme = parts.scheme
     if not (scheme.exact or (scheme.separates and scheme.streams)):
         raise InputError(
@@ -420,4 +422,5 @@ def _stacked(results: Sequence[Aggregate]) -> Aggregate:
 
 
 def _has_levels(tensors: Tensors) -> bool:
+    """Whether the RMS levels in a client's training report are in range."""
     return bool(((tensors[m.LEVELS] >= 0) & (tensors[m.LEVELS] <= LARGEST)).all())

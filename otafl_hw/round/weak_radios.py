@@ -60,7 +60,7 @@ class Arrivals:
 
     @classmethod
     def of(cls, phy: Phy, bursts: Sequence[Transmission]) -> "Arrivals":
-        """Read them from a piece's bursts, which have arrived. Nothing is sent."""
+        """Read each radio's SNR and drive from a piece's bursts, which have arrived. Nothing is sent."""
         found: dict[int, tuple[float, float]] = {}
         for sent in bursts:
             assert sent.burst.precoder is not None
