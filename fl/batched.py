@@ -67,10 +67,10 @@ def train_stacked(
     for clients in stacks:
         models = torch.stack([starts[client] for client in clients])
         stack, steps = _Stack(learner, models), zip(*(draws[client] for client in clients), strict=True)
-        batches = (samples.batch(torch.from_numpy(np.concatenate(each))) for each in steps)
+        joined = (samples.batch(torch.from_numpy(np.concatenate(each))) for each in steps)
         try:
             with learner.payload.lent():
-                loss = [stack.step(batch, learning_rate) for batch in batches]
+                loss = [stack.step(batch, learning_rate) for batch in joined]
         except Exception:  # a user's code may raise anything, which training in turn explains
             break
         if generator_states() != before:
