@@ -13,13 +13,15 @@ from fl.errors import TaskError
 from fl.local import Client, Trainer
 from fl.logs import Charging, Log
 from fl.state import State
+from fl.vectors import length_of
 
 UPDATE = "update"
+"""The name of a client's change to the model, among the vectors that it sends."""
 
 
 @dataclass
 class Server(Charging):
-    """What an algorithm sees of the server."""
+    """An algorithm's view of the server in one round: the model, the clients' sizes, and the latest sum."""
 
     round: int
     parameters: Tensor
@@ -59,7 +61,7 @@ class Algorithm:
     """
 
     sends = False
-    """Whether it has a `send` of its own, to run at each client. This follows from the class: do not set it."""
+    """Whether the algorithm overrides `send`. This follows from the class: do not set it."""
 
     def __init_subclass__(cls) -> None:
         cls.sends = cls.send is not Algorithm.send
@@ -125,7 +127,7 @@ class Scaffold(Algorithm):
         return {"variate": server.state.setdefault("variate", torch.zeros_like(server.parameters))}
 
     def answer(self, name: str, client: Client) -> Tensor:
-        return client.state.get("variate", torch.zeros(sum(int(np.prod(each)) for each in client.shapes)))
+        return client.state.get("variate", torch.zeros(length_of(client.shapes)))
 
     def train(self, client: Trainer) -> None:
         own, gradients = client.state.get("variate", 0), 0

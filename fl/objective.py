@@ -75,11 +75,8 @@ class Objective:
 
     def learn(self, model: nn.Module, batch: Batch, training: bool) -> None:
         """Find how the model's outputs are to be read, or check them against the format that was found before."""
-        given_targets, needs_default_loss, calls = (
-            bool(self._targets_name(batch)),
-            not self.users_loss,
-            CrossEntropies(),
-        )
+        given_targets, needs_default_loss = bool(self._targets_name(batch)), not self.users_loss
+        calls = CrossEntropies()
         with calls if given_targets and needs_default_loss else nullcontext():
             outputs = self.outputs(model, batch.to(self.device, copy=True))
         with calls:
@@ -165,6 +162,7 @@ class Objective:
         return "labels" if "labels" in self._named or (self._takes_any and batch.key == "labels") else ""
 
     def _arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and the keyword arguments with which `forward` takes a batch's inputs."""
         takes_one = len(self._named.keys() - {"labels"}) == 1 and not self._takes_any
         if not isinstance(inputs, Mapping):
             several = type(inputs) in (tuple, list) and not takes_one and not _is_text(inputs)

@@ -55,6 +55,11 @@ class Parts:
     channel: Any
     """A user's channel model, or None."""
 
+    @property
+    def conceals(self) -> bool:
+        """Whether a codec conceals the updates, for privacy."""
+        return any(codec.conceals for codec in self.codecs)
+
     def by_role(self) -> dict[str, Any]:
         """Each part under the name by which messages call it, such as `codec 0`."""
         codecs = {f"codec {place}": codec for place, codec in enumerate(self.codecs)}
@@ -96,7 +101,7 @@ def make_codecs(config: Config, codecs: Any = None) -> list[Codec]:
 
 
 def link_settings(config: Config) -> LinkSettings:
-    """The parts of a config that the link reads."""
+    """The link's settings, gathered from the config's sections."""
     interval_s = config.channel.round_interval_s if config.simulated else None
     pilots = PilotSettings(config.network.pilots, config.network.association, config.network.threshold_db)
     return LinkSettings(

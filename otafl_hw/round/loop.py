@@ -1,6 +1,6 @@
 """A round of training: the `Round` that a loop is written with, and the built-in loop, `play`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Integral
@@ -37,9 +37,6 @@ def play(round: "Round") -> None:
         round.apply(round.aggregate(updates, weights))
 
 
-Loop = Callable[["Round"], object]
-
-
 @dataclass(frozen=True)
 class Copies:
     """The handle of a broadcast model's copies, which stay with the clients. It serves for one round."""
@@ -51,7 +48,7 @@ class Copies:
 
 
 class Round(RoundView):
-    """What a loop sees of a round of training, and the steps that it is made of."""
+    """A training loop's view of one round, with its steps: broadcast, train, aggregate and apply."""
 
     model: Tensor
     """The global model's trainable values, [d]. Whatever a loop leaves here is evaluated and saved."""
@@ -145,10 +142,8 @@ class Round(RoundView):
         link.cohort.resume(updates.standing)
         self._require_latest(updates, weights)
         reports = list(updates.reports.values())
-        scales, parted = (
-            self._global.uplink_scales(reports),
-            as_groups(groups, aps, weights, link.air.phy.size.aps),
-        )
+        scales = self._global.uplink_scales(reports)
+        parted = as_groups(groups, aps, weights, link.air.phy.size.aps)
         result = link.aggregate(updates, weights, scales, groups=parted)
         statistics = result.beside.get(STATISTICS)
         self._global.note_buffers(
@@ -183,9 +178,9 @@ class Round(RoundView):
 
     def finish(self, limits: StoppingRule) -> dict[str, Any]:
         """End the round once its loop has returned. Returns its metrics, which count against `limits`."""
-        link, model = self._link, self._checked(self.model, "round.model")
-        figures = merged(link.figures, len(self.sizes))
-        limits.charge(link.bill() | link.charges())
+        ledger, model = self._link.ledger, self._checked(self.model, "round.model")
+        figures = merged(ledger.figures, len(self.sizes))
+        limits.charge(ledger.bill() | ledger.charges())
         if not limits.passed:  # a round that goes over a budget does not count
             self._global.keep(model)
         evaluation = (
@@ -201,8 +196,8 @@ class Round(RoundView):
             **figures,
             **({OVER_BUDGET: True} if limits.passed else {}),
         }
-        at_clients = over_clients(link.client_logs, self._sizes)
-        return link.metrics(record, at_clients, evaluation.metrics if evaluation else {})
+        at_clients = over_clients(ledger.client_logs, self._sizes)
+        return ledger.metrics(record, at_clients, evaluation.metrics if evaluation else {})
 
     @cached_property
     def _schedule(self) -> Schedule:
@@ -213,7 +208,7 @@ class Round(RoundView):
         return self._global.sizes.astype(float)
 
     def _require_latest(self, updates: Updates, weights: np.ndarray) -> None:
-        """A client holds the statistics, and what `send` needs, of its latest training only."""
+        """Refuse updates of a client that has trained again, and so lost their statistics and what `send` needs."""
         if not (updates.statistics or self._global.sends):
             return
         latest = dict(self._reports)
@@ -225,7 +220,7 @@ class Round(RoundView):
                 )
 
     def _checked(self, values: Any, name: str) -> Tensor:
-        """A copy of a model that the loop gave."""
+        """Check a model [d] that the loop gave, and return a copy. name: what errors call it."""
         like = self._server.parameters
         checked = as_values(values, name, None, str(like.device))
         if len(checked) != len(like):

@@ -1,4 +1,4 @@
-"""How the server reaches its clients. It holds handles to their vectors, and never the values."""
+"""`ClientPool`, by which the server sends orders to its clients. It holds handles to their vectors, never values."""
 
 import itertools
 import weakref
@@ -107,9 +107,14 @@ class ClientPool(Protocol):
         """Tell the clients whose signal was in the accepted sum. Only they keep their changed states."""
 
     def state_dict(self) -> Tensors:
-        """What a checkpoint must hold beside `memory`."""
+        """The pool's own state for a checkpoint, beside the clients' states in `memory`."""
 
     def load_state_dict(self, tensors: Tensors) -> None: ...
+
+
+def give(pool: ClientPool, clients: np.ndarray, values: Tensor) -> Handle:
+    """Hand these clients exact values, with no radio: one vector [n] for all, or a row each of [clients, n]."""
+    return pool.ask(clients, m.Give(), {m.VALUES: values}).vectors[m.VALUES]
 
 
 class LocalPool:
@@ -206,10 +211,8 @@ class _LocalListeners:
     received: Reassembly
 
     def launch(self, piece: Piece, transfer: Transfer) -> Finish:
-        outcomes, places = (
-            begin_copies(self.downlink, transfer),
-            self.transmitters.searchsorted(transfer.clients),
-        )
+        outcomes = begin_copies(self.downlink, transfer)
+        places = self.transmitters.searchsorted(transfer.clients)
 
         def finish() -> None:
             self.received.accept_copies(piece, transfer, outcomes(), places)
