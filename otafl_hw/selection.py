@@ -30,6 +30,8 @@ class ErrorTarget(Scheduler):
         if round.power_mw is None:
             raise InputError("training.scheduler: `error-target` needs uplink.power_dbm, and no uplink.alpha")
         clients, tried = np.flatnonzero(round.gains), []
+        if not len(clients):  # none was heard
+            return clients
         while len(clients):
             radios, first, place = np.unique(round.radios[clients], return_index=True, return_inverse=True)
             sizes = round.sizes[clients]

@@ -280,6 +280,12 @@ def test_error_target_invites_the_largest_set_that_meets_it(tmp_path, target_db,
     assert_agrees(errors, wanted)
 
 
+def test_an_error_target_invites_nobody_if_no_client_is_heard():
+    silence = LinkAccess(lambda: (np.zeros((1, 4, 2), complex), 1.0, 1.0))
+    now = ota.schedulers.Round(1, np.ones(4), np.random.default_rng(0), {}.update, silence, norms=np.zeros(4))
+    assert not len(ota.schedulers.ErrorTarget().invite(now))
+
+
 def test_the_majority_vote_example_needs_one_antenna(tmp_path):
     scheme, sent = runpy.run_path(str(EXAMPLES / "majority_vote.py"))["MajorityVote"](1), updates(7)
     with ota.open_link(fixed_channel(tmp_path, range(1, 8), 30, {}), scheme=scheme) as link:
