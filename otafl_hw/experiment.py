@@ -14,6 +14,7 @@ from otafl_hw.runs.resuming import how_to_resume
 from otafl_hw.runs.stopping import sigterm_as_interrupt
 from otafl_hw.runs.training import train
 from otafl_hw.storage import folders as files
+from otafl_hw.validation import check_config
 from phy.errors import InputError, LinkError
 
 if TYPE_CHECKING:
@@ -93,6 +94,8 @@ def measure_into(config: Config, trials: int, out: Path | None, page: bool) -> d
     """
     if out and not files.is_unused(out):
         raise InputError(f"{out} is not empty; choose another with --out")
+    if config.backend != "replay":
+        check_config(config, "link")
     if config.record and config.backend != "replay":
         with files.claimed(out, f"link-{config.name}") as out:
             try:

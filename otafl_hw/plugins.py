@@ -22,6 +22,11 @@ def is_plugin(text: str) -> bool:
 
 def find(key: str, name: str) -> Any:
     """The object that `module:name` stands for. As with `python -m`, the working folder is searched too."""
+    if name == OBJECT:
+        raise InputError(
+            f"{key}: this config is of a run that was given a Python object; pass that object again in Python, "
+            "or name it as `module:name`"
+        )
     if ":" not in name:
         raise InputError(f"{key}: {name!r} is not built in, and not written as `module:name`")
     if str(Path.cwd()) not in sys.path:

@@ -191,6 +191,7 @@ _TRAINING = (_check_edge_parts, _check_budgets, _check_machine)
 STEPS: dict[str, Sequence[Step]] = {
     "run": (*_TRAINING, _build_task, _fingerprint_parts, _try_codecs),
     "resume": (*_TRAINING, _build_task, _fingerprint_parts),
+    "link": (_try_codecs,),
     "check simulation": (*_TRAINING, _build_task_without_download, _try_codecs, _try_round),
     "check lab": (*_TRAINING, _build_task_without_download, _try_codecs),
     "check recording": (_replay_recording,),

@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from otafl_hw.cli import app as cli
+from otafl_hw.codecs import Codec
 from otafl_hw.config.load import dump_config
 from tests.runs.parts import tiny
 
@@ -67,6 +68,31 @@ def test_unused_settings_are_named(command, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main()
     assert "Left unused: channel.delay_spread_s (needs" in capsys.readouterr().err
+
+
+class Faulty(Codec):
+    def encode(self, values, client):
+        return values.nothing
+
+
+@pytest.mark.parametrize(
+    ("setting", "text"),
+    [
+        (
+            f"uplink.codecs=[{__name__}:Faulty]",
+            "uplink.codecs: in a trial on made-up updates: AttributeError",
+        ),
+        (
+            "uplink.scheme=python:object",
+            "uplink.scheme: this config is of a run that was given a Python object",
+        ),
+    ],
+)
+def test_link_refuses_a_part_that_cannot_work_by_its_key(setting, text, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["otafl", "link", "demo", "--set=network.clients=2", f"--set={setting}"])
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    assert text in capsys.readouterr().err
 
 
 def test_sigterm_closes_a_virtual_lab_and_leaves_no_temporary_folder(tmp_path):
