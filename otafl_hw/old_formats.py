@@ -64,11 +64,6 @@ def stored_settings(config: Record, version: int) -> dict[str, Any]:
     return flatten(config) | (_old_defaults(config) if version == 1 else {})
 
 
-def pinned_keys(version: int) -> set[str]:
-    """The keys that `config_to_continue` may set. They are not reported as unused, since no user chose them."""
-    return {*_DEFAULTS, *_OSCILLATORS} if version == 1 else set()
-
-
 def _old_defaults(config: Record) -> dict[str, Any]:
     """Version 1's values for the keys that a dumped config leaves open."""
     given = flatten(config)

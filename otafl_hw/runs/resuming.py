@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from otafl_hw import fingerprint, identity, old_formats
+from otafl_hw.config.conditions import unused_settings
+from otafl_hw.config.keys import by_key
+from otafl_hw.config.schema import Config
 from otafl_hw.storage import folders as files
 from phy.errors import InputError
 
@@ -57,6 +60,20 @@ def _continued_run(folder: Path, manifest: Manifest, resume: bool) -> Manifest:
     if "unkept" in earlier and not is_over(earlier, manifest):
         raise InputError(f"cannot resume {folder}: {explain_unsaved(earlier['unkept'])}")
     return earlier
+
+
+def still_unused(folder: Path, config: Config) -> dict[str, str]:
+    """The unused settings that a resumed run reports: those that its last start reported, and those changed since.
+
+    A stored config spells out every key, so it cannot tell the user's keys from the preset's. The manifest can.
+    """
+    unused = unused_settings(config)
+    if not (folder / files.MANIFEST).is_file():
+        return unused
+    earlier = files.read_manifest(folder)
+    changed = identity.changes(by_key(earlier["config"]), by_key(config.model_dump(mode="json")))
+    chosen = earlier.get("unused", {}).keys() | changed.keys()
+    return {key: reason for key, reason in unused.items() if key in chosen}
 
 
 def how_to_resume(folder: Path) -> str:

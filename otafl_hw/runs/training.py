@@ -119,8 +119,8 @@ def _new_manifest(
     """The config as it will run, and a manifest that still lacks the task. resumed: the folder to continue, if any."""
     class_names = {PART_KEYS[role]: _class_names(role, part) for role, part in parts.items()}
     began = old_formats.first_version(resumed / files.MANIFEST) if resumed else files.FORMAT_VERSION
-    config, pinned = _with_objects_marked(config, parts), old_formats.pinned_keys(began)
-    unused = {key: reason for key, reason in unused_settings(config).items() if key not in pinned}
+    config = _with_objects_marked(config, parts)
+    unused = resuming.still_unused(resumed, config) if resumed else unused_settings(config)
     config = old_formats.config_to_continue(config, began)
     return config, {
         "format_version": files.FORMAT_VERSION,

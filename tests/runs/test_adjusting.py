@@ -37,6 +37,14 @@ def run(config, out="a", **changed):
     return ota.run(ota.load_config(config, overrides), out, resume=True, report=False)
 
 
+def test_a_run_resumed_from_its_folder_names_the_users_unused_settings_and_not_its_presets():
+    simulated = {"backend": "sionna", "training.rounds": 1, "channel.tdl_profile": "B"}
+    first = run(ota.load_config("virtual-lab", TINY | simulated))
+    resumed = run("a/config.yaml", training__rounds=2, usrp__rejoin_s=7)
+    assert list(first.manifest["unused"]) == ["channel.tdl_profile"]
+    assert list(resumed.manifest["unused"]) == ["channel.tdl_profile", "usrp.rejoin_s"]
+
+
 def test_a_failed_run_is_resumed_as_its_error_advises_and_still_replays(monkeypatch):
     def result(air, ticket, result=WaveformAir.result):
         exchange = result(air, ticket)
