@@ -105,7 +105,7 @@ def own_keys(source: str, overrides: Mapping[str, Any], with_presets: bool = Fal
     given = by_key(layers.data)
     own = {key: value for key, value in given.items() if with_presets or key in layers.chosen}
     base = {"extends": layers.preset} if layers.preset else {}
-    return json.loads(json.dumps(base | {"name": given["name"]} | _nested(own), default=str))
+    return json.loads(json.dumps(base | {"name": given["name"]} | nested(own), default=str))
 
 
 def _layered(source: str | PathLike[str] | Config, overrides: Mapping[str, Any]) -> tuple[_Layers, str]:
@@ -117,10 +117,11 @@ def _layered(source: str | PathLike[str] | Config, overrides: Mapping[str, Any])
         raise InputError("a config is a preset's name, a file or a Config; a dict of keys goes second")
     else:
         layers, label = _read(_locate(source, Path.cwd()), ()), str(source)
-    return layers.under(_nested(overrides), Path.cwd()), label
+    return layers.under(nested(overrides), Path.cwd()), label
 
 
-def _nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested sections: `{"a.b": 1}` gives `{"a": {"b": 1}}`."""
     layer: dict[str, Any] = {}
     for key, value in dotted.items():
         for part in reversed(str(key).split(".")):

@@ -15,8 +15,8 @@ from otafl_hw.config.schema import Config
 from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import Chart, Tables
 from otafl_hw.reports.statistics import grouped
-from otafl_hw.studies.plan import ALTERNATIVE, FACTOR, Alternative, Case, Labels, Plan, describe_labels
-from otafl_hw.studies.settings import SearchSettings
+from otafl_hw.studies.plan import Alternative, Case, Plan, describe_labels
+from otafl_hw.studies.settings import ALTERNATIVE, FACTOR, Labels, SearchSettings
 from phy.errors import InputError
 
 FOLDER = "search"

@@ -25,8 +25,16 @@ _TRAINING = (
 )
 RUN_METRICS = (*_TRAINING, "power_dbm", "wall_s")
 ROUND_METRICS = (*_TRAINING, "train_loss", "tx_power_dbm", "objective_h", "wall_s")
+FACTOR, ALTERNATIVE = "search factor", "best of"
+"""The names of the axes that a search adds."""
+BY_LABEL = ("reference", "around")
+"""The study's keys that pick cases by their labels, as `{axis: label}`."""
 
 Overrides = dict[str, Any]
+Labels = dict[str, Any]
+"""A case's label on each axis, by the axis's name."""
+Points = list[tuple[Any, Overrides]]
+"""The values of one axis: each one's label, with the config keys that it sets."""
 Values = Annotated[list[Any], Field(min_length=1)]
 Cases = Annotated[dict[str, Overrides | None], Field(min_length=1)]
 Seeds = (

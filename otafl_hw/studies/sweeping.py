@@ -24,7 +24,7 @@ from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import StudyJob, is_done, mark_stopped, perform
-from otafl_hw.studies.plan import Plan, describe_labels, load_plan
+from otafl_hw.studies.plan import Plan, in_case, load_plan
 from otafl_hw.validation import check_config
 from phy.errors import InputError
 
@@ -156,8 +156,7 @@ def _checked_cases(plan: Plan) -> Iterator[Experiment]:
         try:
             checked = check_config(config, f"sweep {plan.study.measure}", known_tasks=known_tasks)
         except InputError as error:
-            where = f" (with {describe_labels(case.labels)})" if case.labels else ""
-            raise InputError(f"{plan.name}: {error}{where}") from error
+            raise InputError(in_case(f"{plan.name}: {error}", case.labels)) from error
         yield Experiment(case, checked.fingerprint | of_references(identity.references(config)), trials)
 
 
