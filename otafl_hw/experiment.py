@@ -54,9 +54,16 @@ def run(
     data: (train, test), each a data set or (inputs, targets); a list in the training set's place has one for each
     client. on_round: gets each round's record, once it is saved.
     """
-    given = {"model": model, "data": data, "scheduler": scheduler, "scheme": scheme, "channel": channel}
-    given |= {"downlink": downlink, "codecs": codecs, "collate": collate, "partition": partition}
-    given |= {
+    given = {
+        "model": model,
+        "data": data,
+        "scheduler": scheduler,
+        "scheme": scheme,
+        "channel": channel,
+        "downlink": downlink,
+        "codecs": codecs,
+        "collate": collate,
+        "partition": partition,
         "algorithm": algorithm,
         "loss": loss,
         "metrics": metrics,

@@ -114,11 +114,8 @@ def run_trials(
     Every client has a probe, so the wanted mean is always known. shapes: of an update's tensors, or its length.
     sizes: [clients], their numbers of samples.
     """
-    clients, streams, device = (
-        link.radios.clients,
-        partial(stream, link.settings.seed),
-        link.settings.device,
-    )
+    clients, device = link.radios.clients, link.settings.device
+    streams = partial(stream, link.settings.seed)
     shapes = [(shapes,)] if isinstance(shapes, int) else shapes
     size, everyone = sum(map(math.prod, shapes)), np.ones(clients, bool)
     shares, previous = np.ones(clients) if sizes is None else sizes, None
@@ -166,11 +163,8 @@ class Fit:
     @classmethod
     def of(cls, trial: Trial) -> "Fit":
         """Fit the weights of one trial. It works on a part of the values at a time, since it needs float64."""
-        pairs = list(
-            zip(
-                trial.updates.split(FIT_VALUES, 1), trial.result.estimate.cpu().split(FIT_VALUES), strict=True
-            )
-        )
+        estimates = trial.result.estimate.cpu().split(FIT_VALUES)
+        pairs = list(zip(trial.updates.split(FIT_VALUES, 1), estimates, strict=True))
         gram = sum(updates.double() @ updates.double().T for updates, _ in pairs)
         inverse = torch.linalg.pinv(gram, hermitian=True)
         fitted = inverse @ sum(updates.double() @ estimate.double() for updates, estimate in pairs)

@@ -1,7 +1,6 @@
 """A trial of a config's codecs on made-up updates, so that what would fail in round 1 is refused before it."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -16,7 +15,7 @@ from otafl_hw.config.rules import Declared
 from otafl_hw.config.schema import Config
 from otafl_hw.round.dry import DrySum, dry_link
 from otafl_hw.round.link import local_clients
-from otafl_hw.round.server import Updates
+from otafl_hw.round.server import Shapes, Updates
 from phy.schemes import SCHEMES
 from phy.schemes.downlink import IdealDownlink
 from phy.streams import stream
@@ -27,9 +26,7 @@ SAMPLES = 100
 """The number of samples that a made-up client has."""
 
 
-def rehearse_codecs(
-    config: Config, shapes: Sequence[tuple[int, ...]] | None = None, codecs: Any = None
-) -> None:
+def rehearse_codecs(config: Config, shapes: Shapes | None = None, codecs: Any = None) -> None:
     """Try copies of the codecs through all stages of a round, on an error-free link. Raises InputError if they fail.
 
     shapes: of the model's trainable tensors, if it is built. codecs: objects in place of the config's.
@@ -38,18 +35,12 @@ def rehearse_codecs(
         return
     with suppress(TypeError, RuntimeError):  # it holds a lock or an open file, and was made for this trial
         codecs = deepcopy(codecs)
-    shapes, clients, device = (
-        shapes or payload_shapes(config),
-        config.network.clients,
-        torch.device(config.device),
-    )
-    size, sending = (
-        sum(map(math.prod, shapes)),
-        np.arange(clients) < (config.training.participants or clients),
-    )
-    parts = Parts(
-        DrySum(Declared(config.uplink.scheme, SCHEMES).exact is not False), IdealDownlink(), codecs, None
-    )
+    shapes = shapes or payload_shapes(config)
+    size = sum(map(math.prod, shapes))
+    clients, device = config.network.clients, torch.device(config.device)
+    sending = np.arange(clients) < (config.training.participants or clients)
+    exact = Declared(config.uplink.scheme, SCHEMES).exact is not False
+    parts = Parts(DrySum(exact), IdealDownlink(), codecs, None)
     link = dry_link(config, parts, local_clients(clients, parts, link_settings(config)))
     files_of_hosts = [OSError] if config.at_edge else []  # `encode` may open what only a client's host has
     with (

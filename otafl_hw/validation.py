@@ -26,11 +26,10 @@ from otafl_hw.links import check_device, open_link
 from otafl_hw.measure import run_trials
 from otafl_hw.recordings.replay import replay
 from otafl_hw.rehearsal import rehearse_codecs
+from otafl_hw.round.server import Shapes
 from otafl_hw.storage.reading import suggestion
 from phy.errors import InputError, LinkError
 from phy.schemes.base import Scheme
-
-Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass
@@ -71,7 +70,9 @@ def _check_edge_parts(validation: Validation) -> None:
 def _check_budgets(validation: Validation) -> None:
     """A budget must be on a built-in cost, unless a user's code could charge it."""
     config, known = validation.config, (*COSTS, TARGET)
-    for name in config.training.until.keys() - known if not config.has_own_code else ():
+    unknown = [name for name in config.training.until if name not in known]
+    if unknown and not config.has_own_code:
+        name = unknown[0]
         raise InputError(
             f"training.until: {name!r} is no cost that this run charges; {suggestion(name, known)}"
         )

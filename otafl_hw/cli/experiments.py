@@ -13,6 +13,7 @@ from otafl_hw.config.load import load_config, parse_settings
 from otafl_hw.runs import notices
 from otafl_hw.storage.folders import REPORT, stored_config
 from otafl_hw.storage.reading import suggestion
+from otafl_hw.storage.records import ENDED
 from otafl_hw.studies.settings import shipped_studies
 from phy.errors import InputError
 
@@ -44,11 +45,11 @@ def run(
         config = load_config(source or "demo", overrides)
 
     from otafl_hw import experiment
-    from otafl_hw.runs.notices import of_budgets
 
     result = experiment.run(config, out, resume=resume, progress=True)
-    for note in result.manifest["link"].get("notes", []) + of_budgets(result.manifest, result.metrics):
-        typer.echo(f"Note: {note}", err=True)
+    _print_notes(
+        result.manifest["link"].get("notes", []) + notices.of_budgets(result.manifest, result.metrics)
+    )
     typer.echo(result.outcome())
     typer.echo(f"Report: {result.report}")
     if result.status != "finished":
@@ -72,7 +73,7 @@ def sweep(
     from otafl_hw.studies.plan import load_plan
 
     overrides = parse_settings(settings)
-    load_plan(study, quick, overrides)
+    load_plan(study, quick, overrides)  # refuses a bad study before the heavy imports
 
     from otafl_hw.studies import sweeping
 
@@ -82,7 +83,7 @@ def sweep(
     statuses = Counter(entry.status for entry in results.entries)
     typer.echo(", ".join(f"{count} {status}" for status, count in statuses.items()))
     typer.echo(f"Report: {results.folders[0] / REPORT}")
-    if statuses.keys() - {"finished", "diverged"}:
+    if statuses.keys() - ENDED:
         raise typer.Exit(1)
 
 
@@ -119,7 +120,11 @@ def link(
 
         print_figures(figures)
     _name_unused(figures["unused"])
-    for note in figures["link"].get("notes", []):
+    _print_notes(figures["link"].get("notes", []))
+
+
+def _print_notes(notes: list[str]) -> None:
+    for note in notes:
         typer.echo(f"Note: {note}", err=True)
 
 
@@ -144,7 +149,10 @@ def check(
         from otafl_hw.preflight import check_lab
 
         result = check_lab(config, out, twin=twin)
-        typer.echo(json.dumps(result.as_json(), allow_nan=False)) if as_json else result.print()
+        if as_json:
+            typer.echo(json.dumps(result.as_json(), allow_nan=False))
+        else:
+            result.print()
         raise typer.Exit(0 if result.ok else 1)
     if out or twin:
         raise InputError(f"--out and --twin measure a lab, and need `backend: usrp`, not {config.backend}")
@@ -152,8 +160,7 @@ def check(
     from otafl_hw.validation import check_config
 
     purpose = "check recording" if config.backend == "replay" else "check simulation"
-    for note in check_config(config, purpose).notes:
-        typer.echo(f"Note: {note}", err=True)
+    _print_notes(check_config(config, purpose).notes)
     typer.echo(json.dumps({"ok": True}) if as_json else f"{source} is valid")
 
 

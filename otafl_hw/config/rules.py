@@ -98,14 +98,13 @@ def _too_many_pilots(config: Config, uplink: Any) -> Iterator[str]:
     """Refuse more clients at once than a frame has pilots for, under a built-in scheme that gives each its own."""
     network, scheme = config.network, config.uplink.scheme
     together = min(network.transmitters, config.training.participants or network.transmitters)
-    pilots = {"mrc": network.pilots or 1, "paper-mrc": network.pilots, "local-mmse": network.pilots}.get(
-        scheme
-    )
-    if min(together, pilots or together) <= MAX_FRAMED_INPUTS:
+    # The number of pilots under each scheme that can share them. None is one for each client.
+    shared = {"mrc": network.pilots or 1, "paper-mrc": network.pilots, "local-mmse": network.pilots}
+    if min(together, shared.get(scheme) or together) <= MAX_FRAMED_INPUTS:
         return
     if config.beams.design == "reciprocal" and uplink.steers:
         return
-    if not uplink.oracle and (uplink.sounds or scheme in ("mrc", "paper-mrc", "local-mmse")):
+    if not uplink.oracle and (uplink.sounds or scheme in shared):
         yield (
             f"network: a frame has pilots for at most {MAX_FRAMED_INPUTS} clients, and `{scheme}` needs one for "
             "each: use `mrc` with network.pilots unset, or `aligned` with beams.design: reciprocal"
@@ -224,8 +223,6 @@ def _waveform(config: Config) -> Iterator[str]:
 
 def _over_full_scale(config: Config, link: Direction) -> Iterator[str]:
     if config.sample_level and config.simulated:
-        drives, full_scale_dbm = (
-            planned_drives(link, getattr(config, link)),
-            config.impairments.full_scale_dbm,
-        )
+        drives = planned_drives(link, getattr(config, link))
+        full_scale_dbm = config.impairments.full_scale_dbm
         yield from headroom_problems(drives, config.ofdm, full_scale_dbm, "impairments.full_scale_dbm")

@@ -269,7 +269,9 @@ class OverTheAir(flower.Strategy):
         facts, cautions = link.describe(), notices.of_unused(unused_settings(config, trains=False))
         if self._conceals:
             link.add_spent(self._account.spent)
-            cautions += [_WITHHELD] + [_FROM_ZERO] * (not self._account.rounds and not self._file)
+            cautions.append(_WITHHELD)
+            if not self._account.rounds and not self._file:
+                cautions.append(_FROM_ZERO)
         backend = "virtual radios" if facts.get("virtual") else f"backend {config.backend}"
         log(INFO, "Over the air: %s, on %s", config.name, backend)
         for text in cautions + facts.get("notes", []):

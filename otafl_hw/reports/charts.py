@@ -39,7 +39,8 @@ def usual_charts(results: ResultSet) -> Iterator[Chart]:
     for y in (*errors, "statistics_nmse_db", "payload_nmse_db"):
         if not repeats_another(y, records):
             yield Chart(y=y)
-            yield from [Chart(x="power_dbm", y=y)] * (y in errors)
+            if y in errors:
+                yield Chart(x="power_dbm", y=y)
     if any(r.get("senders_nmse_db") is None and r.get("estimated_nmse_db") is not None for r in records):
         yield from (Chart(x=x, y="estimated_nmse_db") for x in ("round", "power_dbm"))
     yield from (Chart(y=y) for y in results.logged[:MAX_OTHER_CURVES])
@@ -50,7 +51,8 @@ def usual_charts(results: ResultSet) -> Iterator[Chart]:
 def chart_title(chart: Chart) -> str:
     x, y = (TITLES.get(key, key).partition(" (")[0] for key in (chart.x, chart.y))
     against = x[0].lower() + x[1:] if chart.x in TITLES else x
-    against += " and computing" * bool(chart.compute_s)
+    if chart.compute_s:
+        against += " and computing"
     return chart.title or (f"{x}: distribution over seeds" if chart.y == "cdf" else f"{y} against {against}")
 
 

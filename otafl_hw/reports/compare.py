@@ -101,7 +101,7 @@ def write_comparison(results: ResultSet, folder: Path, say: Callable[[str], obje
 
 
 def _introduction(results: ResultSet, paired: Table) -> list[str]:
-    return list(filter(None, [results.description, METHOD, PAIRING * bool(paired)]))
+    return list(filter(None, [results.description, METHOD, PAIRING if paired else ""]))
 
 
 def _worded(results: ResultSet, summary: Table, paired: Table) -> dict[str, Table]:
@@ -145,17 +145,19 @@ def _uncharged(results: ResultSet) -> list[str]:
 
 
 def _cautions(results: ResultSet) -> list[str]:
-    cautions = dict.fromkeys(results.cautions + _uncharged(results))
+    cautions = results.cautions + _uncharged(results)
     for entry in results.entries:
         source = f"{entry.labels['source']}: " if "source" in entry.labels else ""
-        cautions |= dict.fromkeys(source + text for text in entry.cautions)
+        cautions += [source + text for text in entry.cautions]
     if unfinished := sum(entry.status != "finished" for entry in results.entries):
-        cautions[
+        cautions.append(
             f"{unfinished} of {len(results.entries)} runs did not finish, and are left out of the means."
-        ] = None
+        )
     for each in results.budget_metrics.values():
-        if isinstance(each, AccuracyAt):
-            count = sum(e.status == "finished" and each.is_left_over(e.rounds) for e in results.entries)
-            text = f"{each.title}: {count} runs ended with some of that budget left, and give their last accuracy."
-            cautions |= {text: None} if count else {}
-    return list(cautions)
+        if not isinstance(each, AccuracyAt):
+            continue
+        if count := sum(e.status == "finished" and each.is_left_over(e.rounds) for e in results.entries):
+            cautions.append(
+                f"{each.title}: {count} runs ended with some of that budget left, and give their last accuracy."
+            )
+    return list(dict.fromkeys(cautions))

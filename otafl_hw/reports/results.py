@@ -118,11 +118,7 @@ def read_results(*folders: str | Path) -> ResultSet:
     paths = [path for path in paths if not any((path / page).exists() for page in _OTHER_OUTPUTS)]
     if not paths:
         raise InputError("name at least one folder of a run or a study")
-    studies = {
-        path: files.read_json(path / files.STUDY, "name", "description", "cautions", "figures", "runs")
-        for path in paths
-        if (path / files.STUDY).exists()
-    }
+    studies = {path: files.read_json(path / files.STUDY) for path in paths if (path / files.STUDY).exists()}
     if len(paths) == 1 and studies:
         path, study = studies.popitem()
         entries, cautions = _study_entries(path, study)
@@ -159,7 +155,7 @@ def _study_entries(path: Path, study: dict[str, Any]) -> tuple[list[Entry], list
 def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
     failures = files.read_json(path / files.FAILURES) if (path / files.FAILURES).exists() else {}
     for planned in study["runs"]:
-        folder = path / "runs" / planned["id"]
+        folder = path / files.STUDY_RUNS / planned["id"]
         entry = Entry(planned["labels"], planned["seed"], folder, planned["on"], "pending")
         if (folder / files.MANIFEST).exists():
             entry = _run_entry(read_run(folder), entry.labels, in_study=True)
@@ -167,8 +163,8 @@ def _planned_entries(path: Path, study: dict[str, Any]) -> Iterator[Entry]:
             entry = _link_entry(entry)
         if planned["id"] in failures:
             entry = replace(entry, status="failed", reason=failures[planned["id"]])
-        planned_print = study.get("fingerprints", {}).get(planned["id"].partition("-")[0], {})
-        yield replace(entry, fingerprint=planned_print | entry.fingerprint)
+        of_case = study.get("fingerprints", {}).get(planned["id"].partition("-")[0], {})
+        yield replace(entry, fingerprint=of_case | entry.fingerprint)
 
 
 def _loose_entries(runs: list[RunRecord]) -> tuple[list[Entry], list[str]]:

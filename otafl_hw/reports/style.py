@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from otafl_hw.reports.settings import SUMMED
 from otafl_hw.runs.figures import is_exact, repeats_another
+from otafl_hw.runs.notices import one_line
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 """Okabe and Ito's palette, whose colours colour-blind readers can tell apart."""
@@ -55,6 +56,8 @@ TITLES = {
     "cdf": "Fraction of seeds",
 }
 TITLES |= {f"total_{cost}": TITLES[cost] for cost in SUMMED}
+ALWAYS_SHOWN = ("uplink_nmse_db", "effective_clients")
+"""The metrics that a table shows as `unknown`, and does not leave out, when they have no value."""
 
 
 def scale(quantity: str) -> float:
@@ -65,7 +68,7 @@ def scale(quantity: str) -> float:
 
 def literal(text: object) -> str:
     """Escape users' text for matplotlib, which reads `$` as maths and hides labels that begin with `_`."""
-    escaped = "".join(each if each.isprintable() else " " for each in str(text)).replace("$", r"\$")
+    escaped = one_line(str(text)).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
@@ -93,7 +96,7 @@ def summary_row(figures: Mapping[str, Any], titles: Mapping[str, str] = TITLES) 
     row = {}
     for key in filter(figures.__contains__, titles):
         if (value := figures[key]) is None:
-            if key in ("uplink_nmse_db", "effective_clients"):
+            if key in ALWAYS_SHOWN:
                 row[titles[key]] = "unknown"
         elif not repeats_another(key, [figures]):
             row[titles[key]] = "exact" if is_exact(key, value) else value * scale(key)

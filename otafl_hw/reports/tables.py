@@ -7,7 +7,7 @@ import pandas as pd
 
 from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.statistics import Key, counted, finished, grouped, interval, pooled, shortfall
-from otafl_hw.reports.style import TITLES, scale
+from otafl_hw.reports.style import ALWAYS_SHOWN, TITLES, scale
 from otafl_hw.runs.figures import is_exact, repeats_another
 
 DECIMALS = {
@@ -35,8 +35,6 @@ DECIMALS = {
     "wall_s": 1,
 }
 """The summary's metrics, each with its number of decimals. None shows three digits of the mean."""
-_ALWAYS = ("uplink_nmse_db", "effective_clients")
-"""The metrics that the table shows as `unknown` when a finished run has no value for them."""
 PAIRED_METRICS = ("test_accuracy", "test_loss", "uplink_nmse_db", "power_dbm")
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -61,13 +59,13 @@ def summary(results: ResultSet) -> list[dict[str, Any]]:
         row |= {"on": entries[0].on, "runs": len(done), "left_out": shortfall(entries)}
         for metric in metrics:
             values = [each.summary.get(metric) for each in done]
-            expected = metric in _ALWAYS and any(metric in each.summary for each in done)
+            expected = metric in ALWAYS_SHOWN and any(metric in each.summary for each in done)
             if expected or any(value is not None for value in values):
                 row[metric], row[f"{metric}_ci95"] = pooled(metric, values) or (None, None)
         for name in results.budget_metrics:
             values = [each.summary.get(name) for each in counted(entries, with_diverged=True)]
             row[name], row[f"{name}_ci95"] = pooled(name, values) or (None, None)
-            row[f"{name}_lacking"] = f"{values.count(None)} of {len(values)}" * (None in values)
+            row[f"{name}_lacking"] = f"{values.count(None)} of {len(values)}" if None in values else ""
         rows.append(row)
     return rows
 

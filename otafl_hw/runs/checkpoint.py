@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from otafl_hw.storage.folders import BASE, CHECKPOINT, MANIFEST, PARTIAL
+from otafl_hw.storage.folders import BASE, CHECKPOINT, MANIFEST, staging_path
 from otafl_hw.storage.tensors import checksum, read_tensors, write_tensors
 from phy.errors import InputError
 
@@ -45,7 +45,7 @@ def save_base(folder: Path, base: dict[str, Tensor]) -> None:
     """Write the model's frozen parameters once, straight to the file, since they may fill much of the memory."""
     if not base or (folder / BASE).exists():
         return
-    tensors, seen, partial = {}, set(), folder / f".{BASE}{PARTIAL}"
+    tensors, seen, partial = {}, set(), staging_path(folder / BASE)
     for name, value in base.items():
         value = value.detach().cpu().contiguous()
         place = value.untyped_storage().data_ptr()

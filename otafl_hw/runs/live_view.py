@@ -98,7 +98,7 @@ class LiveView:
         unheard = {client_name(radio) for radio in np.setdiff1d(radio_of, radio_of[participants])}
         # A client's radio is back only once it has sent again.
         lost = {name: why for name, why in self._lost.items() if name in unheard}
-        lost |= {name: _one_line(why) for name, why in {**faults, **absent}.items()}
+        lost |= {name: notices.one_line(why) for name, why in {**faults, **absent}.items()}
         for name in sorted(self._lost.keys() - lost.keys()):
             self._write(f"{name} is back")
         if lost.keys() != self._lost.keys():
@@ -126,10 +126,5 @@ class LiveView:
     def _write(self, text: str) -> None:
         """Write a line with the time and the round, and flush it."""
         self._console.out(
-            f"{time.strftime('%H:%M:%S')} round {self._number}/{self._rounds}: {_one_line(text)}"
+            f"{time.strftime('%H:%M:%S')} round {self._number}/{self._rounds}: {notices.one_line(text)}"
         )
-
-
-def _one_line(text: str) -> str:
-    """Blank the control characters of a text, which may come from a user's part or from another host."""
-    return "".join(each if each.isprintable() else " " for each in text)

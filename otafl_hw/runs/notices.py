@@ -17,6 +17,11 @@ TRUE_UPDATES = (
 )
 
 
+def one_line(text: str) -> str:
+    """Blank the control characters of a text, which may come from a user's part or from another host."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
 def of_unused(unused: Mapping[str, str]) -> list[str]:
     """The notices of unused settings, one line for each reason. unused: from `unused_settings`."""
     keys = defaultdict(list)

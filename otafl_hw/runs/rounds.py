@@ -98,9 +98,10 @@ class Rounds:
     def _save(self, done: int) -> None:
         at_clients = self.link.shared.clients.memory.states
         states = self.model.states() | {key: each for key, each in at_clients.items() if not is_of_codec(key)}
-        Checkpoint(done, self.task.learner.state_dict(), self.link.state_dict(), state.pack(states)).save(
-            self.folder
+        checkpoint = Checkpoint(
+            done, self.task.learner.state_dict(), self.link.state_dict(), state.pack(states)
         )
+        checkpoint.save(self.folder)
 
     def _set_status(self, status: str, reason: str | None = None) -> None:
         if status != "running" and (diagnostics := self.link.diagnostics()):
@@ -110,14 +111,8 @@ class Rounds:
 
     def _play(self, earlier: list[dict[str, Any]], limits: StoppingRule, progress: bool) -> None:
         settings, done = self.config.training, len(earlier)
-        parts: dict[str, Any] = {
-            "scheduler": self.task.policy.scheduler,
-            "algorithm": self.task.policy.algorithm,
-        }
-        parts |= {"loss": loss} if (loss := self.task.learner.objective.users_loss) else {}
-        loop, record = self.task.policy.loop or play, earlier[-1] if earlier else None
-        parts |= {"loop": owner} if not inspect.isfunction(owner := getattr(loop, "__self__", loop)) else {}
-        watch = resuming.UnsavedStateCheck(parts | self.link.parts.by_role())
+        record = earlier[-1] if earlier else None
+        watch = resuming.UnsavedStateCheck(self._parts())
         with (
             written_events(self.config, self.folder, earlier) as write_events,
             LiveView(self.manifest, done, self.link) if progress else nullcontext() as view,
@@ -147,6 +142,17 @@ class Rounds:
                     view.end_round(round.air, record, timing["wall_s"])
                 if self.on_round:
                     self._tell(self.on_round, record)
+
+    def _parts(self) -> dict[str, Any]:
+        """The objects that may keep a memory from round to round, by the names that messages give them."""
+        policy = self.task.policy
+        parts: dict[str, Any] = {"scheduler": policy.scheduler, "algorithm": policy.algorithm}
+        if loss := self.task.learner.objective.users_loss:
+            parts["loss"] = loss
+        loop = policy.loop or play
+        if not inspect.isfunction(owner := getattr(loop, "__self__", loop)):
+            parts["loop"] = owner
+        return parts | self.link.parts.by_role()
 
     def _run_loop(self, training: Round) -> None:
         if (loop := self.task.policy.loop) is None:

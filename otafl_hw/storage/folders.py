@@ -33,6 +33,8 @@ DIAGNOSTICS = "diagnostics.json"
 REPORT = "report.html"
 MEASUREMENT = "link.json"
 STUDY = "study.json"
+STUDY_RUNS = "runs"
+"""The subfolder of a study that holds a folder for each of its runs."""
 FAILURES = "failures.json"
 COMPARISON = "comparison.json"
 LOCK = ".lock"
@@ -62,9 +64,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def staging_path(path: Path) -> Path:
+    """The hidden path at which a file or folder is written, before it is renamed to `path`."""
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
 def replace(path: Path, content: str | bytes) -> None:
     """Write a file atomically: even after a crash, it holds all of its old content or all of the new."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = staging_path(path)
     with partial.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()

@@ -10,6 +10,8 @@ from typing_extensions import Self
 
 Texts = dict[str, str]
 Table = dict[str, Any]
+ENDED = ("finished", "diverged")
+"""The statuses of a run that has its result. A run with any other status can be continued."""
 
 
 class Stored(BaseModel):

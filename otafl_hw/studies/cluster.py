@@ -183,7 +183,7 @@ def _outcome(future: Future) -> JobResult | KilledWorker:
 
 def _store(job: StudyJob, contents: dict[str, bytes], folder: Path) -> None:
     """Write a remote run's folder atomically, with a config that names this machine's files and not the worker's."""
-    staged = folder.with_name(f".{folder.name}{files.PARTIAL}")
+    staged = files.staging_path(folder)
     shutil.rmtree(staged, ignore_errors=True)
     for name, content in contents.items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)

@@ -56,7 +56,7 @@ def adopt(folder: Path, experiments: list[Experiment], seeds: list[int]) -> list
     """
     if not (folder / files.STUDY).exists():
         return []
-    record = files.read_json(folder / files.STUDY, "runs")
+    record = files.read_json(folder / files.STUDY)
     alike = defaultdict(list)
     for each in {each.id: each for each in experiments}.values():
         alike[identity.outline(each.dumped())].append(each)
@@ -89,7 +89,7 @@ def adopt(folder: Path, experiments: list[Experiment], seeds: list[int]) -> list
 def _stored_cases(folder: Path, record: dict[str, Any]) -> list[_StoredCase]:
     started = defaultdict(list)
     for entry in record["runs"]:
-        run = folder / "runs" / entry["id"]
+        run = folder / files.STUDY_RUNS / entry["id"]
         _refuse_if_adjusted(run)
         if (run / files.MANIFEST).exists() or (run / files.MEASUREMENT).exists():
             started[entry["id"].partition("-")[0]].append((entry, run))

@@ -13,6 +13,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.measure import measure_link
 from otafl_hw.runs.training import thread_count, train
 from otafl_hw.storage import folders as files
+from otafl_hw.storage.records import ENDED
 from phy.errors import InputError, LinkError
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -42,7 +43,7 @@ class JobResult:
 def is_done(folder: Path) -> bool:
     """Whether a job's folder holds a result: a finished or diverged run, or a link measurement."""
     if (folder / files.MANIFEST).exists():
-        return files.read_manifest(folder)["status"] in ("finished", "diverged")
+        return files.read_manifest(folder)["status"] in ENDED
     return (folder / files.MEASUREMENT).exists()
 
 
@@ -83,7 +84,7 @@ def perform_apart(job: StudyJob) -> JobResult:
 
 
 def _measure(config: Config, trials: int, folder: Path) -> None:
-    recordings = folder / "recordings" if config.record else None
+    recordings = folder / files.RECORDINGS if config.record else None
     start = time.perf_counter()
     result = measure_link(config, trials, record_dir=recordings) | {"wall_s": time.perf_counter() - start}
     result.pop("diagnostics", None)

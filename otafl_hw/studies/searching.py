@@ -15,6 +15,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import Chart, Tables
 from otafl_hw.reports.statistics import grouped
+from otafl_hw.storage.records import ENDED
 from otafl_hw.studies.plan import Alternative, Case, Plan, describe_labels
 from otafl_hw.studies.settings import ALTERNATIVE, FACTOR, Labels, SearchSettings
 from phy.errors import InputError
@@ -69,7 +70,7 @@ class Tuning:
             if not (batch := self._candidates(key, further, tried)):
                 break
         self.best = tried[best]
-        remark = "at the edge: a better one may lie beyond" * bool(batch)
+        remark = "at the edge: a better one may lie beyond" if batch else ""
         self.rows.append(
             self.labels
             | {"Key": key, "Tried": sorted(each[key] for each in tried.values()), "Chosen": self.best[key]}
@@ -139,7 +140,7 @@ def _pass(plan: Plan, cases: list[Case]) -> Plan:
 
 def _refuse_failures(plan: Plan, trials: ResultSet) -> None:
     for entry in trials.entries:
-        if entry.status not in ("finished", "diverged"):
+        if entry.status not in ENDED:
             raise InputError(
                 f"{plan.name}: the search's run with {describe_labels(entry.labels)} failed: {entry.reason}\n"
                 "The same command tries it again."

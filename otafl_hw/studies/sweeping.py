@@ -110,7 +110,7 @@ def _crowded_figures(plan: Plan, folder: Path) -> list[str]:
 def _complete(
     jobs: list[StudyJob], folder: Path, workers: int, client: Client | None, console: Console
 ) -> None:
-    pending = [job for job in jobs if not is_done(folder / "runs" / job.id)]
+    pending = [job for job in jobs if not is_done(folder / files.STUDY_RUNS / job.id)]
     failures: dict[str, str] = {}
     files.write_json(folder / files.FAILURES, failures)
     where = "the scheduler's workers" if client else f"up to {workers} local worker(s)"
@@ -119,7 +119,7 @@ def _complete(
     try:
         with (
             Progress(*columns, console=console, disable=console.quiet) as bar,
-            closing(_carry_out(pending, folder / "runs", workers, client, console.out)) as ended,
+            closing(_carry_out(pending, folder / files.STUDY_RUNS, workers, client, console.out)) as ended,
         ):
             task = bar.add_task("", total=len(jobs), completed=len(jobs) - len(pending))
             for job, error in ended:
@@ -130,7 +130,7 @@ def _complete(
                 bar.advance(task)
     finally:
         for job in pending:
-            mark_stopped(folder / "runs" / job.id, failures.get(job.id))
+            mark_stopped(folder / files.STUDY_RUNS / job.id, failures.get(job.id))
 
 
 def _carry_out(
