@@ -1,4 +1,4 @@
-"""The `otafl` command's start."""
+"""The entry point of the `otafl` command."""
 
 from otafl_hw.startup import tune_process
 

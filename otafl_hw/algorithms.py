@@ -1,4 +1,4 @@
-"""`ota.algorithms`: the built-in algorithms, and what they are written with."""
+"""`ota.algorithms`: the built-in algorithms, and the classes for writing your own."""
 
 from fl.algorithms import Algorithm, FedAvg, FedProx, Scaffold, Server
 from fl.data.samples import Batch

@@ -1,4 +1,4 @@
-"""What a channel model of your own is written with."""
+"""The classes for writing a channel model of your own, and `save_channel` for writing a channel file."""
 
 from sim_backend.channels.files import save_channel
 from sim_backend.channels.paths import ChannelModel, Paths

@@ -1,4 +1,4 @@
-"""`ota.codecs`: the built-in codecs, and what they are written with."""
+"""`ota.codecs`: the built-in codecs, and the classes for writing your own."""
 
 from fl.codecs.base import Client, Codec, Server
 from fl.codecs.low_rank import LowRank

@@ -21,17 +21,20 @@ from phy.streams import stream
 from phy.units import from_db, ratio_db, to_db
 
 SIZE = 4001
+"""The length of the test updates."""
 SECRET_SEED = 0
 """The seed of the codecs' secret noise, where a check needs the same noise twice."""
 BATCH, MAX_TRIALS = 8, 256
 RESOLUTION = 0.25
-"""Trials go on, a batch at a time, until a gain that is off by this would fail."""
+"""The smallest error in a client's gain that the suite aims to detect. Trials go on, in batches, until it would."""
 BLIND = 0.75
-"""The gains' check fails as too noisy if, after the last trial, a gain that is off by this would still pass."""
+"""The largest error in a client's gain that may go undetected. Beyond it, the check fails as too noisy."""
 AGREEMENT_DB = -80
+"""The relative difference under which two estimates count as equal."""
 SIGMAS = 6
 """The standard errors that a check allows. They are many, since those from few trials are themselves uncertain."""
 GAIN_FLOOR = 0.03
+"""The error in a client's gain that is allowed on top of the standard errors."""
 ERROR_FLOOR_DB = -24
 """The NMSE allowed for what no receiver predicts: phase noise, converters and amplifiers."""
 
@@ -90,7 +93,7 @@ def check_link(link: Link) -> list[Finding]:
 
 
 def _check_sides(config: Config, parts: dict[str, Any], oracle: bool) -> list[Finding]:
-    """Check that the estimates stay the same when the clients are kept apart, and their symbols hidden."""
+    """Check that the estimates stay the same when each client is in a group of its own, or its symbols are hidden."""
     parts = {"secret_seed": SECRET_SEED, **parts}
 
     def estimates(prepare: Callable[[Link], None]) -> torch.Tensor:

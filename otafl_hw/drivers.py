@@ -1,4 +1,4 @@
-"""`otafl_hw.drivers`: what a driver of your own is written and tested with. It needs only a node's packages."""
+"""`otafl_hw.drivers`: the classes and the check for a radio driver of your own. It needs only a node's packages."""
 
 from otafl_hw.hardware.node.conformance import check_driver
 from otafl_hw.hardware.node.driver import Driver, Tuning

@@ -69,7 +69,7 @@ def modules(name: str, sources: Sources | None = None) -> dict[str, str]:
 
 
 def _is_users(module: str | None) -> bool:
-    """Whether a module is the user's, and not ours or an installed one. Code with no file, as in a notebook, is."""
+    """Whether a module is the user's, and not ours or an installed one. Code with no file counts as the user's."""
     top = (module or "").partition(".")[0]
     if top in OURS or top in sys.builtin_module_names:
         return False

@@ -1,4 +1,4 @@
-"""Is this the same experiment? `compare` answers for resumed runs, continued studies and recordings.
+"""Decides whether two configs are the same experiment, for resumed runs, continued studies and recordings.
 
 An experiment is its settings and a fingerprint: digests of the data, files, modules and objects that it used.
 Light to import.
@@ -30,7 +30,7 @@ OPERATIONAL = (
     *("usrp.nodes.*.limits", "usrp.nodes.*.log", "usrp.nodes.*.environment"),
     *("edge.deadline_s", "tensorboard"),
 )
-"""The keys that only say how an experiment is reached, watched and named. They may change while it is under way."""
+"""The keys with no bearing on results, such as addresses, timeouts and names. They may change during a run."""
 ADJUSTABLE = (
     *("hosts", "faults", "clock", "ofdm.burst_symbols"),
     *("radios.*.?x_gain_db", "radios.*.*full_scale_dbm"),  # a calibration holds for one gain
@@ -43,7 +43,9 @@ Unlike the OPERATIONAL ones they bear on the results, so for studies and reports
 PER_RUN = ("seed", "name", "data.dir", "tensorboard")
 """The keys in which the runs of one case may differ. Such runs are pooled in reports."""
 ADJUSTED = "settings that were changed on resuming"
+"""The name of a fingerprint's entry for the ADJUSTABLE settings that a run changed."""
 WEIGHTS = "initial weights"
+"""The name of a fingerprint's entry for the values of a model that was given as an object."""
 CONTENT = "content of "
 """The prefix of a fingerprint's entry for a file that a setting names. The setting's key follows it."""
 

@@ -1,4 +1,4 @@
-"""From a config to an open link, on whichever backend it names."""
+"""`ota.open_link`: builds and opens the link of a config, on whichever backend it names."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

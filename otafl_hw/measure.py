@@ -32,6 +32,7 @@ from phy.units import from_db, ratio_db, to_db
 
 MAX_TRIALS = 1_000_000
 FIT_VALUES = 1 << 18
+"""The number of an update's values that `Fit.of` converts to float64 at a time."""
 _ERRORS = ("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "estimated_nmse_db")
 _COUNTED = ("spoiled_bursts", "unchecked_bursts", "interfered_bursts")
 _AVERAGED = (
@@ -146,7 +147,7 @@ def run_trials(
 
 
 def _copy_errors(round: Round, model: Broadcast) -> np.ndarray:
-    """[clients]: each copy's NMSE; NaN for a client that got none."""
+    """The NMSE of each client's copy of the model, [clients]. NaN for a client that got none."""
     errors, copies = np.full(len(round.cohort.weights), np.nan), round.clients.rows(model.copies)
     assert copies is not None
     errors[copies.clients] = (energy(copies.values - model.values) / energy(model.values)).numpy(force=True)

@@ -1,4 +1,4 @@
-"""`ota.schedulers`: the built-in schedulers, and what they are written with."""
+"""`ota.schedulers`: the built-in schedulers, and the classes for writing your own."""
 
 from fl.schedulers import BestChannel, Largest, Random, Round, Scheduler
 from otafl_hw.selection import ErrorTarget

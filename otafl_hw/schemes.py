@@ -1,4 +1,4 @@
-"""`ota.schemes`: the built-in uplinks and downlinks, and what they are written with."""
+"""`ota.schemes`: the built-in uplinks and downlinks, and the classes for writing your own."""
 
 from phy.schemes.aligned import Aligned
 from phy.schemes.base import Outcome, Scheme

@@ -22,6 +22,7 @@ from types import CodeType, FunctionType, ModuleType
 from phy.errors import InputError
 
 OURS = ("otafl_hw", "phy", "fl", "sim_backend", "testbed_configs")
+"""This project's own top-level packages."""
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -67,9 +68,7 @@ class _Reloader(SourceFileLoader):
 
 
 class _Hook:
-    """An import hook that saves the text of users' modules. The finding is left to the later entries of
-    `sys.meta_path`.
-    """
+    """An import hook that saves the text of users' modules. The later entries of `sys.meta_path` find them."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -1,4 +1,4 @@
-"""What our own processes set before numpy and torch load. A program that imports the package keeps its settings."""
+"""Thread and garbage-collector settings for otafl's own processes. Importing the package does not apply them."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""Can this config run? `check_config` answers for every command, before any radio is opened or any file written.
+"""Checks that a config can run. Each command calls `check_config` before it opens a radio or writes a file.
 
 A `Config` has already passed `config.load`, which checks each key and their combinations without loading torch.
 The steps here need more: this machine, the data, the model, users' parts and the simulator. `STEPS` says which
@@ -34,7 +34,7 @@ from phy.schemes.base import Scheme
 
 @dataclass
 class Validation:
-    """A config under check, and what the steps have loaded for it. The caller goes on with these."""
+    """A config under check, with the task and the fingerprint that the steps build for it, for the caller to use."""
 
     config: Config
     objects: Mapping[str, Any] = field(default_factory=dict)
@@ -136,6 +136,7 @@ def _fingerprint_parts(validation: Validation) -> None:
 
 
 def _try_codecs(validation: Validation) -> None:
+    """Play one round of the codecs on made-up updates."""
     rehearse_codecs(validation.config, validation.shapes or None, validation.copies.get("codecs"))
 
 

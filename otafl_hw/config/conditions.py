@@ -54,7 +54,7 @@ class Use:
 
     @property
     def combines(self) -> bool:
-        """Whether the APs may work from shared pilots, and from the statistics of the clients they serve."""
+        """Whether the uplink scheme may only combine at the APs, as `mrc` does, and so can use shared pilots."""
         return self.users_scheme or not (self.uplink.sounds or self.uplink.oracle)
 
     @property
@@ -106,7 +106,7 @@ class Condition:
     otherwise: str = ""
     """What the key still does when the requirement is not met, if anything."""
     expected: bool = False
-    """True if the manual itself recommends such a file, so that the unused key is not reported."""
+    """True if the manual recommends leaving these keys in a config that does not use them. They are not reported."""
 
     def covers(self, key: str) -> bool:
         """Whether this condition applies to the dotted key."""
@@ -130,7 +130,7 @@ _ARRAY = "variable axes level_db"
 _GAINS = f"{_GEOMETRY} network.client_gain_db network.file {_of('network', _ARRAY)}"
 _ASSOCIATION = _of("network", "association threshold_db")
 _EXPECTED = "-*_walk_* -*.iq_*"
-"""Key patterns that exclude some impairments from a condition: on real radios too, the link plans by them."""
+"""Patterns that exclude the impairments which also have an effect on real radios: the link allows for them."""
 _STATISTICAL = "`backend: sionna` with `channel.model: rayleigh` and `channel.round_interval_s: null`"
 _FRAMES = (
     "a `backend` other than `sionna`, a `channel.model` other than `rayleigh`, or `channel.round_interval_s`"

@@ -1,4 +1,4 @@
-"""Presets, `extends` and overrides, merged into one config."""
+"""Loads a config: merges its preset, the files that it `extends` and the overrides, and validates the result."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -240,7 +240,7 @@ def _counted(data: dict[str, Any], given: Any) -> dict[str, Any]:
 
 
 def _of_radios(counts: dict[str, int], client_radios: Any) -> dict[str, int]:
-    """Counts of positions or of a file's rows, by their keys. Where clients share radios, they count the radios."""
+    """Rename the count `clients` to `client_radios` if clients share radios, since positions and rows are per radio."""
     return {"client_radios" if key == "clients" and client_radios else key: n for key, n in counts.items()}
 
 

@@ -1,4 +1,4 @@
-"""A Flower app on this link: `OverTheAir(strategy, "experiment.yaml")`."""
+"""Runs a Flower app's training over the air: `OverTheAir(strategy, "experiment.yaml")`."""
 
 from importlib.util import find_spec
 

@@ -25,7 +25,7 @@ class Exchange:
     """
 
     def __init__(self, link: Link, round: Round, layout: ArrayLayout, model: Arrays) -> None:
-        """Broadcasts the model."""
+        """Begin the exchange by broadcasting the model."""
         self._link, self.round, self._layout, self.model = link, round, layout, model
         self._origin, self._sends_models = Origin(), link.settings.sends_models(link.scheme)
         if link.conceals and layout.statistics:
@@ -54,7 +54,7 @@ class Exchange:
         """The model plus the air's mean of each client's change to its copy, and the round's figures.
 
         sizes: [clients], the weights of all who were scheduled. Those who have not `trained` count as lost.
-        The result lacks the arrays that each client's reply may keep as they are.
+        Arrays that cannot go on the air, such as integers, may be left out: each reply then keeps its own.
         """
         link, layout, model = self._link, self._layout, self.model
         changes = {client: self._changes(client, arrays) for client, arrays in trained.items()}

@@ -14,7 +14,7 @@ from phy.errors import InputError
 
 Arrays = Mapping[str, np.ndarray]
 Levels = Mapping[str, float]
-"""A root mean square for each array, by name."""
+"""The root mean square of each array, by name."""
 MEANS, VARIANCES = ("running_mean", "moving_mean"), ("running_var", "moving_variance")
 COUNTER = "num_batches_tracked"
 """The name of BatchNorm's batch counter. It is an integer until a Flower strategy has averaged it."""
@@ -86,8 +86,9 @@ class ArrayLayout:
         return Part({name: shape for name, shape in self.floating.items() if name in chosen})
 
     def check(self, arrays: Arrays, whose: str) -> None:
-        """Refuse arrays that are not finite, or whose names or shapes are not the first round's. whose: for the
-        message.
+        """Refuse arrays that are not finite, or whose names or shapes are not the first round's.
+
+        whose: what the error calls these arrays, such as "the global model".
         """
         shapes = {name: each.shape for name, each in arrays.items()}
         for name in self._shapes | shapes:

@@ -68,7 +68,7 @@ class OverTheAir(flower.Strategy):
             )
         self.strategy, self.experiment = strategy, load_config(config)
         self.link_metrics: list[dict[str, Any]] = []
-        """All the link's figures, a record a round."""
+        """The link's metrics, with one record for each round."""
         self._configure, self._aggregate = strategy.configure_train, strategy.aggregate_train
         self._configure_evaluate = strategy.configure_evaluate
         self._trial, self._options = StrategyCheck(strategy, self._aggregate), link_options
@@ -85,7 +85,7 @@ class OverTheAir(flower.Strategy):
         self._exchange: Exchange | None = None
         self._state: dict[str, Any] = {}
         self._sizes: dict[int, float] = {}
-        """Each client's latest weight."""
+        """Each client's weight, such as its number of examples, from its latest reply."""
         self._invited: list[int] = []
         self._sent: dict[int, Message] = {}
         self.places: dict[int, int] = {}
@@ -110,7 +110,7 @@ class OverTheAir(flower.Strategy):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Closes the link. A later round opens it again, with the codecs' states as they were."""
+        """Close the link. A later round opens it again, with the codecs' states as they were."""
         if link := self._link:
             self._link = None
             try:
@@ -135,7 +135,7 @@ class OverTheAir(flower.Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """The inner strategy's messages. There are none under a concealing codec, since a loss would go round it."""
+        """The inner strategy's messages. There are none under a privacy codec, since a reported loss would leak."""
         return [] if self._conceals else self._configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
@@ -144,7 +144,7 @@ class OverTheAir(flower.Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """The inner strategy's messages, each with that client's copy. One whom the downlink missed gets none."""
+        """The inner strategy's messages, each with that client's copy. A client that the downlink missed gets none."""
         messages = list(self._configure(server_round, arrays, config, grid))
         self._invited, self._sent = [], {}
         if not messages:

@@ -1,4 +1,4 @@
-"""Whether a strategy needs only the weighted mean of the clients' models, which is all that the air gives.
+"""Checks that a Flower strategy needs only the weighted mean of the clients' models, which is all the air gives.
 
 A copy of the strategy aggregates replies whose arrays differ, and another the same replies with their mean in each.
 A strategy that needs no single update gives the same result both times.
@@ -40,7 +40,7 @@ SPREAD = 100
 TOLERANCE = 0.01
 """The difference allowed between the two results, relative to the strategy's step. Adam's step magnifies rounding."""
 CHANCE = 30
-"""The factor by which a difference must exceed that between two runs on the same replies, to count."""
+"""How many times larger than the difference between two runs on the same replies a real difference must be."""
 
 
 def nested(strategy: flower.Strategy) -> Iterator[flower.Strategy]:
@@ -111,8 +111,9 @@ class StrategyCheck:
         return _labelled(numbers(arrays or {}), metrics or {})
 
     def _copy(self) -> Callable[..., Any]:
-        """The `aggregate_train` of a copy of the strategy. An attribute that cannot be copied, such as a file, is
-        shared.
+        """The `aggregate_train` of a copy of the strategy.
+
+        An attribute that cannot be copied, such as a file, is shared with the original.
         """
         copies = {id(each): copy.copy(each) for each in nested(self._strategy)}
         for attributes in map(vars, copies.values()):

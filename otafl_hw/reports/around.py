@@ -1,4 +1,4 @@
-"""The figure of a study that varies one axis at a time `around` a centre: each cost to reach, along each axis."""
+"""The figure of a study with `around`: the cost of reaching an accuracy, as one axis at a time is varied."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,11 +13,11 @@ from otafl_hw.reports.style import label_axes, literal
 
 TITLE = "The cost of reaching an accuracy, along each axis"
 CROSS_HEIGHT = 0.96
-"""How high in a panel the marks of the points without a mean stand."""
+"""The height of the crosses that mark an accuracy as not reached, as a fraction of the panel's height."""
 
 
 def draw(results: ResultSet) -> Figure | None:
-    """A row for each cost and a column for each axis. None unless the study has `around` and `cost_to_reach`."""
+    """Draw a row for each cost and a column for each axis. None unless the study has `around` and `cost_to_reach`."""
     centre = results.tables.around
     costs = [each for each in results.budget_metrics.values() if isinstance(each, CostToReach)]
     if not (centre and costs):

@@ -15,7 +15,7 @@ _AT_CLIENT = "training data of "
 
 
 def by_settings(namesakes: list[RunRecord]) -> list[dict[str, Any]]:
-    """Label runs of one name by the settings in which they differ. Equal files go by the first one's path."""
+    """Label runs of one name by the settings in which they differ. Files of equal content get the same path."""
     paths: dict[tuple[str, str], Any] = {}
     configs = []
     for run in namesakes:
@@ -47,7 +47,7 @@ def by_content(
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Add `data used`, `code used` or `settings used` to equal labels whose runs' fingerprints differ.
 
-    Also returns a caution on why.
+    Returns the new labels, and a caution that names the differences.
     """
     groups = defaultdict(list)
     for index, own in enumerate(labels):

@@ -42,7 +42,7 @@ class Entry:
     logged: list[str] = field(default_factory=list)
     """The names of the metrics that the run's parts logged."""
     charged: list[str] = field(default_factory=list)
-    """The names of the costs that they charged."""
+    """The names of the costs that the run's parts charged."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class ResultSet:
 
 
 def setting_of(config: Mapping[str, Any]) -> str:
-    """What a config runs on, in words: simulation, a recording, virtual radios or radios."""
+    """The kind of backend that a config runs on, in words: simulation, a recording, virtual radios or radios."""
     if config["backend"] == "usrp":
         return "virtual radios" if config["usrp"]["virtual"] else "radios"
     return "a recording" if config["backend"] == "replay" else "simulation"

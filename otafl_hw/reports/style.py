@@ -1,4 +1,4 @@
-"""What all figures and tables share: sizes, colours and the titles of quantities."""
+"""The common style of figures and tables: sizes, colours and the titles of quantities."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a run shows on standard error while it trains.
+"""The progress display of a training run, on standard error.
 
 Each retry, and each radio that is lost or returns, gets a line. A terminal also has a progress bar and a table of the
 radios, which are redrawn in place. A file or a pipe gets a line for each round in their stead.
@@ -28,7 +28,7 @@ class LiveView:
     """A run's display, open as a context. Call `begin_round` and `end_round` around each round."""
 
     def __init__(self, manifest: Mapping[str, Any], done: int, link: Link) -> None:
-        """done: the rounds that were played before."""
+        """done: the number of rounds that were played before this start."""
         self._manifest, self._link = manifest, link
         self._rounds, self._number = manifest["config"]["training"]["rounds"], done
         self._console = console = Console(stderr=True, highlight=False)
@@ -40,7 +40,7 @@ class LiveView:
         self._lost: dict[str, str] = {}
         """The radios that are lost, with the reasons."""
         self._said: set[str] = set()
-        """The rounds' notes that have had their line. One that comes round after round is shown once."""
+        """The notes that have been printed, so that one which recurs is printed only once."""
         self._errors, self._table = "", ""
         self._table_due = 0.0
 
@@ -89,7 +89,7 @@ class LiveView:
             self._write(", ".join([*learning, *errors, f"{wall_s:.2f} s"]))
 
     def _follow_radios(self, absent: Mapping[str, str], participants: list[int]) -> None:
-        """Name the radios that are back, and those whose node reports a fault that the round did not meet."""
+        """Print a line for each radio that is back, and for each that only its node reports as faulty."""
         faults = {name: radio["fault"] for name, radio in self._radios().items() if radio.get("fault")}
         for name, why in faults.items():
             if name not in absent and name not in self._lost:
@@ -106,7 +106,7 @@ class LiveView:
         self._lost = lost
 
     def _radios(self) -> dict[str, dict[str, Any]]:
-        """What a lab's nodes say of their radios. Simulators have no nodes."""
+        """Each radio's status as its node reports it, by name. Empty in a simulator, which has no nodes."""
         is_lab = self._manifest["config"]["backend"] == "usrp"
         return self._link.describe()["radios"] if is_lab else {}
 

@@ -1,4 +1,4 @@
-"""What the terminal and the reports must say about an experiment's settings and history. Light to import."""
+"""The notices and cautions about an experiment that the terminal and the reports show. Light to import."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

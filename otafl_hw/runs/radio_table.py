@@ -12,19 +12,19 @@ _UNKNOWN = "-"
 
 @dataclass(frozen=True)
 class RadioStatus:
-    """What one radio showed in the latest round. None: the backend or the radio does not measure it."""
+    """One radio's signal and timing in the latest round. A figure that is not measured is None."""
 
     name: str
     lost_for: str | None
-    """Why it is lost. None while it is present."""
+    """The reason why the radio is lost, or None while it is present."""
     snr_db: float | None
     peak_dbfs: float | None
-    """The peak of its last capture."""
+    """The highest sample of the radio's last capture."""
     frequency_offset_hz: float | None
     is_locked: bool | None
-    """Whether it is locked to its 10 MHz reference."""
+    """Whether the radio is locked to its 10 MHz reference."""
     timing_margin_s: float | None
-    """The least time to spare with which its orders reached it."""
+    """The shortest time between a timed order's arrival at the radio and its start."""
 
     def rank(self) -> tuple[bool, bool, bool, float]:
         """A sort key that puts the worst radios first: the lost, the unlocked, the late, and then the weakest."""

@@ -1,4 +1,4 @@
-"""Whether the run in a folder may be resumed, and what the new start adds to its manifest."""
+"""Decides whether the run in a folder may be resumed, and carries its manifest over to the new start."""
 
 import shlex
 from collections.abc import Mapping

@@ -34,7 +34,7 @@ from phy.errors import InputError, LinkError
 
 @dataclass(frozen=True)
 class Rounds:
-    """A run that is set up, with its link open."""
+    """The rounds of one training run, whose task is built and whose link is open. `complete` plays them."""
 
     config: Config
     folder: Path

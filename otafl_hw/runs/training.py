@@ -158,7 +158,7 @@ def _open(
     earlier: dict[str, Any],
     own: dict[str, Any],
 ) -> tuple[Link, GlobalModel]:
-    """The link with its clients, and the server's model. Edge clients add what they tell to the manifest."""
+    """Open the link with its clients, and build the server's model. Edge clients' details go into the manifest."""
     streams = partial(stream, config.seed)
     if config.at_edge:
         link, manifest["edge"] = open_edge_link(

@@ -1,1 +1,1 @@
-"""Files: the YAML that users write, and the folders that we write."""
+"""Reading users' YAML files, and writing and reading the folders of runs and studies."""

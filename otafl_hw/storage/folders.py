@@ -149,7 +149,7 @@ def keep_rounds(path: Path, records: list[dict[str, Any]], count: int) -> None:
 
 
 def is_unused(folder: Path) -> bool:
-    """Whether a folder is absent or empty, apart from its lock, partial files and earlier false starts."""
+    """Whether a folder is absent or empty, apart from its lock, partial files, edge clients and false starts."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder")
     names = [path.name for path in folder.iterdir()] if folder.exists() else []

@@ -1,4 +1,4 @@
-"""From a YAML file to a validated record, with errors that name the file and the key."""
+"""Reads YAML and validates it against a schema, with errors that name the file and the key."""
 
 import difflib
 import io
@@ -100,7 +100,7 @@ def parse_yaml(content: bytes | str, source: str, in_options: bool = False, as_t
 
 
 _parsed = lru_cache(maxsize=32)(parse_yaml)
-"""Each case of a study reads the same few files."""
+"""`parse_yaml` with a cache, since each case of a study reads the same few files."""
 
 
 def write_yaml(data: Any) -> str:
@@ -110,7 +110,7 @@ def write_yaml(data: Any) -> str:
 
 
 def _with_text(node: Any, in_options: bool, as_typed: bool) -> Any:
-    """Mark a YAML tree's keys as text. So are words such as `no`, except in options, which have no schema."""
+    """Tag a YAML tree's keys as text, and also words such as `no`, except in options, which have no schema."""
     if isinstance(node, nodes.SequenceNode):
         value = [_with_text(item, in_options, as_typed) for item in node.value]
     elif isinstance(node, nodes.MappingNode):

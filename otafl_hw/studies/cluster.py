@@ -138,7 +138,7 @@ def _results(
 def _submitted(
     client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult], ahead: int, say: Say
 ) -> Iterator[tuple[StudyJob, JobResult | KilledWorker]]:
-    """Keep a job for each worker under way, and so many more. Yields each job as it ends."""
+    """Keep one job submitted for each worker, and `ahead` more. Yields each job with its outcome as it ends."""
     waiting, workers = deque(enumerate(jobs)), None
     running: dict[Future, StudyJob] = {}
     ended: SimpleQueue[Future] = SimpleQueue()

@@ -21,10 +21,10 @@ from otafl_hw.studies.settings import ALTERNATIVE, FACTOR, Labels, SearchSetting
 from phy.errors import InputError
 
 FOLDER = "search"
-"""The first pass's folder. The later ones add their numbers: `search-2`."""
+"""The folder of a search's first pass. Later passes add their numbers: `search-2`."""
 
 Score = tuple[float, float]
-"""A higher one is better."""
+"""A candidate's accuracy or negated loss, and its negated cost to break ties. A higher score is better."""
 DIVERGED: Score = (-math.inf, 0)
 Values = dict[str, float]
 """A value for each searched key."""
@@ -87,7 +87,7 @@ class Tuning:
         return dict(sorted(found.items()))
 
     def _allowed(self, key: str, value: float) -> Values | None:
-        """The best values with this one for `key`, rounded if it must be whole. None if it is out of range."""
+        """The best values so far with `key` set to `value`, rounded if need be. None if the config refuses it."""
         is_whole = isinstance(self.alternative.searched[key], int)
         choices = [round(value)] if is_whole and value.is_integer() else [value] + [round(value)] * is_whole
         for each in filter(None, choices):

@@ -100,7 +100,7 @@ def _sweep(
 
 
 def _crowded_figures(plan: Plan, folder: Path) -> list[str]:
-    """The notices of the study's figures that will have too many lines or panels, which its cases alone show."""
+    """A notice for each of the study's figures that will have too many lines or panels. It needs no results."""
     planned = ResultSet(
         [folder], [Entry(case.labels, 0, folder, "", "pending") for case in plan.cases], plan.name
     )

@@ -48,6 +48,7 @@ def _local_modules() -> dict[str, Path]:
 
 
 def _slot(*names: object) -> str:
+    """The name of the worker's subfolder for the copy of one file or data set."""
     return hashlib.sha256(repr(names).encode()).hexdigest()[:16]
 
 
