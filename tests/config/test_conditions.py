@@ -1,4 +1,4 @@
-"""The conditions are held against what runs really give."""
+"""The conditions under which a config key has an effect, tested against the results of real runs."""
 
 import json
 import tempfile
@@ -203,7 +203,7 @@ def config_of(scene):
 
 
 def changed(config, changes):
-    """With only these keys changed: an override alone might drop an inherited one."""
+    """The config with only these keys changed. An override alone might drop an inherited one."""
     now = by_key(config.model_dump(exclude_unset=True))
     return load_case(config, now | changes, alone=False)
 

@@ -1,4 +1,4 @@
-"""The one answer to "can this config run?", and the one to "is this the same experiment?"."""
+"""The checks that all commands share: whether a config can run, and whether it is the same experiment."""
 
 import pytest
 

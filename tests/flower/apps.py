@@ -13,7 +13,7 @@ from torch import nn
 import otafl_hw as ota
 
 NODES = (70, 2**63 + 5, 11, 40)
-"""In the order of registering."""
+"""The nodes' ids, in the order of registering."""
 SIZES = (10, 20, 40, 90)
 IDEAL = {"uplink.scheme": "ideal"}
 NOISY_COPIES = IDEAL | {"downlink.scheme": "multicast", "downlink.power_dbm": -20}

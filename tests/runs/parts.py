@@ -1,4 +1,4 @@
-"""A user's own parts, small enough to train in milliseconds."""
+"""A user's own parts, small enough to train in milliseconds, and the helpers that run them."""
 
 import os
 import signal
@@ -22,6 +22,14 @@ TINY = {
 
 def tiny(**overrides):
     return ota.load_config("demo", TINY | {key.replace("__", "."): value for key, value in overrides.items()})
+
+
+def train(config, out=None, **arguments):
+    return ota.run(config, out, report=False, **arguments)
+
+
+def same_model(one, other):
+    return all(torch.equal(value, other.state_dict()[name]) for name, value in one.state_dict().items())
 
 
 def blobs(samples=120):

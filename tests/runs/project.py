@@ -51,7 +51,7 @@ CHANGES = {
 
 
 def entered(tmp_path, monkeypatch):
-    """The body of a fixture."""
+    """Make the project's folder and work in it. A fixture uses it with `yield from`."""
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -77,7 +77,7 @@ def move(monkeypatch):
 
 
 def change(what):
-    """Returns how a refusal names it."""
+    """Edit one of the project's inputs, a key of CHANGES. Returns the words in which a refusal names the edit."""
     if what in ("model", "import"):
         path = Path("mine.py" if what == "model" else "layers.py")
         path.write_text(path.read_text().replace("Activation()", "nn.Tanh()").replace("ReLU", "GELU"))

@@ -27,11 +27,6 @@ class SpoiledLater(ota.schemes.Ideal):
         return super().send(transfer)
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def run(config, out="a", **changed):
     overrides = {key.replace("__", "."): value for key, value in changed.items()}
     return ota.run(ota.load_config(config, overrides), out, resume=True, report=False)

@@ -14,7 +14,7 @@ import torch
 
 import otafl_hw as ota
 from otafl_hw.config.load import dump_config
-from tests.runs.parts import TINY, tiny
+from tests.runs.parts import TINY, tiny, train
 from tests.studies.conftest import in_process  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
@@ -35,15 +35,6 @@ WAYS = {
 TOGETHER = {
     key: value for way in ("adam", "fedadam", "fedprox", "scaffold") for key, value in WAYS[way].items()
 }
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def train(config, out=None, **arguments):
-    return ota.run(config, out, report=False, **arguments)
 
 
 def config_of(training, **more):

@@ -124,7 +124,7 @@ def test_a_log_that_a_part_writes_is_no_input():
 
 
 def scheduler(source="[0, 1]", first=0, settings=None):
-    """As from a notebook: it has no file."""
+    """A scheduler whose class has no file, as in a notebook."""
     names = {"ota": ota, "__name__": "__main__", "SETTINGS": {"last": 2, "rounds": 1} | (settings or {})}
     text = f"class Mine(ota.Scheduler):\n def invite(self, round): return [*{source}, SETTINGS['last']]"
     exec(text, names)

@@ -7,16 +7,11 @@ import torch
 
 import otafl_hw as ota
 from otafl_hw.config.load import dump_config
-from tests.runs.parts import tiny
-from tests.runs.test_runs import otafl, train
+from tests.runs.parts import tiny, train
+from tests.runs.test_runs import otafl
 
 HERE = "tests.runs.test_first_round:"
 MOVING = {"channel.model": "taps", "channel.speed_m_s": 1, "uplink.scheme": "mmse", "training.rounds": 1}
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 class Half(ota.Codec):

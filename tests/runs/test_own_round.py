@@ -7,7 +7,7 @@ import torch
 import otafl_hw as ota
 from otafl_hw.runs import notices
 from tests.runs import loops
-from tests.runs.parts import tiny
+from tests.runs.parts import same_model, tiny
 
 LOOPS = "tests.runs.loops:"
 
@@ -18,10 +18,6 @@ def run(folder, settings=None, **given):
 
 def trained(round):
     return round.train(round.broadcast(round.model))
-
-
-def same_model(one, other):
-    return all(torch.equal(value, other.state_dict()[name]) for name, value in one.state_dict().items())
 
 
 @pytest.mark.parametrize(

@@ -19,18 +19,9 @@ from otafl_hw.config.load import dump_config
 from otafl_hw.round.link import Link
 from otafl_hw.storage import folders as files
 from phy.units import EXACT_DB
-from tests.runs.parts import blobs, network, tiny
+from tests.runs.parts import blobs, network, tiny, train
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def train(config, out=None, **arguments):
-    return ota.run(config, out, report=False, **arguments)
 
 
 def snapshot(folder):

@@ -89,7 +89,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_a_version_1_run_goes_on_with_the_radios_that_it_began_with(tmp_path):
-    """Named again by a config that leaves them to the defaults, which have changed since."""
+    """The run is resumed with a config that leaves the radios to the defaults, which have changed since."""
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "run")
     typed = read_yaml(folder / "config.yaml")
     del typed["impairments"], typed["ofdm"]["burst_symbols"], typed["ofdm"]["tracking_period"]

@@ -1,11 +1,10 @@
 import pytest
-import torch
 
 import otafl_hw as ota
 from fl.errors import TaskError
 from fl.limits import StoppingRule
 from otafl_hw.runs.rounds import Rounds
-from tests.runs.parts import tiny
+from tests.runs.parts import same_model, tiny
 
 
 class Longer(ota.Codec):
@@ -21,10 +20,6 @@ class Longer(ota.Codec):
 def run(folder, until, rounds=6, every=100, **given):
     config = tiny(training__rounds=rounds, training__evaluate_every=every, training__until=until)
     return ota.run(config, folder, report=False, **given)
-
-
-def same_model(one, other):
-    return all(torch.equal(value, other.state_dict()[name]) for name, value in one.state_dict().items())
 
 
 @pytest.fixture(scope="module")

@@ -20,11 +20,6 @@ from tests.runs.parts import tiny
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def written(folder, name="test_loss"):
     """Every step in the files, with none purged."""
     paths = sorted(Path(folder, "tensorboard").iterdir())
