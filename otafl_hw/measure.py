@@ -32,6 +32,7 @@ from phy.units import from_db, ratio_db, to_db
 
 MAX_TRIALS = 1_000_000
 FIT_VALUES = 1 << 18
+"""The number of an update's values that `Fit.of` converts to float64 at a time."""
 _ERRORS = ("uplink_nmse_db", "senders_nmse_db", "update_nmse_db", "predicted_nmse_db", "estimated_nmse_db")
 _COUNTED = ("spoiled_bursts", "unchecked_bursts", "interfered_bursts")
 _AVERAGED = (
@@ -114,11 +115,8 @@ def run_trials(
     Every client has a probe, so the wanted mean is always known. shapes: of an update's tensors, or its length.
     sizes: [clients], their numbers of samples.
     """
-    clients, streams, device = (
-        link.radios.clients,
-        partial(stream, link.settings.seed),
-        link.settings.device,
-    )
+    clients, device = link.radios.clients, link.settings.device
+    streams = partial(stream, link.settings.seed)
     shapes = [(shapes,)] if isinstance(shapes, int) else shapes
     size, everyone = sum(map(math.prod, shapes)), np.ones(clients, bool)
     shares, previous = np.ones(clients) if sizes is None else sizes, None
@@ -149,7 +147,7 @@ def run_trials(
 
 
 def _copy_errors(round: Round, model: Broadcast) -> np.ndarray:
-    """[clients]: each copy's NMSE; NaN for a client that got none."""
+    """The NMSE of each client's copy of the model, [clients]. NaN for a client that got none."""
     errors, copies = np.full(len(round.cohort.weights), np.nan), round.clients.rows(model.copies)
     assert copies is not None
     errors[copies.clients] = (energy(copies.values - model.values) / energy(model.values)).numpy(force=True)
@@ -166,11 +164,8 @@ class Fit:
     @classmethod
     def of(cls, trial: Trial) -> "Fit":
         """Fit the weights of one trial. It works on a part of the values at a time, since it needs float64."""
-        pairs = list(
-            zip(
-                trial.updates.split(FIT_VALUES, 1), trial.result.estimate.cpu().split(FIT_VALUES), strict=True
-            )
-        )
+        estimates = trial.result.estimate.cpu().split(FIT_VALUES)
+        pairs = list(zip(trial.updates.split(FIT_VALUES, 1), estimates, strict=True))
         gram = sum(updates.double() @ updates.double().T for updates, _ in pairs)
         inverse = torch.linalg.pinv(gram, hermitian=True)
         fitted = inverse @ sum(updates.double() @ estimate.double() for updates, estimate in pairs)

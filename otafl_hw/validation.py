@@ -1,4 +1,4 @@
-"""Can this config run? `check_config` answers for every command, before any radio is opened or any file written.
+"""Checks that a config can run. Each command calls `check_config` before it opens a radio or writes a file.
 
 A `Config` has already passed `config.load`, which checks each key and their combinations without loading torch.
 The steps here need more: this machine, the data, the model, users' parts and the simulator. `STEPS` says which
@@ -26,16 +26,15 @@ from otafl_hw.links import check_device, open_link
 from otafl_hw.measure import run_trials
 from otafl_hw.recordings.replay import replay
 from otafl_hw.rehearsal import rehearse_codecs
+from otafl_hw.round.server import Shapes
 from otafl_hw.storage.reading import suggestion
 from phy.errors import InputError, LinkError
 from phy.schemes.base import Scheme
 
-Shapes = Sequence[tuple[int, ...]]
-
 
 @dataclass
 class Validation:
-    """A config under check, and what the steps have loaded for it. The caller goes on with these."""
+    """A config under check, with the task and the fingerprint that the steps build for it, for the caller to use."""
 
     config: Config
     objects: Mapping[str, Any] = field(default_factory=dict)
@@ -71,7 +70,9 @@ def _check_edge_parts(validation: Validation) -> None:
 def _check_budgets(validation: Validation) -> None:
     """A budget must be on a built-in cost, unless a user's code could charge it."""
     config, known = validation.config, (*COSTS, TARGET)
-    for name in config.training.until.keys() - known if not config.has_own_code else ():
+    unknown = [name for name in config.training.until if name not in known]
+    if unknown and not config.has_own_code:
+        name = unknown[0]
         raise InputError(
             f"training.until: {name!r} is no cost that this run charges; {suggestion(name, known)}"
         )
@@ -135,6 +136,7 @@ def _fingerprint_parts(validation: Validation) -> None:
 
 
 def _try_codecs(validation: Validation) -> None:
+    """Play one round of the codecs on made-up updates."""
     rehearse_codecs(validation.config, validation.shapes or None, validation.copies.get("codecs"))
 
 
@@ -191,6 +193,7 @@ _TRAINING = (_check_edge_parts, _check_budgets, _check_machine)
 STEPS: dict[str, Sequence[Step]] = {
     "run": (*_TRAINING, _build_task, _fingerprint_parts, _try_codecs),
     "resume": (*_TRAINING, _build_task, _fingerprint_parts),
+    "link": (_try_codecs,),
     "check simulation": (*_TRAINING, _build_task_without_download, _try_codecs, _try_round),
     "check lab": (*_TRAINING, _build_task_without_download, _try_codecs),
     "check recording": (_replay_recording,),

@@ -1,4 +1,4 @@
-"""What the terminal and the reports must say about an experiment's settings and history. Light to import."""
+"""The notices and cautions about an experiment that the terminal and the reports show. Light to import."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,11 @@ TRUE_UPDATES = (
     "Epsilon covers the models of this run's rounds, and not this report or the run's folder: their figures, such "
     "as the update NMSE, use the clients' true updates."
 )
+
+
+def one_line(text: str) -> str:
+    """Blank the control characters of a text, which may come from a user's part or from another host."""
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def of_unused(unused: Mapping[str, str]) -> list[str]:

@@ -138,7 +138,7 @@ def _results(
 def _submitted(
     client: Client, jobs: list[StudyJob], task: Callable[[StudyJob], JobResult], ahead: int, say: Say
 ) -> Iterator[tuple[StudyJob, JobResult | KilledWorker]]:
-    """Keep a job for each worker under way, and so many more. Yields each job as it ends."""
+    """Keep one job submitted for each worker, and `ahead` more. Yields each job with its outcome as it ends."""
     waiting, workers = deque(enumerate(jobs)), None
     running: dict[Future, StudyJob] = {}
     ended: SimpleQueue[Future] = SimpleQueue()
@@ -183,7 +183,7 @@ def _outcome(future: Future) -> JobResult | KilledWorker:
 
 def _store(job: StudyJob, contents: dict[str, bytes], folder: Path) -> None:
     """Write a remote run's folder atomically, with a config that names this machine's files and not the worker's."""
-    staged = folder.with_name(f".{folder.name}{files.PARTIAL}")
+    staged = files.staging_path(folder)
     shutil.rmtree(staged, ignore_errors=True)
     for name, content in contents.items():
         (staged / name).parent.mkdir(parents=True, exist_ok=True)

@@ -15,15 +15,16 @@ from otafl_hw.config.schema import Config
 from otafl_hw.reports.results import Entry, ResultSet
 from otafl_hw.reports.settings import Chart, Tables
 from otafl_hw.reports.statistics import grouped
-from otafl_hw.studies.plan import ALTERNATIVE, FACTOR, Alternative, Case, Labels, Plan, describe_labels
-from otafl_hw.studies.settings import SearchSettings
+from otafl_hw.storage.records import ENDED
+from otafl_hw.studies.plan import Alternative, Case, Plan, describe_labels
+from otafl_hw.studies.settings import ALTERNATIVE, FACTOR, Labels, SearchSettings
 from phy.errors import InputError
 
 FOLDER = "search"
-"""The first pass's folder. The later ones add their numbers: `search-2`."""
+"""The folder of a search's first pass. Later passes add their numbers: `search-2`."""
 
 Score = tuple[float, float]
-"""A higher one is better."""
+"""A candidate's accuracy or negated loss, and its negated cost to break ties. A higher score is better."""
 DIVERGED: Score = (-math.inf, 0)
 Values = dict[str, float]
 """A value for each searched key."""
@@ -69,7 +70,7 @@ class Tuning:
             if not (batch := self._candidates(key, further, tried)):
                 break
         self.best = tried[best]
-        remark = "at the edge: a better one may lie beyond" * bool(batch)
+        remark = "at the edge: a better one may lie beyond" if batch else ""
         self.rows.append(
             self.labels
             | {"Key": key, "Tried": sorted(each[key] for each in tried.values()), "Chosen": self.best[key]}
@@ -86,7 +87,7 @@ class Tuning:
         return dict(sorted(found.items()))
 
     def _allowed(self, key: str, value: float) -> Values | None:
-        """The best values with this one for `key`, rounded if it must be whole. None if it is out of range."""
+        """The best values so far with `key` set to `value`, rounded if need be. None if the config refuses it."""
         is_whole = isinstance(self.alternative.searched[key], int)
         choices = [round(value)] if is_whole and value.is_integer() else [value] + [round(value)] * is_whole
         for each in filter(None, choices):
@@ -139,7 +140,7 @@ def _pass(plan: Plan, cases: list[Case]) -> Plan:
 
 def _refuse_failures(plan: Plan, trials: ResultSet) -> None:
     for entry in trials.entries:
-        if entry.status not in ("finished", "diverged"):
+        if entry.status not in ENDED:
             raise InputError(
                 f"{plan.name}: the search's run with {describe_labels(entry.labels)} failed: {entry.reason}\n"
                 "The same command tries it again."

@@ -24,7 +24,7 @@ from otafl_hw.storage import folders as files
 from otafl_hw.studies import cluster, searching
 from otafl_hw.studies.continuing import Experiment, adopt
 from otafl_hw.studies.jobs import StudyJob, is_done, mark_stopped, perform
-from otafl_hw.studies.plan import Plan, describe_labels, load_plan
+from otafl_hw.studies.plan import Plan, in_case, load_plan
 from otafl_hw.validation import check_config
 from phy.errors import InputError
 
@@ -100,7 +100,7 @@ def _sweep(
 
 
 def _crowded_figures(plan: Plan, folder: Path) -> list[str]:
-    """The notices of the study's figures that will have too many lines or panels, which its cases alone show."""
+    """A notice for each of the study's figures that will have too many lines or panels. It needs no results."""
     planned = ResultSet(
         [folder], [Entry(case.labels, 0, folder, "", "pending") for case in plan.cases], plan.name
     )
@@ -110,7 +110,7 @@ def _crowded_figures(plan: Plan, folder: Path) -> list[str]:
 def _complete(
     jobs: list[StudyJob], folder: Path, workers: int, client: Client | None, console: Console
 ) -> None:
-    pending = [job for job in jobs if not is_done(folder / "runs" / job.id)]
+    pending = [job for job in jobs if not is_done(folder / files.STUDY_RUNS / job.id)]
     failures: dict[str, str] = {}
     files.write_json(folder / files.FAILURES, failures)
     where = "the scheduler's workers" if client else f"up to {workers} local worker(s)"
@@ -119,7 +119,7 @@ def _complete(
     try:
         with (
             Progress(*columns, console=console, disable=console.quiet) as bar,
-            closing(_carry_out(pending, folder / "runs", workers, client, console.out)) as ended,
+            closing(_carry_out(pending, folder / files.STUDY_RUNS, workers, client, console.out)) as ended,
         ):
             task = bar.add_task("", total=len(jobs), completed=len(jobs) - len(pending))
             for job, error in ended:
@@ -130,7 +130,7 @@ def _complete(
                 bar.advance(task)
     finally:
         for job in pending:
-            mark_stopped(folder / "runs" / job.id, failures.get(job.id))
+            mark_stopped(folder / files.STUDY_RUNS / job.id, failures.get(job.id))
 
 
 def _carry_out(
@@ -156,8 +156,7 @@ def _checked_cases(plan: Plan) -> Iterator[Experiment]:
         try:
             checked = check_config(config, f"sweep {plan.study.measure}", known_tasks=known_tasks)
         except InputError as error:
-            where = f" (with {describe_labels(case.labels)})" if case.labels else ""
-            raise InputError(f"{plan.name}: {error}{where}") from error
+            raise InputError(in_case(f"{plan.name}: {error}", case.labels)) from error
         yield Experiment(case, checked.fingerprint | of_references(identity.references(config)), trials)
 
 
