@@ -11,7 +11,8 @@ from otafl_hw.edge.client.faults import log
 from otafl_hw.edge.client.relay import Relay
 from otafl_hw.edge.client.service import ClientService
 from otafl_hw.edge.client.settings import ClientFile
-from otafl_hw.hardware.node.server import Outbox, become_a_service, listen
+from otafl_hw.hardware.listening import Outbox, listen
+from otafl_hw.hardware.node.server import become_a_service
 
 MAX_RELAYS = 16
 
