@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from otafl_hw.hardware import wire
 from otafl_hw.hardware.node import service
-from otafl_hw.hardware.node.driver import import_library
 from otafl_hw.hardware.node.limits import Guard
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
+from otafl_hw.hardware.node.usrp_driver import import_library
 from otafl_hw.hardware.node_file import NodeLimits
 from tests.hardware.labs import RATE, burst, bursts_in, capture_order, send_order, watch_order
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from otafl_hw.hardware.node.driver import STREAM_OPTIONS
+from otafl_hw.hardware.node.usrp_driver import STREAM_OPTIONS
 from otafl_hw.hardware.settings import LabSettings
 from otafl_hw.virtual_lab import types
 from otafl_hw.virtual_lab.air import SharedAir

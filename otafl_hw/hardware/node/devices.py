@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from filelock import FileLock
 
 from otafl_hw.hardware.clock import HostClock, NodeClock
-from otafl_hw.hardware.node.driver import Driver, import_library
+from otafl_hw.hardware.node.driver import Driver
 from otafl_hw.hardware.node.uhd_driver import UhdDriver
+from otafl_hw.hardware.node.usrp_driver import import_library
 from otafl_hw.hardware.node_file import Flowgraph, NodeFile
 from otafl_hw.hardware.wire import Open, RadioError
 from otafl_hw.plugins import find

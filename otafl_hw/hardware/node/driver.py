@@ -1,11 +1,8 @@
-"""The interface between a node and its device, and the code that the drivers for UHD and GNU Radio share."""
+"""The interface between a node and its device, and the faults that a device's errors become."""
 
-import contextlib
-import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -21,8 +18,6 @@ CLOSING_FAULTS = {"device", "unlocked", "no_ack"}
 GRACE_S = 0.5
 """How long a driver waits past an order's end before it gives up."""
 LATE_ADVICE = "raise usrp.lead_time_s or hosts.turnaround_s, as `otafl check` proposes"
-STREAM_OPTIONS = "underflow_policy=next_burst"
-"""The transmit streamer's arguments. Without them, a B2x0 or N2x0 sends the rest of a spoiled burst."""
 ADVICE = {
     "No devices found": "if `uhd_find_devices` misses it too, run `uhd_images_downloader` on its host, since a "
     "B2x0 is not found without its firmware; then check `device` and the cable. A B2x0 needs UHD's udev rules, "
@@ -114,85 +109,6 @@ class Driver(ABC):
         return
 
 
-class UsrpDriver(Driver):
-    """What the drivers for UHD and gr-uhd share: the motherboard's clock, whose calls have the same names in both."""
-
-    board: Any
-    """UHD's `MultiUSRP`, or gr-uhd's `usrp_source`."""
-    time_spec: Any
-    """The library's class for times."""
-    rate_hz: float
-    """The sample rate that the device gave."""
-
-    def select_reference(self, source: ClockSource) -> bool:
-        try:
-            self.board.set_clock_source(source)
-        except RuntimeError as error:  # An X3x0 waits for the lock itself.
-            if "failed to lock" in str(error):
-                return False
-            raise
-        if source != "internal":
-            self.board.set_time_source(source)
-        return True
-
-    def has_lock_sensor(self, lock: LockSensor) -> bool:
-        return f"{lock}_locked" in self.board.get_mboard_sensor_names()
-
-    def is_locked(self, lock: LockSensor) -> bool:
-        return self.board.get_mboard_sensor(f"{lock}_locked").to_bool()
-
-    def now(self) -> int:
-        return self.board.get_time_now().to_ticks(self.rate_hz)
-
-    def last_pps(self) -> int:
-        return self.board.get_time_last_pps().to_ticks(self.rate_hz)
-
-    def set_time(self, tick: int, at_pps: bool) -> None:
-        time = self.time_spec.from_ticks(tick, self.rate_hz)
-        if at_pps:
-            self.board.set_time_next_pps(time)
-        else:
-            self.board.set_time_now(time)
-
-
-def import_library(name: str) -> Any:
-    """Import UHD's or GNU Radio's bindings. Raises a `RadioError` that says how to install them."""
-    # Bindings that were built for another numpy only complain, and crash at the first burst.
-    with contextlib.redirect_stderr(io.StringIO()) as complaints:
-        try:
-            library = import_module(name)
-        except ImportError as error:
-            raise RadioError(
-                "no_driver", f"its Python cannot import {name} ({error}): install it as docs/lab.md shows"
-            ) from error
-    if "numpy" in complaints.getvalue().lower() and "Error" in complaints.getvalue():
-        raise RadioError("no_driver", f"its {name} was built for another numpy: install 'numpy<2' there")
-    return library
-
-
-def judge_burst(events: Iterable[str], channels: int) -> None:
-    """Raise a `RadioError` unless every channel acknowledged the burst, and none reported an error.
-
-    events: the names of a burst's async messages. An acknowledgement does not undo an error.
-
-    An X3x0 sends the packets of a late burst that are still on time, and acknowledges them. A B2x0 gives the
-    burst up, and acknowledges nothing.
-    """
-    events = list(events)
-    if "time_error" in events:
-        raise RadioError(
-            "late",
-            f"its burst reached the radio late, and at most a part of it was sent: {LATE_ADVICE}",
-        )
-    if errors := sorted(set(events) - {"burst_ack"}):
-        raise RadioError(
-            "underflow",
-            f"its burst broke off ({', '.join(errors)}): lower the sample rate, or check the host and cable",
-        )
-    if len(events) < channels:
-        raise RadioError("no_ack", "the radio did not confirm its burst: check its USB or network cable")
-
-
 def fault_of(error: Exception) -> Fault:
     """Turn any exception of UHD, GNU Radio or an operator's block into a fault with advice."""
     if isinstance(error, RadioError):
@@ -201,14 +117,3 @@ def fault_of(error: Exception) -> Fault:
     known = (advice for sign, advice in ADVICE.items() if sign in words)
     advice = next(known, "check the radio's power and cable, and `device`")
     return RadioError("device", f"{words[:1000]}: {advice}").fault
-
-
-def board_facts(info: Any) -> dict[str, Any]:
-    """The model, serial and front end, from UHD's description of the first receive channel."""
-    return {"model": info["mboard_id"], "serial": info["mboard_serial"], "front_end": info["rx_subdev_name"]}
-
-
-def overflow() -> RadioError:
-    """The error for a capture that lost samples."""
-    advice = "lower the sample rate, or check the cable, and for an X3x0 the host's MTU and socket buffers"
-    return RadioError("overflow", f"it lost samples: {advice}")

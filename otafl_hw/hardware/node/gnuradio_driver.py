@@ -17,11 +17,9 @@ import pmt
 from gnuradio import gr
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import (
-    GRACE_S,
-    LATE_ADVICE,
+from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, Tuning
+from otafl_hw.hardware.node.usrp_driver import (
     STREAM_OPTIONS,
-    Tuning,
     UsrpDriver,
     board_facts,
     import_library,
@@ -193,9 +191,7 @@ class GnuRadioDriver(UsrpDriver):
         self._running = _finishes(self._graph.start)
         if not self._running:
             raise RadioError("device", "its flowgraph did not start: mend its blocks, and restart the node")
-        rates = [end.get_samp_rate() for end in self._ends.values()]
-        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self.rate_hz
+        return self._adopt_rate(sample_rate_hz, [end.get_samp_rate() for end in self._ends.values()])
 
     def _connect(self, way: Way, source: Any, sink: Any) -> None:
         name, tap = getattr(self._options, f"{way}_block"), getattr(self._options, f"{way}_tap")
@@ -271,10 +267,7 @@ class GnuRadioDriver(UsrpDriver):
         collector = self._collector
         collector.expect(tick, count, self.rate_hz)
         command = self._uhd.stream_cmd_t(self._uhd.stream_mode_t.STREAM_MODE_NUM_SAMPS_AND_DONE)
-        command.num_samps = count
-        command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
-        self.board.issue_stream_cmd(command)
+        self.board.issue_stream_cmd(self._timed(command, tick, count))
         complete = self._clock.wait(collector.done, wait_s)
         if collector.first is None:  # The source only logs a late command.
             raise RadioError("late", f"its capture never began: {LATE_ADVICE}")

@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from otafl_hw.hardware.node.driver import (
-    LATE_ADVICE,
-    STREAM_OPTIONS,
-    Tuning,
-    UsrpDriver,
-    board_facts,
-    judge_burst,
-    overflow,
-)
+from otafl_hw.hardware.node.driver import LATE_ADVICE, Tuning
+from otafl_hw.hardware.node.usrp_driver import STREAM_OPTIONS, UsrpDriver, board_facts, judge_burst, overflow
 from otafl_hw.hardware.wire import RadioError, Way
 
 QUIET_S = 0.05
@@ -45,8 +38,7 @@ class UhdDriver(UsrpDriver):
             arguments.args = STREAM_OPTIONS
             self._tx = self.board.get_tx_stream(arguments)
             rates.append(self.board.get_tx_rate())
-        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self.rate_hz
+        return self._adopt_rate(sample_rate_hz, rates)
 
     def tune(self, way: Way, row: int, asked: Tuning) -> Tuning:
         channel, request = self._numbers[row], self._uhd.types.TuneRequest(asked.carrier_hz)
@@ -90,11 +82,7 @@ class UhdDriver(UsrpDriver):
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         types = self._uhd.types
-        command = types.StreamCMD(types.StreamMode.num_done)
-        command.num_samps = count
-        command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
-        self._rx.issue_stream_cmd(command)
+        self._rx.issue_stream_cmd(self._timed(types.StreamCMD(types.StreamMode.num_done), tick, count))
         samples = np.empty((self._channels, count), np.complex64)
         metadata = types.RXMetadata()
         first = received = 0
