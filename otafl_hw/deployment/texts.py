@@ -8,7 +8,7 @@ from otafl_hw.config.schema import Config
 from otafl_hw.deployment.places import Place
 from otafl_hw.hardware.settings import Device
 from otafl_hw.storage.reading import write_yaml
-from otafl_hw.virtual_lab.board import MODELS
+from otafl_hw.virtual_lab.models import MODELS
 from phy.errors import InputError
 
 KEYS = {"key": "keys/host.key_secret", "allow": ["keys/controller.key"]}

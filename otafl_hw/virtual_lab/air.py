@@ -5,19 +5,17 @@ controller gives to an exchange's senders and then to its listeners, with the ti
 have been ready. So results do not depend on how the host schedules the nodes.
 """
 
-import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from contextlib import contextmanager
 from pathlib import Path
-from threading import Condition, Lock, Thread
-from typing import Any, NamedTuple
+from threading import Condition, Lock
+from typing import NamedTuple
 
 import numpy as np
 
 from otafl_hw.hardware.settings import Device, LabSettings
 from otafl_hw.hardware.wire import Way
-from otafl_hw.virtual_lab.connection import get, put
+from otafl_hw.virtual_lab.transport import AirServer, Header
 from phy.errors import InputError
 from phy.streams import complex_normal, stream
 from sim_backend.waveform.medium import Medium
@@ -51,19 +49,15 @@ class SharedAir:
     """
 
     def __init__(self, settings: LabSettings, medium: Medium, path: Path) -> None:
-        self._settings, self._medium, self._path = settings, medium, path
+        self._settings, self._medium = settings, medium
         self._roles, self._rate = settings.roles, settings.sample_rate_hz
         self.faults = {name: set[str](settings.usrp.virtual_faults.get(name, ())) for name in self._roles}
         self.tick = 0
         self._waited = dict.fromkeys(settings.devices, 0)
-        self._closed = False
         self._lock = Lock()
         self._turns: dict[str, Turn] = {}
         self._called = {name: Condition(self._lock) for name in settings.devices}
-        self._sockets: dict[Thread, socket.socket] = {}
-        self._listener = _listen(path)
-        self._acceptor = Thread(target=self._accept, name="virtual air", daemon=True)
-        self._acceptor.start()
+        self._server = AirServer(path, self._answer)
 
     def now(self) -> float:
         return self.tick / self._rate
@@ -96,44 +90,14 @@ class SharedAir:
             self._medium.start_round(index)
 
     def close(self) -> None:
-        self._closed = True
-        with socket.socket(socket.AF_UNIX) as waker:
-            waker.connect_ex(str(self._path))
-        self._acceptor.join(5)
-        self._listener.close()
-        self._path.unlink(missing_ok=True)
-        for thread, peer in list(self._sockets.items()):
-            with suppress(OSError):
-                peer.shutdown(socket.SHUT_RDWR)
-            thread.join(5)
+        self._server.close()
 
-    def _accept(self) -> None:
-        while True:
-            peer, _ = self._listener.accept()
-            if self._closed:
-                peer.close()
-                return
-            self._sockets = {thread: other for thread, other in self._sockets.items() if thread.is_alive()}
-            thread = Thread(target=self._serve, args=(peer,), name="virtual air", daemon=True)
-            self._sockets[thread] = peer
-            thread.start()
+    def _answer(self, name: str, request: Header, samples: np.ndarray) -> tuple[Header, np.ndarray | None]:
+        with self._lock:
+            return self._carry_out(name, request, samples)
 
-    def _serve(self, peer: socket.socket) -> None:
-        with peer, Connection(peer.dup().detach()) as connection, suppress(EOFError, OSError):
-            name = ""
-            while True:
-                request, samples = get(connection)
-                name = request.get("name", name)
-                try:
-                    with self._lock:
-                        reply, heard = self._answer(name, request, samples)
-                except Exception as error:  # The radio reports it, which names the radio.
-                    reply, heard = {"error": f"the virtual air: {error}"}, None
-                put(connection, reply, heard)
-
-    def _answer(
-        self, name: str, request: dict[str, Any], samples: np.ndarray
-    ) -> tuple[dict[str, Any], np.ndarray | None]:
+    def _carry_out(self, name: str, request: Header, samples: np.ndarray) -> tuple[Header, np.ndarray | None]:
+        """Carry out one request of the radio `name`, and advance its device's time by as long as that takes."""
         if name not in self._roles:
             raise InputError(f"the network has no radio named {name!r}")
         device = self._settings.device_of[name]
@@ -164,7 +128,7 @@ class SharedAir:
         return reply | {"tick": tick, "faults": self._faults_of(device)}, heard
 
     def _wired(
-        self, device: Device, way: Way, request: dict[str, Any]
+        self, device: Device, way: Way, request: Header
     ) -> Iterator[tuple[str, list[int], float, np.ndarray]]:
         """The roles whose antennas a stream reaches.
 
@@ -181,7 +145,7 @@ class SharedAir:
     def _faults_of(self, device: Device) -> list[str]:
         return sorted({fault for role in device.roles for fault in self.faults[role]})
 
-    def _await_turn(self, device: Device, order: int) -> dict[str, Any]:
+    def _await_turn(self, device: Device, order: int) -> Header:
         name = device.name
         if not self._called[name].wait_for(
             lambda: name in self._turns and self._turns[name].order == order, TURN_WAIT_S
@@ -218,18 +182,3 @@ class SharedAir:
         """The RMS level of the receiver's own noise, relative to full scale."""
         port = self._medium.ports[name]
         return port.noise_mw**0.5 * 10 ** ((gain_db - port.levels.rx_full_scale_dbm) / 20)
-
-
-def _listen(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        with socket.socket(socket.AF_UNIX) as probe:
-            if path.is_socket() and probe.connect_ex(str(path)):
-                path.unlink()  # A killed controller left it.
-        listener.bind(str(path))
-        path.chmod(0o600)
-        listener.listen(128)
-    except OSError as error:
-        listener.close()
-        raise InputError(f"cannot serve the virtual air at {path}: {error.strerror or error}") from error
-    return listener

@@ -1,6 +1,5 @@
 """A virtual radio's connection to the shared air, which is also its node's clock."""
 
-import json
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from threading import Event, Lock, current_thread, main_thread
@@ -8,32 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from otafl_hw.virtual_lab.transport import ask
+
 THREAD_SLACK_S = 5.0
 """How long a busy host may keep a flowgraph's threads waiting. It costs no device time."""
-
-
-def put(connection: Connection, header: dict[str, Any], samples: np.ndarray | None = None) -> None:
-    """Send one message between a virtual radio and the shared air: a JSON header, then samples."""
-    connection.send_bytes(json.dumps(header).encode())
-    connection.send_bytes(b"" if samples is None else np.asarray(samples, np.complex64).tobytes())
-
-
-def get(connection: Connection) -> tuple[dict[str, Any], np.ndarray]:
-    """Receive one message that `put` sent."""
-    return json.loads(connection.recv_bytes()), np.frombuffer(connection.recv_bytes(), np.complex64)
-
-
-def _ask(
-    connection: Connection, request: dict[str, Any], samples: np.ndarray | None = None
-) -> tuple[dict[str, Any], np.ndarray]:
-    try:
-        put(connection, request, samples)
-        reply, payload = get(connection)
-    except (OSError, EOFError) as error:
-        raise RuntimeError("the virtual air is gone") from error
-    if "error" in reply:
-        raise RuntimeError(reply["error"])
-    return reply, payload
 
 
 class AirConnection:
@@ -74,7 +51,7 @@ class AirConnection:
         """Send one request to the air, and return its reply and samples."""
         with self._lock:
             assert self._connection is not None
-            reply, payload = _ask(self._connection, {"op": op, **fields}, samples)
+            reply, payload = ask(self._connection, {"op": op, **fields}, samples)
         self.tick, self.faults = reply["tick"], reply["faults"]
         return reply, payload
 
@@ -85,7 +62,7 @@ class AirConnection:
     def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
         """Wait for the controller to give this order its turn. Returns when the order arrived, in seconds."""
         while not dropped.is_set():
-            reply, _ = _ask(self._lanes[way], {"op": "turn", "name": self._name, "order": order})
+            reply, _ = ask(self._lanes[way], {"op": "turn", "name": self._name, "order": order})
             if "arrival" in reply:
                 self.tick, self.faults = reply["tick"], reply["faults"]
                 return self._origin_s + reply["arrival"] / self.rate

@@ -10,7 +10,7 @@ from otafl_hw.hardware.control.processes import Files, Launch, Nodes
 from otafl_hw.hardware.node.radio import MIN_LEAD_S
 from otafl_hw.hardware.settings import LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
-from otafl_hw.virtual_lab.board import MODELS
+from otafl_hw.virtual_lab.models import MODELS
 from phy.seams.air import BeaconWatch, Emission, Order, Window, guard_ticks
 from sim_backend.scene import Scene
 from sim_backend.settings import Impairments

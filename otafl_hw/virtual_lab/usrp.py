@@ -7,8 +7,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from otafl_hw.virtual_lab import types
-from otafl_hw.virtual_lab.board import UBX_MODULUS, Board, ad9361_clock_hz
+from otafl_hw.virtual_lab.board import Board
 from otafl_hw.virtual_lab.connection import AirConnection
+from otafl_hw.virtual_lab.models import UBX_MODULUS, ad9361_clock_hz
 from otafl_hw.virtual_lab.streamers import RxStreamer, TxStreamer
 from otafl_hw.virtual_lab.types import Range, SensorValue
 
