@@ -1,4 +1,4 @@
-"""The pre-flight test's steps, in order. A lab with a fault is surveyed, but not sounded."""
+"""The pre-flight test's steps, in order. After a fault, the steps that need a working link are left out."""
 
 import math
 import tempfile
@@ -43,8 +43,10 @@ from phy.waveform.ranging import Ranging
 VALUES_IN_ALL = 10**6
 """A large model is tried for fewer rounds, so that they carry about this many values. It gets at least two."""
 WORST_NMSE_DB = -10
+"""A lab is not ready if a configured scheme's measured error is over this."""
 MAX_NOTES = 10
 PREDICTED = ("mrc", "mmse", "aligned")
+"""The uplink schemes whose error is predicted on the twin, beside the configured one."""
 LEAD_MARGIN = 2
 """The factor of safety on the longest time that an exchange took to build and send off."""
 HOSTS_MARGIN = 1.5
@@ -95,7 +97,7 @@ def check_lab(
                     _measure_link(prober, phy, found, result, figures, trials)
                     _make_twin(prober, phy, result, figures, path, rounds)
             except LinkError as error:
-                result.problems.append(" ".join(str(error).split()))
+                result.problems.append(_one_line(error))
             if clients:
                 clients.run(lab, result)
         if path.exists():
@@ -108,6 +110,7 @@ def check_lab(
 
 
 def _make_room(folder: Path, twin: Path | None) -> None:
+    """Make the output folders before the radios are opened. Refuses an unwritable one, or an existing twin."""
     try:
         for path in (twin, channels_file(twin)) if twin and twin.name else (twin,):
             if path and path.exists():
@@ -120,6 +123,7 @@ def _make_room(folder: Path, twin: Path | None) -> None:
 
 
 def _judge(prober: Prober, found: Survey, ranging: Ranging) -> Preflight:
+    """Begin the result from the survey: each radio's problems, facts and proposed gains, and each link's SNR."""
     lab, config = prober.lab, prober.config
     facts = lab.describe()["radios"]
     problems = diagnose(config, found) | {name: [fault.message] for name, fault in lab.faults.items()}
@@ -161,6 +165,7 @@ def _measure_link(
 def _make_twin(
     prober: Prober, phy: FramedPhy, result: Preflight, figures: dict[str, Figure], twin: Path, rounds: int
 ) -> None:
+    """Sound the channels, draw them, and write the simulator's config that reproduces them at `twin`."""
     aps_send = all(map(prober.transmits, prober.aps))
     directions: list[Direction] = ["uplink", "downlink"] if aps_send else ["uplink"]
     soundings = [sound(phy, prober, direction, rounds) for direction in directions]
@@ -171,6 +176,7 @@ def _make_twin(
 
 
 def _measure_hosts(prober: Prober, result: Preflight) -> None:
+    """Measure the turnaround and the network, and report each node that is slower than the config plans for."""
     planned, turnaround = prober.config.hosts, measure_turnaround(prober)
     network = {key: float(f"{value:.2g}") for key, value in measure_network(prober).items()}
     result.hosts = planned.model_dump() | network | {"turnaround_s": turnaround.seconds}
@@ -183,6 +189,7 @@ def _measure_hosts(prober: Prober, result: Preflight) -> None:
 
 
 def _propose_hosts(config: Config, result: Preflight) -> None:
+    """Add notes with the `hosts` and `impairments` to set for this lab."""
     margin = 1 if config.usrp.virtual else HOSTS_MARGIN
     proposed = {key: value * margin ** (-1 if "bits" in key else 1) for key, value in result.hosts.items()}
     result.notes.append(f"For these hosts, set hosts: {_flow(proposed)}")
@@ -192,6 +199,7 @@ def _propose_hosts(config: Config, result: Preflight) -> None:
 
 
 def _flow(figures: dict[str, float]) -> str:
+    """Format figures as a YAML mapping on one line."""
     return "{" + ", ".join(f"{key}: {value:.3g}" for key, value in figures.items()) + "}"
 
 
@@ -226,7 +234,7 @@ def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int
     try:
         figures = summarise(run_trials(link, rounds, result.values))
     except LinkError as error:
-        result.problems.append(" ".join(str(error).split()))
+        result.problems.append(_one_line(error))
         return usual_s
     result.measured_nmse_db = _errors(config, figures)
     result.notes += figures["notes"][:MAX_NOTES]
@@ -242,7 +250,7 @@ def _try_the_link(prober: Prober, phy: FramedPhy, result: Preflight, rounds: int
 
 
 def _judge_lead_time(prober: Prober, result: Preflight) -> None:
-    """Work out the shortest safe lead time, and compare. Virtual time does not pass while a burst is built."""
+    """Compare `usrp.lead_time_s` with the shortest safe one. In a virtual lab, building a burst takes no time."""
     usrp = prober.config.usrp
     building_s = 0 if usrp.virtual else LEAD_MARGIN * prober.lab.longest_load_s
     at_node_s = HOSTS_MARGIN * (result.hosts["message_s"] + result.hosts["turnaround_s"])
@@ -255,6 +263,7 @@ def _judge_lead_time(prober: Prober, result: Preflight) -> None:
 
 
 def _errors(config: Config, figures: dict[str, float]) -> dict[str, float]:
+    """The NMSE in dB of the config's uplink and downlink, by their schemes' names. `ideal` is left out."""
     schemes = {"uplink_nmse_db": config.uplink.scheme, "downlink_nmse_db": config.downlink.scheme}
     return {scheme: figures[key] for key, scheme in schemes.items() if scheme != "ideal"}
 
@@ -270,4 +279,8 @@ def _predict(config: Config, twin: Config, result: Preflight, rounds: int) -> No
         try:
             result.predicted_nmse_db |= _errors(variant, measure_link(variant, rounds, size=result.values))
         except (InputError, LinkError) as error:
-            result.notes.append(f"`{variant.uplink.scheme}` would fail: {' '.join(str(error).split())}")
+            result.notes.append(f"`{variant.uplink.scheme}` would fail: {_one_line(error)}")
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

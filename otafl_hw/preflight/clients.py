@@ -35,7 +35,7 @@ class ClientCheck:
     """The edge clients' part of `otafl check`."""
 
     def __init__(self, config: Config) -> None:
-        """Refuses what a run would refuse before it opens the lab."""
+        """Builds the task and its parts, so that a config which cannot run is refused before the lab opens."""
         refuse_objects(config)
         # Each client is judged alone, by one deadline. A recording would stay on the hosts.
         faults = config.faults.model_copy(update={"min_clients": 1, "on_missing": "proceed"})
@@ -74,8 +74,8 @@ class ClientCheck:
 
     def _train(self, pool: RemotePool, clients: list[int]) -> dict[int, str]:
         """Play round 1 by cable, as far as the training. Returns who failed, and why."""
-        pool.members, count = np.array(clients, int), self._config.network.clients
-        config = self._config
+        config, count = self._config, self._config.network.clients
+        pool.members = np.array(clients, int)
         link = dry_link(config, replace(self._parts, scheme=DrySum(sees_symbols=False)), pool)
         sizes = np.array([pool.ready[client].size if client in clients else 0 for client in range(count)])
         model = self._task.global_model(sizes, partial(stream, config.seed))

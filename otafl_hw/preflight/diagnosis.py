@@ -12,7 +12,9 @@ from phy.units import from_db, to_db
 from phy.waveform.clocks import SEARCH_PPM
 
 LOCKED_WITHIN_HZ = {"shared": 2.0, "gpsdo": 5.0}
+"""By `clock`, the largest frequency offset of a radio that is locked to its reference."""
 DEAD_DB = 20
+"""An antenna is dead if its level is this far under that of its radio's best."""
 BLIND_STEP_DB = -20
 """The proposed change of gain for a receiver that clips even with all senders silent."""
 LEAST_SNR_DB, TARGET_SNR_DB = 10, 30

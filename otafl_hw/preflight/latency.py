@@ -13,6 +13,7 @@ from phy.seams.cable import SAMPLE_BITS
 TURNAROUNDS_S = (5e-4, 1e-3, 1.5e-3, 2e-3, 3e-3, 4e-3, 5e-3, 7e-3, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2)
 TRIES = 10
 BEACON, BURST_S = 512, 0.01
+"""The lengths of a trial's captures, in samples, and of its bursts, in seconds."""
 SHORT, LONG = 16, 2**16
 """The lengths, in samples, of the two captures whose return to the controller is timed."""
 
@@ -49,9 +50,7 @@ def _try(prober: Prober, gap_s: float) -> dict[str, str]:
     follows = prober.config.clock != "shared"
     lab, gap, count = prober.lab, round(gap_s * prober.rate), round(BURST_S * prober.rate)
     silence = {
-        name: np.zeros((prober.roles[name].antennas, count), np.complex64)
-        for name in prober.aps + prober.clients
-        if prober.transmits(name)
+        name: prober.silence(name, count) for name in prober.aps + prober.clients if prober.transmits(name)
     }
     for _ in range(TRIES):
         tick = lab.next_tick(dict.fromkeys(silence, 3 * (count + gap)))
@@ -84,6 +83,7 @@ def measure_network(prober: Prober) -> dict[str, float]:
 
 
 def _way_back_s(prober: Prober, name: str, count: int) -> float:
+    """The median time from the end of a radio's capture of `count` samples to its arrival at the controller."""
     lab, ticks = prober.lab, []
     for _ in range(5):
         tick = lab.next_tick({})

@@ -1,4 +1,4 @@
-"""What the pre-flight test found, as JSON, as tables and as a page."""
+"""The result of the pre-flight test, and its forms as JSON, as tables for the terminal and as an HTML page."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -29,11 +29,13 @@ class Preflight:
     devices: dict[str, Row] = field(default_factory=dict)
     """The self-test of each device, by its first role's name: its counts, and its `problems`."""
     links: list[Row] = field(default_factory=list)
+    """For each client and AP, the SNR each way and the delay."""
     oscillator: dict[str, float] = field(default_factory=dict)
+    """The measured oscillators, as keys of the config's `impairments`."""
     hosts: dict[str, float] = field(default_factory=dict)
     """The values of the config's `hosts` section as measured, with no margin."""
     values: int = 0
-    """The length of the updates with which the schemes were tried: the model's."""
+    """The number of values in the model, and so in each update with which the schemes were tried."""
     shortest_lead_time_s: float | None = None
     predicted_nmse_db: dict[str, float] = field(default_factory=dict)
     """Each scheme's NMSE on the lab's simulated twin. `multicast` is the downlink's."""

@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import numpy as np
-
 from otafl_hw.hardware.wire import Fault
 from otafl_hw.preflight.result import Row
 from otafl_hw.preflight.survey import Prober
@@ -11,7 +9,7 @@ from phy.seams.air import Emission, Order, Window
 
 BURSTS, BURST_S = 10, 0.02
 GAP_S = 0.02
-"""The pause between orders beyond the planned turnaround, which is measured apart."""
+"""The pause between orders beyond the planned turnaround, so that a slow host does not fail this test."""
 
 
 def self_test(prober: Prober) -> dict[str, Row]:
@@ -30,8 +28,7 @@ def self_test(prober: Prober) -> dict[str, Row]:
         tick, exchanges = 0, []
         for _ in range(BURSTS):
             tick = max(tick, lab.next_tick(dict.fromkeys(senders, count)))
-            silence = {role: np.zeros((prober.roles[role].antennas, count), np.complex64) for role in senders}
-            bursts: dict[str, Order] = {role: Emission(tick, samples) for role, samples in silence.items()}
+            bursts: dict[str, Order] = {role: Emission(tick, prober.silence(role, count)) for role in senders}
             tick += period * (bool(senders) and not device.duplex)
             exchanges.append((lab.order(bursts), lab.order(dict.fromkeys(listeners, Window(tick, count)))))
             tick += period
@@ -45,7 +42,7 @@ def _first(faults: dict[str, Fault]) -> Fault | None:
 
 
 def _row(outcomes: list[list[Fault | None]], sends: bool, listens: bool) -> Row:
-    """outcomes: the fault of each burst, and of the capture that goes with it."""
+    """Count one device's results. outcomes: the fault of each burst, and of the capture that goes with it."""
     faults = [fault for pair in outcomes for fault in pair if fault]
     kinds, messages = Counter(fault.kind for fault in faults), {fault.kind: fault.message for fault in faults}
     return {

@@ -1,4 +1,4 @@
-"""The lab's channels as the modem sees them, fitted with paths that a simulator can play."""
+"""Measures a lab's channels through the modem, and fits them with propagation paths for the simulator."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ class Sounding:
     noise_mw: dict[str, float]
     """Each receiver's noise power on one subcarrier."""
     draws: list[Paths]
+    """The fitted paths of each round."""
 
 
 def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> Sounding:
@@ -81,8 +82,9 @@ def sound(phy: FramedPhy, prober: Prober, direction: Direction, rounds: int) -> 
 def _fit(links: np.ndarray, noise: float, ofdm: Ofdm, arrival: float) -> np.ndarray:
     """Fit paths to one receiver's [senders, looks, tones]. Returns their gains, [senders, looks, paths].
 
-    The paths lie in the one cyclic prefix that holds the most energy. Reweighted least squares finds each link's few
-    paths: spreading energy over the whole prefix would add interference that the lab has not.
+    A look is one antenna in one round. The delays span one cyclic prefix, placed where it holds the most energy.
+    Reweighted least squares keeps each link's paths few: spreading its energy over the whole prefix would add
+    interference that the lab does not have.
     """
     bins = used_bins(ofdm)
 

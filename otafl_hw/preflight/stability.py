@@ -8,18 +8,20 @@ import numpy as np
 from scipy.optimize import nnls
 
 from otafl_hw.hardware.node.radio import rotation
-from otafl_hw.preflight.survey import Prober, Survey
+from otafl_hw.preflight.survey import Prober, Survey, Tone
 from phy.errors import LinkError
 
 BURSTS = 48
 PERIOD_S = {"shared": 0.07, "gpsdo": 0.07, "free": 0.025}
-"""The interval of the tones, by `clock`: too short for a whole turn, yet long enough to show the wander."""
+"""The interval of the tones, by `clock`: long enough to show the phase's wander, but not for it to wrap."""
 AHEAD_S = 0.25
+"""How far ahead the tones are ordered, beyond the lead time and the hosts' own delays."""
 LAGS = np.array([1, 2, 4])
+"""The lags, in periods, at which the phase's second differences are taken."""
 HOLD_DEG = 20
 """The RMS phase error, over both radios of a link, up to which the phase counts as stable.
 
-Fitting the combiner again makes up for part of it.
+The receiver makes up for part of such an error, when it fits its combiner again.
 """
 LONGEST_S = 60.0
 
@@ -61,17 +63,26 @@ def _terms(delay_s: np.ndarray) -> np.ndarray:
 
 
 def measure_stability(prober: Prober, found: Survey) -> Stability:
-    """Track each client's phase, and fit its walks.
+    """Track each client's phase at its best AP, and fit the random walks of its phase and frequency."""
+    best = {
+        name: max((link for link in found.tones if link[0] == name), key=lambda link: found.tones[link].snr)
+        for name in prober.clients
+    }
+    tones = {name: found.tones[link] for name, link in best.items()}
+    period_s, seen = _repeat_tones(prober, {name: ap for name, (_, ap) in best.items()}, tones)
+    return _fit_walks(prober, period_s, seen, tones)
 
-    All clients send tones at once, each on its own frequency, with its phase tied to device time.
+
+def _repeat_tones(
+    prober: Prober, best_ap: dict[str, str], surveyed: dict[str, Tone]
+) -> tuple[float, dict[str, np.ndarray]]:
+    """Have all clients send BURSTS tones at once, each on its own frequency, with its phase tied to device time.
+
+    Returns their period in seconds, and each client's phasors at its best AP: [BURSTS, antennas], NaN where lost.
     """
     lab, rate, clients = prober.lab, prober.rate, prober.clients
     cycles = 0.02 + 0.3 * (np.arange(len(clients)) + 0.5) / len(clients)
-    best = {
-        name: max((link for link in found.tones if link[0] == name), key=lambda link: found.tones[link].snr)
-        for name in clients
-    }
-    shifted = cycles + np.array([found.tones[best[name]].offset_hz for name in clients]) / rate
+    shifted = cycles + np.array([surveyed[name].offset_hz for name in clients]) / rate
     hosts = prober.config.hosts
     period = max(
         round(PERIOD_S[prober.config.clock] * rate), prober.length + round(1.2 * hosts.turnaround_s * rate)
@@ -81,7 +92,7 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
     )
     taper = np.hanning(prober.count).astype(np.float32)
     seen = {
-        name: np.full((BURSTS, prober.roles[best[name][1]].antennas), np.nan, complex) for name in clients
+        name: np.full((BURSTS, prober.roles[best_ap[name]].antennas), np.nan, complex) for name in clients
     }
     queued: deque[tuple[int, int]] = deque()
 
@@ -89,8 +100,8 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
         index, ticket = queued.popleft()
         exchange, start = lab.result(ticket), first + index * period + prober.margin
         for name, mixer in zip(clients, rotation(-shifted, start, prober.count), strict=True):
-            if name not in exchange.faults and best[name][1] in exchange.captures:
-                seen[name][index] = exchange.captures[best[name][1]] @ (mixer * taper)
+            if name not in exchange.faults and best_ap[name] in exchange.captures:
+                seen[name][index] = exchange.captures[best_ap[name]] @ (mixer * taper)
 
     sending = dict.fromkeys(clients, prober.length)
     first = lab.next_tick(sending) + period
@@ -103,10 +114,17 @@ def measure_stability(prober: Prober, found: Survey) -> Stability:
             queued.append((index, lab.order({**emissions, **prober.windows(prober.aps, tick)})))
     while queued:
         read_oldest()
-    period_s, shared = period / rate, prober.config.clock == "shared"
+    return period / rate, seen
+
+
+def _fit_walks(
+    prober: Prober, period_s: float, seen: dict[str, np.ndarray], surveyed: dict[str, Tone]
+) -> Stability:
+    """Fit the walks to the second differences of each client's phase, less the share of the receiver's noise."""
+    shared = prober.config.clock == "shared"
     phases, variances, drifts = {}, {}, {}
     for name, values in seen.items():
-        tone = found.tones[best[name]]
+        tone = surveyed[name]
         steps = (values[1:] * values[:-1].conj()).sum(1)
         bends = np.angle(steps[1:] * steps[:-1].conj())
         # A longer lag's second difference is a triangular sum of the shortest one's, so nothing wraps.

@@ -20,6 +20,7 @@ TONE = 0.13
 BACK_OFF_DB = (0, 20, 40)
 """The steps by which a sender lowers its power, until a receiver that clipped can measure it."""
 PEAK_FACTOR = 40
+"""A tone is found if its peak in the power spectrum is this many times the median."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,13 @@ class Prober:
         link = config.uplink if self.roles[name].is_client else config.downlink
         return min(link.power_dbm, self.lab.levels[name].full_scale_dbm - config.ofdm.backoff_db)
 
+    def silence(self, name: str, count: int) -> np.ndarray:
+        """A burst of zeros for the radio: [antennas, count]."""
+        return np.zeros((self.roles[name].antennas, count), np.complex64)
+
     def emission(self, name: str, tick: int, shape: np.ndarray, antenna: int = 0) -> Emission:
         """The order to send `shape`, [length] samples of unit power, from one antenna at the configured power."""
-        samples = np.zeros((self.roles[name].antennas, self.length), np.complex64)
+        samples = self.silence(name, self.length)
         samples[antenna] = shape * from_db((self.power_dbm(name) - self.lab.levels[name].full_scale_dbm) / 2)
         return Emission(tick, samples.view(np.float32).clip(-1, 1).view(np.complex64))
 
@@ -106,7 +111,7 @@ def survey(prober: Prober) -> Survey:
             ]
             for name in (name for name in listeners if all(name in each for each in heard)):
                 noise = found.noise[name]
-                # What is too weak to tell from the noise is given as the least that could be told.
+                # A level that is lost in the noise is given as the least that could be measured.
                 found.signal[sender, name] = np.array(
                     [
                         np.maximum(capture.var(1) - noise, 5 * noise / prober.count**0.5) * scale
@@ -143,6 +148,10 @@ def _hear(
 
 
 def _find_tone(capture: np.ndarray, quiet: np.ndarray, rate_hz: float) -> Tone | None:
+    """Measure the test tone in a capture [antennas, count], or return None if there is none.
+
+    quiet: a capture while the sender sent zeros. Its spurs are not taken for the tone.
+    """
     count = capture.shape[1]
     size = fft.next_fast_len(4 * count)
     spectrum, spurs = ((abs(fft.fft(samples, size)) ** 2).sum(0) for samples in (capture, quiet))
