@@ -64,13 +64,10 @@ def deploy(source: str, overrides: Mapping[str, Any], out: Path, checkout: str) 
 
 
 def _stand_in_keys(source: str, overrides: Mapping[str, Any]) -> dict[str, str]:
-    """Settings that stand in for the keys, without which the experiment would be refused before they are made."""
+    """Overrides that name a placeholder for each key file, so that the config loads before its keys are made."""
     radios = own_keys(source, overrides, with_presets=True).get("radios")
-    names = (
-        [name for name, radio in radios.items() if isinstance(radio, dict)]
-        if isinstance(radios, dict)
-        else []
-    )
+    entries = radios.items() if isinstance(radios, dict) else ()
+    names = [name for name, radio in entries if isinstance(radio, dict)]
     return dict.fromkeys(["usrp.key", *(f"radios.{name}.key" for name in names)], CONTROLLER_KEY)
 
 
@@ -88,7 +85,9 @@ def _allowed(config: Config) -> tuple[list[str], list[str]]:
 def _write_hosts(
     root: Path, config: Config, placed: dict[str, Place], allowed: tuple[list[str], list[str]], checkout: str
 ) -> dict[str, list[str]]:
+    """Write all keys, and each host's files and systemd units, under `root`. Returns each folder's processes."""
     ((controllers, _),) = make_keys([CONTROLLER], root / CONTROLLER / "keys")
+    devices = LabSettings.of(config).devices
     made: dict[str, list[str]] = {}
     for name, place in placed.items():
         folder = root / ("host-" + re.sub(r"[^\w.-]", "_", place.host))  # scp reads a colon as a host's end
@@ -96,7 +95,7 @@ def _write_hosts(
             make_keys(["host"], folder / "keys")
             shutil.copy(controllers, folder / "keys")
         shutil.copy(folder / "keys" / "host.key", controllers.with_name(f"{name}.key"))
-        files = {"node": texts.node_file(config, LabSettings.of(config).devices[name], place)}
+        files = {"node": texts.node_file(config, devices[name], place)}
         if place.inner:
             files["client"] = texts.client_file(name, place, *allowed)
         for kind, text in files.items():

@@ -1,4 +1,4 @@
-"""Which host each device is on, and where its processes listen."""
+"""Works out, from a lab's addresses, which host each device is on and where its processes listen."""
 
 import ipaddress
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from otafl_hw.hardware.addresses import is_local
 from otafl_hw.storage.reading import refusal
 
-LOCAL = "localhost"
+LOCALHOST = "localhost"
 FIRST_INNER_PORT = 5601
 MAX_HOST_LENGTH = 200
 
@@ -50,13 +50,13 @@ def places(addresses: Mapping[str, str], with_client: set[str], source: str) -> 
 
 
 def _endpoint(address: str) -> tuple[str, str]:
-    """An address's host, and the address to bind there. ZeroMQ can bind only a numeric one."""
+    """An address's host, and the address to bind there. ZeroMQ cannot bind a host's name, only its number."""
     if address.startswith("ipc://"):
-        return LOCAL, address
+        return LOCALHOST, address
     host, _, port = address.removeprefix("tcp://").lower().rpartition(":")
     try:
         number = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
-        return host, f"tcp://{'127.0.0.1' if host == LOCAL else '0.0.0.0'}:{int(port)}"
+        return host, f"tcp://{'127.0.0.1' if host == LOCALHOST else '0.0.0.0'}:{int(port)}"
     listen = f"tcp://[{number}]:{int(port)}" if number.version == 6 else f"tcp://{number}:{int(port)}"
-    return LOCAL if is_local(listen) else str(number), listen
+    return LOCALHOST if is_local(listen) else str(number), listen

@@ -64,7 +64,7 @@ def client_file(name: str, place: Place, parts: list[str], paths: list[str]) -> 
 
 
 def unit_path(checkout: str) -> str:
-    """The checkout's path as a unit file spells it."""
+    """Check the checkout's path, and escape it for a systemd unit, in which the home folder is `%h`."""
     if not re.match(r"/|~/|~$", checkout) or not checkout.isprintable() or set(checkout) & set("\"'\\"):
         raise InputError(
             f"--checkout: {checkout!r} should begin with / or ~/, and systemd runs no program whose path has a "

@@ -21,6 +21,7 @@ _SENT: dict[str, Any] = dict.fromkeys(("seed", "data", "model", "training", "ofd
     "network": {"clients", "aps", "antennas"},
     "edge": {"audit"},
 }
+"""The config's sections and keys that clients get, less those in `_NOT_SENT`."""
 _NOT_SENT = {
     "data": {"dir"},
     "training": {
@@ -86,7 +87,7 @@ def _may_be_a_path(text: Any) -> bool:
 def fingerprints(config: Config, learner: Learner, own_data: bool) -> dict[str, str]:
     """What must be equal at a client and at the controller: code, random numbers and the model's tensors.
 
-    Each is keyed by the words that a refusal uses for it. own_data: the client imports none of the data's parts.
+    The keys are phrases for error messages. own_data: the client imports none of the data's parts.
     """
     rng, payload = stream(0, "agreement"), learner.payload
     found = {

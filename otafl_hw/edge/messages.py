@@ -93,7 +93,7 @@ class Ready(Message):
 class Begin(Message):
     """The command to start a round from the state that round `kept` left, or from none if that is 0.
 
-    heard: whether the client was in that round's last sum. It drops all its vectors but the one labelled `retain`.
+    heard: whether the client was in that round's last sum. retain: the label of the one vector that it keeps.
     """
 
     op: Literal["begin"] = "begin"
@@ -104,7 +104,10 @@ class Begin(Message):
 
 
 class Settle(Message):
-    """The command to keep the changed states, since the client was heard. It comes only if the round goes on."""
+    """The command to keep the states that a sum changed, since the client was heard in it.
+
+    It is sent only before a further order in the same round. Otherwise the next `Begin` says so.
+    """
 
     op: Literal["settle"] = "settle"
 
@@ -130,7 +133,7 @@ class Expect(Message):
 
 
 class Reveal(Message):
-    """The command to send back, as `values`, the copy that a broadcast left. Only an audit allows it."""
+    """The command to send the client's copy of a broadcast back, as `values`. Only an audit allows it."""
 
     op: Literal["reveal"] = "reveal"
     label: Name

@@ -41,7 +41,7 @@ class SharedPilot(Message):
 
 
 class OwnShape(Message):
-    """The part of its precoder that a client makes itself. The fields are those of `Shape`."""
+    """The per-subcarrier factors of a precoder, which the client computes itself. The fields are those of `Shape`."""
 
     kind: ShapeKind
     key: Id = 0
@@ -131,6 +131,7 @@ class Reading(Message):
     lacking: Symbols = ()
     """The symbols of the frame's piece that the client still lacks, since interference hit them."""
     beam_level: Level = 0
+    """The level at which the client heard a beam pilot."""
 
 
 BeaconReport: TypeAdapter[tuple[float, float, float] | None] = TypeAdapter(

@@ -17,7 +17,7 @@ class NodeClock(Protocol):
         """Wait for another thread to set the event, for up to `seconds` of device time. Returns whether it did."""
 
     def take_up(self, order: int, way: str, arrived_s: float, dropped: Event) -> float:
-        """Wait until the node may begin on this order, and return when the order arrived, in seconds.
+        """Wait until the node may begin the order with this id. Returns the order's time of arrival, in seconds.
 
         Only a virtual node waits here, for its turn on the shared air.
         """
@@ -29,12 +29,13 @@ class NodeClock(Protocol):
 class LabClock(Protocol):
     """The time by which the controller waits: the host's in a real lab, and the simulated air's in a virtual one."""
 
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """Monotonic seconds."""
 
     def sleep(self, seconds: float) -> None: ...
 
     def catch_up(self) -> None:
-        """Advance simulated time past all that the nodes have waited for. Call it once they have answered."""
+        """Advance simulated time to the latest that any node has reached. Call it once they have answered."""
 
 
 class HostClock:

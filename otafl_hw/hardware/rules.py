@@ -1,4 +1,4 @@
-"""The reasons for which a config's `usrp` and `radios` cannot serve its network. Light to import."""
+"""Checks that a config's `usrp` and `radios` sections can serve its network. Light to import."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -13,7 +13,7 @@ MAX_VIRTUAL_RADIOS = 64
 
 
 def problems(sections: Sections) -> list[str]:
-    """One message for each reason. Spare radios are ignored."""
+    """A message for each problem in a lab's settings. Radios that the network does not use are ignored."""
     usrp, network = sections.usrp, sections.network
     count, most = network.transmitters + network.aps, MAX_VIRTUAL_RADIOS if usrp.virtual else MAX_RADIOS
     if count > most:
@@ -39,6 +39,7 @@ def problems(sections: Sections) -> list[str]:
 
 
 def _names(sections: Sections, lab: LabSettings) -> Iterator[str]:
+    """The radios that are misnamed, or that the network needs and the config lacks."""
     usrp, possible = lab.usrp, roles_of(MAX_RADIOS, MAX_RADIOS, 1)
     for name in sections.radios:
         if name not in possible:
@@ -57,6 +58,7 @@ def _names(sections: Sections, lab: LabSettings) -> Iterator[str]:
 
 
 def _channels(lab: LabSettings) -> Iterator[str]:
+    """The radios whose `channels` do not match their antennas."""
     for name, role in lab.roles.items():
         if not len(set(channels := lab.channels(name))) == len(channels) == role.antennas:
             yield f"radios.{name}.channels: name one channel for each antenna, {role.antennas} in all"
@@ -82,6 +84,7 @@ def _sharing(sections: Sections, lab: LabSettings, device: Device) -> Iterator[s
 
 
 def _virtual(lab: LabSettings, device: Device) -> Iterator[str]:
+    """The roles that ask for more channels than their virtual USRP has."""
     most = VIRTUAL_CHANNELS[device.virtual_model]
     for name, role in device.roles.items():
         if max(role.channels) >= most:
@@ -106,6 +109,7 @@ def _reach(lab: LabSettings, device: Device) -> Iterator[str]:
 
 
 def _gains(sections: Sections, lab: LabSettings) -> Iterator[str]:
+    """The real radios that lack a gain for a direction that they use."""
     for name in filter(sections.radios.__contains__, lab.roles):
         radio, is_client, one_way = lab.radios[name], lab.roles[name].is_client, lab.is_one_way(name)
         if radio.tx_gain_db is None and (is_client or (sections.aps_send and not one_way)):

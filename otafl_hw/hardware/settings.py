@@ -1,4 +1,4 @@
-"""The config sections that describe a lab, and the record that its controller takes. Light to import."""
+"""The config sections that describe a lab, and `LabSettings`, which gathers them. Light to import."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from sim_backend.settings import Network
 LOCAL = "local://"
 """The start of an address that names an entry of `usrp.nodes`."""
 MAX_TIME_DOUBT_S = 0.1
-"""The largest error with which the network may set a free-running clock, for the first beacon to be found."""
+"""The largest error in a free-running clock that is set over the network. Beyond it, the first beacon is missed."""
 
 ModelName = Literal["b210", "x310", "n310"]
 VIRTUAL_CHANNELS: dict[ModelName, int] = {"b210": 2, "x310": 2, "n310": 4}
@@ -138,7 +138,7 @@ class Device:
     """One USRP with its node, and the roles that it holds."""
 
     name: str
-    """The name of its first role, with the APs first."""
+    """The name of its first role: an AP's if it holds one, and else a client's."""
     roles: Mapping[str, RoleChannels]
     duplex: bool
     """Whether it holds both a client and an AP, and so sends and captures at once."""
@@ -193,7 +193,7 @@ class LabSettings:
 
     @cached_property
     def device_of(self) -> dict[str, Device]:
-        """Each role's device."""
+        """Each role's device, by the role's name."""
         return {name: device for device in self.devices.values() for name in device.roles}
 
     @property
@@ -216,6 +216,8 @@ class LabSettings:
         )
 
     def _device(self, names: list[str]) -> Device:
+        """The device that these roles share. Its address, key, driver and model may be given under any of them."""
+
         def given(key: str) -> Any:
             return next(filter(None, (getattr(self.radios[name], key) for name in names)), None)
 

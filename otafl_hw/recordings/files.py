@@ -1,4 +1,4 @@
-"""The files of a recording.
+"""The layout of a recording's folder, its SigMF files, and the checksums that tie its files together.
 
 recording.json                     the format's version, and the config
 round-000001/ue0-sent.sigmf-*      all that a radio sent in the round, one SigMF capture segment an exchange
@@ -33,7 +33,8 @@ INDEX = "recording.json"
 MAY_DIFFER = ("network.file", *identity.ADJUSTABLE)
 """The settings that may differ between a recording and a link that adds to it.
 
-Replay takes none of them from the index: each sum holds its own `faults`, its bursts' length and its receivers' levels.
+A replay takes none of them from `recording.json`: each sum holds its own `faults`, its bursts' length and its
+receivers' levels.
 """
 
 

@@ -1,4 +1,4 @@
-"""Running the uplink's receiver again, on recorded captures."""
+"""Replays a recording: it runs the uplink's receiver again, on the recorded captures."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -168,10 +168,8 @@ class _RecordedSum:
         trained, key, band = np.array(facts["trained"]), tuple(facts["key"]), Band(**facts["band"])
         on_air = encoded(scheme, Rows(everyone, updates + self._arrays.get("copies", 0)), everyone, clients)
         mixing = Mixing(ClientRadios(len(weights), reader.size.clients), weights, np.isin(everyone, clients))
-        senders, sent_weights = (
-            np.flatnonzero(mixing.sent_weights),
-            mixing.sent_weights[mixing.sent_weights > 0],
-        )
+        senders = np.flatnonzero(mixing.sent_weights)
+        sent_weights = mixing.sent_weights[mixing.sent_weights > 0]
         handling = (band, facts["sounds"], scheme.linear, settings.uplink.scramble)
         segmentation = Segmentation(
             settings.seed, key, senders, on_air.values.shape[1], facts["scale"], *handling
@@ -212,6 +210,7 @@ class _RecordedSum:
         return Replayed(facts["round"], truth.rows, result, self._arrays["estimate"])
 
     def _combine(self, scheme: Scheme, whole: Transfer, record: dict[str, Any]) -> Outcome:
+        """Demodulate one recorded burst, and have the scheme combine it. whole: the transfer of its piece."""
         reader, exchange = self._recording.reader, record["exchange"]
         transfer = whole.among(np.searchsorted(whole.clients, record["clients"]))
         captures = {name: self._captured(name)(exchange) for name in record["radios"]}
@@ -236,13 +235,14 @@ class _RecordedSum:
         transfer.spend(0, transfer.power_mw(precoder), 0)
         verdict = Verdict(lost={name: np.array(symbols) for name, symbols in record.get("lost", {}).items()})
         trace = reader.interpret(burst, Arrival(grid, 0, hits=hits))
-        # It was accepted, but for the symbols that were sent again.
+        # The recorded verdict stands: the burst was accepted, except for the symbols that were sent again.
         trace = replace(trace, verdict=replace(verdict, marks=trace.verdict.marks))
         whole.history.append(Transmission(burst, Overhead(0, 0), lambda: trace))
         transfer = transfer.of(whole.history[-1])
         return with_fronthaul(scheme, transfer, partial(scheme.combine, transfer, whole.history[-1]))
 
     def _sharing(self, record: dict[str, Any]) -> Sharing:
+        """Rebuild a burst's assignment of shared pilots from its record and the sum's arrays."""
         held = (self._arrays.get(f"{name}-{record['exchange']}") for name in ("pilot", "mean_gains", "serve"))
         pilot, gains, serve = (None if each is None else each.numpy() for each in held)
         assert pilot is not None

@@ -29,7 +29,7 @@ RECORDED_SECTIONS = {"seed", "backend", "clock", "network", "ofdm", "uplink", "d
 class Recorder:
     """An `Air` that records the samples of the one it wraps, and a `SumObserver` that records each sum.
 
-    Samples go to a draft folder as they pass, which becomes the round's when it ends.
+    Samples are written to a draft folder as they pass. It becomes the round's folder when the round ends.
     """
 
     def __init__(self, air: Air, config: Config, folder: Path, linear: bool) -> None:
@@ -131,7 +131,7 @@ class Recorder:
     def summed(
         self, segmentation: Segmentation, summed: Sum, truth: Truth, echo: tuple[Tensor, Rows] | None
     ) -> None:
-        """Write what a replay needs of a sum. echo: the model and its copies, where they went up with the updates."""
+        """Write what a replay needs of a sum. echo: the model and the clients' copies, if those were sent too."""
         everyone = np.arange(len(summed.intended))
         true_sum = truth.mean(summed.intended * summed.transmitted)
         pieces = [self._pieces[index] for index in range(len(segmentation.pieces))]
@@ -165,7 +165,7 @@ class Recorder:
         stem.with_suffix(".json").write_text(json.dumps(sealed), encoding="utf-8")
 
     def end_round(self) -> None:
-        """Rename the draft to the round's folder, which so appears whole or not at all.
+        """Rename the draft to the round's folder, so that a round appears whole or not at all.
 
         The earlier folder of a round that is played again, after a resume, is set aside.
         """
@@ -181,6 +181,7 @@ class Recorder:
         draft.rename(final)
 
     def _drafted(self) -> SignalFiles:
+        """The round's draft folder, which is made when it is first needed."""
         if self._draft is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_json(self._folder / INDEX, self._index)

@@ -42,10 +42,12 @@ class Turn(NamedTuple):
 class SharedAir:
     """Serves a `Medium` at a Unix socket, and is the controller's `LabClock`.
 
-    Turns and times are by device. `faults[role]` may be changed at any time, and the device has those of all its
-    roles. Beside the set-up faults, a radio knows `late`, `underflow`,
-    `overflow`, `no-ack`, `slip` (its time moves), `interference`, `lost-beacon`, `no-lo` and `lo-misses-once`;
-    and when it is opened, `no-images`, `gpsdo-fitted`, `gpsdo-unpowered` and `b200mini` (one input for 10 MHz or PPS).
+    Each device has one time, and takes one turn for all its roles. `faults[role]` is the set of faults planted in a
+    radio. It may be changed at any time, and a device has those of all its roles. Beside the names in `SetUpFault`:
+
+    - at any time: `late`, `underflow`, `overflow`, `no-ack`, `slip` (its time moves), `interference`, `lost-beacon`,
+      `no-lo` and `lo-misses-once` (its synthesiser does not lock);
+    - on opening: `no-images`, `gpsdo-fitted`, `gpsdo-unpowered` and `b200mini` (one input for 10 MHz or PPS).
     """
 
     def __init__(self, settings: LabSettings, medium: Medium, path: Path) -> None:
@@ -54,6 +56,7 @@ class SharedAir:
         self.faults = {name: set[str](settings.usrp.virtual_faults.get(name, ())) for name in self._roles}
         self.tick = 0
         self._waited = dict.fromkeys(settings.devices, 0)
+        """The tick that each device has reached by its own waits, bursts and captures."""
         self._lock = Lock()
         self._turns: dict[str, Turn] = {}
         self._called = {name: Condition(self._lock) for name in settings.devices}
@@ -146,6 +149,7 @@ class SharedAir:
         return sorted({fault for role in device.roles for fault in self.faults[role]})
 
     def _await_turn(self, device: Device, order: int) -> Header:
+        """Wait briefly for this order's turn. The reply is empty if it has not come, and the node then asks again."""
         name = device.name
         if not self._called[name].wait_for(
             lambda: name in self._turns and self._turns[name].order == order, TURN_WAIT_S
@@ -155,6 +159,7 @@ class SharedAir:
         return {"arrival": turn.arrival, "tick": turn.ready, "faults": self._faults_of(device)}
 
     def _emit(self, name: str, tick: int, burst: np.ndarray, gain_db: float) -> None:
+        """Put a burst on the simulated air, spoiled by the faults of the radio `name`."""
         dead = "dead-antenna" in self.faults[name]
         burst[-1] *= not dead
         if "long-echo" in self.faults[name]:
@@ -164,6 +169,7 @@ class SharedAir:
             self._medium.emit(name, tick, burst, gain_db)
 
     def _capture(self, name: str, tick: int, count: int, gain_db: float) -> np.ndarray:
+        """Capture from the simulated air, spoiled by the faults of the radio `name`: [antennas, count]."""
         faults, turn = self.faults[name], self._turns.get(self._settings.device_of[name].name)
         gain_db += CLIPPING_GAIN_DB * ("clipping" in faults)
         heard = self._medium.capture(name, tick, count, gain_db)

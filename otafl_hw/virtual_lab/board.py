@@ -33,9 +33,11 @@ class Timekeeper:
     pending: tuple[int, int] | None = None
     """A time that was set for a coming PPS edge: the edge's tick on the air, and `base` from then on."""
     latched: int = 0
+    """The device time at the latest PPS edge."""
     sets: int = 0
+    """How often the time has been set."""
     fast: float = 0.0
-    """The share by which the master clock runs over the one that was asked for."""
+    """The relative error of the master clock, which a B2x0 rounds to its PLL's steps."""
 
     @property
     def rate(self) -> float:
@@ -77,9 +79,8 @@ class Board:
 
     def __init__(self, air: AirConnection, uhd_types: Any) -> None:
         facts = air.attach()
-        self.has_gpsdo = (
-            facts["gpsdo"] or "gpsdo-fitted" in air.faults
-        ) and "gpsdo-unpowered" not in air.faults
+        is_fitted = facts["gpsdo"] or "gpsdo-fitted" in air.faults
+        self.has_gpsdo = is_fitted and "gpsdo-unpowered" not in air.faults
         self.air, self.types, self.model = air, uhd_types, MODELS[facts["model"]]
         self.serial = f"virtual-{facts['name']}"
         self.channels = VIRTUAL_CHANNELS[facts["model"]]

@@ -1,4 +1,4 @@
-"""A virtual radio's connection to the shared air, which is also its node's clock."""
+"""A virtual radio's connection to the shared air. It also serves as the clock of the radio's node."""
 
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from otafl_hw.virtual_lab.transport import ask
 
 THREAD_SLACK_S = 5.0
-"""How long a busy host may keep a flowgraph's threads waiting. It costs no device time."""
+"""The longest wait for a flowgraph's threads on a busy host. No simulated time passes meanwhile."""
 
 
 class AirConnection:

@@ -104,7 +104,7 @@ class VirtualLab(Controller):
         return answers
 
     def _turn(self, queued: QueuedExchange, call: NodeCall, origin: int) -> Turn:
-        """When a node is ready for an order: a turnaround after it came, and after the orders it waits for ended."""
+        """A node's turn at an order. It is ready a turnaround after the order came and those it waits for ended."""
         name, pad = call.peer.name, guard_ticks(self._rate) // 2
         orders = [queued.orders[role] for role in call.roles]
         start, end = min(each.tick for each in orders), max(each.tick + each.count for each in orders)

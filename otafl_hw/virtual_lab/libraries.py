@@ -1,4 +1,4 @@
-"""UHD and gr-uhd as a virtual node sees them. Light to import."""
+"""Gives a virtual node's drivers the modules `uhd` and `gnuradio.uhd`, with a virtual USRP. Light to import."""
 
 from typing import Any
 

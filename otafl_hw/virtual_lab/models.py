@@ -24,7 +24,7 @@ class UsrpModel:
     master_clocks_hz: tuple[float, ...] = ()
     """The master clocks that it supports, the default first. Empty if it can choose freely, as a B210 can."""
     pipeline: tuple[float, float] = (0, 0)
-    """Its delay in each direction beyond a B210's: so many samples, and so many seconds."""
+    """Its delay in each direction beyond a B210's, as the sum of (samples, seconds)."""
 
     def pipeline_samples(self, sample_rate_hz: float) -> float:
         return self.pipeline[0] + self.pipeline[1] * sample_rate_hz
@@ -39,7 +39,7 @@ class UsrpModel:
 
 
 def ad9361_clock_hz(asked_hz: float) -> float:
-    """The master clock that a B2x0's fractional PLL comes nearest to."""
+    """Round a master clock to the nearest that a B2x0's fractional PLL can make."""
     ratio = next(ratio for below_hz, ratio in ADC_RATIOS if asked_hz < below_hz)
     while asked_hz * ratio < 672e6:
         ratio *= 2

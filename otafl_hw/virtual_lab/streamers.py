@@ -9,6 +9,7 @@ from otafl_hw.hardware.node.radio import rotation
 from otafl_hw.virtual_lab.board import Board
 
 PACKET = 2040
+"""The samples in one packet between the host and the device."""
 MOST_AT_ONCE = 8 * PACKET
 """The most samples that one call of `send` or `recv` moves."""
 TRANSIENT = 24
@@ -16,13 +17,13 @@ TRANSIENT = 24
 LEAK = 0.01
 """The amplitude that a port without an antenna picks up, relative to one with an antenna."""
 B2X0_INVERTS_FROM_DB = 34
-"""From this gain up, a B210's receive phase is half a turn on, as was measured at 920 MHz."""
+"""From this receive gain up, a B210's phase is shifted by 180 degrees, as was measured at 920 MHz."""
 WRONG_CARRIER = 0.1
 """The carrier error under the fault `wrong-carrier`, as a share of the sample rate. The radio does not report it."""
 
 
 class Streamer:
-    """What both streamers share: the model of the synthesisers, mixers and gains."""
+    """The base of both streamers: it models the device's synthesisers, mixers and gains."""
 
     def __init__(self, usrp: Board, channels: list[int]) -> None:
         self._usrp, self._air, self._channels = usrp, usrp.air, channels
@@ -46,6 +47,7 @@ class Streamer:
         return weights * turning, {"channels": self._channels, "gains_db": gains_db}
 
     def _usable(self, array: np.ndarray) -> bool:
+        """Whether UHD would read or fill this array correctly, which needs contiguous complex64."""
         if len(array) < len(self._channels):
             raise RuntimeError("RuntimeError: the array has fewer rows than the streamer has channels")
         return array.dtype == np.complex64 and array.flags.c_contiguous
@@ -83,6 +85,7 @@ class TxStreamer(Streamer):
         return part.shape[1]
 
     def _radiate(self, burst: np.ndarray) -> None:
+        """Emit what a real device would of a burst that may be late or broken, and queue its async messages."""
         faults, count = self._air.faults, burst.shape[1]
         late = -(-max(self._air.tick - self._start, "late" in faults) // PACKET)
         events = ["time_error"] * min(late, 1 if self._gives_up else -(-count // PACKET))
@@ -118,6 +121,7 @@ class RxStreamer(Streamer):
         self._samples = np.zeros((len(channels), 0), np.complex64)
         self._first_tick = self._next_tick = 0
         self._then = "timeout"
+        """The error code that `recv` gives once the samples have run out."""
 
     def issue_stream_cmd(self, command: Any, /) -> None:
         if not command.num_samps:  # A stop. UHD 4.3 does not show a command's mode.

@@ -18,6 +18,8 @@ TXMetadataEventCode = Enum(
 
 
 class TimeSpec:
+    """A stand-in for UHD's device time, kept as an exact fraction of seconds."""
+
     def __init__(self, seconds: float | Fraction) -> None:
         self._seconds = Fraction(seconds)
 
@@ -31,6 +33,8 @@ class TimeSpec:
 
 @dataclass(slots=True)
 class TuneRequest:
+    """A carrier to tune to, and how the digital mixer shares in it."""
+
     target_freq: float
     dsp_freq_policy: Any = TuneRequestPolicy.auto
     dsp_freq: float = 0.0
@@ -38,6 +42,8 @@ class TuneRequest:
 
 @dataclass(slots=True)
 class StreamCMD:
+    """The command that starts or stops a capture."""
+
     stream_mode: Any
     num_samps: int = 0
     stream_now: bool = True
@@ -46,6 +52,8 @@ class StreamCMD:
 
 @dataclass(slots=True)
 class TXMetadata:
+    """The start time and the burst flags of samples that are sent."""
+
     has_time_spec: bool = False
     start_of_burst: bool = False
     end_of_burst: bool = False
@@ -70,6 +78,8 @@ class TXAsyncMetadata:
 
 
 class StreamArgs:
+    """A streamer's sample formats, channels and options."""
+
     def __init__(self, cpu_format: str, otw_format: str, /) -> None:
         self.cpu_format, self.otw_format, self.args = cpu_format, otw_format, ""
         self._channels: list[int] = []
@@ -86,6 +96,8 @@ class StreamArgs:
 
 @dataclass(frozen=True)
 class SensorValue:
+    """The reading of a lock sensor."""
+
     value: bool
 
     def to_bool(self) -> bool:

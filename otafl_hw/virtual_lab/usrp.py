@@ -14,9 +14,10 @@ from otafl_hw.virtual_lab.streamers import RxStreamer, TxStreamer
 from otafl_hw.virtual_lab.types import Range, SensorValue
 
 ALL = 2**64 - 1
+"""UHD's index for all motherboards, or all channels."""
 REFERENCE_LOCK_S, LO_LOCK_S = 0.2, 0.01
 UBX_FALSE_READING = 7
-"""One in so many readings of a UBX's lock sensor is false. The manual says only that some are."""
+"""Every so many readings, a UBX's lock sensor wrongly says unlocked. UHD's manual gives no rate."""
 
 
 def virtual_uhd(uhd: Any, air: AirConnection) -> Any:

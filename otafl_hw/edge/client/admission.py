@@ -47,7 +47,8 @@ def admit(file: ClientFile, setup: Setup) -> Admitted:
         config = _permitted(file, setup)
     except InputError as error:  # none of this host's data or parts has been opened yet
         raise Refusal(str(error)) from error
-    own, reveal = file.data.name is not None, config.edge.audit and not (file.data.name or file.data.options)
+    own = file.data.name is not None
+    reveal = config.edge.audit and not (file.data.name or file.data.options)
     with _failing_as(f"its {'own ' * own}data cannot be loaded", reveal):
         if own:
             samples, digests = task_data.own_samples(config, setup.classes, setup.names)
@@ -110,6 +111,7 @@ def _permitted(file: ClientFile, setup: Setup) -> Config:
 
 @contextmanager
 def _failing_as(step: str, reveal: bool) -> Iterator[None]:
+    """Turn any error into a `Refusal` that names `step`, and quotes the error only with `reveal`."""
     try:
         yield
     except Exception as error:  # a user's part may raise anything

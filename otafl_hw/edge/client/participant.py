@@ -92,17 +92,22 @@ class Participant:
         return m.Done.model_validate(facts, strict=False), tensors | rows
 
     def _store_unheard(self) -> bool:
-        """Store the states that count if this client is not heard, unless they are those that the round began with."""
+        """Store the states to go on from if this client is not heard. Returns whether there is such a file.
+
+        None is needed while they are still those that the round began with.
+        """
         self._persists |= self._has_persistent()
         states = self._group.memory.states | self._own_states()
         return self._persists and self._snapshots.store(self._round, states, heard=False)
 
     def _has_persistent(self) -> bool:
+        """Whether the client holds a state that lasts even if it is not heard."""
         return any(
             each and part.endswith(PERSISTENT) for (_, part), each in self._group.memory.states.items()
         )
 
     def _begin(self, command: m.Begin) -> bool:
+        """Restore the stored states that count, and start the round. Returns whether `retain` is still held."""
         states = self._snapshots.go_on_from(command.kept, command.heard)
         self._group.memory.restore(states, [self._index])
         self._persists = self._has_persistent()
@@ -126,4 +131,5 @@ class Participant:
         return {m.ROW + name: rows[self._index] for name, rows in found.items() if rows}
 
     def _own_states(self) -> dict[tuple[Hashable, str], State]:
+        """The states of the client's uplink and downlink schemes, keyed for storing with the group's."""
         return {("scheme", ""): self._parts.scheme.state, ("downlink", ""): self._parts.downlink.state}

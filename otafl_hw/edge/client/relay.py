@@ -80,7 +80,7 @@ class Relay:
                 self._service.note_release(request.session)
 
     def _filled(self, frames: list[bytes]) -> list[bytes]:
-        """The ordinary order that a hosted one stands for. No frames for a repeat, which needs no new order."""
+        """Turn an order with recipes into one with samples, for the node. A repeated order gives no frames."""
         request, recipes = wire.decode_hosted(wire.Request, frames)
         if not isinstance(order := request.command, wire.TimedOrder) or len(recipes) != len(order.parts):
             raise EdgeError("malformed", "only an order has recipes, one for each part")

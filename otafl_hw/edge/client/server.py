@@ -15,6 +15,7 @@ from otafl_hw.hardware.listening import Outbox, listen
 from otafl_hw.hardware.node.server import become_a_service
 
 MAX_RELAYS = 16
+"""The most connections to the node. Beyond it, the one that was used least recently is closed."""
 
 
 def serve(file: ClientFile, output: TextIO | None = None) -> None:
@@ -24,7 +25,7 @@ def serve(file: ClientFile, output: TextIO | None = None) -> None:
         router, outbox = listen(file, stack, messages.MAX_FRAME_BYTES), Outbox(stack)
         service = ClientService(file, router.context)
         stack.callback(service.close)
-        relays: dict[bytes, Relay] = {}  # the one that was used last comes last
+        relays: dict[bytes, Relay] = {}  # by the controller's connection, least recently used first
         if file.key and not file.node_key and file.node.startswith("tcp://"):
             log.warning(
                 "any user of this host can claim the node at %s: give it keys, and set `node_key`", file.node
@@ -42,10 +43,9 @@ def serve(file: ClientFile, output: TextIO | None = None) -> None:
                 if frames[0] == messages.TAG:
                     service.answer(sender, frames, reply)
                 else:
-                    relays[sender] = (
-                        relays.pop(sender) if sender in relays else Relay(service.to_node(), service, reply)
-                    )
-                    relays[sender].to_node(frames)
+                    relay = relays.pop(sender, None) or Relay(service.to_node(), service, reply)
+                    relays[sender] = relay
+                    relay.to_node(frames)
             if len(relays) > MAX_RELAYS:
                 relays.pop(next(iter(relays))).socket.close()
             outbox.flush(router)

@@ -111,6 +111,7 @@ class ClientService:
             run.participant.transceiver.close()
 
     def _attempt(self, sender: bytes, request: m.CommandRequest, tensors: Tensors) -> list[bytes]:
+        """Carry out a command once no other is running, and return its reply, which may be a fault."""
         with self._working:
             return self._carry_out(sender, request, tensors)
 
@@ -120,18 +121,16 @@ class ClientService:
             if isinstance(command, m.Setup):
                 if command.index != request.client:
                     raise m.EdgeError("malformed", "its `index` is not the header's `client`")
-                return m.encode(
-                    m.CommandReply(id=request.id, ready=self._set_up(sender, request.session, command))
-                )
+                ready = self._set_up(sender, request.session, command)
+                return m.encode(m.CommandReply(id=request.id, ready=ready))
             if (run := self._runs.get(client_name(request.client))) is None or sender != run.connection:
                 raise m.EdgeError("no_run", NO_RUN)
             run.session, reveal = request.session, run.reveals_errors  # it may have changed during the set-up
             done, tensors = run.participant.carry_out(request.id, command, tensors)
             return m.encode(m.CommandReply(id=request.id, done=done), tensors)
         except BaseException as error:  # a user's part may raise anything, and may call sys.exit
-            return m.encode(
-                m.CommandReply(id=request.id, fault=fault_of(error, f"`{command.op}` failed", reveal))
-            )
+            fault = fault_of(error, f"`{command.op}` failed", reveal)
+            return m.encode(m.CommandReply(id=request.id, fault=fault))
 
     def _set_up(self, sender: bytes, session: str, setup: m.Setup) -> m.Ready:
         self._check_lease(session)

@@ -39,7 +39,7 @@ Finish = Callable[[np.ndarray], Hosted]
 
 
 class Transceiver:
-    """An edge client's modem: it makes the samples of its own bursts, and receives its own copies."""
+    """An edge client's modem: it makes the samples of its own bursts, and receives its own copy of a broadcast."""
 
     def __init__(self, config: Config, downlink: Downlink, setup: Setup, folder: Path) -> None:
         self._config, self._downlink, self._setup, self._folder = config, downlink, setup, folder
@@ -51,9 +51,11 @@ class Transceiver:
             Size(network.clients, network.aps, network.antennas), config.ofdm, config.device
         )
         self._payload: int | None = None
+        """The id of the command that announced the payload which is now being sent or received."""
         self._band = Band(int(config.ofdm.tones), 1, config.ofdm.symbol_s, tracking_period=1)
         """The band of the latest payload. Any band will do for a sounding."""
-        self._timing = object()  # a new one has the next burst searched for
+        self._timing = object()
+        """The key under which the modem remembers a frame's timing. A new key makes it search for the next frame."""
         self._recorded: SignalFiles | None = None
         self._heard: np.ndarray | None = None
         """Its channel through the latest beam pilot, [tones, 1], which never leaves this host."""
@@ -118,6 +120,7 @@ class Transceiver:
         return None, partial(self._finish, job, track, number)
 
     def _finish(self, job: r.Read | r.Search, track: Track, number: int, capture: np.ndarray) -> Hosted:
+        """Make the report on a capture: the reading of a downlink frame, or the estimate from a long beacon."""
         self._check(job)
         self._modem.track, capture = track, capture[None]
         shown = self._record("captured", number, track.tick, capture)
@@ -141,6 +144,7 @@ class Transceiver:
         return piece
 
     def _grid(self, job: r.Send, precoder: np.ndarray) -> np.ndarray:
+        """Build the resource elements of this client's uplink frame: its pilots, and any precoded data."""
         band, symbols = self._band, None
         if job.piece:
             whole = self._pieces[job.piece.index]
@@ -173,13 +177,12 @@ class Transceiver:
         return heard_shape(shape.kind, self._heard, np.array([shape.delay]), self._reader.frequencies)
 
     def _read(self, job: r.Read, tick: int, capture: np.ndarray) -> tuple[r.Reading, np.ndarray]:
+        """Demodulate a downlink frame. Returns its report, and the channel estimate if the job asks for it."""
         piece = self._piece(job.piece) if job.piece else None
         if piece is None:
             self._timing = object()
-        pilots, me = (
-            Pilots(job.pilot**2, precoded=job.precoded, repeats=job.repeats),
-            np.array([self._setup.index]),
-        )
+        pilots = Pilots(job.pilot**2, precoded=job.precoded, repeats=job.repeats)
+        me = np.array([self._setup.index])
         burst = Burst("downlink", me, self._band, pilots, piece.burst_size if piece else 0)
         found = self._modem.detect(capture, tick, self._timing)
         grid, hits = demodulate(self._signals.waveform, capture, found, self._reader.frame(burst).symbols)
@@ -198,17 +201,14 @@ class Transceiver:
         facts["interference_db"] = trace.verdict.metrics.get("interference_db")
         if job.precoded and piece is None:
             self._heard, facts["beam_level"] = seen.channel[0, 0].T, trace.verdict.beam_levels.item()
-        error, channel = (
-            tuple(seen.error.ravel().tolist()),
-            seen.channel.ravel() if job.reports_channel else np.zeros(0),
-        )
+        error = tuple(seen.error.ravel().tolist())
+        channel = seen.channel.ravel() if job.reports_channel else np.zeros(0)
         return r.Reading(noise=seen.noise.item(), error=error, **facts), channel
 
     def _equalise(self, piece: Piece, energy: float, sent: Transmission) -> dict[str, Any]:
-        segmentation, costs = (
-            self._reassembly.segmentation,
-            RoundCosts(np.zeros(self._config.network.clients)),
-        )
+        """Equalise a received piece of a broadcast, and keep it. Returns the outcome, as fields of a `Reading`."""
+        segmentation = self._reassembly.segmentation
+        costs = RoundCosts(np.zeros(self._config.network.clients))
         context = self._settings.context(
             self._reader, segmentation.band, segmentation.key, costs, segmentation.unit
         )
@@ -236,7 +236,7 @@ class Transceiver:
     def _record(self, kind: str, number: int, tick: int, samples: np.ndarray) -> np.ndarray:
         """Record samples on this host if the run asks for it.
 
-        Returns those for the controller: none without an audit.
+        Returns the samples to send to the controller: all in a recorded audit, and otherwise none.
         """
         if self._config.record and self._config.edge.audit:
             return samples.ravel()

@@ -66,9 +66,9 @@ class Snapshots:
             raise Refusal(f"it cannot write to its `folder`: {error.strerror}") from error
 
     def store(self, round: int, states: Mapping[tuple[Hashable, str], State], heard: bool = True) -> bool:
-        """Write the states that count if the client is heard in this round, or if it is not.
+        """Write this round's states. heard: whether they are for the case that the client is heard in the sum.
 
-        Returns whether there is such a file. For a client that is heard, no file stands for empty states.
+        Returns whether there is such a file. If the states for being heard are empty, none is written.
         """
         tensors, path = state.pack(states), self._path(round, heard)
         if tensors or path.exists() or not heard:

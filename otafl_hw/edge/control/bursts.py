@@ -1,4 +1,4 @@
-"""Payloads that edge clients send and receive themselves. The server names each piece, and hears their reports."""
+"""The server's side of payloads that stay on edge clients. The server only names each piece, and reads reports."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -107,7 +107,10 @@ class HostedListeners:
         clients: int,
         handle_for: Callable[[np.ndarray], Handle],
     ) -> None:
-        """number: of the broadcast's `Expect`. clients: how many there are in all."""
+        """number: the id of the broadcast's `Expect` command. clients: how many there are in all.
+
+        handle_for: gives the handle of these clients' copies.
+        """
         self._number, self._downlink = number, downlink
         self._unit, self._handle_for = segmentation.unit, handle_for
         self._mse = np.zeros((len(segmentation.pieces), clients))

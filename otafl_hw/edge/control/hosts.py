@@ -58,15 +58,10 @@ class ClientHosts:
                     replies[waiting[socket]] = reply
                     received += self._peers[waiting[socket]].count(frames)
             for socket, client in waiting.items():
-                if (
-                    client not in replies
-                    and (why := self._given_up(client, end, deadline_s))
-                    and not socket.poll(0)
-                ):
-                    replies[client] = (
-                        m.CommandReply(id=number, fault=m.ClientFault(kind="absent", message=why)),
-                        {},
-                    )
+                why = None if client in replies else self._given_up(client, end, deadline_s)
+                if why and not socket.poll(0):
+                    absent = m.ClientFault(kind="absent", message=why)
+                    replies[client] = m.CommandReply(id=number, fault=absent), {}
         self._lab.spend_round_trip(sent + received)
         return number, {client: replies[client] for client in commands}
 

@@ -74,6 +74,7 @@ class ClientSetup:
         return [m.Setup(index=n, levels=lab.levels[client_name(n)], **common) for n in self._clients]
 
     def _shared(self, own_data: bool) -> dict[str, str]:
+        """The fingerprints that a client must match. One with its own data need not match the data set's."""
         data = {} if own_data else agreement.data_fingerprint(self._task.test)
         return agreement.fingerprints(self._told, self._task.learner, own_data) | data
 
@@ -115,7 +116,7 @@ def open_edge_link(
 
 
 def _told(config: Config, parts: Parts) -> Config:
-    """The config that clients are sent. It names a user's scheme or downlink only if they run some of it."""
+    """The config that clients are sent. It names a user's uplink or downlink scheme only if clients run it."""
     unused: dict[str, Any] = {}
     if not parts.scheme.encodes:
         unused |= {"uplink": config.uplink.model_copy(update={"scheme": "mmse", "options": {}})}
@@ -137,6 +138,10 @@ def _local_file(told: Config, settings: dict[str, Any], folder: Path) -> dict[st
 
 
 def _refuse_what_hosts_cannot_do(config: Config, parts: Parts, scheduler: Scheduler) -> None:
+    """Refuse a downlink that receives at the controller, and without an audit any part that reads the updates.
+
+    The scheduler is tried on a made-up round, to see whether it asks for them.
+    """
     if not parts.downlink.streams:
         raise InputError(
             "downlink.scheme: its `send` does the clients' receiving at the controller. For edge clients, put the "

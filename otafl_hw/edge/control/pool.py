@@ -1,4 +1,4 @@
-"""A run's clients on their own hosts: who is set up, who takes part in the round, and whose state counts."""
+"""The pool of edge clients: it sets them up, sends them the round's orders, and tracks their stored states."""
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -27,7 +27,7 @@ from phy.schemes.downlink import Downlink
 from phy.seams.air import client_name
 
 GROWTH, ANY_LENGTH = 64, 2**20
-"""A client's vector may be this many times as long as the model, or this long."""
+"""The limit on a client's vector: GROWTH times the model's length, or ANY_LENGTH values if that is more."""
 KEPT, HEARD = "edge/kept", "edge/heard"
 
 
@@ -56,7 +56,9 @@ class RemotePool:
         self.faults: dict[int, str] = {}
         """The reason for each client that has failed in this round."""
         self.ready: dict[int, m.Ready] = {}
+        """Each client's first valid answer to `Setup`."""
         self._unfit: set[int] = set()
+        """The clients whose latest set-up failed. Each round tries them again."""
         self.kept = np.zeros(len(setups), int)
         """For each client, the round whose stored state counts; 0 for none."""
         self.heard = np.ones(len(setups), bool)
@@ -183,7 +185,7 @@ class RemotePool:
         return number, answers
 
     def _copies(self, label: str, length: int, clients: np.ndarray) -> Handle:
-        """The handle of what a broadcast left with these clients. Only an audit asks them for it."""
+        """The handle of these clients' copies of a broadcast. Under an audit, their values are fetched too."""
         if not self._config.edge.audit:
             return Handle(label, clients, length)
         answers = self._command(clients, m.Reveal(label=label), None, Expected(lengths={VALUES: length}))[1]

@@ -11,6 +11,7 @@ from otafl_hw.round.messages import Expected
 from otafl_hw.storage.tensors import Tensors
 
 LARGEST = 1e30
+"""A reply whose tensors hold a larger magnitude than this is malformed."""
 MALFORMED = "its report is malformed"
 
 

@@ -1,1 +1,1 @@
-"""The process that owns one radio. It imports neither torch nor Sionna."""
+"""`otafl node`: the process that owns one radio. It imports neither torch nor Sionna."""

@@ -13,7 +13,7 @@ from otafl_hw.hardware.wire import WAYS, RadioError
 
 LEAD_S, BURST_S, WAIT_S = 0.3, 0.01, 2.0
 START_S = 100
-"""The time that the test sets. It leaves room for orders in the past."""
+"""The device time that the test sets, in seconds. It leaves room for orders in the past."""
 
 
 def check_driver(

@@ -18,7 +18,7 @@ from otafl_hw.plugins import find
 from phy.errors import InputError
 
 UBX_CLOCK_HZ, UBX_LOW_BAND_HZ = 20e6, 1e9
-"""The daughterboard clock that UHD's manual asks for with a UBX in an X3x0, and the carrier under which it does."""
+"""UHD's manual asks for this daughterboard clock when an X3x0's UBX front end is tuned below this carrier."""
 DISCOVERY_LOCK = Path(tempfile.gettempdir()) / "otafl-uhd.lock"
 
 
@@ -60,15 +60,16 @@ def open_driver(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
 
 
 def _open_usrp(libraries: Libraries, file: NodeFile, asked: Open) -> Driver:
-    """Open a USRP. A UBX needs a clock argument at low carriers, and shows only once open: it is then opened again."""
+    """Open a USRP, with the slower daughterboard clock that a UBX needs at low carriers.
+
+    Only an open device tells whether it has a UBX, so such a device is opened twice.
+    """
     driver = _open(libraries, file, asked)
     if asked.carrier_hz >= UBX_LOW_BAND_HZ or "dboard_clock_rate" in file.device:
         return driver
     facts = driver.facts()
-    if (
-        not (facts["model"] in ("X300", "X310") and "UBX" in facts["front_end"])
-        or facts["master_clock_hz"] % UBX_CLOCK_HZ
-    ):
+    has_ubx = facts["model"] in ("X300", "X310") and "UBX" in facts["front_end"]
+    if not has_ubx or facts["master_clock_hz"] % UBX_CLOCK_HZ:
         return driver
     driver.close()
     del driver

@@ -40,7 +40,7 @@ class Tuning:
 
 
 class Driver(ABC):
-    """One device. A driver of your own has the six abstract methods, and those of the others that its device needs.
+    """The driver of one radio device. Your own needs the six abstract methods, and may override the others.
 
     It is made as `Driver(device, channels, transmits)`: the node file's `device`, the numbers of the channels to
     open, and whether to open them for sending too. Samples are complex64 [channels, count] with a full scale of 1,
@@ -87,9 +87,11 @@ class Driver(ABC):
         return 0
 
     def has_lock_sensor(self, lock: LockSensor) -> bool:
+        """Whether the device can report its lock to the 10 MHz reference (`ref`), or to GPS (`gps`)."""
         return False
 
     def is_locked(self, lock: LockSensor) -> bool:
+        """Read a lock sensor that `has_lock_sensor` has confirmed."""
         return True
 
     def lo_locked(self, way: Way, row: int) -> bool:

@@ -32,10 +32,13 @@ from otafl_hw.plugins import find
 
 LENGTH_TAG = "burst_length"
 IDLE_S = 0.05
+"""How long a block without samples waits, before it returns to GNU Radio's scheduler."""
 REPORT_DELAY_S = 0.15
 """How long to wait for the radio's messages, which the sink passes on up to 100 ms late."""
 SCHEDULER_WAIT_S = 10.0
+"""The longest wait for the flowgraph to start, or to stop."""
 DRAIN_S = 1.0
+"""The longest wait, after a failed burst, for the samples that are left in the flowgraph to reach the sink."""
 
 
 class Feeder(gr.sync_block):
@@ -194,6 +197,7 @@ class GnuRadioDriver(UsrpDriver):
         return self._adopt_rate(sample_rate_hz, [end.get_samp_rate() for end in self._ends.values()])
 
     def _connect(self, way: Way, source: Any, sink: Any) -> None:
+        """Join `source` to `sink` on each channel, through the operator's block and tap for this direction."""
         name, tap = getattr(self._options, f"{way}_block"), getattr(self._options, f"{way}_tap")
         for channel in range(self._channels):
             output = source, channel
@@ -258,6 +262,7 @@ class GnuRadioDriver(UsrpDriver):
         judge_burst(self._lost[1], self._channels)
 
     def _drains(self) -> bool:
+        """Wait until the sink has read every sample that was fed, and return whether it did."""
         deadline = time.monotonic() + DRAIN_S
         while self._ends["tx"].nitems_read(0) != self._fed and time.monotonic() < deadline:
             time.sleep(IDLE_S)

@@ -47,7 +47,7 @@ class Airtime:
 class Guard:
     """Refuses tunings and bursts that break the operator's limits, and writes the emission log.
 
-    It outlives leases, so that a new lease does not bring a new duty cycle.
+    It lasts as long as the node, so that a new lease does not reset the time on air.
     """
 
     def __init__(self, limits: NodeLimits, log: TextIO) -> None:

@@ -1,4 +1,4 @@
-"""A node's timed orders as the radio takes them: the parts of several roles, laid out on the device's channels."""
+"""Lays a timed order out for the device: its roles' parts become one padded burst or capture on all channels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -48,10 +48,7 @@ def load(order: TimedOrder, samples: np.ndarray, opened: Open) -> LoadedOrder:
     span = max(part.tick + part.count for part in order.parts) - start
     if len(opened.channels) * span > MAX_SAMPLES:
         raise RadioError("oversized", f"over {MAX_SAMPLES} samples at once: lower ofdm.burst_symbols")
-    sizes = [
-        part.count * (len(rows[part.role]) if sends else isinstance(order, WatchOrder))
-        for part in order.parts
-    ]
+    sizes = [_payload_size(order, part, len(rows[part.role])) for part in order.parts]
     if samples.size != sum(sizes):
         raise RadioError("malformed", f"{samples.size} samples came where {sum(sizes)} belong")
     pad = guard_ticks(opened.sample_rate_hz) // 2
@@ -66,7 +63,15 @@ def load(order: TimedOrder, samples: np.ndarray, opened: Open) -> LoadedOrder:
     return LoadedOrder(tick, count, rows, burst)
 
 
+def _payload_size(order: TimedOrder, part: Part, channels: int) -> int:
+    """How many of a message's samples belong to a part: a burst for each channel, one beacon pattern, or none."""
+    if isinstance(order, SendOrder):
+        return channels * part.count
+    return part.count if isinstance(order, WatchOrder) else 0
+
+
 def _rows(name: str, opened: Open, sends: bool) -> list[int]:
+    """The places of a role's channels among the open ones. Refuses a role that was not opened for this direction."""
     if (role := opened.roles.get(name)) is None:
         raise RadioError("malformed", f"it was not opened with a role {name!r}")
     if sends and role.tx_gain_db is None:

@@ -21,6 +21,7 @@ LOCK_WAIT_S = 5.0
 GPS_PERIOD_S = 2.0
 """The least time between readings of the GPS sensor, which is on a serial line and may take a second."""
 MIN_LEAD_S = 0.0005
+"""An order is late unless it reaches the driver at least this long before its start."""
 MAX_RESIDUAL = 0.01
 """How far the synthesiser's nearest step may lie from the carrier, as a share of the sample rate."""
 HALF_STEP_HZ = 6200.0
@@ -28,6 +29,7 @@ HALF_STEP_HZ = 6200.0
 LO_READINGS = 3
 """Readings of a synthesiser's lock sensor, of which one must be true. A UBX's is sometimes wrongly false."""
 CLIP_LEVEL, CLIP_SHARE = 0.98, 0.01
+"""A capture clips if the magnitude reaches this level in more than this share of an antenna's samples."""
 
 
 class OpenRadio:
@@ -40,6 +42,7 @@ class OpenRadio:
         """Serialises UHD's control calls. Only its streamers may run on threads of their own."""
         self._time_is_set = False
         self._edge_before_set: int | None = None
+        """While a new time waits for its PPS edge: the tick of the edge before."""
         self._tuned: dict[Way, list[Tuning]] = {}
         self._lock_to_reference()
         self._rate = driver.start(asked.sample_rate_hz)
@@ -119,6 +122,7 @@ class OpenRadio:
         raise RadioError("unlocked", f"its {way} synthesiser does not lock: check the 10 MHz level")
 
     def _check_coercion(self, way: Way, asked: Tuning, got: Tuning) -> None:
+        """Raise if the device gave a carrier or a gain that is too far from the one asked for."""
         if abs(got.carrier_hz - asked.carrier_hz) > max(MAX_RESIDUAL * self._rate, HALF_STEP_HZ):
             raise RadioError(
                 "coerced",
@@ -177,6 +181,7 @@ class OpenRadio:
         return self._driver.last_pps()
 
     def await_pps(self) -> None:
+        """Return just after the next PPS edge, or raise if none comes."""
         before = self.last_pps()
         if not self._poll(lambda: self.last_pps() != before, PPS_WAIT_S):
             raise RadioError(

@@ -26,7 +26,7 @@ from phy.seams.following import Follower
 HANDOVER_S = 0.1
 """An order goes to the radio no sooner than this before its start, since it cannot be cancelled there."""
 Followers = dict[str, Follower]
-"""A beacon follower for each role. One that has watched no beacon rotates nothing."""
+"""Each role's tracker of the beacons' phase. Until it has seen a beacon, it leaves bursts as they are."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class QueuedOrder:
     arrived_s: float
     reply: Future[list[bytes]] = field(default_factory=Future)
     margin_s: float | None = None
-    """The time to spare with which it was ready for the radio."""
+    """How much earlier than necessary the order was ready for the radio, in seconds."""
 
     def finish(self, *samples: np.ndarray, **fields: Any) -> None:
         """Complete the order with a reply that has these samples and header fields."""
@@ -53,7 +53,9 @@ class OrderQueue:
         self._lanes = {name: ThreadPoolExecutor(1, name) for name in ("tx", "rx", "confirm")}
         self._dropped = Event()
         self._free_from: dict[Way, int] = {}
+        """For each direction, the tick at which the queued orders end."""
         self._paused = True
+        """Whether nothing was sent since the queue was made or dropped, so that the locks need a fresh reading."""
         self._followers: Followers = defaultdict(Follower)
         self._followed: Future[Followers] = Future()
         """The followers' states as they will be after the latest queued watch."""
@@ -83,7 +85,7 @@ class OrderQueue:
         """Cancel the orders that have not gone to the radio, and wait until the others have ended."""
         self._dropped.set()
         for lane in self._lanes.values():
-            lane.submit(int).result()
+            lane.submit(lambda: None).result()
         self._dropped.clear()
         self._free_from.clear()
         self._paused = True
@@ -95,6 +97,7 @@ class OrderQueue:
 
     @contextmanager
     def _reporting(self, job: QueuedOrder) -> Iterator[None]:
+        """Turn any error into the order's reply. A fault that must close the radio also drops all other orders."""
         try:
             yield
         except Exception as error:
@@ -111,6 +114,7 @@ class OrderQueue:
             raise RadioError("dropped", "its order was dropped before it began")
 
     def _await_handover(self, job: QueuedOrder, way: Way) -> None:
+        """Wait until an order is due at the driver. Raises if it is late, too far ahead, or dropped meanwhile."""
         arrived_s = self._clock.take_up(job.id, way, job.arrived_s, self._dropped)
         self._check_wanted()
         lead_s = self._radio.lead_s(job.order, self._clock.now() - arrived_s)
@@ -121,7 +125,7 @@ class OrderQueue:
     def _send(self, job: QueuedOrder, following: list[str], followed: Future[Followers]) -> None:
         with self._reporting(job):
             self._await_handover(job, "tx")
-            if self._paused:  # Later bursts have the reading that followed the one before.
+            if self._paused:  # Otherwise `_confirm` reads the locks after each burst.
                 self._radio.check_locks(["tx"])
                 self._paused = False
             order = job.order

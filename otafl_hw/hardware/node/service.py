@@ -40,7 +40,10 @@ class Lease:
 
 
 class NodeService:
-    """Serves one radio to the controller that holds its lease. To disarm is to drop all orders and close the radio."""
+    """Serves one radio to the controller that holds its lease.
+
+    The node is *armed* while its radio is open. To *disarm* is to drop all orders and close the radio.
+    """
 
     def __init__(self, file: NodeFile, guard: Guard, libraries: Libraries) -> None:
         self._file, self._guard, self._libraries = file, guard, libraries
@@ -143,6 +146,7 @@ class NodeService:
         return wire.encode(Reply(id=request.id, fault=fault))
 
     def _queue(self, number: int, order: wire.TimedOrder, samples: np.ndarray, lease: Lease) -> None:
+        """Forget the replies that the controller no longer awaits, and queue an order if there is room."""
         if self._schedule is None or self._radio is None:
             raise RadioError("out_of_order", "its radio is not open")
         lease.orders = {
@@ -160,6 +164,7 @@ class NodeService:
         lease.orders[number] = size, self._schedule.add(number, order, samples)
 
     def _carry_out(self, command: wire.Command, lease: Lease) -> dict[str, Any]:
+        """Carry out a command that is not timed, and return the fields of its reply."""
         match command:
             case wire.Claim():
                 self._disarm("a new session began")

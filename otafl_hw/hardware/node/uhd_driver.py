@@ -17,7 +17,8 @@ class UhdDriver(UsrpDriver):
     """The `Driver` that sends and captures through the streamers of UHD's `MultiUSRP`."""
 
     def __init__(self, uhd: Any, device: str, channels: list[int], transmits: bool) -> None:
-        self._uhd, self._numbers, self._channels, self._transmits = uhd, channels, len(channels), transmits
+        self._uhd, self._transmits = uhd, transmits
+        self._numbers, self._channels = channels, len(channels)
         self._device, self.board = device, uhd.usrp.MultiUSRP(device)
         self.time_spec = uhd.types.TimeSpec
         self._rx: Any = None
@@ -58,7 +59,7 @@ class UhdDriver(UsrpDriver):
 
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
         event = self._uhd.types.TXAsyncMetadata()
-        while self._tx.recv_async_msg(event, 0.0):
+        while self._tx.recv_async_msg(event, 0.0):  # Discard the messages of earlier bursts.
             pass
         metadata = self._uhd.types.TXMetadata()
         metadata.has_time_spec = metadata.end_of_burst = True
