@@ -8,7 +8,8 @@ from otafl_hw.hardware.control.controller import Controller, QueuedExchange
 from otafl_hw.hardware.control.peer import NodeAnswer, NodeCall
 from otafl_hw.hardware.control.processes import Files, Launch, Nodes
 from otafl_hw.hardware.node.radio import MIN_LEAD_S
-from otafl_hw.hardware.settings import LabSettings, Radio
+from otafl_hw.hardware.node_file import NodeLimits
+from otafl_hw.hardware.settings import Device, LabSettings, Radio
 from otafl_hw.virtual_lab.air import SharedAir, Turn
 from otafl_hw.virtual_lab.models import MODELS
 from phy.seams.air import BeaconWatch, Emission, Order, Window, guard_ticks
@@ -18,6 +19,8 @@ from sim_backend.waveform.medium import Medium
 
 AIR = "air"
 """The name of the shared air's socket in the nodes' folder."""
+LEASE_S = 60.0
+"""The shortest lease of a virtual node. A lease runs in the host's time, which a busy host stretches."""
 
 
 def medium_for(settings: LabSettings, scene: Scene, impairments: Impairments, channel: Any = None) -> Medium:
@@ -32,17 +35,26 @@ def medium_for(settings: LabSettings, scene: Scene, impairments: Impairments, ch
     return Medium(scene, delayed, settings.clock, channel, devices)
 
 
+def _limits_of(settings: LabSettings, device: Device) -> NodeLimits:
+    """A virtual device's limits: those under `usrp.nodes` once a band is typed there, and else generous ones."""
+    entry = settings.usrp.nodes.get(device.local_node or "")
+    if entry and entry.limits.bands_hz:
+        return entry.limits.model_copy(update={"lease_s": max(entry.limits.lease_s, LEASE_S)})
+    carrier_hz, rate_hz = settings.carrier_hz, settings.sample_rate_hz
+    return NodeLimits(
+        bands_hz=[(max(carrier_hz - rate_hz, 1), carrier_hz + rate_hz)],
+        max_tx_gain_db=MODELS[device.virtual_model].nominal_gain_db["tx"] + 20,
+        max_burst_s=1,
+        lease_s=LEASE_S,
+    )
+
+
 def virtual_nodes(settings: LabSettings, clients: Files) -> Nodes:
     """The nodes of a virtual lab, not yet started. clients: the files of the edge clients, by their devices' names."""
-    usrp, carrier_hz, rate_hz = settings.usrp, settings.carrier_hz, settings.sample_rate_hz
+    usrp = settings.usrp
     nodes = Nodes(usrp.setup_timeout_s)
     for name, device in settings.devices.items():
-        limits = {
-            "bands_hz": [[max(carrier_hz - rate_hz, 1), carrier_hz + rate_hz]],
-            "max_tx_gain_db": MODELS[device.virtual_model].nominal_gain_db["tx"] + 20,
-            "max_burst_s": 1,
-            "lease_s": 60,  # It runs in the host's time, which a busy host stretches.
-        }
+        limits = _limits_of(settings, device).model_dump(mode="json")
         virtual = {"air": str(nodes.folder / AIR), "name": name, "bindings": bool(usrp.virtual_environment)}
         launch = Launch(
             {"limits": limits, "virtual": virtual}, ("otafl_hw.virtual_lab",), usrp.virtual_environment
@@ -57,8 +69,10 @@ class VirtualLab(Controller):
     def __init__(self, settings: LabSettings, medium: Medium, clients: Files | None = None) -> None:
         radios, nominal = {}, {}
         for name, radio in settings.radios.items():
-            gains_db = MODELS[settings.device_of[name].virtual_model].nominal_gain_db
-            gains = {f"{way}_gain_db": gain for way, gain in gains_db.items()}
+            device = settings.device_of[name]
+            gains_db = MODELS[device.virtual_model].nominal_gain_db
+            tx_gain_db = min(gains_db["tx"], _limits_of(settings, device).max_tx_gain_db)
+            gains = {"tx_gain_db": tx_gain_db, "rx_gain_db": gains_db["rx"]}
             radios[name] = Radio.model_validate(gains | radio.model_dump(exclude_none=True))
             levels = medium.levels[name]
             nominal[name] = replace(levels, rx_full_scale_dbm=levels.rx_full_scale_dbm + gains_db["rx"])

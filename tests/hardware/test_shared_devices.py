@@ -53,6 +53,26 @@ def test_a_preset_that_was_not_filled_in_says_what_to_type_and_starts_nothing():
         ota.open_link("lab-one-b210")
 
 
+@pytest.mark.parametrize(
+    ("limits", "words"),
+    [
+        ({"bands_hz": [[863e6, 870e6]]}, "outside its limits.bands_hz"),
+        ({"bands_hz": [[902e6, 928e6]], "max_tx_gain_db": 40}, "over its limits.max_tx_gain_db of 40"),
+    ],
+)
+def test_a_rehearsal_is_refused_by_the_limits_that_were_typed(limits, words):
+    with pytest.raises(ota.LinkError, match=words):
+        open_ready_lab(ota.load_config("lab-one-b210", VIRTUAL | {"usrp.nodes.b210.limits": limits})).close()
+
+
+def test_a_virtual_radio_without_a_gain_gets_one_within_the_typed_limits():
+    limits = {"bands_hz": [[902e6, 928e6]], "max_tx_gain_db": 20, "max_duty_cycle": 0.2}
+    with closing(open_ready_lab(flat(FOUR | {"usrp.nodes": {"one": {"limits": limits}}}))) as lab:
+        facts = lab.describe()["radios"]["ap0"]
+    assert facts["tx_gain_db"]["got"] == 20
+    assert (facts["limits"]["max_duty_cycle"], facts["limits"]["lease_s"]) == (0.2, 60)
+
+
 @pytest.mark.parametrize("wiring", [ONE, FOUR])
 def test_one_device_sends_and_captures_at_once_and_each_role_keeps_its_antennas(wiring, driver):
     """Each link's gain is the one that a lab with a device for each role has."""
