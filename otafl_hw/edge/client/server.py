@@ -43,8 +43,9 @@ def serve(file: ClientFile, output: TextIO | None = None) -> None:
                 if frames[0] == messages.TAG:
                     service.answer(sender, frames, reply)
                 else:
-                    relay = relays.pop(sender, None) or Relay(service.to_node(), service, reply)
-                    relays[sender] = relay
+                    if sender not in relays:
+                        relays[sender] = Relay(service.to_node(), service, reply)
+                    relay = relays[sender] = relays.pop(sender)  # moves it to the end
                     relay.to_node(frames)
             if len(relays) > MAX_RELAYS:
                 relays.pop(next(iter(relays))).socket.close()
