@@ -1,10 +1,10 @@
-"""UHD and gr-uhd as a virtual node sees them. Light to import."""
+"""Gives a virtual node's drivers the modules `uhd` and `gnuradio.uhd`, with a virtual USRP. Light to import."""
 
 from typing import Any
 
 from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.devices import InstalledLibraries, Libraries
-from otafl_hw.hardware.node.driver import import_library
+from otafl_hw.hardware.node.usrp_driver import import_library
 from otafl_hw.hardware.node_file import NodeFile, Virtual
 from otafl_hw.virtual_lab import types
 from otafl_hw.virtual_lab.connection import AirConnection

@@ -17,11 +17,9 @@ import pmt
 from gnuradio import gr
 
 from otafl_hw.hardware.clock import NodeClock
-from otafl_hw.hardware.node.driver import (
-    GRACE_S,
-    LATE_ADVICE,
+from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, Tuning
+from otafl_hw.hardware.node.usrp_driver import (
     STREAM_OPTIONS,
-    Tuning,
     UsrpDriver,
     board_facts,
     import_library,
@@ -34,10 +32,13 @@ from otafl_hw.plugins import find
 
 LENGTH_TAG = "burst_length"
 IDLE_S = 0.05
+"""How long a block without samples waits, before it returns to GNU Radio's scheduler."""
 REPORT_DELAY_S = 0.15
 """How long to wait for the radio's messages, which the sink passes on up to 100 ms late."""
 SCHEDULER_WAIT_S = 10.0
+"""The longest wait for the flowgraph to start, or to stop."""
 DRAIN_S = 1.0
+"""The longest wait, after a failed burst, for the samples that are left in the flowgraph to reach the sink."""
 
 
 class Feeder(gr.sync_block):
@@ -193,11 +194,10 @@ class GnuRadioDriver(UsrpDriver):
         self._running = _finishes(self._graph.start)
         if not self._running:
             raise RadioError("device", "its flowgraph did not start: mend its blocks, and restart the node")
-        rates = [end.get_samp_rate() for end in self._ends.values()]
-        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self.rate_hz
+        return self._adopt_rate(sample_rate_hz, [end.get_samp_rate() for end in self._ends.values()])
 
     def _connect(self, way: Way, source: Any, sink: Any) -> None:
+        """Join `source` to `sink` on each channel, through the operator's block and tap for this direction."""
         name, tap = getattr(self._options, f"{way}_block"), getattr(self._options, f"{way}_tap")
         for channel in range(self._channels):
             output = source, channel
@@ -262,6 +262,7 @@ class GnuRadioDriver(UsrpDriver):
         judge_burst(self._lost[1], self._channels)
 
     def _drains(self) -> bool:
+        """Wait until the sink has read every sample that was fed, and return whether it did."""
         deadline = time.monotonic() + DRAIN_S
         while self._ends["tx"].nitems_read(0) != self._fed and time.monotonic() < deadline:
             time.sleep(IDLE_S)
@@ -271,10 +272,7 @@ class GnuRadioDriver(UsrpDriver):
         collector = self._collector
         collector.expect(tick, count, self.rate_hz)
         command = self._uhd.stream_cmd_t(self._uhd.stream_mode_t.STREAM_MODE_NUM_SAMPS_AND_DONE)
-        command.num_samps = count
-        command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
-        self.board.issue_stream_cmd(command)
+        self.board.issue_stream_cmd(self._timed(command, tick, count))
         complete = self._clock.wait(collector.done, wait_s)
         if collector.first is None:  # The source only logs a late command.
             raise RadioError("late", f"its capture never began: {LATE_ADVICE}")

@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from otafl_hw.hardware.node.driver import (
-    LATE_ADVICE,
-    STREAM_OPTIONS,
-    Tuning,
-    UsrpDriver,
-    board_facts,
-    judge_burst,
-    overflow,
-)
+from otafl_hw.hardware.node.driver import LATE_ADVICE, Tuning
+from otafl_hw.hardware.node.usrp_driver import STREAM_OPTIONS, UsrpDriver, board_facts, judge_burst, overflow
 from otafl_hw.hardware.wire import RadioError, Way
 
 QUIET_S = 0.05
@@ -24,7 +17,8 @@ class UhdDriver(UsrpDriver):
     """The `Driver` that sends and captures through the streamers of UHD's `MultiUSRP`."""
 
     def __init__(self, uhd: Any, device: str, channels: list[int], transmits: bool) -> None:
-        self._uhd, self._numbers, self._channels, self._transmits = uhd, channels, len(channels), transmits
+        self._uhd, self._transmits = uhd, transmits
+        self._numbers, self._channels = channels, len(channels)
         self._device, self.board = device, uhd.usrp.MultiUSRP(device)
         self.time_spec = uhd.types.TimeSpec
         self._rx: Any = None
@@ -45,8 +39,7 @@ class UhdDriver(UsrpDriver):
             arguments.args = STREAM_OPTIONS
             self._tx = self.board.get_tx_stream(arguments)
             rates.append(self.board.get_tx_rate())
-        self.rate_hz = max(rates, key=lambda rate: abs(rate - sample_rate_hz))
-        return self.rate_hz
+        return self._adopt_rate(sample_rate_hz, rates)
 
     def tune(self, way: Way, row: int, asked: Tuning) -> Tuning:
         channel, request = self._numbers[row], self._uhd.types.TuneRequest(asked.carrier_hz)
@@ -66,7 +59,7 @@ class UhdDriver(UsrpDriver):
 
     def send(self, tick: int, samples: np.ndarray, wait_s: float) -> Callable[[], None]:
         event = self._uhd.types.TXAsyncMetadata()
-        while self._tx.recv_async_msg(event, 0.0):
+        while self._tx.recv_async_msg(event, 0.0):  # Discard the messages of earlier bursts.
             pass
         metadata = self._uhd.types.TXMetadata()
         metadata.has_time_spec = metadata.end_of_burst = True
@@ -90,11 +83,7 @@ class UhdDriver(UsrpDriver):
 
     def receive(self, tick: int, count: int, wait_s: float) -> tuple[int, np.ndarray]:
         types = self._uhd.types
-        command = types.StreamCMD(types.StreamMode.num_done)
-        command.num_samps = count
-        command.stream_now = False
-        command.time_spec = self.time_spec.from_ticks(tick, self.rate_hz)
-        self._rx.issue_stream_cmd(command)
+        self._rx.issue_stream_cmd(self._timed(types.StreamCMD(types.StreamMode.num_done), tick, count))
         samples = np.empty((self._channels, count), np.complex64)
         metadata = types.RXMetadata()
         first = received = 0
