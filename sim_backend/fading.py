@@ -132,10 +132,10 @@ class Fading:
 
     def propagate(self, gains: Tensor, symbols: Tensor) -> Tensor:
         """Apply gains [blocks, outputs, inputs] to symbols [blocks, elements, inputs]: [blocks, outputs, elements]."""
-        if symbols.shape[1] < 16:
+        if symbols.shape[1] == 1:
             return self._apply(symbols, gains[:, None]).mT
-        # One block at a time, torch makes this a matrix product, where a batch would copy h for each element.
-        return torch.stack([self._apply(*block).T for block in zip(symbols, gains, strict=True)])
+        # Sionna's block takes one product for each element, which is many times slower than one for the whole block.
+        return gains @ symbols.mT
 
     @cached_property
     def _roots(self) -> Tensor:
