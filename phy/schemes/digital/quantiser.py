@@ -18,16 +18,15 @@ def describe(values: np.ndarray, bits: int, rng: np.random.Generator) -> tuple[n
     Zeros are left out where it is cheaper to name the places of the k other values, by log2 (n choose k) bits. If those
     all have one magnitude, they take one bit each, and arrive exactly.
     """
-    places = np.flatnonzero(values)
-    kept, total = len(places), len(values)
+    nonzero, magnitudes = values != 0, abs(values)
+    kept, total = np.count_nonzero(nonzero), len(values)
     naming = (math.lgamma(total + 1) - math.lgamma(kept + 1) - math.lgamma(total - kept + 1)) / math.log(2)
-    magnitudes = abs(values[places])
-    if (magnitudes == magnitudes[:1]).all():
+    if not kept or np.count_nonzero(magnitudes == magnitudes.max()) == kept:
         return values, EXACT_BITS + naming + kept
     if naming + kept * bits >= total * bits:
         return quantise(values, bits, rng), EXACT_BITS + total * bits
     copy = np.zeros_like(values)
-    copy[places] = quantise(values[places], bits, rng)
+    copy[nonzero] = quantise(values[nonzero], bits, rng)
     return copy, EXACT_BITS + naming + kept * bits
 
 
