@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -33,15 +32,6 @@ UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
 REFERENCE_VALUES = 2**19
 OWN_LEAK = 10 ** (-75 / 20)
 """The amplitude gain from a device's transmitters into its own receivers, past the antennas. It is assumed."""
-
-
-class ClockError(NamedTuple):
-    """The true errors of a simulated radio's time and carrier."""
-
-    timing_samples: float
-    """How late the radio's ticks are. A link is delayed by its sender's figure less its receiver's."""
-    frequency_hz: float
-    """The error of the radio's carrier. A link's frequency offset is its sender's error less its receiver's."""
 
 
 @dataclass(frozen=True)
@@ -145,11 +135,6 @@ class Medium:
         for bursts in self._bursts.values():
             bursts[:] = [b for b in bursts if b.end + b.sender.reference.late(b.end) > horizon]
 
-    def truth(self, name: str, tick: int | None = None) -> ClockError:
-        """A radio's true clock errors, at `tick` or else at the latest tick so far."""
-        reference, tick = self._radios[name].reference, self._latest if tick is None else int(tick)
-        return ClockError(reference.late(tick), reference.frequency_hz(tick))
-
     def _add(self, field: np.ndarray, burst: Wave, receiver: SimulatedRadio, tick: int, paths: Paths) -> None:
         """Add a burst x to a receiver's field: field[n] += sum over paths of gain(t) x(n - delay(n))."""
         names = burst.sender.port.name, receiver.port.name
@@ -198,7 +183,7 @@ class Medium:
         """Pass one sample through every kernel, so that no radio ever waits for the compiler."""
         client, ap = client_name(0), ap_name(0)
         delay_s = self.propagation.paths("uplink").delays_of().flat[0]
-        late = self.truth(client).timing_samples - self.truth(ap).timing_samples + self._latency
+        late = self._radios[client].reference.late(0) - self._radios[ap].reference.late(0) + self._latency
         late += self.ports[client].pipeline_samples + self.ports[ap].pipeline_samples
         self.emit(client, 0, np.zeros((1, 1)))
         self.capture(ap, round(late + delay_s * self.scene.ofdm.sample_rate_hz), 1)

@@ -52,8 +52,8 @@ class Reference:
         self.stretch = float(-error / (1 + error)) if free else 0.0
         """How much longer a tick is than a nominal sample, in samples."""
         self._late = float(timing_samples + offset_s * self._rate_hz)
-        self._offset_hz = float(error * ofdm.carrier_hz + drift_deg_s / 360)
-        self._turns_per_knot = self._offset_hz / self._rate_hz * (1 + self.stretch) * KNOT_TICKS
+        offset_hz = float(error * ofdm.carrier_hz + drift_deg_s / 360)
+        self._turns_per_knot = offset_hz / self._rate_hz * (1 + self.stretch) * KNOT_TICKS
 
         count = max(1, math.ceil(TONES_PER_OCTAVE * math.log2(self._rate_hz / KNOT_TICKS / 2 / SLOWEST_HZ)))
         hz = SLOWEST_HZ * 2 ** ((np.arange(count) + rng.random(count)) / TONES_PER_OCTAVE)
@@ -74,16 +74,9 @@ class Reference:
         numerator, denominator = self._turns_per_knot.as_integer_ratio()  # a float product fails at GPS times
         turns = first * numerator % denominator / denominator + self._turns_per_knot * np.arange(knots)
         steps = 2 * np.pi * KNOT_TICKS / self._rate_hz * self._wander_hz
-        kernels.sum_of_cosines(self._wander_turns, self._angles(first * KNOT_TICKS), steps, turns)
+        angles = 2 * np.pi * (first * KNOT_TICKS) / self._rate_hz * self._wander_hz + self._wander_phases
+        kernels.sum_of_cosines(self._wander_turns, angles, steps, turns)
         return turns
-
-    def frequency_hz(self, tick: int) -> float:
-        """The carrier's error, averaged over the 10 ms around `tick`."""
-        slopes = -2 * np.pi * self._wander_hz * self._wander_turns * np.sinc(0.01 * self._wander_hz)
-        return float(self._offset_hz + np.sin(self._angles(tick)) @ slopes)
-
-    def _angles(self, tick: int) -> np.ndarray:
-        return 2 * np.pi * tick / self._rate_hz * self._wander_hz + self._wander_phases
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,6 @@
-"""The reference bench, and a channel that a test writes down."""
+"""The reference bench, a channel that a test writes down, and the simulated radios' true clock errors."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -7,6 +9,7 @@ from sim_backend.channels.paths import Paths
 from sim_backend.scene import Scene
 from sim_backend.settings import Channel, Impairments, Network
 from sim_backend.waveform.air import WaveformAir
+from sim_backend.waveform.kernels import KNOT_TICKS
 
 RATE_HZ = 1e6
 TONES_HZ = np.r_[-26:0, 1:27] * RATE_HZ / 64
@@ -65,3 +68,24 @@ def multitone(positions, seed=0):
 
 def error_db(got, wanted):
     return 10 * np.log10(np.mean(abs(got - wanted) ** 2) / np.mean(abs(wanted) ** 2) + 1e-30)
+
+
+class ClockError(NamedTuple):
+    """The true errors of a simulated radio's time and carrier. A link has its sender's less its receiver's."""
+
+    timing_samples: float
+    frequency_hz: float
+
+
+def clock_error(medium, name, tick=None):
+    """A radio's true clock errors, at `tick` or else at the latest tick so far."""
+    reference, tick = medium._radios[name].reference, medium._latest if tick is None else tick
+    return ClockError(reference.late(tick), frequency_error_hz(reference, tick))
+
+
+def frequency_error_hz(reference, tick):
+    """An oscillator's carrier error, from how far its phase turns in the 10 ms around `tick`."""
+    knots = round(0.01 * RATE_HZ / KNOT_TICKS)
+    ticks = knots * KNOT_TICKS
+    turns = reference.turns(tick - ticks // 2, ticks)
+    return (turns[knots] - turns[0]) * RATE_HZ / (ticks * (1 + reference.stretch))

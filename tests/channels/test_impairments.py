@@ -8,7 +8,17 @@ from phy.streams import complex_normal, stream
 from sim_backend.settings import OSCILLATORS, Impairments
 from sim_backend.waveform.medium import Medium
 from sim_backend.waveform.radio import Reference
-from tests.channels.bench import BENCH, RATE_HZ, Wire, error_db, multitone, only, scene
+from tests.channels.bench import (
+    BENCH,
+    RATE_HZ,
+    Wire,
+    clock_error,
+    error_db,
+    frequency_error_hz,
+    multitone,
+    only,
+    scene,
+)
 
 GPS_TICK = 1_400_000_000 * 10**6
 
@@ -23,7 +33,7 @@ def through(medium, samples, tick=0, **gains):
 
 
 def link_truth(medium, sender, receiver, tick):
-    return np.subtract(medium.truth(sender, tick), medium.truth(receiver, tick))
+    return np.subtract(clock_error(medium, sender, tick), clock_error(medium, receiver, tick))
 
 
 def references(count, clock="shared", **figures):
@@ -44,7 +54,7 @@ def test_timing_offsets_subtract_and_latency_adds(tick):
 @pytest.mark.parametrize("tick", [0, 10**9])
 def test_one_reference_moves_the_carrier_and_the_sample_clock(sender, receiver, tick):
     medium, ticks = wired("free", BENCH | {"antennas": 1}, frequency_offset_ppm=50), np.arange(40_000)
-    fast_tx, fast_rx = (1 + medium.truth(name).frequency_hz / 915e6 for name in (sender, receiver))
+    fast_tx, fast_rx = (1 + clock_error(medium, name).frequency_hz / 915e6 for name in (sender, receiver))
     assert abs(fast_tx - fast_rx) * len(ticks) > 0.3
     heard_at = round(tick * fast_rx / fast_tx)
     medium.emit(
@@ -77,7 +87,7 @@ def test_offsets_fill_the_clocks_range(clock):
         iq_phase_deg=0,
     )
     medium = Medium(scene(network=BENCH | {"clients": 200}), impairments, clock)
-    timing, frequency = np.abs([medium.truth(name, 0) for name in medium.levels]).max(0)
+    timing, frequency = np.abs([clock_error(medium, name, 0) for name in medium.levels]).max(0)
     most_hz = table.frequency_offset_ppm * 915 + table.drift_deg_s / 360
     assert 0.9 * table.clock_offset_s <= timing / RATE_HZ <= table.clock_offset_s
     assert 0.9 * most_hz <= frequency <= most_hz
@@ -92,12 +102,10 @@ def test_the_phase_walks_with_the_root_of_time(gap_s):
     assert np.mean(np.square(steps)) == pytest.approx(100 * gap_s, rel=4 * (2 / 800) ** 0.5)
 
 
-def test_the_frequency_walks_and_the_phase_follows_it():
+def test_the_frequency_walks_with_the_root_of_time():
     clocks = references(800, frequency_walk_hz_sqrt_s=2)
-    steps = [clock.frequency_hz(500_000) - clock.frequency_hz(0) for clock in clocks]
+    steps = [frequency_error_hz(clock, 500_000) - frequency_error_hz(clock, 0) for clock in clocks]
     assert np.mean(np.square(steps)) == pytest.approx(4 * 0.5, rel=4 * (2 / 800) ** 0.5)
-    turns = clocks[0].turns(0, 10_000)
-    assert (turns[78] - turns[0]) / 9984e-6 == pytest.approx(clocks[0].frequency_hz(4992), abs=1e-3)
 
 
 def test_both_ends_add_jitter_that_is_correlated_over_a_few_samples():
@@ -128,8 +136,12 @@ def test_a_named_radios_pipeline_delays_both_of_its_directions():
 def test_radios_of_one_device_share_its_clock_and_hear_its_own_leak():
     impairments = only(frequency_offset_ppm=20, timing_offset_samples=3)
     medium = Medium(scene(), impairments, "free", Wire(), {"ue0": "ap0", "ue1": "ap0"})
-    assert medium.truth("ue0", 10**6) == medium.truth("ue1", 10**6) == medium.truth("ap0", 10**6)
-    assert medium.truth("ue2", 10**6) != medium.truth("ap0", 10**6)
+    assert (
+        clock_error(medium, "ue0", 10**6)
+        == clock_error(medium, "ue1", 10**6)
+        == clock_error(medium, "ap0", 10**6)
+    )
+    assert clock_error(medium, "ue2", 10**6) != clock_error(medium, "ap0", 10**6)
     assert through(medium, np.ones(100))[50] == pytest.approx(1 + 10 ** (-75 / 20), abs=2e-5)
 
 

@@ -12,7 +12,17 @@ from phy.streams import complex_normal, stream
 from sim_backend.channels.propagation import Propagation
 from sim_backend.settings import Impairments
 from sim_backend.waveform.medium import Medium
-from tests.channels.bench import RATE_HZ, TONES_HZ, Wire, air_of, error_db, multitone, only, scene
+from tests.channels.bench import (
+    RATE_HZ,
+    TONES_HZ,
+    Wire,
+    air_of,
+    clock_error,
+    error_db,
+    multitone,
+    only,
+    scene,
+)
 
 SENDERS = {"uplink": {f"ue{n}": 1 for n in range(4)}, "downlink": {"ap0": 2, "ap1": 2}}
 OTHER = {"uplink": "downlink", "downlink": "uplink"}
@@ -158,7 +168,7 @@ def test_forgetting_keeps_what_a_late_clock_can_still_hear():
     tick = 10**11
     for client, ap in ((c, a) for c in SENDERS["uplink"] for a in SENDERS["downlink"]):
         tick += 10**7
-        arrival = tick + round(medium.truth(client, tick)[0] - medium.truth(ap, tick)[0])
+        arrival = tick + round(clock_error(medium, client, tick)[0] - clock_error(medium, ap, tick)[0])
         medium.emit(client, tick, multitone(np.arange(640))[None])
         medium.forget(arrival)
         assert np.mean(abs(medium.capture(ap, arrival, 640)) ** 2) > 0.9 * 52 * 0.02**2

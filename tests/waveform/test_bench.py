@@ -6,6 +6,7 @@ import torch
 
 import otafl_hw as ota
 from otafl_hw.reports.link_figures import signal_figures
+from tests.channels.bench import clock_error
 from tests.link.support import bench, updates
 
 SIZE = 13_610
@@ -119,9 +120,9 @@ def test_the_beacon_finds_each_radios_clock():
     with ota.open_link(bench({"clock": "free"})) as link:
         link.aggregate(updates(4))
         diagnostics, medium = link.diagnostics(), link.phy.channel.air.medium
-    reference = medium.truth("ap0")
+    reference = clock_error(medium, "ap0")
     for name, radio in diagnostics["radios"].items():
-        truth = medium.truth(name)
+        truth = clock_error(medium, name)
         assert radio["frequency_offset_hz"] == pytest.approx(
             truth.frequency_hz - reference.frequency_hz, abs=2
         )

@@ -18,7 +18,7 @@ from phy.waveform.modem import MARGIN, Modem, Signals, demodulate, spectrum
 from phy.waveform.timing import TimingBudget
 from phy.waveform.tracking import track_phases
 from sim_backend.waveform.medium import Medium
-from tests.channels.bench import TONES_HZ, Wire, air_of, error_db, only, scene
+from tests.channels.bench import TONES_HZ, Wire, air_of, clock_error, error_db, only, scene
 
 PAIR = {"clients": 1, "aps": 1, "antennas": 2, "client_gain_db": (-65, -55)}
 CLIENT = np.array([0])
@@ -59,7 +59,7 @@ def test_the_sample_clocks_drift_is_undone_over_a_full_burst(direction):
     medium, sent = coordinator.air.medium, qpsk(1 if direction == "uplink" else 2, 256)
     sent[1:] = 0
     gains = coordinator.carry(direction, CLIENT, sent, False).arrival().grid[0] / sent[0]
-    offset = (medium.truth("ue0").frequency_hz - medium.truth("ap0").frequency_hz) / 915e6
+    offset = (clock_error(medium, "ue0").frequency_hz - clock_error(medium, "ap0").frequency_hz) / 915e6
     assert abs(offset) * 256 * 80 > 0.1  # samples, if nothing undid it
     slope = np.polyfit(TONES_HZ / 1e6, np.angle(gains[-8:].mean(0) / gains[:8].mean(0)), 1)[0]
     assert slope / (2 * np.pi) == pytest.approx(0, abs=0.004)
