@@ -1,13 +1,19 @@
 """Decibels, and thermal noise."""
 
 import math
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Level = TypeVar("Level", float, "np.ndarray")
 
 THERMAL_NOISE_DBM_PER_HZ = -174.0
 EXACT_DB = -300.0
 """The level that stands for minus infinity, which JSON cannot hold."""
 
 
-def from_db(level_db: float) -> float:
+def from_db(level_db: Level) -> Level:
     """Convert dB to a power ratio, or dBm to mW."""
     return 10 ** (level_db / 10)
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import jv
 
 from phy.streams import stream
-from phy.units import to_db
+from phy.units import from_db
 from sim_backend.arrays import ArrayFile, arranged, blaming, drawn_positions, power_scale
 from sim_backend.settings import Network
 
@@ -36,10 +36,10 @@ class NetworkLayout:
         return np.einsum("nlaa->nl", self.correlation).real / self.correlation.shape[-1]
 
     def describe(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"best_gain_db": [to_db(gain) for gain in self.gain.max(1)]}
-        if self.client_xy is not None and self.ap_xy is not None:
-            facts |= {"client_positions_m": self.client_xy.tolist(), "ap_positions_m": self.ap_xy.tolist()}
-        return facts
+        """The positions, for a run's manifest. Empty if the layout has none."""
+        if self.client_xy is None or self.ap_xy is None:
+            return {}
+        return {"client_positions_m": self.client_xy.tolist(), "ap_positions_m": self.ap_xy.tolist()}
 
 
 def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> NetworkLayout:
@@ -52,7 +52,7 @@ def make_layout(network: Network, seed: int, noise_mw: float | None = None) -> N
     if network.client_gain_db:
         gain_db = stream(seed, "client gains").uniform(*network.client_gain_db, (network.clients, 1, 1, 1))
         uncorrelated = np.eye(network.antennas, dtype=complex)
-        return NetworkLayout(np.repeat(10 ** (gain_db / 10) * uncorrelated, network.aps, axis=1))
+        return NetworkLayout(np.repeat(from_db(gain_db) * uncorrelated, network.aps, axis=1))
     client_xy, ap_xy = _place_clients(network, seed), _place_aps(network, seed)
     shadow_db = stream(seed, "shadowing").normal(0, network.shadowing_db, (network.clients, network.aps))
     return NetworkLayout(correlation_of(network, client_xy, ap_xy, shadow_db), client_xy, ap_xy, shadow_db)
@@ -70,7 +70,7 @@ def correlation_of(
     offset = shortest(client_xy[:, None] - ap_xy, network)
     distance_m = np.sqrt((offset**2).sum(-1) + network.height_m**2)
     gain_db = network.gain_at_1m_db - 10 * network.path_loss_exponent * np.log10(distance_m) + shadow_db
-    gain = 10 ** (gain_db[..., None, None] / 10)
+    gain = from_db(gain_db[..., None, None])
     if network.angular_spread_deg is None:
         return gain * np.eye(network.antennas, dtype=complex)
     azimuth = np.arctan2(offset[..., 1], offset[..., 0])

@@ -193,15 +193,15 @@ class RayleighPhy:
                 estimates[where] = (summed + length * noise)[:, 0]
         return estimates[:-1]
 
+    def noise_mw(self, direction: Direction) -> float:
+        """The noise power per subcarrier, at one antenna."""
+        return self._scene.noise_mw(direction, float(self._gain.sum(0).mean()))
+
     def true_uplink(self, tones: int, symbols: int) -> Tensor:
         """The round's channel over so many OFDM symbols: [coherence times, tones, antennas, clients]."""
         band, everyone = self.band("uplink", tones), np.arange(self.size.clients)
         blocks = Blocks(Burst("uplink", everyone, band, Pilots(0), symbols * tones), 0)
-        tiles, drawn_in = (
-            blocks.tiles(self._fading.coefficients),
-            0 if self._scene.channel.static else self._round,
-        )
-        drawn = torch.cat([channel for _, channel in self._fading.draws(tiles, everyone, "uplink", drawn_in)])
+        drawn = torch.cat([channel for _, channel in self._draws(blocks, "uplink", self._round)])
         return drawn.unflatten(0, (blocks.times, -1))[:, torch.arange(tones) // band.subband_tones]
 
     def describe(self) -> dict[str, Any]:
@@ -247,12 +247,11 @@ class RayleighPhy:
 
     def _channels(self, sent: Transmission) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor]]:
         """For each tile: the channel [blocks, outputs, inputs], its estimate, and the error's covariance."""
-        burst, trace, fading, settings = sent.burst, sent.trace, self._fading, self._scene.channel
+        burst, trace = sent.burst, sent.trace
         estimator, uplink = trace.estimator, burst.direction == "uplink"
-        observe = None if estimator is None else _Observer(estimator, fading)
-        side = "uplink" if settings.reciprocal else burst.direction
-        tiles, drawn_in = trace.blocks.tiles(fading.coefficients), 0 if settings.static else trace.round
-        for tile, channel in fading.draws(tiles, burst.clients, side, drawn_in):
+        observe = None if estimator is None else _Observer(estimator, self._fading)
+        side = "uplink" if self._scene.channel.reciprocal else burst.direction
+        for tile, channel in self._draws(trace.blocks, side, trace.round):
             key = (trace.pilot_noise, burst.direction, trace.round, tile.index)
             if observe is None:
                 subband = trace.blocks.where(tile, range(0), self._scene.device)[0]
@@ -263,6 +262,11 @@ class RayleighPhy:
             else:
                 error = observe.error.diagonal(dim1=2, dim2=3).flatten(1).T[..., None, None]
                 yield tile, channel.mT, observe(channel, tile, key).mT, error
+
+    def _draws(self, blocks: Blocks, side: Direction, index: int) -> Iterator[tuple[Tile, Tensor]]:
+        """Draw the blocks' true channels in round `index`, tile by tile. A static channel is always round 0's."""
+        tiles, drawn_in = blocks.tiles(self._fading.coefficients), 0 if self._scene.channel.static else index
+        return self._fading.draws(tiles, blocks.burst.clients, side, drawn_in)
 
     def _through_beam(
         self, sent: Transmission, channel: Tensor, subband: Tensor, key: tuple[str | int, ...]
@@ -287,10 +291,6 @@ class RayleighPhy:
             return self._scene.network.pilots or clients
         inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
         return max(1 if pilots.precoded else inputs, SOUNDING_SYMBOLS * band.subband_tones)
-
-    def noise_mw(self, direction: Direction) -> float:
-        """The noise power per subcarrier, at one antenna."""
-        return self._scene.noise_mw(direction, float(self._gain.sum(0).mean()))
 
     @property
     def _tone_mw(self) -> float:

@@ -22,6 +22,7 @@ from torch import Tensor
 from phy.estimation import Estimator, hermitian
 from phy.seams.phy import Combiner
 from phy.theory.closed_form import channel_covariance, combiner_covariance
+from sim_backend.waveform.kernels import splitmix64
 
 TILE = 512
 """Symbols drawn at a time. It keys the draws, so changing it changes every result."""
@@ -169,10 +170,7 @@ def fill_normal(real: np.ndarray, imaginary: np.ndarray, seed: np.uint64, positi
     """
     f32, u64 = np.float32, np.uint64
     for i in range(len(real)):
-        bits = seed + u64(position + i + 1) * u64(0x9E3779B97F4A7C15)
-        bits = (bits ^ (bits >> u64(30))) * u64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> u64(27))) * u64(0x94D049BB133111EB)
-        bits ^= bits >> u64(31)
+        bits = splitmix64(seed, position + i + 1)
         uniform = (f32(np.int32(bits >> u64(33))) + f32(0.5)) * f32(2.0**-31)
         exponent = np.int32(f32(uniform).view(np.int32) - np.int32(0x3F3504F3)) >> 23  # mantissa around 1
         mantissa = np.int32(f32(uniform).view(np.int32) - (exponent << 23)).view(np.float32)

@@ -53,8 +53,7 @@ def combine(transfer: Transfer, sent: Transmission) -> Outcome:
     """
     aim, energy, wanted = sent.burst.aimed(), transfer.energy, transfer.weights
     weights, floor = aim.beam.real.T, wanted.sum() / transfer.antennas
-    apart = extremes(wanted, energy)[0]
-    sums = np.zeros(4)
+    sums = np.zeros(4)  # the means of `terms` over the burst
 
     def receiver(chunk: Chunk) -> Tensor:
         errors = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
@@ -73,15 +72,17 @@ def combine(transfer: Transfer, sent: Transmission) -> Outcome:
         return transfer.ap_outputs(beams, chunk)
 
     outputs = transfer.gather(sent, receiver)
-    if not sums[0] > 0:
+    gain, gain_squared, noise, leak = sums
+    if not gain > 0:
         transfer.blame(np.ones(len(wanted), bool), "its pilots were not heard")
-    scale = wanted.sum() / sums[0]
-    estimate, noise = transfer.sum_aps(outputs * scale), scale**2 * sums[2]
+    scale = wanted.sum() / gain
+    estimate, noise = transfer.sum_aps(outputs * scale), scale**2 * noise
     level = wanted @ energy / wanted.sum()
-    # Identical symbols pass as the pilots did. Independent ones leak through each other's terms.
-    errors = noise + np.array([level * scale**2 * sums[3], 0.0])
-    errors[1] += (wanted @ np.sqrt(energy) / wanted.sum()) ** 2 * (scale**2 * sums[1] - wanted.sum() ** 2)
-    mix = client_correlation(estimate, np.array([apart, extremes(wanted, energy)[1]]) + errors, len(wanted))
+    # Independent symbols leak through each other's terms. Identical ones pass as the pilots did, and only fade.
+    independent = level * scale**2 * leak
+    identical = (wanted @ np.sqrt(energy) / wanted.sum()) ** 2 * (scale**2 * gain_squared - wanted.sum() ** 2)
+    errors = noise + np.array([independent, identical])
+    mix = client_correlation(estimate, extremes(wanted, energy) + errors, len(wanted))
     return Outcome(estimate, wanted, max(float(errors @ mix), noise), noise, independent_mse=float(errors[0]))
 
 

@@ -33,8 +33,8 @@ class Mmse(Scheme):
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         count, context = len(transfer.clients), transfer.context
-        separable = min(transfer.antennas, context.learnt.get("separable", count))
-        most = self.group_size or (count if transfer.groups else separable)
+        rank = min(transfer.antennas, context.learnt.get("separable", count))
+        most = self.group_size or (count if transfer.groups else rank)
         groups = np.array_split(np.arange(count), -(-count // most))
         if len(groups) > 1:
             context.costs.note(f"{count} clients took turns in {len(groups)} groups")

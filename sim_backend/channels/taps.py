@@ -6,6 +6,7 @@ import numpy as np
 
 from phy.settings import Direction
 from phy.streams import complex_normal
+from phy.units import from_db
 from sim_backend.channels.paths import Paths
 from sim_backend.limits import largest_shift_hz
 from sim_backend.scene import Scene
@@ -18,7 +19,7 @@ class Taps:
     """A channel model whose tap p is CN(0, power_p R). In motion, a tap is a sum of rays with Clarke's spectrum."""
 
     def __init__(self, scene: Scene, delays_samples: Sequence[float], powers_db: Sequence[float]) -> None:
-        powers = 10 ** (np.array(powers_db) / 10)
+        powers = from_db(np.array(powers_db))
         self._rays = RAYS if scene.channel.speed_m_s else 1
         self._amplitudes = np.sqrt(powers / powers.sum() / self._rays).repeat(self._rays).astype(np.float32)
         self._delays_s = np.repeat(delays_samples, self._rays) / scene.ofdm.sample_rate_hz
@@ -34,6 +35,5 @@ class Taps:
         if self._rays == 1:
             return Paths(gains, self._delays_s)
         angles = (np.arange(paths) + rng.random((clients, aps, 1, paths))) * np.pi / self._rays
-        return Paths(
-            gains, self._delays_s, largest_shift_hz(scene.channel, scene.ofdm) * np.cos(angles)
-        ).later(scene.time_s)
+        doppler_hz = largest_shift_hz(scene.channel, scene.ofdm) * np.cos(angles)
+        return Paths(gains, self._delays_s, doppler_hz).later(scene.time_s)

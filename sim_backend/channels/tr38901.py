@@ -9,6 +9,7 @@ import torch
 
 from phy.settings import Direction
 from phy.streams import complex_normal, stream
+from phy.units import from_db
 from sim_backend.channels.paths import ALL, Paths
 from sim_backend.layout import CLIENT_HEIGHT_M, shortest
 from sim_backend.limits import largest_shift_hz
@@ -133,7 +134,7 @@ class SystemLevel:
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         drawn = self._model._lsp  # `sample_lsp` would draw others than those in use
-        return (10 ** (-drawn.pathloss / 10) * drawn.sf)[0].T.numpy()
+        return (from_db(-drawn.pathloss) * drawn.sf)[0].T.numpy()
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
         """Draw the clusters of time 0, scaled to the path loss at the place where each client is now."""

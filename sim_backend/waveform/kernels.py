@@ -27,7 +27,7 @@ TAIL_STEPS = 32
 
 
 @compiled
-def _hash(key: np.uint64, counter: int) -> np.uint64:
+def splitmix64(key: np.uint64, counter: int) -> np.uint64:
     """Output number `counter` of the SplitMix64 generator."""
     bits = key + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -63,9 +63,9 @@ def carrier(knots: np.ndarray, tick: int, count: int, jitter: np.ndarray, key: n
         phase, row = int(knots[knot] % 1 * 2**32), phasors[knot * KNOT_TICKS :]
         slope = int(np.rint((knots[knot + 1] - knots[knot]) * (2**32 / KNOT_TICKS)))
         first = (tick // KNOT_TICKS + knot) * (KNOT_TICKS // JITTER_TICKS)
-        after = np.int64(jitter[np.int64(_hash(key, first)) & STEPS - 1])
+        after = np.int64(jitter[np.int64(splitmix64(key, first)) & STEPS - 1])
         for step in range(KNOT_TICKS // JITTER_TICKS):
-            before, after = after, np.int64(jitter[np.int64(_hash(key, first + step + 1)) & STEPS - 1])
+            before, after = after, np.int64(jitter[np.int64(splitmix64(key, first + step + 1)) & STEPS - 1])
             for n in range(JITTER_TICKS):
                 shaken = phase + before + (after - before) * n // JITTER_TICKS
                 near, rest = CIRCLE[shaken >> 20 & STEPS - 1], np.float32(shaken & 2**20 - 1) * RADIANS
@@ -107,7 +107,7 @@ def mix_down(
         key = keys[antenna]
         row, gain, real, imag = samples[antenna], gains[antenna], field[antenna, 0], field[antenna, 1]
         for n in range(len(row)):
-            bits = _hash(key, tick + n)
+            bits = splitmix64(key, tick + n)
             step = bits >> np.uint64(52)
             share = np.float32(np.int32(bits & np.uint64(2**24 - 1)) + 1) * np.float32(2.0**-24)
             radius = RADII[step] + share * (RADII[step + np.uint64(1)] - RADII[step])

@@ -64,14 +64,10 @@ def sound(transfer: Transfer) -> Sounding:
     channel = np.concatenate([each[:subbands] for each in channels], axis=2)
     gain = (abs(channel) ** 2).mean((0, 1))
     transfer.blame(~(gain > 0), NO_CHANNEL)
-    if "motion" not in context.learnt:
-        boost = (
-            transfer.pilots.power_mw / tone_mw * min(len(members), context.band.tones // NARROWEST_COMB or 1)
-        )
-        context.learnt["motion"] = (
-            _coherence(group),
-            float(allowed_change(1 / (boost * gain[members])).mean()),
-        )
+    if "motion" not in context.learnt:  # once a round, and on the last group alone
+        gathered = min(len(members), context.band.tones // NARROWEST_COMB or 1)
+        pilot_snr = transfer.pilots.power_mw / tone_mw * gathered * gain[members]
+        context.learnt["motion"] = _coherence(group), float(allowed_change(1 / pilot_snr).mean())
     return Sounding(channel, np.concatenate(errors, axis=1), *context.learnt["motion"])
 
 
