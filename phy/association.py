@@ -1,10 +1,11 @@
-"""Which pilot each client uses, and which APs serve it."""
+"""Pilot assignment and AP selection in a cell-free network: which pilot each client uses, and which APs serve it."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 SWEEPS = 6
+"""The most passes over all clients in `by_interference`."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ def scalable(gain: np.ndarray, pilots: int, threshold: float) -> Association:
 
 
 def _serving(gain: np.ndarray, claim: np.ndarray, threshold: float) -> np.ndarray:
-    """Which APs serve the clients of one pilot: each client's best AP, and any other AP the highest `claim`."""
+    """Which APs serve the clients of one pilot: [clients, aps].
+
+    Each client has its best AP. Any other AP serves the client with the highest `claim` on it, within `threshold`.
+    """
     mastered = np.arange(gain.shape[1]) == gain.argmax(1)[:, None]
     best = np.arange(len(gain))[:, None] == claim.argmax(0)
     return mastered | (best & ~mastered.any(0) & (gain >= threshold * gain.max(1, keepdims=True)))
@@ -90,7 +94,10 @@ def by_interference(gain: np.ndarray, pilots: int, threshold: float, load: Opera
 def _best_service(
     gain: np.ndarray, received: np.ndarray, threshold: float, load: OperatingPoint
 ) -> tuple[float, np.ndarray]:
-    """The lowest error found for one pilot's clients, and the APs that give it."""
+    """Try a few choices of serving APs for one pilot's clients. Returns the lowest error, and that choice.
+
+    received: each AP's total received power over the noise, [aps].
+    """
     observed = gain.sum(0) + 1 / load.pilot
     worth = gain**2 / (observed * received)
     total = worth.sum(1, keepdims=True).clip(1e-300)
@@ -103,7 +110,10 @@ def _best_service(
 def _error(
     gain: np.ndarray, serve: np.ndarray, observed: np.ndarray, received: np.ndarray, load: OperatingPoint
 ) -> float:
-    """The closed-form MSE for unit weights and independent unit symbols. v_l = filter_l r_l."""
+    """The closed-form MSE of MRC for one pilot's clients, with unit weights and independent unit symbols.
+
+    AP l combines with its pilot observation times one number. observed: that observation's power, [aps].
+    """
     shapes = serve * gain / observed / (received if load.unbiased else 1)
     if load.unbiased:
         try:

@@ -9,8 +9,9 @@ Csi = Literal["perfect", "additive", "mmse"]
 Direction = Literal["uplink", "downlink"]
 Decibels = Annotated[float, Field(ge=-200, le=200)]
 MAX_FRAMED_INPUTS = 512
-"""The most pilots in a frame. Its size grows with their square."""
+"""The most pilots in a frame, whose size in memory grows with the square of their number."""
 UNBIASED_DESIGNS = ("unbiased", "reciprocal")
+"""The values of `beams.design` that give every client its intended weight."""
 PILOT_BACKOFF_DB = 3
 """Pilots have low peaks, and need only this much room under full scale."""
 
@@ -30,9 +31,11 @@ class Ofdm(Section):
     downlink_tones: int | None = Field(
         None, ge=1, le=65536, description="Subcarriers of the downlink, if not `tones`. Rayleigh model only."
     )
-    fft_size: int = Field(64, ge=8, le=4096, description="Bins that `tones` leaves over are guards.")
+    fft_size: int = Field(
+        64, ge=8, le=4096, description="The FFT's length. Bins that `tones` leaves over are guards."
+    )
     dc_tones: int = Field(1, ge=1, le=63, description="Empty subcarriers at the carrier; an odd number.")
-    cyclic_prefix: int = Field(16, ge=0, le=1024, description="In samples.")
+    cyclic_prefix: int = Field(16, ge=0, le=1024, description="The cyclic prefix's length, in samples.")
     subcarrier_spacing_hz: float = Field(
         15625, ge=1, le=1e7, description="The sample rate is this times `fft_size`."
     )
@@ -66,7 +69,7 @@ class CodecSettings(Section):
     name: str = Field(
         description="`sign`, `sparse-projection`, `top-k`, `low-rank`, `private`, or `module:name` of an `ota.Codec`."
     )
-    options: dict[str, Any] = Field({}, description="Its keyword arguments.")
+    options: dict[str, Any] = Field({}, description="Keyword arguments of the codec.")
 
     @model_validator(mode="before")
     @classmethod
@@ -97,11 +100,15 @@ class UplinkSettings(Section):
         None, ge=1e-12, le=1e12, description="A fixed scale in sqrt(mW); replaces `power_dbm`."
     )
     pilot_boost_db: Decibels = Field(3, description="Pilots over the data's power per subcarrier.")
-    pilot_power_dbm: Decibels | None = Field(None, description="Per subcarrier; replaces `pilot_boost_db`.")
-    noise_figure_db: Decibels = Field(7, description="Of the APs' receivers, in simulation.")
+    pilot_power_dbm: Decibels | None = Field(
+        None, description="The pilots' power per subcarrier; replaces `pilot_boost_db`."
+    )
+    noise_figure_db: Decibels = Field(7, description="The noise figure of the APs' receivers, in simulation.")
     scramble: bool = Field(True, description="Spread each entry over the whole payload, on both links.")
     payload: Literal["differences", "models"] | None = Field(
-        None, description="Default: `models` under the slides' beam designs, else `differences`."
+        None,
+        description="What the clients send. Default: `models` under the beam designs `joint`, `separate` and `random`, "
+        "else `differences`.",
     )
 
 
@@ -113,11 +120,13 @@ class DownlinkSettings(Section):
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of the scheme.")
     csi: Literal["perfect", "mmse"] | None = Field(
-        None, description="Default: `perfect` if the uplink's is, else `mmse`."
+        None, description="Channel knowledge. Default: `perfect` if the uplink's is, else `mmse`."
     )
     power_dbm: Decibels = Field(10, description="Each AP's limit, summed over its antennas and subcarriers.")
     pilot_boost_db: Decibels = Field(3, description="Pilots over the data's power per subcarrier.")
-    noise_figure_db: Decibels = Field(7, description="Of the clients' receivers, in simulation.")
+    noise_figure_db: Decibels = Field(
+        7, description="The noise figure of the clients' receivers, in simulation."
+    )
     full_model_every: int = Field(
         1, ge=1, description="Rounds between whole models; the rounds between them send differences."
     )
@@ -130,8 +139,19 @@ class BeamSettings(Section):
         "unbiased",
         description="`unbiased` keeps the clients' weights, as does `reciprocal`, which learns its beams over the air.",
     )
-    drift_weight: float = Field(0.25, ge=0, le=1e6, description="c in H: x / (1 - x), x = 2 eta J L.")
-    smoothness: float = Field(10, gt=0, le=1e12, description="L in H. It scales H and changes no design.")
+    drift_weight: float = Field(
+        0.25,
+        ge=0,
+        le=1e6,
+        description="The weight c on the harm of training from a noisy model, in the bound H that `joint` minimises. "
+        "In theory it is x / (1 - x), with x = 2 eta J L.",
+    )
+    smoothness: float = Field(
+        10,
+        gt=0,
+        le=1e12,
+        description="The loss's smoothness L. It scales the bound H, and changes no design.",
+    )
 
 
 class Hosts(Section):
@@ -141,13 +161,20 @@ class Hosts(Section):
         5e-3,
         ge=5e-4,
         le=0.5,
-        description="From a radio's last captured sample to its first sent one, at its node.",
+        description="The time from a radio's last captured sample to its first sent one, at its node.",
     )
     planning_s: float = Field(
-        0.05, ge=0, le=2, description="For the controller to turn a capture into orders. Queued bursts go on."
+        0.05,
+        ge=0,
+        le=2,
+        description="The controller's time to turn a capture into orders. Queued bursts go on.",
     )
-    message_s: float = Field(5e-4, ge=0, le=0.5, description="For a message between controller and node.")
-    network_bits_s: float = Field(1e9, ge=1e6, le=1e12, description="Of the controller's cable, each way.")
+    message_s: float = Field(
+        5e-4, ge=0, le=0.5, description="The latency of a message between controller and node."
+    )
+    network_bits_s: float = Field(
+        1e9, ge=1e6, le=1e12, description="The bit rate of the controller's cable, each way."
+    )
 
 
 class Faults(Section):

@@ -12,6 +12,6 @@ def stream(seed: int, *key: str | int) -> np.random.Generator:
 
 
 def complex_normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """CN(0, 1) draws, complex64."""
+    """Draw circular complex Gaussians of unit variance, CN(0, 1), as complex64."""
     parts = rng.standard_normal((*shape, 2), dtype=np.float32) * np.float32(0.5**0.5)
     return parts.view(np.complex64)[..., 0]

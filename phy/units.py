@@ -29,4 +29,5 @@ def ratio_db(energy: float, reference: float) -> float:
 
 
 def thermal_noise_mw(bandwidth_hz: float, noise_figure_db: float) -> float:
+    """A receiver's noise power over this bandwidth, at room temperature."""
     return from_db(THERMAL_NOISE_DBM_PER_HZ + noise_figure_db) * bandwidth_hz

@@ -1,4 +1,4 @@
-"""Reads the arrays in a user's .npz or .mat file, and arranges them by their named axes."""
+"""Reads the arrays in a user's .npz or .mat file, arranges them by their named axes, and finds their true level."""
 
 import io
 import lzma
@@ -26,6 +26,7 @@ MATLAB = Path(__file__).with_name("matlab.py")
 MATLAB_LIMIT_S = 30, 2e-7
 """The time limit for reading a .mat file: fixed seconds, and seconds for each of its bytes."""
 SHOWN = 20
+"""The most variables that an error message lists."""
 FILL = 1e19
 """Values from this size up are taken for the fill values of masked arrays or NetCDF. No gain or delay is so large."""
 OTHER_FORMATS: dict[bytes | tuple[bytes, ...], str] = {
@@ -40,6 +41,7 @@ DAMAGE = (
     *(OSError, ValueError, EOFError, RuntimeError, MemoryError, SyntaxError, TypeError),
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
 )
+"""The errors that the readers raise on a damaged file."""
 Shape = tuple[int, ...]
 
 
@@ -59,7 +61,8 @@ class ArrayFile:
         self._path, self._bytes = path.absolute(), 0
         if not path.is_file():
             raise ValueError("it is a folder" if path.is_dir() else "no such file")
-        self.is_matlab, self._reader = _is_matlab(path), Child.of(MATLAB)
+        self.is_matlab = _is_matlab(path)
+        self._reader = Child.of(MATLAB)  # held, so that one process serves all reads of this file
         facts = path.stat()
         self.shapes = _shapes(self._path, self.is_matlab, facts.st_size, facts.st_ctime_ns, facts.st_ino)
         """Each variable's shape, by name. A variable that is no array of numbers has its kind instead."""
@@ -202,6 +205,7 @@ def _is_matlab(path: Path) -> bool:
 
 @lru_cache(16)
 def _shapes(path: Path, is_matlab: bool, *version: int) -> dict[str, Shape | str]:
+    """Each variable's shape or kind. version: facts that change with the file, so that the cache is never stale."""
     if is_matlab:
         return _from_matlab("shapes", path)
     with zipfile.ZipFile(path) as archive:
@@ -209,6 +213,7 @@ def _shapes(path: Path, is_matlab: bool, *version: int) -> dict[str, Shape | str
 
 
 def _header(archive: zipfile.ZipFile, name: str) -> Shape | str:
+    """The shape of an .npz member, from its header alone; or its kind, if it is no array of numbers."""
     npy = np.lib.format
     if not name.endswith(".npy"):
         return "file"

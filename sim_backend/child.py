@@ -33,7 +33,7 @@ class Child:
 
     @classmethod
     def of(cls, module: Path) -> "Child":
-        """The child for a module, shared by all in this process who hold it at the same time."""
+        """Get the child process for a module. Callers share one for as long as any of them holds it."""
         return _CHILDREN.setdefault((module, os.getpid()), cls(module))
 
     def call(self, function: str, *arguments: Any, limit_s: float = threading.TIMEOUT_MAX) -> Any:
@@ -76,6 +76,7 @@ class Child:
 
 
 def _serve(module: str) -> None:
+    """The child's main loop: answer pickled calls from the standard input."""
     # Ctrl-C is for the parent, which may go on, as a notebook does.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")

@@ -20,7 +20,11 @@ TILE_ENTRIES = 1 << 19
 
 @dataclass(frozen=True)
 class Tile:
-    """A run of coherence blocks, numbered through the round: sub-band by sub-band, then in time."""
+    """A run of coherence blocks whose channels are drawn together, under one key.
+
+    Blocks are numbered through the round: sub-band by sub-band, then in time. Tile `index` holds `size` of them, and a
+    burst uses those from `start` to before `stop`.
+    """
 
     index: int
     size: int
@@ -77,7 +81,7 @@ class Blocks:
 
 
 class PerLink:
-    """Applies one matrix a link, [clients, aps, antennas, antennas], to vectors [blocks, all antennas, clients]."""
+    """Applies each link's matrix, [clients, aps, antennas, antennas], to vectors [blocks, all antennas, clients]."""
 
     def __init__(self, matrices: Tensor) -> None:
         self._small = matrices.shape[-1] <= 4

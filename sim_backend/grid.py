@@ -1,4 +1,4 @@
-"""Multipath channels in the frequency domain: perfect radios, and one channel matrix a resource element."""
+"""The frequency-domain simulator for multipath channels: perfect radios, and a channel matrix a resource element."""
 
 from typing import Any
 

@@ -17,6 +17,7 @@ VARIABLE, AXES = "correlation", ("clients", "aps", "antennas", "antennas")
 SHADOW_DISTANCE_M = 13.0
 """Shadowing's correlation falls to 1/e over this distance, as in TR 38.901's urban micro without line of sight."""
 SHADOW_WAVES = 16
+"""The number of sinusoids that make up a link's shadowing along a client's way."""
 
 
 @dataclass(frozen=True)

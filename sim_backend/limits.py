@@ -9,6 +9,7 @@ from sim_backend.settings import Channel, Impairments, Network
 MODELS = ("rayleigh", "taps", "tdl", "umi", "indoor", "scene", "file")
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 MAX_3GPP_LINKS = 20_000
+"""The limit on clients x APs x antennas under the TR 38.901 models."""
 MAX_RAY_STEPS = 30_000_000
 """The limit on rays x depth. The tracer takes about 2 GiB for so many."""
 TDL_REACH = {"A": 9.6586, "B": 4.7834, "C": 8.6523, "D": 12.525, "E": 20.6519}
@@ -49,7 +50,7 @@ def problems(
 
 
 def variable_problems(section: Network | Channel) -> list[str]:
-    """One message for each mistake in how a section names the array and the axes of its file."""
+    """One message for each mistake in the keys that describe a file's array: `variable`, `axes` and so on."""
     name, axes = type(section).__name__.lower(), list(map(str, section.axes or ()))
     given = {key: getattr(section, key) is not None for key in ("variable", "axes", "level_db")}
     if (given["variable"] or given["axes"]) and not all(given.values()):

@@ -35,7 +35,7 @@ from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 
 SOUNDING_SYMBOLS = 2
-"""The fewest symbols of a sub-band that are filled by pilots for a sounding, or through a beam."""
+"""The fewest OFDM symbols that pilots fill in a sub-band, for a sounding or through a downlink beam."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,10 @@ class RayleighPhy:
         return self._estimator[1]
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
+        """Advance the round's time and bill the pilots. Nothing is drawn yet.
+
+        Data that directly follows its own sounding reuses those pilots, so it has their noise, and does not pay again.
+        """
         direction, band, pilots = burst.direction, burst.band, burst.pilots
         if burst.shape and burst.precoder is not None:
             phases = torch.from_numpy(random_shape(burst.shape.key, burst.clients, band.subbands))
@@ -271,7 +275,7 @@ class RayleighPhy:
     def _through_beam(
         self, sent: Transmission, channel: Tensor, subband: Tensor, key: tuple[str | int, ...]
     ) -> tuple[Tensor, Tensor]:
-        """Least squares on one precoded pilot: one gain an output, and its error."""
+        """Estimate the channel from one precoded pilot, by least squares. Returns each output's gain, and its error."""
         burst = sent.burst
         assert burst.precoder is not None
         gain = (channel * burst.precoder_at(subband)).sum(2, keepdim=True)
@@ -294,6 +298,7 @@ class RayleighPhy:
 
     @property
     def _tone_mw(self) -> float:
+        """A client's power on one subcarrier, when it spreads its limit over the band."""
         return from_db(self._scene.uplink.power_dbm) / self._nominal_tones
 
     @cached_property

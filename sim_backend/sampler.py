@@ -1,7 +1,8 @@
 """An exact draw of a linear combiner's output, where every symbol has its own channel.
 
 The combiner at AP l is v = B u, with B B^H = Q and u ~ CN(0, I). Given u, all that the AP receives is
-Gaussian, so the channels themselves need not be drawn. With s_m what client m sends:
+Gaussian, so the channels themselves need not be drawn. With s_m what client m sends, R_m its channel's
+correlation and K_m that channel's covariance with v:
 
     t = sum_m conj(s_m) B^+ K_m^H B u          Y = sum_m |s_m|^2 B^H R_m B + noise B^H B
     output ~ CN( sum_l t^H u ,  sum_l (u^H Y u - |t|^2) )
@@ -82,6 +83,7 @@ def _tables(estimator: Estimator, combiner: Combiner) -> tuple[np.ndarray, np.nd
 
 
 def _in_torch(mixing: np.ndarray, power: np.ndarray, device: torch.device) -> Moments:
+    """Make the `Moments` of `_tables` from torch's operations, for any device."""
     mixings, powers = torch.from_numpy(mixing).to(device), torch.from_numpy(power).to(device)
 
     def moments(parts: Tensor, loads: Tensor, seed: int) -> Tensor:
@@ -98,6 +100,7 @@ def _in_torch(mixing: np.ndarray, power: np.ndarray, device: torch.device) -> Mo
 
 
 def _compiled(mixing: np.ndarray, power: np.ndarray, device: torch.device) -> Moments:
+    """Make the `Moments` of `_tables` from the numba kernel, for the CPU."""
     by_column = mixing.reshape(len(mixing), -1, mixing.shape[-1]).swapaxes(1, 2)
     aps, columns = np.nonzero(by_column.any(2))
     sparse = (by_column[aps, columns], columns.copy(), np.searchsorted(aps, np.arange(len(mixing) + 1)))
@@ -141,6 +144,7 @@ def _moments_kernel(
 
 @compiled
 def _add_terms(t: np.ndarray, y: np.ndarray, u_re: np.ndarray, u_im: np.ndarray, sums: np.ndarray) -> None:
+    """Add one AP's terms to `sums` [3, symbols]: t^H u to the mean's two parts, and u^H Y u - |t|^2 to the variance."""
     antennas, symbols = u_re.shape
     t_re, t_im = np.zeros(symbols, np.float32), np.zeros(symbols, np.float32)
     mean_re, mean_im, variance = sums[0], sums[1], sums[2]

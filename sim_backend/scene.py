@@ -65,7 +65,7 @@ class Scene:
 
     @cached_property
     def root(self) -> np.ndarray:
-        """Each link's root B, with B B^H = R. It gives white fading the layout's gain and correlation."""
+        """The square root B of each link's correlation, B B^H = R. It gives white fading that gain and correlation."""
         return square_root(self.layout.correlation, hermitian=self.channel.round_interval_s is not None)
 
     def check_passive(self, gain: np.ndarray, source: str, margin_db: float = 1e-3) -> None:

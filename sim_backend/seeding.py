@@ -1,4 +1,4 @@
-"""Sionna, with keyed randomness and without its side effects on the caller's generators."""
+"""Imports Sionna without its side effects on torch's generators, and lets its blocks draw from keyed streams."""
 
 import importlib.util
 import sys
@@ -24,7 +24,7 @@ __all__ = ["channel", "seeded"]
 
 @contextmanager
 def seeded(rng: np.random.Generator, device: str = "cpu") -> Iterator[None]:
-    """Sionna's blocks on `device` draw from `rng` inside this context."""
+    """Make Sionna's blocks on `device` draw from `rng` inside this context."""
     generator = config.torch_rng(str(torch.empty(0, device=device).device))
     state = generator.get_state()
     generator.manual_seed(int(rng.integers(2**63)))

@@ -29,6 +29,7 @@ LinkAxis = Literal["clients", "positions", "aps", "antennas", "draws"]
 Variable = Annotated[str, Field(min_length=1, max_length=200)]
 _End = Annotated[float, Field(ge=-1e13, le=1e13)]
 Steps = Annotated[Variable | tuple[_End, _End], _one_of("a variable's name, or [first, last]")]
+"""The values along an axis of a file: a variable's name, or the first and last of evenly spaced ones."""
 Level = Annotated[Decibels | Literal["noise"], _one_of("a number from -200 to 200, or `noise`")]
 LEVEL = "Added to the file's powers to give true gains. `noise`: they are the SNR at 1 mW."
 
@@ -52,7 +53,7 @@ class Network(Section):
         le=10_000,
         description="Orthogonal pilots, which the clients share. Default: one each, or one for all of more than 24.",
     )
-    side_m: float = Field(500, gt=0, le=1e6, description="Side of the square.")
+    side_m: float = Field(500, gt=0, le=1e6, description="The side of the square in which the radios stand.")
     wrap: bool = Field(True, description="Join the square's opposite edges, so that it has no border.")
     ap_layout: Literal["random", "grid"] = Field("random", description="`grid` makes square cells.")
     ring_m: tuple[Metres, Metres] | None = Field(
@@ -64,12 +65,14 @@ class Network(Section):
     ap_positions_m: list[Position] | None = Field(
         None, description="[x, y] an AP; in a `scene` also [x, y, z]."
     )
-    height_m: float = Field(10, gt=0, le=1e5, description="Of the APs above the clients.")
+    height_m: float = Field(10, gt=0, le=1e5, description="The APs' height above the clients.")
     gain_at_1m_db: Decibels = Field(-35.3, description="Path gain at one metre.")
     path_loss_exponent: float = Field(
-        3.76, ge=0, le=8, description="The gain falls by 10 times this a decade."
+        3.76, ge=0, le=8, description="At ten times the distance, the gain is lower by 10 times this in dB."
     )
-    shadowing_db: float = Field(10, ge=0, le=30, description="Standard deviation, independent per link.")
+    shadowing_db: float = Field(
+        10, ge=0, le=30, description="The shadowing's standard deviation, independent per link."
+    )
     client_gain_db: tuple[Decibels, Decibels] | None = Field(
         None, description="A bench: each client's gain to all APs, drawn in this range. Replaces geometry."
     )
@@ -82,7 +85,7 @@ class Network(Section):
         "It replaces the geometry and sets the three counts.",
     )
     variable: Variable | None = Field(None, description="The array in `file`, if not `correlation`.")
-    axes: list[LinkAxis] | None = Field(None, description="Those of `variable`, in order.")
+    axes: list[LinkAxis] | None = Field(None, description="The axes of `variable`, in order.")
     level_db: Level | None = Field(None, description=LEVEL)
     association: Literal["scalable", "interference", "all"] = Field(
         "scalable", description="How APs and pilots are assigned."
@@ -98,7 +101,7 @@ class Network(Section):
         return self.client_radios or self.clients
 
     def on_air(self) -> "Network":
-        """The network as its channel has it, in which each transmitter stands for its clients."""
+        """This network with one client for each transmitter, which is how the channel models see it."""
         return self.model_copy(update={"clients": self.transmitters, "client_radios": None})
 
 
@@ -111,17 +114,22 @@ class Channel(Section):
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments of a user's model.")
     tap_delays_samples: list[Annotated[float, Field(ge=0, le=4096)]] = Field(
-        [0, 1, 2], min_length=1, max_length=256, description="They may be fractional."
+        [0, 1, 2], min_length=1, max_length=256, description="The taps' delays, which may be fractional."
     )
     tap_powers_db: list[Decibels] = Field(
-        [0, -4, -8], min_length=1, max_length=256, description="One a delay; scaled to a sum of 1."
+        [0, -4, -8],
+        min_length=1,
+        max_length=256,
+        description="The taps' mean powers, one for each delay; scaled to a sum of 1.",
     )
     tdl_profile: Literal["A", "B", "C", "D", "E"] = Field(
         "A", description="The profile of TR 38.901. D and E have a line of sight."
     )
-    delay_spread_s: float = Field(100e-9, ge=0, le=1e-3, description="Root mean square.")
+    delay_spread_s: float = Field(
+        100e-9, ge=0, le=1e-3, description="The root-mean-square delay spread of `tdl`."
+    )
     speed_m_s: float = Field(
-        0, ge=0, le=500, description="Of the clients. At 0 the channel is fixed within a round."
+        0, ge=0, le=500, description="The clients' speed. At 0 the channel is fixed within a round."
     )
     round_interval_s: float | None = Field(
         None,
@@ -136,7 +144,7 @@ class Channel(Section):
     )
     variable: Variable | None = Field(None, description="The array in `file` that holds the channel.")
     axes: list[Literal[LinkAxis, "frequencies", "paths"]] | None = Field(
-        None, description="Those of `variable`, in order."
+        None, description="The axes of `variable`, in order."
     )
     level_db: Level | None = Field(None, description=LEVEL)
     frequencies_hz: Steps | None = Field(
@@ -145,9 +153,14 @@ class Channel(Section):
     delays_s: Steps | None = Field(
         None, description="Along the axis `paths`: a variable, or [first, last] in even steps."
     )
-    scene: str = Field("simple_street_canyon", description="One that Sionna RT ships, such as `munich`.")
+    scene: str = Field("simple_street_canyon", description="A scene that Sionna RT ships, such as `munich`.")
     max_depth: int = Field(3, ge=0, le=10, description="Most walls that a traced path meets.")
-    rays: int = Field(1_000_000, ge=100, le=10_000_000, description="Shot from each client, to find paths.")
+    rays: int = Field(
+        1_000_000,
+        ge=100,
+        le=10_000_000,
+        description="The rays that are shot from each client, to find paths.",
+    )
     diffraction: bool = Field(False, description="Also trace paths that bend around an edge.")
     static: bool = Field(False, description="Keep one channel for all rounds, as on a quiet bench.")
     reciprocal: bool = Field(False, description="The downlink sees the uplink's propagation.")
@@ -245,15 +258,19 @@ class Impairments(Section):
     amplifier_saturation_dbfs: float | None = Field(
         None, ge=-60, le=60, description="Where a Rapp amplifier saturates; `null` for a linear one."
     )
-    amplifier_smoothness: float = Field(2, ge=0.5, le=10, description="p of the Rapp model.")
+    amplifier_smoothness: float = Field(2, ge=0.5, le=10, description="The exponent p of the Rapp amplifier.")
     amplifier_turn_deg: float = Field(
         14, ge=-90, le=90, description="The amplifier's turn of the phase, for an input at saturation."
     )
-    converter_bits: int | None = Field(12, ge=2, le=24, description="`null` for no quantisation.")
+    converter_bits: int | None = Field(
+        12, ge=2, le=24, description="The converters' resolution; `null` for no quantisation."
+    )
     clipping: bool = Field(True, description="Converters limit I and Q to full scale.")
     full_scale_dbm: Decibels = Field(22, description="Nominal power of a full-scale sample, at each antenna.")
     rx_full_scale_dbm: Decibels | None = Field(
-        None, description="Default: each receiver is levelled once, from its mean received power."
+        None,
+        description="The received power that reaches full scale. "
+        "Default: set once for each receiver, from its mean received power.",
     )
     gap_s: float | None = Field(
         None,

@@ -1,8 +1,8 @@
-"""The calibration of the radios' chains, from one sounding each way of a reciprocal channel.
+"""Reciprocity calibration of the radios' RF chains, from one sounding each way of a reciprocal channel.
 
 With t and r a chain's transmit and receive gains and p its oscillator's phase, let c = (t / r) exp(2jp). On each
-subcarrier, the uplink from client k to antenna a over the downlink is then c_k / c_a. Each c is taken to be one
-complex gain and one delay.
+subcarrier, the uplink from client k to antenna a, divided by the downlink, is then c_k / c_a. Each c is taken to be
+one complex gain and one delay.
 """
 
 from dataclasses import dataclass
@@ -10,20 +10,23 @@ from dataclasses import dataclass
 import numpy as np
 
 ROUNDS = 8
+"""How often the clients and the antennas are fitted in turn."""
 STRONG_SNR = 100
+"""The SNR above which links count alike in a fit."""
 STEPS_A_SAMPLE = 4
+"""The candidate delays that are tried within one sample."""
 
 
 @dataclass(frozen=True)
 class Chains:
-    """The factors c = gain exp(-2j pi frequency delay) of some chains. A gain of 0 marks one that is unknown."""
+    """Some RF chains' calibration factors, c = gain exp(-2j pi frequency delay). A gain of 0 marks an unknown one."""
 
     gains: np.ndarray
     delays: np.ndarray
-    """In samples."""
+    """Each chain's delay in samples: [chains]."""
 
     def over(self, frequencies: np.ndarray) -> np.ndarray:
-        """c, [tones, chains]. frequencies: in cycles a sample."""
+        """The factors c on each subcarrier: [tones, chains]. frequencies: in cycles a sample."""
         return self.gains * np.exp(-2j * np.pi * np.outer(frequencies, self.delays))
 
 
@@ -49,7 +52,7 @@ def calibrate(up: np.ndarray, down: np.ndarray, frequencies: np.ndarray) -> Chai
 
 
 def client_chains(up: np.ndarray, down: np.ndarray, antennas: Chains, frequencies: np.ndarray) -> Chains:
-    """The clients' chains, given the antennas'."""
+    """Fit the clients' calibration factors, given the antennas'. up, down: [tones, clients, antennas]."""
     known = antennas.over(frequencies)[:, None]
     return fit_chains((up * known).mT, (down * (known != 0)).mT, frequencies)
 

@@ -22,7 +22,10 @@ def total(x: np.ndarray) -> np.ndarray:
 
 
 def inner(a: np.ndarray, b: np.ndarray, aps: int = 1, pooled: bool = False) -> np.ndarray:
-    """Re a^H b over each AP's antennas, and over the bands if `pooled`. It broadcasts against `a`."""
+    """The real inner product Re a^H b over each AP's antennas, and over the bands if `pooled`.
+
+    The result broadcasts against `a`.
+    """
     if aps == 1:
         product = np.vecdot(a, b).real[..., None]
     else:

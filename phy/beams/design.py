@@ -1,4 +1,4 @@
-"""`design_beams`: all four designs behind one checked call."""
+"""The public `design_beams`: it checks its arguments, runs one of the four beam designs, and rates the result."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -14,6 +14,7 @@ from phy.streams import stream
 
 DESIGNS = ("unbiased", "joint", "separate", "random")
 MAX_ENTRIES = 2**24
+"""The limit on bands x clients x antennas."""
 MAX_UNKNOWNS = 2**20
 """The limit on bands x (clients + antennas). Each starting point of a search holds that many numbers."""
 RANGE = 1e30
@@ -58,7 +59,8 @@ def design_beams(
     uplink_noise, downlink_noise: variances per complex symbol; the downlink's may be one a client.
     uplink_budget: the limit on p, for all clients or for each. downlink_budget: each AP's limit on |w_dl|^2.
         Both limit the mean over bands.
-    drift_weight: c in H, which is x / (1 - x) for x = 2 eta J L.
+    drift_weight: c in the bound H that `joint` minimises. It is x / (1 - x) for x = 2 eta J L, with the learning rate
+        eta, J local steps and the loss's smoothness L.
     weights: the clients' data weights, equal by default. Only `unbiased` uses them.
     aps: the antennas form this many equal consecutive groups. seed: for `random`.
     """
@@ -140,7 +142,10 @@ def _channels(name: str, value: ArrayLike) -> np.ndarray:
 
 
 def _positive(name: str, value: ArrayLike, clients: int = 0, or_else: float = np.nan) -> np.ndarray:
-    """One positive number, or one for each of `clients`. Some, but not all, may be `or_else`."""
+    """Check an argument that is one positive number, or one for each of `clients`.
+
+    or_else: a further value that is allowed, though not for every client.
+    """
     array = _numbers(name, value, "iuf").astype(float)
     if array.shape != () and (not clients or array.shape != (clients,)):
         each = f", or one for each of the {clients} clients" if clients else ""

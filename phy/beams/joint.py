@@ -3,7 +3,8 @@
 H = (L D / 2) [c sum rho_k d_k + sum rho_k^2 d_k + sigma_u^2 / (2 S^2)].
 
 Client k arrives with amplitude a_k = sqrt(p_k) |h_k^H w_ul|; S = sum a_k, rho_k = a_k / S, and
-d_k = sigma_d^2 / |h_k^H w_dl|^2 is the noise in its copy of the model.
+d_k = sigma_d^2 / |h_k^H w_dl|^2 is the noise in its copy of the model. H bounds what the links' noise adds to a
+loss of smoothness L in one round, for a model of D values. c is the argument `drift_weight`.
 """
 
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from phy.errors import InputError
 from phy.streams import stream
 
 GROUP_SIZES = (1, 2, 3, 4, 6, 8, 16)
+"""The numbers of strongest clients at which the starting beams are aimed."""
 STAGES = ((24, 6), (8, 12), (2, 10))
 """For each stage of the search: the starting points that are kept, and the sweeps over the beams and powers."""
 STEPS = 6
+"""The descent steps on each beam, and on the powers, in one sweep."""
 LEAST_WEIGHT = 1e-9
 """A client whose share of the aggregate is under this is silenced."""
 
@@ -42,9 +45,10 @@ def objective(
     uplink_noise_in_aggregate: np.ndarray | float,
     drift_weight: float,
 ) -> np.ndarray:
-    """The bound H without its factor L D / 2, from rho_k and d_k, [..., clients], sigma_u^2 / S^2, [...], and c.
+    """The bound H without its factor L D / 2: [...].
 
-    A client with rho_k = 0 adds nothing, even if its d_k is infinite.
+    rho: each client's share of the aggregate, and downlink_noise_per_client: d_k, both [..., clients].
+    uplink_noise_in_aggregate: sigma_u^2 / S^2, [...]. A client with rho_k = 0 adds nothing, even if d_k is infinite.
     """
     noise = np.where(rho != 0, downlink_noise_per_client, 0)
     return np.sum((drift_weight + rho) * rho * noise, -1) + uplink_noise_in_aggregate / 2

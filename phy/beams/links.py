@@ -87,6 +87,7 @@ def uplink_beam(
 def _invert_channels(
     h: np.ndarray, weights: np.ndarray, budgets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The `unbiased` uplink: the beam of least noise, and the powers that invert each client's gain through it."""
     served = weights > 0
     require_channels(h, served, "uplink", "unbiased")
     powers = np.zeros(h.shape[:2])

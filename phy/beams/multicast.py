@@ -10,9 +10,11 @@ from phy.beams.descent import TINY, Loss, best, squared, steer, total, unit
 from phy.streams import stream
 
 DRAWS = 32
+"""The number of starting beams in each band."""
 STAGES = ((8, 5), (3, 6), (3, 6), (1, 6), (1, 6), (1, 6), (1, 6))
-"""For each stage of the search: the starting points that are kept, and the steps that they take."""
+"""For each stage of `least_noise`: the starting points that are kept, and the steps that they take."""
 SHARPNESS = 16
+"""The order of the p-norm that stands in for the maximum."""
 
 
 def power_gains(h: np.ndarray, w: np.ndarray) -> np.ndarray:

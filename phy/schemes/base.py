@@ -20,9 +20,9 @@ class Outcome:
     """A receiver's estimate of one piece, with its gains and predicted error. Add those of several turns with `+`."""
 
     estimate: Tensor
-    """[n]: the weighted sum of the clients' symbols, as received."""
+    """The weighted sum of the clients' symbols, as received: [n]."""
     gains: np.ndarray | None = None
-    """[clients]: each client's mean weight in the estimate, if the receiver knows it."""
+    """Each client's mean weight in the estimate, if the receiver knows it: [clients]."""
     mse: float | None = None
     """The error that the receiver predicts, per complex symbol, bias included."""
     noise: float | None = None
@@ -46,18 +46,21 @@ class Outcome:
 
 
 def declare(part: type, attribute: str, value: bool, if_it_has: str) -> None:
-    """Set a class attribute that follows from a method that this very class defines, unless it sets it itself."""
+    """Set a subclass's `attribute` to `value` if it defines the method `if_it_has`, itself or through a mixin.
+
+    A value that the subclass gives the attribute explicitly is kept.
+    """
     if any(if_it_has in vars(each) for each in _added_by(part)) and attribute not in vars(part):
         setattr(part, attribute, value)
 
 
 def _added_by(part: type) -> list[type]:
-    """A class, and its mixins that are no parts themselves."""
+    """A class and its plain mixins: the bases that do not derive from `Stateful`."""
     return [part, *(each for each in part.__mro__ if not issubclass(each, Stateful))]
 
 
 class Stateful:
-    """A part of the link with a `state`."""
+    """The base of uplink schemes and downlinks, which gives them a checkpointed `state`."""
 
     @cached_property
     def state(self) -> dict[Any, Any]:
@@ -94,7 +97,7 @@ class Scheme(Stateful):
     encodes = False
     """Whether the scheme has an `encode` to run at the clients. True by default if you write one."""
     separates = False
-    """Whether its receiver can take several groups' sums from one burst. It runs for each, with its weights."""
+    """Whether the receiver can take several groups' sums from one burst. It runs once a group, with its weights."""
     streams = True
     """Whether later pieces may be launched before a piece is finished. False by default if you write `send`."""
 
@@ -133,7 +136,7 @@ class Scheme(Stateful):
         raise InputError(f"the scheme {type(self).__name__} has no `combine`, so it cannot receive a burst")
 
     def fronthaul(self, transfer: Transfer, outputs: Tensor) -> Tensor:
-        """What the server gets of each AP's own output, [aps, n], which it then adds up. A quantiser goes here."""
+        """Model the APs' links to the server: from each AP's output [aps, n] to what arrives. A quantiser goes here."""
         return outputs
 
     def decode(self, values: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from phy.schemes.transfer import Transfer
 from phy.seams.phy import BeamTarget, Chunk, Transmission
 
 ONE_ANTENNAS_CUTOFF = 0.2
+"""The default `cutoff` of truncated inversion for a single receive antenna."""
 
 
 class Ideal(Scheme):

@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 
 PART_VALUES = 1 << 18
+"""The most values that are converted to float64 at a time."""
 
 
 def extremes(gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    """A sum's energy for independent symbols, and for identical ones: gains [..., clients] -> [..., 2]."""
+    """A weighted sum's energy at rho = 0 and at rho = 1: for independent symbols, and for identical ones.
+
+    gains: [..., clients], and energy: each client's mean |x|^2, [clients]. Returns [..., 2].
+    """
     return np.stack([abs(gains) ** 2 @ energy, abs(gains @ np.sqrt(energy)) ** 2], axis=-1)
 
 

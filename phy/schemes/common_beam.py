@@ -1,6 +1,7 @@
-"""The receiver of aligned clients that send one pilot together, and a mark each.
+"""The receiver of the phase-aligned uplink, for clients that all send one common pilot.
 
-The pilot shows the sum of all gains through the beam on each subcarrier. The marks show each client's own on a few.
+The pilot shows the sum of all clients' gains through the beam, on each subcarrier. Each client also sends a *mark*, a
+few resource elements of its own, which show its own gain.
 """
 
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from phy.seams.phy import Chunk, Transmission
 from phy.seams.sharing import Marks
 
 MARK_TONES = 2
+"""The fewest subcarriers in a client's mark, in a data burst."""
 LOST, SIGMAS = 0.3, 4
 """A client whose marks bring less than this share of its weight, by so many standard errors, is missing."""
 NEWTON_STEPS, RIDGE = 6, 1e-4
+"""The iterations of `ap_turns`, and its regularisation relative to the APs' mean energy."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,10 @@ class Alignment:
 
 
 def combine(transfer: Transfer, sent: Transmission) -> tuple[Outcome, Alignment]:
-    """z = w^H y, with each AP's phase and each subcarrier's level set by the common pilot."""
+    """Combine by the designed beam, z = w^H y, after correcting it by the common pilot.
+
+    The pilot sets each AP's phase and each subcarrier's level. The marks show misalignment, and who is missing.
+    """
     aim, energy, aps = sent.burst.aimed(), transfer.energy, transfer.context.phy.size.aps
     gains = aim.gains.real.mean(0).double().cpu().numpy()
     transfer.wait_for(sent)
@@ -77,15 +83,18 @@ def combine(transfer: Transfer, sent: Transmission) -> tuple[Outcome, Alignment]
 
 
 def through_beam(marks: Marks, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each AP's part of the marks under `weights` [tones, antennas], as [aps, elements], and their sum's noise."""
+    """Combine the marks at each AP, with the antenna weights [tones, antennas].
+
+    Returns each AP's output [aps, elements], and the noise variance of their sum [elements].
+    """
     weights = weights[marks.tone].T.reshape(marks.values.shape)
     return (weights * marks.values).sum(1), ((abs(weights) ** 2).sum(1) * marks.noise).sum(0)
 
 
 def ap_turns(parts: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
-    """The phasors u [aps] for which u @ parts [aps, n] is nearest to 1, by Gauss-Newton steps.
+    """Fit a phase correction to each AP: the phasors u [aps] for which u @ parts [aps, n] is nearest to 1.
 
-    With a `start`, only its magnitude must be, for clients whose own phases are still unknown.
+    It takes Gauss-Newton steps. With a `start`, only the magnitude is fitted, for clients whose phases are unknown.
     """
     gram, by_magnitude = parts.conj() @ parts.T, start is not None
     ridge = RIDGE * (np.trace(gram).real / len(parts) + 1e-300) * np.eye(len(parts))

@@ -17,12 +17,13 @@ from phy.seams.phy import BeamTarget, Chunk, Transmission
 from phy.seams.sharing import Shape
 
 STEPS = 30
+"""The fixed-point iterations that find the clients' powers and the APs' weights a_l."""
 PILOT_GAIN = 4
 """About how much less noise an estimate from the pilots has than one data symbol."""
 
 
 def launch(transfer: Transfer, pilots: int, whiten: bool) -> Transmission:
-    """Set the clients' powers from their mean gains, and order the burst on so many shared pilots."""
+    """Set the clients' powers from their mean gains, and order the burst on this number of shared pilots."""
     sharing, context = transfer.share(pilots), transfer.context
     gains, noise_mw = transfer.mean_gains()
     size, serve = context.phy.size, np.zeros((sharing.pilots, gains.shape[1]), bool)
@@ -47,9 +48,10 @@ def launch(transfer: Transfer, pilots: int, whiten: bool) -> Transmission:
 
 
 def combine(transfer: Transfer, sent: Transmission) -> Outcome:
-    """z = v^H y / d. Each block's d is what the pilots show of the sum of all gains, plus a floor against fades.
+    """Combine with the received pilots, z = v^H y / d, and predict the error.
 
-    `aim.beam` holds a, [pilots, antennas]. The estimate is then scaled so that the gains' sum is right over the burst.
+    Each block's divisor d is the sum of all clients' gains as the pilots show it, plus a floor against fades. The
+    estimate is then scaled so that this sum is right over the burst. `aim.beam` holds a_l: [pilots, antennas].
     """
     aim, energy, wanted = sent.burst.aimed(), transfer.energy, transfer.weights
     weights, floor = aim.beam.real.T, wanted.sum() / transfer.antennas

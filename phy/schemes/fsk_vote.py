@@ -1,4 +1,4 @@
-"""A majority vote by energy, which needs no phase at either end."""
+"""The `fsk-vote` uplink: a majority vote by energy detection, which needs no phase at either end."""
 
 import zlib
 
@@ -56,7 +56,7 @@ class FskVote(Scheme):
 
 
 def _strength(transfer: Transfer) -> np.ndarray:
-    """[clients]: the mean power gains, from the channel's statistics or from one sounding a round."""
+    """Each client's mean power gain, [clients], from the channel's statistics or from one sounding a round."""
     known = transfer.context.learnt.setdefault("strength", {})
     if not known.keys() >= set(transfer.clients):
         if transfer.estimator() is None:

@@ -18,7 +18,7 @@ class Groups:
         return len(self.weights)
 
     def among(self, places: np.ndarray) -> "Groups":
-        """The same groups, with only the clients at these places."""
+        """The same groups, with only the clients at these places in the burst."""
         return replace(self, weights=self.weights[:, places])
 
     def normalised(self) -> "Groups":

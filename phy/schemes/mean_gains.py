@@ -1,6 +1,7 @@
 """Each link's mean power gain, as the link measures it where no statistics are given. Kept across rounds.
 
-A client is sounded once, when it first sends. After that its marks keep the figure up to date, at no further cost.
+A client is sounded once, when it first sends. After that its *marks*, the few resource elements that it has to itself
+in each burst, keep the figure up to date at no further cost.
 """
 
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from phy.seams.sharing import Marks
 SOUNDING_MARKS = 3
 """A sounding shows one draw of the fading, which is worth about this many marks."""
 MOST_MARKS = 30
-"""The mean forgets, as if it were over this many."""
+"""The memory of the moving average, in marks."""
 UNCHANGED = 0.1
 """The channel stands still if the median mark is within this share of what its sounding showed."""
 GAINS, COUNTS, PROFILES, NOISE = "mean gains", "mean gains' counts", "sounded profiles", "noise"
+"""The keys of the arrays in `LinkContext.kept`. A profile is a client's sounded power on each subcarrier."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class MeanGains:
 
     @property
     def noise_mw(self) -> float:
+        """The noise power per subcarrier, as the latest sounding showed it."""
         return float(self.kept[NOISE])
 
     def take_sounding(self, clients: np.ndarray, power: np.ndarray, noise_mw: float, everyone: int) -> None:

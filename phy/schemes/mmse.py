@@ -19,6 +19,7 @@ from phy.theory.closed_form import weigh
 BURIED, STRONG = 0.5, 20
 """SNR thresholds: a direction under the first carries nothing, and a client over the second is strong."""
 SAMPLED_BLOCKS = 8
+"""The most blocks on which the channel's rank is judged."""
 
 
 class Mmse(Scheme):
@@ -48,6 +49,7 @@ class Mmse(Scheme):
         return reduce(add, (self._turn(transfer.of(sent), sent) for sent in bursts))
 
     def _turn(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        """Receive one group's burst. If the channel cannot separate its clients, they send again in smaller groups."""
         count, context = len(transfer.clients), transfer.context
         if self.group_size or transfer.groups or (rank := separable(transfer, sent)) == count:
             return self.combine(transfer, sent)

@@ -92,13 +92,17 @@ class Mrc(Scheme):
         return weigh_over_band(transfer, sent, self._beams)
 
     def _may_share_pilots(self, transfer: Transfer) -> bool:
-        """On one antenna a common pilot hides how large the error is, so it is used only if asked for or needed."""
+        """Whether the clients may send a common pilot. It needs power control, and this class's own receiver.
+
+        On one antenna a common pilot hides how large the error is, so it is used there only if asked for or needed.
+        """
         avoidable = transfer.context.network.pilots is None and len(transfer.clients) <= MAX_FRAMED_INPUTS
         if transfer.antennas == 1 and avoidable:
             return False
         return self.power_control and type(self).combine is Mrc.combine
 
     def _beams(self, seen: Reception) -> Tensor:
+        """Each client's combining vector: its channel estimate, whitened by all that each AP receives if `whiten`."""
         if not self.whiten:
             return seen.channel
         local = seen.channel.unflatten(1, (len(seen.disturbance), -1))
@@ -126,7 +130,7 @@ def choose_pilots(transfer: Transfer, whiten: bool = True) -> Estimator | None:
 
 
 def _sounded_statistics(transfer: Transfer) -> Estimator:
-    """The round's channel as statistics over the band, for power control. It takes one sounding a round."""
+    """Estimate the correlation matrices for power control, as means over the band of one sounding a round."""
     known, key = transfer.context.learnt, f"statistics {transfer.clients.tobytes().hex()}"
     if key not in known:
         (chunk,) = transfer.sounding()
@@ -149,7 +153,10 @@ def _sounded_statistics(transfer: Transfer) -> Estimator:
 def _combine(
     scheme: Scheme, transfer: Transfer, sent: Transmission, estimator: Estimator, combiner: Combiner
 ) -> Outcome:
-    """Apply a combiner whose error has a closed form. The simulator's shortcut stands for no subclass's receiver."""
+    """Apply a combiner whose error has a closed form.
+
+    The simulator's shortcut is taken only for the built-in classes, since a subclass may change the receiver.
+    """
     phy, precoder = transfer.context.phy, sent.burst.precoder
     assert isinstance(phy, KnownStatistics) and precoder is not None
     transfer.wait_for(sent)

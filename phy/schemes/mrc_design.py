@@ -10,6 +10,7 @@ from phy.seams.phy import Combiner
 from phy.theory.closed_form import combiner_covariance, inner
 
 POWER_STEPS = 12
+"""The most iterations of power control."""
 CONTAMINATION_LIMIT = 10
 """Separating the clients on a shared pilot may raise the error by this factor, and no more."""
 
@@ -27,7 +28,7 @@ class Goal:
 
     @cached_property
     def served_overlap(self) -> np.ndarray:
-        """The overlaps serve_nl R_nl T_nl^H, a row for each client. Times F, they give G's diagonal: see `design`."""
+        """The matrices serve_nl R_nl T_nl^H, as one row for each client. `design` forms G's diagonal from them."""
         return (self.estimator.serve[..., None, None] * self.estimator.overlap).reshape(len(self.weights), -1)
 
 
@@ -108,5 +109,6 @@ def solve_scaled(matrix: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def _own_error(estimator: Estimator, combiner: Combiner, received: np.ndarray) -> np.ndarray:
+    """The part of the error that passes through each client's own term of an unwhitened combiner: [clients]."""
     weighted = abs(combiner.weights[..., None, None]) ** 2 * estimator.covariance
     return inner(weighted, hermitian(received)).real

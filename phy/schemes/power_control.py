@@ -1,4 +1,4 @@
-"""The powers that give the least error, at the price of a bias against weak clients."""
+"""The `power-control` uplink: the powers of least error, at the price of a bias against weak clients."""
 
 import numpy as np
 

@@ -4,6 +4,9 @@ The APs send a pilot through their beam x, and client k hears f_k on each subcar
 its uplink through the same beam is c_k f_k, so it can precode with the inverse and report only one number. To improve
 the beam, all clients send one pilot together, each shaped by conj(f) / |f|^4. What an antenna hears of that is the
 gradient of sum_k 1 / |f_k|^2 for its part of x.
+
+A *chain* is a radio's transmit and receive hardware, with the calibration factor c. A *mark* is a few resource elements
+that one client has to itself. To *trim* is to correct the chains' phases and delays by the marks.
 """
 
 from dataclasses import dataclass, replace
@@ -22,34 +25,52 @@ from phy.seams.sharing import Marks, Shape, ShapeKind, Sharing
 BATCH = 256
 """The most clients in one sounding of a calibration."""
 EXCHANGES = 3
+"""The gradient steps on the beam in each round. Each is one exchange of pilots."""
 STEP = 1.0
 MOST_STEPS = 30
-"""Step n turns the beam by up to STEP / sqrt(n). n starts again when the channel has changed, and stops at this."""
+"""Gradient step n moves the beam by up to STEP / sqrt(n), and n stops growing at MOST_STEPS."""
 CHANGED_DB = 1
+"""If the median client's gain has changed by this between rounds, the gradient steps start again at n = 1."""
 TRIM_TONES, TRIM_FRAMES = 3, 4
+"""The fewest subcarriers in a mark for trimming, and the most frames that one trim may take."""
 TRIM_DELAYS = np.linspace(-1.5, 1.5, 31)
+"""The corrections of a client's delay that a trim tries, in samples."""
 AGED = 0.1
 """A calibration has aged if the trimmed marks are still wrong by this share of their power."""
 STARTS = 8
+"""The random starting points from which the APs' phases are fitted."""
 NUMBER_BYTES = 4
+"""The size of one number on the side channel."""
 
-BEAM, STEPS, LEVELS, TRIMMED = "beam", "beam's steps", "beam's levels", "trimmed"
-ANTENNAS, CLIENTS, SERVED = "antennas' chains", "clients' chains", "beam's clients"
+# The keys in `LinkContext.kept`, which checkpoints store.
+BEAM = "beam"
+"""The downlink's beam: [tones, antennas]."""
+STEPS = "beam's steps"
+"""The number n of the latest gradient step."""
+LEVELS = "beam's levels"
+"""Each client's latest gain through the beam: [clients]."""
+SERVED = "beam's clients"
+"""Which clients the beam was made for: [clients] bool."""
+TRIMMED = "trimmed"
+"""Whether the chains have been trimmed since the latest gradient steps."""
+ANTENNAS, CLIENTS = "antennas' chains", "clients' chains"
+"""The chains' magnitudes, phases and delays: [3, antennas] and [3, clients]."""
 
 
 @dataclass(frozen=True)
 class Precoding:
-    """What aligns the clients: beam^H h (precoder x shape) is each one's weight."""
+    """A receive beam and the precoders that align the clients to it: beam^H h (precoder x shape) is each weight."""
 
     beam: np.ndarray
     """The receive beam: [tones, antennas]."""
     precoder: np.ndarray
-    """[clients]."""
+    """The part of each client's precoder that the server sets, equal on all subcarriers: [clients]."""
     shape: Shape
+    """The part that each client makes itself, from the beam pilot that it heard."""
 
 
 class Reciprocity:
-    """The exchanges of pilots for one transfer's clients. The beam and the calibration are kept across rounds."""
+    """Learns the beam and the precoders for one transfer's clients. Beam and calibration are kept across rounds."""
 
     def __init__(self, transfer: Transfer) -> None:
         self._context, self._clients = transfer.context, transfer.clients
@@ -110,6 +131,7 @@ class Reciprocity:
         self._context.learnt.update({BEAM: True, "calibrated": True})
 
     def _calibrate_clients(self, places: np.ndarray) -> None:
+        """Calibrate only the clients at these places, against the antennas' known chains."""
         up, down, scale = self._sound(places)
         chains = client_chains(up * scale, down * scale, self._chains(ANTENNAS), self._phy.frequencies)
         self._keep_clients(self._clients[places], chains)
@@ -137,7 +159,7 @@ class Reciprocity:
         return levels
 
     def _improve(self) -> None:
-        """One gradient step. Clients that need more power count for more."""
+        """Take one gradient step on the beam. Clients that need more power count for more."""
         kept, levels = self._kept, self._hear()
         before, kept[LEVELS][self._clients] = kept[LEVELS][self._clients], levels
         if "stepped" not in self._context.learnt and before.any():
@@ -173,6 +195,10 @@ class Reciprocity:
         return self._precoding(levels), errors[-1] if errors else 0.0
 
     def _trim(self, marks: Marks, receive: np.ndarray, weights: np.ndarray) -> float:
+        """Correct the APs' phases and the clients' phases and delays, so that each mark arrives as its client's weight.
+
+        receive: the antenna weights, [tones, antennas]. Returns the share of the marks' power that is still wrong.
+        """
         parts, variance = through_beam(marks, receive)
         parts, variance = parts / weights[marks.owner], variance / weights[marks.owner] ** 2
         turns = self._ap_turns(parts, 1 / (1 + variance / AGED))
@@ -192,7 +218,10 @@ class Reciprocity:
         return float(np.max(wrong) if self._context.repeats() else np.median(wrong))
 
     def _ap_turns(self, parts: np.ndarray, trust: np.ndarray) -> np.ndarray:
-        """The APs' phasors under which the marks have their magnitudes. Without a shared clock they may be any."""
+        """Fit the APs' phase corrections [aps] to the marks' magnitudes. trust: each mark's weight in judging a fit.
+
+        Without a shared clock the phases may be any, so a fit from a random start is taken if it is twice as good.
+        """
 
         def misfit(turns: np.ndarray) -> float:
             return float(trust @ (abs(turns @ parts) - 1) ** 2)
@@ -212,12 +241,15 @@ class Reciprocity:
         return Shape(kind, delays=self._chains(CLIENTS).delays[self._clients], limit_mw=limit_mw)
 
     def _members(self) -> np.ndarray:
+        """Which of the network's clients are in this transfer: [clients] bool."""
         return np.isin(np.arange(self._context.phy.size.clients), self._clients)
 
     def _sharing(self, mark_tones: int) -> Sharing:
+        """One pilot for all clients, with marks of at least this many subcarriers."""
         return Sharing(np.zeros(len(self._clients), int), mark_tones, int(self._context.rng.integers(2**16)))
 
     def _antennas(self) -> np.ndarray:
+        """The antennas' calibration factors: [tones, antennas]."""
         return self._chains(ANTENNAS).over(self._phy.frequencies)
 
     def _chains(self, key: str) -> Chains:
@@ -231,6 +263,7 @@ class Reciprocity:
         self._kept[CLIENTS][:, clients] = abs(chains.gains), np.angle(chains.gains), chains.delays
 
     def _bill(self, numbers: int) -> None:
+        """Bill this many numbers on the side channel."""
         self._context.costs.side_channel_bytes += NUMBER_BYTES * numbers
 
 

@@ -1,1 +1,1 @@
-"""Closed forms and bounds."""
+"""The closed-form error of MRC, and the convergence bounds."""

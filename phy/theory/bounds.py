@@ -1,4 +1,4 @@
-"""The convergence bounds of the two publications, corrected. docs/bounds.md lists the corrections.
+"""The convergence bounds of Sifaou and Li, and of Zhang et al., with the corrections that docs/bounds.md lists.
 
 A step size or scale is one number, or one a round. A bound has one entry a round, from round 1.
 """
@@ -16,7 +16,10 @@ MAX_ROUNDS = 10**7
 
 @dataclass(frozen=True, kw_only=True)
 class MrcUplink:
-    """The paper's MRC receiver, with perfect CSI or that of its eq. 9, as Theorem 1 sees it."""
+    """The constants of Sifaou and Li's MRC uplink in their Theorem 1, with perfect CSI or that of their eq. 9.
+
+    gamma scales the error from fading, and kappa that from noise. The tilde marks what estimation errors add to each.
+    """
 
     gamma: float
     gamma_tilde: float
@@ -155,6 +158,7 @@ def beamforming_loss_bound(
 
 
 def _unroll(bound: float, factors: np.ndarray, added: np.ndarray) -> np.ndarray:
+    """Run the recursion b(t + 1) = factors(t) b(t) + added(t), from b(0) = `bound`."""
     # Python's floats overflow to infinity without a warning.
     steps = zip(factors.tolist(), added.tolist(), strict=True)
     return np.array([bound := factor * bound + term for factor, term in steps])

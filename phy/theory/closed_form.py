@@ -23,6 +23,7 @@ class Prediction:
     fading: np.ndarray
     """The error that the fading of each client's signal causes: [clients]."""
     noise: float
+    """The error that the receivers' noise causes."""
 
     @property
     def variance(self) -> float:
@@ -81,7 +82,7 @@ def served_gain(estimator: Estimator) -> np.ndarray:
 
 
 def paper_constants(estimator: Estimator) -> dict[str, float]:
-    """gamma, gamma~, kappa and kappa~ of the cell-free paper's convergence bound."""
+    """The constants gamma, gamma~, kappa and kappa~ of Sifaou and Li's bound, as `bounds.MrcUplink` takes them."""
     c = served_gain(estimator)
     flat = estimator.correlation.reshape(len(c), -1)
 

@@ -1,1 +1,1 @@
-"""Impulse responses, shared by the frequency-domain and the time-domain simulator."""
+"""The multipath channel models, shared by the frequency-domain and the time-domain simulator."""

@@ -16,12 +16,14 @@ from sim_backend.scene import Scene
 from sim_backend.settings import Network
 
 SUFFIXES: dict[Direction, str] = {"uplink": "", "downlink": "_downlink"}
+"""What each direction adds to the names of its arrays, in Sionna RT's layout."""
 NAMES = [name + suffix for suffix in SUFFIXES.values() for name in ("a", "tau", "doppler")]
 NAMES += ["carrier_hz"]
 NORMALISED = (
     "In channel.file every link's first path has a delay of 0. If Sionna RT made it, each link has lost its "
     "delay and phase, and these figures are not the site's: export it with cir(normalize_delays=False)."
 )
+"""The warning for a file that was exported with Sionna RT's `normalize_delays`."""
 
 
 class ChannelFile(GivenChannel):

@@ -48,6 +48,7 @@ class Paths:
         return self._cut(self.delays_s, clients, aps)
 
     def _cut(self, values: np.ndarray | float, clients: slice, aps: slice) -> np.ndarray:
+        """Select some links' delays or Doppler shifts, as four axes. Only the axis of paths is always expanded."""
         full = np.array(values, float, copy=None, ndmin=4)
         cut = full[clients if len(full) > 1 else ALL, aps if full.shape[1] > 1 else ALL]
         return cut if cut.shape[3] > 1 else cut.repeat(self.gains.shape[3], 3)

@@ -27,6 +27,7 @@ NEGLIGIBLE_ENERGY = 1e-3
 FADING_MARGIN_DB = 15
 """How far a drawn gain may be over 0 dB. A Rayleigh link is so far over its mean once in 10^13 draws."""
 CHUNK_VALUES = 2**21
+"""About the most values in a temporary array while a frequency response is computed."""
 
 
 class Propagation:
@@ -104,9 +105,11 @@ class Propagation:
         return response.reshape(times, len(frequencies_hz), aps * antennas, clients)
 
     def _source(self, direction: Direction) -> Direction:
+        """The direction whose paths this one uses: under `channel.reciprocal`, always the uplink's."""
         return "uplink" if self.scene.channel.reciprocal else direction
 
     def _check_passive(self, own_noise: Collection[str], drawn: bool) -> None:
+        """Refuse gains over 0 dB wherever a receiver has thermal noise. drawn: also check this round's paths."""
         scene = self.scene
         source = f"channel.file: {scene.channel.file}" if scene.channel.file else f"channel {self._name}"
         listeners: dict[Direction, set[str]] = {"uplink": set(map(ap_name, range(scene.network.aps)))}
@@ -119,6 +122,7 @@ class Propagation:
                 scene.check_passive(power, f"{source}: `draw`", FADING_MARGIN_DB)
 
     def _checked(self, paths: Paths) -> Paths:
+        """Return a model's paths, after checking their shapes and ranges."""
         network, source = self.scene.network, f"channel {self._name}"
         if not isinstance(paths, Paths) or not isinstance(paths.gains, np.ndarray):
             raise InputError(f"{source}: `draw` must return Paths of numpy arrays")
@@ -144,6 +148,7 @@ class Propagation:
         return paths
 
     def _check_draws(self) -> None:
+        """Check that the cyclic prefix covers the delays of every draw that is known in advance, or else of one."""
         spread = 0.0
         for index in range(self._model.draws if isinstance(self._model, GivenChannel) else 1):
             self.start_round(index)
@@ -190,6 +195,7 @@ def _follows_layout(model: ChannelModel, scene: Scene, gain: np.ndarray) -> bool
 
 
 def _named(scene: Scene, model: ChannelModel | None) -> tuple[str, ChannelModel]:
+    """The name of the channel model in use, and the model: the user's object, or else the one that the config names."""
     if model is None:
         return scene.channel.model, _built_in(scene)
     if isinstance(model, type) or not all(hasattr(model, method) for method in ("mean_gain", "draw")):

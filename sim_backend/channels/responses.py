@@ -22,6 +22,7 @@ DELAYS_PER_CELL = 4
 EXACT = 1e-6
 """A misfit under this share of a response's energy is not worth more delays."""
 CAUTION_DB, MAX_MISFIT_DB = -40, -20
+"""A misfit over the first level gets a note, and one over the second is refused."""
 OUTLIER_SHARE = 0.3
 """A frequency with over this share of the misfit is named as an outlier. A lone wrong value keeps about half."""
 
@@ -63,6 +64,7 @@ def fit_paths(response: np.ndarray, frequencies_hz: np.ndarray, ofdm: Ofdm) -> P
 
 
 def _fit(response: np.ndarray, frequencies_hz: np.ndarray, usable: np.ndarray, ofdm: Ofdm) -> PathFit:
+    """Fit paths to the response at the `usable` frequencies. Raises ValueError if they leave too much unexplained."""
     by_client = response.reshape(len(response), -1, len(frequencies_hz))
     points = _points(frequencies_hz, usable, ofdm)
     offsets_hz, measured = frequencies_hz[points] - ofdm.carrier_hz, by_client[..., points].astype(complex)

@@ -1,4 +1,4 @@
-"""The files that make up a Sionna RT scene. Light to import."""
+"""Lists and hashes the files that make up a Sionna RT scene. Light to import."""
 
 import hashlib
 import os

@@ -18,7 +18,9 @@ OPEN_M = 0.3
 COVERED = 0.9
 """The least share of a scene's footprint that its ground covers."""
 TRIES = 200
+"""The random places that are tried for each radio, to find open ground."""
 MAP_CELLS = 160
+"""The cells along the longer side of the site's map."""
 MAP_MARGIN_M = 30
 
 
@@ -84,6 +86,7 @@ class Site(GivenChannel):
         return Paths(paths.gains * free[:, None, None, None], paths.delays_s, paths.doppler_hz)
 
     def _trace(self, scene: Scene, clients: np.ndarray) -> Paths:
+        # Adding 0.0 turns -0.0 into 0.0, so that clients at rest have one cache key whatever their headings.
         channel, velocities = scene.channel, np.pad(scene.velocities_m_s + 0.0, ((0, 0), (0, 1)))
         solver = {"max_depth": channel.max_depth, "samples_per_src": channel.rays}
         solver["diffraction"] = channel.diffraction
@@ -132,7 +135,7 @@ class Site(GivenChannel):
         return tried[np.arange(count), is_open.argmax(1)]
 
     def _map(self) -> dict[str, Any]:
-        """The radios' surroundings from above, north first: `#` is a building."""
+        """A map of the radios' surroundings, as rows of text from north to south, in which `#` is a building."""
         radios = np.concatenate([self._clients, self._aps])[:, :2]
         low, high = radios.min(0) - MAP_MARGIN_M, radios.max(0) + MAP_MARGIN_M
         cell_m = (high - low).max() / MAP_CELLS

@@ -18,9 +18,12 @@ from sim_backend.seeding import channel, seeded
 
 CPU = {"precision": "double", "device": "cpu"}
 KNOTS_PER_CYCLE = 8
+"""The times at which Sionna's model is evaluated, in each period of the largest Doppler shift."""
 NEIGHBOURS = np.arange(-3, 5)
 LAGRANGE = np.linalg.inv(np.vander(NEIGHBOURS))
+"""Turns the powers of a time between two knots into the Lagrange weights of the NEIGHBOURS around it."""
 CACHE_BYTES = 2**28
+"""The memory for the gains at recent knots."""
 
 Sampler = Callable[[int, float], tuple[np.ndarray, np.ndarray]]
 """Runs one of Sionna's models: (time steps, steps a second) -> the gains at the last step, and the delays."""
@@ -102,7 +105,7 @@ class Tdl:
 
 
 class SystemLevel:
-    """The urban micro or indoor office model. The seed fixes path loss, shadowing, line of sight and spreads."""
+    """TR 38.901's urban micro or indoor office. The seed fixes path loss, shadowing, line of sight and spreads."""
 
     def __init__(self, scene: Scene) -> None:
         network, carrier_hz = scene.network, scene.ofdm.carrier_hz

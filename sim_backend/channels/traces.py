@@ -19,6 +19,7 @@ from sim_backend.settings import Channel
 TRACER = Path(__file__).with_name("tracer.py")
 LIBRARIES = ("sionna-rt", "mitsuba", "drjit")
 SEAL_BYTES = 32
+"""The length of the SHA-256 checksum at the start of a cache entry."""
 
 
 class Traces:
@@ -76,12 +77,14 @@ class Traces:
 
 
 def cache_folder() -> Path:
+    """The folder for traces, within the user's cache."""
     import pooch  # slow to import
 
     return Path(pooch.os_cache("otafl-hw")) / "traces"
 
 
 def _unsealed(entry: Path, key: bytes) -> bytes | None:
+    """A cache entry's content, or None if it is missing or its checksum is wrong."""
     stored = entry.read_bytes() if entry.is_file() else b""
     seal, content = stored[:SEAL_BYTES], stored[SEAL_BYTES:]
     return content if hashlib.sha256(key + content).digest() == seal else None

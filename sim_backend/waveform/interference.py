@@ -1,4 +1,4 @@
-"""When another system, such as Wi-Fi, is on the simulated air."""
+"""The times at which another system, such as Wi-Fi, sends on the simulated air."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ SLOTS_A_DRAW = 4096
 
 @dataclass(frozen=True)
 class Interferer:
-    """Time is cut into slots of one burst's length, and each slot holds a burst with the probability `share`."""
+    """An interferer that sends in slots of one burst's length. Each slot is busy with the probability `share`."""
 
     settings: Interference
     sample_rate_hz: float
@@ -20,7 +20,7 @@ class Interferer:
     """The seed and the round, which fix its bursts."""
 
     def bursts(self, start: int, count: int) -> list[slice]:
-        """The stretches that it covers among `count` samples, from sample `start` of the true time."""
+        """The stretches with interference among `count` samples, from sample `start` of the true time."""
         if not self.settings.share:
             return []
         length = max(1, round(self.settings.burst_s * self.sample_rate_hz))

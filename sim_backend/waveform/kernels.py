@@ -1,6 +1,8 @@
 """The waveform simulator's loops over samples, compiled with numba.
 
-A field is float32 [antennas, 2, samples], with I and Q apart, which lets the filter use vector instructions.
+A *field* is the signal at a radio's antennas: float32 [antennas, 2, samples], with I and Q apart, which lets the filter
+use vector instructions. A *tick* is a sample's number on a radio's own clock. A *knot* is a time at which a slowly
+changing value is computed; between knots, it is interpolated.
 White noise is a hash of a key and the tick, so it is the same however a capture is cut or ordered.
 """
 
@@ -13,15 +15,22 @@ from scipy.special import ndtri
 compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 KNOT_TICKS = 128
+"""The spacing of the knots of an oscillator's phase."""
 JITTER_TICKS = 8
 """The spacing of the fast phase noise's independent values, between which it is linear."""
 PULSE_STEPS = 1024
+"""The entries of an interpolation pulse's table, for each sample."""
 STEPS = 4096
+"""The size of the lookup tables below."""
 CIRCLE = np.exp(2j * np.pi * np.arange(STEPS) / STEPS).astype(np.complex64)
+"""Phasors, evenly spaced around the unit circle."""
 RADIANS = np.float32(2 * np.pi / 2**32)
+"""The angle of one unit of an integer phase."""
+# Evenly spaced quantiles of a Gaussian, scaled to unit variance.
 QUANTILES = ndtri((np.arange(STEPS) + 0.5) / STEPS)
 QUANTILES /= QUANTILES.std()
 RADII = np.sqrt(-np.log(np.arange(STEPS + 1).clip(1) / STEPS)).astype(np.float32)
+"""The magnitude sqrt(-log u) of a CN(0, 1) draw, for evenly spaced u."""
 TAIL_STEPS = 32
 """The number of first steps of RADII in which sqrt(-log u) is too steep to interpolate, and is computed."""
 
@@ -205,6 +214,7 @@ def _accumulate(total: np.ndarray, values: np.ndarray) -> None:
 
 @compiled
 def _slope(now: np.ndarray, then: np.ndarray, block: int) -> np.ndarray:
+    """The taps' change in each sample, between two knots that are `block` apart."""
     slope = np.empty_like(now)
     for lag in range(len(now)):
         slope[lag] = (then[lag] - now[lag]) / block
@@ -213,6 +223,7 @@ def _slope(now: np.ndarray, then: np.ndarray, block: int) -> np.ndarray:
 
 @compiled
 def _ramp(values: np.ndarray, start: int) -> None:
+    """Multiply sample n of I and Q by start + n, in place."""
     for part in range(2):
         for n in range(values.shape[1]):
             values[part, n] *= np.float32(np.int32(start + n))

@@ -22,14 +22,18 @@ from sim_backend.waveform.radio import Port, SimulatedRadio
 HEADROOM_DB = 18
 """A receiver's room for peaks and fading, above the power of all transmitters adding in phase."""
 BLOCK_TICKS = 1024
+"""The most samples between two times at which a changing filter's taps are computed."""
 SEGMENT_BLOCKS = 128
+"""The blocks whose taps are held in memory at once."""
 TURN_PER_BLOCK_RAD = 0.05
 """The most that a tap may rotate in a block, within which it is interpolated linearly. The error is under -70 dB."""
 ONE, STILL, NO_SHIFT = np.ones((1, 1, 1), np.complex64), np.zeros(1), np.eye(1, 8, dtype=np.float32)
+"""Neutral arguments of the kernels: a gain of 1, a delay of 0, and a filter that changes nothing."""
 KAISER_BETA = 6.1
 UNIT_PULSE = np.linspace(1, 0, kernels.PULSE_STEPS + 1, dtype=np.float32)
 """The interpolation pulse for delays of whole samples."""
 REFERENCE_VALUES = 2**19
+"""About the most filter taps that one call of Sionna's ApplyTimeChannel gets."""
 OWN_LEAK = 10 ** (-75 / 20)
 """The amplitude gain from a device's transmitters into its own receivers, past the antennas. It is assumed."""
 
@@ -190,6 +194,7 @@ class Medium:
         self.reset(0)
 
     def _port(self, name: str) -> Port:
+        """Make a radio's `Port`. By default its full scale is HEADROOM_DB over the most that it should hear."""
         scene, impairments = self.scene, self._impairments
         direction: Direction = "downlink" if name in self._clients else "uplink"
         noise_mw = self.propagation.noise_mw(direction)

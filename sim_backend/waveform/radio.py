@@ -16,6 +16,7 @@ from sim_backend.waveform.interference import Interferer
 from sim_backend.waveform.kernels import JITTER_TICKS, KNOT_TICKS
 
 SLOWEST_HZ = 0.01
+"""The lowest frequency among the sinusoids that make up an oscillator's random walks."""
 TONES_PER_OCTAVE = 4
 JITTER_KEPT = (2 + JITTER_TICKS**-2) / 3
 """The share of the jitter's variance that is left after interpolating between its values."""

@@ -1,4 +1,4 @@
-"""How clients share the channel for their bits, and how long they then take at the Shannon rate.
+"""Multiple access for the digital uplink: how clients share the channel, and their times at the Shannon rate.
 
 Times are in OFDM symbols, and powers are shares of a client's limit.
 """
@@ -14,6 +14,7 @@ POWER_STEPS, SHARE_STEPS = 4, 20
 OVERLOAD = 4
 """The most clients for each antenna that are tried at once."""
 LARGEST_GROUP = 256
+"""The most clients in a group, however many antennas there are."""
 SHRINK = 0.7
 """Each size of group that is tried is this share of the one before."""
 
@@ -26,17 +27,17 @@ class Demand:
     """
 
     bits: np.ndarray
-    """[clients]"""
+    """The length of each client's message: [clients]."""
     channel: np.ndarray
-    """The receiver's estimate: [subbands, antennas, clients]."""
+    """The receiver's channel estimate: [subbands, antennas, clients]."""
     missed: np.ndarray
-    """The power that the estimate misses, which acts as noise: [antennas, clients]."""
+    """The power of the channel estimate's error, which acts as noise: [antennas, clients]."""
     tones: int
     gap: float
-    """The factor of SNR that a real code loses."""
+    """The gap to capacity: the factor of SNR that a real code loses."""
 
     def rate(self, sinr: np.ndarray) -> np.ndarray:
-        """The bits in one resource element, as a mean over the sub-bands: [subbands, ...] -> [...]."""
+        """The Shannon rate in bits a resource element, as a mean over the sub-bands: [subbands, ...] -> [...]."""
         return (np.log1p(sinr / self.gap).mean(0) / np.log(2)).clip(1e-300)
 
 
@@ -47,8 +48,9 @@ class Slot:
     members: np.ndarray
     """The clients' places in the demand."""
     power: np.ndarray
+    """Each member's power, as a share of its limit."""
     sending: np.ndarray
-    """How long each sends."""
+    """How long each member sends."""
     symbols: float
     """How long the slot lasts."""
     overlap: bool = True
@@ -56,7 +58,9 @@ class Slot:
 
 
 def in_groups(demand: Demand, size: int) -> list[Slot]:
-    """Groups of up to `size` clients take turns. A linear MMSE receiver separates each, and its slowest sets its time.
+    """Spatial multiplexing: groups of up to `size` clients take turns, and a linear MMSE receiver separates each.
+
+    A group lasts as long as its slowest client.
 
     With G = H^H Z^-1 H, for the channel H times the clients' amplitudes, and Z the noise and what the estimates miss,
     client k has the SINR 1 / [(I + G)^-1]_kk - 1. Clients of like strength go together. Those who would finish early
@@ -102,9 +106,10 @@ def group_sizes(clients: int, antennas: int) -> Iterator[int]:
 
 
 def on_subcarriers(demand: Demand) -> list[Slot]:
-    """Each client has a share f of the subcarriers to itself, and 1 / f times the power on each. All finish together.
+    """OFDMA: each client has a share f of the subcarriers to itself, and 1 / f times the power on each.
 
-    Shares are spread over the band. A client with less than one subcarrier sends on one, for part of the time.
+    The shares are spread over the band, and sized so that all finish together. A client with less than one subcarrier
+    sends on one, for part of the time.
     """
     gains, share = abs(demand.channel) ** 2, np.full(len(demand.bits), 1 / len(demand.bits))
 

@@ -7,13 +7,13 @@ from scipy.fft import dct, idct
 from scipy.special import ndtr, ndtri
 
 EXACT_BITS = 32
-"""The bits of a float32. They are also what a message's scale takes."""
+"""The bits of a float32. Each message also spends so many on its scale."""
 COMPANDER_WIDTH = 3**0.5
 """The best levels for many bits are the quantiles of a Gaussian that is this much wider than the values."""
 
 
 def describe(values: np.ndarray, bits: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-    """The server's copy of values [n], and the bits that it takes at so many `bits` a value.
+    """Encode values [n] at `bits` a value. Returns the server's decoded copy, and the message's length in bits.
 
     Zeros are left out where it is cheaper to name the places of the k other values, by log2 (n choose k) bits. If those
     all have one magnitude, they take one bit each, and arrive exactly.

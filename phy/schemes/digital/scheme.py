@@ -18,7 +18,7 @@ from phy.units import from_db
 
 Access = Literal["best", "spatial", "subcarriers", "turns"]
 CONTROL_BYTES = 12
-"""On the side channel, for each client and piece: its message's length, and the rate and power that it is given."""
+"""The side channel's bytes for each client and piece: its message's length, and its assigned rate and power."""
 
 
 class Digital(Scheme):
@@ -56,7 +56,7 @@ class Digital(Scheme):
         return Outcome(transfer.tensor(mean.view(complex)), transfer.weights)
 
     def _schedules(self, transfer: Transfer, demand: Demand) -> Iterator["Schedule"]:
-        """The schedules that `access` allows. Turns never beat shared subcarriers, so `best` need not try them."""
+        """The schedules that `access` allows. Taking turns never beats shared subcarriers, so `best` skips it."""
         if self.access == "turns":
             yield Schedule(transfer, in_groups(demand, 1))
         if self.access in ("subcarriers", "best"):
@@ -79,13 +79,13 @@ class Schedule:
 
     @cached_property
     def symbols(self) -> float:
-        """The OFDM symbols that it takes, with the pilots that follow the sounding."""
+        """The schedule's length in OFDM symbols, with the pilots that follow the sounding."""
         return sum(
             slot.symbols + self._piloting(slot).further_pilots(slot.symbols).symbols for slot in self.slots
         )
 
     def bill(self) -> None:
-        """Add its airtime and energy to the round's costs."""
+        """Add the schedule's airtime and energy to the round's costs."""
         context = self.transfer.context
         for slot in self.slots:
             senders = self.transfer.among(slot.members)

@@ -12,8 +12,9 @@ from phy.schemes.transfer import Transfer
 from phy.seams.phy import Band, Burst, Phy, allowed_change
 
 SOUNDED_TOGETHER = 64
+"""The most clients in one sounding."""
 SAMPLED_LINKS, FEWEST_SUBBANDS = 12_000, 8
-"""A rate is a mean over sub-bands. They are thinned to so many for all clients together, but no further than that."""
+"""Rates are means over a sample of sub-bands: about SAMPLED_LINKS / clients, and no fewer than FEWEST_SUBBANDS."""
 STRETCHES = (1, 2, 4, 8, 16)
 """The lengths of burst that are tried in motion, as multiples of the coherence."""
 NARROWEST_COMB = 4
@@ -22,19 +23,19 @@ NARROWEST_COMB = 4
 
 @dataclass(frozen=True)
 class Sounding:
-    """The clients' channels, over the noise, at the power limit spread over the band."""
+    """The clients' estimated channels, scaled so that |h|^2 is the SNR at full power, spread over the band."""
 
     channel: np.ndarray
-    """The estimate: [subbands, antennas, clients]."""
+    """The channel estimate: [subbands, antennas, clients]."""
     missed: np.ndarray
-    """The power of its error: [antennas, clients]."""
+    """The power of the estimate's error: [antennas, clients]."""
     coherence: float
     """The coherence time in OFDM symbols. Infinite if no motion shows."""
     change: float
-    """The share of its power by which a channel changes, as a mean over a burst of that length."""
+    """The share of its power by which a channel changes, as a mean over a burst of one coherence time."""
 
     def by_band(self, transfer: Transfer) -> Iterator[tuple[Band, np.ndarray]]:
-        """Each length of burst that is worth trying, with all the power that the estimate then misses.
+        """Yield a band for each burst length worth trying, with the power of the estimate's error, ageing included.
 
         Short bursts need more pilots. In long ones the estimate ages, with the square of the time.
         """
@@ -49,7 +50,7 @@ class Sounding:
 
 
 def sound(transfer: Transfer) -> Sounding:
-    """Sound the clients, some at a time, which is billed. Raises Missed for those who have no channel."""
+    """Estimate the clients' channels from billed pilots, group by group. Raises Missed for those who have none."""
     context, clients = transfer.context, len(transfer.clients)
     tone_mw = context.power.limit_mw / context.band.tones
     channels, errors = [], []
