@@ -35,7 +35,7 @@ from sim_backend.layout import square_root
 from sim_backend.scene import Scene
 
 SOUNDING_SYMBOLS = 2
-"""The fewest symbols of a sub-band that are filled by pilots for a sounding, or through a beam."""
+"""The fewest OFDM symbols that pilots fill in a sub-band, for a sounding or through a downlink beam."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,10 @@ class RayleighPhy:
         return self._estimator[1]
 
     def transmit(self, burst: Burst, symbols: Tensor | None = None) -> Transmission:
+        """Advance the round's time and bill the pilots. Nothing is drawn yet.
+
+        Data that directly follows its own sounding reuses those pilots, so it has their noise, and does not pay again.
+        """
         direction, band, pilots = burst.direction, burst.band, burst.pilots
         if burst.shape and burst.precoder is not None:
             phases = torch.from_numpy(random_shape(burst.shape.key, burst.clients, band.subbands))
@@ -193,15 +197,15 @@ class RayleighPhy:
                 estimates[where] = (summed + length * noise)[:, 0]
         return estimates[:-1]
 
+    def noise_mw(self, direction: Direction) -> float:
+        """The noise power per subcarrier, at one antenna."""
+        return self._scene.noise_mw(direction, float(self._gain.sum(0).mean()))
+
     def true_uplink(self, tones: int, symbols: int) -> Tensor:
         """The round's channel over so many OFDM symbols: [coherence times, tones, antennas, clients]."""
         band, everyone = self.band("uplink", tones), np.arange(self.size.clients)
         blocks = Blocks(Burst("uplink", everyone, band, Pilots(0), symbols * tones), 0)
-        tiles, drawn_in = (
-            blocks.tiles(self._fading.coefficients),
-            0 if self._scene.channel.static else self._round,
-        )
-        drawn = torch.cat([channel for _, channel in self._fading.draws(tiles, everyone, "uplink", drawn_in)])
+        drawn = torch.cat([channel for _, channel in self._draws(blocks, "uplink", self._round)])
         return drawn.unflatten(0, (blocks.times, -1))[:, torch.arange(tones) // band.subband_tones]
 
     def describe(self) -> dict[str, Any]:
@@ -247,12 +251,11 @@ class RayleighPhy:
 
     def _channels(self, sent: Transmission) -> Iterator[tuple[Tile, Tensor, Tensor, Tensor]]:
         """For each tile: the channel [blocks, outputs, inputs], its estimate, and the error's covariance."""
-        burst, trace, fading, settings = sent.burst, sent.trace, self._fading, self._scene.channel
+        burst, trace = sent.burst, sent.trace
         estimator, uplink = trace.estimator, burst.direction == "uplink"
-        observe = None if estimator is None else _Observer(estimator, fading)
-        side = "uplink" if settings.reciprocal else burst.direction
-        tiles, drawn_in = trace.blocks.tiles(fading.coefficients), 0 if settings.static else trace.round
-        for tile, channel in fading.draws(tiles, burst.clients, side, drawn_in):
+        observe = None if estimator is None else _Observer(estimator, self._fading)
+        side = "uplink" if self._scene.channel.reciprocal else burst.direction
+        for tile, channel in self._draws(trace.blocks, side, trace.round):
             key = (trace.pilot_noise, burst.direction, trace.round, tile.index)
             if observe is None:
                 subband = trace.blocks.where(tile, range(0), self._scene.device)[0]
@@ -264,10 +267,15 @@ class RayleighPhy:
                 error = observe.error.diagonal(dim1=2, dim2=3).flatten(1).T[..., None, None]
                 yield tile, channel.mT, observe(channel, tile, key).mT, error
 
+    def _draws(self, blocks: Blocks, side: Direction, index: int) -> Iterator[tuple[Tile, Tensor]]:
+        """Draw the blocks' true channels in round `index`, tile by tile. A static channel is always round 0's."""
+        tiles, drawn_in = blocks.tiles(self._fading.coefficients), 0 if self._scene.channel.static else index
+        return self._fading.draws(tiles, blocks.burst.clients, side, drawn_in)
+
     def _through_beam(
         self, sent: Transmission, channel: Tensor, subband: Tensor, key: tuple[str | int, ...]
     ) -> tuple[Tensor, Tensor]:
-        """Least squares on one precoded pilot: one gain an output, and its error."""
+        """Estimate the channel from one precoded pilot, by least squares. Returns each output's gain, and its error."""
         burst = sent.burst
         assert burst.precoder is not None
         gain = (channel * burst.precoder_at(subband)).sum(2, keepdim=True)
@@ -288,12 +296,9 @@ class RayleighPhy:
         inputs = clients if direction == "uplink" else self.size.aps * self.size.antennas
         return max(1 if pilots.precoded else inputs, SOUNDING_SYMBOLS * band.subband_tones)
 
-    def noise_mw(self, direction: Direction) -> float:
-        """The noise power per subcarrier, at one antenna."""
-        return self._scene.noise_mw(direction, float(self._gain.sum(0).mean()))
-
     @property
     def _tone_mw(self) -> float:
+        """A client's power on one subcarrier, when it spreads its limit over the band."""
         return from_db(self._scene.uplink.power_dbm) / self._nominal_tones
 
     @cached_property

@@ -17,12 +17,13 @@ from phy.seams.phy import BeamTarget, Chunk, Transmission
 from phy.seams.sharing import Shape
 
 STEPS = 30
+"""The fixed-point iterations that find the clients' powers and the APs' weights a_l."""
 PILOT_GAIN = 4
 """About how much less noise an estimate from the pilots has than one data symbol."""
 
 
 def launch(transfer: Transfer, pilots: int, whiten: bool) -> Transmission:
-    """Set the clients' powers from their mean gains, and order the burst on so many shared pilots."""
+    """Set the clients' powers from their mean gains, and order the burst on this number of shared pilots."""
     sharing, context = transfer.share(pilots), transfer.context
     gains, noise_mw = transfer.mean_gains()
     size, serve = context.phy.size, np.zeros((sharing.pilots, gains.shape[1]), bool)
@@ -47,14 +48,14 @@ def launch(transfer: Transfer, pilots: int, whiten: bool) -> Transmission:
 
 
 def combine(transfer: Transfer, sent: Transmission) -> Outcome:
-    """z = v^H y / d. Each block's d is what the pilots show of the sum of all gains, plus a floor against fades.
+    """Combine with the received pilots, z = v^H y / d, and predict the error.
 
-    `aim.beam` holds a, [pilots, antennas]. The estimate is then scaled so that the gains' sum is right over the burst.
+    Each block's divisor d is the sum of all clients' gains as the pilots show it, plus a floor against fades. The
+    estimate is then scaled so that this sum is right over the burst. `aim.beam` holds a_l: [pilots, antennas].
     """
     aim, energy, wanted = sent.burst.aimed(), transfer.energy, transfer.weights
     weights, floor = aim.beam.real.T, wanted.sum() / transfer.antennas
-    apart = extremes(wanted, energy)[0]
-    sums = np.zeros(4)
+    sums = np.zeros(4)  # the means of `terms` over the burst
 
     def receiver(chunk: Chunk) -> Tensor:
         errors = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
@@ -73,15 +74,17 @@ def combine(transfer: Transfer, sent: Transmission) -> Outcome:
         return transfer.ap_outputs(beams, chunk)
 
     outputs = transfer.gather(sent, receiver)
-    if not sums[0] > 0:
+    gain, gain_squared, noise, leak = sums
+    if not gain > 0:
         transfer.blame(np.ones(len(wanted), bool), "its pilots were not heard")
-    scale = wanted.sum() / sums[0]
-    estimate, noise = transfer.sum_aps(outputs * scale), scale**2 * sums[2]
+    scale = wanted.sum() / gain
+    estimate, noise = transfer.sum_aps(outputs * scale), scale**2 * noise
     level = wanted @ energy / wanted.sum()
-    # Identical symbols pass as the pilots did. Independent ones leak through each other's terms.
-    errors = noise + np.array([level * scale**2 * sums[3], 0.0])
-    errors[1] += (wanted @ np.sqrt(energy) / wanted.sum()) ** 2 * (scale**2 * sums[1] - wanted.sum() ** 2)
-    mix = client_correlation(estimate, np.array([apart, extremes(wanted, energy)[1]]) + errors, len(wanted))
+    # Independent symbols leak through each other's terms. Identical ones pass as the pilots did, and only fade.
+    independent = level * scale**2 * leak
+    identical = (wanted @ np.sqrt(energy) / wanted.sum()) ** 2 * (scale**2 * gain_squared - wanted.sum() ** 2)
+    errors = noise + np.array([independent, identical])
+    mix = client_correlation(estimate, extremes(wanted, energy) + errors, len(wanted))
     return Outcome(estimate, wanted, max(float(errors @ mix), noise), noise, independent_mse=float(errors[0]))
 
 

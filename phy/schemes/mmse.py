@@ -19,6 +19,7 @@ from phy.theory.closed_form import weigh
 BURIED, STRONG = 0.5, 20
 """SNR thresholds: a direction under the first carries nothing, and a client over the second is strong."""
 SAMPLED_BLOCKS = 8
+"""The most blocks on which the channel's rank is judged."""
 
 
 class Mmse(Scheme):
@@ -33,8 +34,8 @@ class Mmse(Scheme):
 
     def launch(self, transfer: Transfer) -> list[Transmission]:
         count, context = len(transfer.clients), transfer.context
-        separable = min(transfer.antennas, context.learnt.get("separable", count))
-        most = self.group_size or (count if transfer.groups else separable)
+        rank = min(transfer.antennas, context.learnt.get("separable", count))
+        most = self.group_size or (count if transfer.groups else rank)
         groups = np.array_split(np.arange(count), -(-count // most))
         if len(groups) > 1:
             context.costs.note(f"{count} clients took turns in {len(groups)} groups")
@@ -48,6 +49,7 @@ class Mmse(Scheme):
         return reduce(add, (self._turn(transfer.of(sent), sent) for sent in bursts))
 
     def _turn(self, transfer: Transfer, sent: Transmission) -> Outcome:
+        """Receive one group's burst. If the channel cannot separate its clients, they send again in smaller groups."""
         count, context = len(transfer.clients), transfer.context
         if self.group_size or transfer.groups or (rank := separable(transfer, sent)) == count:
             return self.combine(transfer, sent)

@@ -9,6 +9,7 @@ import torch
 
 from phy.settings import Direction
 from phy.streams import complex_normal, stream
+from phy.units import from_db
 from sim_backend.channels.paths import ALL, Paths
 from sim_backend.layout import CLIENT_HEIGHT_M, shortest
 from sim_backend.limits import largest_shift_hz
@@ -17,9 +18,12 @@ from sim_backend.seeding import channel, seeded
 
 CPU = {"precision": "double", "device": "cpu"}
 KNOTS_PER_CYCLE = 8
+"""The times at which Sionna's model is evaluated, in each period of the largest Doppler shift."""
 NEIGHBOURS = np.arange(-3, 5)
 LAGRANGE = np.linalg.inv(np.vander(NEIGHBOURS))
+"""Turns the powers of a time between two knots into the Lagrange weights of the NEIGHBOURS around it."""
 CACHE_BYTES = 2**28
+"""The memory for the gains at recent knots."""
 
 Sampler = Callable[[int, float], tuple[np.ndarray, np.ndarray]]
 """Runs one of Sionna's models: (time steps, steps a second) -> the gains at the last step, and the delays."""
@@ -101,7 +105,7 @@ class Tdl:
 
 
 class SystemLevel:
-    """The urban micro or indoor office model. The seed fixes path loss, shadowing, line of sight and spreads."""
+    """TR 38.901's urban micro or indoor office. The seed fixes path loss, shadowing, line of sight and spreads."""
 
     def __init__(self, scene: Scene) -> None:
         network, carrier_hz = scene.network, scene.ofdm.carrier_hz
@@ -133,7 +137,7 @@ class SystemLevel:
 
     def mean_gain(self, scene: Scene, direction: Direction) -> np.ndarray:
         drawn = self._model._lsp  # `sample_lsp` would draw others than those in use
-        return (10 ** (-drawn.pathloss / 10) * drawn.sf)[0].T.numpy()
+        return (from_db(-drawn.pathloss) * drawn.sf)[0].T.numpy()
 
     def draw(self, scene: Scene, direction: Direction, index: int, rng: np.random.Generator) -> Paths:
         """Draw the clusters of time 0, scaled to the path loss at the place where each client is now."""

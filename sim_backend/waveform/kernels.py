@@ -1,6 +1,8 @@
 """The waveform simulator's loops over samples, compiled with numba.
 
-A field is float32 [antennas, 2, samples], with I and Q apart, which lets the filter use vector instructions.
+A *field* is the signal at a radio's antennas: float32 [antennas, 2, samples], with I and Q apart, which lets the filter
+use vector instructions. A *tick* is a sample's number on a radio's own clock. A *knot* is a time at which a slowly
+changing value is computed; between knots, it is interpolated.
 White noise is a hash of a key and the tick, so it is the same however a capture is cut or ordered.
 """
 
@@ -13,21 +15,28 @@ from scipy.special import ndtri
 compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 KNOT_TICKS = 128
+"""The spacing of the knots of an oscillator's phase."""
 JITTER_TICKS = 8
 """The spacing of the fast phase noise's independent values, between which it is linear."""
 PULSE_STEPS = 1024
+"""The entries of an interpolation pulse's table, for each sample."""
 STEPS = 4096
+"""The size of the lookup tables below."""
 CIRCLE = np.exp(2j * np.pi * np.arange(STEPS) / STEPS).astype(np.complex64)
+"""Phasors, evenly spaced around the unit circle."""
 RADIANS = np.float32(2 * np.pi / 2**32)
+"""The angle of one unit of an integer phase."""
+# Evenly spaced quantiles of a Gaussian, scaled to unit variance.
 QUANTILES = ndtri((np.arange(STEPS) + 0.5) / STEPS)
 QUANTILES /= QUANTILES.std()
 RADII = np.sqrt(-np.log(np.arange(STEPS + 1).clip(1) / STEPS)).astype(np.float32)
+"""The magnitude sqrt(-log u) of a CN(0, 1) draw, for evenly spaced u."""
 TAIL_STEPS = 32
 """The number of first steps of RADII in which sqrt(-log u) is too steep to interpolate, and is computed."""
 
 
 @compiled
-def _hash(key: np.uint64, counter: int) -> np.uint64:
+def splitmix64(key: np.uint64, counter: int) -> np.uint64:
     """Output number `counter` of the SplitMix64 generator."""
     bits = key + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -63,9 +72,9 @@ def carrier(knots: np.ndarray, tick: int, count: int, jitter: np.ndarray, key: n
         phase, row = int(knots[knot] % 1 * 2**32), phasors[knot * KNOT_TICKS :]
         slope = int(np.rint((knots[knot + 1] - knots[knot]) * (2**32 / KNOT_TICKS)))
         first = (tick // KNOT_TICKS + knot) * (KNOT_TICKS // JITTER_TICKS)
-        after = np.int64(jitter[np.int64(_hash(key, first)) & STEPS - 1])
+        after = np.int64(jitter[np.int64(splitmix64(key, first)) & STEPS - 1])
         for step in range(KNOT_TICKS // JITTER_TICKS):
-            before, after = after, np.int64(jitter[np.int64(_hash(key, first + step + 1)) & STEPS - 1])
+            before, after = after, np.int64(jitter[np.int64(splitmix64(key, first + step + 1)) & STEPS - 1])
             for n in range(JITTER_TICKS):
                 shaken = phase + before + (after - before) * n // JITTER_TICKS
                 near, rest = CIRCLE[shaken >> 20 & STEPS - 1], np.float32(shaken & 2**20 - 1) * RADIANS
@@ -107,7 +116,7 @@ def mix_down(
         key = keys[antenna]
         row, gain, real, imag = samples[antenna], gains[antenna], field[antenna, 0], field[antenna, 1]
         for n in range(len(row)):
-            bits = _hash(key, tick + n)
+            bits = splitmix64(key, tick + n)
             step = bits >> np.uint64(52)
             share = np.float32(np.int32(bits & np.uint64(2**24 - 1)) + 1) * np.float32(2.0**-24)
             radius = RADII[step] + share * (RADII[step + np.uint64(1)] - RADII[step])
@@ -205,6 +214,7 @@ def _accumulate(total: np.ndarray, values: np.ndarray) -> None:
 
 @compiled
 def _slope(now: np.ndarray, then: np.ndarray, block: int) -> np.ndarray:
+    """The taps' change in each sample, between two knots that are `block` apart."""
     slope = np.empty_like(now)
     for lag in range(len(now)):
         slope[lag] = (then[lag] - now[lag]) / block
@@ -213,6 +223,7 @@ def _slope(now: np.ndarray, then: np.ndarray, block: int) -> np.ndarray:
 
 @compiled
 def _ramp(values: np.ndarray, start: int) -> None:
+    """Multiply sample n of I and Q by start + n, in place."""
     for part in range(2):
         for n in range(values.shape[1]):
             values[part, n] *= np.float32(np.int32(start + n))
