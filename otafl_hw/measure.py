@@ -1,6 +1,5 @@
 """Measuring a link without training: its error, and the weight that each client really gets."""
 
-import math
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from fl.schedulers import LinkAccess, Schedule, Scheduler
 from fl.settings import CHARGED, LOGGED
+from fl.vectors import Shapes, length_of
 from otafl_hw.build.parts import as_input_errors
 from otafl_hw.build.task_data import client_sizes
 from otafl_hw.build.tasks import make_scheduler, payload_shapes
@@ -24,7 +24,7 @@ from otafl_hw.recordings.replay import Recording, replay
 from otafl_hw.round.aggregation import Broadcast, Origin
 from otafl_hw.round.figures import merged
 from otafl_hw.round.link import Link
-from otafl_hw.round.server import Aggregate, Round, Shapes, Updates
+from otafl_hw.round.server import Aggregate, Round, Updates
 from phy.errors import InputError
 from phy.link.metrics import energy
 from phy.streams import stream
@@ -75,7 +75,7 @@ def measure_link(
     if config.backend == "replay":
         return _measure_recording(config)
     shapes = payload_shapes(config) if size is None else [(size,)]
-    size = sum(map(math.prod, shapes))
+    size = length_of(shapes)
     if size <= config.network.clients:
         raise InputError(f"the gains of {config.network.clients} clients cannot be fitted from {size} values")
     sizes, scheduler = client_sizes(config), make_scheduler(config)
@@ -118,7 +118,7 @@ def run_trials(
     clients, device = link.radios.clients, link.settings.device
     streams = partial(stream, link.settings.seed)
     shapes = [(shapes,)] if isinstance(shapes, int) else shapes
-    size, everyone = sum(map(math.prod, shapes)), np.ones(clients, bool)
+    size, everyone = length_of(shapes), np.ones(clients, bool)
     shares, previous = np.ones(clients) if sizes is None else sizes, None
     for index in range(1, count + 1):
         rng, round = streams("probe", index), link.start_round(index)

@@ -1,6 +1,5 @@
 """A trial of a config's codecs on made-up updates, so that what would fail in round 1 is refused before it."""
 
-import math
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from fl.seeding import seeded
+from fl.vectors import length_of
 from otafl_hw.build.parts import Parts, as_input_errors, link_settings, make_codecs, users_code
 from otafl_hw.build.tasks import payload_shapes
 from otafl_hw.config.rules import Declared
@@ -36,7 +36,7 @@ def rehearse_codecs(config: Config, shapes: Shapes | None = None, codecs: Any = 
     with suppress(TypeError, RuntimeError):  # it holds a lock or an open file, and was made for this trial
         codecs = deepcopy(codecs)
     shapes = shapes or payload_shapes(config)
-    size = sum(map(math.prod, shapes))
+    size = length_of(shapes)
     clients, device = config.network.clients, torch.device(config.device)
     sending = np.arange(clients) < (config.training.participants or clients)
     exact = Declared(config.uplink.scheme, SCHEMES).exact is not False

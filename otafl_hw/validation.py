@@ -15,6 +15,7 @@ from typing import Any
 from fl.data.datasets import SOURCES
 from fl.settings import COSTS, TARGET
 from fl.task import Task
+from fl.vectors import Shapes
 from otafl_hw import identity
 from otafl_hw.build.parts import link_parts, make_part
 from otafl_hw.build.task_data import client_sizes, load_data
@@ -26,7 +27,6 @@ from otafl_hw.links import check_device, open_link
 from otafl_hw.measure import run_trials
 from otafl_hw.recordings.replay import replay
 from otafl_hw.rehearsal import rehearse_codecs
-from otafl_hw.round.server import Shapes
 from otafl_hw.storage.reading import suggestion
 from phy.errors import InputError, LinkError
 from phy.schemes.base import Scheme

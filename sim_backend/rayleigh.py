@@ -147,7 +147,7 @@ class RayleighPhy:
         """The airtime and energy of the pilots, which are sent in each coherence block."""
         direction, band, pilots = burst.direction, burst.band, burst.pilots
         if pilots.precoded:
-            power_mw = float(burst.pilot_beam(self.size.aps).abs().square().sum(1).mean())
+            power_mw = burst.precoded_pilot_mw(self.size.aps)
         else:
             power_mw = pilots.power_mw * (len(burst.clients) if direction == "uplink" else self.size.aps)
         length = self._pilot_length(direction, len(burst.clients), pilots, band)
@@ -279,7 +279,7 @@ class RayleighPhy:
         burst = sent.burst
         assert burst.precoder is not None
         gain = (channel * burst.precoder_at(subband)).sum(2, keepdim=True)
-        boost = float((burst.pilot_beam(self.size.aps).norm() / burst.precoder.norm()).square())
+        boost = burst.pilot_gain(self.size.aps)
         length = self._pilot_length(burst.direction, len(burst.clients), burst.pilots, burst.band)
         variance = self.noise_mw(burst.direction) / (boost * length)
         variance *= burst.pilots.csi != "perfect"

@@ -45,9 +45,9 @@ class Use:
 
     @property
     def aps_send(self) -> bool:
-        """Whether the APs transmit anything: the model, beam pilots, or the beacon that free clocks follow."""
+        """Whether the APs transmit anything: the model, beam pilots, or beacons for radios without a cable."""
         return (
-            (self.config.sample_level and self.config.clock == "free")
+            (self.config.sample_level and self.config.clock != "shared")
             or self.sends_down
             or self.config.beams.design == "reciprocal"
         )
@@ -393,7 +393,7 @@ CONDITIONS = (
     ),
     Condition(
         _of("downlink", "power_dbm pilot_boost_db noise_figure_db") + " channel.reciprocal",
-        f"{_DOWNLINK}, or the beacons of `clock: free`",
+        f"{_DOWNLINK}, or the beacons of `clock: free` or `gpsdo`",
         lambda use: use.aps_send,
     ),
     Condition(
@@ -442,7 +442,10 @@ CONDITIONS = (
         expected=True,
     ),
     Condition(
-        "usrp.nodes.*", "`usrp.virtual: false`", lambda use: not use.config.usrp.virtual, expected=True
+        "usrp.nodes.* -usrp.nodes.*.limits*",
+        "`usrp.virtual: false`",
+        lambda use: not use.config.usrp.virtual,
+        expected=True,
     ),
     Condition(
         "usrp.virtual_environment", "`usrp.virtual_air: null`", lambda use: not use.config.usrp.virtual_air

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fl.data.names import Names
-from otafl_hw.hardware.wire import Id, Message, Token
+from otafl_hw.hardware.wire import Id, Message, Token, first_problem
 from otafl_hw.round.messages import (
     MAX_NAMES,
     Answer,
@@ -241,8 +241,7 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, Tensors
         if all(each.isfinite().all() for each in tensors.values()):
             return header, tensors
     except ValidationError as error:
-        first = error.errors()[0]
-        raise EdgeError("malformed", f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        raise EdgeError("malformed", first_problem(error)) from error
     except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise EdgeError("malformed", f"its tensors cannot be read: {error}") from error
     raise EdgeError("malformed", "its tensors are not finite")

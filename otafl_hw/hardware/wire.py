@@ -320,6 +320,12 @@ def _mismatch(kind: type[Header], version: object) -> RadioError:
     )
 
 
+def first_problem(error: ValidationError) -> str:
+    """The first field of a header that is wrong, and why."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+
+
 def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndarray]:
     """Parse a message into its header and its samples, flat. Raises `RadioError` if it is malformed."""
     if len(frames) != 2:
@@ -332,6 +338,5 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndar
             raise _mismatch(kind, version)
         parsed = kind.model_validate_json(header)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise RadioError("malformed", f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        raise RadioError("malformed", first_problem(error)) from error
     return parsed, _samples(payload)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from fl.vectors import length_of
 from otafl_hw.build.backends import modem_over, open_lab, ranging_over, timing_budget_of
 from otafl_hw.build.parts import link_parts, link_settings
 from otafl_hw.config.load import load_config
@@ -67,7 +68,7 @@ def check_lab(
     config = load_config(config)
     if config.backend != "usrp":
         raise InputError(f"backend: only `usrp` has a pre-flight test, not `{config.backend}`")
-    size = sum(map(math.prod, check_config(config, "check lab").shapes))
+    size = length_of(check_config(config, "check lab").shapes)
     trials = min(rounds, max(2, VALUES_IN_ALL // size))
     folder = Path(out or f"runs/{Path(config.name).name}-check")
     twin_path = Path(twin) if twin else None
@@ -179,7 +180,7 @@ def _measure_hosts(prober: Prober, result: Preflight) -> None:
     """Measure the turnaround and the network, and report each node that is slower than the config plans for."""
     planned, turnaround = prober.config.hosts, measure_turnaround(prober)
     network = {key: float(f"{value:.2g}") for key, value in measure_network(prober).items()}
-    result.hosts = planned.model_dump() | network | {"turnaround_s": turnaround.seconds}
+    result.hosts = {"planning_s": planned.planning_s} | network | {"turnaround_s": turnaround.seconds}
     task = "begin an order" if prober.config.clock == "shared" else "follow a beacon"
     for name in sorted(turnaround.too_slow):
         result.radios[name]["problems"].append(

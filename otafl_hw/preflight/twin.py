@@ -56,7 +56,7 @@ def write_twin(path: Path, prober: Prober, soundings: list[Sounding], measured: 
         ),
         "channel": {"model": "file", "file": channels_file(path).name},
         "impairments": impairments,
-        "hosts": measured.hosts,
+        "hosts": config.hosts.model_dump(exclude_defaults=True) | measured.hosts,
     }
     if config.beams.design == "reciprocal":
         data["channel"]["reciprocal"] = True

@@ -19,11 +19,11 @@ from otafl_hw.build.parts import Parts
 from otafl_hw.round import messages as m
 from otafl_hw.round.arguments import as_values
 from otafl_hw.storage.tensors import Tensors
+from phy.energy import sum_of_squares
 from phy.link.reassembly import Reassembly
 from phy.link.segmentation import Segmentation
 from phy.link.senders import Symbols
 from phy.schemes.base import Scheme
-from phy.schemes.client_correlation import sum_of_squares
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from otafl_hw.config.schema import Config
 from otafl_hw.round.link import Link
 from otafl_hw.round.pool import ClientPool
 from otafl_hw.round.server import LinkState
+from phy.energy import mean_square
 from phy.schemes.base import Outcome, Scheme
-from phy.schemes.client_correlation import mean_square
 from phy.schemes.downlink import IdealDownlink
 from phy.schemes.transfer import Transfer
 from phy.seams.phy import Band, Size

@@ -22,6 +22,7 @@ from otafl_hw.round.cohort import SENT, Cohort
 from otafl_hw.round.pool import LocalPool
 from otafl_hw.round.radios import ClientRadios
 from otafl_hw.round.server import Aggregate, LinkState, Round, Updates
+from otafl_hw.storage.tensors import under
 from phy.link.burst_length import BurstLengthControl
 from phy.link.round import AirRound, LinkSettings
 from phy.seams.phy import Phy
@@ -251,11 +252,11 @@ class Link:
         """Restore the link from a `state_dict`. The privacy that this link has spent stays spent."""
         self._round, self._index, self._is_open = None, int(tensors["round"]), False
         self._burst_length.load_state_dict(tensors)
-        self._kept = {name: each.cpu().numpy().copy() for name, each in _under(_KEPT, tensors).items()}
+        self._kept = {name: each.cpu().numpy().copy() for name, each in under(_KEPT, tensors).items()}
         self.shared.advice.load_state_dict(tensors)
         self.shared.clients.load_state_dict(tensors)
         self.shared.changes.load_state_dict(tensors, self.shared.clients, self.settings.device)
-        self._restore(state.maximum(self.spent(), state.unpack(_under(_STATE, tensors))))
+        self._restore(state.maximum(self.spent(), state.unpack(under(_STATE, tensors))))
 
     @property
     def conceals(self) -> bool:
@@ -309,8 +310,3 @@ class Link:
 def is_of_codec(key: tuple[Any, str]) -> bool:
     """Whether a client's state is a codec's, which is saved with the link. The others are saved with the server's."""
     return key[1].startswith(PART)
-
-
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors whose names begin with `prefix`, by the rest of their names."""
-    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}

@@ -133,6 +133,6 @@ def _channel_snr(phy: Phy, sent: Transmission) -> np.ndarray:
         aim = burst.aimed()
         noise = float((aim.beam.abs().double().square() * chunk.noise_mw).sum(1).mean())
         return aim.gains.abs().double().square().mean(0).numpy(force=True) / (burst.mark_power * noise)
-    missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T  # an MMSE estimate shrinks a weak channel
+    missed = chunk.error_variance  # an MMSE estimate shrinks a weak channel
     gain = chunk.channel.abs().double().square().mean(0) + missed
     return (gain / chunk.noise_mw[:, None]).nansum(0).numpy(force=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from otafl_hw.storage.folders import BASE, CHECKPOINT, MANIFEST, staging_path
-from otafl_hw.storage.tensors import checksum, read_tensors, write_tensors
+from otafl_hw.storage.tensors import checksum, read_tensors, under, write_tensors
 from phy.errors import InputError
 
 
@@ -34,10 +34,7 @@ class Checkpoint:
         tensors = read_tensors(folder / CHECKPOINT)
         if "round" not in tensors:
             raise InputError(f"{folder / CHECKPOINT} is damaged, or was not written by otafl")
-        parts = (
-            {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
-            for part in ("model/", "link/", "server/")
-        )
+        parts = (under(part, tensors) for part in ("model/", "link/", "server/"))
         return cls(int(tensors["round"]), *parts)
 
 

@@ -55,6 +55,11 @@ def checksum(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {"crc32": f"{crc:08x}"}
 
 
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """The tensors whose names begin with `prefix`, by the rest of their names."""
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+
+
 def _copies(tensors: Mapping[str, Tensor]) -> Tensors:
     """Contiguous CPU copies of the tensors, since safetensors refuses tied weights and channels-last strides."""
     return {

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from phy.beams import objective
+from phy.energy import sum_of_squares
 from phy.errors import InputError
 from phy.link.reassembly import Reassembly
 from phy.schemes.base import Scheme
-from phy.schemes.client_correlation import sum_of_squares
 from phy.settings import BeamSettings
 from phy.units import EXACT_DB, ratio_db
 
@@ -83,11 +83,8 @@ def summarise(
 ) -> Sum:
     """Collect what the server knows of a sum. estimate: the received values, less the model if it came up in them."""
     senders, symbols = received.segmentation.senders, len(estimate) / 2
-    target_weights, gains, transmitted = (
-        np.zeros_like(intended),
-        np.zeros_like(intended),
-        np.zeros(len(intended), bool),
-    )
+    target_weights, gains = np.zeros_like(intended), np.zeros_like(intended)
+    transmitted = np.zeros(len(intended), bool)
     target_weights[senders] = intended[senders] / intended[senders].sum()
     gains[senders], transmitted[senders] = received.gains * received.transmitted, received.transmitted
     noise, known = float(received.noise[0]), bool(np.isfinite(gains).all())

@@ -59,7 +59,7 @@ class Scrambler:
         symbols = symbols.clone()
         for part, phases in self.phases:
             symbols[..., part] = torch.fft.fft(symbols[..., part].mul_(phases), norm="ortho")
-        return symbols.gather(-1, self.order.expand_as(symbols))
+        return reorder(symbols, self.order)
 
     def undo(self, symbols: Tensor) -> Tensor:
         symbols = put_back(symbols, self.order)
@@ -68,6 +68,11 @@ class Scrambler:
         return symbols
 
 
+def reorder(symbols: Tensor, order: Tensor) -> Tensor:
+    """Permute the last axis, as `symbols[..., order]` does, but several times faster."""
+    return symbols.gather(-1, order.expand_as(symbols))
+
+
 def put_back(symbols: Tensor, order: Tensor) -> Tensor:
-    """The inverse of `symbols[..., order]`."""
+    """Undo `reorder`."""
     return symbols.new_empty(symbols.shape).scatter_(-1, order.expand_as(symbols), symbols)

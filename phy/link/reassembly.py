@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phy.energy import mean_square
 from phy.errors import InputError, LinkError
 from phy.link.repairs import Incomplete, Patchwork
 from phy.link.segmentation import Piece, Segmentation
 from phy.schemes.base import Outcome
-from phy.schemes.client_correlation import extremes, mean_square
+from phy.schemes.client_correlation import extremes
 from phy.schemes.transfer import Transfer
 from phy.seams.air import client_name
 from phy.units import from_db, ratio_db

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phy.link.packing import Scrambler, by_subcarrier, pack, put_back, unpack
+from phy.link.packing import Scrambler, by_subcarrier, pack, put_back, reorder, unpack
 from phy.seams.phy import Band
 from phy.streams import stream
 
@@ -134,7 +134,7 @@ class Piece:
         """Join data symbols and check values, in the order in which they are sent: [rows, size]."""
         symbols = torch.cat([symbols, checks], dim=1) if self.checks else symbols
         symbols = self._scrambler.apply(symbols) if self._scrambler else symbols
-        return symbols if self._places is None else symbols[:, self._places]
+        return symbols if self._places is None else reorder(symbols, self._places)
 
     def unwrap(self, received: Tensor) -> tuple[Tensor, Tensor]:
         """Undo `wrap`: split received symbols [rows, size] into the data and the check values."""

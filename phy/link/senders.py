@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from phy.energy import mean_square
 from phy.link.segmentation import Piece, Segmentation
-from phy.schemes.client_correlation import mean_square
 from phy.schemes.transfer import PieceReport, PieceSource
 from phy.seams.phy import Band, PieceId
 
@@ -45,10 +45,8 @@ class Symbols:
 
     def __init__(self, segmentation: Segmentation, senders: np.ndarray, values: Sequence[Tensor]) -> None:
         """values: each sender's [length]. They are taken a few at a time, so the symbols are the only large copy."""
-        self._places, step = (
-            segmentation.senders.searchsorted(senders),
-            max(1, BATCH_VALUES // segmentation.length),
-        )
+        self._places = segmentation.senders.searchsorted(senders)
+        step = max(1, BATCH_VALUES // segmentation.length)
         self._symbols = torch.empty(
             len(values), segmentation.size, dtype=torch.complex64, device=segmentation.device
         )

@@ -156,8 +156,7 @@ def _launch_reciprocal(transfer: Transfer) -> Transmission:
 
 
 def _one_pilot(transfer: Transfer) -> Sharing:
-    hop = int(transfer.context.rng.integers(2**16))
-    return Sharing(np.zeros(len(transfer.clients), int), common_beam.MARK_TONES, hop)
+    return Sharing.one_pilot(len(transfer.clients), common_beam.MARK_TONES, transfer.context.rng)
 
 
 def _require_alignment(transfer: Transfer, misalignment: float, signal: float, disturbance: float) -> None:

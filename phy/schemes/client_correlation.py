@@ -8,10 +8,10 @@ energies E, a sum's energy is then
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
-PART_VALUES = 1 << 18
+from phy.energy import mean_square
+
 """The most values that are converted to float64 at a time."""
 
 
@@ -33,14 +33,3 @@ def client_correlation(received: Tensor, expected: np.ndarray, clients: int) -> 
     if clients > 1 and abs(alike - apart) > 1e-9 * apart:
         rho = float(np.clip((mean_square(received) - apart) / (alike - apart), -1 / (clients - 1), 1))
     return np.array([1 - rho, rho])
-
-
-def mean_square(symbols: Tensor) -> float:
-    """The mean energy of complex symbols, mean |x|^2."""
-    return sum_of_squares(torch.view_as_real(symbols.resolve_conj())) / symbols.numel()
-
-
-def sum_of_squares(values: Tensor) -> float:
-    """The sum of squares in float64. It converts a part at a time, to save memory."""
-    parts = values.reshape(-1).split(PART_VALUES) if values.numel() > PART_VALUES else [values]
-    return sum(float(torch.linalg.vector_norm(part, dtype=torch.float64)) ** 2 for part in parts)

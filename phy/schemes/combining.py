@@ -79,7 +79,7 @@ def unseen_share(transfer: Transfer, chunk: Chunk) -> Tensor | float:
     if transfer.estimator() is not None:
         return 0.0
     known = chunk.channel.abs().double().square().mean(0)
-    missed = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
+    missed = chunk.error_variance
     return ((known * missed / (known + missed)).nansum(0) / known.sum(0)).nan_to_num().float()
 
 

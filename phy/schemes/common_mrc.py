@@ -58,7 +58,7 @@ def combine(transfer: Transfer, sent: Transmission) -> Outcome:
     sums = np.zeros(4)  # the means of `terms` over the burst
 
     def receiver(chunk: Chunk) -> Tensor:
-        errors = chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
+        errors = chunk.error_variance
         beams = (weights * chunk.channel).sum(2)
         whole = (beams.conj() * chunk.channel.sum(2)).sum(1) - (weights * errors).sum()
         divisor = torch.complex(whole.real.clamp(min=0) + floor, whole.imag)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from phy.energy import mean_square
 from phy.errors import InputError
-from phy.schemes.client_correlation import mean_square
 
 
 @dataclass

@@ -246,7 +246,7 @@ class Reciprocity:
 
     def _sharing(self, mark_tones: int) -> Sharing:
         """One pilot for all clients, with marks of at least this many subcarriers."""
-        return Sharing(np.zeros(len(self._clients), int), mark_tones, int(self._context.rng.integers(2**16)))
+        return Sharing.one_pilot(len(self._clients), mark_tones, self._context.rng)
 
     def _antennas(self) -> np.ndarray:
         """The antennas' calibration factors: [tones, antennas]."""

@@ -218,9 +218,9 @@ class Transfer:
     def share(self, pilots: int) -> Sharing:
         """Deal the clients to so many pilots, and to the APs that serve them, by their mean gains."""
         context, (gains, noise_mw) = self.context, self.mean_gains()
-        mark_tones, hop = min(4, -(-MARK_TERMS // self.antennas)), int(context.rng.integers(2**16))
+        one_pilot = Sharing.one_pilot(len(gains), min(4, -(-MARK_TERMS // self.antennas)), context.rng)
         if pilots == 1:
-            return Sharing(np.zeros(len(gains), int), mark_tones, hop, gains, noise_mw)
+            return replace(one_pilot, gains=gains, noise_mw=noise_mw)
         key = f"association {self.clients.tobytes().hex()}"
         if key not in context.learnt:
             data, pilot = context.power.limit_mw / context.band.tones, self.pilots.power_mw
@@ -230,9 +230,8 @@ class Transfer:
             rule, threshold = context.network.association, from_db(context.network.threshold_db)
             context.learnt[key] = association.associate(rule, gains.clip(1e-30), pilots, threshold, load)
         chosen = context.learnt[key]
-        return Sharing(
-            np.unique(chosen.pilot, return_inverse=True)[1], mark_tones, hop, gains, noise_mw, chosen.serve
-        )
+        dealt = np.unique(chosen.pilot, return_inverse=True)[1]
+        return replace(one_pilot, pilot=dealt, gains=gains, noise_mw=noise_mw, serve=chosen.serve)
 
     def marks(self, sent: Transmission) -> Marks | None:
         """Wait for a burst with shared pilots, and return its clients' marks. None where a channel has no frames."""
@@ -345,12 +344,8 @@ class Transfer:
             highest = self.context.costs.client_power_mw
             highest[self.clients] = np.maximum(highest[self.clients], power_mw)
 
-    def spend_pilots(self, symbols: float) -> None:
-        """Bill the pilots that so many OFDM symbols of data need, beyond those of the sounding before them."""
-        self._bill_pilots(self.further_pilots(symbols))
-
     def further_pilots(self, symbols: float) -> Overhead:
-        """What `spend_pilots` would bill."""
+        """The pilots that so many OFDM symbols of data need, beyond those of the sounding before them."""
         order = self._order()
         data = replace(order, size=int(np.ceil(symbols * self.context.band.tones)))
         return self._phy.overhead(data) + self._phy.overhead(order) * -1
@@ -537,12 +532,12 @@ class Transfer:
             correlation, serve, sharing.pilot, sharing.noise_mw, pilot_noise, self.context.csi, True
         )
 
-    def _bill_pilots(self, overhead: Overhead, shares: np.ndarray | None = None) -> None:
-        """Bill pilots. On the uplink, the clients bear their energy alike, or in the ratio of `shares` [clients]."""
+    def _bill_pilots(self, overhead: Overhead, shares: np.ndarray) -> None:
+        """Bill pilots. On the uplink, the clients bear their energy in the ratio of `shares` [clients]."""
         energy_mj = self.context.band.symbol_s * overhead.energy
         self.context.charge(overhead.symbols, energy_mj, pilots=True)
         if self._uplink:
-            shares = np.ones(len(self.clients)) if shares is None or not shares.any() else shares
+            shares = shares if shares.any() else np.ones(len(self.clients))
             self.context.costs.client_energy_mj[self.clients] += energy_mj * shares / shares.sum()
 
     def _send(self, order: Burst, symbols: Tensor | None) -> Transmission:

@@ -63,9 +63,8 @@ class Follower:
                 np.vdot(now, now).real * np.vdot(before, before).real / max(abs(overlap) ** 2, 1e-300) - 1
             )
             if self._beacons == 1 and clarity > DISTURBED * self._clarity:
-                self._start(
-                    float(np.angle(overlap))
-                )  # the first beacon was hit, and is too rough to give a rate
+                # The first beacon was hit, and is too rough to give a rate.
+                self._start(float(np.angle(overlap)))
             elif unlike < UNLIKE:
                 self._measured += float(np.angle(overlap))
                 self._update(tick - self._tick, order.wander, max(unlike, 0) / (4 * now.size) + 1e-9)

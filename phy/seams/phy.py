@@ -167,12 +167,9 @@ class Burst:
         radios = len(self.clients) if self.direction == "uplink" else aps
         return self.pilots.power_mw / float(self.input_gains.reshape(radios, -1).sum(1).max())
 
-    def pilot_beam(self, aps: int) -> Tensor:
-        """The precoder, scaled so that its most loaded radio sends at the pilots' power."""
-        assert self.precoder is not None
-        radios = len(self.clients) if self.direction == "uplink" else aps
-        loaded = self.precoder.abs().square().mean(0).view(radios, -1).sum(1).max()
-        return self.precoder * (self.pilots.power_mw / loaded).sqrt()
+    def precoded_pilot_mw(self, aps: int) -> float:
+        """The power per subcarrier of precoded pilots, over all inputs."""
+        return self.pilot_gain(aps) * float(self.input_gains.sum())
 
 
 @dataclass(frozen=True)
@@ -239,6 +236,11 @@ class Chunk:
     """Each element's place in the payload, or n if it carries nothing: [blocks, elements]."""
     share: Tensor
     """Weights [blocks] for a mean over the burst. Where blocks repeat one estimate, a few stand for all."""
+
+    @property
+    def error_variance(self) -> Tensor:
+        """The variance of the channel estimate's error on each link: [outputs, inputs]."""
+        return self.error.diagonal(dim1=2, dim2=3).real.flatten(1).T
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,11 @@ class Sharing:
     serve: np.ndarray | None = None
     """Whether each AP serves each client: [clients, aps]."""
 
+    @classmethod
+    def one_pilot(cls, clients: int, mark_tones: int, rng: np.random.Generator) -> "Sharing":
+        """All clients on one pilot, with their marks at a random place in the band."""
+        return cls(np.zeros(clients, int), mark_tones, int(rng.integers(2**16)))
+
     @property
     def pilots(self) -> int:
         return int(self.pilot.max()) + 1

@@ -124,9 +124,8 @@ def locate(samples: np.ndarray, template: np.ndarray, reach: float = 0.0) -> tup
     step = max(1, size // (2 * length))
     steps, best = int(np.ceil(reach * size / step)), (0, 0.0)
     for shift in sorted(range(-steps, steps + 1), key=abs):
-        score = (abs(fft.ifft(spectrum * np.roll(pattern, step * shift))[:, : len(chance)]) ** 2).sum(
-            0
-        ) / chance
+        correlation = fft.ifft(spectrum * np.roll(pattern, step * shift))[:, : len(chance)]
+        score = (abs(correlation) ** 2).sum(0) / chance
         if score.max() > best[1]:
             best = (max(1, int(score.argmax())), float(score.max()))
         if best[1] > CERTAIN:

@@ -42,9 +42,7 @@ def coherent_symbols(
     pooled = () if frame.is_broadcast else -2
 
     def product(a: int | slice, b: int | slice) -> np.ndarray:
-        """The correlation |a^H b| of the pilots at two points in time, over each stream's comb: [..., radios,
-        streams].
-        """
+        """The correlation |a^H b| of two instants' pilots, over each stream's comb: [..., radios, streams]."""
         return abs(frame.sum_combs((points[a].conj() * points[b]).sum(-3))[..., streams])
 
     energy = product(slice(None), slice(None))

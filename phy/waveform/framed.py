@@ -20,8 +20,10 @@ from phy.waveform.timing import TimingBudget
 
 FRESH_S = 0.2
 """For how long, beyond the round trip, the latest pilots can replace a new sounding."""
-STILL, SMOOTHING = 0.05, 0.3
-"""Two figures for a still channel: the relative change under which estimates are averaged, and the new one's weight."""
+STILL = 0.05
+"""The relative change under which a channel counts as still, so that its estimates are averaged."""
+SMOOTHING = 0.3
+"""The weight of a new estimate in that average."""
 ON_BEAM = 0.1
 """The share of a client's precoded pilots that the sounding may leave unexplained before it counts as stale."""
 ON_MARK = 0.02

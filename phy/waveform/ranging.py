@@ -40,7 +40,7 @@ Link = tuple[str, str]
 
 @dataclass
 class Ranging:
-    """What the probes showed."""
+    """The result of ranging: each radio's timing, each link's delay profile, and the faults that were found."""
 
     advances: dict[str, int] = field(default_factory=dict)
     """By how many samples each radio must send early."""

@@ -106,9 +106,8 @@ class FrameReader:
         No symbol then stands out, so only the radio's earlier frames show it. grid: [antennas, symbols, tones].
         """
         usual, leak = self._floors[name], OWN_LEAK * np.vdot(grid, grid).real / grid.size
-        quieter = (
-            (abs(grid[:, frame.blanks]) ** 2).mean((0, 2)).min()
-        )  # a late echo fills only the first blank
+        # A late echo fills only the first blank.
+        quieter = (abs(grid[:, frame.blanks]) ** 2).mean((0, 2)).min()
         if usual and min(noise, quieter) > max(leak, INTERFERENCE_FACTOR * np.median(usual)):
             return to_db(noise / np.median(usual))
         usual.append(noise)
@@ -145,10 +144,8 @@ class FrameReader:
         skip = min(max(1, streams // STREAMS_A_STEP // merged), len(turn))
         counted = (places < burst.size).sum(2)
         counted[torch.arange(len(turn)) % skip != (skip - 1) // 2] = 0
-        shares, by_block = (
-            counted / counted.sum(),
-            self._tensor(data).view(radios * antennas, -1, merged, tones),
-        )
+        shares = counted / counted.sum()
+        by_block = self._tensor(data).view(radios * antennas, -1, merged, tones)
         step = max(1, CHUNK_ENTRIES // (tones * max(streams, merged) * max(streams, radios * antennas)))
         for start in range(0, len(turn), step):
             rows = slice(start, start + step)
@@ -209,7 +206,7 @@ class FrameReader:
         frame = self.frame(burst)
         power_mw = burst.pilots.power_mw * (len(burst.clients) if frame.uplink else frame.streams)
         if frame.precoded:
-            power_mw = burst.pilot_gain(self.size.aps) * float(burst.input_gains.sum())
+            power_mw = burst.precoded_pilot_mw(self.size.aps)
         energy = frame.pilot_energy * power_mw
         return Overhead(frame.symbols - frame.data_symbols, energy)
 
@@ -219,11 +216,10 @@ class FrameReader:
         uplink, symbols = burst.direction == "uplink", -(-burst.size // tones)
         if burst.sharing:
             streams, marks = burst.sharing.pilots, mark_layout(burst).symbols
+        elif uplink:
+            streams, marks = len(burst.clients), 0
         else:
-            streams, marks = (
-                len(burst.clients) if uplink else 1 if precoded else self.size.aps * self.size.antennas,
-                0,
-            )
+            streams, marks = 1 if precoded else self.size.aps * self.size.antennas, 0
         return _shared_frame(
             tones, streams, symbols, burst.band.tracking_period, precoded, burst.pilots.repeats, uplink, marks
         )

@@ -227,7 +227,7 @@ def test_every_key_is_tried_and_every_condition_names_a_key():
     for condition in CONDITIONS:
         for pattern in condition.keys.split():
             alone = type(condition)(pattern.removeprefix("-"), "", bool)
-            assert any(map(alone.covers, ["name", "usrp.nodes.one.device", *KEYS])), pattern
+            assert any(map(alone.covers, ["name", "usrp.nodes.one.limits", *KEYS])), pattern
 
 
 @pytest.mark.parametrize("scene", SCENES)

@@ -271,7 +271,7 @@ def test_a_request_with_any_field_changed_is_answered_and_sends_nothing(bench, d
         (lambda: [b'{"id": 7, "command": {"op": "status"}}', b""], "version"),
         (lambda: [b"[" * 60_000, b""], "malformed"),
         (lambda: [b" " * (wire.MAX_HEADER_BYTES + 1), b""], "oversized"),
-        (lambda: [b'{"version": 3, "id": 7}', bytes(8 * wire.MAX_SAMPLES + 8)], "oversized"),
+        (lambda: [b'{"version": 3, "id": 7}', bytes(4 * wire.MAX_SAMPLES + 4)], "oversized"),
     ],
 )
 def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
@@ -280,8 +280,23 @@ def test_wrong_versions_and_sizes_are_named(bench, frames, kind):
 
 
 @given(tick=st.integers(-(2**62) + 1, 2**62 - 1), count=st.integers(1, 50), seed=st.integers(0, 9))
-def test_ticks_and_samples_cross_the_wire_exactly(tick, count, seed):
+def test_ticks_and_samples_cross_the_wire_as_a_usrp_would_round_them(tick, count, seed):
     request = wire.Request(id=1, command=send_order(tick=tick, count=count, oldest=0))
     samples = burst(2 * count + 8, 2, seed)[:, ::2]
     received, flat = wire.decode(wire.Request, wire.encode(request, samples))
-    assert received == request and np.array_equal(flat.reshape(2, -1), samples)
+    assert received == request
+    assert abs((flat.reshape(2, -1) - samples).view(np.float32)).max() <= 0.51 / 32767
+
+
+def test_every_16_bit_sample_crosses_the_wire_exactly_in_four_bytes():
+    codes = np.arange(-32767, 32768).repeat(2).astype("<i2")
+    samples = (codes / np.float32(32767)).view(np.complex64)
+    frames = wire.encode(wire.Reply(id=1), samples)
+    assert frames[1] == codes.tobytes()
+    assert np.array_equal(wire.decode(wire.Reply, frames)[1], samples) and wire.is_within_full_scale(samples)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1.001, -1.001, 2.5j, 1e30])
+def test_a_bad_sample_does_not_cross_the_wire_as_a_good_one(value):
+    frames = wire.encode(wire.Reply(id=1), np.array([0.5, value], np.complex64))
+    assert not wire.is_within_full_scale(wire.decode(wire.Reply, frames)[1])

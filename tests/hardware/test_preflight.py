@@ -75,7 +75,7 @@ def test_a_healthy_labs_twin_predicts_it_and_shows_its_oscillators(tmp_path):
         assert twin[key] == pytest.approx(result.measured_nmse_db[scheme], abs=2)
     # About 100 independent second differences give a variance to 14%, and its root to 7%.
     assert result.oscillator["phase_walk_deg_sqrt_s"] == pytest.approx(3, rel=0.3)
-    assert result.hosts == HOSTS == load_config(tmp_path / "twin.yaml").hosts.model_dump()
+    assert result.hosts == HOSTS and load_config(tmp_path / "twin.yaml").hosts == config.hosts
     assert twin["link_time_s"] == pytest.approx(measure_link(config, 1)["link_time_s"], rel=0.01)
     assert result.oscillator["jitter_deg"] == pytest.approx(0.5, rel=0.3)
     assert (tmp_path / "check.html").read_text().count("<img") == 3

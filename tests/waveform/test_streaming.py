@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import otafl_hw as ota
 from phy.link.delivery import Pieces, _carry

@@ -43,12 +43,8 @@ class Peer:
     """The controller's connection to one node, and what it knows of that node's device."""
 
     def __init__(self, device: Device, context: zmq.Context, own_key: Path | None) -> None:
-        self.device, self.name, self.address, self._context = (
-            device,
-            device.name,
-            device.address or "",
-            context,
-        )
+        self.device, self._context = device, context
+        self.name, self.address = device.name, device.address or ""
         self._keys = (public_key(device.key), *key_pair(own_key)) if device.key and own_key else None
         self.socket = self.connect()
         self.last_id = 0
@@ -110,7 +106,7 @@ class Peer:
                         call.answer = NodeAnswer(Reply(id=call.id, fault=error.fault))
 
     def count(self, frames: list[bytes]) -> int:
-        """Adds a message to `traffic`, with ZeroMQ's framing and CURVE's."""
+        """Add a message to `traffic`, with ZeroMQ's framing and CURVE's."""
         sizes = [len(frame) + CURVE_BYTES * bool(self._keys) for frame in frames]
         self.traffic += (total := sum(size + (2 if size < 256 else 9) for size in sizes))
         return total
@@ -154,11 +150,8 @@ class NodeCall:
         except zmq.Again:
             self._sent, self.resend_at = False, time.monotonic() + 0.01
         else:
-            self._sent, self.resend_at, self._pause_s = (
-                True,
-                time.monotonic() + self._pause_s,
-                2 * self._pause_s,
-            )
+            self._sent, self.resend_at = True, time.monotonic() + self._pause_s
+            self._pause_s *= 2
 
     def expect_in(self, seconds: float) -> None:
         """Put off repeating an order that ends in `seconds`, since it is answered only then."""

@@ -30,6 +30,7 @@ PASSING_FAULTS = {
 """The faults that spoil only one exchange. After any other, the radio is opened and synchronised again."""
 MAX_PAUSE_S = 60.0
 ROUGH_S = 0.002
+"""Clocks that the network set no better than this are corrected by the first long beacon."""
 DUTY_SHARE = 0.98
 """The share of a node's duty cycle that is used, since the node counts it on another host's clock."""
 

@@ -60,7 +60,7 @@ def sound(transfer: Transfer) -> Sounding:
         snr = tone_mw / chunk.noise_mw.double().numpy(force=True)[:, None]
         step = -(-len(chunk.channel) // max(SAMPLED_LINKS // clients, FEWEST_SUBBANDS))
         channels.append(np.sqrt(snr) * chunk.channel[::step].numpy(force=True))
-        errors.append(snr * chunk.error.diagonal(dim1=2, dim2=3).real.flatten(1).T.numpy(force=True).clip(0))
+        errors.append(snr * chunk.error_variance.numpy(force=True).clip(0))
     subbands = min(map(len, channels))
     channel = np.concatenate([each[:subbands] for each in channels], axis=2)
     gain = (abs(channel) ** 2).mean((0, 1))
