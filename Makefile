@@ -4,7 +4,7 @@ CONDA ?= $(notdir $(shell command -v micromamba || command -v mamba || command -
 CONDA_OR_STOP = $(or $(CONDA),$(error this target needs micromamba, mamba or conda))
 TOO_OLD := otafl-hw needs Python 3.11 or newer: name one, as in make PYTHON=python3.11. A radio node needs only 3.10: see docs/lab.md
 PYTEST := $(BIN)/pytest -q -rfEs -n 2 --dist worksteal
-SLOW := $(addprefix tests/,cli devices docs edge examples flower hardware studies link/test_off_the_bench.py)
+SLOW := $(addprefix tests/,cli devices docs edge examples flower hardware runs studies link/test_off_the_bench.py)
 
 .PHONY: install install-client demo test test-slow test-radio lint
 

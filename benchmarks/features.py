@@ -3,13 +3,15 @@
 python benchmarks/features.py [JOB...] [--against CHECKOUT]
 
 A figure is the processor time of this process and its children, on one thread, after a first call that loads
-everything. With --against, each job also runs on another checkout of the project, straight afterwards.
+everything. With --against, each job runs in turn on this checkout of the project and on another. Short jobs are
+repeated, and their medians are taken.
 """
 
 import argparse
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,6 +31,9 @@ from otafl_hw.measure import probe_updates
 HERE = Path(__file__).resolve().parent
 IDEAL, TAPS = {"uplink.scheme": "ideal"}, {"channel.model": "taps"}
 BENCH = {"backend": "sionna-waveform"}
+FREE = {"clock": "free", "ofdm.carrier_hz": 2.45e9}
+WIDE = {"network.aps": 16, "ofdm.subcarrier_spacing_hz": 156_250}
+MOST_REPEATS, REPEATING_S = 7, 20
 JOBS: dict[str, tuple[str, Callable[[int], float], int]] = {}
 """By name: what is timed, the function from a size to its seconds, and the small size."""
 _folders = (f"folder-{number}" for number in itertools.count())
@@ -67,6 +72,32 @@ def a_sum(preset: str, settings: dict[str, Any], size: int = 13_610) -> float:
         return median([timed(lambda: (link.broadcast(rows[0]), link.aggregate(rows))) for _ in range(4)][1:])
 
 
+def controller(settings: dict[str, Any], size: int) -> float:
+    """The controller's part of a broadcast and a sum on the bench: all but the simulated air."""
+    rows = probe_updates(np.random.default_rng(0), 4, size)
+    with ota.open_link(ota.load_config("virtual-lab", BENCH | settings)) as link:
+        air, times = link.phy.channel.air, []
+
+        def order(orders: Any, simulate: Callable[[Any], int] = air.order) -> int:
+            began = time.process_time()
+            ticket = simulate(orders)
+            times[-1] -= time.process_time() - began
+            return ticket
+
+        air.order = order
+        for _ in range(3):
+            times.append(-time.process_time())
+            link.broadcast(rows[0])
+            link.aggregate(rows)
+            times[-1] += time.process_time()
+    return median(times)
+
+
+def link_time(settings: dict[str, Any], size: int) -> float:
+    """The mean `link_time_s` of ten rounds on virtual radios. It is the lab's own time, and not the processor's."""
+    return ota.measure_link(ota.load_config("virtual-lab", settings), 10, size=size)["link_time_s"]
+
+
 def command(*words: str) -> float:
     return timed(
         lambda: subprocess.run([sys.executable, "-m", "otafl_hw", *words], check=True, capture_output=True)
@@ -80,9 +111,11 @@ def study(runs: int, step: str) -> float:
     powers = np.linspace(-20, 20, runs // 10).round(2).tolist()
     settings = {"base": "demo", "measure": "link", "trials": 1, "seeds": 10, "set": tiny}
     path.write_text(json.dumps(settings | {"vary": {"uplink.power_dbm": powers}}))
-    first = 0.0 if folder.exists() else timed(lambda: ota.sweep(path, folder, workers=1))
-    again = {"repeat": lambda: ota.sweep(path, folder, workers=1), "report": lambda: ota.report([folder])}
-    return first if step == "run" else timed(again[step])
+    if step == "run":
+        shutil.rmtree(folder, ignore_errors=True)
+    elif not folder.exists():
+        ota.sweep(path, folder, workers=1)
+    return timed(lambda: ota.report([folder]) if step == "report" else ota.sweep(path, folder, workers=1))
 
 
 def report(clients: int) -> float:
@@ -155,6 +188,11 @@ job(
 job("digital", "Under `digital`; values", 20_000, lambda n: a_sum("demo", {"uplink.scheme": "digital"}, n))
 job("waveform", "The bench on `sionna-waveform`; values", 45_000, lambda n: a_sum("virtual-lab", BENCH, n))
 job("lab", "The bench on virtual radios; values", 45_000, lambda n: a_sum("virtual-lab", {}, n))
+job("work", "The controller's part of that, on a shared clock", 45_492, lambda n: controller({}, n))
+job("work-free", "The same on free clocks at 2.45 GHz", 45_492, lambda n: controller(FREE, n))
+job("work-16", "The same with 16 APs at 10 MS/s, on a shared clock", 45_492, lambda n: controller(WIDE, n))
+job("time", "`link_time_s` on virtual radios, on a shared clock", 45_492, lambda n: link_time({}, n))
+job("time-free", "The same on free clocks at 915 MHz", 45_492, lambda n: link_time({"clock": "free"}, n))
 job("channel", "`open_channel`, forward and backward; symbols", 1000, bare_channel)
 job("flower", "A round under Flower; values", 50_000, flower)
 job(
@@ -196,6 +234,17 @@ def start(checkout: Path, folder: str) -> subprocess.Popen[str]:
     )
 
 
+def medians(timers: list[subprocess.Popen[str]], name: str, size: int) -> list[float | None]:
+    """Each checkout's median time for a job, or None where it refuses."""
+    times: list[list[float | None]] = [[] for _ in timers]
+    deadline = time.monotonic() + REPEATING_S
+    while len(times[0]) < MOST_REPEATS and time.monotonic() < deadline:
+        for timer, found in zip(timers, times, strict=True):
+            print(name, size, file=timer.stdin, flush=True)
+            found.append(json.loads(timer.stdout.readline()))
+    return [None if None in found else median(found) for found in times]
+
+
 def compare(names: list[str], checkouts: list[Path]) -> None:
     with tempfile.TemporaryDirectory(prefix="otafl-") as folder:
         timers = [start(checkout, folder) for checkout in checkouts]
@@ -203,11 +252,7 @@ def compare(names: list[str], checkouts: list[Path]) -> None:
             title, _, small = JOBS[name]
             cells = []
             for size in (small, 10 * small):
-                found = []
-                for timer in timers:
-                    print(name, size, file=timer.stdin, flush=True)
-                    found.append(json.loads(timer.stdout.readline()))
-                own, *other = found
+                own, *other = medians(timers, name, size)
                 ratio = f" ({other[0] / own:.1f})" if own and any(other) else ""
                 cells.append(f"{size:,}: {own:.3g} s{ratio}" if own else f"{size:,}: refused")
             print(f"| `{name}` | {title} | {' | '.join(cells)} |", flush=True)

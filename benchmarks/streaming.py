@@ -4,12 +4,10 @@ Each figure is one round of `otafl link` on the reference bench.
 """
 
 import argparse
-import time
 
 import numpy as np
 
 import otafl_hw as ota
-from otafl_hw.measure import probe_updates
 
 SMALL, LARGE = 13_610, 454_922
 FREE = {"clock": "free", "ofdm.carrier_hz": 2.45e9}
@@ -68,30 +66,8 @@ def duration():
             )
 
 
-def work():
-    """The controller's processor time, less what the simulated air takes."""
-    updates = probe_updates(np.random.default_rng(0), 4, LARGE)
-    for name, clock in (("shared", {}), ("free", FREE)):
-        with ota.open_link(bench(clock | {"backend": "sionna-waveform"})) as link:
-            air, shares = link.phy.channel.air, []
-
-            def order(orders, order=air.order, air=air):
-                began = time.process_time()
-                ticket = order(orders)
-                air.spent_s += time.process_time() - began
-                return ticket
-
-            air.order = order
-            for _ in range(5):
-                air.spent_s, began = 0.0, time.process_time()
-                link.broadcast(updates[0])
-                airtime_s = link.aggregate(updates).metrics["airtime_s"]
-                shares.append((time.process_time() - began - air.spent_s) / airtime_s)
-        print(f"{name}: the controller works for {np.median(shares):.0%} of {airtime_s:.2f} s of airtime")
-
-
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (error, carriers, limits, duration, work)}
+    cases = {case.__name__: case for case in (error, carriers, limits, duration)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
     parser.add_argument("--backend", default="sionna-waveform", help="`usrp` for the virtual lab")

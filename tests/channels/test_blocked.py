@@ -22,7 +22,8 @@ def errors_db(folder, gains, settings):
     updates, heard = UPDATES[:clients], gains.any((1, 2, 3))
     with ota.open_link(ota.load_config("demo", site | settings)) as link:
         results = [link.aggregate(updates) for _ in range(ROUNDS)]
-        copies, cautions = link.broadcast(updates[0])[heard], link.describe().get("notes")
+        copies = torch.stack([link.broadcast(updates[0])[heard] for _ in range(ROUNDS)])
+        cautions = link.describe().get("notes")
     sums, mean = torch.stack([result.estimate for result in results]), updates[heard].mean(0)
     if settings["uplink.scheme"] == "fsk-vote":  # a vote has a direction, and no size
         sums *= mean.std() / sums.std()
