@@ -399,8 +399,8 @@ class Transfer:
         Unless the scheme has a `fronthaul` step, the parts are added at once, to [blocks, 1, elements].
         """
         parts = self.context.phy.size.aps if self.fronthaul else 1
-        by_part = beams.conj().unflatten(1, (parts, 1, -1)) @ chunk.received.unflatten(1, (parts, -1))
-        return by_part[:, :, 0]
+        rows = beams.to(chunk.received).conj().unflatten(1, (parts, 1, -1))
+        return (rows @ chunk.received.unflatten(1, (parts, -1)))[:, :, 0]
 
     def sum_aps(self, outputs: Tensor) -> Tensor:
         """Carry the gathered `ap_outputs` to the server, through any `fronthaul` step, and add them: [n]."""

@@ -76,6 +76,24 @@ def test_samples_beyond_full_scale_are_refused(bench, value):
 
 
 @pytest.mark.parametrize(
+    ("value", "kind"), [(-32768 / 32767, None), (np.nan, "bad_samples"), (np.inf, "bad_samples")]
+)
+def test_a_capture_leaves_its_node_within_full_scale_or_not_at_all(bench, monkeypatch, value, kind):
+    def receive(driver, tick, count, wait_s):
+        samples = np.full((1, count), 0.01, np.complex64)
+        samples[0, count // 2] = complex(value, value)
+        return tick, samples
+
+    sent, encode = [], wire.encode
+    monkeypatch.setattr(UhdDriver, "receive", receive)
+    monkeypatch.setattr(wire, "encode", lambda *message: sent.append(encode(*message)) or sent[-1])
+    fault = bench.ask(capture_order(tick=bench.now() + 50_000, count=2000)).fault
+    capture = wire.decode(wire.Reply, sent[-1])[1]
+    assert (fault and fault.kind) == kind
+    assert capture.size == (0 if kind else 2000) and wire.is_within_full_scale(capture)
+
+
+@pytest.mark.parametrize(
     ("lead", "kind"),
     [(-1, "late"), (100, "late"), (3 * RATE, "too_far"), (int(time.time() * RATE), "too_far")],
     ids=["past", "too soon", "beyond the horizon", "the host's time"],

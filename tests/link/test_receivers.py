@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 import otafl_hw as ota
@@ -157,3 +158,19 @@ def test_mrc_is_unbiased_when_the_fading_stands_still():
     figures, _ = measure(small({"channel.static": True, "uplink.power_dbm": 30}), trials=10)
     assert (abs(np.array(figures["client_gains"]) - 1) < 4 * np.array(figures["client_gain_errors"])).all()
     assert max(figures["client_gain_errors"]) < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_a_users_beams_may_be_of_any_floating_type(dtype):
+    def estimate(dtype):
+        class Adding(ota.Scheme):
+            def combine(self, transfer, sent):
+                def receiver(chunk):
+                    return transfer.ap_outputs(torch.ones(chunk.channel.shape[:2], dtype=dtype), chunk)
+
+                return ota.Outcome(transfer.sum_aps(transfer.gather(sent, receiver)))
+
+        with ota.open_link(ota.load_config("demo", {"network.clients": 2}), scheme=Adding()) as link:
+            return link.aggregate(torch.ones(2, 50)).estimate
+
+    assert torch.equal(estimate(dtype), estimate(torch.complex64))

@@ -4,10 +4,11 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 from phy.errors import InputError
 from phy.seams.air import Levels
-from phy.seams.phy import Size
+from phy.seams.phy import Band, Burst, Pilots, Size
 from phy.settings import DownlinkSettings, Ofdm, UplinkSettings
 from phy.streams import complex_normal, stream
 from phy.waveform.clocks import Track
@@ -15,6 +16,7 @@ from phy.waveform.coordinator import Coordinator
 from phy.waveform.frame import Frame
 from phy.waveform.headroom import headroom_problems, planned_drives
 from phy.waveform.modem import MARGIN, Modem, Signals, demodulate, spectrum
+from phy.waveform.ofdm import Sync
 from phy.waveform.timing import TimingBudget
 from phy.waveform.tracking import track_phases
 from sim_backend.waveform.medium import Medium
@@ -180,3 +182,17 @@ def test_phases_that_stand_still_are_not_steered_by_noise():
     frame, snr = Frame(52, 6, 256, 16, False), np.full((3, 6), 5.0)
     noise = complex_normal(stream(0, "tracking"), len(frame.tracking_rows), *snr.shape)
     assert np.angle(track_phases(frame, snr + snr**0.5 * noise, snr)).std() < 0.03
+
+
+@pytest.mark.parametrize("offset_hz", [0.0, 700.0])
+def test_the_modem_undoes_its_oscillators_phase(offset_hz):
+    signals = Signals(scene().ofdm)
+    plain, turned = (
+        signals.waveform.modulate(signals.preamble[None], Sync(0, each, offset_hz)) for each in (0, 1)
+    )
+    assert np.allclose(turned, plain * np.exp(-1j), atol=1e-4)
+
+
+def test_precoded_pilots_hold_the_most_loaded_radio_to_the_pilots_power():
+    burst = Burst("uplink", np.arange(2), Band(4, 4, 1e-4), Pilots(8.0), precoder=torch.tensor([[1, 2j]]))
+    assert (burst.pilot_gain(1), burst.precoded_pilot_mw(1)) == (2, 10)

@@ -259,13 +259,15 @@ class OpenRadio:
         first, samples = self._driver.receive(order.tick, order.count, wait_s)
         if abs(first - order.tick) > self._pad // 2:
             raise RadioError("late", f"its capture began {first - order.tick} samples off its time")
+        if not np.isfinite(samples).all():
+            raise RadioError("bad_samples", "its driver gave samples that are not finite")
         samples = samples * self._residual("rx", first, order.count).conj()
         captures = {part.role: order.cut(samples, first, part) for part in parts}
         for role, capture in captures.items():
             if (clipped := (np.abs(capture) >= CLIP_LEVEL).mean(axis=1).max()) > CLIP_SHARE:
                 advice = f"lower radios.{role}.rx_gain_db"
                 raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: {advice}")
-        # A converter's lowest code is one step beyond full scale.
+        # A converter's lowest code is one step beyond full scale, and the rotation may add to it.
         return [within_full_scale(capture) for capture in captures.values()]
 
 
