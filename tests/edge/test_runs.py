@@ -85,7 +85,8 @@ def test_with_the_same_noise_an_edge_run_without_an_audit_equals_the_central_one
     ticks = Cable._ticks
     monkeypatch.setattr(VirtualLab, "spend_round_trip", lambda lab, size: None)
     monkeypatch.setattr(Cable, "_ticks", lambda cable, samples, seconds=0.0: ticks(cable, 0, seconds))
-    settings = settings | {"hosts.processing_samples_s": 1e12}
+    # A clip that never bites has central clients train in turn, as hosts do. Beams would magnify a batch's rounding.
+    settings = settings | {"hosts.processing_samples_s": 1e12, "training.clip_norm": 1e6}
     edge, central = bench.run(settings), bench.run(settings | {"edge.enabled": False})
     assert column(edge, "uplink_nmse_db") == [None] * 3 and min(column(central, "uplink_nmse_db")) > -40
     assert distance_db(edge, central) < -100  # other noise gives -30 to -45
