@@ -10,6 +10,7 @@ repeated, and their medians are taken.
 import argparse
 import itertools
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -211,6 +212,11 @@ job("study-report", "Its report", 200, lambda n: study(n, "report"))
 def serve() -> None:
     """Time each job and size that comes on standard input. `null` stands for one that this checkout cannot do."""
     results, sys.stdout = sys.stdout, sys.stderr
+    logging.disable(logging.WARNING)  # Flower's account of each round
+    if hasattr(
+        os, "sched_setaffinity"
+    ):  # a shared machine's cores differ in speed, so all checkouts get the same
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     a_round("demo", {}, 2)
     for line in sys.stdin:
         name, size = line.split()

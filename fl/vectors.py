@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,11 @@ class Rows:
     """The rows, [len(clients), n]."""
 
     def __getitem__(self, client: int) -> Tensor:
-        place = int(self.clients.searchsorted(client))
-        if place == len(self.clients) or self.clients[place] != client:
-            raise KeyError(client)
-        return self.values[place]
+        return self._by_client[client]
+
+    @cached_property
+    def _by_client(self) -> dict[int, Tensor]:
+        return dict(zip(self.clients.tolist(), self.values.unbind(), strict=True))
 
     def among(self, everyone: np.ndarray) -> Tensor:
         """The rows as [len(everyone), n], with zeros for clients that have none. If all have one, it is no copy."""
