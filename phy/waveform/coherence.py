@@ -58,6 +58,9 @@ def coherent_symbols(
     # One stretch shows the noise only roughly. All the steps from a group to the next show it well.
     step = np.median(change(slice(1, -1), slice(2, None)), 0)
     margin = np.exp(SIGMAS / (teeth.min() * (1 if frame.is_broadcast else noise.size)) ** 0.5)
+    # Motion goes on to the burst's end. So a change that stays as small as noise bounds what short stretches show.
+    largest = change(0, slice(1, None)).max(0)
+    bound = np.where(largest < UNSEEN_NOISE, largest / (times[-1] - times[0]) ** 2, np.inf)
     for end in {groups, *(2**power for power in range(1, groups.bit_length()))}:
         half = end // 2
         early, late, whole = change(0, half), change(half, end), change(0, end)
@@ -67,6 +70,6 @@ def coherent_symbols(
         distortion = (early - late * (early_span / late_span) ** 2).clip(0)
         floor = np.minimum(np.maximum(early, step), 2 * (noisy + interference) + distortion + UNSEEN_NOISE)
         growth = (whole - margin * floor) / ((early_span + late_span) ** 2 - early_span**2)
-        rates = np.min([growth, early / early_span**2, late / late_span**2], 0)
+        rates = np.min([growth, early / early_span**2, late / late_span**2, bound], 0)
         rate = max(rate, float((rates / (3 * (allowed_change(noisy) + drift))).max()))
     return rate**-0.5 if rate else np.inf

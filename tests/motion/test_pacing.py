@@ -109,6 +109,15 @@ def test_a_still_channel_keeps_its_bursts(clock):
             assert link.aggregate(updates()).metrics["notes"] == []
 
 
+def test_the_phase_noise_of_many_aps_is_not_taken_for_motion():
+    wide = {"backend": "sionna-waveform", "network.aps": 16, "ofdm.subcarrier_spacing_hz": 156_250}
+    model = torch.randn(300_000, generator=torch.Generator().manual_seed(0))
+    with ota.open_link(ota.load_config("virtual-lab", wide | {"uplink.scheme": "ideal"})) as link:
+        for _ in range(4):
+            link.broadcast(model)
+            assert link.aggregate(torch.ones(4, 10)).metrics["notes"] == []
+
+
 def test_what_the_user_has_set_stands(measured):
     (metrics,) = rounds(bench(5, ACCEPT | {"ofdm.burst_symbols": 140, "ofdm.tracking_period": 20}), 1)
     assert [each[:2] for each in measured] == [(133, 20)]
