@@ -71,8 +71,9 @@ def test_a_users_blocks_are_in_the_path_and_the_tap_shows_the_capture():
             while watcher.poll(1000):
                 tapped.append(np.frombuffer(watcher.recv(), np.complex64))
             padding = 100
+            step = 1 / 32767  # the capture has come by cable, in 16 bits
             assert abs(np.concatenate(tapped)[-capture.shape[1] - padding : -padding]) == pytest.approx(
-                abs(capture[0]), abs=1e-6
+                abs(capture[0]), abs=step
             )
             rig.restart("ue0", gnuradio={"tx_block": "mine:hoard"})
             lab.recover()
