@@ -213,9 +213,8 @@ def serve() -> None:
     """Time each job and size that comes on standard input. `null` stands for one that this checkout cannot do."""
     results, sys.stdout = sys.stdout, sys.stderr
     logging.disable(logging.WARNING)  # Flower's account of each round
-    if hasattr(
-        os, "sched_setaffinity"
-    ):  # a shared machine's cores differ in speed, so all checkouts get the same
+    # A shared machine's cores differ in speed, so all checkouts get the same.
+    if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     a_round("demo", {}, 2)
     for line in sys.stdin:

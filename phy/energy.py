@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 PART_VALUES = 1 << 18
+"""The most values that are converted to float64 at a time."""
 
 
 def mean_square(symbols: Tensor) -> float:

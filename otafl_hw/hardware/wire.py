@@ -14,15 +14,17 @@ from phy.settings import Clock, Decibels
 VERSION = 3
 MAX_CHANNELS = 16
 PPS_WAIT_S = 1.5
-PART, FULL_SCALE = np.dtype("<i2"), 32767
+IQ_INTEGER, FULL_SCALE = np.dtype("<i2"), 32767
 """A sample's I and Q travel as 16-bit integers, scaled as between a USRP and its host."""
-VALUE = np.dtype("<c8")
+SAMPLE_BYTES = 2 * IQ_INTEGER.itemsize
+HOSTED_VALUE = np.dtype("<c8")
+"""The type of the numbers that go with an edge client's recipes and reports, such as precoders."""
 MAX_HEADER_BYTES = 65536
 MAX_SAMPLES = 2**23
 """The most samples in one message, over all antennas."""
 MAX_QUEUED_SAMPLES = 4 * MAX_SAMPLES
 """The most samples in all the orders that a node holds, and in their replies."""
-MAX_FRAME_BYTES = 2 * MAX_SAMPLES * VALUE.itemsize
+MAX_FRAME_BYTES = 2 * MAX_SAMPLES * HOSTED_VALUE.itemsize
 """The largest ZeroMQ frame. A larger one is not read: ZeroMQ drops the connection."""
 
 Tick = Annotated[int, Field(gt=-(2**62), lt=2**62)]
@@ -244,31 +246,31 @@ def encode(header: Request | Reply, *samples: np.ndarray) -> list[bytes]:
 
 def _rounded(samples: np.ndarray) -> np.ndarray:
     """I and Q as integers. What is not finite, or is over full scale, becomes the one integer beyond full scale."""
-    parts = np.rint(np.ascontiguousarray(samples, np.complex64).view(np.float32) * np.float32(FULL_SCALE))
-    parts[~(abs(parts) <= FULL_SCALE)] = -FULL_SCALE - 1
-    return parts.astype(PART)
+    iq = np.rint(np.ascontiguousarray(samples, np.complex64).view(np.float32) * np.float32(FULL_SCALE))
+    iq[~(abs(iq) <= FULL_SCALE)] = -FULL_SCALE - 1
+    return iq.astype(IQ_INTEGER)
 
 
 def _samples(payload: bytes) -> np.ndarray:
-    if len(payload) % (2 * PART.itemsize):
+    if len(payload) % SAMPLE_BYTES:
         raise RadioError("malformed", f"{len(payload)} bytes are no whole number of samples")
-    return (np.frombuffer(payload, PART) / np.float32(FULL_SCALE)).view(np.complex64)
+    return (np.frombuffer(payload, IQ_INTEGER) / np.float32(FULL_SCALE)).view(np.complex64)
 
 
 def is_within_full_scale(samples: np.ndarray) -> bool:
     """Whether I and Q of all these complex64 samples are finite, and between -1 and 1."""
-    parts = samples.view(np.float32)
-    return bool(parts.min(initial=0) >= -1 and parts.max(initial=0) <= 1)
+    iq = samples.view(np.float32)
+    return bool(iq.min(initial=0) >= -1 and iq.max(initial=0) <= 1)
 
 
 def _packed(values: np.ndarray) -> bytes:
-    return np.asarray(values, VALUE).tobytes()
+    return np.asarray(values, HOSTED_VALUE).tobytes()
 
 
 def _unpacked(payload: bytes) -> np.ndarray:
-    if len(payload) % VALUE.itemsize:
+    if len(payload) % HOSTED_VALUE.itemsize:
         raise RadioError("malformed", f"{len(payload)} bytes are no whole number of complex64 values")
-    return np.frombuffer(payload, VALUE)
+    return np.frombuffer(payload, HOSTED_VALUE)
 
 
 def encode_hosted(header: Request | Reply, parts: Sequence[Hosted]) -> list[bytes]:
@@ -331,7 +333,7 @@ def decode(kind: type[Header], frames: Sequence[bytes]) -> tuple[Header, np.ndar
     if len(frames) != 2:
         raise RadioError("malformed", f"a message has 2 frames, not {len(frames)}")
     header, payload = frames
-    if len(header) > MAX_HEADER_BYTES or len(payload) > MAX_SAMPLES * 2 * PART.itemsize:
+    if len(header) > MAX_HEADER_BYTES or len(payload) > MAX_SAMPLES * SAMPLE_BYTES:
         raise RadioError("oversized", f"at most {MAX_HEADER_BYTES} header bytes and {MAX_SAMPLES} samples")
     try:
         if (version := _OBJECT.validate_json(header).get("version")) != VERSION:

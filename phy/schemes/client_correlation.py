@@ -12,8 +12,6 @@ from torch import Tensor
 
 from phy.energy import mean_square
 
-"""The most values that are converted to float64 at a time."""
-
 
 def extremes(gains: np.ndarray, energy: np.ndarray) -> np.ndarray:
     """A weighted sum's energy at rho = 0 and at rho = 1: for independent symbols, and for identical ones.

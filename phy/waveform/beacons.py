@@ -63,14 +63,11 @@ class Acquisition:
         """Synchronise the clients to an AP's beacon, and the other APs to a client's. Returns the faults."""
         faults: dict[str, str] = {}
         for source in sorted(self._aps, key=lambda name: name not in self.acquired_at):
-            relay = self.sources.get("downlink", "")
+            relay, beacons = self.sources.get("downlink", ""), [(source, clients)]
             # The APs compare their estimates, so the relay's own offset cancels, and its beacon need not wait for it.
-            at_once = (
-                len(self._aps) > 1 and relay in clients and {relay, *self._aps} <= self.acquired_at.keys()
-            )
-            (tick, estimates, failed), *relayed = self._beacons(
-                (source, clients), *[(relay, self._aps)] * at_once
-            )
+            if len(self._aps) > 1 and relay in clients and {relay, *self._aps} <= self.acquired_at.keys():
+                beacons.append((relay, self._aps))
+            (tick, estimates, failed), *relayed = self._beacons(*beacons)
             if estimates:
                 break
             why = "; ".join(f"{name}: {failed[name]}" for name in clients[:2])

@@ -85,9 +85,8 @@ class Waveform:
 
     def _rows(self, samples: np.ndarray, start: int, symbols: int, width: int) -> np.ndarray:
         """A view, [antennas, symbols, width], of the same stretch of each symbol."""
-        return samples[:, start : start + symbols * self.length].reshape(-1, symbols, self.length)[
-            ..., :width
-        ]
+        stretch = samples[:, start : start + symbols * self.length]
+        return stretch.reshape(-1, symbols, self.length)[..., :width]
 
     def _window(self, samples: np.ndarray, symbols: int, peak: int, used: np.ndarray | slice) -> int:
         """The FFT window's start: the middle of the stretch where every sender's cyclic prefix repeats cleanly.

@@ -40,7 +40,7 @@ class LoadedOrder:
         burst = self.samples.copy()
         for role, follower in followers.items():
             burst[self.rows[role]] = follower.turned(self.tick, burst[self.rows[role]])
-        return replace(self, samples=within_full_scale(burst))
+        return replace(self, samples=clip_to_full_scale(burst))
 
     def cut(self, capture: np.ndarray, first: int, part: Part) -> np.ndarray:
         """One part's samples [its channels, count], from a capture of all open channels that began at `first`."""
@@ -90,7 +90,7 @@ def _rows(name: str, opened: Open, sends: bool) -> list[int]:
     return opened.rows(name)
 
 
-def within_full_scale(burst: np.ndarray) -> np.ndarray:
+def clip_to_full_scale(burst: np.ndarray) -> np.ndarray:
     """Clip I and Q in place, since a rotation can take a sample that was within full scale past it."""
     np.clip(burst.view(np.float32), -1, 1, out=burst.view(np.float32))
     return burst

@@ -9,7 +9,7 @@ import numpy as np
 from otafl_hw.hardware.clock import NodeClock
 from otafl_hw.hardware.node.driver import GRACE_S, LATE_ADVICE, ClockSource, Driver, Tuning
 from otafl_hw.hardware.node.limits import Guard
-from otafl_hw.hardware.node.orders import LoadedOrder, load, within_full_scale
+from otafl_hw.hardware.node.orders import LoadedOrder, clip_to_full_scale, load
 from otafl_hw.hardware.node_file import NodeFile
 from otafl_hw.hardware.wire import PPS_WAIT_S, WAYS, Open, Part, RadioError, TimedOrder, Way
 from phy.seams.air import guard_ticks
@@ -208,7 +208,7 @@ class OpenRadio:
         if (burst := loaded.samples) is not None:
             self._guard.check_samples(samples)
             burst *= self._residual("tx", loaded.tick, loaded.count)
-            within_full_scale(burst)
+            clip_to_full_scale(burst)
         return loaded
 
     def lead_s(self, order: LoadedOrder, waited_s: float = 0.0) -> float:
@@ -268,7 +268,7 @@ class OpenRadio:
                 advice = f"lower radios.{role}.rx_gain_db"
                 raise RadioError("clipping", f"its receiver clips in {clipped:.0%} of samples: {advice}")
         # A converter's lowest code is one step beyond full scale, and the rotation may add to it.
-        return [within_full_scale(capture) for capture in captures.values()]
+        return [clip_to_full_scale(capture) for capture in captures.values()]
 
 
 def _rx_antenna(file: NodeFile, asked: Open) -> str:
