@@ -107,7 +107,7 @@ def measure(experiment, clock, rounds, clients):
     )
     whole = all(each == ["sent"] * clients for each in run.column("client_status"))
     own_data = all(each["own_data"] for each in run.manifest["edge"]["clients"])
-    return whole and own_data and last * rounds < 0.05 * updates
+    return whole and own_data and real < 0.05 * updates
 
 
 if __name__ == "__main__":
@@ -121,6 +121,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         experiment = bring_up(stack, Path(folder), given.clients)
         passed = [measure(experiment, clock, given.rounds, given.clients) for clock in ("shared", "free")]
-    sys.exit(
-        0 if all(passed) else "a client was left out, or a round's cables carried 5% of its updates' size"
-    )
+    sys.exit(0 if all(passed) else "a client was left out, or the cables carried 5% of the updates' size")

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 import otafl_hw as ota
 from phy.link.delivery import Pieces, _carry
@@ -74,8 +73,7 @@ def test_beacons_hold_free_clocks_together(clients, limit_db):
     gains, reported, errors = (
         np.array(figures[key]) for key in ("client_gains", "predicted_client_gains", "client_gain_errors")
     )
-    chance = stats.t.isf(1e-3 / clients, 15 - 1)  # the standard errors come from the same few trials
-    assert (abs(gains - reported) < chance * errors).all() and gains.mean() == pytest.approx(1, abs=0.03)
+    assert (abs(gains - reported) < 4 * errors).all() and gains.mean() == pytest.approx(1, abs=0.03)
 
 
 def test_the_error_does_not_grow_along_a_long_payload():
