@@ -163,9 +163,13 @@ class Burst:
         return (abs(self.precoder.numpy(force=True).astype(complex)) ** 2).mean(0)
 
     def pilot_gain(self, aps: int) -> float:
-        """The power gain on precoded pilots that makes the most loaded radio send at the pilots' power."""
+        """The power gain on precoded pilots that makes the most loaded radio send at the pilots' power.
+
+        It is NaN for a precoder of zeros, so that noise is never taken for a channel estimate.
+        """
         radios = len(self.clients) if self.direction == "uplink" else aps
-        return self.pilots.power_mw / float(self.input_gains.reshape(radios, -1).sum(1).max())
+        loaded = float(self.input_gains.reshape(radios, -1).sum(1).max())
+        return self.pilots.power_mw / loaded if loaded else np.nan
 
     def precoded_pilot_mw(self, aps: int) -> float:
         """The power per subcarrier of precoded pilots, over all inputs."""

@@ -174,3 +174,17 @@ def test_a_users_beams_may_be_of_any_floating_type(dtype):
             return link.aggregate(torch.ones(2, 50)).estimate
 
     assert torch.equal(estimate(dtype), estimate(torch.complex64))
+
+
+@pytest.mark.parametrize(
+    ("backend", "error", "words"),
+    [("sionna", ota.LinkError, "no usable channel"), ("sionna-waveform", ota.InputError, "NaN")],
+)
+def test_a_downlink_beam_of_zeros_is_refused(backend, error, words):
+    class Silent(ota.Downlink):
+        def beam(self, transfer):
+            return 0.0
+
+    config = ota.load_config("demo" if backend == "sionna" else "virtual-lab", {"backend": backend})
+    with ota.open_link(config, downlink=Silent()) as link, pytest.raises(error, match=words):
+        link.broadcast(torch.ones(100))
